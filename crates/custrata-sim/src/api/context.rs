@@ -1,0 +1,225 @@
+//! Contexts, and each thread's stack of them.
+
+use std::cell::Cell;
+use std::ffi::c_ulonglong;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use custrata_sys::{CUcontext, CUdevice, CUresult, CUstreamCaptureMode};
+
+use crate::ViolationKind;
+use crate::entry::Out;
+use crate::handles::{Handle, opaque};
+use crate::state::{Call, State, Status};
+
+#[derive(Debug, Default)]
+pub(crate) struct Context {
+    /// 0 while a primary context is inactive; new at each activation.
+    pub(crate) id: u64,
+    pub(crate) device: usize,
+    pub(crate) fault: Option<CUresult>,
+    /// The lane of the legacy default stream.
+    pub(crate) default_lane: u64,
+}
+
+impl Context {
+    pub(crate) fn inactive(device: usize) -> Self {
+        Self { device, ..Self::default() }
+    }
+
+    pub(crate) fn is_active(&self) -> bool {
+        self.id != 0
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Thread {
+    pub(crate) contexts: Vec<Handle>,
+    /// 0 is global, the default.
+    pub(crate) capture_mode: u32,
+}
+
+/// Unlike `ThreadId`, this works in a thread-local's destructor.
+pub(crate) fn thread_id() -> u64 {
+    static LAST: AtomicU64 = AtomicU64::new(0);
+    thread_local!(static ID: Cell<u64> = const { Cell::new(0) });
+    if ID.get() == 0 {
+        ID.set(LAST.fetch_add(1, Ordering::Relaxed) + 1);
+    }
+    ID.get()
+}
+
+impl State {
+    pub(crate) fn thread(&mut self) -> &mut Thread {
+        self.threads.entry(thread_id()).or_default()
+    }
+
+    pub(crate) fn context_by_id(&self, id: u64) -> Option<&Context> {
+        self.contexts.iter().map(|(_, context)| context).find(|context| context.id == id)
+    }
+
+    /// Fails with the context's fault, if it has one.
+    pub(crate) fn check_fault(&self, id: u64) -> Status {
+        let context = self.context_by_id(id).ok_or(CUresult::CUDA_ERROR_CONTEXT_IS_DESTROYED)?;
+        context.fault.map_or(Ok(()), Err)
+    }
+
+    pub(crate) fn fault_context(&mut self, id: u64, status: CUresult) {
+        let handle = self.contexts.iter().find(|(_, context)| context.id == id).map(|(h, _)| h);
+        if let Some(context) = handle.and_then(|handle| self.contexts.get_mut(handle)) {
+            context.fault.get_or_insert(status);
+        }
+    }
+
+    pub(crate) fn fault_every_context(&mut self, status: CUresult) {
+        let active = self.contexts.iter().filter(|(_, context)| context.is_active());
+        for id in active.map(|(_, context)| context.id).collect::<Vec<_>>() {
+            self.fault_context(id, status);
+        }
+    }
+}
+
+impl Call<'_> {
+    /// The thread's current context, which must be alive and free of faults.
+    pub(crate) fn current(&mut self) -> Status<&mut Context> {
+        let Some(&handle) = self.thread().contexts.last() else {
+            let status = CUresult::CUDA_ERROR_INVALID_CONTEXT;
+            return Err(self.refuse(ViolationKind::WrongContext, "has no current context", status));
+        };
+        let context = self.contexts.get_mut(handle).filter(|context| context.is_active());
+        let context = context.ok_or(CUresult::CUDA_ERROR_CONTEXT_IS_DESTROYED)?;
+        context.fault.map_or(Ok(context), Err)
+    }
+
+    /// Requires the context with this id to be current.
+    pub(crate) fn require_current(&mut self, id: u64, what: &str) -> Status {
+        if self.current()?.id == id {
+            return Ok(());
+        }
+        let why = format!("was given {what} of another context than the current one");
+        Err(self.refuse(ViolationKind::WrongContext, &why, CUresult::CUDA_ERROR_INVALID_HANDLE))
+    }
+
+    /// Blocks until all work of a context is done.
+    pub(crate) fn drain_context(&mut self, id: u64) -> Status {
+        let end = self.schedule.end_of(|_, lane| lane.context == id);
+        self.wait_for(&end);
+        self.check_fault(id)
+    }
+
+    pub(crate) fn activate(&mut self, handle: Handle) {
+        let id = self.fresh_id();
+        let default_lane = self.open_lane(id);
+        if let Some(context) = self.contexts.get_mut(handle) {
+            (context.id, context.default_lane, context.fault) = (id, default_lane, None);
+        }
+    }
+
+    /// Ends a context, and describes the resources that died with it needlessly.
+    pub(crate) fn deactivate(&mut self, handle: Handle) -> Vec<String> {
+        let Some(id) = self.contexts.get(handle).map(|context| context.id) else { return vec![] };
+        // After a fault nothing can be destroyed singly.
+        let faulted = self.drain_context(id).is_err();
+        let destroyed = self.destroy_resources(id);
+        self.schedule.lanes.values_mut().for_each(|lane| lane.closed |= lane.context == id);
+        if let Some(context) = self.contexts.get_mut(handle) {
+            context.id = 0;
+        }
+        if faulted { Vec::new() } else { destroyed }
+    }
+
+    pub(crate) fn cuDevicePrimaryCtxRetain(
+        &mut self,
+        out: Out<CUcontext>,
+        device: CUdevice,
+    ) -> Status {
+        let ordinal = self.ordinal(device)?;
+        let handle = self.devices[ordinal].primary;
+        out.set(opaque(handle))?;
+        self.devices[ordinal].retains += 1;
+        if !self.contexts.get(handle).is_some_and(Context::is_active) {
+            self.activate(handle);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn cuDevicePrimaryCtxRelease(&mut self, device: CUdevice) -> Status {
+        let ordinal = self.ordinal(device)?;
+        let handle = self.devices[ordinal].primary;
+        if self.devices[ordinal].retains == 1 {
+            // Waiting lets go of the lock, so the count is only read for good afterwards.
+            let id = self.contexts.get(handle).map_or(0, |context| context.id);
+            _ = self.drain_context(id);
+        }
+        let retains = self.devices[ordinal].retains.checked_sub(1);
+        self.devices[ordinal].retains = retains.ok_or(CUresult::CUDA_ERROR_INVALID_CONTEXT)?;
+        if retains == Some(0) {
+            for resource in self.deactivate(handle) {
+                self.report(ViolationKind::Leak, format!("{resource} outlived its context"));
+            }
+        }
+        Ok(())
+    }
+
+    fn known_context(&mut self, context: CUcontext) -> Status<Handle> {
+        if self.contexts.get(context.addr()).is_none() {
+            self.stale("a context");
+            return Err(CUresult::CUDA_ERROR_INVALID_CONTEXT);
+        }
+        Ok(context.addr())
+    }
+
+    pub(crate) fn cuCtxGetCurrent(&mut self, out: Out<CUcontext>) -> Status {
+        out.set(opaque(self.thread().contexts.last().copied().unwrap_or(0)))
+    }
+
+    pub(crate) fn cuCtxSetCurrent(&mut self, context: CUcontext) -> Status {
+        let handle = (!context.is_null()).then(|| self.known_context(context)).transpose()?;
+        let stack = &mut self.thread().contexts;
+        stack.pop();
+        stack.extend(handle);
+        Ok(())
+    }
+
+    pub(crate) fn cuCtxPushCurrent(&mut self, context: CUcontext) -> Status {
+        let handle = self.known_context(context)?;
+        self.thread().contexts.push(handle);
+        Ok(())
+    }
+
+    pub(crate) fn cuCtxPopCurrent(&mut self, out: Out<CUcontext>) -> Status {
+        let handle = self.thread().contexts.pop().ok_or(CUresult::CUDA_ERROR_INVALID_CONTEXT)?;
+        out.set_if_wanted(opaque(handle));
+        Ok(())
+    }
+
+    pub(crate) fn cuCtxGetDevice(&mut self, device: Out<CUdevice>) -> Status {
+        let handle = self.thread().contexts.last().copied();
+        let context = handle.and_then(|handle| self.contexts.get(handle));
+        device.set(context.ok_or(CUresult::CUDA_ERROR_INVALID_CONTEXT)?.device as CUdevice)
+    }
+
+    pub(crate) fn cuCtxGetId(&mut self, context: CUcontext, id: Out<c_ulonglong>) -> Status {
+        if context.is_null() {
+            return id.set(self.current()?.id);
+        }
+        let handle = self.known_context(context)?;
+        let active = self.contexts.get(handle).filter(|context| context.is_active());
+        id.set(active.ok_or(CUresult::CUDA_ERROR_CONTEXT_IS_DESTROYED)?.id)
+    }
+
+    pub(crate) fn cuCtxSynchronize(&mut self) -> Status {
+        let id = self.current()?.id;
+        self.drain_context(id)
+    }
+
+    pub(crate) unsafe fn cuThreadExchangeStreamCaptureMode(
+        &mut self,
+        mode: *mut CUstreamCaptureMode,
+    ) -> Status {
+        // SAFETY: the caller gives null or a live value.
+        let mode = unsafe { mode.as_mut() }.filter(|mode| mode.0 <= 2);
+        let mode = mode.ok_or(CUresult::CUDA_ERROR_INVALID_VALUE)?;
+        std::mem::swap(&mut mode.0, &mut self.thread().capture_mode);
+        Ok(())
+    }
+}

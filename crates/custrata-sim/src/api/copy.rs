@@ -1,0 +1,180 @@
+//! Linear copies and fills.
+
+use std::ffi::{c_uchar, c_uint, c_ushort, c_void};
+use std::{ptr, slice};
+
+use custrata_sys::{CUdeviceptr, CUresult, CUstream};
+
+use crate::ViolationKind;
+use crate::memory::AddressSpace;
+use crate::schedule::Work;
+use crate::state::{Call, Status, require};
+
+const DEFAULT_STREAM: CUstream = ptr::null_mut();
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Place {
+    Device,
+    Pinned,
+    Pageable,
+}
+
+impl Call<'_> {
+    /// Where a range lies. It must be in one allocation, in adjacent mappings, or unknown.
+    pub(crate) fn place(&mut self, base: u64, len: usize) -> Status<Place> {
+        require(base != 0 && base.checked_add(len as u64).is_some())?;
+        let Some(region) = self.memory.region_at(base) else {
+            if !AddressSpace::is_device_address(base) {
+                require(self.memory.overlapping(base, len).next().is_none())?;
+                return Ok(Place::Pageable);
+            }
+            let kind = match self.memory.was_freed(base) {
+                true => ViolationKind::UseAfterFree,
+                false => ViolationKind::IllegalAddress,
+            };
+            let why = format!("was given {base:#x}, which is not allocated");
+            return Err(self.refuse(kind, &why, CUresult::CUDA_ERROR_INVALID_VALUE));
+        };
+        require(base + len as u64 <= region.end() || self.memory.is_mapped(base, len))?;
+        Ok(if region.physical.device.is_some() { Place::Device } else { Place::Pinned })
+    }
+
+    /// `blocking` is for the calls without `Async`.
+    ///
+    /// # Safety
+    /// A range in pageable memory is valid during the call.
+    pub(crate) unsafe fn copy(
+        &mut self,
+        to: u64,
+        from: u64,
+        len: usize,
+        stream: CUstream,
+        blocking: bool,
+    ) -> Status {
+        let stream = self.current_stream(stream)?;
+        if len == 0 {
+            return Ok(());
+        }
+        let (source, target) = (self.place(from, len)?, self.place(to, len)?);
+        let pageable = move |address: u64| {
+            ptr::slice_from_raw_parts_mut(ptr::with_exposed_provenance_mut(address as usize), len)
+        };
+        let work = match (source, target) {
+            (Place::Pageable, Place::Pageable) => Work::device(move |_| {
+                // SAFETY: this call blocks until the copy has run.
+                unsafe { ptr::copy::<u8>(pageable(from).cast(), pageable(to).cast(), len) };
+                Ok(())
+            }),
+            (Place::Pageable, _) => {
+                // SAFETY: by the caller's promise.
+                let staged = unsafe { slice::from_raw_parts(pageable(from).cast(), len) }.to_vec();
+                Work::device(move |execution| execution.write(to, &staged))
+            }
+            // SAFETY: this call blocks until the copy has run.
+            (_, Place::Pageable) => {
+                Work::device(move |e| e.read(from, unsafe { &mut *pageable(to) }))
+            }
+            _ => Work::device(move |execution| execution.copy(from, to, len)),
+        };
+        let waits = match (source, target) {
+            (Place::Device | Place::Pageable, Place::Device) => false,
+            (Place::Device, Place::Pinned) | (Place::Pinned, Place::Device) => blocking,
+            _ => true,
+        };
+        let done = self.submit(stream, work)?;
+        if waits {
+            self.wait_for(&done);
+        }
+        self.check_fault(stream.context)
+    }
+
+    fn fill(&mut self, to: u64, pattern: Vec<u8>, count: usize, stream: CUstream) -> Status {
+        let stream = self.current_stream(stream)?;
+        if count == 0 {
+            return Ok(());
+        }
+        let len = count.saturating_mul(pattern.len());
+        require(
+            to.is_multiple_of(pattern.len() as u64) && self.place(to, len)? != Place::Pageable,
+        )?;
+        self.submit(stream, Work::device(move |e| e.fill(to, len, &pattern))).map(drop)
+    }
+
+    pub(crate) fn cuMemsetD8(&mut self, to: CUdeviceptr, value: c_uchar, count: usize) -> Status {
+        self.fill(to, vec![value], count, DEFAULT_STREAM)
+    }
+}
+
+/// An address, whichever type a prototype gives it.
+trait Address {
+    fn bits(self) -> u64;
+}
+
+impl Address for CUdeviceptr {
+    fn bits(self) -> u64 {
+        self
+    }
+}
+
+impl Address for *const c_void {
+    fn bits(self) -> u64 {
+        self.expose_provenance() as u64
+    }
+}
+
+impl Address for *mut c_void {
+    fn bits(self) -> u64 {
+        self.cast_const().bits()
+    }
+}
+
+macro_rules! copies {
+    ($($blocking:ident $queued:ident ($to:ty, $from:ty);)*) => {
+        impl Call<'_> {$(
+            pub(crate) unsafe fn $blocking(&mut self, to: $to, from: $from, len: usize) -> Status {
+                // SAFETY: the caller gives valid ranges.
+                unsafe { self.copy(to.bits(), from.bits(), len, DEFAULT_STREAM, true) }
+            }
+
+            pub(crate) unsafe fn $queued(
+                &mut self,
+                to: $to,
+                from: $from,
+                len: usize,
+                stream: CUstream,
+            ) -> Status {
+                // SAFETY: the caller gives valid ranges.
+                unsafe { self.copy(to.bits(), from.bits(), len, stream, false) }
+            }
+        )*}
+    };
+}
+
+copies! {
+    cuMemcpy cuMemcpyAsync (CUdeviceptr, CUdeviceptr);
+    cuMemcpyDtoD cuMemcpyDtoDAsync (CUdeviceptr, CUdeviceptr);
+    cuMemcpyHtoD cuMemcpyHtoDAsync (CUdeviceptr, *const c_void);
+    cuMemcpyDtoH cuMemcpyDtoHAsync (*mut c_void, CUdeviceptr);
+}
+
+macro_rules! fills {
+    ($($name:ident $value:ty;)*) => {
+        impl Call<'_> {$(
+            pub(crate) fn $name(
+                &mut self,
+                to: CUdeviceptr,
+                value: $value,
+                count: usize,
+                stream: CUstream,
+            ) -> Status {
+                self.fill(to, value.to_ne_bytes().to_vec(), count, stream)
+            }
+        )*}
+    };
+}
+
+fills! {
+    cuMemsetD8Async c_uchar;
+    cuMemsetD16Async c_ushort;
+    cuMemsetD32Async c_uint;
+}

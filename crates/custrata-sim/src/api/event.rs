@@ -1,0 +1,103 @@
+//! Events.
+
+use std::ffi::c_uint;
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use custrata_sys::{CUevent, CUevent_flags, CUresult, CUstream};
+
+use crate::entry::Out;
+use crate::handles::opaque;
+use crate::schedule::{Clock, Work};
+use crate::state::{Call, Status, require};
+
+const NO_TIMING: c_uint = CUevent_flags::CU_EVENT_DISABLE_TIMING.0;
+const INTERPROCESS: c_uint = CUevent_flags::CU_EVENT_INTERPROCESS.0;
+const ALL_FLAGS: c_uint = CUevent_flags::CU_EVENT_BLOCKING_SYNC.0 | NO_TIMING | INTERPROCESS;
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Event {
+    /// The id of the context.
+    pub(crate) context: u64,
+    pub(crate) flags: c_uint,
+    /// Empty, and so done, until the event is recorded.
+    pub(crate) clock: Clock,
+    /// When the last record ran, if the event is recorded and timed.
+    time: Option<Arc<OnceLock<Instant>>>,
+}
+
+impl Call<'_> {
+    pub(crate) fn event(&mut self, handle: CUevent) -> Status<Event> {
+        let event =
+            self.events.get(handle.addr()).cloned().ok_or_else(|| self.stale("an event"))?;
+        self.check_fault(event.context)?;
+        Ok(event)
+    }
+
+    pub(crate) fn cuEventCreate(&mut self, out: Out<CUevent>, flags: c_uint) -> Status {
+        let context = self.current()?.id;
+        require(flags & !ALL_FLAGS == 0 && flags & (INTERPROCESS | NO_TIMING) != INTERPROCESS)?;
+        out.set(opaque(0))?;
+        out.set(opaque(self.events.insert(Event { context, flags, ..Event::default() })))
+    }
+
+    pub(crate) fn cuEventDestroy(&mut self, handle: CUevent) -> Status {
+        let event = self.events.remove(handle.addr()).ok_or_else(|| self.stale("an event"))?;
+        self.check_fault(event.context)
+    }
+
+    pub(crate) fn cuEventRecord(&mut self, handle: CUevent, stream: CUstream) -> Status {
+        let stream = self.current_stream(stream)?;
+        let event = self.event(handle)?;
+        self.require_current(event.context, "an event")?;
+        let time = Arc::new(OnceLock::new());
+        let reached = time.clone();
+        let work = Work::device(move |_| {
+            reached.get_or_init(Instant::now);
+            Ok(())
+        });
+        let clock = self.submit(stream, work)?;
+        if let Some(event) = self.events.get_mut(handle.addr()) {
+            event.clock = clock;
+            event.time = (event.flags & NO_TIMING == 0).then_some(time);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn cuStreamWaitEvent(
+        &mut self,
+        stream: CUstream,
+        event: CUevent,
+        flags: c_uint,
+    ) -> Status {
+        require(flags == 0)?;
+        let stream = self.stream(stream)?;
+        let event = self.event(event)?;
+        self.follow(stream.lane, &event.clock);
+        Ok(())
+    }
+
+    pub(crate) fn cuEventQuery(&mut self, handle: CUevent) -> Status {
+        let event = self.event(handle)?;
+        self.query(&event.clock, event.context)
+    }
+
+    pub(crate) fn cuEventSynchronize(&mut self, handle: CUevent) -> Status {
+        let event = self.event(handle)?;
+        self.wait_for(&event.clock);
+        self.check_fault(event.context)
+    }
+
+    pub(crate) fn cuEventElapsedTime(
+        &mut self,
+        out: Out<f32>,
+        start: CUevent,
+        end: CUevent,
+    ) -> Status {
+        let (Some(start), Some(end)) = (self.event(start)?.time, self.event(end)?.time) else {
+            return Err(CUresult::CUDA_ERROR_INVALID_HANDLE);
+        };
+        let (&start, &end) = start.get().zip(end.get()).ok_or(CUresult::CUDA_ERROR_NOT_READY)?;
+        out.set(((end - start).as_secs_f32() - (start - end).as_secs_f32()) * 1e3)
+    }
+}

@@ -1,0 +1,166 @@
+//! Streams, and submitting work to them.
+
+use std::ffi::{c_int, c_uint, c_ulonglong};
+use std::sync::Arc;
+
+use custrata_sys::{CUcontext, CUresult, CUstream, CUstream_flags};
+
+use crate::entry::Out;
+use crate::handles::opaque;
+use crate::schedule::{Clock, Work};
+use crate::state::{Call, Status, require};
+
+const NON_BLOCKING: c_uint = CUstream_flags::CU_STREAM_NON_BLOCKING.0;
+/// Null, and the handles that name the legacy and the per-thread default streams.
+const DEFAULT_STREAMS: std::ops::RangeInclusive<usize> = 0..=2;
+/// The most and the least urgent.
+pub(crate) const PRIORITIES: (c_int, c_int) = (-5, 0);
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Stream {
+    pub(crate) lane: u64,
+    /// The id of the context.
+    pub(crate) context: u64,
+    pub(crate) flags: c_uint,
+    pub(crate) priority: c_int,
+}
+
+impl Call<'_> {
+    /// Looks a stream up. Fails if its context has faulted.
+    pub(crate) fn stream(&mut self, handle: CUstream) -> Status<Stream> {
+        if DEFAULT_STREAMS.contains(&handle.addr()) {
+            let context = self.current()?;
+            return Ok(Stream {
+                lane: context.default_lane,
+                context: context.id,
+                flags: 0,
+                priority: 0,
+            });
+        }
+        let stream =
+            self.streams.get(handle.addr()).copied().ok_or_else(|| self.stale("a stream"))?;
+        self.check_fault(stream.context)?;
+        Ok(stream)
+    }
+
+    /// As [`Call::stream`], for a submission, which needs the stream's context to be current.
+    pub(crate) fn current_stream(&mut self, handle: CUstream) -> Status<Stream> {
+        let stream = self.stream(handle)?;
+        self.require_current(stream.context, "a stream")?;
+        Ok(stream)
+    }
+
+    /// All that the stream's next operation would follow. The default stream and blocking
+    /// streams wait for each other.
+    pub(crate) fn end_of_stream(&mut self, stream: Stream) -> Clock {
+        let default = self.context_by_id(stream.context).map_or(0, |context| context.default_lane);
+        let mut lanes = vec![stream.lane];
+        if stream.lane == default {
+            let siblings = self.streams.iter().filter(|(_, other)| other.context == stream.context);
+            lanes.extend(siblings.filter(|(_, s)| s.flags != NON_BLOCKING).map(|(_, s)| s.lane));
+        } else if stream.flags != NON_BLOCKING {
+            lanes.push(default);
+        }
+        self.schedule.end_of(|lane, _| lanes.contains(&lane))
+    }
+
+    /// Queues work under this call's name, and returns the point at which it is done.
+    pub(crate) fn submit(&mut self, stream: Stream, work: Work) -> Status<Clock> {
+        self.submit_as(stream, self.name.into(), work)
+    }
+
+    pub(crate) fn submit_as(
+        &mut self,
+        stream: Stream,
+        label: Arc<str>,
+        work: Work,
+    ) -> Status<Clock> {
+        let before = self.end_of_stream(stream);
+        self.follow(stream.lane, &before);
+        let is_host_function = matches!(work, Work::Host(_));
+        let done = self.enqueue(stream.lane, label, work);
+        if is_host_function {
+            self.start_host_thread(stream.lane)?;
+        }
+        self.make_room(stream.lane);
+        Ok(done)
+    }
+
+    pub(crate) fn cuStreamCreate(&mut self, out: Out<CUstream>, flags: c_uint) -> Status {
+        self.cuStreamCreateWithPriority(out, flags, 0)
+    }
+
+    pub(crate) fn cuStreamCreateWithPriority(
+        &mut self,
+        out: Out<CUstream>,
+        flags: c_uint,
+        priority: c_int,
+    ) -> Status {
+        let context = self.current()?.id;
+        require(flags & !NON_BLOCKING == 0)?;
+        out.set(opaque(0))?;
+        let priority = priority.clamp(PRIORITIES.0, PRIORITIES.1);
+        let lane = self.open_lane(context);
+        out.set(opaque(self.streams.insert(Stream { lane, context, flags, priority })))
+    }
+
+    pub(crate) fn cuStreamDestroy(&mut self, handle: CUstream) -> Status {
+        let stream = self.streams.remove(handle.addr()).ok_or_else(|| self.stale("a stream"))?;
+        if stream.flags != NON_BLOCKING {
+            // The default stream still has to wait for the work left behind.
+            let end = self.end_of_stream(stream);
+            let default = self.context_by_id(stream.context).map_or(0, |c| c.default_lane);
+            self.follow(default, &end);
+        }
+        self.schedule.lanes.entry(stream.lane).and_modify(|lane| lane.closed = true);
+        self.check_fault(stream.context)
+    }
+
+    pub(crate) fn cuStreamQuery(&mut self, handle: CUstream) -> Status {
+        let stream = self.stream(handle)?;
+        let end = self.end_of_stream(stream);
+        self.query(&end, stream.context)
+    }
+
+    pub(crate) fn query(&mut self, clock: &Clock, context: u64) -> Status {
+        let done = self.poll(clock);
+        self.check_fault(context)?;
+        if done { Ok(()) } else { Err(CUresult::CUDA_ERROR_NOT_READY) }
+    }
+
+    pub(crate) fn cuStreamSynchronize(&mut self, handle: CUstream) -> Status {
+        let stream = self.stream(handle)?;
+        let end = self.end_of_stream(stream);
+        self.wait_for(&end);
+        self.check_fault(stream.context)
+    }
+
+    pub(crate) fn cuStreamGetFlags(&mut self, handle: CUstream, flags: Out<c_uint>) -> Status {
+        flags.set(self.stream(handle)?.flags)
+    }
+
+    pub(crate) fn cuStreamGetPriority(&mut self, handle: CUstream, priority: Out<c_int>) -> Status {
+        priority.set(self.stream(handle)?.priority)
+    }
+
+    pub(crate) fn cuStreamGetId(&mut self, handle: CUstream, id: Out<c_ulonglong>) -> Status {
+        id.set(self.stream(handle)?.lane)
+    }
+
+    pub(crate) fn cuStreamGetCtx(&mut self, handle: CUstream, out: Out<CUcontext>) -> Status {
+        let id = self.stream(handle)?.context;
+        let found = self.contexts.iter().find(|(_, context)| context.id == id);
+        out.set(opaque(found.map_or(0, |(handle, _)| handle)))
+    }
+
+    pub(crate) fn cuCtxGetStreamPriorityRange(
+        &mut self,
+        least: Out<c_int>,
+        most: Out<c_int>,
+    ) -> Status {
+        self.current()?;
+        most.set_if_wanted(PRIORITIES.0);
+        least.set_if_wanted(PRIORITIES.1);
+        Ok(())
+    }
+}

@@ -1,0 +1,43 @@
+//! Counts driver calls, and fails the ones that a test has picked.
+
+use std::collections::HashMap;
+
+use custrata_sys::{CUresult, Function};
+
+#[derive(Debug, Default)]
+pub(crate) struct Faults {
+    pub(crate) total_calls: u64,
+    pub(crate) calls: HashMap<&'static str, u64>,
+    pub(crate) planned: Vec<Planned>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Planned {
+    /// `None` matches any function.
+    pub(crate) function: Option<&'static str>,
+    /// Matching calls to let through first.
+    pub(crate) skip: u64,
+    pub(crate) status: CUresult,
+}
+
+impl Faults {
+    /// Counts a call, and says what it must fail with.
+    pub(crate) fn admit(&mut self, function: Function) -> Option<CUresult> {
+        let name = function.name();
+        self.total_calls += 1;
+        *self.calls.entry(name).or_default() += 1;
+        let mut failure = None;
+        self.planned.retain_mut(|plan| {
+            if plan.function.is_some_and(|wanted| wanted != name) {
+                return true;
+            }
+            if plan.skip == 0 && failure.is_none() {
+                failure = Some(plan.status);
+                return false;
+            }
+            plan.skip = plan.skip.saturating_sub(1);
+            true
+        });
+        failure
+    }
+}

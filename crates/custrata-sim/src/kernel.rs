@@ -1,0 +1,140 @@
+//! Kernels as Rust closures.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use bytemuck::Pod;
+
+use crate::ViolationKind;
+use crate::entry::IN_KERNEL;
+use crate::execution::{Execution, Fault};
+
+pub(crate) type Kernel = Arc<dyn Fn(&mut Launch<'_, '_>) -> Result<(), Fault> + Send + Sync>;
+
+#[derive(Default)]
+pub(crate) struct Kernels {
+    pub(crate) by_name: HashMap<String, Kernel>,
+    pub(crate) fallback: Option<Kernel>,
+}
+
+impl Kernels {
+    pub(crate) fn find(&self, name: &str) -> Option<Kernel> {
+        self.by_name.get(name).or(self.fallback.as_ref()).cloned()
+    }
+}
+
+/// A launch as it was submitted.
+#[derive(Clone)]
+pub(crate) struct Request {
+    pub(crate) kernel: Kernel,
+    pub(crate) name: Arc<str>,
+    pub(crate) grid: [u32; 3],
+    pub(crate) block: [u32; 3],
+    pub(crate) shared_bytes: u32,
+    pub(crate) arguments: Vec<Vec<u8>>,
+}
+
+impl Request {
+    pub(crate) fn run(&self, execution: &mut Execution<'_>) -> Result<(), Fault> {
+        execution.is_kernel = true;
+        let mut launch = Launch { request: self, execution };
+        IN_KERNEL.set(true);
+        let outcome = catch_unwind(AssertUnwindSafe(|| (self.kernel)(&mut launch)));
+        IN_KERNEL.set(false);
+        outcome.unwrap_or_else(|_| Err(launch.misuse("panicked")))
+    }
+}
+
+/// What a kernel's closure sees. It is called once for the whole grid, and must not call the
+/// driver or the simulator. Every access is checked, and a bad one returns the [`Fault`] that the
+/// closure should pass on.
+pub struct Launch<'a, 'b> {
+    pub(crate) request: &'a Request,
+    pub(crate) execution: &'a mut Execution<'b>,
+}
+
+impl Launch<'_, '_> {
+    /// The kernel's name.
+    pub fn name(&self) -> &str {
+        &self.request.name
+    }
+
+    /// Blocks in x, y and z.
+    pub fn grid(&self) -> [u32; 3] {
+        self.request.grid
+    }
+
+    /// Threads of a block in x, y and z.
+    pub fn block(&self) -> [u32; 3] {
+        self.request.block
+    }
+
+    /// Threads in the whole grid.
+    pub fn threads(&self) -> usize {
+        let extents = self.grid().into_iter().chain(self.block());
+        extents.fold(1, |threads: usize, extent| threads.saturating_mul(extent as usize))
+    }
+
+    /// Dynamic shared memory of each block.
+    pub fn shared_bytes(&self) -> usize {
+        self.request.shared_bytes as usize
+    }
+
+    /// The number of parameters.
+    pub fn arg_count(&self) -> usize {
+        self.request.arguments.len()
+    }
+
+    /// A parameter, counted from 0. A pointer is a `u64`.
+    pub fn arg<T: Pod>(&mut self, index: usize) -> Result<T, Fault> {
+        let bytes = self.request.arguments.get(index);
+        bytes.and_then(|bytes| bytemuck::try_pod_read_unaligned(bytes).ok()).ok_or_else(|| {
+            self.misuse(&format!("has no parameter {index} of {} bytes", size_of::<T>()))
+        })
+    }
+
+    /// Reads `len` elements.
+    pub fn read<T: Pod>(&mut self, address: u64, len: usize) -> Result<Vec<T>, Fault> {
+        aligned::<T>(address)?;
+        // Checked before the vector is made, which a wild length would abort.
+        self.execution.resolve(address, len.saturating_mul(size_of::<T>()))?;
+        let mut values = vec![T::zeroed(); len];
+        self.execution.read(address, bytemuck::cast_slice_mut(&mut values))?;
+        Ok(values)
+    }
+
+    /// Writes elements.
+    pub fn write<T: Pod>(&mut self, address: u64, values: &[T]) -> Result<(), Fault> {
+        aligned::<T>(address)?;
+        self.execution.write(address, bytemuck::cast_slice(values))
+    }
+
+    /// Reads `len` elements, lets `change` work on them, and writes them back.
+    pub fn update<T: Pod>(
+        &mut self,
+        address: u64,
+        len: usize,
+        change: impl FnOnce(&mut [T]),
+    ) -> Result<(), Fault> {
+        let mut values = self.read(address, len)?;
+        change(&mut values);
+        self.write(address, &values)
+    }
+
+    pub(crate) fn misuse(&mut self, what: &str) -> Fault {
+        self.execution.report(ViolationKind::BadKernel, what);
+        Fault::TRAP
+    }
+}
+
+fn aligned<T>(address: u64) -> Result<(), Fault> {
+    if address.is_multiple_of(align_of::<T>() as u64) { Ok(()) } else { Err(Fault::MISALIGNED) }
+}
+
+impl fmt::Debug for Launch<'_, '_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}<<<{:?}, {:?}>>>", self.name(), self.grid(), self.block())
+    }
+}

@@ -1,0 +1,218 @@
+//! The unified address space: regions of addresses, and the bytes behind them.
+
+mod shadow;
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use custrata_sys::CUresult;
+use parking_lot::Mutex;
+
+pub(crate) use self::shadow::Access;
+use self::shadow::Shadow;
+use crate::handles::Table;
+use crate::os::Pages;
+use crate::state::{State, Status};
+
+/// Device addresses lie above every host address, so the host crashes if it reads one.
+const DEVICE_ADDRESSES: Range<u64> = 1 << 48..1 << 56;
+pub(crate) const GRANULE: usize = 2 << 20;
+
+/// Bytes, which one or more regions map.
+#[derive(Debug)]
+pub(crate) struct Physical {
+    /// Where the simulator keeps them.
+    pub(crate) host_address: usize,
+    pub(crate) len: usize,
+    /// `None` for host memory.
+    pub(crate) device: Option<usize>,
+    pub(crate) shadow: Mutex<Shadow>,
+    _pages: Option<Pages>,
+    account: Option<Arc<AtomicUsize>>,
+}
+
+impl Physical {
+    /// Memory that the program owns.
+    pub(crate) fn borrowed(host_address: usize, len: usize) -> Self {
+        let shadow = Mutex::new(Shadow::new(len));
+        Self { host_address, len, device: None, shadow, _pages: None, account: None }
+    }
+
+    pub(crate) fn on_host(len: usize) -> Status<Self> {
+        let pages = Pages::map(len).ok_or(CUresult::CUDA_ERROR_OUT_OF_MEMORY)?;
+        let mut physical = Self::borrowed(pages.address, len);
+        physical._pages = Some(pages);
+        Ok(physical)
+    }
+
+    /// The host writes its own memory unseen, so only device bytes are ever unwritten.
+    pub(crate) fn unwritten(&self, range: Range<usize>) -> Vec<Range<usize>> {
+        self.device.map(|_| self.shadow.lock().unwritten(range)).unwrap_or_default()
+    }
+}
+
+impl Drop for Physical {
+    fn drop(&mut self) {
+        if let Some(used) = &self.account {
+            used.fetch_sub(self.len, Ordering::Relaxed);
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    /// From `cuMemAlloc`.
+    Plain,
+    /// From `cuMemMap`, with a bit for each device that has access.
+    Mapped { access: u64 },
+    /// From `cuMemHostAlloc`.
+    Pinned { flags: u32 },
+    /// From `cuMemHostRegister`.
+    Registered { flags: u32 },
+}
+
+#[derive(Debug)]
+pub(crate) struct Region {
+    pub(crate) base: u64,
+    pub(crate) len: usize,
+    pub(crate) kind: Kind,
+    pub(crate) physical: Arc<Physical>,
+    /// The id of the context that it dies with.
+    pub(crate) context: Option<u64>,
+    /// In [`State::now`].
+    pub(crate) born_at: u64,
+}
+
+impl Region {
+    pub(crate) fn end(&self) -> u64 {
+        self.base + self.len as u64
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct AddressSpace {
+    pub(crate) regions: BTreeMap<u64, Region>,
+    /// Lengths by base, from `cuMemAddressReserve`.
+    pub(crate) reservations: BTreeMap<u64, usize>,
+    /// From `cuMemCreate`.
+    pub(crate) handles: Table<Arc<Physical>, 6>,
+    /// Device addresses to hand out again, by length.
+    vacant: HashMap<usize, Vec<u64>>,
+    addresses_taken: u64,
+    /// Ends by base, only to tell a stale pointer from a wild one.
+    freed: BTreeMap<u64, u64>,
+}
+
+impl AddressSpace {
+    pub(crate) fn take_addresses(&mut self, len: usize, alignment: usize) -> Status<u64> {
+        let aligned = |base: &mut u64| base.is_multiple_of(alignment as u64);
+        if let Some(base) = self.vacant.get_mut(&len).and_then(|bases| bases.pop_if(aligned)) {
+            return Ok(base);
+        }
+        let start = DEVICE_ADDRESSES.start + self.addresses_taken;
+        let base = start.next_multiple_of(alignment as u64);
+        let end = base.checked_add(len as u64).filter(|end| DEVICE_ADDRESSES.contains(end));
+        // The gap makes an overrun fault instead of landing in a neighbour.
+        let next = end.ok_or(CUresult::CUDA_ERROR_OUT_OF_MEMORY)? + 1;
+        self.addresses_taken = next - DEVICE_ADDRESSES.start;
+        Ok(base)
+    }
+
+    pub(crate) fn return_addresses(&mut self, base: u64, len: usize) {
+        self.vacant.entry(len).or_default().push(base);
+    }
+
+    pub(crate) fn is_device_address(address: u64) -> bool {
+        DEVICE_ADDRESSES.contains(&address)
+    }
+
+    pub(crate) fn region_at(&self, address: u64) -> Option<&Region> {
+        let (_, region) = self.regions.range(..=address).next_back()?;
+        (address < region.end()).then_some(region)
+    }
+
+    /// The regions that share an address with the range, in order.
+    pub(crate) fn overlapping(&self, base: u64, len: usize) -> impl Iterator<Item = &Region> {
+        let start = self.region_at(base).map_or(base, |region| region.base);
+        self.regions.range(start..base.saturating_add(len as u64)).map(|(_, region)| region)
+    }
+
+    /// Whether adjacent mappings cover the range.
+    pub(crate) fn is_mapped(&self, base: u64, len: usize) -> bool {
+        let mut covered = base;
+        for region in self.overlapping(base, len) {
+            if region.base > covered || !matches!(region.kind, Kind::Mapped { .. }) {
+                return false;
+            }
+            covered = region.end();
+        }
+        covered - base >= len as u64
+    }
+
+    pub(crate) fn remove(&mut self, base: u64) -> Option<Region> {
+        let region = self.regions.remove(&base)?;
+        self.freed.insert(base, region.end());
+        if Self::is_device_address(base) && !matches!(region.kind, Kind::Mapped { .. }) {
+            self.return_addresses(base, region.len);
+        }
+        Some(region)
+    }
+
+    pub(crate) fn was_freed(&self, address: u64) -> bool {
+        self.freed.range(..=address).any(|(_, end)| address < *end)
+    }
+
+    pub(crate) fn destroy_regions_of(&mut self, context: u64) {
+        let owned = self.regions.values().filter(|region| region.context == Some(context));
+        for base in owned.map(|region| region.base).collect::<Vec<_>>() {
+            self.remove(base);
+        }
+    }
+
+    pub(crate) fn resources(&self) -> impl Iterator<Item = (Option<u64>, String)> {
+        let regions = self.regions.values().map(|Region { base, len, kind, context, .. }| {
+            (*context, format!("{len} bytes at {base:#x} ({kind:?})"))
+        });
+        let reserved = self.reservations.values().map(|len| format!("{len} reserved addresses"));
+        let handles = self.handles.iter().map(|(_, p)| format!("a handle to {} bytes", p.len));
+        regions.chain(reserved.chain(handles).map(|what| (None, what)))
+    }
+}
+
+impl State {
+    pub(crate) fn device_memory(&mut self, ordinal: usize, len: usize) -> Status<Physical> {
+        let device = &self.devices[ordinal];
+        if len > device.free_memory() {
+            return Err(CUresult::CUDA_ERROR_OUT_OF_MEMORY);
+        }
+        let mut physical = Physical::on_host(len)?;
+        device.used_memory.fetch_add(len, Ordering::Relaxed);
+        physical.device = Some(ordinal);
+        physical.account = Some(device.used_memory.clone());
+        Ok(physical)
+    }
+
+    pub(crate) fn add_region(
+        &mut self,
+        base: u64,
+        kind: Kind,
+        physical: Arc<Physical>,
+        context: Option<u64>,
+    ) {
+        let region = Region { base, len: physical.len, kind, physical, context, born_at: self.now };
+        self.memory.regions.insert(base, region);
+    }
+
+    /// Whether work of the context with this id may touch the region.
+    pub(crate) fn can_reach(&self, context: u64, region: &Region, is_kernel: bool) -> bool {
+        let Some(toucher) = self.context_by_id(context) else { return false };
+        match region.kind {
+            Kind::Mapped { access } if is_kernel => access & (1 << toucher.device) != 0,
+            Kind::Mapped { access } => access != 0,
+            Kind::Plain => !is_kernel || region.context == Some(context),
+            Kind::Pinned { .. } | Kind::Registered { .. } => true,
+        }
+    }
+}

@@ -1,0 +1,281 @@
+//! The simulator as a test sees it.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use custrata_sys::{CUdevice_attribute, CUresult, Driver, Function, Version};
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use crate::api::context::Context;
+use crate::devices::{self, Device};
+use crate::entry::{self, Selector};
+use crate::faults::Planned;
+use crate::state::{Shared, State};
+use crate::{Fault, Launch, Violation, ViolationKind};
+
+/// Access to a mapping is one bit for each device.
+const MOST_DEVICES: usize = 64;
+/// How long background threads may stay silent before what they hold counts as leaked.
+const CLEANUP_PATIENCE: Duration = Duration::from_secs(2);
+
+/// Configures a [`Simulator`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Builder {
+    devices: usize,
+    memory: usize,
+    attributes: HashMap<u32, i32>,
+    seed: u64,
+    version: Version,
+    missing: Vec<String>,
+    allow_unwritten_reads: bool,
+    on_violation: Option<fn(&Violation)>,
+}
+
+impl Builder {
+    /// The number of devices, at most 64. The default is 1.
+    pub fn devices(self, count: usize) -> Self {
+        Self { devices: count.min(MOST_DEVICES), ..self }
+    }
+
+    /// The memory of each device, which is only committed where it is touched. The default is
+    /// an H100's 79 GiB.
+    pub fn device_memory(self, bytes: usize) -> Self {
+        Self { memory: bytes, ..self }
+    }
+
+    /// Overrides one of the H100's attributes, given by its number in `cuda.h`.
+    pub fn attribute(mut self, id: u32, value: i32) -> Self {
+        self.attributes.insert(id, value);
+        self
+    }
+
+    /// Chooses the order in which unordered work runs. The default is 0.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// The driver's version; it lacks every newer function. The default is 13.0.
+    pub fn version(self, version: Version) -> Self {
+        Self { version, ..self }
+    }
+
+    /// Leaves out one function, named like `cuMemcpyBatchAsync`.
+    pub fn without_function(mut self, name: &str) -> Self {
+        self.missing.push(name.to_owned());
+        self
+    }
+
+    /// Stops reporting [`ViolationKind::UnwrittenRead`].
+    pub fn allow_unwritten_reads(self) -> Self {
+        Self { allow_unwritten_reads: true, ..self }
+    }
+
+    /// Calls `notify` at each violation as it happens. It must not call the simulator.
+    pub fn on_violation(self, notify: fn(&Violation)) -> Self {
+        Self { on_violation: Some(notify), ..self }
+    }
+
+    /// Starts the simulator.
+    pub fn build(self) -> Simulator {
+        let mut state = State::default();
+        state.schedule.seed = self.seed;
+        state.allow_unwritten_reads = self.allow_unwritten_reads;
+        state.on_violation = self.on_violation;
+        for ordinal in 0..self.devices {
+            let mut attributes = self.attributes.clone();
+            let bus = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_PCI_BUS_ID;
+            attributes.entry(bus.0).and_modify(|bus| *bus = bus.wrapping_add(ordinal as i32));
+            state.devices.push(Device {
+                attributes,
+                total_memory: self.memory,
+                used_memory: Arc::default(),
+                foreign_memory: 0,
+                primary: state.contexts.insert(Context::inactive(ordinal)),
+                retains: 0,
+            });
+        }
+        let version = self.version;
+        let shared =
+            Arc::new(Shared { state: Mutex::new(state), progress: Condvar::new(), version });
+        let prototypes = entry::prototypes(|function| {
+            function.version() <= version && !self.missing.iter().any(|m| m == function.name())
+        });
+        let selector = Box::new(Selector(shared.clone()));
+        // SAFETY: the entry points keep the driver's contracts, and the selector keeps their
+        // state alive.
+        let driver = unsafe {
+            Driver::from_prototypes(prototypes, version, "simulator".to_owned(), Some(selector))
+        };
+        Simulator { shared, driver }
+    }
+}
+
+/// A simulated driver, and the controls that a test has over it. Clones share it; separately
+/// built simulators share nothing.
+#[derive(Clone)]
+pub struct Simulator {
+    pub(crate) shared: Arc<Shared>,
+    driver: Driver,
+}
+
+impl Default for Simulator {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Simulator {
+    /// One H100, with seed 0.
+    pub fn new() -> Self {
+        Self::builder().build()
+    }
+
+    /// Starts from the defaults of [`Simulator::new`].
+    pub fn builder() -> Builder {
+        Builder {
+            devices: 1,
+            memory: devices::h100_memory(),
+            attributes: devices::h100_attributes(),
+            seed: 0,
+            version: Version::BINDINGS,
+            missing: Vec::new(),
+            allow_unwritten_reads: false,
+            on_violation: None,
+        }
+    }
+
+    pub(crate) fn state(&self) -> MutexGuard<'_, State> {
+        self.shared.state.lock()
+    }
+
+    /// The driver to give to the code under test.
+    pub fn driver(&self) -> Driver {
+        self.driver.clone()
+    }
+
+    /// Runs `kernel` for each launch of the kernel with this name.
+    pub fn register_kernel(
+        &self,
+        name: &str,
+        kernel: impl Fn(&mut Launch<'_, '_>) -> Result<(), Fault> + Send + Sync + 'static,
+    ) {
+        let replaced = self.state().kernels.by_name.insert(name.to_owned(), Arc::new(kernel));
+        drop(replaced);
+    }
+
+    /// Runs `kernel` for launches of kernels with no closure of their own, which otherwise fail.
+    pub fn register_fallback(
+        &self,
+        kernel: impl Fn(&mut Launch<'_, '_>) -> Result<(), Fault> + Send + Sync + 'static,
+    ) {
+        let replaced = self.state().kernels.fallback.replace(Arc::new(kernel));
+        drop(replaced);
+    }
+
+    /// Lets `skip` more driver calls through, and fails the next with `status`. A sticky status
+    /// faults every context.
+    pub fn fail_call(&self, skip: u64, status: CUresult) {
+        self.state().faults.planned.push(Planned { function: None, skip, status });
+    }
+
+    /// As [`Simulator::fail_call`], counting only calls of one function, such as `cuMemCreate`.
+    ///
+    /// # Panics
+    /// If no function has that name, so that a misspelt test cannot pass.
+    pub fn fail_function(&self, name: &str, skip: u64, status: CUresult) {
+        let function = Some(known(name));
+        self.state().faults.planned.push(Planned { function, skip, status });
+    }
+
+    /// Drops the failures that have not happened yet, and says how many there were.
+    pub fn cancel_failures(&self) -> usize {
+        self.state().faults.planned.drain(..).count()
+    }
+
+    /// From now on answers as a driver does while the process exits.
+    pub fn shut_down(&self) {
+        self.state().shut_down = true;
+    }
+
+    /// Sets how much of each device's memory other processes hold.
+    pub fn set_foreign_memory(&self, bytes: usize) {
+        self.state().devices.iter_mut().for_each(|device| device.foreign_memory = bytes);
+    }
+
+    /// Driver calls so far, from all threads.
+    pub fn calls(&self) -> u64 {
+        self.state().faults.total_calls
+    }
+
+    /// Calls of one function so far.
+    ///
+    /// # Panics
+    /// If no function has that name.
+    pub fn calls_to(&self, name: &str) -> u64 {
+        let name = known(name);
+        self.state().faults.calls.get(name).copied().unwrap_or(0)
+    }
+
+    /// The bytes allocated on a device; 0 for a device that does not exist.
+    pub fn used_memory(&self, device: usize) -> usize {
+        self.state().devices.get(device).map_or(0, |d| d.used_memory.load(Ordering::Relaxed))
+    }
+
+    /// The count of a device's primary context; 0 for a device that does not exist.
+    pub fn primary_retains(&self, device: usize) -> usize {
+        self.state().devices.get(device).map_or(0, |device| device.retains)
+    }
+
+    /// Runs all queued work that can run, and takes the violations so far.
+    pub fn take_violations(&self) -> Vec<Violation> {
+        let mut state = self.state();
+        state.run_what_is_ready();
+        state.violations.drain(..).collect()
+    }
+
+    /// As [`Simulator::take_violations`], and also reports every resource left as a leak. Call
+    /// it once all handles are dropped. It waits for cleanup on other threads, until they have
+    /// made no call for two seconds.
+    #[must_use]
+    pub fn finish(&self) -> Vec<Violation> {
+        let (mut calls, mut last_call) = (self.calls(), Instant::now());
+        while !self.leaks().is_empty() && last_call.elapsed() < CLEANUP_PATIENCE {
+            std::thread::sleep(Duration::from_micros(200));
+            if calls != self.calls() {
+                (calls, last_call) = (self.calls(), Instant::now());
+            }
+        }
+        for leak in self.leaks() {
+            self.state().report(ViolationKind::Leak, format!("{leak} was never released"));
+        }
+        self.take_violations()
+    }
+
+    fn leaks(&self) -> Vec<String> {
+        let state = self.state();
+        if state.shut_down {
+            return Vec::new();
+        }
+        let contexts = state.contexts.iter().filter(|(_, context)| context.is_active());
+        let contexts =
+            contexts.map(|(_, context)| format!("a context of device {}", context.device));
+        state.resources().map(|(_, what)| what).chain(contexts).collect()
+    }
+}
+
+fn known(name: &str) -> &'static str {
+    let mut names = Function::ALL.iter().map(|function| function.name());
+    names
+        .find(|known| *known == name)
+        .unwrap_or_else(|| panic!("no driver function is named {name}"))
+}
+
+impl fmt::Debug for Simulator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Simulator(CUDA {})", self.shared.version)
+    }
+}

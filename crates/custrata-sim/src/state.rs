@@ -1,0 +1,138 @@
+//! Everything that one simulator knows, behind one lock.
+
+use std::collections::HashMap;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use custrata_sys::{CUresult, Version};
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use crate::api::context::{Context, Thread};
+use crate::api::event::Event;
+use crate::api::module::{Function, Module};
+use crate::api::stream::Stream;
+use crate::devices::Device;
+use crate::faults::Faults;
+use crate::handles::Table;
+use crate::kernel::Kernels;
+use crate::memory::AddressSpace;
+use crate::schedule::Schedule;
+use crate::{Violation, ViolationKind};
+
+/// What a driver function answers.
+pub(crate) type Status<T = ()> = Result<T, CUresult>;
+
+/// One mistake in a loop must not use up the machine's memory.
+const MOST_VIOLATIONS: usize = 1000;
+
+pub(crate) struct Shared {
+    pub(crate) state: Mutex<State>,
+    /// Signalled when a host function returns, the only progress made outside the lock.
+    pub(crate) progress: Condvar,
+    pub(crate) version: Version,
+}
+
+#[derive(Default)]
+pub(crate) struct State {
+    pub(crate) devices: Vec<Device>,
+    pub(crate) contexts: Table<Context, 1>,
+    pub(crate) streams: Table<Stream, 2>,
+    pub(crate) events: Table<Event, 3>,
+    pub(crate) modules: Table<Module, 4>,
+    pub(crate) functions: Table<Function, 5>,
+    pub(crate) memory: AddressSpace,
+    pub(crate) threads: HashMap<u64, Thread>,
+    pub(crate) schedule: Schedule,
+    pub(crate) kernels: Kernels,
+    pub(crate) faults: Faults,
+    pub(crate) violations: Vec<Violation>,
+    pub(crate) on_violation: Option<fn(&Violation)>,
+    pub(crate) allow_unwritten_reads: bool,
+    pub(crate) shut_down: bool,
+    /// Grows with every call, and orders what the host did.
+    pub(crate) now: u64,
+    last_id: u64,
+}
+
+impl State {
+    /// A number that, unlike a handle, never repeats.
+    pub(crate) fn fresh_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
+    }
+
+    pub(crate) fn report(&mut self, kind: ViolationKind, message: String) {
+        if self.violations.len() < MOST_VIOLATIONS {
+            let violation = Violation { kind, message };
+            self.on_violation.inspect(|notify| notify(&violation));
+            self.violations.push(violation);
+        }
+    }
+
+    /// Destroys what belongs to a context, and describes each thing.
+    pub(crate) fn destroy_resources(&mut self, context: u64) -> Vec<String> {
+        let described = self.resources().filter(|(owner, _)| *owner == Some(context));
+        let described = described.map(|(_, description)| description).collect();
+        self.streams.extract(|stream| stream.context == context);
+        self.events.extract(|event| event.context == context);
+        self.modules.extract(|module| module.context == context);
+        self.functions.extract(|function| function.context == context);
+        self.memory.destroy_regions_of(context);
+        described
+    }
+
+    /// Everything that the program has to destroy, each with the id of its context, if any.
+    pub(crate) fn resources(&self) -> impl Iterator<Item = (Option<u64>, String)> {
+        let streams = self.streams.iter().map(|(_, stream)| (stream.context, "a stream"));
+        let events = self.events.iter().map(|(_, event)| (event.context, "an event"));
+        let modules = self.modules.iter().map(|(_, module)| (module.context, "a module"));
+        let handles = streams.chain(events).chain(modules);
+        handles.map(|(owner, what)| (Some(owner), what.to_owned())).chain(self.memory.resources())
+    }
+}
+
+/// A driver call in progress: the locked state, and the means to wait.
+pub(crate) struct Call<'a> {
+    pub(crate) shared: &'a Arc<Shared>,
+    pub(crate) state: MutexGuard<'a, State>,
+    pub(crate) name: &'static str,
+}
+
+impl<'a> Call<'a> {
+    pub(crate) fn new(shared: &'a Arc<Shared>, name: &'static str) -> Self {
+        let mut state = shared.state.lock();
+        state.now += 1;
+        Self { shared, state, name }
+    }
+
+    /// Reports a mistake in this call, and returns the status to fail it with.
+    pub(crate) fn refuse(&mut self, kind: ViolationKind, why: &str, status: CUresult) -> CUresult {
+        let message = format!("{} {why}", self.name);
+        self.report(kind, message);
+        status
+    }
+
+    pub(crate) fn stale(&mut self, what: &str) -> CUresult {
+        let why = format!("was given {what} that does not exist");
+        self.refuse(ViolationKind::StaleHandle, &why, CUresult::CUDA_ERROR_INVALID_HANDLE)
+    }
+}
+
+impl Deref for Call<'_> {
+    type Target = State;
+
+    fn deref(&self) -> &State {
+        &self.state
+    }
+}
+
+impl DerefMut for Call<'_> {
+    fn deref_mut(&mut self) -> &mut State {
+        &mut self.state
+    }
+}
+
+/// `CUDA_ERROR_INVALID_VALUE`, unless the condition holds.
+pub(crate) fn require(condition: bool) -> Status {
+    if condition { Ok(()) } else { Err(CUresult::CUDA_ERROR_INVALID_VALUE) }
+}

@@ -1,0 +1,47 @@
+//! Mistakes that the simulator reports.
+
+use std::fmt;
+
+/// A mistake in the program under test, which real hardware might have let pass.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Violation {
+    pub(crate) kind: ViolationKind,
+    pub(crate) message: String,
+}
+
+impl Violation {
+    /// What sort of mistake it is.
+    pub fn kind(&self) -> ViolationKind {
+        self.kind
+    }
+}
+
+impl fmt::Display for Violation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {}", self.kind, self.message)
+    }
+}
+
+/// The sorts of [`Violation`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ViolationKind {
+    /// Two accesses to the same bytes, at least one a write, that nothing orders.
+    Race,
+    /// Work touched freed memory, or memory was freed before its work was known to be done.
+    UseAfterFree,
+    /// Work touched an address that is not mapped for its device.
+    IllegalAddress,
+    /// A kernel, or a copy to the host, read device bytes that nothing had written.
+    UnwrittenRead,
+    /// A call was made with no context current, or another than its handles'.
+    WrongContext,
+    /// A handle was used after it was destroyed, or was never valid.
+    StaleHandle,
+    /// A resource was never destroyed.
+    Leak,
+    /// A driver call was made from a host function, or after the driver shut down.
+    ForbiddenCall,
+    /// A kernel has no closure, or its closure panicked or misread its arguments.
+    BadKernel,
+}

@@ -1,0 +1,61 @@
+//! Fork and exit, after which a driver must not be called. This crate's only system calls.
+
+use std::sync::Once;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+
+/// Set in the epoch once the process has begun to exit.
+pub(crate) const EXITING: u64 = 1 << 62;
+/// Exit waits this long for background threads, which may be stuck behind an endless kernel.
+const EXIT_PATIENCE: Duration = Duration::from_secs(5);
+
+static EPOCH: AtomicU64 = AtomicU64::new(0);
+static BUSY_THREADS: AtomicUsize = AtomicUsize::new(0);
+
+/// Changes in a forked child and at exit.
+#[inline]
+pub(crate) fn epoch() -> u64 {
+    EPOCH.load(Ordering::Relaxed)
+}
+
+/// Starts to watch for fork, and returns the present epoch.
+pub(crate) fn watch() -> u64 {
+    static REGISTERED: Once = Once::new();
+    // SAFETY: the handler only touches atomics, which is allowed in a forked child.
+    REGISTERED.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(on_fork)) });
+    epoch() & !EXITING
+}
+
+/// Call after `cuInit`: exit handlers run last first, so ours then precedes the driver's.
+pub(crate) fn watch_exit() {
+    // SAFETY: the handler takes nothing, does not unwind, and may run any number of times.
+    unsafe { libc::atexit(on_exit) };
+}
+
+extern "C" fn on_fork() {
+    EPOCH.fetch_add(1, Ordering::Relaxed);
+    BUSY_THREADS.store(0, Ordering::Relaxed);
+}
+
+extern "C" fn on_exit() {
+    EPOCH.fetch_or(EXITING, Ordering::SeqCst);
+    let start = Instant::now();
+    while BUSY_THREADS.load(Ordering::SeqCst) > 0 && start.elapsed() < EXIT_PATIENCE {
+        std::thread::sleep(Duration::from_micros(200));
+    }
+}
+
+/// Runs a background thread's driver calls. Exit waits for them, so that the driver is not torn
+/// down under a call in progress.
+pub fn delaying_exit<R>(calls: impl FnOnce() -> R) -> R {
+    struct Busy;
+    impl Drop for Busy {
+        fn drop(&mut self) {
+            BUSY_THREADS.fetch_sub(1, Ordering::SeqCst);
+        }
+    }
+    BUSY_THREADS.fetch_add(1, Ordering::SeqCst);
+    std::sync::atomic::fence(Ordering::SeqCst);
+    let _busy = Busy;
+    calls()
+}
