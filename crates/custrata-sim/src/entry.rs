@@ -113,10 +113,12 @@ fn admit(call: &mut Call<'_>, function: Function) -> Status {
         return Err(call.refuse(ViolationKind::ForbiddenCall, "came from a host function", status));
     }
     let Some(status) = planned else { return Ok(()) };
-    if status.is_sticky() {
-        call.fault_every_context(status);
+    if !status.is_sticky() {
+        return Err(status);
     }
-    Err(status)
+    // A fault comes from the device, and only some calls report it.
+    call.fault_every_context(status);
+    Ok(())
 }
 
 macro_rules! entry_points {

@@ -177,7 +177,7 @@ impl Simulator {
     }
 
     /// Lets `skip` more driver calls through, and fails the next with `status`. A sticky status
-    /// faults every context.
+    /// instead faults every context at that moment, which most calls then report.
     pub fn fail_call(&self, skip: u64, status: CUresult) {
         self.state().faults.planned.push(Planned { function: None, skip, status });
     }

@@ -7,8 +7,12 @@ use std::sync::Arc;
 use custrata_sys::{CUresult, Version};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
+use crate::api::array::Arrays;
+use crate::api::context::green::GreenContexts;
 use crate::api::context::{Context, Thread};
 use crate::api::event::Event;
+use crate::api::graph::Graphs;
+use crate::api::module::link::Links;
 use crate::api::module::{Function, Module};
 use crate::api::stream::Stream;
 use crate::devices::Device;
@@ -32,8 +36,21 @@ pub(crate) struct Shared {
     pub(crate) version: Version,
 }
 
+/// A part of the state that holds resources of its own.
+pub(crate) trait Subsystem {
+    /// What the program has to destroy, each with the id of its context, if any.
+    fn resources(&self) -> Vec<(Option<u64>, String)>;
+
+    /// Destroys what belongs to the context with this id.
+    fn destroy_context(&mut self, context: u64);
+}
+
 #[derive(Default)]
 pub(crate) struct State {
+    pub(crate) arrays: Arrays,
+    pub(crate) graphs: Graphs,
+    pub(crate) green: GreenContexts,
+    pub(crate) links: Links,
     pub(crate) devices: Vec<Device>,
     pub(crate) contexts: Table<Context, 1>,
     pub(crate) streams: Table<Stream, 2>,
@@ -78,6 +95,9 @@ impl State {
         self.modules.extract(|module| module.context == context);
         self.functions.extract(|function| function.context == context);
         self.memory.destroy_regions_of(context);
+        let parts: [&mut dyn Subsystem; _] =
+            [&mut self.arrays, &mut self.graphs, &mut self.green, &mut self.links];
+        parts.into_iter().for_each(|part| part.destroy_context(context));
         described
     }
 
@@ -87,7 +107,11 @@ impl State {
         let events = self.events.iter().map(|(_, event)| (event.context, "an event"));
         let modules = self.modules.iter().map(|(_, module)| (module.context, "a module"));
         let handles = streams.chain(events).chain(modules);
-        handles.map(|(owner, what)| (Some(owner), what.to_owned())).chain(self.memory.resources())
+        let handles = handles.map(|(owner, what)| (Some(owner), what.to_owned()));
+        let parts: [&dyn Subsystem; _] = [&self.arrays, &self.graphs, &self.green, &self.links];
+        handles
+            .chain(self.memory.resources())
+            .chain(parts.into_iter().flat_map(Subsystem::resources))
     }
 }
 

@@ -70,8 +70,8 @@ impl Call<'_> {
                 let staged = unsafe { slice::from_raw_parts(pageable(from).cast(), len) }.to_vec();
                 Work::device(move |execution| execution.write(to, &staged))
             }
-            // SAFETY: this call blocks until the copy has run.
             (_, Place::Pageable) => {
+                // SAFETY: this call blocks until the copy has run.
                 Work::device(move |e| e.read(from, unsafe { &mut *pageable(to) }))
             }
             _ => Work::device(move |execution| execution.copy(from, to, len)),

@@ -5,13 +5,15 @@
 
 #![allow(nonstandard_style, clippy::too_many_arguments, clippy::missing_safety_doc)]
 
+pub(crate) mod array;
+mod batch;
 pub(crate) mod context;
-mod copy;
+pub(crate) mod copy;
 mod device;
 pub(crate) mod event;
+pub(crate) mod graph;
 mod host_function;
 mod launch;
-mod memory;
+pub(crate) mod memory;
 pub(crate) mod module;
 pub(crate) mod stream;
-mod virtual_memory;

@@ -1,5 +1,7 @@
 //! Plain device memory and pinned host memory.
 
+mod virtual_memory;
+
 use std::ffi::{c_uint, c_void};
 use std::ptr;
 use std::sync::Arc;

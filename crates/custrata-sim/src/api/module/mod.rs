@@ -1,5 +1,7 @@
 //! Modules and their functions.
 
+pub(crate) mod link;
+
 use std::collections::HashMap;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::Arc;

@@ -42,6 +42,7 @@ impl Call<'_> {
     }
 
     pub(crate) fn cuEventDestroy(&mut self, handle: CUevent) -> Status {
+        self.forget_captured(handle);
         let event = self.events.remove(handle.addr()).ok_or_else(|| self.stale("an event"))?;
         self.check_fault(event.context)
     }
@@ -50,6 +51,9 @@ impl Call<'_> {
         let stream = self.current_stream(stream)?;
         let event = self.event(handle)?;
         self.require_current(event.context, "an event")?;
+        if self.capture_record(handle, stream)? {
+            return Ok(());
+        }
         let time = Arc::new(OnceLock::new());
         let reached = time.clone();
         let work = Work::device(move |_| {
@@ -72,17 +76,22 @@ impl Call<'_> {
     ) -> Status {
         require(flags == 0)?;
         let stream = self.stream(stream)?;
+        if self.capture_wait(stream, event)? {
+            return Ok(());
+        }
         let event = self.event(event)?;
         self.follow(stream.lane, &event.clock);
         Ok(())
     }
 
     pub(crate) fn cuEventQuery(&mut self, handle: CUevent) -> Status {
+        self.refuse_captured(handle)?;
         let event = self.event(handle)?;
         self.query(&event.clock, event.context)
     }
 
     pub(crate) fn cuEventSynchronize(&mut self, handle: CUevent) -> Status {
+        self.refuse_captured(handle)?;
         let event = self.event(handle)?;
         self.wait_for(&event.clock);
         self.check_fault(event.context)

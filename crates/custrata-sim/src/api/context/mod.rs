@@ -1,5 +1,7 @@
 //! Contexts, and each thread's stack of them.
 
+pub(crate) mod green;
+
 use std::cell::Cell;
 use std::ffi::c_ulonglong;
 use std::sync::atomic::{AtomicU64, Ordering};

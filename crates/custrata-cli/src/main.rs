@@ -1,0 +1,3 @@
+//! The `custrata` command.
+
+fn main() {}

@@ -1,0 +1,173 @@
+//! What happens after `Drop`, which never waits: each device's two background threads.
+//!
+//! The poller only queries events. The worker makes the calls that stall behind running kernels,
+//! such as `cuMemFree`. Each starts on first need, and sleeps while idle.
+
+mod inbox;
+mod poller;
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::{fmt, mem};
+
+use custrata_sys::process::delaying_exit;
+
+use self::inbox::Inbox;
+use self::poller::Watch;
+use crate::context::persist;
+use crate::plumbing::sync::{Condvar, Mutex};
+use crate::tracking::{Pending, fresh_id};
+use crate::{Driver, Result};
+
+thread_local! {
+    pub(crate) static IN_HOST_FUNCTION: Cell<bool> = const { Cell::new(false) };
+    /// On a worker, the ticket of the running job; jobs that it causes share it.
+    static TICKET: Cell<Option<u64>> = const { Cell::new(None) };
+}
+
+/// Whether the calling thread is running a host function, and so may not call the driver.
+#[inline]
+pub fn in_host_function() -> bool {
+    IN_HOST_FUNCTION.get()
+}
+
+/// Runs code that has no caller to unwind to.
+pub(crate) fn contain_panic(code: impl FnOnce()) {
+    if let Err(payload) = catch_unwind(AssertUnwindSafe(code)) {
+        // Dropping the payload could panic again.
+        if let Err(again) = catch_unwind(AssertUnwindSafe(|| drop(payload))) {
+            mem::forget(again);
+        }
+        tracing::error!("a closure panicked on a background thread");
+    }
+}
+
+type Job = Box<dyn FnOnce() + Send>;
+
+/// A device's background threads.
+pub struct Cleanup(Arc<Threads>);
+
+struct Threads {
+    driver: Driver,
+    jobs: Arc<Inbox<Job>>,
+    watches: Arc<Inbox<Watch>>,
+    /// The number of unfinished jobs under each ticket.
+    unfinished: Mutex<BTreeMap<u64, usize>>,
+    finished: Condvar,
+}
+
+/// Stands for a job from `defer` until it has run.
+struct Ticket(u64, Arc<Threads>);
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        let mut unfinished = self.1.unfinished.lock();
+        let jobs = unfinished.entry(self.0).or_insert(1);
+        *jobs -= 1;
+        if *jobs == 0 {
+            unfinished.remove(&self.0);
+            self.1.finished.notify_all();
+        }
+    }
+}
+
+impl Cleanup {
+    pub(crate) fn new(driver: Driver) -> Self {
+        Self(Arc::new(Threads {
+            driver,
+            jobs: Inbox::new("custrata-cleanup", work),
+            watches: Inbox::new("custrata-poller", poller::run),
+            unfinished: Mutex::default(),
+            finished: Condvar::new(),
+        }))
+    }
+
+    /// Runs `job` on the worker once `pending` is done, or dead after a fault. It makes no driver
+    /// call and never waits, so `Drop` may use it.
+    ///
+    /// If the work cannot be shown to have ended, the job and all that it owns are leaked.
+    pub fn defer(&self, mut pending: Pending, job: impl FnOnce() + Send + 'static) {
+        if !self.0.driver.is_usable() {
+            return mem::forget((pending, job));
+        }
+        let ticket = Ticket(TICKET.get().unwrap_or_else(fresh_id), self.0.clone());
+        *self.0.unfinished.lock().entry(ticket.0).or_default() += 1;
+        pending.prune();
+        if pending.is_empty() {
+            return self.0.run(ticket, job);
+        }
+        let threads = self.0.clone();
+        // Recording can block on a full queue, so neither the caller nor the poller does it.
+        self.0.jobs.send(Box::new(move || {
+            pending.points().iter().for_each(|point| _ = persist(|| point.mark()));
+            // The points go on the worker, so that what they keep alive is under the ticket.
+            let (watches, points) = (threads.watches.clone(), pending.clone());
+            watches.send(Watch::new(pending, move |outcome| match outcome {
+                Err(error) if !error.ends_all_work() => {
+                    tracing::warn!(%error, "a GPU resource that may be in use is leaked");
+                    mem::forget(job);
+                }
+                _ => threads.run(ticket, move || {
+                    job();
+                    drop(points);
+                }),
+            }));
+        }));
+    }
+
+    /// Calls `notify` on the poller once `pending` is done or has failed. It must be quick, and
+    /// make no driver call. Mark the points first, or the poller has to, which can hold it up.
+    pub fn when_done(&self, pending: Pending, notify: impl FnOnce(Result<()>) + Send + 'static) {
+        self.0.watches.send(Watch::new(pending, notify));
+    }
+
+    /// Blocks until every job deferred so far has run, with the jobs that those cause.
+    pub(crate) fn wait(&self) {
+        if TICKET.get().is_some() || in_host_function() || !self.0.driver.is_usable() {
+            return;
+        }
+        let now = fresh_id();
+        let mut unfinished = self.0.unfinished.lock();
+        while unfinished.range(..now).next().is_some()
+            && self.0.jobs.start()
+            && self.0.watches.start()
+        {
+            self.0.finished.wait(&mut unfinished);
+        }
+    }
+}
+
+impl Threads {
+    fn run(&self, ticket: Ticket, job: impl FnOnce() + Send + 'static) {
+        self.jobs.send(Box::new(move || {
+            TICKET.set(Some(ticket.0));
+            contain_panic(job);
+            TICKET.set(None);
+            drop(ticket);
+        }));
+    }
+}
+
+fn work(jobs: &Inbox<Job>) {
+    while let Some(batch) = jobs.receive(None) {
+        batch.into_iter().for_each(delaying_exit);
+    }
+}
+
+impl Drop for Threads {
+    fn drop(&mut self) {
+        // In a forked child the threads do not exist, and their locks may be held for ever.
+        if self.driver.is_usable() {
+            self.jobs.close();
+            self.watches.close();
+        }
+    }
+}
+
+impl fmt::Debug for Cleanup {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Cleanup").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,153 @@
+//! Devices.
+
+use std::fmt;
+use std::sync::{Arc, Weak};
+
+use custrata_sys::{CUdevice, CUdevice_attribute};
+
+use crate::cleanup::Cleanup;
+use crate::context::ContextInner;
+use crate::plumbing::sync::Mutex;
+use crate::{Context, Driver, Error, ErrorKind, Result};
+
+/// Every handle to one device shares its primary context and its background threads.
+static OPEN: Mutex<Vec<Weak<DeviceInner>>> = Mutex::new(Vec::new());
+
+/// A GPU. Opening one creates no context. Clones are cheap.
+#[derive(Clone)]
+pub struct Device(pub(crate) Arc<DeviceInner>);
+
+pub(crate) struct DeviceInner {
+    pub(crate) driver: Driver,
+    pub(crate) ordinal: usize,
+    pub(crate) raw: CUdevice,
+    pub(crate) limits: LaunchLimits,
+    pub(crate) primary: Mutex<Weak<ContextInner>>,
+    pub(crate) cleanup: Cleanup,
+}
+
+pub(crate) struct LaunchLimits {
+    pub(crate) grid: [u32; 3],
+    pub(crate) block: [u32; 3],
+    /// With the opt-in.
+    pub(crate) shared_bytes: usize,
+}
+
+impl Device {
+    /// The number of devices that `CUDA_VISIBLE_DEVICES` leaves visible.
+    pub fn count(driver: &Driver) -> Result<usize> {
+        let mut count = 0;
+        // SAFETY: the pointer is to a live local.
+        unsafe { driver.cuDeviceGetCount(&raw mut count) }?;
+        Ok(count as usize)
+    }
+
+    /// Opens the device with this number, counted from 0.
+    pub fn new(driver: &Driver, ordinal: usize) -> Result<Self> {
+        let count = Self::count(driver)?;
+        if ordinal >= count {
+            let message = format!(
+                "there is no device {ordinal}: {count} are visible, counted from 0; check \
+                 CUDA_VISIBLE_DEVICES"
+            );
+            return Err(Error::new(ErrorKind::NotFound, message));
+        }
+        let mut open = OPEN.lock();
+        open.retain(|device| device.strong_count() > 0);
+        let mut known = open.iter().filter_map(Weak::upgrade);
+        if let Some(known) = known.find(|d| d.driver == *driver && d.ordinal == ordinal) {
+            return Ok(Self(known));
+        }
+        let mut raw = 0;
+        // SAFETY: the pointer is to a live local.
+        unsafe { driver.cuDeviceGet(&raw mut raw, ordinal as i32) }?;
+        let device = Arc::new(DeviceInner {
+            driver: driver.clone(),
+            ordinal,
+            raw,
+            limits: LaunchLimits::query(driver, raw)?,
+            primary: Mutex::default(),
+            cleanup: Cleanup::new(driver.clone()),
+        });
+        open.push(Arc::downgrade(&device));
+        Ok(Self(device))
+    }
+
+    /// The driver that the device belongs to.
+    #[inline]
+    pub fn driver(&self) -> &Driver {
+        &self.0.driver
+    }
+
+    /// The device's number.
+    pub fn ordinal(&self) -> usize {
+        self.0.ordinal
+    }
+
+    /// The driver's handle.
+    pub fn as_raw(&self) -> CUdevice {
+        self.0.raw
+    }
+
+    /// The context that the whole process shares, other libraries included. All our handles to
+    /// it together hold one count, which is given back after the last resource is freed.
+    pub fn primary_context(&self) -> Result<Context> {
+        let mut primary = self.0.primary.lock();
+        if let Some(context) = primary.upgrade() {
+            return Ok(Context(context));
+        }
+        let context = Context::retain_primary(self)?;
+        *primary = Arc::downgrade(&context.0);
+        Ok(context)
+    }
+
+    /// Blocks until everything dropped so far is freed, which waits for the work that uses it.
+    /// Programs rarely need this: an allocation does it before it reports no memory.
+    pub fn wait_for_cleanup(&self) {
+        self.0.cleanup.wait();
+    }
+
+    #[doc(hidden)]
+    pub fn cleanup(&self) -> &Cleanup {
+        &self.0.cleanup
+    }
+
+    #[doc(hidden)]
+    pub fn raw_attribute(&self, attribute: CUdevice_attribute) -> Result<u32> {
+        query(self.driver(), self.0.raw, attribute)
+    }
+}
+
+fn query(driver: &Driver, device: CUdevice, attribute: CUdevice_attribute) -> Result<u32> {
+    let mut value = 0;
+    // SAFETY: the pointer is to a live local.
+    unsafe { driver.cuDeviceGetAttribute(&raw mut value, attribute, device) }?;
+    Ok(value as u32)
+}
+
+impl LaunchLimits {
+    fn query(driver: &Driver, device: CUdevice) -> Result<Self> {
+        use CUdevice_attribute as A;
+        let get = |attribute| query(driver, device, attribute);
+        let xyz = |x: A| Ok::<_, Error>([get(x)?, get(A(x.0 + 1))?, get(A(x.0 + 2))?]);
+        Ok(Self {
+            grid: xyz(A::CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X)?,
+            block: xyz(A::CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X)?,
+            shared_bytes: get(A::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize,
+        })
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Device {}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({} of {})", self.0.ordinal, self.driver().origin())
+    }
+}

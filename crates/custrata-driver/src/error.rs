@@ -1,0 +1,162 @@
+//! The one error type of all custrata crates.
+
+use std::error::Error as StdError;
+use std::sync::Arc;
+use std::{fmt, io};
+
+use custrata_sys::{CUresult, CallError, LoadError};
+
+/// A result with custrata's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, and what to do about it.
+///
+/// Branch on [`kind`](Self::kind). Where there are figures to act on, [`detail`](Self::detail)
+/// gives them as a typed value.
+#[derive(Clone)]
+pub struct Error(Arc<(ErrorKind, Box<dyn StdError + Send + Sync>)>);
+
+/// The sorts of [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// No usable driver was found. The detail is a [`LoadError`].
+    NoDriver,
+    /// The device or the driver lacks the feature.
+    Unsupported,
+    /// There is no room, in the hardware or under a limit. Nothing was harmed.
+    OutOfMemory,
+    /// GPU work faulted. The context is lost, and every later call reports this first fault.
+    DeviceFault,
+    /// Handles of different contexts or drivers were used together.
+    ContextMismatch,
+    /// A source and its destination differ in length. The detail is a [`LengthMismatch`].
+    LengthMismatch,
+    /// A range lies outside its buffer.
+    OutOfBounds,
+    /// A launch has the wrong arguments or exceeds a limit. Nothing was launched.
+    InvalidLaunch,
+    /// Some other argument, setting or input is invalid.
+    InvalidInput,
+    /// No device, kernel, object or file has that name or number.
+    NotFound,
+    /// Something else is using it; the same call may work later.
+    Busy,
+    /// A timeout passed.
+    TimedOut,
+    /// The call is not allowed here: in a host function, or during a capture.
+    NotAllowed,
+    /// The process is exiting or is a forked child, or the runtime was shut down.
+    ShutDown,
+    /// The operating system failed a request.
+    Io,
+    /// Stored data is damaged.
+    Corrupt,
+    /// The driver failed in another way. The detail is a [`CallError`].
+    Driver,
+    /// An error from the user's own code.
+    Other,
+}
+
+impl Error {
+    /// Wraps a message or another error, which [`detail`](Self::detail) gives back.
+    #[cold]
+    pub fn new(kind: ErrorKind, cause: impl Into<Box<dyn StdError + Send + Sync>>) -> Self {
+        Self(Arc::new((kind, cause.into())))
+    }
+
+    /// What sort of error it is.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.0
+    }
+
+    /// The first value of type `T` in the chain of causes.
+    pub fn detail<T: StdError + 'static>(&self) -> Option<&T> {
+        let first: &(dyn StdError + 'static) = &*self.0.1;
+        std::iter::successors(Some(first), |&cause| cause.source()).find_map(|cause| {
+            cause.downcast_ref::<T>().or_else(|| cause.downcast_ref::<Self>()?.detail())
+        })
+    }
+
+    /// The driver's status, if a driver call failed.
+    pub fn status(&self) -> Option<CUresult> {
+        self.detail::<CallError>().map(CallError::status)
+    }
+
+    /// Whether the context's work will never run again, so that nothing need wait for it.
+    #[doc(hidden)]
+    pub fn ends_all_work(&self) -> bool {
+        matches!(self.kind(), ErrorKind::DeviceFault | ErrorKind::ShutDown)
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.1.fmt(f)
+    }
+}
+
+/// Reads well, as this is what `main` and `unwrap` print.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
+impl StdError for Error {
+    fn source(&self) -> Option<&(dyn StdError + 'static)> {
+        self.0.1.source()
+    }
+}
+
+impl From<CallError> for Error {
+    fn from(error: CallError) -> Self {
+        let kind = match error.status() {
+            status if status.is_sticky() => ErrorKind::DeviceFault,
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY => ErrorKind::OutOfMemory,
+            CUresult::CUDA_ERROR_NOT_SUPPORTED
+            | CUresult::CUDA_ERROR_UNSUPPORTED_LIMIT
+            | CUresult::CUDA_ERROR_PEER_ACCESS_UNSUPPORTED => ErrorKind::Unsupported,
+            CUresult::CUDA_ERROR_DEINITIALIZED | CUresult::CUDA_ERROR_NOT_INITIALIZED => {
+                ErrorKind::ShutDown
+            }
+            _ => ErrorKind::Driver,
+        };
+        Self::new(kind, error)
+    }
+}
+
+impl From<LoadError> for Error {
+    fn from(error: LoadError) -> Self {
+        Self::new(ErrorKind::NoDriver, error)
+    }
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        Self::new(ErrorKind::Io, error)
+    }
+}
+
+/// The detail of [`ErrorKind::LengthMismatch`].
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("cannot copy {from} elements into {to}; slice the longer side to the same length")]
+#[non_exhaustive]
+pub struct LengthMismatch {
+    /// Elements in the source.
+    pub from: usize,
+    /// Elements in the destination.
+    pub to: usize,
+}
+
+impl LengthMismatch {
+    #[doc(hidden)]
+    #[inline]
+    pub fn check(from: usize, to: usize) -> Result<()> {
+        if from == to {
+            Ok(())
+        } else {
+            Err(Error::new(ErrorKind::LengthMismatch, Self { from, to }))
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! Graphs and stream capture.
+
+pub(crate) mod exports {}
+
+pub(crate) mod plumbing {}

@@ -1,0 +1,175 @@
+//! Checking and submitting a launch.
+
+use std::fmt::Arguments;
+use std::ptr;
+
+use super::config::Shape;
+use crate::device::LaunchLimits;
+use crate::plumbing::sync::Ordering;
+use crate::tracking::{Access, Use};
+use crate::{Arg, ArgList, Error, ErrorKind, Function, LaunchConfig, Result, Stream};
+
+/// Enough warps to hide latency, in blocks small enough to pack any multiprocessor.
+const PREFERRED_BLOCK: u32 = 256;
+
+/// The detail of an [`ErrorKind::InvalidLaunch`] whose arguments do not fit the kernel.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "kernel `{kernel}` takes {} arguments of {expected:?} bytes, but was given {} of {given:?}; \
+     check their order and types",
+    .expected.len(), .given.len()
+)]
+#[non_exhaustive]
+pub struct ArgumentMismatch {
+    /// The kernel's name.
+    pub kernel: String,
+    /// The size of each of its parameters.
+    pub expected: Vec<usize>,
+    /// The size of each argument.
+    pub given: Vec<usize>,
+}
+
+/// A launch that is within every limit.
+pub(crate) struct Checked {
+    pub(crate) grid: [u32; 3],
+    pub(crate) block: [u32; 3],
+    pub(crate) shared_bytes: u32,
+}
+
+impl Function {
+    /// Keeps the module loaded until the work is done.
+    #[inline]
+    pub(crate) fn as_use(&self) -> Use<'_> {
+        Use { resource: &self.0.module, access: Access::Hold }
+    }
+
+    #[inline]
+    pub(crate) fn check(&self, config: &LaunchConfig, list: &ArgList<'_>) -> Result<Checked> {
+        let limits = &self.context().device().0.limits;
+        self.check_arguments(list.sizes())?;
+        let (grid, block) = self.check_shape(config.shape, limits)?;
+        Ok(Checked {
+            grid,
+            block,
+            shared_bytes: self.check_shared_bytes(config.shared_bytes, limits)?,
+        })
+    }
+
+    #[cold]
+    fn refusal(&self, problem: Arguments<'_>) -> Error {
+        Error::new(ErrorKind::InvalidLaunch, format!("cannot launch `{}`: {problem}", self.name()))
+    }
+
+    #[inline]
+    fn check_arguments(&self, given: &[usize]) -> Result<()> {
+        match self.0.parameter_sizes.as_deref() {
+            Some(expected) if !expected.iter().eq(given) => {
+                let (kernel, expected, given) = (self.name().into(), expected.into(), given.into());
+                Err(Error::new(
+                    ErrorKind::InvalidLaunch,
+                    ArgumentMismatch { kernel, expected, given },
+                ))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The grid and the block, if they are within the limits.
+    #[inline]
+    fn check_shape(&self, shape: Shape, limits: &LaunchLimits) -> Result<([u32; 3], [u32; 3])> {
+        let max_threads = self.0.max_threads;
+        let (grid, block) = match shape {
+            Shape::Exact { grid, block } => (grid.0, block.0),
+            Shape::Elements(count) => {
+                let threads = PREFERRED_BLOCK.min(max_threads).max(1);
+                let blocks = u32::try_from(count.div_ceil(threads as usize)).unwrap_or(u32::MAX);
+                ([blocks, 1, 1], [threads, 1, 1])
+            }
+        };
+        let exceeds = |extents: [u32; 3], most: [u32; 3]| (0..3).any(|i| extents[i] > most[i]);
+        if exceeds(grid, limits.grid) {
+            let most = limits.grid;
+            return Err(self
+                .refusal(format_args!("the grid {grid:?} exceeds {most:?}; loop in the kernel")));
+        }
+        if exceeds(block, limits.block) || !(1..=max_threads).contains(&block.iter().product()) {
+            let most = limits.block;
+            return Err(self.refusal(format_args!(
+                "the block {block:?} must be within {most:?}, with 1 to {max_threads} threads in all"
+            )));
+        }
+        Ok((grid, block))
+    }
+
+    #[inline]
+    fn check_shared_bytes(&self, dynamic: usize, limits: &LaunchLimits) -> Result<u32> {
+        if dynamic > self.0.max_dynamic_shared_bytes.load(Ordering::Acquire) {
+            let (fixed, most) = (self.0.static_shared_bytes, limits.shared_bytes);
+            if dynamic.saturating_add(fixed) > most {
+                return Err(self.refusal(format_args!(
+                    "{dynamic} dynamic and {fixed} static bytes of shared memory exceed the \
+                     device's {most} for a block; use smaller tiles"
+                )));
+            }
+            self.allow_shared_bytes(dynamic)?;
+        }
+        Ok(dynamic as u32)
+    }
+}
+
+impl Stream {
+    /// Launches a kernel, after the work on other streams that its buffers conflict with.
+    ///
+    /// The shape and shared memory are checked first, and with a driver for CUDA 12.4 or later so
+    /// are the number and sizes of the [arguments](Arg). A grid of no blocks does nothing.
+    ///
+    /// # Safety
+    /// The arguments have the types that the kernel expects. The kernel touches only the buffers
+    /// among them, within their bounds, and writes only those passed as `&mut`.
+    #[inline]
+    pub unsafe fn launch<'a, M>(
+        &self,
+        function: &'a Function,
+        config: impl Into<LaunchConfig>,
+        arguments: impl Arg<'a, M>,
+    ) -> Result<()> {
+        let mut list = ArgList::new();
+        list.declare(function.as_use()).push(arguments);
+        // SAFETY: by the caller's promise.
+        unsafe { self.launch_list(function, &config.into(), &list) }
+    }
+
+    /// # Safety
+    /// As for [`Stream::launch`].
+    unsafe fn launch_list(
+        &self,
+        function: &Function,
+        config: &LaunchConfig,
+        list: &ArgList<'_>,
+    ) -> Result<()> {
+        let Checked { grid, block, shared_bytes } = function.check(config, list)?;
+        if grid.contains(&0) {
+            return Ok(());
+        }
+        let mut pointers = list.pointers();
+        let ([gx, gy, gz], [bx, by, bz], raw) = (grid, block, function.as_raw());
+        // SAFETY: the uses keep the module and the buffers alive, each pointer is to an argument,
+        // and the caller vouches for the kernel.
+        self.submit(list.uses(), |driver, stream| unsafe {
+            let (arguments, extra) = (pointers.as_mut_ptr(), ptr::null_mut());
+            driver.cuLaunchKernel(
+                raw,
+                gx,
+                gy,
+                gz,
+                bx,
+                by,
+                bz,
+                shared_bytes,
+                stream,
+                arguments,
+                extra,
+            )
+        })
+    }
+}

@@ -1,0 +1,71 @@
+//! Safe handles for the CUDA driver, which order work across streams by themselves.
+//!
+//! - Passing `&buffer` to a copy or a launch is a read, and `&mut buffer` a write. Work on another
+//!   stream, or the host, waits for exactly the uses that it conflicts with.
+//! - Dropping a handle never waits and never fails. What the GPU still uses is freed later.
+//! - Handles are `Send + Sync`, keep their parents alive, and work from any thread.
+//!
+//! Only running foreign code is `unsafe`: loading a module and launching a kernel.
+//!
+//! ```
+//! use custrata_driver::Device;
+//!
+//! # let driver = custrata_sim::Simulator::new().driver();
+//! // let driver = custrata_driver::Driver::load()?;
+//! let context = Device::new(&driver, 0)?.primary_context()?;
+//! let (first, second) = (context.new_stream()?, context.new_stream()?);
+//!
+//! let source = first.upload(&[1.0_f32, 2.0, 3.0])?;
+//! let mut copy = second.alloc::<f32>(3)?;
+//! second.copy(&source, &mut copy)?; // waits for the upload
+//! drop(source); // freed once the copy is done
+//! assert_eq!(first.download(&copy)?, [1.0, 2.0, 3.0]);
+//! # Ok::<(), custrata_driver::Error>(())
+//! ```
+
+mod array;
+mod cleanup;
+mod context;
+mod device;
+mod error;
+mod event;
+mod graph;
+mod host_function;
+mod kernel;
+mod memory;
+mod stream;
+mod submit;
+mod tracking;
+mod transfer;
+
+pub use bytemuck::{Pod, Zeroable};
+pub use custrata_sys::{self as sys, Driver};
+
+pub use crate::array::exports::*;
+pub use crate::context::exports::*;
+pub use crate::device::Device;
+pub use crate::error::{Error, ErrorKind, LengthMismatch, Result};
+pub use crate::event::exports::*;
+pub use crate::graph::exports::*;
+pub use crate::kernel::exports::*;
+pub use crate::memory::exports::*;
+pub use crate::stream::Stream;
+pub use crate::transfer::exports::*;
+
+/// What custrata's own crates share. It may change in any release.
+#[doc(hidden)]
+pub mod plumbing {
+    pub use crate::array::plumbing::*;
+    pub use crate::cleanup::{Cleanup, in_host_function};
+    pub use crate::graph::plumbing::*;
+    pub use crate::memory::plumbing::*;
+    pub use crate::tracking::*;
+    pub use crate::transfer::plumbing::*;
+
+    /// The one place that locks and atomics come from, so that a model checker can replace them.
+    pub mod sync {
+        pub use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering};
+
+        pub use parking_lot::{Condvar, Mutex, MutexGuard};
+    }
+}

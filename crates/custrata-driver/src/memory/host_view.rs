@@ -1,0 +1,93 @@
+//! The host's access to memory that the GPU also uses.
+
+use std::ops::{Deref, DerefMut};
+use std::ptr::{self, NonNull};
+
+use crate::kind::HostVisible;
+use crate::plumbing::sync::Ordering;
+use crate::tracking::{Resource, Use};
+use crate::{Buffer, Pod, Result, View, ViewMut};
+
+/// A buffer's elements as a Rust slice. No GPU work writes them while it lives.
+#[derive(Debug)]
+pub struct HostView<'a, T> {
+    elements: &'a [T],
+    _open: Open<'a>,
+}
+
+/// A buffer's elements as a mutable Rust slice. No GPU work uses them while it lives.
+#[derive(Debug)]
+pub struct HostViewMut<'a, T> {
+    elements: &'a mut [T],
+    _open: Open<'a>,
+}
+
+/// Counts as one of a resource's host views.
+#[derive(Debug)]
+struct Open<'a>(&'a Resource);
+
+impl<'a> Open<'a> {
+    /// Waits for the work that conflicts with the use.
+    fn new(used: Use<'a>) -> Result<Self> {
+        used.resource.host_views().fetch_add(1, Ordering::SeqCst);
+        let open = Self(used.resource);
+        used.resource.conflicts(used.access).wait()?;
+        Ok(open)
+    }
+}
+
+impl Drop for Open<'_> {
+    fn drop(&mut self) {
+        self.0.host_views().fetch_sub(1, Ordering::SeqCst);
+    }
+}
+
+/// An empty buffer has no address, and a Rust slice needs one.
+fn elements_at<T>(address: u64, len: usize) -> *mut [T] {
+    let start = NonNull::new(ptr::with_exposed_provenance_mut(address as usize));
+    ptr::slice_from_raw_parts_mut(start.unwrap_or(NonNull::dangling()).as_ptr(), len)
+}
+
+impl<T: Pod, Kind: HostVisible> Buffer<T, Kind> {
+    /// Blocks until the GPU has finished writing the buffer, and lends its elements.
+    pub fn read(&self) -> Result<HostView<'_, T>> {
+        let slice = self.as_slice();
+        let _open = Open::new(slice.as_use())?;
+        // SAFETY: the memory is the host's, initialised and aligned. Earlier writes are done, and
+        // the borrow of `self` keeps out new ones.
+        let elements = unsafe { &*elements_at(slice.unified_address(), slice.len()) };
+        Ok(HostView { elements, _open })
+    }
+
+    /// Blocks until the GPU has finished with the buffer, and lends its elements.
+    pub fn write(&mut self) -> Result<HostViewMut<'_, T>> {
+        let slice = self.as_slice_mut();
+        let _open = Open::new(slice.as_use())?;
+        // SAFETY: the memory is the host's, initialised and aligned. Earlier uses are done, and
+        // the unique borrow of `self` keeps out new ones.
+        let elements = unsafe { &mut *elements_at(slice.unified_address(), slice.len()) };
+        Ok(HostViewMut { elements, _open })
+    }
+}
+
+impl<T> Deref for HostView<'_, T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        self.elements
+    }
+}
+
+impl<T> Deref for HostViewMut<'_, T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        self.elements
+    }
+}
+
+impl<T> DerefMut for HostViewMut<'_, T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        self.elements
+    }
+}

@@ -1,0 +1,111 @@
+//! Streams.
+
+use std::sync::Arc;
+use std::{fmt, ptr};
+
+use custrata_sys::CUstream_flags;
+
+use crate::memory::plain::PlainDevice;
+use crate::tracking::{Allocator, Timeline};
+use crate::{Context, Result};
+
+/// A queue of GPU work, which runs in order. Clones are cheap, and are the same stream.
+///
+/// Methods return as soon as their work is queued, unless they say otherwise.
+#[derive(Clone)]
+pub struct Stream(Arc<StreamInner>);
+
+struct StreamInner {
+    timeline: Arc<Timeline>,
+    allocator: Arc<dyn Allocator>,
+    users: Arc<Users>,
+}
+
+/// Lives while anything can submit to the timeline.
+struct Users(Arc<Timeline>);
+
+impl Drop for Users {
+    /// Watches the last work finish. Until that is known, every buffer that the stream used
+    /// would keep the stream alive.
+    fn drop(&mut self) {
+        let last = self.0.last_point();
+        if !last.is_known_done() {
+            self.0.context().device().cleanup().defer(last.into(), || {});
+        }
+    }
+}
+
+impl Context {
+    /// Creates a stream that does not wait for the default stream.
+    pub fn new_stream(&self) -> Result<Stream> {
+        let mut raw = ptr::null_mut();
+        let flags = CUstream_flags::CU_STREAM_NON_BLOCKING.0;
+        // SAFETY: the pointer is to a live local.
+        self.call(|driver| unsafe { driver.cuStreamCreate(&raw mut raw, flags) })?;
+        // SAFETY: the stream was just made in this context, and is ours.
+        Ok(Stream::on(unsafe { Timeline::new(self, raw, true) }))
+    }
+}
+
+impl Stream {
+    pub(crate) fn on(timeline: Arc<Timeline>) -> Self {
+        let allocator = Arc::new(PlainDevice(timeline.context().clone()));
+        let users = Arc::new(Users(timeline.clone()));
+        Self(Arc::new(StreamInner { timeline, allocator, users }))
+    }
+
+    /// The stream's context.
+    #[inline]
+    pub fn context(&self) -> &Context {
+        self.0.timeline.context()
+    }
+
+    /// A number that no other stream of this process has or will have.
+    #[inline]
+    pub fn id(&self) -> u64 {
+        self.0.timeline.id()
+    }
+
+    /// Blocks until all work on the stream is done.
+    pub fn synchronize(&self) -> Result<()> {
+        self.0.timeline.synchronize()
+    }
+
+    /// Whether all work on the stream is done.
+    pub fn is_idle(&self) -> Result<bool> {
+        self.0.timeline.is_idle()
+    }
+
+    #[doc(hidden)]
+    #[inline]
+    pub fn timeline(&self) -> &Arc<Timeline> {
+        &self.0.timeline
+    }
+
+    #[doc(hidden)]
+    #[inline]
+    pub fn allocator(&self) -> &Arc<dyn Allocator> {
+        &self.0.allocator
+    }
+
+    /// The same stream, with its device buffers coming from `allocator`.
+    #[doc(hidden)]
+    pub fn with_allocator(&self, allocator: Arc<dyn Allocator>) -> Self {
+        let (timeline, users) = (self.0.timeline.clone(), self.0.users.clone());
+        Self(Arc::new(StreamInner { timeline, allocator, users }))
+    }
+}
+
+impl PartialEq for Stream {
+    fn eq(&self, other: &Self) -> bool {
+        self.id() == other.id()
+    }
+}
+
+impl Eq for Stream {}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Stream({} on {:?})", self.id(), self.context().device())
+    }
+}

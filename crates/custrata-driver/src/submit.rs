@@ -1,0 +1,86 @@
+//! The path that all work takes onto a stream: wait, submit, count, stamp.
+
+use std::sync::Arc;
+
+use custrata_sys::{CUstream, CallError};
+
+use crate::tracking::{Pending, Point, Timeline, Use};
+use crate::{Arg, ArgList, Driver, Result, Stream};
+
+/// Counts and stamps when dropped: work that failed or panicked may have been queued in part.
+struct Submission<'a> {
+    timeline: &'a Arc<Timeline>,
+    uses: &'a [Use<'a>],
+    /// For writes, by index, the uses that they waited for.
+    superseded: Vec<(usize, Pending)>,
+}
+
+impl Drop for Submission<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        let count = self.timeline.count();
+        self.uses.iter().for_each(|used| used.stamp(self.timeline, count));
+        for (index, waited) in &self.superseded {
+            self.uses[*index].clear(self.timeline, waited);
+        }
+    }
+}
+
+impl Stream {
+    /// Orders the stream after the work that conflicts with `uses`, lets `work` submit with the
+    /// context current, and records the uses.
+    #[doc(hidden)]
+    #[inline]
+    pub fn submit<R>(
+        &self,
+        uses: &[Use<'_>],
+        work: impl FnOnce(&Driver, CUstream) -> Result<R, CallError>,
+    ) -> Result<R> {
+        let (timeline, context) = (self.timeline(), self.context());
+        uses.iter().try_for_each(|used| used.resource.check_reach(context))?;
+        let _entered = context.enter()?;
+        let mut superseded = Vec::new();
+        for (index, used) in uses.iter().enumerate() {
+            if let Some(waited) = used.wait(timeline)? {
+                superseded.push((index, waited));
+            }
+        }
+        let _submission = Submission { timeline, uses, superseded };
+        work(context.driver(), timeline.raw()).map_err(|error| context.failure(error))
+    }
+
+    /// Lends the driver's stream to `work`, for calls to other libraries. The context is current
+    /// meanwhile.
+    ///
+    /// Name every buffer that the work touches in `buffers`, as in a launch: `&x` is a read and
+    /// `&mut x` a write. The work is then ordered like our own. The handle must not be kept.
+    pub fn with_raw<'a, M, R>(
+        &self,
+        buffers: impl Arg<'a, M>,
+        work: impl FnOnce(CUstream) -> R,
+    ) -> Result<R> {
+        let mut list = ArgList::new();
+        list.push(buffers);
+        self.submit(list.uses(), |_, raw| Ok(work(raw)))
+    }
+
+    /// Makes the stream's later work wait for `pending`.
+    #[doc(hidden)]
+    pub fn follow(&self, pending: &Pending) -> Result<()> {
+        pending.points().iter().try_for_each(|point| self.timeline().follow(point))?;
+        // So that whoever waits for this stream from now on also waits for the work.
+        if pending.points().iter().any(|point| point.timeline().id() != self.id()) {
+            self.timeline().count();
+        }
+        Ok(())
+    }
+
+    /// The point after all work on the stream so far, counted or not. On a stream that only we
+    /// submit to, it makes no driver call.
+    #[doc(hidden)]
+    #[inline]
+    pub fn now(&self) -> Point {
+        let timeline = self.timeline();
+        Point::new(timeline.clone(), timeline.count())
+    }
+}

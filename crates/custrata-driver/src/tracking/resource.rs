@@ -1,0 +1,214 @@
+//! Anything that GPU work uses and that must outlive it: memory, modules, arrays, graphs.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::record::Record;
+use super::{Access, Pending, Timeline};
+use crate::cleanup::in_host_function;
+use crate::plumbing::sync::{AtomicUsize, Ordering};
+use crate::{Context, Error, ErrorKind, Result};
+
+/// Every allocator aligns its blocks to at least this.
+pub const ALIGNMENT: usize = 256;
+
+/// What an [`Owner`] handed out.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Block {
+    /// In the unified address space; for host memory, the host's pointer.
+    pub address: u64,
+    /// As kernels see it, which for host memory can differ.
+    pub device_address: u64,
+    /// A block of 0 bytes with token 0 is nothing, and is never released.
+    pub bytes: usize,
+    /// For the owner's own use.
+    pub token: u64,
+}
+
+impl Block {
+    /// A block that has one address everywhere.
+    #[inline]
+    pub fn new(address: u64, bytes: usize, token: u64) -> Self {
+        Self { address, device_address: address, bytes, token }
+    }
+}
+
+/// Takes blocks back.
+///
+/// # Safety
+/// A block stays valid until it is released, and is neither freed nor handed out again without
+/// an order after `pending`. `reach` accepts only contexts whose work can address the block.
+pub unsafe trait Owner: Send + Sync + 'static {
+    /// The context that the blocks belong to.
+    fn context(&self) -> &Context;
+
+    /// Runs in `Drop`, so it neither waits nor fails. It is not called in a host function, nor
+    /// once the driver is unusable.
+    ///
+    /// # Safety
+    /// The block came from this owner, is released once, and `pending` covers all its uses.
+    unsafe fn release(&self, block: Block, pending: Pending);
+
+    /// Whether work in another context may use the blocks.
+    fn reach(&self, from: &Context) -> bool {
+        let _ = from;
+        false
+    }
+}
+
+/// Hands blocks out.
+///
+/// # Safety
+/// A block has at least the bytes asked for, is aligned to [`ALIGNMENT`], and is used by nothing
+/// but the work returned with it. Host memory is initialised.
+pub unsafe trait Allocator: Owner {
+    /// `bytes` is neither 0 nor above `isize::MAX`. The block's first use waits for the work.
+    fn allocate(&self, bytes: usize) -> Result<(Block, Pending)>;
+}
+
+/// A block, and the record of its uses. Dropping it gives the block back with the work that
+/// still uses it.
+pub struct Resource {
+    record: Record,
+    block: Block,
+    /// The owner's [`Context`]'s, kept here so that a launch need not ask.
+    memory_id: u64,
+    host_views: AtomicUsize,
+    owner: Arc<dyn Owner>,
+}
+
+impl Resource {
+    /// # Safety
+    /// `owner` can release `block`, and only `pending` uses it.
+    #[inline]
+    pub unsafe fn new(owner: Arc<dyn Owner>, block: Block, pending: Pending) -> Arc<Self> {
+        let memory_id = owner.context().0.memory_id;
+        let host_views = AtomicUsize::new(0);
+        Arc::new(Self { record: Record::new(pending), block, memory_id, host_views, owner })
+    }
+
+    /// Allocates `bytes`, which may be 0.
+    #[inline]
+    pub fn allocate(allocator: &Arc<dyn Allocator>, bytes: usize) -> Result<Arc<Self>> {
+        let (block, pending) = match bytes {
+            0 => Default::default(),
+            _ if bytes > isize::MAX as usize => {
+                let message = format!("{bytes} bytes is more than any allocation can have");
+                return Err(Error::new(ErrorKind::OutOfMemory, message));
+            }
+            _ => allocator.allocate(bytes)?,
+        };
+        // SAFETY: by the allocator's contract; an empty block is never released.
+        Ok(unsafe { Self::new(allocator.clone(), block, pending) })
+    }
+
+    /// The block.
+    #[inline]
+    pub fn block(&self) -> &Block {
+        &self.block
+    }
+
+    /// Who takes the block back.
+    pub fn owner(&self) -> &Arc<dyn Owner> {
+        &self.owner
+    }
+
+    /// The context that it belongs to.
+    pub fn context(&self) -> &Context {
+        self.owner.context()
+    }
+
+    /// The work that a use with this access has to wait for.
+    pub fn conflicts(&self, access: Access) -> Pending {
+        self.record.conflicts(access)
+    }
+
+    /// Makes every later use, and the release, wait for `pending` too.
+    pub fn inherit(&self, pending: Pending) {
+        self.record.inherit(pending);
+    }
+
+    /// Counts the host's views of the memory, which work that holds no borrow must respect.
+    pub(crate) fn host_views(&self) -> &AtomicUsize {
+        &self.host_views
+    }
+
+    /// Whether a view of the memory lives on the host.
+    pub fn has_host_view(&self) -> bool {
+        self.host_views.load(Ordering::SeqCst) > 0
+    }
+
+    #[inline]
+    pub(crate) fn check_reach(&self, from: &Context) -> Result<()> {
+        if self.memory_id == from.0.memory_id || self.owner.reach(from) {
+            return Ok(());
+        }
+        Err(self.out_of_reach(from))
+    }
+
+    #[cold]
+    fn out_of_reach(&self, from: &Context) -> Error {
+        let message = format!(
+            "a resource of {:?} was used on a stream of {from:?}; use a stream of its own context",
+            self.context()
+        );
+        Error::new(ErrorKind::ContextMismatch, message)
+    }
+}
+
+impl Drop for Resource {
+    #[inline]
+    fn drop(&mut self) {
+        let (block, context) = (self.block, self.owner.context());
+        if (block.bytes == 0 && block.token == 0) || !context.driver().is_usable() {
+            return;
+        }
+        let pending = self.record.take();
+        if in_host_function() {
+            let owner = self.owner.clone();
+            // SAFETY: as below.
+            let release = move || unsafe { owner.release(block, pending) };
+            return context.device().cleanup().defer(Pending::new(), release);
+        }
+        // SAFETY: the block is this owner's, and the record holds all its uses.
+        unsafe { self.owner.release(block, pending) }
+    }
+}
+
+impl fmt::Debug for Resource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Resource({} bytes at {:#x})", self.block.bytes, self.block.address)
+    }
+}
+
+/// One resource, as one submission uses it.
+#[derive(Clone, Copy, Debug)]
+pub struct Use<'a> {
+    /// What is used.
+    pub resource: &'a Arc<Resource>,
+    /// How.
+    pub access: Access,
+}
+
+impl Use<'_> {
+    /// Makes the stream wait for the uses that conflict, and returns those that a write will
+    /// stand for.
+    #[inline]
+    pub(crate) fn wait(&self, timeline: &Timeline) -> Result<Option<Pending>> {
+        if self.access == Access::Hold || self.resource.record.is_private_to(timeline) {
+            return Ok(None);
+        }
+        let conflicts = self.resource.conflicts(self.access);
+        conflicts.points().iter().try_for_each(|point| timeline.follow(point))?;
+        Ok((self.access == Access::Write).then_some(conflicts))
+    }
+
+    #[inline]
+    pub(crate) fn stamp(&self, timeline: &Arc<Timeline>, count: u64) {
+        self.resource.record.stamp(timeline, count, self.access);
+    }
+
+    pub(crate) fn clear(&self, timeline: &Timeline, waited: &Pending) {
+        self.resource.record.clear(timeline, waited);
+    }
+}

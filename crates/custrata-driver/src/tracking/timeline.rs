@@ -1,0 +1,312 @@
+//! A stream's count of submissions, and the events that stand for counts.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::{fmt, ptr};
+
+use custrata_sys::{CUevent_flags, CUevent_st, CUresult, CUstream, CUstream_st, CallError};
+
+use super::{Pending, Point, Raw, fresh_id};
+use crate::context::persist;
+use crate::plumbing::sync::{AtomicBool, AtomicU64, Mutex, Ordering};
+use crate::{Context, Error, ErrorKind, Result};
+
+/// Each time this many more marks are outstanding, the older half is checked and recycled.
+const MARKS_PER_SWEEP: usize = 32;
+/// Forgetting a wait only costs a repeated one.
+const WAITS_REMEMBERED: usize = 64;
+
+/// A driver stream, which lives as long as any point on it.
+#[repr(align(128))] // Keeps two streams' counters out of one cache line.
+pub struct Timeline {
+    id: u64,
+    context: Context,
+    raw: Raw<CUstream_st>,
+    /// Otherwise the handle is borrowed, and is only touched during a submission.
+    owned: bool,
+    /// Others submit to the stream too, so each submission is marked at once.
+    shared: AtomicBool,
+    submitted: AtomicU64,
+    /// The highest count known to be done.
+    completed: AtomicU64,
+    /// By rising count.
+    marks: Mutex<VecDeque<Mark>>,
+    /// For other timelines, by id, the highest count that this one has waited for.
+    waited: Mutex<VecDeque<(u64, u64)>>,
+}
+
+#[derive(Clone)]
+struct Mark {
+    count: u64,
+    event: Arc<PooledEvent>,
+}
+
+struct PooledEvent {
+    raw: Raw<CUevent_st>,
+    context: Context,
+}
+
+impl PooledEvent {
+    fn take(context: &Context) -> Result<Self> {
+        let spare = context.0.spare_events.lock().pop();
+        let mut raw = spare.map_or(ptr::null_mut(), Raw::get);
+        if raw.is_null() {
+            let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING.0;
+            // SAFETY: the pointer is to a live local.
+            context.call(|driver| unsafe { driver.cuEventCreate(&raw mut raw, flags) })?;
+        }
+        Ok(Self { raw: Raw::new(raw), context: context.clone() })
+    }
+}
+
+impl Drop for PooledEvent {
+    fn drop(&mut self) {
+        // In a forked child the lock may be held for ever.
+        if self.context.driver().is_usable() {
+            self.context.0.spare_events.lock().push(self.raw);
+        }
+    }
+}
+
+/// Turns a query's "not ready" into `false`.
+pub(crate) fn readiness(query: Result<(), CallError>) -> Result<bool, CallError> {
+    match query {
+        Err(error) if error.status() == CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+        other => other.map(|()| true),
+    }
+}
+
+impl Timeline {
+    /// # Safety
+    /// `raw` is a stream of `context`. If `owned`, the timeline takes it over; otherwise it stays
+    /// valid while anything can submit to the timeline.
+    pub(crate) unsafe fn new(context: &Context, raw: CUstream, owned: bool) -> Arc<Self> {
+        Arc::new(Self {
+            id: fresh_id(),
+            context: context.clone(),
+            raw: Raw::new(raw),
+            owned,
+            shared: AtomicBool::new(!owned),
+            submitted: AtomicU64::new(0),
+            completed: AtomicU64::new(0),
+            marks: Mutex::default(),
+            waited: Mutex::default(),
+        })
+    }
+
+    /// Never repeats within the process.
+    #[inline]
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// The stream's context.
+    #[inline]
+    pub fn context(&self) -> &Context {
+        &self.context
+    }
+
+    #[inline]
+    pub(crate) fn raw(&self) -> CUstream {
+        self.raw.get()
+    }
+
+    /// Whether code that we cannot see may submit to the stream.
+    #[inline]
+    pub fn is_shared(&self) -> bool {
+        self.shared.load(Ordering::SeqCst)
+    }
+
+    /// From now on, code that we cannot see may submit to the stream.
+    pub fn share(&self) {
+        self.shared.store(true, Ordering::SeqCst);
+        self.count();
+    }
+
+    /// The number of submissions so far.
+    #[inline]
+    pub fn submitted(&self) -> u64 {
+        self.submitted.load(Ordering::Acquire)
+    }
+
+    /// The highest count known to be done.
+    #[inline]
+    pub fn completed(&self) -> u64 {
+        self.completed.load(Ordering::Acquire)
+    }
+
+    /// The point after all counted submissions. It makes no driver call.
+    #[inline]
+    pub fn last_point(self: &Arc<Self>) -> Point {
+        Point::new(self.clone(), self.submitted())
+    }
+
+    /// Counts a submission that has just been made.
+    #[inline]
+    pub(crate) fn count(&self) -> u64 {
+        let count = self.submitted.fetch_add(1, Ordering::SeqCst) + 1;
+        if self.is_shared() {
+            self.mark_at_once();
+        }
+        count
+    }
+
+    /// With no event to stand for the work, the only safe course is to see it finish.
+    fn mark_at_once(&self) {
+        persist(|| self.record().map(drop).or_else(|_| self.synchronize()));
+    }
+
+    fn covering(&self, count: u64) -> Option<Mark> {
+        let marks = self.marks.lock();
+        marks.get(marks.partition_point(|mark| mark.count < count)).cloned()
+    }
+
+    fn record(&self) -> Result<Mark> {
+        let count = self.submitted();
+        let event = PooledEvent::take(&self.context)?;
+        // SAFETY: the event and the stream are alive, and of this context.
+        self.context.call(|driver| unsafe { driver.cuEventRecord(event.raw.get(), self.raw()) })?;
+        let mark = Mark { count, event: Arc::new(event) };
+        let mut marks = self.marks.lock();
+        let place = marks.partition_point(|other| other.count <= count);
+        marks.insert(place, mark.clone());
+        let due = marks.len().is_multiple_of(MARKS_PER_SWEEP);
+        let middle = due.then(|| marks[marks.len() / 2].clone());
+        drop(marks);
+        if let Some(middle) = middle {
+            // A failure only puts the sweep off.
+            _ = self.query(&middle);
+        }
+        Ok(mark)
+    }
+
+    /// An event that covers `count`, unless that is known to be done.
+    fn mark_for(&self, count: u64) -> Result<Option<Mark>> {
+        let mark = self.covering(count);
+        // Marks are dropped after `completed` rises, so this order misses neither.
+        if self.completed() >= count {
+            return Ok(None);
+        }
+        match mark {
+            Some(mark) => Ok(Some(mark)),
+            None if self.owned => self.record().map(Some),
+            None => Err(self.context.fault().cloned().unwrap_or_else(|| {
+                let message = "no event could be recorded on a borrowed stream; synchronize it";
+                Error::new(ErrorKind::Driver, message)
+            })),
+        }
+    }
+
+    pub(super) fn mark(&self, count: u64) -> Result<()> {
+        self.mark_for(count).map(drop)
+    }
+
+    fn complete(&self, count: u64) {
+        self.completed.fetch_max(count, Ordering::AcqRel);
+        let mut marks = self.marks.lock();
+        while marks.pop_front_if(|mark| mark.count <= count).is_some() {}
+    }
+
+    fn query(&self, mark: &Mark) -> Result<bool> {
+        let event = mark.event.raw.get();
+        // SAFETY: the mark keeps its event alive.
+        let done = self.context.call_relaxed(|d| readiness(unsafe { d.cuEventQuery(event) }))?;
+        if done {
+            self.complete(mark.count);
+        }
+        Ok(done)
+    }
+
+    pub(super) fn is_done(&self, count: u64) -> Result<bool> {
+        // A fresh event would read as pending for some microseconds even on an idle stream.
+        if self.owned
+            && self.covering(count).is_none()
+            && self.completed() < count
+            && self.is_idle()?
+        {
+            return Ok(true);
+        }
+        self.mark_for(count)?.map_or(Ok(true), |mark| self.query(&mark))
+    }
+
+    pub(super) fn wait(&self, count: u64) -> Result<()> {
+        if self.owned && self.covering(count).is_none() && self.completed() < count {
+            return self.synchronize();
+        }
+        let Some(mark) = self.mark_for(count)? else { return Ok(()) };
+        let event = mark.event.raw.get();
+        // SAFETY: the mark keeps its event alive.
+        self.context.call_relaxed(|driver| unsafe { driver.cuEventSynchronize(event) })?;
+        self.complete(mark.count);
+        Ok(())
+    }
+
+    pub(crate) fn is_idle(&self) -> Result<bool> {
+        let count = self.submitted();
+        // SAFETY: the stream is ours, or the caller can submit to it.
+        let idle = self
+            .context
+            .call_relaxed(|driver| readiness(unsafe { driver.cuStreamQuery(self.raw()) }))?;
+        if idle {
+            self.complete(count);
+        }
+        Ok(idle)
+    }
+
+    pub(crate) fn synchronize(&self) -> Result<()> {
+        let count = self.submitted();
+        // SAFETY: the stream is ours, or the caller can submit to it.
+        self.context.call_relaxed(|driver| unsafe { driver.cuStreamSynchronize(self.raw()) })?;
+        self.complete(count);
+        Ok(())
+    }
+
+    /// Whether this stream's later work is known to follow `count` on `other`.
+    pub fn follows(&self, other: &Timeline, count: u64) -> bool {
+        other.id == self.id
+            || other.completed() >= count
+            || self.waited.lock().iter().any(|&(id, waited)| id == other.id && waited >= count)
+    }
+
+    /// Makes this stream's later work wait for `point`. The caller can submit to the stream.
+    pub(crate) fn follow(&self, point: &Point) -> Result<()> {
+        let other = point.timeline();
+        if self.follows(other, point.count()) {
+            return Ok(());
+        }
+        if other.context.driver() != self.context.driver() {
+            let message = "a stream cannot wait for work of another driver; wait on the host";
+            return Err(Error::new(ErrorKind::ContextMismatch, message));
+        }
+        let Some(mark) = other.mark_for(point.count())? else { return Ok(()) };
+        // SAFETY: the stream is alive, and the mark keeps its event alive.
+        self.context.call(|driver| unsafe {
+            driver.cuStreamWaitEvent(self.raw(), mark.event.raw.get(), 0)
+        })?;
+        let mut waited = self.waited.lock();
+        match waited.iter_mut().find(|(id, _)| *id == other.id) {
+            Some((_, count)) => *count = mark.count.max(*count),
+            None => waited.push_front((other.id, mark.count)),
+        }
+        waited.truncate(WAITS_REMEMBERED);
+        Ok(())
+    }
+}
+
+impl Drop for Timeline {
+    fn drop(&mut self) {
+        if self.owned {
+            let raw = self.raw;
+            // SAFETY: nothing else refers to the stream; its pending work still runs.
+            self.context.destroy_after(Pending::new(), move |driver| unsafe {
+                driver.cuStreamDestroy(raw.get())
+            });
+        }
+    }
+}
+
+impl fmt::Debug for Timeline {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Timeline({}: {} of {} done)", self.id, self.completed(), self.submitted())
+    }
+}

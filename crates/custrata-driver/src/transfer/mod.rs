@@ -1,0 +1,74 @@
+//! Copies between buffers, and fills.
+
+mod pageable;
+
+pub(crate) mod exports {}
+
+pub(crate) mod plumbing {}
+
+use crate::{LengthMismatch, Pod, Result, Stream, View, ViewMut};
+
+impl Stream {
+    /// Copies between buffers of any kind, which must be equally long.
+    pub fn copy<T: Pod>(
+        &self,
+        from: &impl View<Element = T>,
+        to: &mut impl ViewMut<Element = T>,
+    ) -> Result<()> {
+        let (from, to) = (from.as_slice(), to.as_slice_mut());
+        LengthMismatch::check(from.len(), to.len())?;
+        if from.bytes() == 0 {
+            return Ok(());
+        }
+        // SAFETY: both ranges hold that many bytes, the borrows keep them apart, and the uses
+        // keep them alive.
+        self.submit(&[from.as_use(), to.as_use()], |driver, stream| unsafe {
+            driver.cuMemcpyAsync(to.unified_address(), from.unified_address(), from.bytes(), stream)
+        })
+    }
+
+    /// Sets every element to `value`.
+    pub fn fill<T: Pod>(&self, target: &mut impl ViewMut<Element = T>, value: T) -> Result<()> {
+        let target = target.as_slice_mut();
+        let (start, bytes) = (target.unified_address(), target.bytes());
+        let pattern = bytemuck::bytes_of(&value);
+        if bytes == 0 {
+            return Ok(());
+        }
+        let usable = |width: &usize| (start | pattern.len() as u64).is_multiple_of(*width as u64);
+        let repeats = |width: &usize| pattern.chunks(*width).all(|word| word == &pattern[..*width]);
+        let widths = [4, 2, 1].into_iter().filter(usable);
+        self.submit(&[target.as_use()], |driver, stream| {
+            // SAFETY: each call below is for aligned words within the target.
+            let set = |address, word: &[u8], count| unsafe {
+                match *word {
+                    [a, b, c, d] => driver.cuMemsetD32Async(
+                        address,
+                        u32::from_ne_bytes([a, b, c, d]),
+                        count,
+                        stream,
+                    ),
+                    [a, b] => {
+                        driver.cuMemsetD16Async(address, u16::from_ne_bytes([a, b]), count, stream)
+                    }
+                    _ => driver.cuMemsetD8Async(address, word[0], count, stream),
+                }
+            };
+            if let Some(width) = widths.clone().find(repeats) {
+                return set(start, &pattern[..width], bytes / width);
+            }
+            // The driver has no wider fill: write one element, and double it.
+            let width = widths.max().unwrap_or(1);
+            let mut words = (start..).step_by(width).zip(pattern.chunks(width));
+            words.try_for_each(|(address, word)| set(address, word, 1))?;
+            let mut filled = pattern.len();
+            while filled < bytes {
+                let more = filled.min(bytes - filled);
+                // SAFETY: both ranges lie within the target, and do not overlap.
+                unsafe { driver.cuMemcpyAsync(start + filled as u64, start, more, stream) }?;
+                filled += more;
+            }
+            Ok(())
+        })
+    }
+}

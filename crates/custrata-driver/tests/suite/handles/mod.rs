@@ -1,0 +1,6 @@
+//! The handles that every program uses.
+
+mod buffers;
+mod dropping;
+mod launches;
+mod ordering;

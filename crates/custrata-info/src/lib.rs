@@ -1,0 +1,1 @@
+//! CUDA device facts, occupancy and bandwidth arithmetic.

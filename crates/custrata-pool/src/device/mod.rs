@@ -1,0 +1,3 @@
+//! The device pool.
+
+pub(crate) mod exports {}

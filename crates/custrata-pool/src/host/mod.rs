@@ -1,0 +1,3 @@
+//! The pinned and the pageable pool.
+
+pub(crate) mod exports {}

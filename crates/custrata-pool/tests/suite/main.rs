@@ -1,0 +1,4 @@
+//! One binary, so that it links once and packs small.
+
+mod device;
+mod host;
