@@ -33,6 +33,21 @@ impl Call<'_> {
         Ok(())
     }
 
+    pub(crate) fn cuMemAllocPitch(
+        &mut self,
+        out: Out<CUdeviceptr>,
+        pitch_out: Out<usize>,
+        width: usize,
+        height: usize,
+        element: c_uint,
+    ) -> Status {
+        require(matches!(element, 4 | 8 | 16))?;
+        let too_large = CUresult::CUDA_ERROR_OUT_OF_MEMORY;
+        let pitch = width.checked_next_multiple_of(ALIGNMENT).ok_or(too_large)?;
+        pitch_out.set(pitch)?;
+        self.cuMemAlloc(out, pitch.checked_mul(height).ok_or(too_large)?)
+    }
+
     /// Frees the region at `base`, if it is of the right kind. Like the real driver, this waits
     /// for the context's work, but for no other context's.
     pub(crate) fn free_region(&mut self, base: u64, is_kind: fn(Kind) -> bool) -> Status<bool> {
