@@ -7,7 +7,7 @@ use custrata_sys::CUstream_flags;
 
 use crate::memory::plain::PlainDevice;
 use crate::tracking::{Allocator, Timeline};
-use crate::{Context, Result};
+use crate::{Context, Error, ErrorKind, Result};
 
 /// A queue of GPU work, which runs in order. Clones are cheap, and are the same stream.
 ///
@@ -74,6 +74,24 @@ impl Stream {
     /// Whether all work on the stream is done.
     pub fn is_idle(&self) -> Result<bool> {
         self.0.timeline.is_idle()
+    }
+
+    /// Whether the stream belongs to a capture, so that its work is recorded and not run.
+    #[doc(hidden)]
+    #[inline]
+    pub fn is_capturing(&self) -> bool {
+        false
+    }
+
+    /// Refuses what a graph cannot hold: "`what` cannot be captured in a graph; `remedy`".
+    #[doc(hidden)]
+    #[inline]
+    pub fn forbid_in_capture(&self, what: &str, remedy: &str) -> Result<()> {
+        if self.is_capturing() {
+            let message = format!("{what} cannot be captured in a graph; {remedy}");
+            return Err(Error::new(ErrorKind::NotAllowed, message));
+        }
+        Ok(())
     }
 
     #[doc(hidden)]

@@ -14,6 +14,7 @@
 mod point;
 mod record;
 mod resource;
+mod retention;
 mod timeline;
 
 pub use self::point::{Pending, Point};

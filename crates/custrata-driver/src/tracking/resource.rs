@@ -1,9 +1,10 @@
 //! Anything that GPU work uses and that must outlive it: memory, modules, arrays, graphs.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::record::Record;
+use super::retention::Retention;
 use super::{Access, Pending, Timeline};
 use crate::cleanup::in_host_function;
 use crate::plumbing::sync::{AtomicUsize, Ordering};
@@ -74,6 +75,8 @@ pub struct Resource {
     /// The owner's [`Context`]'s, kept here so that a launch need not ask.
     memory_id: u64,
     host_views: AtomicUsize,
+    /// Made when a graph first refers to it.
+    pub(super) retention: OnceLock<Arc<Retention>>,
     owner: Arc<dyn Owner>,
 }
 
@@ -83,8 +86,8 @@ impl Resource {
     #[inline]
     pub unsafe fn new(owner: Arc<dyn Owner>, block: Block, pending: Pending) -> Arc<Self> {
         let memory_id = owner.context().0.memory_id;
-        let host_views = AtomicUsize::new(0);
-        Arc::new(Self { record: Record::new(pending), block, memory_id, host_views, owner })
+        let (record, host_views) = (Record::new(pending), AtomicUsize::new(0));
+        Arc::new(Self { record, block, memory_id, host_views, retention: OnceLock::new(), owner })
     }
 
     /// Allocates `bytes`, which may be 0.

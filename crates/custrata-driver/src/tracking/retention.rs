@@ -1,0 +1,139 @@
+//! What a resource knows of the graphs that refer to it.
+//!
+//! A replay holds no borrow of its buffers, so a gate does the borrow checker's job: it keeps
+//! conflicting replays, and the opening of a host view, out of a replay's wait, submit and stamp.
+
+use std::mem;
+use std::sync::Arc;
+use std::sync::atomic::fence;
+
+use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
+
+use super::{Access, Resource};
+use crate::cleanup::contain_panic;
+use crate::plumbing::sync::{AtomicU64, Mutex, Ordering};
+use crate::{Error, ErrorKind, Result};
+
+#[derive(Default)]
+pub(super) struct Retention {
+    gate: RwLock<()>,
+    writes: AtomicU64,
+    holders: Mutex<Holders>,
+}
+
+#[derive(Default)]
+struct Holders {
+    count: usize,
+    listeners: Vec<Box<dyn FnOnce() + Send>>,
+}
+
+impl Resource {
+    /// Whether a graph, or a capture in progress, refers to it. It must then stay at its address
+    /// and be reached through this `Resource` alone, as a replay may use it at any time.
+    pub fn is_in_graph(&self) -> bool {
+        self.retention.get().is_some_and(|retention| retention.holders.lock().count > 0)
+    }
+
+    /// Calls `notify` when the last graph has let go. If none holds it, the answer is false and
+    /// `notify` is never called. It runs in a graph's `Drop`, so it neither waits nor calls the
+    /// driver.
+    #[must_use]
+    pub fn when_out_of_graphs(&self, notify: impl FnOnce() + Send + 'static) -> bool {
+        let Some(retention) = self.retention.get() else { return false };
+        let mut holders = retention.holders.lock();
+        if holders.count > 0 {
+            holders.listeners.push(Box::new(notify));
+        }
+        holders.count > 0
+    }
+
+    /// How many replays have written it. A copy is current only while this stays as it was just
+    /// before the copy was submitted.
+    pub fn writing_replays(&self) -> u64 {
+        self.retention.get().map_or(0, |retention| retention.writes.load(Ordering::SeqCst))
+    }
+
+    /// Waits until any replay that missed a host view, just counted, has stamped its use. Call it
+    /// between counting the view and asking for its conflicts.
+    pub fn wait_for_replay_submissions(&self) {
+        fence(Ordering::SeqCst);
+        if let Some(retention) = self.retention.get() {
+            drop(retention.gate.write());
+        }
+    }
+}
+
+/// A graph's hold on a resource.
+pub(crate) struct Retained {
+    // Dropped first, so that a listener finds the graph's count of the resource gone.
+    resource: Arc<Resource>,
+    holder: Holder,
+}
+
+struct Holder(Arc<Retention>, crate::Driver);
+
+/// Lives while a replay is being submitted.
+pub(crate) struct Passage<'a> {
+    _shared: Option<RwLockReadGuard<'a, ()>>,
+    exclusive: Option<RwLockWriteGuard<'a, ()>>,
+    retention: &'a Retention,
+}
+
+impl Retained {
+    pub(crate) fn new(resource: &Arc<Resource>) -> Self {
+        let retention = resource.retention.get_or_init(Arc::default).clone();
+        retention.holders.lock().count += 1;
+        // Pairs with the fence of a host view that found no retention.
+        fence(Ordering::SeqCst);
+        let holder = Holder(retention, resource.context().driver().clone());
+        Self { resource: resource.clone(), holder }
+    }
+
+    pub(crate) fn resource(&self) -> &Arc<Resource> {
+        &self.resource
+    }
+
+    /// Goes through the gate, unless the host has a view. Gates are taken in the order of their
+    /// resources' addresses.
+    pub(crate) fn enter(&self, access: Access) -> Result<Passage<'_>> {
+        let retention = &*self.holder.0;
+        let passage = Passage {
+            _shared: (access == Access::Read).then(|| retention.gate.read()),
+            exclusive: (access == Access::Write).then(|| retention.gate.write()),
+            retention,
+        };
+        if access != Access::Hold && self.resource.has_host_view() {
+            let message = format!(
+                "the graph uses {:?}, of which the host has a view; drop the view, then replay",
+                self.resource
+            );
+            return Err(Error::new(ErrorKind::Busy, message));
+        }
+        Ok(passage)
+    }
+}
+
+impl Passage<'_> {
+    /// Notes that the replay is stamped, and opens the gate.
+    pub(crate) fn finish(self) {
+        if self.exclusive.is_some() {
+            self.retention.writes.fetch_add(1, Ordering::SeqCst);
+        }
+    }
+}
+
+impl Drop for Holder {
+    fn drop(&mut self) {
+        // In a forked child the lock may be held for ever.
+        if !self.1.is_usable() {
+            return;
+        }
+        let mut holders = self.0.holders.lock();
+        holders.count -= 1;
+        if holders.count == 0 {
+            let listeners = mem::take(&mut holders.listeners);
+            drop(holders);
+            listeners.into_iter().for_each(contain_panic);
+        }
+    }
+}
