@@ -2,6 +2,9 @@
 
 mod device;
 mod host;
+mod placement;
+mod stats;
 
 pub use crate::device::exports::*;
 pub use crate::host::exports::*;
+pub use crate::stats::{LabelUsage, OutOfMemory, Stats};

@@ -1,0 +1,112 @@
+//! Giving offsets to a placement, and taking them away.
+
+use std::ops::Range;
+
+use super::{Node, Placement, Run, Slot, State};
+
+impl Placement {
+    /// Adds free offsets that never merge with a span beside them.
+    pub(crate) fn add_span(&mut self, range: Range<u64>) -> Run {
+        self.add(range, 0, |_| false)
+    }
+
+    /// Adds free offsets, and joins them to the spans that they touch wherever `joins_at` agrees.
+    pub(crate) fn add(
+        &mut self,
+        range: Range<u64>,
+        stamp: u64,
+        joins_at: impl Fn(u64) -> bool,
+    ) -> Run {
+        let Range { start, end } = range;
+        let top = self.new_edge(end);
+        let block = self.insert_below(top, range, stamp, State::Live);
+        let bottom = self.new_edge(start);
+        self.link(bottom, block);
+        match joins_at(start).then(|| self.ends.remove(&start)).flatten() {
+            Some(end_below) => self.join(end_below, bottom),
+            None => _ = self.starts.insert(start, bottom),
+        }
+        match joins_at(end).then(|| self.starts.remove(&end)).flatten() {
+            Some(start_above) => self.join(top, start_above),
+            None => _ = self.ends.insert(end, top),
+        }
+        self.free(block, stamp)
+    }
+
+    /// Takes a run's offsets away, be it live or free.
+    pub(crate) fn remove(&mut self, slot: Slot) {
+        let Node { offset, len, below, above, state, .. } = self.nodes[slot];
+        if state == State::Free {
+            self.unfile(slot);
+        }
+        self.drop_node(slot);
+        if self.nodes[below].state == State::Edge {
+            self.starts.remove(&offset);
+            self.drop_node(below);
+        } else {
+            let edge = self.new_edge(offset);
+            self.link(below, edge);
+            self.ends.insert(offset, edge);
+        }
+        if self.nodes[above].state == State::Edge {
+            self.ends.remove(&(offset + len));
+            self.drop_node(above);
+        } else {
+            let edge = self.new_edge(offset + len);
+            self.link(edge, above);
+            self.starts.insert(offset + len, edge);
+        }
+    }
+
+    /// Whether the run is all of its span.
+    pub(crate) fn is_whole_span(&self, slot: Slot) -> bool {
+        let Node { below, above, .. } = self.nodes[slot];
+        self.nodes[below].state == State::Edge && self.nodes[above].state == State::Edge
+    }
+
+    /// The free runs at the ends of spans, which alone can merge with another placement's.
+    pub(crate) fn outer_runs(&self) -> impl Iterator<Item = Run> {
+        let firsts = self.starts.values().map(|&edge| self.nodes[edge].above);
+        let lasts = self.ends.values().map(|&edge| self.nodes[edge].below);
+        let outer = firsts.chain(lasts.filter(|&last| !self.is_whole_span(last)));
+        outer.filter_map(|slot| self.if_free(slot))
+    }
+
+    /// The free run that ends a span at `end`.
+    pub(crate) fn run_ending_span(&self, end: u64) -> Option<Run> {
+        self.if_free(self.nodes[*self.ends.get(&end)?].below)
+    }
+
+    /// Has the free run that ends its span at `end` used last. Where the span grows from there,
+    /// the same requests then get the same places however far it has grown.
+    pub(crate) fn set_frontier(&mut self, end: u64) {
+        let before = std::mem::replace(&mut self.frontier, end);
+        let at_old = self.members(super::Class::LAST).next().map(|slot| self.run(slot));
+        debug_assert!(at_old.is_none_or(|run| run.end() == before));
+        for run in [at_old, self.run_ending_span(end)].into_iter().flatten() {
+            self.resize(run.slot, run.range());
+        }
+    }
+
+    fn if_free(&self, slot: Slot) -> Option<Run> {
+        (self.nodes[slot].state == State::Free).then(|| self.run(slot))
+    }
+
+    fn new_edge(&mut self, offset: u64) -> Slot {
+        self.nodes[Slot::NONE].below = Slot::NONE;
+        self.insert_below(Slot::NONE, offset..offset, 0, State::Edge)
+    }
+
+    /// Drops the two edges between spans that touch.
+    fn join(&mut self, end: Slot, start: Slot) {
+        self.link(self.nodes[end].below, self.nodes[start].above);
+        self.drop_node(end);
+        self.drop_node(start);
+    }
+
+    /// Drops a node, and leaves its neighbours' links to the caller.
+    fn drop_node(&mut self, slot: Slot) {
+        self.nodes[slot] = Node { next: self.vacant, ..Node::VACANT };
+        self.vacant = slot;
+    }
+}
