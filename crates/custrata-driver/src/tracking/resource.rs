@@ -1,5 +1,6 @@
 //! Anything that GPU work uses and that must outlive it: memory, modules, arrays, graphs.
 
+use std::any::Any;
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
@@ -39,7 +40,7 @@ impl Block {
 /// # Safety
 /// A block stays valid until it is released, and is neither freed nor handed out again without
 /// an order after `pending`. `reach` accepts only contexts whose work can address the block.
-pub unsafe trait Owner: Send + Sync + 'static {
+pub unsafe trait Owner: Any + Send + Sync {
     /// The context that the blocks belong to.
     fn context(&self) -> &Context;
 
