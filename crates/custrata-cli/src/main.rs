@@ -1,3 +1,34 @@
 //! The `custrata` command.
 
-fn main() {}
+mod options;
+mod output;
+mod store;
+
+use std::io;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Inspects GPUs, memory traces and stored data.
+#[derive(Parser)]
+#[command(name = "custrata", version)]
+enum Command {
+    #[command(subcommand)]
+    Store(store::Command),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Store(command) => command.run(),
+    };
+    let reader_left = |error: &custrata::Error| {
+        error.detail::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+    };
+    match outcome {
+        Err(error) if !reader_left(&error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+        _ => ExitCode::SUCCESS,
+    }
+}

@@ -78,3 +78,11 @@ macro_rules! table {
 }
 
 crate::with_functions!(table);
+
+impl Function {
+    /// The version from which the name means another prototype than ours.
+    pub fn superseded(self) -> Option<Version> {
+        let found = crate::functions::SUPERSEDED.iter().find(|(name, _)| *name == self.name());
+        found.map(|(_, version)| Version::from_raw(*version))
+    }
+}

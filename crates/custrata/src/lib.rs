@@ -1,6 +1,10 @@
 //! A GPU runtime on the CUDA driver API.
 
-pub use custrata_driver::*;
 #[cfg(feature = "sim")]
-pub use custrata_sim as sim;
+pub mod sim;
+mod size;
+
+pub use custrata_driver::*;
 pub use {custrata_info as info, custrata_pool as pool, custrata_storage as storage};
+
+pub use crate::size::{GIB, KIB, MIB, format_size, parse_size};

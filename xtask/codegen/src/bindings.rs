@@ -67,6 +67,7 @@ fn function_list(prototypes: &str) -> Result<String> {
          #[doc(hidden)]\n#[macro_export]\n\
          macro_rules! with_functions {{\n    ($with:ident) => {{ $with! {{\n"
     );
+    let mut superseded = String::new();
     let lines = include_str!("../functions.txt").lines();
     for line in lines.filter(|line| !line.is_empty() && !line.starts_with('#')) {
         let (symbol, version) = line.split_once(' ').ok_or(format!("no version in `{line}`"))?;
@@ -74,8 +75,18 @@ fn function_list(prototypes: &str) -> Result<String> {
         let typedef = format!("PFN_{name}_v{version}");
         let list = parameters.get(&typedef).ok_or(format!("the header has no {typedef}"))?;
         writeln!(text, "        {name} {symbol} {version} ({list});")?;
+
+        let (prefix, version) = (format!("PFN_{name}_v"), version.parse::<u32>()?);
+        let variants = parameters.keys().filter_map(|key| key.strip_prefix(&prefix)?.parse().ok());
+        if let Some(next) = variants.filter(|other: &u32| *other > version).min() {
+            writeln!(superseded, "    (\"{name}\", {next}),")?;
+        }
     }
-    Ok(text + "    } };\n}\n")
+    Ok(format!(
+        "{text}    }} }};\n}}\n\n\
+         /// Names that mean another prototype from this version on.\n\
+         pub(crate) const SUPERSEDED: &[(&str, u32)] = &[\n{superseded}];\n"
+    ))
 }
 
 /// The `fn` inside bindgen's `Option<unsafe extern "C" fn(..)>`.

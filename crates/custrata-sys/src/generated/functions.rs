@@ -188,3 +188,18 @@ macro_rules! with_functions {
         cuGraphExecMemsetNodeSetParams cuGraphExecMemsetNodeSetParams 10020 (hGraphExec: CUgraphExec, hNode: CUgraphNode, memsetParams: *const CUDA_MEMSET_NODE_PARAMS_v1, ctx: CUcontext);
     } };
 }
+
+/// Names that mean another prototype from this version on.
+pub(crate) const SUPERSEDED: &[(&str, u32)] = &[
+    ("cuCtxCreate", 11040),
+    ("cuCtxGetDevice", 13000),
+    ("cuCtxSynchronize", 13000),
+    ("cuStreamGetCtx", 12050),
+    ("cuEventElapsedTime", 12080),
+    ("cuMemAdvise", 12020),
+    ("cuMemPrefetchAsync", 12020),
+    ("cuMemcpyBatchAsync", 13000),
+    ("cuStreamGetCaptureInfo", 12030),
+    ("cuStreamUpdateCaptureDependencies", 12030),
+    ("cuGraphAddDependencies", 12030),
+];

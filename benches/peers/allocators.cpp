@@ -1,0 +1,221 @@
+// Times one other allocator, natively, on the cases that the `pool` suite times ours on.
+// Usage: allocators PEER TRACE...   Prints `peer<TAB>case<TAB>value` lines.
+
+#include <algorithm>
+#include <barrier>
+#include <chrono>
+#include <cstdio>
+#include <filesystem>
+#include <fstream>
+#include <memory>
+#include <random>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+
+using Clock = std::chrono::steady_clock;
+constexpr size_t MIB = 1 << 20;
+
+static void check(int status) {
+    if (status != 0) throw std::runtime_error("CUDA status " + std::to_string(status));
+}
+
+// A `Peer` starts empty, and gives all its memory back when it is destroyed.
+#if defined(PEER_PYTORCH)
+#include <c10/cuda/CUDACachingAllocator.h>
+namespace cache = c10::cuda::CUDACachingAllocator;
+
+struct Peer {
+    Peer() {
+        cache::init(1);
+        cache::resetPeakStats(0);
+    }
+    ~Peer() {
+        cache::setMemoryFraction(1.0, 0);
+        cache::emptyCache();
+    }
+    void* allocate(size_t bytes, cudaStream_t stream) { return cache::raw_alloc_with_stream(bytes, stream); }
+    void free(void* block, size_t, cudaStream_t) { cache::raw_delete(block); }
+    size_t peak_reserved() { return cache::getDeviceStats(0).reserved_bytes[0].peak; }
+    bool limit(size_t bytes) {
+        size_t free, total;
+        check(cudaMemGetInfo(&free, &total));
+        cache::setMemoryFraction(double(bytes) / double(total), 0);
+        return true;
+    }
+};
+#elif defined(PEER_RMM)
+#include <rmm/mr/cuda_memory_resource.hpp>
+#include <rmm/mr/pool_memory_resource.hpp>
+
+struct Peer {
+    rmm::mr::pool_memory_resource pool{rmm::mr::cuda_memory_resource{}, 0};
+    void* allocate(size_t bytes, cudaStream_t stream) { return pool.allocate(cuda::stream_ref{stream}, bytes, 256); }
+    void free(void* block, size_t bytes, cudaStream_t stream) { pool.deallocate(cuda::stream_ref{stream}, block, bytes, 256); }
+    size_t peak_reserved() { return pool.pool_size(); }
+    bool limit(size_t) { return false; }
+};
+#else
+struct Peer {
+    CUmemoryPool pool;
+    Peer() {
+        CUmemPoolProps properties{};
+        properties.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
+        properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+        check(cuMemPoolCreate(&pool, &properties));
+        cuuint64_t keep_all = ~0ULL;
+        check(cuMemPoolSetAttribute(pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &keep_all));
+    }
+    ~Peer() {
+        cuCtxSynchronize();
+        cuMemPoolDestroy(pool);
+    }
+    void* allocate(size_t bytes, cudaStream_t stream) {
+        CUdeviceptr block;
+        check(cuMemAllocFromPoolAsync(&block, bytes, pool, stream));
+        return reinterpret_cast<void*>(block);
+    }
+    void free(void* block, size_t, cudaStream_t stream) { check(cuMemFreeAsync(CUdeviceptr(block), stream)); }
+    size_t peak_reserved() {
+        cuuint64_t bytes;
+        check(cuMemPoolGetAttribute(pool, CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH, &bytes));
+        return bytes;
+    }
+    bool limit(size_t) { return false; }
+};
+#endif
+
+struct Trace {
+    struct Event { bool allocates; size_t block; };
+    std::vector<Event> events;  // Ends by freeing what the program never did.
+    std::vector<size_t> sizes;
+
+    explicit Trace(const char* path) {
+        std::ifstream file(path);
+        std::vector<bool> live;
+        for (std::string line; std::getline(file, line);) {
+            if (line[0] != '+' && line[0] != '-') continue;
+            size_t number = std::stoull(line.substr(1));
+            if (line[0] == '+') {
+                events.push_back({true, sizes.size()});
+                sizes.push_back(std::max<size_t>(number, 1));
+                live.push_back(true);
+            } else {
+                events.push_back({false, number});
+                live.at(number) = false;
+            }
+        }
+        for (size_t block = 0; block < live.size(); ++block)
+            if (live[block]) events.push_back({false, block});
+    }
+
+    size_t peak_live() const {
+        size_t live = 0, peak = 0;
+        for (auto [allocates, block] : events) peak = std::max(peak, live += allocates ? sizes[block] : -sizes[block]);
+        return peak;
+    }
+
+    Trace jittered(std::mt19937_64& random) const {
+        Trace changed = *this;
+        std::uniform_real_distribution<double> factor(0.99, 1.01);
+        for (size_t& size : changed.sizes) size = std::max<size_t>(size * factor(random), 1);
+        return changed;
+    }
+
+    // Nanoseconds for the whole pass.
+    double replay(Peer& peer, cudaStream_t stream) const {
+        std::vector<void*> blocks(sizes.size());
+        auto start = Clock::now();
+        for (auto [allocates, block] : events) {
+            if (allocates) blocks[block] = peer.allocate(sizes[block], stream);
+            else peer.free(blocks[block], sizes[block], stream);
+        }
+        return std::chrono::duration<double, std::nano>(Clock::now() - start).count();
+    }
+};
+
+template <class Sample> double median(int count, Sample sample) {
+    std::vector<double> samples;
+    for (int i = 0; i < count; ++i) samples.push_back(sample(i));
+    std::sort(samples.begin(), samples.end());
+    return samples[count / 2];
+}
+
+static cudaStream_t new_stream() {
+    cudaStream_t stream;
+    check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+    return stream;
+}
+
+// Nanoseconds for each pair.
+static double pairs(Peer& peer, cudaStream_t stream, int count) {
+    auto start = Clock::now();
+    for (int i = 0; i < count; ++i) peer.free(peer.allocate(MIB, stream), MIB, stream);
+    return std::chrono::duration<double, std::nano>(Clock::now() - start).count() / count;
+}
+
+static double pairs_a_second(int threads) {
+    constexpr int EACH = 10000;
+    Peer peer;
+    std::barrier line(threads + 1);
+    std::vector<std::jthread> workers;
+    for (int i = 0; i < threads; ++i) workers.emplace_back([&] {
+        check(cudaSetDevice(0));
+        cudaStream_t stream = new_stream();
+        pairs(peer, stream, 10);
+        line.arrive_and_wait();
+        pairs(peer, stream, EACH);
+        line.arrive_and_wait();
+    });
+    line.arrive_and_wait();
+    auto start = Clock::now();
+    line.arrive_and_wait();
+    return threads * EACH / std::chrono::duration<double>(Clock::now() - start).count();
+}
+
+int main(int count, char** arguments) {
+    std::string name = arguments[1];
+    auto print = [&](const std::string& what, double value) {
+        std::printf("%s\t%s\t%.4f\n", name.c_str(), what.c_str(), value);
+        std::fflush(stdout);
+    };
+    check(cudaSetDevice(0));
+    cudaStream_t stream = new_stream();
+    {
+        Peer peer;
+        print("pair_1mib", median(9, [&](int) { return pairs(peer, stream, 20000); }));
+    }
+    print("threads_8", pairs_a_second(8));
+
+    for (int i = 2; i < count; ++i) {
+        const Trace trace(arguments[i]);
+        const std::string stem = std::filesystem::path(arguments[i]).stem();
+        const double events = trace.events.size();
+        print(stem + "/cold", median(3, [&](int) { Peer peer; return trace.replay(peer, stream); }) / 1e6);
+        {
+            Peer peer;
+            trace.replay(peer, stream);
+            print(stem + "/warm", median(5, [&](int) { return trace.replay(peer, stream); }) / events);
+            print(stem + "/reserved", double(peer.peak_reserved()) / trace.peak_live());
+        }
+        if (name != "pytorch-expandable") continue;
+
+        std::mt19937_64 random(1);
+        for (bool jitter : {false, true}) {
+            std::vector<Trace> passes;
+            size_t peak = 0;
+            for (int pass = 0; pass < 6; ++pass) {
+                passes.push_back(jitter ? trace.jittered(random) : trace);
+                peak = std::max(peak, passes.back().peak_live());
+            }
+            Peer peer;
+            peer.limit(peak * 1.03);
+            passes[0].replay(peer, stream);
+            double time = median(5, [&](int pass) { return passes[pass + 1].replay(peer, stream); });
+            print(stem + (jitter ? "/limited_jitter" : "/limited"), time / events);
+        }
+    }
+}

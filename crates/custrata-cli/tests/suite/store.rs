@@ -1,0 +1,1 @@
+//! `custrata store`.

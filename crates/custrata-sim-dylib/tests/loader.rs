@@ -1,0 +1,133 @@
+//! The loader, against real shared libraries. Each case runs in a process of its own, as the
+//! environment and loaded libraries belong to the process.
+
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::{env, fs, ptr};
+
+use custrata_driver::{Device, ErrorKind};
+use custrata_sys::{CUresult, Driver, LoadError, Problem, Version, load_from_candidates};
+use custrata_testkit::{MIB, child_process, child_role};
+
+fn simulator_library() -> PathBuf {
+    env::current_exe().unwrap().with_file_name("libcustrata_sim_dylib.so")
+}
+
+/// Runs `body` in a child whose driver is the simulator's library, unless `variables` say else.
+fn with_environment(variables: &[(&str, &str)], body: impl FnOnce()) {
+    let role = format!("{variables:?}");
+    match child_role() {
+        Some(given) if given == role => body(),
+        Some(_) => {}
+        None => {
+            let mut child = child_process(&role);
+            child.env("CUSTRATA_DRIVER", simulator_library()).envs(variables.iter().copied());
+            let output = child.output().unwrap();
+            let text =
+                String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+            assert!(output.status.success() && text.contains("1 passed"), "{text}");
+            assert!(!text.contains("custrata-sim:"), "{text}");
+        }
+    }
+}
+
+fn load_from(candidates: &[&Path]) -> Result<Driver, LoadError> {
+    // SAFETY: the only libraries named are the simulator and the C library.
+    unsafe { load_from_candidates(candidates) }
+}
+
+fn round_trip(driver: &Driver) -> custrata_driver::Result<()> {
+    let stream = Device::new(driver, 0)?.primary_context()?.new_stream()?;
+    let bytes: Vec<u8> = (0..MIB).map(|i| (i % 251) as u8).collect();
+    assert!(stream.download(&stream.upload(&bytes)?)? == bytes);
+    Ok(())
+}
+
+#[test]
+fn custrata_driver_names_the_library_and_one_library_is_one_driver() {
+    with_environment(&[("CUSTRATA_SIM_DEVICES", " 3 ")], || {
+        let driver = Driver::load().unwrap();
+        assert_eq!(Path::new(driver.origin()), simulator_library());
+        assert_eq!((driver.version(), Device::count(&driver).unwrap()), (Version::BINDINGS, 3));
+        assert_eq!(Driver::load().unwrap(), driver);
+        round_trip(&driver).unwrap();
+    });
+}
+
+#[test]
+fn each_function_is_asked_for_at_its_own_version() {
+    // The library refuses versions at which a function has another prototype.
+    with_environment(&[], || {
+        let driver = Driver::load().unwrap();
+        let names = custrata_sys::Function::ALL.iter().map(|function| function.name());
+        assert_eq!(names.filter(|name| !driver.has(name)).collect::<Vec<_>>(), [""; 0]);
+    });
+}
+
+#[test]
+fn a_missing_function_fails_only_its_own_call() {
+    let settings = [("CUSTRATA_SIM_VERSION", "12080"), ("CUSTRATA_SIM_WITHOUT", "cuCtxGetId")];
+    with_environment(&settings, || {
+        let driver = Driver::load().unwrap();
+        round_trip(&driver).unwrap();
+        // SAFETY: the call is refused before it looks at its arguments.
+        let error = unsafe { driver.cuCtxGetId(ptr::null_mut(), &mut 0) }.unwrap_err();
+        let message = error.to_string();
+        assert!(["cuCtxGetId", "12.0", "12.8", "update"].iter().all(|part| message.contains(part)));
+        assert_eq!(custrata_driver::Error::from(error).kind(), ErrorKind::Unsupported);
+    });
+}
+
+#[test]
+fn a_driver_that_cannot_serve_is_refused_with_a_remedy() {
+    let refused = |setting, check: fn(&Problem) -> bool, remedy| {
+        with_environment(&[setting], || {
+            let error = Driver::load().unwrap_err();
+            assert!(matches!(error.attempts(), [only] if check(only.problem())), "{error}");
+            assert!(error.to_string().contains(remedy), "{error}");
+        });
+    };
+    let too_old = |problem: &Problem| *problem == Problem::TooOld(Version::new(11, 8));
+    refused(("CUSTRATA_SIM_VERSION", "11080"), too_old, "only CUDA 11.8; update");
+    let stub = |p: &Problem| matches!(p, Problem::CannotStart(e) if e.status() == CUresult(34));
+    refused(("CUSTRATA_SIM_INIT_STATUS", "34"), stub, "`stubs` folder");
+    refused(
+        ("CUSTRATA_SIM_DEVICES", "0"),
+        |p| matches!(p, Problem::CannotStart(_)),
+        "CUDA_VISIBLE_DEVICES",
+    );
+    refused(("CUSTRATA_DRIVER", "libm.so.6"), |p| *p == Problem::NotADriver("cuInit"), "libm.so.6");
+    refused(
+        ("CUSTRATA_DRIVER", "/nowhere/libcuda.so"),
+        |p| matches!(p, Problem::CannotOpen(_)),
+        "/nowhere/",
+    );
+}
+
+#[test]
+fn a_driver_off_the_search_path_is_found_and_its_absence_lists_every_place() {
+    with_environment(&[], || {
+        let folder = tempfile::tempdir().unwrap();
+        let (by_name, in_folder) =
+            (Path::new("libcuda-absent.so.1"), folder.path().join("libcuda.so.1"));
+        let message = load_from(&[by_name, &in_folder]).unwrap_err().to_string();
+        for part in ["libcuda-absent.so.1", in_folder.to_str().unwrap(), "CUSTRATA_DRIVER"] {
+            assert!(message.contains(part), "{message}");
+        }
+        fs::write(&in_folder, "not a library").unwrap();
+        assert_eq!(load_from(&[by_name, &in_folder]).unwrap_err().attempts().len(), 2);
+
+        fs::remove_file(&in_folder).unwrap();
+        symlink(simulator_library(), &in_folder).unwrap();
+        round_trip(&load_from(&[by_name, &in_folder]).unwrap()).unwrap();
+    });
+}
+
+#[test]
+fn with_no_setting_the_search_covers_the_loader_path_and_wsl() {
+    with_environment(&[("CUSTRATA_DRIVER", ""), ("CUDA_VISIBLE_DEVICES", "")], || {
+        let error = Driver::load().unwrap_err();
+        let tried: Vec<_> = error.attempts().iter().map(|attempt| attempt.path()).collect();
+        assert_eq!(tried, ["libcuda.so.1", "/usr/lib/wsl/lib/libcuda.so.1"].map(Path::new));
+    });
+}

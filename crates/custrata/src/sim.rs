@@ -1,0 +1,78 @@
+//! The simulated driver, and a `--driver` option for programs that can run on it.
+
+use std::str::FromStr;
+
+pub use custrata_sim::*;
+
+use crate::{Error, ErrorKind, Result};
+
+/// A program's choice of driver. It parses from `auto`, `cuda` and `sim`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum DriverChoice {
+    /// The installed driver if it works, and otherwise the simulator.
+    #[default]
+    Auto,
+    /// Only the installed driver.
+    Cuda,
+    /// Only the simulator.
+    Sim,
+}
+
+impl FromStr for DriverChoice {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "auto" => Ok(Self::Auto),
+            "cuda" => Ok(Self::Cuda),
+            "sim" => Ok(Self::Sim),
+            _ => {
+                let message = format!("there is no driver {text:?}; choose auto, cuda or sim");
+                Err(Error::new(ErrorKind::InvalidInput, message))
+            }
+        }
+    }
+}
+
+impl DriverChoice {
+    /// Opens the driver. If `Auto` falls back to the simulator, it says so on standard error.
+    pub fn open(self) -> Result<Backend> {
+        if self != Self::Sim {
+            match Driver::load() {
+                Ok(driver) => return Ok(Backend { driver, simulator: None }),
+                Err(error) if self == Self::Cuda => return Err(error.into()),
+                Err(_) => eprintln!(
+                    "note: no usable GPU (`--driver cuda` says why), so this runs on the \
+                     simulator, whose timings are not a GPU's"
+                ),
+            }
+        }
+        let simulator = Simulator::new();
+        Ok(Backend { driver: simulator.driver(), simulator: Some(simulator) })
+    }
+}
+
+/// The driver that a [`DriverChoice`] came to.
+#[derive(Clone, Debug)]
+pub struct Backend {
+    driver: Driver,
+    simulator: Option<Simulator>,
+}
+
+impl Backend {
+    /// The driver.
+    pub fn driver(&self) -> &Driver {
+        &self.driver
+    }
+
+    /// The simulator, if that is what it is. Register the program's kernels with it.
+    pub fn simulator(&self) -> Option<&Simulator> {
+        self.simulator.as_ref()
+    }
+
+    /// `cuda` or `sim`.
+    pub fn name(&self) -> &'static str {
+        if self.simulator.is_some() { "sim" } else { "cuda" }
+    }
+}
