@@ -1,1 +1,33 @@
-//! The disk tier.
+//! The disk tier's files. It knows bytes and folders, and nothing of the GPU.
+//!
+//! A [`Writer`] fills a file in this process's session folder and becomes a [`Blob`], which reads
+//! it. A persistent object has a second name for the same file, made from its key. So replacing a
+//! key is one rename, and a `Blob` keeps its value without holding a descriptor.
+//!
+//! `docs/disk-format.md` specifies what is on the disk.
+
+mod blob;
+mod catalog;
+mod error;
+mod faults;
+mod folder;
+mod format;
+pub mod inspect;
+mod names;
+mod os;
+mod pieces;
+mod quota;
+mod session;
+mod writer;
+
+pub use self::blob::Blob;
+pub use self::error::DiskFull;
+pub use self::faults::{Fault, FaultHook, Operation};
+pub use self::folder::{Folder, Options};
+pub use self::format::{Meta, check_key};
+pub use self::writer::Writer;
+
+/// The bytes under one checksum. Writes start and end at its multiples, or at the object's end.
+pub const CHUNK: usize = 256 << 10;
+/// Memory with this alignment goes to and from the disk without a copy.
+pub const ALIGN: usize = 4096;

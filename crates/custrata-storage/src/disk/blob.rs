@@ -1,0 +1,143 @@
+//! Reads an object, checking every chunk before its bytes are handed over.
+
+use std::sync::Arc;
+
+use custrata_driver::Result;
+
+use super::error::Problem;
+use super::folder::Spill;
+use super::format::{Label, Layout};
+use super::os::{File, if_present};
+use super::pieces::{self, Scratch};
+use super::quota::Charge;
+use super::{ALIGN, Folder, Meta};
+
+/// One value of an object on the disk. It stays the same whatever happens to its key.
+#[derive(Debug)]
+pub struct Blob {
+    hold: Hold,
+    name: Box<str>,
+    label: Option<Box<Label>>,
+    layout: Layout,
+    _charge: Arc<Charge>,
+}
+
+/// What keeps a blob's file on the disk.
+#[derive(Debug)]
+pub(super) enum Hold {
+    Name(Spill),
+    /// Where a hard link could not be made.
+    Descriptor(File, Folder),
+}
+
+impl Blob {
+    pub(super) fn new(
+        hold: Hold,
+        name: String,
+        label: Option<Label>,
+        layout: Layout,
+        charge: Arc<Charge>,
+    ) -> Self {
+        Self { hold, name: name.into(), label: label.map(Box::new), layout, _charge: charge }
+    }
+
+    /// Its size in bytes.
+    pub fn len(&self) -> usize {
+        self.layout.len
+    }
+
+    /// Whether it has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Its key, if it is persistent.
+    pub fn key(&self) -> Option<&str> {
+        Some(&self.label.as_ref()?.key)
+    }
+
+    /// What its bytes stand for, if it is persistent.
+    pub fn meta(&self) -> Option<&Meta> {
+        Some(&self.label.as_ref()?.meta)
+    }
+
+    /// Fills `bytes` from `offset` on; after an error they are all zero. Whole chunks into
+    /// [aligned](ALIGN) memory need no copy, and a long read uses several threads.
+    pub fn read_at(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        let (Hold::Name(Spill { folder, .. }) | Hold::Descriptor(_, folder)) = &self.hold;
+        self.read(folder, offset, bytes).map_err(|problem| {
+            bytes.fill(0);
+            problem.during(format!("read {}", self.name), folder.path())
+        })
+    }
+
+    fn read(&self, folder: &Folder, offset: usize, bytes: &mut [u8]) -> Result<(), Problem> {
+        folder.check_process()?;
+        let (layout, len) = (&self.layout, bytes.len());
+        if offset.checked_add(len).is_none_or(|end| end > layout.len) {
+            let message = format!("{len} bytes at {offset} lie outside its {}", layout.len);
+            return Err(Problem::Invalid(message));
+        }
+        let opened;
+        let file = match &self.hold {
+            Hold::Name(spill) => {
+                opened = if_present(folder.0.os.open(&spill.path(), layout.file_size()))?;
+                opened.as_ref().ok_or(Problem::Missing)?
+            }
+            Hold::Descriptor(file, _) => file,
+        };
+        let step = pieces::piece_len(len, layout.chunk, folder.0.threads);
+        let pieces = bytes.chunks_mut(step).enumerate();
+        pieces::for_each(pieces, folder.0.threads, |(index, piece), scratch| {
+            read_piece(file, layout, offset + index * step, piece, scratch)
+        })
+    }
+}
+
+/// Reads in place the whole chunks that it can, and the rest through `scratch`.
+fn read_piece(
+    file: &File,
+    layout: &Layout,
+    offset: usize,
+    piece: &mut [u8],
+    scratch: &mut Scratch,
+) -> Result<(), Problem> {
+    let chunk = layout.chunk;
+    let end = offset + piece.len();
+    let usable = offset.is_multiple_of(chunk) && (pieces::is_aligned(piece) || !file.is_direct());
+    let in_place = match (usable, end == layout.len && end.is_multiple_of(ALIGN)) {
+        (false, _) => 0,
+        (true, true) => piece.len(),
+        (true, false) => piece.len() / chunk * chunk,
+    };
+    let (whole, rest) = piece.split_at_mut(in_place);
+    read_chunks(file, layout, offset, whole)?;
+    if !rest.is_empty() {
+        let from = offset + in_place;
+        let skipped = from % chunk;
+        scratch.resize(end.next_multiple_of(chunk).min(layout.len) - (from - skipped));
+        read_chunks(file, layout, from - skipped, scratch)?;
+        rest.copy_from_slice(&scratch[skipped..][..rest.len()]);
+    }
+    Ok(())
+}
+
+/// Reads and checks the chunks from `offset` on. `blocks` may end in the file's padding.
+pub(super) fn read_chunks(
+    file: &File,
+    layout: &Layout,
+    offset: usize,
+    blocks: &mut [u8],
+) -> Result<(), Problem> {
+    file.read_at(layout.data_start + offset as u64, blocks)?;
+    let (data, padding) = blocks.split_at(blocks.len().min(layout.len - offset));
+    for (index, chunk) in (offset / layout.chunk..).zip(data.chunks(layout.chunk)) {
+        if crc32fast::hash(chunk) != layout.sums[index] {
+            return Err(Problem::Checksum(index));
+        }
+    }
+    match padding.iter().all(|&byte| byte == 0) {
+        true => Ok(()),
+        false => Err(Problem::Malformed("the padding is not zero")),
+    }
+}

@@ -1,0 +1,58 @@
+//! Finds the files in a folder that are ours.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use super::error::Problem;
+use super::format::{self, Label, Layout};
+use super::names::{self, OBJECT, Pattern};
+use super::os::{File, Os, Status, if_present};
+
+/// A file or folder whose name fits a [`Pattern`].
+pub(super) struct Found {
+    pub(super) number: u128,
+    pub(super) path: PathBuf,
+    pub(super) status: Status,
+}
+
+/// Everything in `folder` that is named by `pattern`, whatever it is.
+pub(super) fn find(
+    os: &Os,
+    folder: &Path,
+    pattern: Pattern,
+) -> io::Result<impl Iterator<Item = io::Result<Found>>> {
+    let examine = move |name: io::Result<std::ffi::OsString>| {
+        let name = name?;
+        let Some(number) = pattern.number(&name) else { return Ok(None) };
+        let path = folder.join(name);
+        Ok(os.status(&path)?.map(|status| Found { number, path, status }))
+    };
+    Ok(os.list(folder)?.filter_map(move |name| examine(name).transpose()))
+}
+
+/// The files of the persistent objects in `folder`.
+pub(super) fn objects(os: &Os, folder: &Path) -> io::Result<Vec<Found>> {
+    let is_foreign = |found: &Found| !found.status.is_own_file;
+    find(os, folder, OBJECT)?.filter(|found| !found.as_ref().is_ok_and(is_foreign)).collect()
+}
+
+/// A persistent object's open file, with its checked header.
+pub(super) struct Opened {
+    pub(super) file: File,
+    pub(super) label: Label,
+    pub(super) layout: Layout,
+}
+
+/// Opens the object whose key hashes to `number`, if there is one.
+pub(super) fn open(os: &Os, folder: &Path, number: u128) -> Result<Option<Opened>, Problem> {
+    let path = folder.join(OBJECT.name(number));
+    if os.status(&path)?.is_some_and(|status| !status.is_own_file) {
+        return Err(Problem::Foreign(path));
+    }
+    let Some(file) = if_present(os.open(&path, 0))? else { return Ok(None) };
+    let (label, layout) = format::decode(&file)?;
+    if names::key_number(&label.key) != number {
+        return Err(Problem::Malformed("it holds another key's object"));
+    }
+    Ok(Some(Opened { file, label, layout }))
+}

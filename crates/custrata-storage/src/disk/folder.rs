@@ -1,0 +1,233 @@
+//! An open folder, and its keys.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::UNIX_EPOCH;
+
+use custrata_driver::Result;
+
+use super::blob::Hold;
+use super::catalog::{self, Opened};
+use super::error::{DiskFull, Problem, name_of};
+use super::format::Label;
+use super::names::{OBJECT, key_number};
+use super::os::{File, Os};
+use super::quota::{Charge, Quota};
+use super::session::{self, Session};
+use super::{Blob, FaultHook, Meta, Writer, check_key};
+
+/// How to open a [`Folder`].
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// The most bytes in the folder's persistent objects and this process's temporary ones.
+    pub quota: u64,
+    /// Whether to bypass the page cache where the file system allows it.
+    pub direct: bool,
+    /// The most threads that one read or write uses.
+    pub threads: usize,
+    /// Makes file operations fail.
+    pub faults: Option<FaultHook>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { quota: u64::MAX, direct: true, threads: 8, faults: None }
+    }
+}
+
+/// A folder of objects, which other processes may be using too.
+#[derive(Clone, Debug)]
+pub struct Folder(pub(super) Arc<Shared>);
+
+#[derive(Debug)]
+pub(super) struct Shared {
+    path: PathBuf,
+    pub(super) os: Os,
+    pub(super) threads: usize,
+    pub(super) session: Session,
+    quota: Quota,
+}
+
+impl Folder {
+    /// Makes the folder if it is missing, and removes what dead processes left in it.
+    pub fn open(path: &Path, options: Options) -> Result<Self> {
+        let Options { quota, direct, threads, faults } = options;
+        let os = Os::new(direct, faults);
+        let open = || -> io::Result<Self> {
+            let path = std::path::absolute(path)?;
+            os.ensure_folder(&path)?;
+            if let Err(error) = session::sweep(&os, &path) {
+                tracing::warn!(%error, folder = ?path, "cannot remove a dead process's files");
+            }
+            let session = Session::start(&os, &path)?;
+            let quota = Quota::new(quota);
+            quota.observe_all(&catalog::objects(&os, &path)?);
+            Ok(Self(Arc::new(Shared { path, os, threads, session, quota })))
+        };
+        open().map_err(|error| Problem::Io(error).during("keep files", path))
+    }
+
+    /// Its absolute path.
+    pub fn path(&self) -> &Path {
+        &self.0.path
+    }
+
+    /// The bytes that count against the quota.
+    pub fn used(&self) -> u64 {
+        self.0.quota.used()
+    }
+
+    /// The most that [`used`](Self::used) has been.
+    pub fn peak(&self) -> u64 {
+        self.0.quota.peak()
+    }
+
+    /// False if direct I/O was not asked for, or once the file system has refused it.
+    pub fn is_direct(&self) -> bool {
+        self.0.os.is_direct()
+    }
+
+    /// Starts a temporary object of `len` bytes, which errors call `name`.
+    pub fn create(&self, name: &str, len: usize) -> Result<Writer> {
+        Writer::new(self, name.into(), len, None)
+    }
+
+    /// Starts an object that replaces whatever `key` holds when it is finished.
+    pub fn create_persistent(&self, key: &str, len: usize, meta: Meta) -> Result<Writer> {
+        let written = UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs());
+        Writer::new(self, name_of(key), len, Some(Label { key: key.into(), meta, written }))
+    }
+
+    /// Opens the value that `key` holds now.
+    pub fn get(&self, key: &str) -> Result<Option<Blob>> {
+        check_key(key)?;
+        let Shared { os, quota, .. } = &*self.0;
+        let get = || -> Result<_, Problem> {
+            let Some(Opened { file, label, layout }) = self.open_key(key)? else { return Ok(None) };
+            let status = file.status()?;
+            let link = Spill::new(self);
+            // The key may have been replaced since it was opened.
+            let linked = os.link(&self.key_path(key), &link.path()).is_ok()
+                && os.status(&link.path())?.is_some_and(|linked| linked.inode == status.inode);
+            let hold = if linked { Hold::Name(link) } else { Hold::Descriptor(file, self.clone()) };
+            let charge = quota.observe(key_number(key), status);
+            Ok(Some(Blob::new(hold, name_of(key), Some(label), layout, charge)))
+        };
+        get().map_err(|problem| problem.during(format!("open {}", name_of(key)), self.path()))
+    }
+
+    /// Removes `key` durably, even if its file is damaged. Returns whether it was there.
+    pub fn remove(&self, key: &str) -> Result<bool> {
+        check_key(key)?;
+        let remove = || -> Result<_, Problem> {
+            self.check_replaceable(key)?;
+            let removed = self.0.os.remove(&self.key_path(key))?;
+            self.0.quota.forget(key_number(key));
+            self.0.os.sync_folder(self.path())?;
+            Ok(removed)
+        };
+        remove().map_err(|problem| problem.during(format!("remove {}", name_of(key)), self.path()))
+    }
+
+    /// The keys of the objects whose headers can be read, in order.
+    pub fn keys(&self) -> Result<Vec<String>> {
+        let list = || -> Result<_, Problem> {
+            let mut keys = Vec::new();
+            for found in catalog::objects(&self.0.os, self.path())? {
+                match catalog::open(&self.0.os, self.path(), found.number) {
+                    Ok(opened) => keys.extend(opened.map(|opened| opened.label.key)),
+                    Err(failed @ Problem::Io(_)) => return Err(failed),
+                    Err(problem) => tracing::warn!(%problem, file = ?found.path, "skipped a key"),
+                }
+            }
+            keys.sort_unstable();
+            Ok(keys)
+        };
+        list().map_err(|problem| problem.during("list the objects", self.path()))
+    }
+
+    pub(super) fn check_process(&self) -> Result<(), Problem> {
+        if self.0.session.is_inherited() { Err(Problem::Forked) } else { Ok(()) }
+    }
+
+    pub(super) fn reserve(&self, bytes: u64) -> Result<Arc<Charge>, Problem> {
+        let Shared { os, quota, path, .. } = &*self.0;
+        if let Some(charge) = quota.reserve(bytes) {
+            return Ok(charge);
+        }
+        // Another process may have removed keys.
+        quota.observe_all(&catalog::objects(os, path)?);
+        let full = || Problem::Full(DiskFull::new(path, bytes, Some(quota.limit)));
+        quota.reserve(bytes).ok_or_else(full)
+    }
+
+    /// Makes the finished `file`, which is named `spill`, the value of `key`.
+    pub(super) fn publish(
+        &self,
+        key: &str,
+        file: File,
+        spill: Spill,
+        charge: &Arc<Charge>,
+    ) -> Result<Hold, Problem> {
+        let Shared { os, quota, .. } = &*self.0;
+        file.sync()?;
+        let inode = file.status()?.inode;
+        self.check_replaceable(key)?;
+        let link = Spill::new(self);
+        let hold = match os.link(&spill.path(), &link.path()) {
+            Ok(()) => Hold::Name(link),
+            Err(_) => Hold::Descriptor(os.open(&spill.path(), 0)?, self.clone()),
+        };
+        os.rename(&spill.path(), &self.key_path(key))?;
+        quota.assign(key_number(key), inode, Arc::clone(charge));
+        os.sync_folder(self.path())?;
+        Ok(hold)
+    }
+
+    fn key_path(&self, key: &str) -> PathBuf {
+        self.path().join(OBJECT.name(key_number(key)))
+    }
+
+    fn open_key(&self, key: &str) -> Result<Option<Opened>, Problem> {
+        self.check_process()?;
+        match catalog::open(&self.0.os, self.path(), key_number(key))? {
+            // Two keys with one hash.
+            Some(opened) if opened.label.key != key => Err(Problem::Foreign(self.key_path(key))),
+            opened => Ok(opened),
+        }
+    }
+
+    fn check_replaceable(&self, key: &str) -> Result<(), Problem> {
+        match self.open_key(key) {
+            Err(problem @ (Problem::Foreign(_) | Problem::Forked)) => Err(problem),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// A name in the session's folder. Dropping it removes the file, if there is one.
+#[derive(Debug)]
+pub(super) struct Spill {
+    pub(super) folder: Folder,
+    serial: u64,
+}
+
+impl Spill {
+    pub(super) fn new(folder: &Folder) -> Self {
+        Self { folder: folder.clone(), serial: folder.0.session.new_serial() }
+    }
+
+    pub(super) fn path(&self) -> PathBuf {
+        self.folder.0.session.path(self.serial)
+    }
+}
+
+impl Drop for Spill {
+    fn drop(&mut self) {
+        if self.folder.check_process().is_ok() {
+            // If this fails, the session tries again when it ends.
+            _ = self.folder.0.os.remove(&self.path());
+        }
+    }
+}

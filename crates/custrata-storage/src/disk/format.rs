@@ -1,0 +1,170 @@
+//! The header of a persistent object's file. Released versions never change.
+
+use custrata_driver::{Error, ErrorKind, Result};
+
+use super::error::Problem;
+use super::os::File;
+use super::{ALIGN, CHUNK};
+
+const MAGIC: &[u8; 8] = b"CUSTRATA";
+const VERSION: u32 = 1;
+const FIXED_LEN: usize = 64;
+/// The limit on each of the key, the tag and the extension, in bytes.
+const MAX_FIELD: usize = 64 << 10;
+const MAX_CHUNKS: usize = 1 << 24;
+const CHUNK_SIZES: std::ops::RangeInclusive<usize> = ALIGN..=4 << 20;
+
+/// Where each field of the fixed part starts.
+mod at {
+    pub const VERSION: usize = 8;
+    pub const FEATURES: usize = 12;
+    pub const LEN: usize = 16;
+    pub const WRITTEN: usize = 24;
+    pub const CHUNK: usize = 32;
+    pub const ELEMENT_SIZE: usize = 36;
+    pub const KEY_LEN: usize = 40;
+    pub const TAG_LEN: usize = 44;
+    pub const EXTENSION_LEN: usize = 48;
+    pub const BODY_SUM: usize = 56;
+    pub const FIXED_SUM: usize = 60;
+}
+
+/// What a persistent object's bytes stand for. The disk tier only keeps it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Meta {
+    /// The size of one element in bytes.
+    pub element_size: u32,
+    /// Names the type; at most 64 KiB.
+    pub tag: String,
+}
+
+/// Refuses a key that is too long to store. Any other text is a key.
+pub fn check_key(key: &str) -> Result<()> {
+    check_field("key", key).map_err(|problem| Error::new(ErrorKind::InvalidInput, problem))
+}
+
+fn check_field(field: &str, text: &str) -> Result<(), Problem> {
+    match text.len() {
+        ..=MAX_FIELD => Ok(()),
+        len => Err(Problem::Invalid(format!(
+            "the {field} has {len} bytes, and the limit is {MAX_FIELD}; use a shorter one"
+        ))),
+    }
+}
+
+/// What only a persistent object has.
+#[derive(Clone, Debug)]
+pub(super) struct Label {
+    pub(super) key: String,
+    pub(super) meta: Meta,
+    /// Seconds since 1970.
+    pub(super) written: u64,
+}
+
+/// Where an object's bytes are in its file, and what their checksums are.
+#[derive(Debug)]
+pub(super) struct Layout {
+    pub(super) len: usize,
+    pub(super) chunk: usize,
+    pub(super) data_start: u64,
+    pub(super) sums: Box<[u32]>,
+}
+
+impl Layout {
+    /// The layout of a new file, as yet without checksums. A temporary one has no header.
+    pub(super) fn plan(len: usize, label: Option<&Label>) -> Result<Self, Problem> {
+        let chunks = len.div_ceil(CHUNK);
+        if chunks > MAX_CHUNKS {
+            let limit = MAX_CHUNKS as u64 * CHUNK as u64;
+            let message = format!("it has {len} bytes, and the limit is {limit}; split it");
+            return Err(Problem::Invalid(message));
+        }
+        let mut data_start = 0;
+        if let Some(Label { key, meta, .. }) = label {
+            check_field("key", key)?;
+            check_field("tag", &meta.tag)?;
+            data_start = header_len(key.len() + meta.tag.len(), chunks) as u64;
+        }
+        Ok(Self { len, chunk: CHUNK, data_start, sums: Box::default() })
+    }
+
+    pub(super) fn file_size(&self) -> u64 {
+        self.data_start + (self.len as u64).next_multiple_of(ALIGN as u64)
+    }
+}
+
+fn header_len(fields: usize, chunks: usize) -> usize {
+    (FIXED_LEN + fields + 4 * chunks).next_multiple_of(ALIGN)
+}
+
+/// Everything before the data. [`Layout::plan`] has checked that each value fits its field.
+pub(super) fn encode(label: &Label, layout: &Layout) -> Vec<u8> {
+    let Label { key, meta, written } = label;
+    let mut header = [&[0; FIXED_LEN][..], key.as_bytes(), meta.tag.as_bytes()].concat();
+    header.extend(layout.sums.iter().flat_map(|sum| sum.to_le_bytes()));
+    header.resize(layout.data_start as usize, 0);
+
+    let (fixed, body) = header.split_at_mut(FIXED_LEN);
+    let mut put = |at: usize, bytes: &[u8]| fixed[at..][..bytes.len()].copy_from_slice(bytes);
+    put(0, MAGIC);
+    put(at::VERSION, &VERSION.to_le_bytes());
+    put(at::LEN, &(layout.len as u64).to_le_bytes());
+    put(at::WRITTEN, &written.to_le_bytes());
+    put(at::CHUNK, &(layout.chunk as u32).to_le_bytes());
+    put(at::ELEMENT_SIZE, &meta.element_size.to_le_bytes());
+    put(at::KEY_LEN, &(key.len() as u32).to_le_bytes());
+    put(at::TAG_LEN, &(meta.tag.len() as u32).to_le_bytes());
+    put(at::BODY_SUM, &crc32fast::hash(body).to_le_bytes());
+    let (summed, sum) = fixed.split_at_mut(at::FIXED_SUM);
+    sum.copy_from_slice(&crc32fast::hash(summed).to_le_bytes());
+    header
+}
+
+/// Reads and checks the header of a buffered `file`. It never allocates more than the limits allow.
+pub(super) fn decode(file: &File) -> Result<(Label, Layout), Problem> {
+    let require = |holds: bool, flaw| if holds { Ok(()) } else { Err(Problem::Malformed(flaw)) };
+    let mut fixed = [0; FIXED_LEN];
+    file.read_at(0, &mut fixed)?;
+    let word = |at: usize| u32::from_le_bytes(std::array::from_fn(|i| fixed[at + i]));
+    let long = |at: usize| u64::from_le_bytes(std::array::from_fn(|i| fixed[at + i]));
+
+    require(fixed.starts_with(MAGIC), "the signature is wrong")?;
+    // A later version may give everything after this field another meaning.
+    match word(at::VERSION) {
+        0 => return Err(Problem::Malformed("the version is 0")),
+        VERSION => {}
+        newer => return Err(Problem::Newer(format!("version {newer}; this reads {VERSION}"))),
+    }
+    let intact = crc32fast::hash(&fixed[..at::FIXED_SUM]) == word(at::FIXED_SUM);
+    require(intact, "the header fails its checksum")?;
+    if let features @ 1.. = word(at::FEATURES) {
+        return Err(Problem::Newer(format!("it needs features {features:#x}")));
+    }
+
+    let [chunk, key_len, tag_len, extension_len] =
+        [at::CHUNK, at::KEY_LEN, at::TAG_LEN, at::EXTENSION_LEN].map(|at| word(at) as usize);
+    let len = usize::try_from(long(at::LEN)).unwrap_or(usize::MAX);
+    require(chunk.is_power_of_two() && CHUNK_SIZES.contains(&chunk), "the chunk size is invalid")?;
+    let chunks = len.div_ceil(chunk);
+    require(chunks <= MAX_CHUNKS, "it has too many chunks")?;
+    require(key_len.max(tag_len).max(extension_len) <= MAX_FIELD, "a field is too long")?;
+    let header_len = header_len(key_len + tag_len + extension_len, chunks);
+    let mut layout = Layout { len, chunk, data_start: header_len as u64, sums: Box::default() };
+    if file.status()?.size < layout.file_size() {
+        return Err(Problem::Truncated);
+    }
+
+    let mut body = vec![0; header_len - FIXED_LEN];
+    file.read_at(FIXED_LEN as u64, &mut body)?;
+    require(crc32fast::hash(&body) == word(at::BODY_SUM), "the chunk table fails its checksum")?;
+    let (key, rest) = body.split_at(key_len);
+    let (tag, rest) = rest.split_at(tag_len);
+    let (sums, _) = rest[extension_len..].as_chunks();
+    layout.sums = sums[..chunks].iter().copied().map(u32::from_le_bytes).collect();
+    let text = |bytes| match str::from_utf8(bytes) {
+        Ok(text) => Ok(text.to_owned()),
+        Err(_) => Err(Problem::Malformed("the key or the tag is not UTF-8")),
+    };
+    let meta = Meta { element_size: word(at::ELEMENT_SIZE), tag: text(tag)? };
+    Ok((Label { key: text(key)?, meta, written: long(at::WRITTEN) }, layout))
+}

@@ -1,0 +1,137 @@
+//! Looks into a disk tier's folder without a GPU, as `custrata store` does.
+//!
+//! These functions are safe to call while other processes use the folder, and never create it.
+//!
+//! ```
+//! use custrata_storage::inspect;
+//!
+//! # let folder = tempfile::tempdir()?;
+//! for object in inspect::verify(&folder)?.objects {
+//!     if let Some(error) = object.error {
+//!         eprintln!("{error}");
+//!     }
+//! }
+//! println!("freed {} bytes", inspect::collect_garbage(&folder)?.bytes);
+//! # Ok::<(), custrata_driver::Error>(())
+//! ```
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use custrata_driver::{Error, Result};
+
+use super::blob::read_chunks;
+use super::catalog::{self, Found, Opened};
+use super::error::{Problem, name_of};
+use super::os::Os;
+use super::pieces::{self, LARGEST_PIECE};
+pub use super::session::Usage;
+use super::{Options, session};
+
+/// What a folder holds.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Contents {
+    /// The persistent objects, in the order of their keys.
+    pub objects: Vec<Object>,
+    /// The temporary files of running processes.
+    pub in_use: Usage,
+    /// The temporary files of dead processes, which [`collect_garbage`] removes.
+    pub garbage: Usage,
+}
+
+/// A persistent object's file.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Object {
+    /// Where the file is.
+    pub path: PathBuf,
+    /// What the file says of itself, unless that part of it cannot be read.
+    pub header: Option<Header>,
+    /// What is wrong with the file.
+    pub error: Option<Error>,
+}
+
+/// The description of a persistent object.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Header {
+    /// Its key. This is any text, so escape it before printing it.
+    pub key: String,
+    /// The size of its value.
+    pub bytes: u64,
+    /// The size in bytes of one element.
+    pub element_size: u32,
+    /// Names its type; also any text.
+    pub tag: String,
+    /// When it was written, to the second.
+    pub written: SystemTime,
+}
+
+/// Lists `folder`, checking each object's header and length but not its data.
+pub fn list(folder: impl AsRef<Path>) -> Result<Contents> {
+    examine(folder.as_ref(), |_| Ok(()))
+}
+
+/// Lists `folder`, and checks every byte of every persistent object.
+///
+/// A damaged object does not fail the call; see its [`error`](Object::error).
+pub fn verify(folder: impl AsRef<Path>) -> Result<Contents> {
+    examine(folder.as_ref(), |Opened { file, layout, .. }| {
+        let offsets = (0..layout.len).step_by(LARGEST_PIECE);
+        pieces::for_each(offsets, Options::default().threads, |offset, scratch| {
+            scratch.resize(LARGEST_PIECE.min(layout.len - offset));
+            read_chunks(file, layout, offset, scratch)
+        })
+    })
+}
+
+/// Removes the temporary files of dead processes from `folder`, and says how much that was.
+///
+/// Persistent objects stay, even damaged ones, and so does every file that custrata did not make.
+pub fn collect_garbage(folder: impl AsRef<Path>) -> Result<Usage> {
+    let folder = folder.as_ref();
+    session::sweep(&Os::new(false, None), folder)
+        .map_err(|error| Problem::Io(error).during("remove dead processes' files", folder))
+}
+
+fn examine(folder: &Path, check: impl Fn(&Opened) -> Result<(), Problem>) -> Result<Contents> {
+    let os = Os::new(false, None);
+    let failed = |error| Problem::Io(error).during("list the objects", folder);
+    let describe = |Found { number, path, .. }| {
+        let (header, problem) = match catalog::open(&os, folder, number).transpose()? {
+            Ok(opened) => {
+                let problem = check(&opened).err();
+                (Some(header(opened)), problem)
+            }
+            Err(problem) => (None, Some(problem)),
+        };
+        let error = problem.map(|problem| {
+            let name = match &header {
+                Some(header) => name_of(&header.key),
+                None => path.file_name().unwrap_or_default().display().to_string(),
+            };
+            problem.during(format!("read {name}"), folder)
+        });
+        Some(Object { path, header, error })
+    };
+    let found = catalog::objects(&os, folder).map_err(failed)?;
+    let mut objects: Vec<_> = found.into_iter().filter_map(describe).collect();
+    objects.sort_unstable_by(|a, b| order(a).cmp(&order(b)));
+    let (in_use, garbage) = session::survey(&os, folder).map_err(failed)?;
+    Ok(Contents { objects, in_use, garbage })
+}
+
+fn order(object: &Object) -> (Option<&str>, &Path) {
+    (object.header.as_ref().map(|header| header.key.as_str()), &object.path)
+}
+
+fn header(Opened { label, layout, .. }: Opened) -> Header {
+    Header {
+        key: label.key,
+        bytes: layout.len as u64,
+        element_size: label.meta.element_size,
+        tag: label.meta.tag,
+        written: UNIX_EPOCH.checked_add(Duration::from_secs(label.written)).unwrap_or(UNIX_EPOCH),
+    }
+}

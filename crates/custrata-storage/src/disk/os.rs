@@ -1,0 +1,302 @@
+//! Every call that the disk tier makes to the operating system.
+
+use std::ffi::OsString;
+use std::fs::{self, DirBuilder, Metadata, OpenOptions, TryLockError};
+use std::io::{self, ErrorKind};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
+use std::path::Path;
+use std::sync::Arc;
+
+use custrata_driver::plumbing::sync::{AtomicBool, Ordering};
+
+use super::{ALIGN, Fault, FaultHook, Operation};
+
+/// Below this, waiting for the device costs far more than a copy into the page cache.
+const SMALLEST_DIRECT_FILE: u64 = 64 << 10;
+
+/// The file system, as one folder sees it.
+#[derive(Clone, Debug)]
+pub(super) struct Os {
+    faults: Option<FaultHook>,
+    direct: Arc<AtomicBool>,
+}
+
+/// What a name stands for. Links are not followed.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Status {
+    pub(super) inode: u64,
+    pub(super) size: u64,
+    pub(super) links: u64,
+    /// A regular file of this user. The superuser counts everyone's as its own.
+    pub(super) is_own_file: bool,
+    pub(super) is_own_folder: bool,
+}
+
+impl From<Metadata> for Status {
+    fn from(metadata: Metadata) -> Self {
+        // SAFETY: `geteuid` takes nothing and cannot fail.
+        let user = unsafe { libc::geteuid() };
+        let own = user == metadata.uid() || user == 0;
+        Self {
+            inode: metadata.ino(),
+            size: metadata.len(),
+            links: metadata.nlink(),
+            is_own_file: own && metadata.is_file(),
+            is_own_folder: own && metadata.is_dir(),
+        }
+    }
+}
+
+/// Turns "no such file" into `None`.
+pub(super) fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+fn is_unsupported(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EOPNOTSUPP | libc::ENOSYS))
+}
+
+impl Os {
+    pub(super) fn new(direct: bool, faults: Option<FaultHook>) -> Self {
+        Self { faults, direct: Arc::new(AtomicBool::new(direct)) }
+    }
+
+    pub(super) fn is_direct(&self) -> bool {
+        self.direct.load(Ordering::Relaxed)
+    }
+
+    fn give_up_direct(&self, cause: &io::Error) {
+        if self.direct.swap(false, Ordering::Relaxed) {
+            tracing::warn!(%cause, "the file system refuses direct I/O; using buffered I/O");
+        }
+    }
+
+    /// Returns how many bytes the operation may move.
+    fn begin(&self, operation: Operation) -> io::Result<usize> {
+        match self.faults.as_ref().and_then(|hook| hook.0(operation)) {
+            Some(Fault::Errno(code)) => Err(io::Error::from_raw_os_error(code)),
+            Some(Fault::Short(bytes)) => Ok(bytes),
+            None => Ok(usize::MAX),
+        }
+    }
+
+    pub(super) fn make_folder(&self, path: &Path) -> io::Result<()> {
+        self.begin(Operation::MakeFolder)?;
+        DirBuilder::new().mode(0o700).create(path)
+    }
+
+    /// Makes whatever is missing of the absolute `path`, durably.
+    pub(super) fn ensure_folder(&self, path: &Path) -> io::Result<()> {
+        let Some(parent) = path.parent().filter(|_| !path.is_dir()) else { return Ok(()) };
+        self.ensure_folder(parent)?;
+        match self.make_folder(path) {
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),
+            Err(_) if !path.is_dir() => Err(io::Error::from_raw_os_error(libc::ENOTDIR)),
+            _ => self.sync_folder(parent),
+        }
+    }
+
+    /// Removes the folder if it is empty.
+    pub(super) fn remove_folder(&self, path: &Path) -> io::Result<()> {
+        self.begin(Operation::RemoveFolder)?;
+        match if_present(fs::remove_dir(path)) {
+            Err(error) if error.kind() != ErrorKind::DirectoryNotEmpty => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn sync_folder(&self, path: &Path) -> io::Result<()> {
+        match self.begin(Operation::Sync).and_then(|_| fs::File::open(path)?.sync_all()) {
+            // Some network file systems have no such call, and commit names as they change.
+            Err(error) if is_unsupported(&error) => Ok(()),
+            other => other,
+        }
+    }
+
+    pub(super) fn list(
+        &self,
+        folder: &Path,
+    ) -> io::Result<impl Iterator<Item = io::Result<OsString>> + use<>> {
+        self.begin(Operation::List)?;
+        Ok(fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name())))
+    }
+
+    pub(super) fn status(&self, path: &Path) -> io::Result<Option<Status>> {
+        self.begin(Operation::Stat)?;
+        if_present(fs::symlink_metadata(path).map(Status::from))
+    }
+
+    pub(super) fn link(&self, existing: &Path, new: &Path) -> io::Result<()> {
+        self.begin(Operation::Link)?;
+        fs::hard_link(existing, new)
+    }
+
+    pub(super) fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
+        self.begin(Operation::Rename)?;
+        fs::rename(from, to)
+    }
+
+    /// Returns whether there was such a file.
+    pub(super) fn remove(&self, path: &Path) -> io::Result<bool> {
+        self.begin(Operation::Remove)?;
+        Ok(if_present(fs::remove_file(path))?.is_some())
+    }
+
+    /// Makes a private file that is to hold `size` bytes.
+    pub(super) fn create(&self, path: &Path, size: u64) -> io::Result<File> {
+        let file = self.open_with(OpenOptions::new().write(true).create_new(true), path, 0)?;
+        // Asked for afterwards, because an open that refuses direct I/O has made the file anyway.
+        if self.suits_direct(size) {
+            let asked = self.begin(Operation::Open { direct: true });
+            match asked.and_then(|_| file.set_direct(true)) {
+                Err(error) if is_unsupported(&error) => self.give_up_direct(&error),
+                other => other?,
+            }
+        }
+        if size >= SMALLEST_DIRECT_FILE {
+            file.allocate(size)?;
+        }
+        Ok(file)
+    }
+
+    /// Opens a file in order to read about `size` bytes.
+    pub(super) fn open(&self, path: &Path, size: u64) -> io::Result<File> {
+        if self.suits_direct(size) {
+            match self.open_with(OpenOptions::new().read(true), path, libc::O_DIRECT) {
+                Err(error) if is_unsupported(&error) => self.give_up_direct(&error),
+                other => return other,
+            }
+        }
+        self.open_with(OpenOptions::new().read(true), path, 0)
+    }
+
+    /// NFS grants an exclusive lock only on a file that is open for writing.
+    pub(super) fn open_to_lock(&self, path: &Path) -> io::Result<File> {
+        self.open_with(OpenOptions::new().write(true), path, 0)
+    }
+
+    fn suits_direct(&self, size: u64) -> bool {
+        size >= SMALLEST_DIRECT_FILE && self.is_direct()
+    }
+
+    fn open_with(&self, options: &mut OpenOptions, path: &Path, flags: i32) -> io::Result<File> {
+        let direct = flags & libc::O_DIRECT != 0;
+        self.begin(Operation::Open { direct })?;
+        // `O_NONBLOCK` means nothing to a regular file, and keeps a named pipe from hanging us.
+        let flags = flags | libc::O_NOFOLLOW | libc::O_NONBLOCK;
+        let file = options.mode(0o600).custom_flags(flags).open(path)?;
+        Ok(File { file, direct: AtomicBool::new(direct), os: self.clone() })
+    }
+}
+
+/// An open file. While it is direct, offsets, lengths and addresses are multiples of [`ALIGN`].
+#[derive(Debug)]
+pub(super) struct File {
+    file: fs::File,
+    direct: AtomicBool,
+    os: Os,
+}
+
+impl File {
+    pub(super) fn is_direct(&self) -> bool {
+        self.direct.load(Ordering::Acquire)
+    }
+
+    fn set_direct(&self, direct: bool) -> io::Result<()> {
+        let flags = if direct { libc::O_DIRECT } else { 0 };
+        // SAFETY: the descriptor is open, and `F_SETFL` takes an integer.
+        if unsafe { libc::fcntl(self.file.as_raw_fd(), libc::F_SETFL, flags) } != 0 {
+            return Err(io::Error::last_os_error());
+        }
+        self.direct.store(direct, Ordering::Release);
+        Ok(())
+    }
+
+    /// Finds a full disk early, and lets threads write at once: writes that extend a file queue up.
+    fn allocate(&self, size: u64) -> io::Result<()> {
+        let length = libc::off_t::try_from(size).map_err(|_| ErrorKind::FileTooLarge)?;
+        let allocated = self.os.begin(Operation::Allocate).and_then(|_| {
+            // SAFETY: the descriptor is open, and the call takes only integers.
+            match unsafe { libc::fallocate(self.file.as_raw_fd(), 0, 0, length) } {
+                0 => Ok(()),
+                _ => Err(io::Error::last_os_error()),
+            }
+        });
+        match allocated {
+            Err(error) if is_unsupported(&error) || error.kind() == ErrorKind::Interrupted => {
+                self.file.set_len(size)
+            }
+            other => other,
+        }
+    }
+
+    pub(super) fn status(&self) -> io::Result<Status> {
+        self.os.begin(Operation::Stat)?;
+        self.file.metadata().map(Status::from)
+    }
+
+    /// Returns whether the lock was free. It lasts until the last copy of the descriptor closes.
+    pub(super) fn try_lock(&self) -> io::Result<bool> {
+        self.os.begin(Operation::Lock)?;
+        match self.file.try_lock() {
+            Ok(()) => Ok(true),
+            Err(TryLockError::WouldBlock) => Ok(false),
+            Err(TryLockError::Error(error)) => Err(error),
+        }
+    }
+
+    pub(super) fn sync(&self) -> io::Result<()> {
+        self.os.begin(Operation::Sync)?;
+        self.file.sync_all()
+    }
+
+    pub(super) fn read_at(&self, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
+        self.repeat(bytes.len(), ErrorKind::UnexpectedEof, |done, direct| {
+            let len = self.os.begin(Operation::Read { direct })?.min(bytes.len() - done);
+            self.file.read_at(&mut bytes[done..][..len], offset + done as u64)
+        })
+    }
+
+    pub(super) fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.repeat(bytes.len(), ErrorKind::WriteZero, |done, direct| {
+            let len = self.os.begin(Operation::Write { direct })?.min(bytes.len() - done);
+            self.file.write_at(&bytes[done..][..len], offset + done as u64)
+        })
+    }
+
+    /// Calls `step` until it has moved `len` bytes, leaving direct I/O if that is refused.
+    fn repeat(
+        &self,
+        len: usize,
+        stalled: ErrorKind,
+        mut step: impl FnMut(usize, bool) -> io::Result<usize>,
+    ) -> io::Result<()> {
+        let mut done = 0;
+        while done < len {
+            let direct = self.is_direct();
+            match step(done, direct) {
+                Ok(0) => return Err(stalled.into()),
+                Ok(moved) => done += moved,
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                // `EFAULT` is for memory that the kernel cannot pin, such as a device's mapping.
+                Err(error)
+                    if direct
+                        && (is_unsupported(&error)
+                            || error.raw_os_error() == Some(libc::EFAULT)) =>
+                {
+                    // The rest of a short transfer is misaligned, which is not the disk's fault.
+                    if done.is_multiple_of(ALIGN) {
+                        self.os.give_up_direct(&error);
+                    }
+                    self.set_direct(false)?;
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+}

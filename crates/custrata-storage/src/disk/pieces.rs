@@ -1,0 +1,91 @@
+//! Splits a long transfer among threads, and lends aligned memory to those that lack it.
+
+use std::ops::{Deref, DerefMut};
+use std::thread;
+
+use custrata_driver::plumbing::sync::Mutex;
+
+use super::ALIGN;
+use super::error::Problem;
+
+const SMALLEST_PIECE: usize = 1 << 20;
+pub(super) const LARGEST_PIECE: usize = 4 << 20;
+
+/// How many bytes one thread moves at a time: a multiple of `chunk`.
+pub(super) fn piece_len(len: usize, chunk: usize, threads: usize) -> usize {
+    // A caller that hands over one piece at a time has its own threads.
+    let share = if len <= LARGEST_PIECE { len } else { len / threads.max(1) };
+    share.clamp(SMALLEST_PIECE, LARGEST_PIECE).next_multiple_of(chunk)
+}
+
+/// Runs `work` on each piece, on this thread and up to `threads - 1` more, until one fails.
+pub(super) fn for_each<P>(
+    pieces: impl ExactSizeIterator<Item = P> + Send,
+    threads: usize,
+    work: impl Fn(P, &mut Scratch) -> Result<(), Problem> + Sync,
+) -> Result<(), Problem> {
+    let threads = threads.min(pieces.len());
+    let queue = Mutex::new(Ok(pieces));
+    let next = || queue.lock().as_mut().ok()?.next();
+    let worker = || {
+        let mut scratch = Scratch::default();
+        while let Some(piece) = next() {
+            if let Err(problem) = work(piece, &mut scratch) {
+                *queue.lock() = Err(problem);
+            }
+        }
+    };
+    thread::scope(|scope| {
+        for _ in 1..threads {
+            // If a thread cannot start, the others do its share.
+            _ = thread::Builder::new().name("custrata-disk".into()).spawn_scoped(scope, worker);
+        }
+        worker();
+    });
+    queue.into_inner().map(drop)
+}
+
+pub(super) fn is_aligned(bytes: &[u8]) -> bool {
+    bytes.as_ptr().addr().is_multiple_of(ALIGN)
+}
+
+/// Whole aligned blocks of memory.
+#[derive(Default)]
+pub(super) struct Scratch {
+    memory: Vec<u8>,
+    start: usize,
+    len: usize,
+}
+
+impl Scratch {
+    /// Makes it `len` bytes long, rounded up to whole blocks, with unspecified contents.
+    pub(super) fn resize(&mut self, len: usize) {
+        self.len = len.next_multiple_of(ALIGN);
+        if self.memory.len() < self.len + ALIGN {
+            self.memory = vec![0; self.len + ALIGN];
+            self.start = self.memory.as_ptr().addr().wrapping_neg() % ALIGN;
+        }
+    }
+
+    /// Holds a copy of `bytes`, padded with zeros.
+    pub(super) fn load(&mut self, bytes: &[u8]) {
+        self.resize(bytes.len());
+        let (copy, padding) = self.split_at_mut(bytes.len());
+        copy.copy_from_slice(bytes);
+        padding.fill(0);
+    }
+}
+
+impl Deref for Scratch {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.memory[self.start..][..self.len]
+    }
+}
+
+impl DerefMut for Scratch {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.memory[self.start..][..self.len]
+    }
+}

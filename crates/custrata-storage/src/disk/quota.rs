@@ -1,0 +1,87 @@
+//! Counts the bytes of this process's temporary files and of the folder's persistent ones.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use custrata_driver::plumbing::sync::{AtomicU64, Mutex, Ordering};
+
+use super::catalog::Found;
+use super::os::Status;
+
+#[derive(Debug)]
+pub(super) struct Quota {
+    pub(super) limit: u64,
+    used: Arc<AtomicU64>,
+    peak: AtomicU64,
+    /// The inode and the charge of the file that each key had when it was last seen.
+    keys: Mutex<HashMap<u128, (u64, Arc<Charge>)>>,
+}
+
+/// One file's share. Its key and its readers each hold it, as each keeps the file on the disk.
+#[derive(Debug)]
+pub(super) struct Charge {
+    used: Arc<AtomicU64>,
+    bytes: u64,
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.used.fetch_sub(self.bytes, Ordering::Relaxed);
+    }
+}
+
+impl Quota {
+    pub(super) fn new(limit: u64) -> Self {
+        Self { limit, used: Arc::default(), peak: AtomicU64::new(0), keys: Mutex::default() }
+    }
+
+    pub(super) fn used(&self) -> u64 {
+        self.used.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn peak(&self) -> u64 {
+        self.peak.load(Ordering::Relaxed)
+    }
+
+    /// Makes room for a new file, if there is any.
+    pub(super) fn reserve(&self, bytes: u64) -> Option<Arc<Charge>> {
+        let add = |used: u64| used.checked_add(bytes).filter(|&total| total <= self.limit);
+        let before = self.used.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add).ok()?;
+        Some(self.charged(before, bytes))
+    }
+
+    fn charged(&self, before: u64, bytes: u64) -> Arc<Charge> {
+        self.peak.fetch_max(before.saturating_add(bytes), Ordering::Relaxed);
+        Arc::new(Charge { used: Arc::clone(&self.used), bytes })
+    }
+
+    /// Counts a key's existing file, once, whether or not it fits.
+    pub(super) fn observe(&self, key: u128, file: Status) -> Arc<Charge> {
+        let mut keys = self.keys.lock();
+        let known = keys.remove(&key);
+        let same =
+            known.filter(|(inode, charge)| (*inode, charge.bytes) == (file.inode, file.size));
+        let charge = same.map(|(_, charge)| charge).unwrap_or_else(|| {
+            self.charged(self.used.fetch_add(file.size, Ordering::Relaxed), file.size)
+        });
+        keys.insert(key, (file.inode, Arc::clone(&charge)));
+        charge
+    }
+
+    /// Catches up with what other processes wrote and removed.
+    pub(super) fn observe_all(&self, objects: &[Found]) {
+        let present: HashMap<_, _> = objects.iter().map(|it| (it.number, it.status)).collect();
+        self.keys.lock().retain(|key, _| present.contains_key(key));
+        for (key, file) in present {
+            self.observe(key, file);
+        }
+    }
+
+    pub(super) fn assign(&self, key: u128, inode: u64, charge: Arc<Charge>) {
+        self.keys.lock().insert(key, (inode, charge));
+    }
+
+    pub(super) fn forget(&self, key: u128) {
+        self.keys.lock().remove(&key);
+    }
+}

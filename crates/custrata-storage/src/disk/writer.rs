@@ -1,0 +1,128 @@
+//! Writes an object's chunks, in any order and from any thread.
+
+use std::sync::Arc;
+
+use custrata_driver::plumbing::sync::{AtomicU64, Ordering};
+use custrata_driver::{Error, Result};
+
+use super::blob::Hold;
+use super::error::Problem;
+use super::folder::Spill;
+use super::format::{self, Label, Layout};
+use super::os::File;
+use super::pieces::{self, Scratch};
+use super::quota::Charge;
+use super::{ALIGN, Blob, CHUNK, Folder};
+
+/// In place of the checksum of a chunk that is not on the disk.
+const UNWRITTEN: u64 = u64::MAX;
+
+/// An object being written. Dropping it removes the partial file.
+#[derive(Debug)]
+pub struct Writer {
+    file: File,
+    spill: Spill,
+    name: String,
+    label: Option<Label>,
+    layout: Layout,
+    sums: Vec<AtomicU64>,
+    charge: Arc<Charge>,
+}
+
+impl Writer {
+    pub(super) fn new(
+        folder: &Folder,
+        name: String,
+        len: usize,
+        label: Option<Label>,
+    ) -> Result<Self> {
+        let start = || -> Result<_, Problem> {
+            folder.check_process()?;
+            let layout = Layout::plan(len, label.as_ref())?;
+            let charge = folder.reserve(layout.file_size())?;
+            let spill = Spill::new(folder);
+            let file = folder.0.os.create(&spill.path(), layout.file_size())?;
+            Ok((layout, charge, spill, file))
+        };
+        let (layout, charge, spill, file) =
+            start().map_err(|problem| problem.writing(&name, len as u64, folder.path()))?;
+        let sums = (0..len.div_ceil(CHUNK)).map(|_| AtomicU64::new(UNWRITTEN)).collect();
+        Ok(Self { file, spill, name, label, layout, sums, charge })
+    }
+
+    /// Writes whole chunks: `offset` is a multiple of [`CHUNK`], and so is the end unless it is
+    /// the object's. A long write uses several threads.
+    pub fn write_at(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        let write = || {
+            self.spill.folder.check_process()?;
+            self.check_range(offset, bytes.len())?;
+            let threads = self.spill.folder.0.threads;
+            let step = pieces::piece_len(bytes.len(), CHUNK, threads);
+            pieces::for_each(bytes.chunks(step).enumerate(), threads, |(index, piece), scratch| {
+                self.write_piece(offset + index * step, piece, scratch)
+            })
+        };
+        write().map_err(|problem| self.error(problem))
+    }
+
+    fn check_range(&self, offset: usize, len: usize) -> Result<(), Problem> {
+        let total = self.layout.len;
+        let is_boundary = |at: usize| at == total || at < total && at.is_multiple_of(CHUNK);
+        if is_boundary(offset) && offset.checked_add(len).is_some_and(is_boundary) {
+            return Ok(());
+        }
+        let message = format!("{len} bytes at {offset} are not whole chunks of its {total}");
+        Err(Problem::Invalid(message))
+    }
+
+    fn write_piece(
+        &self,
+        offset: usize,
+        piece: &[u8],
+        scratch: &mut Scratch,
+    ) -> Result<(), Problem> {
+        let sums = &self.sums[offset / CHUNK..][..piece.len().div_ceil(CHUNK)];
+        sums.iter().for_each(|sum| sum.store(UNWRITTEN, Ordering::Relaxed));
+
+        let usable = pieces::is_aligned(piece) || !self.file.is_direct();
+        let (blocks, rest) = piece.split_at(if usable { piece.len() / ALIGN * ALIGN } else { 0 });
+        let start = self.layout.data_start + offset as u64;
+        self.file.write_at(start, blocks)?;
+        if !rest.is_empty() {
+            scratch.load(rest);
+            self.file.write_at(start + blocks.len() as u64, scratch)?;
+        }
+
+        for (sum, chunk) in sums.iter().zip(piece.chunks(CHUNK)) {
+            sum.store(crc32fast::hash(chunk).into(), Ordering::Relaxed);
+        }
+        Ok(())
+    }
+
+    /// Ends the write. A persistent object takes over its key at once and durably; after an error
+    /// the key holds the old value or the new one, whole.
+    pub fn finish(self) -> Result<Blob> {
+        let Self { file, spill, name, label, mut layout, sums, charge } = self;
+        let folder = spill.folder.clone();
+        let seal = || {
+            folder.check_process()?;
+            let written = sums.into_iter().map(|sum| u32::try_from(sum.into_inner()));
+            layout.sums = written
+                .collect::<Result<_, _>>()
+                .map_err(|_| Problem::Invalid("some of its chunks were not written".into()))?;
+            let Some(label) = &label else { return Ok(Hold::Name(spill)) };
+            let mut header = Scratch::default();
+            header.load(&format::encode(label, &layout));
+            file.write_at(0, &header)?;
+            folder.publish(&label.key, file, spill, &charge)
+        };
+        match seal() {
+            Ok(hold) => Ok(Blob::new(hold, name, label, layout, charge)),
+            Err(problem) => Err(problem.writing(&name, layout.len as u64, folder.path())),
+        }
+    }
+
+    fn error(&self, problem: Problem) -> Error {
+        problem.writing(&self.name, self.layout.len as u64, self.spill.folder.path())
+    }
+}
