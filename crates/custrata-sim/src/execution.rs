@@ -6,7 +6,7 @@ use std::sync::Arc;
 use custrata_sys::CUresult;
 
 use crate::ViolationKind;
-use crate::memory::{Access, Physical};
+use crate::memory::{Access, Kind, Physical};
 use crate::schedule::{Operation, Work};
 use crate::state::State;
 
@@ -33,6 +33,10 @@ pub(crate) struct Piece {
 impl Piece {
     fn pointer(&self) -> *mut u8 {
         ptr::with_exposed_provenance_mut(self.physical.host_address + self.offset)
+    }
+
+    fn forget(&self) {
+        self.physical.shadow.lock().forget(self.offset..self.offset + self.len);
     }
 }
 
@@ -104,6 +108,13 @@ impl Execution<'_> {
                 self.report(ViolationKind::IllegalAddress, &what);
                 return Err(Fault::ILLEGAL_ADDRESS);
             }
+            if let Kind::Managed { attached } = region.kind
+                && !self.state.attachment_admits(attached, self.context, self.operation.stamp.lane)
+            {
+                let what = format!("touches {at:#x}, which is attached elsewhere ({attached:?})");
+                self.report(ViolationKind::IllegalAddress, &what);
+                return Err(Fault::ILLEGAL_ADDRESS);
+            }
             let offset = (at - region.base) as usize;
             let run = (region.len - offset).min(len - position);
             pieces.push(Piece { physical: region.physical.clone(), offset, len: run, position });
@@ -144,6 +155,12 @@ impl Execution<'_> {
         Ok(())
     }
 
+    /// Counts as a write, but leaves the bytes unwritten.
+    pub(crate) fn discard(&mut self, address: u64, len: usize) -> Result<(), Fault> {
+        self.touch(address, len, Access::Write)?.iter().for_each(Piece::forget);
+        Ok(())
+    }
+
     /// Repeats `pattern` over `len` bytes.
     pub(crate) fn fill(&mut self, address: u64, len: usize, pattern: &[u8]) -> Result<(), Fault> {
         let tile = pattern.repeat((len.min(1 << 16)).div_ceil(pattern.len()));
@@ -174,9 +191,8 @@ impl Execution<'_> {
                 }
             }
             for gap in gaps {
-                for piece in self.resolve(start + (gap.start - source.offset) as u64, gap.len())? {
-                    piece.physical.shadow.lock().forget(piece.offset..piece.offset + piece.len);
-                }
+                let gap_start = start + (gap.start - source.offset) as u64;
+                self.resolve(gap_start, gap.len())?.iter().for_each(Piece::forget);
             }
         }
         Ok(())

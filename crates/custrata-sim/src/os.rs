@@ -1,6 +1,15 @@
 //! This crate's system calls.
 
-use std::ptr;
+use std::fs::{self, File};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, RawFd};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::{process, ptr};
+
+use bytemuck::{Pod, Zeroable};
+
+const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
+/// A multiple of every page size.
+pub(crate) const LARGEST_PAGE: usize = 64 << 10;
 
 /// Zeroed pages that take up memory only once they are touched.
 #[derive(Debug)]
@@ -11,11 +20,21 @@ pub(crate) struct Pages {
 
 impl Pages {
     pub(crate) fn map(len: usize) -> Option<Self> {
-        let access = libc::PROT_READ | libc::PROT_WRITE;
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
         // SAFETY: a fresh anonymous mapping aliases nothing.
-        let start = unsafe { libc::mmap(ptr::null_mut(), len, access, flags, -1, 0) };
+        let start = unsafe { libc::mmap(ptr::null_mut(), len, READ_WRITE, flags, -1, 0) };
         (start != libc::MAP_FAILED).then(|| Self { address: start.expose_provenance(), len })
+    }
+
+    /// Puts the file's bytes from `offset` in place of these pages, at the same address.
+    pub(crate) fn replace_with(&self, file: &SharedFile, offset: usize) -> Option<()> {
+        (file.len()? >= offset.checked_add(self.len)?).then_some(())?;
+        let (start, flags) =
+            (ptr::with_exposed_provenance_mut(self.address), libc::MAP_SHARED | libc::MAP_FIXED);
+        let (descriptor, offset) = (file.0.as_raw_fd(), offset as libc::off_t);
+        // SAFETY: only our own pages are replaced, by as many that the file has.
+        let start = unsafe { libc::mmap(start, self.len, READ_WRITE, flags, descriptor, offset) };
+        (start != libc::MAP_FAILED).then_some(())
     }
 }
 
@@ -24,4 +43,75 @@ impl Drop for Pages {
         // SAFETY: this is exactly the range that `map` made.
         unsafe { libc::munmap(ptr::with_exposed_provenance_mut(self.address), self.len) };
     }
+}
+
+/// A file in memory, which goes with the last process that has it.
+#[derive(Debug)]
+pub(crate) struct SharedFile(File);
+
+/// Lets another process find a [`SharedFile`] while this one has it open.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub(crate) struct FileName {
+    pub(crate) process: u32,
+    descriptor: RawFd,
+    inode: u64,
+}
+
+// SAFETY: it is integers, with no padding.
+unsafe impl Zeroable for FileName {}
+// SAFETY: as for `Zeroable`.
+unsafe impl Pod for FileName {}
+
+impl SharedFile {
+    pub(crate) fn create(len: usize) -> Option<Self> {
+        // SAFETY: the name is a C string.
+        let descriptor = unsafe { libc::memfd_create(c"custrata-sim".as_ptr(), libc::MFD_CLOEXEC) };
+        // SAFETY: the descriptor is new.
+        let file = (descriptor >= 0).then(|| unsafe { File::from_raw_fd(descriptor) })?;
+        file.set_len(len as u64).ok().map(|()| Self(file))
+    }
+
+    /// The path of a process's descriptor, if that is one of these files.
+    fn path(process: u32, descriptor: RawFd) -> Option<String> {
+        let path = format!("/proc/{process}/fd/{descriptor}");
+        fs::read_link(&path).ok()?.to_str()?.starts_with("/memfd:custrata-sim ").then_some(path)
+    }
+
+    pub(crate) fn open(name: FileName) -> Option<Self> {
+        let path = Self::path(name.process, name.descriptor)?;
+        let file = File::options().read(true).write(true).open(path).ok()?;
+        (file.metadata().ok()?.ino() == name.inode).then_some(Self(file))
+    }
+
+    /// The caller keeps its descriptor.
+    pub(crate) fn from_descriptor(descriptor: RawFd) -> Option<Self> {
+        Self::path(process::id(), descriptor)?;
+        // SAFETY: the descriptor was just seen to be open.
+        let borrowed = unsafe { BorrowedFd::borrow_raw(descriptor) };
+        borrowed.try_clone_to_owned().ok().map(|owned| Self(owned.into()))
+    }
+
+    /// A descriptor for the caller to close.
+    pub(crate) fn new_descriptor(&self) -> Option<RawFd> {
+        self.0.try_clone().ok().map(File::into_raw_fd)
+    }
+
+    pub(crate) fn name(&self) -> Option<FileName> {
+        let inode = self.0.metadata().ok()?.ino();
+        Some(FileName { process: process::id(), descriptor: self.0.as_raw_fd(), inode })
+    }
+
+    pub(crate) fn len(&self) -> Option<usize> {
+        self.0.metadata().ok().map(|metadata| metadata.len() as usize)
+    }
+
+    pub(crate) fn write(&self, offset: usize, bytes: &[u8]) -> Option<()> {
+        self.0.write_all_at(bytes, offset as u64).ok()
+    }
+}
+
+/// False also for a process that has ended and not yet been waited for.
+pub(crate) fn is_running(process: u32) -> bool {
+    fs::read_link(format!("/proc/{process}/exe")).is_ok()
 }

@@ -67,6 +67,14 @@ macro_rules! view_methods {
         ) -> $crate::Result<$crate::Slice<'_, $element>> {
             $crate::View::as_slice(self).slice(range)
         }
+
+        /// Borrows the elements `len` at a time. The last chunk may be shorter.
+        pub fn chunks(
+            &self,
+            len: usize,
+        ) -> $crate::Result<impl ExactSizeIterator<Item = $crate::Slice<'_, $element>>> {
+            $crate::View::as_slice(self).chunks(len)
+        }
     };
 }
 
@@ -89,6 +97,14 @@ macro_rules! view_mut_methods {
             middle: usize,
         ) -> $crate::Result<($crate::SliceMut<'_, $element>, $crate::SliceMut<'_, $element>)> {
             $crate::ViewMut::as_slice_mut(self).into_halves(middle)
+        }
+
+        /// Borrows the elements uniquely, `len` at a time. The last chunk may be shorter.
+        pub fn chunks_mut(
+            &mut self,
+            len: usize,
+        ) -> $crate::Result<impl ExactSizeIterator<Item = $crate::SliceMut<'_, $element>>> {
+            $crate::ViewMut::as_slice_mut(self).into_chunks(len)
         }
     };
 }
@@ -140,6 +156,18 @@ impl<'a, T: Pod> Slice<'a, T> {
         }
         let offset = self.offset + start as usize * size_of::<T>();
         Ok(Self { offset, len: (end - start) as usize, ..*self })
+    }
+
+    /// Divides the borrow, `len` elements at a time. The last chunk may be shorter.
+    pub fn chunks(&self, len: usize) -> Result<impl ExactSizeIterator<Item = Self> + use<'a, T>> {
+        if len == 0 {
+            return Err(Error::new(ErrorKind::InvalidInput, "a chunk needs at least one element"));
+        }
+        let whole = *self;
+        Ok((0..whole.len).step_by(len).map(move |start| {
+            let offset = whole.offset + start * size_of::<T>();
+            Self { offset, len: len.min(whole.len - start), ..whole }
+        }))
     }
 
     /// Reads the same bytes as another type, which their length and address must suit.
@@ -201,6 +229,11 @@ impl<'a, T: Pod> SliceMut<'a, T> {
     #[doc(hidden)]
     pub fn into_slice(self, range: impl RangeBounds<usize>) -> Result<Self> {
         self.0.slice(range).map(Self)
+    }
+
+    #[doc(hidden)]
+    pub fn into_chunks(self, len: usize) -> Result<impl ExactSizeIterator<Item = Self>> {
+        Ok(self.0.chunks(len)?.map(Self))
     }
 
     #[doc(hidden)]

@@ -36,7 +36,7 @@ impl Call<'_> {
             return Err(self.refuse(kind, &why, CUresult::CUDA_ERROR_INVALID_VALUE));
         };
         require(base + len as u64 <= region.end() || self.memory.is_mapped(base, len))?;
-        Ok(if region.physical.device.is_some() { Place::Device } else { Place::Pinned })
+        Ok(if region.is_pinned() { Place::Pinned } else { Place::Device })
     }
 
     /// `blocking` is for the calls without `Async`.

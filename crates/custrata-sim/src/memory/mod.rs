@@ -1,17 +1,21 @@
 //! The unified address space: regions of addresses, and the bytes behind them.
 
 mod shadow;
+mod shared;
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
-use std::sync::Arc;
+use std::ptr;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 
-use custrata_sys::CUresult;
+use custrata_sys::{CU_MEMHOSTREGISTER_PORTABLE, CUresult};
 use parking_lot::Mutex;
 
 pub(crate) use self::shadow::Access;
 use self::shadow::Shadow;
+pub(crate) use self::shared::{IpcHandle, Segment};
+use crate::api::memory::{Attachment, Hints, Import, Pool};
 use crate::handles::Table;
 use crate::os::Pages;
 use crate::state::{State, Status};
@@ -29,7 +33,9 @@ pub(crate) struct Physical {
     /// `None` for host memory.
     pub(crate) device: Option<usize>,
     pub(crate) shadow: Mutex<Shadow>,
-    _pages: Option<Pages>,
+    /// Once other processes can have the bytes.
+    pub(crate) segment: OnceLock<Segment>,
+    pages: Option<Pages>,
     account: Option<Arc<AtomicUsize>>,
 }
 
@@ -37,19 +43,31 @@ impl Physical {
     /// Memory that the program owns.
     pub(crate) fn borrowed(host_address: usize, len: usize) -> Self {
         let shadow = Mutex::new(Shadow::new(len));
-        Self { host_address, len, device: None, shadow, _pages: None, account: None }
+        let segment = OnceLock::new();
+        Self { host_address, len, device: None, shadow, segment, pages: None, account: None }
     }
 
     pub(crate) fn on_host(len: usize) -> Status<Self> {
         let pages = Pages::map(len).ok_or(CUresult::CUDA_ERROR_OUT_OF_MEMORY)?;
         let mut physical = Self::borrowed(pages.address, len);
-        physical._pages = Some(pages);
+        physical.pages = Some(pages);
         Ok(physical)
     }
 
-    /// The host writes its own memory unseen, so only device bytes are ever unwritten.
+    /// For memory that the driver does not clear. Only the start is dirty, so that the rest
+    /// stays uncommitted.
+    pub(crate) fn dirty_on_host(len: usize) -> Status<Self> {
+        let physical = Self::on_host(len)?;
+        let start = ptr::with_exposed_provenance_mut::<u8>(physical.host_address);
+        // SAFETY: the pages are new, and have `len` bytes.
+        unsafe { start.write_bytes(0xa5, len.min(4096)) };
+        Ok(physical)
+    }
+
+    /// The host and other processes write unseen, so only our own device bytes are ever unwritten.
     pub(crate) fn unwritten(&self, range: Range<usize>) -> Vec<Range<usize>> {
-        self.device.map(|_| self.shadow.lock().unwritten(range)).unwrap_or_default()
+        let all_seen = self.device.is_some() && self.segment.get().is_none();
+        if all_seen { self.shadow.lock().unwritten(range) } else { Vec::new() }
     }
 }
 
@@ -71,6 +89,16 @@ pub(crate) enum Kind {
     Pinned { flags: u32 },
     /// From `cuMemHostRegister`.
     Registered { flags: u32 },
+    /// The device's address for host memory that it cannot reach at the host's.
+    Alias,
+    /// From `cuMemAllocManaged`.
+    Managed { attached: Attachment },
+    /// From `cuMemAllocAsync`.
+    Pooled,
+    /// Given to `cuMemFreeAsync`, whose stream has not come that far.
+    Returned,
+    /// From `cuIpcOpenMemHandle`.
+    Imported,
 }
 
 #[derive(Debug)]
@@ -89,6 +117,10 @@ impl Region {
     pub(crate) fn end(&self) -> u64 {
         self.base + self.len as u64
     }
+
+    pub(crate) fn is_pinned(&self) -> bool {
+        matches!(self.kind, Kind::Pinned { .. } | Kind::Registered { .. } | Kind::Alias)
+    }
 }
 
 #[derive(Debug, Default)]
@@ -98,6 +130,14 @@ pub(crate) struct AddressSpace {
     pub(crate) reservations: BTreeMap<u64, usize>,
     /// From `cuMemCreate`.
     pub(crate) handles: Table<Arc<Physical>, 6>,
+    /// By device.
+    pub(crate) pools: HashMap<usize, Pool>,
+    /// By the base of a host region, that of its [`Kind::Alias`].
+    pub(crate) aliases: HashMap<u64, u64>,
+    /// By the base of a managed region.
+    pub(crate) hints: HashMap<u64, Hints>,
+    /// By the base of an imported region.
+    pub(crate) imports: HashMap<u64, Import>,
     /// Device addresses to hand out again, by length.
     vacant: HashMap<usize, Vec<u64>>,
     addresses_taken: u64,
@@ -133,6 +173,11 @@ impl AddressSpace {
         (address < region.end()).then_some(region)
     }
 
+    /// Where kernels find an address of the region.
+    pub(crate) fn device_address(&self, region: &Region, address: u64) -> u64 {
+        self.aliases.get(&region.base).map_or(address, |alias| alias + (address - region.base))
+    }
+
     /// The regions that share an address with the range, in order.
     pub(crate) fn overlapping(&self, base: u64, len: usize) -> impl Iterator<Item = &Region> {
         let start = self.region_at(base).map_or(base, |region| region.base);
@@ -154,6 +199,11 @@ impl AddressSpace {
     pub(crate) fn remove(&mut self, base: u64) -> Option<Region> {
         let region = self.regions.remove(&base)?;
         self.freed.insert(base, region.end());
+        self.hints.remove(&base);
+        self.imports.remove(&base);
+        if let Some(alias) = self.aliases.remove(&base) {
+            self.remove(alias);
+        }
         if Self::is_device_address(base) && !matches!(region.kind, Kind::Mapped { .. }) {
             self.return_addresses(base, region.len);
         }
@@ -211,8 +261,14 @@ impl State {
         match region.kind {
             Kind::Mapped { access } if is_kernel => access & (1 << toucher.device) != 0,
             Kind::Mapped { access } => access != 0,
-            Kind::Plain => !is_kernel || region.context == Some(context),
-            Kind::Pinned { .. } | Kind::Registered { .. } => true,
+            _ if !is_kernel => true,
+            Kind::Plain | Kind::Imported => region.context == Some(context),
+            Kind::Pooled | Kind::Returned => region.physical.device == Some(toucher.device),
+            _ if self.memory.aliases.contains_key(&region.base) => false,
+            Kind::Registered { flags } => {
+                flags & CU_MEMHOSTREGISTER_PORTABLE != 0 || region.context == Some(context)
+            }
+            Kind::Pinned { .. } | Kind::Alias | Kind::Managed { .. } => true,
         }
     }
 }

@@ -92,6 +92,10 @@ impl Shadow {
         gaps.map(|(start, run)| *start..run.end).collect()
     }
 
+    pub(crate) fn written(&self) -> Vec<Range<usize>> {
+        self.0.iter().filter(|(_, run)| run.written).map(|(start, run)| *start..run.end).collect()
+    }
+
     /// An access that the host does not know to be finished.
     pub(crate) fn unobserved(&self) -> Option<Arc<Stamp>> {
         self.0.values().flat_map(Run::stamps).find(|stamp| !stamp.is_observed()).cloned()

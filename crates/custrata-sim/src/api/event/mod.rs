@@ -1,13 +1,17 @@
 //! Events.
 
+mod interprocess;
+
 use std::ffi::c_uint;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use custrata_sys::{CUevent, CUevent_flags, CUresult, CUstream};
+use parking_lot::MutexGuard;
 
 use crate::entry::Out;
 use crate::handles::opaque;
+use crate::memory::Segment;
 use crate::schedule::{Clock, Work};
 use crate::state::{Call, Status, require};
 
@@ -24,6 +28,8 @@ pub(crate) struct Event {
     pub(crate) clock: Clock,
     /// When the last record ran, if the event is recorded and timed.
     time: Option<Arc<OnceLock<Instant>>>,
+    /// What an interprocess event shares.
+    segment: Option<Arc<Segment>>,
 }
 
 impl Call<'_> {
@@ -38,7 +44,8 @@ impl Call<'_> {
         let context = self.current()?.id;
         require(flags & !ALL_FLAGS == 0 && flags & (INTERPROCESS | NO_TIMING) != INTERPROCESS)?;
         out.set(opaque(0))?;
-        out.set(opaque(self.events.insert(Event { context, flags, ..Event::default() })))
+        let segment = (flags & INTERPROCESS != 0).then(|| self.event_segment()).transpose()?;
+        out.set(opaque(self.events.insert(Event { context, flags, segment, ..Event::default() })))
     }
 
     pub(crate) fn cuEventDestroy(&mut self, handle: CUevent) -> Status {
@@ -54,6 +61,7 @@ impl Call<'_> {
         if self.capture_record(handle, stream)? {
             return Ok(());
         }
+        self.publish_record(&event, stream)?;
         let time = Arc::new(OnceLock::new());
         let reached = time.clone();
         let work = Work::device(move |_| {
@@ -80,6 +88,9 @@ impl Call<'_> {
             return Ok(());
         }
         let event = self.event(event)?;
+        if let Some(record) = event.foreign_record() {
+            return self.submit(stream, Work::Host(Arc::new(move || record.wait()))).map(drop);
+        }
         self.follow(stream.lane, &event.clock);
         Ok(())
     }
@@ -87,13 +98,20 @@ impl Call<'_> {
     pub(crate) fn cuEventQuery(&mut self, handle: CUevent) -> Status {
         self.refuse_captured(handle)?;
         let event = self.event(handle)?;
-        self.query(&event.clock, event.context)
+        match event.foreign_record() {
+            Some(record) if record.is_done() => Ok(()),
+            Some(_) => Err(CUresult::CUDA_ERROR_NOT_READY),
+            None => self.query(&event.clock, event.context),
+        }
     }
 
     pub(crate) fn cuEventSynchronize(&mut self, handle: CUevent) -> Status {
         self.refuse_captured(handle)?;
         let event = self.event(handle)?;
-        self.wait_for(&event.clock);
+        match event.foreign_record() {
+            Some(record) => MutexGuard::unlocked(&mut self.state, || record.wait()),
+            None => self.wait_for(&event.clock),
+        }
         self.check_fault(event.context)
     }
 

@@ -1,21 +1,36 @@
-//! Plain device memory and pinned host memory.
+//! Allocating and freeing. Plain device memory is here, and each other kind has a module.
 
+mod host;
+mod interprocess;
+mod managed;
+mod pointer;
+mod pool;
 mod virtual_memory;
 
-use std::ffi::{c_uint, c_void};
-use std::ptr;
+use std::ffi::c_uint;
 use std::sync::Arc;
 
-use custrata_sys::{CUdeviceptr, CUresult};
+use custrata_sys::{CUdevice_attribute, CUdeviceptr, CUresult};
 
+pub(crate) use self::interprocess::Import;
+pub(crate) use self::managed::{Attachment, Hints};
+pub(crate) use self::pool::Pool;
 use crate::ViolationKind;
 use crate::entry::Out;
-use crate::memory::{Kind, Physical};
+use crate::memory::Kind;
 use crate::state::{Call, Status, require};
 
 const ALIGNMENT: usize = 512;
 
 impl Call<'_> {
+    /// `CUDA_ERROR_NOT_SUPPORTED`, unless the device has the attribute.
+    pub(crate) fn require_feature(&self, device: usize, feature: CUdevice_attribute) -> Status {
+        match self.devices[device].attribute(feature) {
+            0 => Err(CUresult::CUDA_ERROR_NOT_SUPPORTED),
+            _ => Ok(()),
+        }
+    }
+
     pub(crate) fn cuMemGetInfo(&mut self, free: Out<usize>, total: Out<usize>) -> Status {
         let ordinal = self.current()?.device;
         free.set_if_wanted(self.devices[ordinal].free_memory());
@@ -85,67 +100,11 @@ impl Call<'_> {
     }
 
     pub(crate) fn cuMemFree(&mut self, base: CUdeviceptr) -> Status {
-        self.free_or_refuse(base, |kind| kind == Kind::Plain)
-    }
-
-    pub(crate) fn cuMemHostAlloc(
-        &mut self,
-        out: Out<*mut c_void>,
-        len: usize,
-        flags: c_uint,
-    ) -> Status {
-        let context = self.current()?.id;
-        require(flags < 8)?;
-        if len == 0 {
-            return out.set(ptr::null_mut());
-        }
-        let physical = Arc::new(Physical::on_host(len)?);
-        out.set(ptr::with_exposed_provenance_mut(physical.host_address))?;
-        self.add_region(
-            physical.host_address as u64,
-            Kind::Pinned { flags },
-            physical,
-            Some(context),
-        );
-        Ok(())
-    }
-
-    pub(crate) fn cuMemFreeHost(&mut self, start: *mut c_void) -> Status {
-        self.free_or_refuse(start.addr() as u64, |kind| matches!(kind, Kind::Pinned { .. }))
-    }
-
-    pub(crate) unsafe fn cuMemHostRegister(
-        &mut self,
-        start: *mut c_void,
-        len: usize,
-        flags: c_uint,
-    ) -> Status {
-        let context = self.current()?.id;
-        require(!start.is_null() && len > 0 && flags < 16)?;
-        let base = start.expose_provenance();
-        if self.memory.overlapping(base as u64, len).next().is_some() {
-            return Err(CUresult::CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED);
-        }
-        let physical = Arc::new(Physical::borrowed(base, len));
-        self.add_region(base as u64, Kind::Registered { flags }, physical, Some(context));
-        Ok(())
-    }
-
-    pub(crate) fn cuMemHostUnregister(&mut self, start: *mut c_void) -> Status {
-        let is_registered = |kind| matches!(kind, Kind::Registered { .. });
-        let found = self.free_region(start.addr() as u64, is_registered)?;
-        if found { Ok(()) } else { Err(CUresult::CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED) }
-    }
-
-    pub(crate) fn cuMemHostGetDevicePointer(
-        &mut self,
-        out: Out<CUdeviceptr>,
-        pointer: *mut c_void,
-        flags: c_uint,
-    ) -> Status {
         self.current()?;
-        let region = self.memory.region_at(pointer.addr() as u64);
-        require(flags == 0 && region.is_some_and(|region| region.physical.device.is_none()))?;
-        out.set(pointer.addr() as u64)
+        if self.free_pooled(base) {
+            return Ok(());
+        }
+        self.check_not_imported(base);
+        self.free_or_refuse(base, |kind| matches!(kind, Kind::Plain | Kind::Managed { .. }))
     }
 }

@@ -10,8 +10,9 @@ use custrata_sys::{
     CUmemGenericAllocationHandle, CUmemLocation, CUmemLocationType, CUresult,
 };
 
+use super::interprocess::DESCRIPTOR;
 use crate::entry::{In, Out};
-use crate::memory::{GRANULE, Kind};
+use crate::memory::{GRANULE, Kind, Physical};
 use crate::state::{Call, Status, require};
 
 fn whole_granules(base: u64, len: usize) -> Status {
@@ -23,10 +24,14 @@ impl Call<'_> {
         require(location.type_ == CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE)?;
         let ordinal = self.ordinal(location.id)?;
         let supported = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED;
-        match self.devices[ordinal].attribute(supported) {
-            0 => Err(CUresult::CUDA_ERROR_NOT_SUPPORTED),
-            _ => Ok(ordinal),
-        }
+        self.require_feature(ordinal, supported).map(|()| ordinal)
+    }
+
+    pub(super) fn physical(
+        &mut self,
+        handle: CUmemGenericAllocationHandle,
+    ) -> Status<Arc<Physical>> {
+        self.memory.handles.get(handle as usize).cloned().ok_or_else(|| self.stale("a handle"))
     }
 
     pub(crate) fn cuMemGetAllocationGranularity(
@@ -78,6 +83,12 @@ impl Call<'_> {
         let device = self.device_at(properties.location)?;
         out.set(0)?;
         let physical = Arc::new(self.device_memory(device, len)?);
+        if properties.requestedHandleTypes == DESCRIPTOR {
+            use CUdevice_attribute as A;
+            let feature = A::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED;
+            self.require_feature(device, feature)?;
+            physical.share()?;
+        }
         out.set(self.memory.handles.insert(physical) as u64)
     }
 
@@ -93,8 +104,7 @@ impl Call<'_> {
         handle: CUmemGenericAllocationHandle,
         flags: c_ulonglong,
     ) -> Status {
-        let physical = self.memory.handles.get(handle as usize).cloned();
-        let physical = physical.ok_or_else(|| self.stale("a handle"))?;
+        let physical = self.physical(handle)?;
         whole_granules(base, len)?;
         if offset != 0 || len != physical.len {
             return Err(CUresult::CUDA_ERROR_NOT_SUPPORTED);
