@@ -3,12 +3,14 @@
 use std::fmt;
 use std::sync::{Arc, Weak};
 
-use custrata_sys::{CUdevice, CUdevice_attribute};
+use custrata_sys::{CUdevice, CUdevice_attribute, CallError};
 
 use crate::cleanup::Cleanup;
-use crate::context::ContextInner;
+use crate::context::{Contexts, forbid_in_host_function};
 use crate::plumbing::sync::Mutex;
-use crate::{Context, Driver, Error, ErrorKind, Result};
+use crate::{
+    Arg, Driver, Error, ErrorKind, Event, EventFlags, Function, LaunchConfig, Result, Stream,
+};
 
 /// Every handle to one device shares its primary context and its background threads.
 static OPEN: Mutex<Vec<Weak<DeviceInner>>> = Mutex::new(Vec::new());
@@ -22,7 +24,7 @@ pub(crate) struct DeviceInner {
     pub(crate) ordinal: usize,
     pub(crate) raw: CUdevice,
     pub(crate) limits: LaunchLimits,
-    pub(crate) primary: Mutex<Weak<ContextInner>>,
+    pub(crate) contexts: Contexts,
     pub(crate) cleanup: Cleanup,
 }
 
@@ -36,6 +38,7 @@ pub(crate) struct LaunchLimits {
 impl Device {
     /// The number of devices that `CUDA_VISIBLE_DEVICES` leaves visible.
     pub fn count(driver: &Driver) -> Result<usize> {
+        forbid_in_host_function()?;
         let mut count = 0;
         // SAFETY: the pointer is to a live local.
         unsafe { driver.cuDeviceGetCount(&raw mut count) }?;
@@ -66,7 +69,7 @@ impl Device {
             ordinal,
             raw,
             limits: LaunchLimits::query(driver, raw)?,
-            primary: Mutex::default(),
+            contexts: Contexts::default(),
             cleanup: Cleanup::new(driver.clone()),
         });
         open.push(Arc::downgrade(&device));
@@ -89,16 +92,33 @@ impl Device {
         self.0.raw
     }
 
-    /// The context that the whole process shares, other libraries included. All our handles to
-    /// it together hold one count, which is given back after the last resource is freed.
-    pub fn primary_context(&self) -> Result<Context> {
-        let mut primary = self.0.primary.lock();
-        if let Some(context) = primary.upgrade() {
-            return Ok(Context(context));
-        }
-        let context = Context::retain_primary(self)?;
-        *primary = Arc::downgrade(&context.0);
-        Ok(context)
+    /// The primary context's [default stream](crate::Context::default_stream).
+    pub fn default_stream(&self) -> Result<Stream> {
+        Ok(self.primary_context()?.default_stream())
+    }
+
+    /// Creates a stream in the primary context.
+    pub fn new_stream(&self) -> Result<Stream> {
+        self.primary_context()?.new_stream()
+    }
+
+    /// Creates an event in the primary context.
+    pub fn new_event(&self, flags: EventFlags) -> Result<Event> {
+        self.primary_context()?.new_event(flags)
+    }
+
+    /// Launches a kernel on the primary context's default stream.
+    ///
+    /// # Safety
+    /// As for [`Stream::launch`].
+    pub unsafe fn launch<'a, M>(
+        &self,
+        function: &'a Function,
+        config: impl Into<LaunchConfig>,
+        arguments: impl Arg<'a, M>,
+    ) -> Result<()> {
+        // SAFETY: by the caller's promise.
+        unsafe { self.default_stream()?.launch(function, config, arguments) }
     }
 
     /// Blocks until everything dropped so far is freed, which waits for the work that uses it.
@@ -115,6 +135,12 @@ impl Device {
     #[doc(hidden)]
     pub fn raw_attribute(&self, attribute: CUdevice_attribute) -> Result<u32> {
         query(self.driver(), self.0.raw, attribute)
+    }
+
+    /// Makes driver calls that need no context.
+    pub(crate) fn call<R>(&self, calls: impl FnOnce(&Driver) -> Result<R, CallError>) -> Result<R> {
+        forbid_in_host_function()?;
+        Ok(calls(self.driver())?)
     }
 }
 

@@ -23,8 +23,40 @@ pub(crate) fn h100_memory() -> usize {
     h100_rows().find(|(id, _)| *id == "-").and_then(|(_, bytes)| bytes.parse().ok()).unwrap_or(0)
 }
 
+pub(crate) fn uuid(installed_as: usize) -> [u8; 16] {
+    let mut bytes = *b"custrata-sim-gpu";
+    bytes[15] = installed_as as u8;
+    bytes
+}
+
+/// Which of the installed devices a value of `CUDA_VISIBLE_DEVICES` shows, in its order.
+pub(crate) fn visible(list: &str, installed: usize) -> Vec<usize> {
+    let by_uuid = |prefix: &str| {
+        let prefix = prefix.replace('-', "").to_ascii_lowercase();
+        let text = |device| format!("{:032x}", u128::from_be_bytes(uuid(device)));
+        let mut matches = (0..installed).filter(|&device| text(device).starts_with(&prefix));
+        matches.next().filter(|_| matches.next().is_none())
+    };
+    let find = |entry: &str| match entry.strip_prefix("GPU-") {
+        Some(prefix) => by_uuid(prefix),
+        None => entry.parse().ok().filter(|&device| device < installed),
+    };
+    let mut shown = Vec::new();
+    for device in list.split(',').map(str::trim).map_while(find) {
+        if shown.contains(&device) {
+            return Vec::new();
+        }
+        shown.push(device);
+    }
+    shown
+}
+
 #[derive(Debug)]
 pub(crate) struct Device {
+    /// Its number among all devices, the hidden ones included.
+    pub(crate) installed_as: usize,
+    /// The devices, by `installed_as`, whose memory it cannot be given access to.
+    pub(crate) out_of_reach: Vec<usize>,
     pub(crate) attributes: HashMap<u32, i32>,
     pub(crate) total_memory: usize,
     /// Shared with allocations, which give their bytes back when the last reference goes.

@@ -26,6 +26,8 @@ const CLEANUP_PATIENCE: Duration = Duration::from_secs(2);
 #[must_use]
 pub struct Builder {
     devices: usize,
+    visible: Option<String>,
+    unlinked: Vec<(usize, usize)>,
     memory: usize,
     attributes: HashMap<u32, i32>,
     seed: u64,
@@ -39,6 +41,20 @@ impl Builder {
     /// The number of devices, at most 64. The default is 1.
     pub fn devices(self, count: usize) -> Self {
         Self { devices: count.min(MOST_DEVICES), ..self }
+    }
+
+    /// Hides and renumbers devices as this value of `CUDA_VISIBLE_DEVICES` would: numbers or
+    /// `GPU-` UUIDs, separated by commas. The list ends at the first entry that names no device,
+    /// and naming one twice hides them all. Each device keeps its UUID and its PCI address.
+    pub fn visible_devices(self, list: &str) -> Self {
+        Self { visible: Some(list.to_owned()), ..self }
+    }
+
+    /// Makes one device unable to access another, both numbered as if none were hidden. By
+    /// default every device can access every other.
+    pub fn without_peer_access(mut self, from: usize, to: usize) -> Self {
+        self.unlinked.push((from, to));
+        self
     }
 
     /// The memory of each device, which is only committed where it is touched. The default is
@@ -85,11 +101,18 @@ impl Builder {
         state.schedule.seed = self.seed;
         state.allow_unwritten_reads = self.allow_unwritten_reads;
         state.on_violation = self.on_violation;
-        for ordinal in 0..self.devices {
+        let visible = match &self.visible {
+            Some(list) => devices::visible(list, self.devices),
+            None => (0..self.devices).collect(),
+        };
+        for (ordinal, installed_as) in visible.into_iter().enumerate() {
+            let unlinked = self.unlinked.iter().filter(|(from, _)| *from == installed_as);
             let mut attributes = self.attributes.clone();
             let bus = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_PCI_BUS_ID;
-            attributes.entry(bus.0).and_modify(|bus| *bus = bus.wrapping_add(ordinal as i32));
+            attributes.entry(bus.0).and_modify(|bus| *bus = bus.wrapping_add(installed_as as i32));
             state.devices.push(Device {
+                installed_as,
+                out_of_reach: unlinked.map(|(_, to)| *to).collect(),
                 attributes,
                 total_memory: self.memory,
                 used_memory: Arc::default(),
@@ -138,6 +161,8 @@ impl Simulator {
     pub fn builder() -> Builder {
         Builder {
             devices: 1,
+            visible: None,
+            unlinked: Vec::new(),
             memory: devices::h100_memory(),
             attributes: devices::h100_attributes(),
             seed: 0,

@@ -10,7 +10,7 @@ use custrata_sys::{CUcontext, CUstreamCaptureMode, CallError};
 
 use super::persist;
 use crate::cleanup::in_host_function;
-use crate::{Context, Driver, Error, ErrorKind, Result};
+use crate::{Context, Device, Driver, Error, ErrorKind, Result};
 
 /// Keeps a context current on this thread; dropping it restores the one before.
 ///
@@ -20,6 +20,8 @@ use crate::{Context, Driver, Error, ErrorKind, Result};
 #[must_use = "the context is current only while the guard lives"]
 pub struct CurrentContext<'a> {
     _entered: Entered<'a>,
+    /// So that a forgotten guard cannot leave a destroyed context on the thread.
+    _context: Context,
 }
 
 impl Context {
@@ -27,7 +29,46 @@ impl Context {
     pub fn make_current(&self) -> Result<CurrentContext<'_>> {
         forbid_in_host_function()?;
         let pushed = Entered::push(self.driver(), self.as_raw());
-        Ok(CurrentContext { _entered: pushed.map_err(|error| self.failure(error))? })
+        let _entered = pushed.map_err(|error| self.failure(error))?;
+        Ok(CurrentContext { _entered, _context: self.clone() })
+    }
+
+    /// The driver's handle of the calling thread's current context, whoever made it.
+    pub fn current_raw(driver: &Driver) -> Result<Option<CUcontext>> {
+        forbid_in_host_function()?;
+        let mut raw = ptr::null_mut();
+        // SAFETY: the pointer is to a live local.
+        unsafe { driver.cuCtxGetCurrent(&raw mut raw) }?;
+        Ok((!raw.is_null()).then_some(raw))
+    }
+
+    /// The calling thread's current context.
+    ///
+    /// # Errors
+    /// [`ErrorKind::NotFound`] if another library created it, as nothing would keep it alive. Give
+    /// [`Context::current_raw`] to [`Context::borrow_raw`] then. A primary context is always found.
+    pub fn current(driver: &Driver) -> Result<Option<Self>> {
+        let Some((raw, device)) = Self::current_raw(driver)?.zip(Device::current(driver)?) else {
+            return Ok(None);
+        };
+        device.recognise(raw)?.map(Some).ok_or_else(|| {
+            let message = "the current context is another library's; use `Context::borrow_raw`";
+            Error::new(ErrorKind::NotFound, message)
+        })
+    }
+}
+
+impl Device {
+    /// The device of the calling thread's current context.
+    pub fn current(driver: &Driver) -> Result<Option<Self>> {
+        Context::current_raw(driver)?.map(|_| Self::of_current_context(driver)).transpose()
+    }
+
+    pub(super) fn of_current_context(driver: &Driver) -> Result<Self> {
+        let mut raw = 0;
+        // SAFETY: the pointer is to a live local.
+        unsafe { driver.cuCtxGetDevice(&raw mut raw) }?;
+        Self::new(driver, raw as usize)
     }
 }
 
@@ -54,7 +95,12 @@ impl<'a> Entered<'a> {
     fn push(driver: &'a Driver, context: CUcontext) -> Result<Self, CallError> {
         // SAFETY: every caller holds the context alive.
         unsafe { driver.cuCtxPushCurrent(context) }?;
-        Ok(Self { pushed_on: Some(driver), _this_thread: PhantomData })
+        Ok(Self::pushed_by(driver))
+    }
+
+    /// Takes charge of popping the context that a driver call has just pushed.
+    pub(super) fn pushed_by(driver: &'a Driver) -> Self {
+        Self { pushed_on: Some(driver), _this_thread: PhantomData }
     }
 }
 

@@ -1,25 +1,45 @@
 //! Contexts.
 
 mod current;
+mod foreign;
+mod green;
+mod peer;
+mod primary;
+mod settings;
+mod streams;
 
 pub(crate) mod exports {
     pub use super::current::CurrentContext;
+    pub use super::green::{GreenContext, SmGroup, SmSplit};
+    pub use super::peer::{PeerAccess, PeerLink};
+    pub use super::primary::PrimaryState;
+    pub use super::settings::{CachePreference, ContextFlags, Limit, SharedBankSize};
+    pub use super::streams::StreamFlags;
     pub use super::{Context, MemoryInfo};
 }
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::{fmt, mem, ptr};
 
 use custrata_sys::{CUcontext, CUctx_st, CUevent_st, CallError};
 
 use self::current::Entered;
-use crate::plumbing::sync::Mutex;
-use crate::tracking::{Pending, Raw, fresh_id};
+pub(crate) use self::current::forbid_in_host_function;
+use self::green::Partition;
+use self::peer::Peers;
+use self::settings::ContextFlags;
+use crate::plumbing::sync::{AtomicUsize, Mutex, Ordering};
+use crate::tracking::{Pending, Raw, Timeline, fresh_id, readiness};
 use crate::{Device, Driver, Error, ErrorKind, Result};
 
 /// A CUDA context, which owns streams, modules and memory. Clones are cheap.
 #[derive(Clone)]
-pub struct Context(pub(crate) Arc<ContextInner>);
+pub struct Context(
+    pub(crate) Arc<ContextInner>,
+    /// In a green context's streams, keeps it alive until they are destroyed.
+    #[expect(dead_code, reason = "it is only held")]
+    Option<Arc<Partition>>,
+);
 
 pub(crate) struct ContextInner {
     pub(crate) device: Device,
@@ -27,7 +47,51 @@ pub(crate) struct ContextInner {
     /// Equal for contexts that share their memory.
     pub(crate) memory_id: u64,
     pub(crate) spare_events: Mutex<Vec<Raw<CUevent_st>>>,
+    origin: Origin,
     fault: OnceLock<Error>,
+    default_stream: Mutex<Weak<Timeline>>,
+    peers: Peers,
+}
+
+/// Where a context came from, which decides how it ends.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Origin {
+    Primary,
+    Created,
+    Borrowed,
+}
+
+/// A device's contexts that we have handles to, so that each has one identity.
+#[derive(Default)]
+pub(crate) struct Contexts {
+    known: Mutex<Known>,
+    /// Counts of the primary context that we have not yet given back.
+    primary_retains: AtomicUsize,
+}
+
+#[derive(Default)]
+struct Known(Vec<Weak<ContextInner>>);
+
+impl Known {
+    fn find(&self, wanted: impl Fn(&Context) -> bool) -> Option<Context> {
+        self.0.iter().filter_map(Weak::upgrade).map(|inner| Context(inner, None)).find(wanted)
+    }
+
+    fn add(&mut self, device: &Device, raw: CUcontext, origin: Origin) -> Context {
+        let inner = Arc::new(ContextInner {
+            device: device.clone(),
+            raw: Raw::new(raw),
+            memory_id: fresh_id(),
+            spare_events: Mutex::default(),
+            origin,
+            fault: OnceLock::new(),
+            default_stream: Mutex::default(),
+            peers: Peers::default(),
+        });
+        self.0.retain(|context| context.strong_count() > 0);
+        self.0.push(Arc::downgrade(&inner));
+        Context(inner, None)
+    }
 }
 
 /// A device's memory, in bytes.
@@ -40,20 +104,19 @@ pub struct MemoryInfo {
     pub total: usize,
 }
 
-impl Context {
-    pub(crate) fn retain_primary(device: &Device) -> Result<Self> {
-        let mut raw = ptr::null_mut();
+impl Device {
+    /// Creates a context that shares nothing with any other, and leaves the thread's current one
+    /// as it was. Most programs want [`Device::primary_context`] instead.
+    pub fn new_context(&self, flags: ContextFlags) -> Result<Context> {
+        let (flags, mut raw) = (flags.checked_bits()?, ptr::null_mut());
         // SAFETY: the pointer is to a live local.
-        unsafe { device.driver().cuDevicePrimaryCtxRetain(&raw mut raw, device.as_raw()) }?;
-        Ok(Self(Arc::new(ContextInner {
-            device: device.clone(),
-            raw: Raw::new(raw),
-            memory_id: fresh_id(),
-            spare_events: Mutex::default(),
-            fault: OnceLock::new(),
-        })))
+        self.call(|driver| unsafe { driver.cuCtxCreate(&raw mut raw, flags, self.as_raw()) })?;
+        drop(Entered::pushed_by(self.driver()));
+        Ok(self.0.contexts.known.lock().add(self, raw, Origin::Created))
     }
+}
 
+impl Context {
     /// The device that the context is on.
     #[inline]
     pub fn device(&self) -> &Device {
@@ -70,6 +133,11 @@ impl Context {
     #[inline]
     pub fn as_raw(&self) -> CUcontext {
         self.0.raw.get()
+    }
+
+    /// Keeps the context for the life of the process, so that it is never set up twice.
+    pub fn leak(self) -> &'static Self {
+        Box::leak(Box::new(self))
     }
 
     /// Blocks until all work in the context is done, other libraries' included.
@@ -89,6 +157,20 @@ impl Context {
     /// The first device fault that any call on this context has met.
     pub fn fault(&self) -> Option<&Error> {
         self.0.fault.get()
+    }
+
+    /// Asks the driver whether any work in the context has faulted so far, without waiting for
+    /// the rest. The error is the first fault.
+    pub fn check_fault(&self) -> Result<()> {
+        // A stream of its own, as asking about any other could ruin a capture.
+        let (mut probe, flags) = (ptr::null_mut(), streams::NON_BLOCKING);
+        // SAFETY: the pointer is to a live local.
+        self.call(|driver| unsafe { driver.cuStreamCreate(&raw mut probe, flags) })?;
+        // SAFETY: the stream was just made.
+        let outcome = self.call_relaxed(|driver| readiness(unsafe { driver.cuStreamQuery(probe) }));
+        // SAFETY: nothing else refers to the stream.
+        self.destroy_now(|driver| unsafe { driver.cuStreamDestroy(probe) });
+        outcome.map(drop)
     }
 
     /// Makes driver calls with this context current.
@@ -158,7 +240,7 @@ pub(crate) fn persist(step: impl Fn() -> Result<()>) -> bool {
 
 impl Drop for ContextInner {
     fn drop(&mut self) {
-        let (device, raw) = (self.device.clone(), self.raw);
+        let (device, raw, origin) = (self.device.clone(), self.raw, self.origin);
         let events = mem::take(self.spare_events.get_mut());
         self.device.cleanup().defer(Pending::new(), move || {
             let driver = device.driver();
@@ -169,8 +251,16 @@ impl Drop for ContextInner {
                     Ok(unsafe { driver.cuEventDestroy(event.get()) }?)
                 });
             }
-            // SAFETY: this gives back our one count, and every resource of ours is gone.
-            persist(|| Ok(unsafe { driver.cuDevicePrimaryCtxRelease(device.as_raw()) }?));
+            match origin {
+                Origin::Primary => {
+                    // SAFETY: this gives back our one count, and every resource of ours is gone.
+                    persist(|| Ok(unsafe { driver.cuDevicePrimaryCtxRelease(device.as_raw()) }?));
+                    device.0.contexts.primary_retains.fetch_sub(1, Ordering::SeqCst);
+                }
+                // SAFETY: the context is ours, and every resource of ours is gone.
+                Origin::Created => _ = persist(|| Ok(unsafe { driver.cuCtxDestroy(raw.get()) }?)),
+                Origin::Borrowed => {}
+            }
         });
     }
 }

@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 
 use custrata_sys::{CUdevice, CUdevice_attribute, CUresult, CUuuid};
 
+use crate::devices;
 use crate::entry::Out;
 use crate::state::{Call, Status, require};
 
@@ -90,8 +91,7 @@ impl Call<'_> {
     }
 
     pub(crate) fn cuDeviceGetUuid(&mut self, uuid: Out<CUuuid>, device: CUdevice) -> Status {
-        let mut bytes = *b"custrata-sim-gpu";
-        bytes[15] = self.ordinal(device)? as u8;
+        let bytes = devices::uuid(self.devices[self.ordinal(device)?].installed_as);
         uuid.set(CUuuid { bytes: bytemuck::cast(bytes) })
     }
 

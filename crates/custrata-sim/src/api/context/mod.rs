@@ -1,6 +1,9 @@
 //! Contexts, and each thread's stack of them.
 
 pub(crate) mod green;
+mod lifetime;
+mod peer;
+mod settings;
 
 use std::cell::Cell;
 use std::ffi::c_ulonglong;
@@ -8,6 +11,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use custrata_sys::{CUcontext, CUdevice, CUresult, CUstreamCaptureMode};
 
+use self::settings::Settings;
 use crate::ViolationKind;
 use crate::entry::Out;
 use crate::handles::{Handle, opaque};
@@ -21,6 +25,12 @@ pub(crate) struct Context {
     pub(crate) fault: Option<CUresult>,
     /// The lane of the legacy default stream.
     pub(crate) default_lane: u64,
+    /// The ids of the contexts whose plain memory its kernels may touch.
+    pub(crate) peers: Vec<u64>,
+    /// If this only stands for a green context, the primary context behind it.
+    green_of: Option<Handle>,
+    flags: u32,
+    settings: Settings,
 }
 
 impl Context {
@@ -87,6 +97,12 @@ impl Call<'_> {
             let status = CUresult::CUDA_ERROR_INVALID_CONTEXT;
             return Err(self.refuse(ViolationKind::WrongContext, "has no current context", status));
         };
+        self.living(handle)
+    }
+
+    /// The context that does a handle's work, which must be alive and free of faults.
+    fn living(&mut self, handle: Handle) -> Status<&mut Context> {
+        let handle = self.contexts.get(handle).and_then(|c| c.green_of).unwrap_or(handle);
         let context = self.contexts.get_mut(handle).filter(|context| context.is_active());
         let context = context.ok_or(CUresult::CUDA_ERROR_CONTEXT_IS_DESTROYED)?;
         context.fault.map_or(Ok(context), Err)
@@ -108,60 +124,6 @@ impl Call<'_> {
         self.check_fault(id)
     }
 
-    pub(crate) fn activate(&mut self, handle: Handle) {
-        let id = self.fresh_id();
-        let default_lane = self.open_lane(id);
-        if let Some(context) = self.contexts.get_mut(handle) {
-            (context.id, context.default_lane, context.fault) = (id, default_lane, None);
-        }
-    }
-
-    /// Ends a context, and describes the resources that died with it needlessly.
-    pub(crate) fn deactivate(&mut self, handle: Handle) -> Vec<String> {
-        let Some(id) = self.contexts.get(handle).map(|context| context.id) else { return vec![] };
-        // After a fault nothing can be destroyed singly.
-        let faulted = self.drain_context(id).is_err();
-        let destroyed = self.destroy_resources(id);
-        self.schedule.lanes.values_mut().for_each(|lane| lane.closed |= lane.context == id);
-        if let Some(context) = self.contexts.get_mut(handle) {
-            context.id = 0;
-        }
-        if faulted { Vec::new() } else { destroyed }
-    }
-
-    pub(crate) fn cuDevicePrimaryCtxRetain(
-        &mut self,
-        out: Out<CUcontext>,
-        device: CUdevice,
-    ) -> Status {
-        let ordinal = self.ordinal(device)?;
-        let handle = self.devices[ordinal].primary;
-        out.set(opaque(handle))?;
-        self.devices[ordinal].retains += 1;
-        if !self.contexts.get(handle).is_some_and(Context::is_active) {
-            self.activate(handle);
-        }
-        Ok(())
-    }
-
-    pub(crate) fn cuDevicePrimaryCtxRelease(&mut self, device: CUdevice) -> Status {
-        let ordinal = self.ordinal(device)?;
-        let handle = self.devices[ordinal].primary;
-        if self.devices[ordinal].retains == 1 {
-            // Waiting lets go of the lock, so the count is only read for good afterwards.
-            let id = self.contexts.get(handle).map_or(0, |context| context.id);
-            _ = self.drain_context(id);
-        }
-        let retains = self.devices[ordinal].retains.checked_sub(1);
-        self.devices[ordinal].retains = retains.ok_or(CUresult::CUDA_ERROR_INVALID_CONTEXT)?;
-        if retains == Some(0) {
-            for resource in self.deactivate(handle) {
-                self.report(ViolationKind::Leak, format!("{resource} outlived its context"));
-            }
-        }
-        Ok(())
-    }
-
     fn known_context(&mut self, context: CUcontext) -> Status<Handle> {
         if self.contexts.get(context.addr()).is_none() {
             self.stale("a context");
@@ -170,12 +132,27 @@ impl Call<'_> {
         Ok(context.addr())
     }
 
+    /// As [`Call::known_context`], for a context about to become current.
+    fn context_to_enter(&mut self, context: CUcontext) -> Status<Handle> {
+        let handle = self.known_context(context)?;
+        let elsewhere = |(id, thread): (&u64, &Thread)| {
+            *id != thread_id() && thread.contexts.last() == Some(&handle)
+        };
+        if self.contexts.get(handle).is_some_and(|context| context.green_of.is_some())
+            && self.threads.iter().any(elsewhere)
+        {
+            let message = "a green context was made current on two threads at once";
+            self.report(ViolationKind::WrongContext, message.to_owned());
+        }
+        Ok(handle)
+    }
+
     pub(crate) fn cuCtxGetCurrent(&mut self, out: Out<CUcontext>) -> Status {
         out.set(opaque(self.thread().contexts.last().copied().unwrap_or(0)))
     }
 
     pub(crate) fn cuCtxSetCurrent(&mut self, context: CUcontext) -> Status {
-        let handle = (!context.is_null()).then(|| self.known_context(context)).transpose()?;
+        let handle = (!context.is_null()).then(|| self.context_to_enter(context)).transpose()?;
         let stack = &mut self.thread().contexts;
         stack.pop();
         stack.extend(handle);
@@ -183,7 +160,7 @@ impl Call<'_> {
     }
 
     pub(crate) fn cuCtxPushCurrent(&mut self, context: CUcontext) -> Status {
-        let handle = self.known_context(context)?;
+        let handle = self.context_to_enter(context)?;
         self.thread().contexts.push(handle);
         Ok(())
     }
@@ -205,6 +182,7 @@ impl Call<'_> {
             return id.set(self.current()?.id);
         }
         let handle = self.known_context(context)?;
+        let handle = self.contexts.get(handle).and_then(|c| c.green_of).unwrap_or(handle);
         let active = self.contexts.get(handle).filter(|context| context.is_active());
         id.set(active.ok_or(CUresult::CUDA_ERROR_CONTEXT_IS_DESTROYED)?.id)
     }

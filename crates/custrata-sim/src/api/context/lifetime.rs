@@ -1,0 +1,151 @@
+//! How primary and created contexts begin and end.
+
+use std::ffi::{c_int, c_uint};
+
+use custrata_sys::{CUcomputemode, CUcontext, CUdevice, CUdevice_attribute, CUresult};
+
+use super::Context;
+use super::settings::checked_flags;
+use crate::ViolationKind;
+use crate::entry::Out;
+use crate::handles::{Handle, opaque};
+use crate::state::{Call, Status};
+
+impl Call<'_> {
+    /// The ordinal of a device whose compute mode allows contexts.
+    fn usable_ordinal(&self, device: CUdevice) -> Status<usize> {
+        let ordinal = self.ordinal(device)?;
+        let mode =
+            self.devices[ordinal].attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_MODE);
+        let prohibited = mode == CUcomputemode::CU_COMPUTEMODE_PROHIBITED.0 as usize;
+        if prohibited { Err(CUresult::CUDA_ERROR_UNKNOWN) } else { Ok(ordinal) }
+    }
+
+    fn primary(&mut self, device: CUdevice) -> Status<&mut Context> {
+        let handle = self.devices[self.ordinal(device)?].primary;
+        self.contexts.get_mut(handle).ok_or(CUresult::CUDA_ERROR_INVALID_DEVICE)
+    }
+
+    fn end_context(&mut self, handle: Handle) {
+        for resource in self.deactivate(handle) {
+            self.report(ViolationKind::Leak, format!("{resource} outlived its context"));
+        }
+    }
+
+    /// Lets a handle's value be used again, unless a thread would take the new context for its own.
+    pub(super) fn retire_context(&mut self, handle: Handle) {
+        self.thread().contexts.pop_if(|top| *top == handle);
+        if !self.threads.values().any(|thread| thread.contexts.contains(&handle)) {
+            self.contexts.remove(handle);
+        } else if let Some(context) = self.contexts.get_mut(handle) {
+            context.green_of = None;
+        }
+    }
+
+    fn activate(&mut self, handle: Handle) {
+        let id = self.fresh_id();
+        let default_lane = self.open_lane(id);
+        if let Some(context) = self.contexts.get_mut(handle) {
+            let (device, flags) = (context.device, context.flags);
+            *context = Context { id, device, default_lane, flags, ..Context::default() };
+        }
+    }
+
+    /// Ends a context, and describes the resources that died with it needlessly.
+    fn deactivate(&mut self, handle: Handle) -> Vec<String> {
+        let Some(id) = self.contexts.get(handle).map(|context| context.id) else { return vec![] };
+        // After a fault nothing can be destroyed singly.
+        let faulted = self.drain_context(id).is_err();
+        let destroyed = self.destroy_resources(id);
+        self.schedule.lanes.values_mut().for_each(|lane| lane.closed |= lane.context == id);
+        if let Some(context) = self.contexts.get_mut(handle) {
+            context.id = 0;
+        }
+        if faulted { Vec::new() } else { destroyed }
+    }
+
+    pub(crate) fn cuDevicePrimaryCtxRetain(
+        &mut self,
+        out: Out<CUcontext>,
+        device: CUdevice,
+    ) -> Status {
+        let ordinal = self.usable_ordinal(device)?;
+        out.set(opaque(self.devices[ordinal].primary))?;
+        self.retain_primary(ordinal);
+        Ok(())
+    }
+
+    pub(super) fn retain_primary(&mut self, ordinal: usize) {
+        let handle = self.devices[ordinal].primary;
+        self.devices[ordinal].retains += 1;
+        if !self.contexts.get(handle).is_some_and(Context::is_active) {
+            self.activate(handle);
+        }
+    }
+
+    pub(crate) fn cuDevicePrimaryCtxRelease(&mut self, device: CUdevice) -> Status {
+        let ordinal = self.ordinal(device)?;
+        let handle = self.devices[ordinal].primary;
+        if self.devices[ordinal].retains == 1 {
+            // Waiting lets go of the lock, so the count is only read for good afterwards.
+            let id = self.contexts.get(handle).map_or(0, |context| context.id);
+            _ = self.drain_context(id);
+        }
+        let retains = self.devices[ordinal].retains.checked_sub(1);
+        self.devices[ordinal].retains = retains.ok_or(CUresult::CUDA_ERROR_INVALID_CONTEXT)?;
+        if retains == Some(0) {
+            self.end_context(handle);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn cuDevicePrimaryCtxReset(&mut self, device: CUdevice) -> Status {
+        // Destroying what is left is the purpose, so it is no leak. The counts stay.
+        self.deactivate(self.devices[self.ordinal(device)?].primary);
+        Ok(())
+    }
+
+    pub(crate) fn cuDevicePrimaryCtxSetFlags(&mut self, device: CUdevice, flags: c_uint) -> Status {
+        self.primary(device)?.flags = checked_flags(flags)?;
+        Ok(())
+    }
+
+    pub(crate) fn cuDevicePrimaryCtxGetState(
+        &mut self,
+        device: CUdevice,
+        flags: Out<c_uint>,
+        active: Out<c_int>,
+    ) -> Status {
+        let primary = self.primary(device)?;
+        flags.set(primary.flags)?;
+        active.set(primary.is_active().into())
+    }
+
+    pub(crate) fn cuCtxCreate(
+        &mut self,
+        out: Out<CUcontext>,
+        flags: c_uint,
+        device: CUdevice,
+    ) -> Status {
+        let (device, flags) = (self.usable_ordinal(device)?, checked_flags(flags)?);
+        out.set(opaque(0))?;
+        let handle = self.contexts.insert(Context { flags, ..Context::inactive(device) });
+        self.activate(handle);
+        self.thread().contexts.push(handle);
+        out.set(opaque(handle))
+    }
+
+    pub(crate) fn cuCtxDestroy(&mut self, context: CUcontext) -> Status {
+        let handle = self.known_context(context)?;
+        if self.devices.iter().any(|device| device.primary == handle)
+            || !self.contexts.get(handle).is_some_and(Context::is_active)
+        {
+            let (why, status) =
+                ("was given no created context", CUresult::CUDA_ERROR_INVALID_CONTEXT);
+            return Err(self.refuse(ViolationKind::WrongContext, why, status));
+        }
+        self.end_context(handle);
+        self.retire_context(handle);
+        Ok(())
+    }
+}
