@@ -2,6 +2,7 @@
 
 mod device;
 mod host;
+mod labels;
 mod placement;
 mod stats;
 
