@@ -1,0 +1,86 @@
+//! Fills of regions.
+
+use custrata_sys::{CUstream, CallError};
+
+use super::area::{Area, Rows};
+use super::volume;
+use crate::tracking::Access;
+use crate::{Driver, Pod, Region, RegionViewMut, Result, Stream};
+
+/// The most device memory that a fill borrows, unless one element is larger.
+const TILE_BYTES: usize = 4 << 20;
+
+impl Stream {
+    /// Sets every element of a region, a pitched buffer or an array's first level to `value`.
+    pub fn fill_region<T: Pod>(
+        &self,
+        target: &mut impl RegionViewMut<Element = T>,
+        value: T,
+    ) -> Result<()> {
+        let target = target.as_region_mut().area;
+        if target.is_empty() {
+            return Ok(());
+        }
+        if let (Some(used), Some(rows)) = (target.as_use(Access::Write), target.rows())
+            && let Some(word) = repeating_word(bytemuck::bytes_of(&value), &rows)
+        {
+            // SAFETY: the target is borrowed uniquely, the use keeps it alive, and the word suits.
+            return self.submit(&[used], |driver, stream| unsafe {
+                set_rows(driver, stream, &target, &rows, word)
+            });
+        }
+        // The driver can set neither arrays nor wide values, so those are copied from a tile.
+        let mut room = TILE_BYTES / size_of::<T>();
+        let extent = target.extent.map(|size| {
+            let taken = size.min(room).max(1);
+            room /= size;
+            taken
+        });
+        let mut buffer = self.alloc(volume(extent))?;
+        self.fill(&mut buffer, value)?;
+        let tile = Region::in_buffer(&buffer, extent)?.area;
+        let pairs = target.tiles(extent).map(|(_, to)| (tile.known_part([0; 3], to.extent), to));
+        // SAFETY: each pair has one extent, the tile is new, and the target is borrowed uniquely.
+        unsafe { self.copy_areas(&pairs.collect::<Vec<_>>()) }
+    }
+}
+
+/// The widest word of 4, 2 or 1 bytes that `pattern` repeats and every row is aligned for.
+fn repeating_word<'a>(pattern: &'a [u8], rows: &Rows) -> Option<&'a [u8]> {
+    let offsets = rows.address as usize | rows.pitch | pattern.len();
+    let widths = [4, 2, 1].into_iter().filter(|&width| offsets.is_multiple_of(width));
+    let mut words = widths.map(|width| &pattern[..width]);
+    words.find(|word| pattern.chunks(word.len()).all(|next| next == *word))
+}
+
+/// # Safety
+/// `rows` is the area's memory, which may be written, and is aligned for `word`.
+unsafe fn set_rows(
+    driver: &Driver,
+    stream: CUstream,
+    area: &Area<'_>,
+    rows: &Rows,
+    word: &[u8],
+) -> Result<(), CallError> {
+    let (width, [_, mut height, mut depth]) = (area.row_bytes() / word.len(), area.extent);
+    if rows.per_plane == height {
+        (height, depth) = (height * depth, 1);
+    }
+    (0..depth).try_for_each(|plane| {
+        let (start, pitch) = (rows.address_of(0, plane), rows.pitch);
+        // SAFETY: by the caller's promise.
+        unsafe {
+            match *word {
+                [a, b, c, d] => {
+                    let value = u32::from_ne_bytes([a, b, c, d]);
+                    driver.cuMemsetD2D32Async(start, pitch, value, width, height, stream)
+                }
+                [a, b] => {
+                    let value = u16::from_ne_bytes([a, b]);
+                    driver.cuMemsetD2D16Async(start, pitch, value, width, height, stream)
+                }
+                _ => driver.cuMemsetD2D8Async(start, pitch, word[0], width, height, stream),
+            }
+        }
+    })
+}
