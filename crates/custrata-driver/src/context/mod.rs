@@ -30,6 +30,7 @@ use self::peer::Peers;
 use self::settings::ContextFlags;
 use crate::plumbing::sync::{AtomicUsize, Mutex, Ordering};
 use crate::tracking::{Pending, Raw, Timeline, fresh_id, readiness};
+use crate::transfer::Ring;
 use crate::{Device, Driver, Error, ErrorKind, Result};
 
 /// A CUDA context, which owns streams, modules and memory. Clones are cheap.
@@ -47,6 +48,7 @@ pub(crate) struct ContextInner {
     /// Equal for contexts that share their memory.
     pub(crate) memory_id: u64,
     pub(crate) spare_events: Mutex<Vec<Raw<CUevent_st>>>,
+    pub(crate) ring: Ring,
     origin: Origin,
     fault: OnceLock<Error>,
     default_stream: Mutex<Weak<Timeline>>,
@@ -83,6 +85,7 @@ impl Known {
             raw: Raw::new(raw),
             memory_id: fresh_id(),
             spare_events: Mutex::default(),
+            ring: Ring::default(),
             origin,
             fault: OnceLock::new(),
             default_stream: Mutex::default(),
@@ -242,6 +245,7 @@ impl Drop for ContextInner {
     fn drop(&mut self) {
         let (device, raw, origin) = (self.device.clone(), self.raw, self.origin);
         let events = mem::take(self.spare_events.get_mut());
+        let ring = mem::take(&mut self.ring);
         self.device.cleanup().defer(Pending::new(), move || {
             let driver = device.driver();
             for event in events {
@@ -249,6 +253,13 @@ impl Drop for ContextInner {
                     let _entered = Entered::new(driver, raw.get())?;
                     // SAFETY: the pool was the event's only owner.
                     Ok(unsafe { driver.cuEventDestroy(event.get()) }?)
+                });
+            }
+            if !ring.is_empty() {
+                persist(|| {
+                    let _entered = Entered::new(driver, raw.get())?;
+                    // SAFETY: the context is current, and its streams outlived their work.
+                    Ok(current::relaxed(driver, || unsafe { ring.free(driver) })?)
                 });
             }
             match origin {

@@ -1,11 +1,27 @@
-//! Copies between buffers, and fills.
+//! Copies and fills, and the host memory and threads that make copies of slices fast.
 
+mod batch;
+mod crew;
+mod memcpy;
+pub(crate) mod os;
 mod pageable;
+mod pinned_pages;
+mod ring;
+mod route;
+mod staged;
 
 pub(crate) mod exports {}
 
-pub(crate) mod plumbing {}
+pub(crate) mod plumbing {
+    pub use super::batch::RawCopy;
+    pub use super::crew::copy_threads;
+    pub use super::memcpy::copy_in_parallel;
+    pub use super::os::{HUGE_PAGE, Pages};
+    pub use super::pinned_pages::{PINNED_ALIGNMENT, PinnedPages};
+    pub use super::route::Route;
+}
 
+pub(crate) use self::ring::Ring;
 use crate::{LengthMismatch, Pod, Result, Stream, View, ViewMut};
 
 impl Stream {

@@ -1,11 +1,25 @@
 //! Copies from and to ordinary Rust slices.
 
+use std::mem::MaybeUninit;
+use std::ops::Range;
+
+use custrata_sys::{CUdevice_attribute, CUmemorytype, CUpointer_attribute};
+
+use super::crew::copy_threads;
+use super::os;
+use super::route::Route;
+use super::staged::Staged;
 use crate::context::persist;
 use crate::tracking::Use;
-use crate::{DeviceBuffer, Error, ErrorKind, LengthMismatch, Pod, Result, Stream, View, ViewMut};
+use crate::{
+    DeviceBuffer, Error, ErrorKind, LengthMismatch, Pod, Result, Slice, Stream, View, ViewMut,
+};
+
+/// What the driver answers for memory that it does not know.
+const PAGEABLE: CUmemorytype = CUmemorytype(0);
 
 impl Stream {
-    /// Copies a slice into a new device buffer.
+    /// Copies a slice into a new device buffer, as [`Stream::copy_from_host`] does.
     pub fn upload<T: Pod>(&self, from: &[T]) -> Result<DeviceBuffer<T>> {
         let mut buffer = self.alloc(from.len())?;
         self.copy_from_host(from, &mut buffer)?;
@@ -15,52 +29,167 @@ impl Stream {
     /// Copies a buffer into a new vector, blocking until it is there.
     pub fn download<T: Pod>(&self, from: &impl View<Element = T>) -> Result<Vec<T>> {
         let from = from.as_slice();
-        let mut values = Vec::new();
-        values.try_reserve_exact(from.len()).map_err(|_| {
-            let message =
-                format!("the host has no room for {} bytes; download in parts", from.bytes());
+        let (len, bytes) = (from.len(), from.bytes());
+        let mut values = Vec::<T>::new();
+        values.try_reserve_exact(len).map_err(|_| {
+            let message = format!("the host has no room for {bytes} bytes; download in parts");
             Error::new(ErrorKind::OutOfMemory, message)
         })?;
-        values.resize(from.len(), T::zeroed());
-        self.copy_to_host(&from, &mut values)?;
+        os::prefer_huge_pages(values.as_ptr().addr(), bytes);
+        let room = &mut values.spare_capacity_mut()[..len];
+        SliceCopy::down(self, from, room)?.run(Route::down(bytes, copy_threads()))?;
+        // SAFETY: the copy wrote that many elements, and any bytes are a valid `T`.
+        unsafe { values.set_len(len) };
         Ok(values)
     }
 
-    /// Copies a slice into a buffer of the same length. It returns once the slice is no longer
-    /// needed.
+    /// Copies a slice into a buffer of the same length.
+    ///
+    /// It returns once the slice is no longer needed. That is usually before the copy has run,
+    /// but it waits for the stream if the slice is pinned or does not fit the staging buffers.
     pub fn copy_from_host<T: Pod>(
         &self,
         from: &[T],
         to: &mut impl ViewMut<Element = T>,
     ) -> Result<()> {
+        self.copy_from_host_by(Route::up(size_of_val(from), copy_threads()), from, to)
+    }
+
+    /// Copies a buffer into a slice of the same length, blocking until it is there. After an
+    /// error the slice may hold part of the copy.
+    pub fn copy_to_host<T: Pod>(&self, from: &impl View<Element = T>, to: &mut [T]) -> Result<()> {
+        self.copy_to_host_by(Route::down(size_of_val(to), copy_threads()), from, to)
+    }
+
+    #[doc(hidden)]
+    pub fn copy_from_host_by<T: Pod>(
+        &self,
+        route: Route,
+        from: &[T],
+        to: &mut impl ViewMut<Element = T>,
+    ) -> Result<()> {
         let to = to.as_slice_mut();
         LengthMismatch::check(from.len(), to.len())?;
-        let source = from.as_ptr().expose_provenance() as u64;
-        // SAFETY: both sides have that many bytes.
-        unsafe { self.copy_borrowed(source, to.unified_address(), to.bytes(), to.as_use()) }
+        let copy = SliceCopy {
+            stream: self,
+            direction: Direction::Up,
+            slice: from.as_ptr().expose_provenance() as u64,
+            buffer: to.unified_address(),
+            bytes: to.bytes(),
+            used: to.as_use(),
+        };
+        copy.run(route)
     }
 
-    /// Copies a buffer into a slice of the same length, blocking until it is there.
-    pub fn copy_to_host<T: Pod>(&self, from: &impl View<Element = T>, to: &mut [T]) -> Result<()> {
-        let from = from.as_slice();
+    #[doc(hidden)]
+    pub fn copy_to_host_by<T: Pod>(
+        &self,
+        route: Route,
+        from: &impl View<Element = T>,
+        to: &mut [T],
+    ) -> Result<()> {
+        // SAFETY: the layout is the same, and a copy writes only initialised bytes.
+        let to = unsafe { &mut *(std::ptr::from_mut(to) as *mut [MaybeUninit<T>]) };
+        SliceCopy::down(self, from.as_slice(), to)?.run(route)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Direction {
+    Up,
+    Down,
+}
+
+/// A copy between a slice and a buffer, which both have `bytes` and are borrowed for `'a`.
+pub(super) struct SliceCopy<'a> {
+    pub(super) stream: &'a Stream,
+    pub(super) direction: Direction,
+    pub(super) slice: u64,
+    buffer: u64,
+    pub(super) bytes: usize,
+    pub(super) used: Use<'a>,
+}
+
+impl<'a> SliceCopy<'a> {
+    fn down<T: Pod>(
+        stream: &'a Stream,
+        from: Slice<'a, T>,
+        to: &'a mut [MaybeUninit<T>],
+    ) -> Result<Self> {
         LengthMismatch::check(from.len(), to.len())?;
-        let target = to.as_mut_ptr().expose_provenance() as u64;
-        // SAFETY: both sides have that many bytes.
-        unsafe { self.copy_borrowed(from.unified_address(), target, from.bytes(), from.as_use()) }
+        Ok(Self {
+            stream,
+            direction: Direction::Down,
+            slice: to.as_mut_ptr().expose_provenance() as u64,
+            buffer: from.unified_address(),
+            bytes: from.bytes(),
+            used: from.as_use(),
+        })
     }
 
-    /// A borrowed slice may happen to be pinned, and then the driver returns before it has copied.
+    fn run(&self, route: Route) -> Result<()> {
+        self.stream.forbid_in_capture("a copy of a borrowed slice", "use a pinned buffer")?;
+        match route {
+            _ if self.bytes == 0 => Ok(()),
+            // Staging anything else would only add a copy.
+            Route::Staged { piece, threads, uncached }
+                if self.lies_in(self.slice, PAGEABLE)
+                    && self.lies_in(self.buffer, CUmemorytype::CU_MEMORYTYPE_DEVICE) =>
+            {
+                Staged::new(self, piece, uncached).run(threads)
+            }
+            _ => self.direct(0..self.bytes),
+        }
+    }
+
+    /// False if the driver does not say, which is always the safe course.
+    fn lies_in(&self, address: u64, kind: CUmemorytype) -> bool {
+        let mut attribute = CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
+        let mut found = PAGEABLE;
+        let mut output = (&raw mut found).cast();
+        // SAFETY: there is one attribute and one output, of its type.
+        let asked = self.stream.context().call(|driver| unsafe {
+            driver.cuPointerGetAttributes(1, &raw mut attribute, &raw mut output, address)
+        });
+        asked.is_ok() && found == kind
+    }
+
+    /// Has the driver copy part of the slice, and returns once that is no longer needed.
+    pub(super) fn direct(&self, part: Range<usize>) -> Result<()> {
+        let stream = self.stream;
+        let must_wait = self.direction == Direction::Down || self.gpu_reaches_slice();
+        let before = stream.timeline().submitted();
+        // SAFETY: the part is within the slice, and we wait below if the GPU may still use it.
+        let queued = unsafe { self.queue(self.slice + part.start as u64, part) };
+        // A failed call may have queued its copy all the same.
+        if must_wait && stream.timeline().submitted() != before {
+            let wait = || stream.synchronize();
+            return queued.and(wait().inspect_err(|_| _ = persist(wait)));
+        }
+        queued
+    }
+
+    /// If not, the driver has no way to read the slice but to copy it during the call.
+    fn gpu_reaches_slice(&self) -> bool {
+        let shares_page_tables =
+            CUdevice_attribute::CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES;
+        !self.lies_in(self.slice, PAGEABLE)
+            || !matches!(self.stream.context().device().raw_attribute(shares_page_tables), Ok(0))
+    }
+
+    /// Queues the copy between part of the buffer and the host memory at `host`.
     ///
     /// # Safety
-    /// One range is that of `used`, and the other is valid during the call.
-    unsafe fn copy_borrowed(&self, from: u64, to: u64, bytes: usize, used: Use<'_>) -> Result<()> {
-        if bytes == 0 {
-            return Ok(());
-        }
-        // SAFETY: by the caller's promise, and the wait below.
-        self.submit(&[used], |driver, stream| unsafe {
-            driver.cuMemcpyAsync(to, from, bytes, stream)
-        })?;
-        self.synchronize().inspect_err(|_| _ = persist(|| self.synchronize()))
+    /// `part` is within the buffer, and `host` has as many bytes for as long as the copy needs.
+    pub(super) unsafe fn queue(&self, host: u64, part: Range<usize>) -> Result<()> {
+        let buffer = self.buffer + part.start as u64;
+        let (from, to) = match self.direction {
+            Direction::Up => (host, buffer),
+            Direction::Down => (buffer, host),
+        };
+        // SAFETY: by the caller's promise; the use keeps the buffer alive.
+        self.stream.submit(&[self.used], |driver, stream| unsafe {
+            driver.cuMemcpyAsync(to, from, part.len(), stream)
+        })
     }
 }

@@ -1,0 +1,116 @@
+//! Host memory from the operating system.
+
+use std::ffi::c_int;
+use std::{fs, io, ptr};
+
+use super::crew;
+use crate::{Error, ErrorKind, Result};
+
+/// The size of a transparent huge page.
+pub const HUGE_PAGE: usize = 2 << 20;
+/// Smaller requests are not worth reading `/proc/meminfo` for.
+const CHECKED_FROM: usize = 64 << 20;
+
+/// Zeroed, resident memory, in huge pages where the system has them. Dropping it unmaps it.
+#[derive(Debug)]
+pub struct Pages {
+    start: usize,
+    bytes: usize,
+}
+
+impl Pages {
+    /// Maps at least `bytes`, aligned to a huge page, and faults them in on several threads.
+    pub fn new(bytes: usize) -> Result<Self> {
+        let pages = Self::map(bytes).map_err(|cause| {
+            let message = format!(
+                "the host has no room for {bytes} bytes ({cause}); free buffers, or trim the pools"
+            );
+            Error::new(ErrorKind::OutOfMemory, message)
+        })?;
+        prefer_huge_pages(pages.start, pages.bytes);
+        let page = page_size();
+        crew::for_each_piece(pages.bytes, HUGE_PAGE, |piece| {
+            for offset in piece.step_by(page) {
+                // SAFETY: the byte is in the mapping, and no other thread has this piece.
+                unsafe { pages.as_ptr().add(offset).write_volatile(0) };
+            }
+        });
+        Ok(pages)
+    }
+
+    fn map(bytes: usize) -> io::Result<Self> {
+        // The system would promise more than it has, and then kill a process to keep its word.
+        if bytes >= CHECKED_FROM && bytes > available_memory().unwrap_or(isize::MAX as usize) {
+            return Err(io::Error::other("more than is available"));
+        }
+        let bytes = bytes.next_multiple_of(page_size());
+        let padded = bytes + HUGE_PAGE;
+        let (access, flags) =
+            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        // SAFETY: the system chooses the address, so nothing is replaced.
+        let mapping = unsafe { libc::mmap(ptr::null_mut(), padded, access, flags, -1, 0) };
+        if mapping == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
+        }
+        let start = mapping.expose_provenance();
+        let padding = start.next_multiple_of(HUGE_PAGE) - start;
+        let mut pages = Self { start, bytes: padded }.split_off(padding);
+        drop(pages.split_off(bytes));
+        Ok(pages)
+    }
+
+    /// The first byte.
+    pub fn as_ptr(&self) -> *mut u8 {
+        ptr::with_exposed_provenance_mut(self.start)
+    }
+
+    /// Splits off what follows the first `bytes`, rounded up to whole pages.
+    pub fn split_off(&mut self, bytes: usize) -> Self {
+        let kept = bytes.min(self.bytes).next_multiple_of(page_size());
+        let rest = Self { start: self.start + kept, bytes: self.bytes - kept };
+        self.bytes = kept;
+        rest
+    }
+
+    /// After a fork, a write could otherwise give this process a copy that the GPU does not see.
+    pub(super) fn keep_from_children(&self) {
+        advise(self.start, self.bytes, libc::MADV_DONTFORK);
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        if self.bytes > 0 {
+            // SAFETY: these whole pages are ours alone.
+            unsafe { libc::munmap(self.as_ptr().cast(), self.bytes) };
+        }
+    }
+}
+
+/// Asks for the aligned part of a range to be faulted in as huge pages.
+pub(super) fn prefer_huge_pages(start: usize, bytes: usize) {
+    let (first, end) = (start.next_multiple_of(HUGE_PAGE), (start + bytes) / HUGE_PAGE * HUGE_PAGE);
+    if first < end {
+        advise(first, end - first, libc::MADV_HUGEPAGE);
+    }
+}
+
+/// Advice that is refused only costs speed.
+fn advise(start: usize, bytes: usize, advice: c_int) {
+    // SAFETY: none of the advice given in this module changes what the process reads there.
+    unsafe { libc::madvise(ptr::without_provenance_mut(start), bytes, advice) };
+}
+
+pub(crate) fn page_size() -> usize {
+    // SAFETY: it only reads a constant of the system.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+fn available_memory() -> Option<usize> {
+    let table = fs::read_to_string("/proc/meminfo").ok()?;
+    let kib = |name: &str| -> Option<usize> {
+        let value = table.lines().find_map(|line| line.strip_prefix(name))?;
+        value.split_whitespace().next()?.parse().ok()
+    };
+    (kib("MemAvailable:")? + kib("SwapFree:").unwrap_or(0)).checked_mul(1024)
+}

@@ -1,0 +1,153 @@
+//! A context's bounded ring of pinned buffers, through which slices are copied.
+
+use std::ptr;
+use std::sync::{Arc, Weak};
+
+use custrata_sys::CallError;
+
+use super::os::HUGE_PAGE;
+use super::pinned_pages::PinnedPages;
+use crate::plumbing::sync::Mutex;
+use crate::tracking::{Point, Timeline};
+use crate::{Context, Driver, Result, Stream};
+
+pub(super) const SLOT_BYTES: usize = HUGE_PAGE;
+/// Two for each copy thread.
+const MOST_SLOTS: usize = 32;
+
+/// It grows a slot at a time, and never blocks: one stalled stream must not hold up another.
+#[derive(Default)]
+pub(crate) struct Ring(Mutex<Slots>);
+
+#[derive(Default)]
+struct Slots {
+    /// In the order of their return.
+    returned: Vec<Slot>,
+    /// With those that are leased or being made.
+    count: usize,
+}
+
+struct Slot {
+    pages: PinnedPages,
+    /// Weak, or the context would own itself. A timeline lives until its work is done.
+    last_use: Option<(Weak<Timeline>, u64)>,
+}
+
+impl Slot {
+    fn pending(&mut self) -> Option<Point> {
+        let (timeline, count) = self.last_use.as_ref()?;
+        let point = timeline.upgrade().map(|timeline| Point::new(timeline, *count));
+        let point = point.filter(|point| !point.is_known_done());
+        if point.is_none() {
+            self.last_use = None;
+        }
+        point
+    }
+}
+
+impl Ring {
+    /// A slot that no work uses, if there is one or room for one.
+    pub(super) fn lease<'a>(&'a self, stream: &'a Stream) -> Result<Option<Lease<'a>>> {
+        let slot = loop {
+            if let Some(slot) = self.take_idle() {
+                break Some(slot);
+            }
+            if !self.poll()? {
+                break self.grow(stream.context());
+            }
+        };
+        Ok(slot.map(|slot| Lease { ring: self, stream, slot: Some(slot) }))
+    }
+
+    fn take_idle(&self) -> Option<Slot> {
+        let returned = &mut self.0.lock().returned;
+        let latest = returned.iter_mut().rposition(|slot| slot.pending().is_none())?;
+        Some(returned.remove(latest))
+    }
+
+    /// Asks about each stream's oldest copy, and says whether that freed a slot.
+    fn poll(&self) -> Result<bool> {
+        let mut oldest = self.pending();
+        oldest.dedup_by_key(|point| point.timeline().id());
+        oldest.iter().try_fold(false, |freed, point| Ok(freed || point.is_done()?))
+    }
+
+    /// By stream, and then oldest first.
+    fn pending(&self) -> Vec<Point> {
+        let mut points: Vec<_> =
+            self.0.lock().returned.iter_mut().filter_map(Slot::pending).collect();
+        points.sort_by_key(|point| (point.timeline().id(), point.count()));
+        points
+    }
+
+    /// A failure is only logged, since the driver can copy without us.
+    fn grow(&self, context: &Context) -> Option<Slot> {
+        let mut slots = self.0.lock();
+        if slots.count == MOST_SLOTS {
+            return None;
+        }
+        slots.count += 1;
+        drop(slots);
+        let pages = PinnedPages::new(context, SLOT_BYTES).inspect_err(|error| {
+            tracing::debug!(%error, "the staging ring cannot grow");
+            self.0.lock().count -= 1;
+        });
+        Some(Slot { pages: pages.ok()?, last_use: None })
+    }
+
+    /// Blocks until half of the slots that `stream` is using are free. False if it uses none.
+    pub(super) fn wait_for_own(&self, stream: &Stream) -> Result<bool> {
+        let mut own = self.pending();
+        own.retain(|point| point.timeline().id() == stream.id());
+        own.get(own.len() / 2).map_or(Ok(false), |point| point.wait().map(|()| true))
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.lock().count == 0
+    }
+
+    /// Gives the memory back. After a failure it may be called again.
+    ///
+    /// # Safety
+    /// The ring's context is current, none of its work is pending, and the ring is not used again.
+    pub(crate) unsafe fn free(&self, driver: &Driver) -> Result<(), CallError> {
+        // SAFETY: by the caller's promise.
+        self.0.lock().returned.iter().try_for_each(|slot| unsafe { slot.pages.free(driver) })
+    }
+}
+
+/// One thread's hold on a slot, for copies on one stream. Dropping it returns the slot, which
+/// stays busy until they are done.
+pub(super) struct Lease<'a> {
+    ring: &'a Ring,
+    stream: &'a Stream,
+    /// `None` only while dropping.
+    slot: Option<Slot>,
+}
+
+impl Lease<'_> {
+    pub(super) fn address(&self) -> u64 {
+        self.slot.as_ref().map_or(0, |slot| slot.pages.address())
+    }
+
+    pub(super) fn as_ptr(&self) -> *mut u8 {
+        ptr::with_exposed_provenance_mut(self.address() as usize)
+    }
+
+    /// Lets `submit` queue a copy from or to the slot, and returns the point at which it is done.
+    pub(super) fn queue(&mut self, submit: impl FnOnce(u64) -> Result<()>) -> Result<Point> {
+        // A failed call may have queued its copy all the same.
+        let outcome = submit(self.address());
+        let done = self.stream.timeline().last_point();
+        if let Some(slot) = &mut self.slot {
+            slot.last_use = Some((Arc::downgrade(done.timeline()), done.count()));
+        }
+        outcome.and_then(|()| done.mark()).map(|()| done)
+    }
+}
+
+impl Drop for Lease<'_> {
+    fn drop(&mut self) {
+        self.ring.0.lock().returned.extend(self.slot.take());
+    }
+}
