@@ -1,0 +1,269 @@
+//! A host pool's books: its segments, the blocks in them, and the freed blocks that work still
+//! uses. It makes no call to the driver or the system.
+
+#![forbid(unsafe_code)]
+
+use std::collections::{BTreeMap, VecDeque};
+use std::mem;
+use std::ops::Range;
+
+use custrata_driver::plumbing::{Block, Pending, Point};
+
+use super::request::Request;
+use crate::labels::Labels;
+use crate::placement::{Placement, Run, Slot};
+use crate::stats::{LabelUsage, Stats};
+
+/// Parts of segments are given back in multiples of this, which every page size divides.
+const DIVISION: u64 = 256 << 10;
+
+/// The memory of one segment, which starts on a page.
+pub(super) trait Memory: Send + Sized {
+    /// Splits off what follows a number of bytes, where the parts can be given back separately.
+    const SPLIT_OFF: Option<fn(&mut Self, usize) -> Self>;
+
+    fn address(&self) -> u64;
+
+    fn device_address(&self) -> u64;
+}
+
+struct Segment<M> {
+    memory: M,
+    end: u64,
+}
+
+pub(super) struct Arena<M> {
+    /// Its offsets are addresses, and a live block's stamp is its label.
+    placement: Placement,
+    /// By address.
+    segments: BTreeMap<u64, Segment<M>>,
+    /// Freed blocks that work may still use, oldest first. The placement counts them as live.
+    waiting: VecDeque<(Run, Pending)>,
+    /// All but `largest_free_bytes`.
+    stats: Stats,
+    pub(super) labels: Labels,
+    pub(super) limit: Option<usize>,
+}
+
+impl<M: Memory> Arena<M> {
+    pub(super) fn new(limit: Option<usize>) -> Self {
+        Self {
+            placement: Placement::default(),
+            segments: BTreeMap::new(),
+            waiting: VecDeque::new(),
+            stats: Stats::default(),
+            labels: Labels::default(),
+            limit,
+        }
+    }
+
+    pub(super) fn stats(&self) -> Stats {
+        Stats { largest_free_bytes: self.placement.largest_free() as usize, ..self.stats }
+    }
+
+    pub(super) fn label_usage(&self) -> Vec<LabelUsage> {
+        let mut waiting: Vec<_> = self.waiting.iter().map(|(run, _)| run.offset).collect();
+        waiting.sort_unstable();
+        let live =
+            self.placement.blocks().filter(|run| waiting.binary_search(&run.offset).is_err());
+        LabelUsage::tally(live.map(|run| (self.labels.name(run.stamp as u32), run.len as usize)))
+    }
+
+    /// How far the pool would be over its limit with `more` bytes.
+    pub(super) fn excess(&self, more: usize) -> usize {
+        let reserved = self.stats.reserved_bytes.saturating_add(more);
+        self.limit.map_or(0, |limit| reserved.saturating_sub(limit))
+    }
+
+    /// Adds a new segment, and takes the block that it was made for.
+    pub(super) fn grow(&mut self, memory: M, bytes: usize, request: &Request) -> Option<Block> {
+        let (start, end) = (memory.address(), memory.address() + bytes as u64);
+        self.segments.insert(start, Segment { memory, end });
+        self.stats.driver_calls += 1;
+        self.stats.reserved_bytes += bytes;
+        self.stats.cached_bytes += bytes;
+        self.stats.peak_reserved_bytes =
+            self.stats.peak_reserved_bytes.max(self.stats.reserved_bytes);
+        let free = self.placement.add_span(start..end).slot;
+        let run = self.placement.cut(free, request.within(start, end)?);
+        Some(self.hand_out(run, request))
+    }
+
+    /// A block that no work uses.
+    pub(super) fn take_free(&mut self, request: &Request) -> Option<Block> {
+        let (len, alignment) = (request.len as u64, request.alignment as u64);
+        let run = self.placement.allocate(len, alignment);
+        let run = run.or_else(|| self.placement.allocate_thoroughly(len, alignment))?;
+        Some(self.hand_out(run, request))
+    }
+
+    /// A block made of the oldest waiting ones that suffice, with the work that still uses it.
+    pub(super) fn take_pending(&mut self, request: &Request) -> Option<(Block, Pending)> {
+        let range = self.place_among_waiting(request)?;
+        let overlaps = |run: &Run| run.offset < range.end && range.start < run.end();
+        let (mut taken, kept): (VecDeque<_>, _) =
+            mem::take(&mut self.waiting).into_iter().partition(|(run, _)| overlaps(run));
+        self.waiting = kept;
+        let taken = taken.make_contiguous();
+        taken.sort_by_key(|(run, _)| run.offset);
+        let Some(free) = taken.iter().map(|(run, _)| self.stop_waiting(run)).last() else {
+            return self.take_free(request).map(|block| (block, Pending::new()));
+        };
+
+        // Cutting from the bottom up leaves what remains in the same slot.
+        let ((first, before), (last, after)) = (taken.first()?, taken.last()?);
+        self.keep_waiting(free, first.offset..range.start, before);
+        let run = self.placement.cut(free, range.clone());
+        self.keep_waiting(free, range.end..last.end(), after);
+        let pending = taken.iter().flat_map(|(_, pending)| pending.points()).cloned().collect();
+        Some((self.hand_out(run, request), pending))
+    }
+
+    fn place_among_waiting(&self, request: &Request) -> Option<Range<u64>> {
+        let (oldest, _) = self.waiting.front()?;
+        request.within(oldest.offset, oldest.end()).or_else(|| {
+            // Ends by start.
+            let mut stretches: BTreeMap<_, _> =
+                self.placement.free_runs().map(|run| (run.offset, run.end())).collect();
+            let is_seam = |address| self.segments.contains_key(&address);
+            self.waiting.iter().find_map(|(run, _)| {
+                let (mut start, mut end) = (run.offset, run.end());
+                if !is_seam(end) {
+                    end = stretches.remove(&end).unwrap_or(end);
+                }
+                if let Some((&below, &below_end)) = stretches.range(..start).next_back()
+                    && below_end == start
+                    && !is_seam(start)
+                {
+                    start = below;
+                }
+                stretches.insert(start, end);
+                request.within(start, end)
+            })
+        })
+    }
+
+    /// Frees a run that has left `waiting`, and returns the free run that it is now part of.
+    fn stop_waiting(&mut self, run: &Run) -> Slot {
+        self.stats.pending_bytes -= run.len as usize;
+        self.stats.cached_bytes += run.len as usize;
+        self.placement.free(run.slot, 0).slot
+    }
+
+    fn keep_waiting(&mut self, free: Slot, range: Range<u64>, pending: &Pending) {
+        if !range.is_empty() {
+            let run = self.placement.cut(free, range);
+            self.stats.cached_bytes -= run.len as usize;
+            self.stats.pending_bytes += run.len as usize;
+            self.waiting.push_front((run, pending.clone()));
+        }
+    }
+
+    fn hand_out(&mut self, run: Run, request: &Request) -> Block {
+        self.placement.set_stamp(run.slot, request.label.into());
+        let stats = &mut self.stats;
+        stats.cached_bytes -= request.len;
+        stats.live_blocks += 1;
+        stats.requested_bytes += request.bytes;
+        stats.peak_requested_bytes = stats.peak_requested_bytes.max(stats.requested_bytes);
+        let mut block = Block::new(run.offset, request.bytes, run.slot.0.into());
+        if let Some((start, segment)) = self.segments.range(..=run.offset).next_back() {
+            block.device_address = segment.memory.device_address() + (run.offset - start);
+        }
+        block
+    }
+
+    pub(super) fn release(&mut self, block: Block, pending: Pending) {
+        let run = self.placement.run(Slot(block.token as u32));
+        self.stats.live_blocks -= 1;
+        self.stats.requested_bytes -= block.bytes;
+        self.stats.pending_bytes += run.len as usize;
+        if pending.is_empty() {
+            self.stop_waiting(&run);
+        } else {
+            self.waiting.push_back((run, pending));
+        }
+    }
+
+    /// The work that freed blocks wait for.
+    pub(super) fn points(&self) -> impl Iterator<Item = &Point> {
+        self.waiting.iter().flat_map(|(_, pending)| pending.points())
+    }
+
+    /// Frees the waiting blocks whose work is all over.
+    pub(super) fn collect(&mut self, is_over: impl Fn(&Point) -> bool) {
+        let mut waiting = mem::take(&mut self.waiting);
+        waiting.retain(|(run, pending)| {
+            let over = pending.points().iter().all(&is_over);
+            if over {
+                self.stop_waiting(run);
+            }
+            !over
+        });
+        self.waiting = waiting;
+    }
+
+    /// The free ranges that could be given back, each with its run.
+    fn idle(&self) -> impl Iterator<Item = (Slot, Range<u64>)> {
+        self.placement.free_runs().filter_map(|run| {
+            let (&first, segment) = self.segments.range(..=run.offset).next_back()?;
+            let Range { mut start, mut end } = run.range();
+            if start != first {
+                M::SPLIT_OFF?;
+                start = start.next_multiple_of(DIVISION);
+            }
+            if end != segment.end {
+                M::SPLIT_OFF?;
+                end -= end % DIVISION;
+            }
+            (start < end).then_some((run.slot, start..end))
+        })
+    }
+
+    pub(super) fn idle_bytes(&self) -> usize {
+        self.idle().map(|(_, range)| (range.end - range.start) as usize).sum()
+    }
+
+    /// Takes idle memory off the books, smallest first, until it amounts to `bytes`.
+    pub(super) fn shed(&mut self, bytes: usize) -> Vec<M> {
+        if bytes == 0 {
+            return Vec::new();
+        }
+        let mut idle: Vec<_> = self.idle().collect();
+        idle.sort_by_key(|(_, range)| range.end - range.start);
+        let goal = self.stats.reserved_bytes.saturating_sub(bytes);
+        let shed = idle.into_iter().map_while(|(free, range)| {
+            (self.stats.reserved_bytes > goal).then(|| self.remove(free, range))?
+        });
+        shed.collect()
+    }
+
+    fn remove(&mut self, free: Slot, range: Range<u64>) -> Option<M> {
+        let bytes = (range.end - range.start) as usize;
+        self.divide_at(range.start);
+        self.divide_at(range.end);
+        let run = self.placement.cut(free, range);
+        self.placement.remove(run.slot);
+        self.stats.driver_calls += 1;
+        self.stats.reserved_bytes -= bytes;
+        self.stats.cached_bytes -= bytes;
+        self.segments.remove(&run.offset).map(|segment| segment.memory)
+    }
+
+    fn divide_at(&mut self, address: u64) {
+        if let Some(split_off) = M::SPLIT_OFF
+            && let Some((start, segment)) = self.segments.range_mut(..address).next_back()
+            && address < segment.end
+        {
+            let memory = split_off(&mut segment.memory, (address - start) as usize);
+            let end = mem::replace(&mut segment.end, address);
+            self.segments.insert(address, Segment { memory, end });
+        }
+    }
+
+    /// Everything, for a pool that is going away.
+    pub(super) fn dismantle(&mut self) -> (Vec<M>, Pending) {
+        let segments = mem::take(&mut self.segments).into_values();
+        (segments.map(|segment| segment.memory).collect(), self.points().cloned().collect())
+    }
+}

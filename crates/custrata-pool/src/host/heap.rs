@@ -1,0 +1,251 @@
+//! A host pool's order of resort, and its dealings with the source of its memory.
+//!
+//! Lock order: `growth`, then `arena`. No call to the driver or the system holds `arena`, and a
+//! reclaimer runs with neither.
+
+use std::fmt;
+
+use custrata_driver::plumbing::sync::Mutex;
+use custrata_driver::plumbing::{Block, Pending, Point};
+use custrata_driver::{Error, ErrorKind, Result};
+
+use super::arena::{Arena, Memory};
+use super::request::{Options, Request};
+use crate::stats::{LabelUsage, OutOfMemory, Stats};
+
+/// A growing pool keeps at least this much memory that is cached but does not fit.
+const ALWAYS_CACHED: usize = 64 << 20;
+
+/// Where a pool's segments come from.
+///
+/// # Safety
+/// A segment is fresh, initialised, as long as asked for, and valid until it is given back.
+pub(super) unsafe trait Source {
+    /// Reads like "pinned".
+    const NAME: &str;
+    type Memory: Memory;
+
+    fn obtain(&self, bytes: usize) -> Result<Self::Memory>;
+
+    /// Frees segments before it returns, which may stall.
+    ///
+    /// # Safety
+    /// Nothing uses them.
+    unsafe fn free_now(&self, segments: Vec<Self::Memory>);
+
+    /// Frees segments without waiting for the GPU.
+    ///
+    /// # Safety
+    /// Only `pending` uses them.
+    unsafe fn free_after(&self, pending: Pending, segments: Vec<Self::Memory>);
+}
+
+pub(super) struct Heap<S: Source> {
+    pub(super) source: S,
+    arena: Mutex<Arena<S::Memory>>,
+    /// Held while a segment is on its way, so that none is counted twice against the limit.
+    growth: Mutex<()>,
+}
+
+/// Whether growing may first give idle memory back.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Idle {
+    Keep,
+    Exchange,
+}
+
+impl<S: Source> Heap<S> {
+    pub(super) fn new(source: S, limit: Option<usize>) -> Self {
+        Self { source, arena: Mutex::new(Arena::new(limit)), growth: Mutex::new(()) }
+    }
+
+    /// `bytes` is neither 0 nor above `isize::MAX`.
+    pub(super) fn allocate(&self, bytes: usize, options: Options) -> Result<(Block, Pending)> {
+        let request = Request::new(bytes, options);
+        if let Some(block) = self.arena.lock().take_free(&request) {
+            return Ok((block, Pending::new()));
+        }
+        if self.limit().is_some_and(|limit| request.len > limit) {
+            return Err(self.out_of_memory(&request));
+        }
+        self.find_room(&request, options.frugal)?.ok_or_else(|| self.out_of_memory(&request))
+    }
+
+    fn find_room(&self, request: &Request, frugal: bool) -> Result<Option<(Block, Pending)>> {
+        let idle = |block: Option<Block>| block.map(|block| (block, Pending::new()));
+        let finished = || {
+            self.collect_finished();
+            Ok(idle(self.arena.lock().take_free(request)))
+        };
+        let grown = || self.grow(request, Idle::Keep).map(idle);
+        let pending = || Ok(self.arena.lock().take_pending(request));
+        let exchanged = || self.grow(request, Idle::Exchange).map(idle);
+        let drained = || if self.wait_for_pending(request) { exchanged() } else { Ok(None) };
+        let mut resorts: [&dyn Fn() -> Result<_>; _] =
+            [&finished, &grown, &pending, &exchanged, &drained];
+        if frugal {
+            resorts.swap(1, 2);
+        }
+        resorts.iter().find_map(|resort| resort().transpose()).transpose()
+    }
+
+    /// `None` if the limit or the system has no room.
+    fn grow(&self, request: &Request, idle: Idle) -> Result<Option<Block>> {
+        let _growth = self.growth.lock();
+        let mut arena = self.arena.lock();
+        if let Some(block) = arena.take_free(request) {
+            return Ok(Some(block));
+        }
+        let excess = arena.excess(request.least_segment());
+        if excess > 0 && (idle == Idle::Keep || arena.idle_bytes() < excess) {
+            return Ok(None);
+        }
+        let Stats { cached_bytes, peak_requested_bytes, .. } = arena.stats();
+        let shed = arena.shed(match idle {
+            // Ever larger requests would otherwise leave every earlier segment behind.
+            Idle::Keep => cached_bytes.saturating_sub(peak_requested_bytes.max(ALWAYS_CACHED)),
+            Idle::Exchange if excess > 0 => excess,
+            // It was the system that had no room.
+            Idle::Exchange => usize::MAX,
+        });
+        let bytes =
+            request.segment(arena.stats().reserved_bytes, arena.limit.unwrap_or(usize::MAX));
+        drop(arena);
+        match idle {
+            Idle::Keep => self.free_soon(shed),
+            // SAFETY: what the arena sheds is unused.
+            Idle::Exchange => unsafe { self.source.free_now(shed) },
+        }
+        match self.source.obtain(bytes) {
+            Ok(memory) => {
+                tracing::debug!(pool = S::NAME, bytes, "grew");
+                Ok(self.arena.lock().grow(memory, bytes, request))
+            }
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn free_soon(&self, shed: Vec<S::Memory>) {
+        if !shed.is_empty() {
+            tracing::debug!(pool = S::NAME, segments = shed.len(), "shrank");
+            // SAFETY: what the arena sheds is unused.
+            unsafe { self.source.free_after(Pending::new(), shed) };
+        }
+    }
+
+    fn collect_finished(&self) {
+        self.collect_by(Point::is_done);
+    }
+
+    /// Waits for the freed blocks' work, and says so, unless the live blocks leave no room anyway.
+    fn wait_for_pending(&self, request: &Request) -> bool {
+        let arena = self.arena.lock();
+        let (stats, excess) = (arena.stats(), arena.excess(request.least_segment()));
+        drop(arena);
+        let helps = stats.pending_bytes > 0 && stats.pending_bytes + stats.cached_bytes >= excess;
+        if helps {
+            self.collect_by(|point| point.wait().map(|()| true));
+        }
+        helps
+    }
+
+    /// Frees the blocks whose work `is_done` finds over. One that it cannot tell about is held
+    /// back.
+    fn collect_by(&self, is_done: impl Fn(&Point) -> Result<bool>) {
+        let mut points: Vec<_> = self.arena.lock().points().cloned().collect();
+        if points.is_empty() {
+            return;
+        }
+        let stream_of = |point: &Point| point.timeline().id();
+        points.sort_by_key(|point| (stream_of(point), point.count()));
+        let mut dead_streams = Vec::new();
+        for of_one_stream in points.chunk_by(|a, b| stream_of(a) == stream_of(b)) {
+            // A stream finishes in order, so a few questions settle all its points.
+            _ = of_one_stream.partition_point(|point| {
+                is_done(point).unwrap_or_else(|error| {
+                    dead_streams.extend(error.ends_all_work().then(|| stream_of(point)));
+                    false
+                })
+            });
+        }
+        self.change(|arena| {
+            arena
+                .collect(|point| point.is_known_done() || dead_streams.contains(&stream_of(point)));
+        });
+    }
+
+    /// Changes the books, and then gives back what is idle and over the limit.
+    fn change(&self, change: impl FnOnce(&mut Arena<S::Memory>)) {
+        let mut arena = self.arena.lock();
+        change(&mut arena);
+        let excess = arena.excess(0);
+        let shed = arena.shed(excess);
+        drop(arena);
+        self.free_soon(shed);
+    }
+
+    /// It neither waits nor calls the driver.
+    ///
+    /// # Safety
+    /// The block came from this heap, is released once, and only `pending` uses it.
+    pub(super) unsafe fn release(&self, block: Block, pending: Pending) {
+        self.change(|arena| arena.release(block, pending));
+    }
+
+    #[cold]
+    fn out_of_memory(&self, request: &Request) -> Error {
+        let arena = self.arena.lock();
+        let limit = arena.limit.filter(|_| arena.excess(request.least_segment()) > 0);
+        OutOfMemory::error(S::NAME, request.bytes, limit, arena.stats(), arena.label_usage())
+    }
+
+    /// Gives back all idle memory, and says how much that was.
+    pub(super) fn trim(&self) -> usize {
+        self.collect_finished();
+        let _growth = self.growth.lock();
+        let mut arena = self.arena.lock();
+        let (bytes, shed) = (arena.idle_bytes(), arena.shed(usize::MAX));
+        drop(arena);
+        // SAFETY: what the arena sheds is unused.
+        unsafe { self.source.free_now(shed) };
+        tracing::debug!(pool = S::NAME, bytes, "trimmed");
+        bytes
+    }
+
+    pub(super) fn stats(&self) -> Stats {
+        self.collect_by(|point| Ok(point.is_known_done()));
+        self.arena.lock().stats()
+    }
+
+    pub(super) fn label_id(&self, label: &str) -> u32 {
+        self.arena.lock().labels.id(label)
+    }
+
+    pub(super) fn labels(&self) -> Vec<LabelUsage> {
+        self.arena.lock().label_usage()
+    }
+
+    pub(super) fn limit(&self) -> Option<usize> {
+        self.arena.lock().limit
+    }
+
+    pub(super) fn set_limit(&self, limit: Option<usize>) {
+        self.change(|arena| arena.limit = limit);
+        self.collect_finished();
+    }
+}
+
+impl<S: Source> Drop for Heap<S> {
+    fn drop(&mut self) {
+        let (segments, pending) = self.arena.get_mut().dismantle();
+        // SAFETY: every live block keeps the heap alive, so only freed blocks' work is left.
+        unsafe { self.source.free_after(pending, segments) };
+    }
+}
+
+impl<S: Source> fmt::Debug for Heap<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple(S::NAME).field(&self.stats()).finish()
+    }
+}

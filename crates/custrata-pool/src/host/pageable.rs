@@ -1,0 +1,180 @@
+//! The pool of ordinary host memory.
+
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+use std::{fmt, ptr};
+
+use custrata_driver::plumbing::{Block, Pages, Pending, bytes_of};
+use custrata_driver::{Pod, Result};
+
+use super::arena::Memory;
+use super::heap::{Heap, Source};
+use super::request::Options;
+use crate::stats::{LabelUsage, Stats};
+
+/// A pool of ordinary, pageable host memory. It needs no GPU. Clones are cheap, and are the same
+/// pool.
+///
+/// Its memory is resident, in huge pages where the system has them, so that a new buffer costs no
+/// page faults and the limit is what the process really holds.
+///
+/// ```
+/// let pool = custrata_pool::HostPool::builder().limit(1 << 30).build();
+/// let mut values = pool.alloc::<u32>(1000)?;
+/// values.fill(7);
+/// assert_eq!(pool.stats().requested_bytes, 4000);
+/// # Ok::<(), custrata_driver::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct HostPool {
+    heap: Arc<Heap<System>>,
+    options: Options,
+}
+
+/// Configures a [`HostPool`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct HostPoolBuilder {
+    limit: Option<usize>,
+}
+
+impl HostPoolBuilder {
+    /// The most that the pool may reserve. By default only the system limits it.
+    pub fn limit(self, bytes: impl Into<Option<usize>>) -> Self {
+        Self { limit: bytes.into() }
+    }
+
+    /// Makes the pool, which is empty until it is first used.
+    pub fn build(self) -> HostPool {
+        HostPool { heap: Arc::new(Heap::new(System, self.limit)), options: Options::default() }
+    }
+}
+
+impl Default for HostPool {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl HostPool {
+    /// A pool with no limit.
+    pub fn new() -> Self {
+        Self::builder().build()
+    }
+
+    /// Starts from the defaults of [`HostPool::new`].
+    pub fn builder() -> HostPoolBuilder {
+        HostPoolBuilder { limit: None }
+    }
+
+    /// Allocates elements with unspecified values.
+    pub fn alloc<T: Pod>(&self, len: usize) -> Result<HostBuffer<T>> {
+        let block = match bytes_of::<T>(len)? {
+            // Not null, and aligned, as an empty slice must be.
+            0 => Block::new(align_of::<T>() as u64, 0, 0),
+            bytes => self.heap.allocate(bytes, self.options)?.0,
+        };
+        Ok(HostBuffer { heap: self.heap.clone(), block, len, _elements: PhantomData })
+    }
+
+    super::pool_methods!();
+
+    /// Gives free pages back to the system, and returns their bytes. Up to 256 KiB stays on each
+    /// side of a live block.
+    pub fn trim(&self) -> Result<usize> {
+        Ok(self.heap.trim())
+    }
+
+    fn heap(&self) -> &Heap<System> {
+        &self.heap
+    }
+
+    fn options(&self) -> Options {
+        self.options
+    }
+
+    fn with_options(&self, options: Options) -> Self {
+        Self { heap: self.heap.clone(), options }
+    }
+}
+
+/// Elements in a [`HostPool`], which are used as a slice. Dropping it gives them back.
+pub struct HostBuffer<T> {
+    heap: Arc<Heap<System>>,
+    block: Block,
+    len: usize,
+    _elements: PhantomData<T>,
+}
+
+impl<T> HostBuffer<T> {
+    fn elements(&self) -> *mut [T] {
+        let start = ptr::with_exposed_provenance_mut(self.block.address as usize);
+        ptr::slice_from_raw_parts_mut(start, self.len)
+    }
+}
+
+impl<T> Deref for HostBuffer<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        // SAFETY: the block is ours, aligned and initialised, and any bytes are a valid `T`.
+        unsafe { &*self.elements() }
+    }
+}
+
+impl<T> DerefMut for HostBuffer<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        // SAFETY: as for `deref`, and the borrow is unique.
+        unsafe { &mut *self.elements() }
+    }
+}
+
+impl<T> Drop for HostBuffer<T> {
+    fn drop(&mut self) {
+        if self.block.bytes > 0 {
+            // SAFETY: the block is the heap's, and no copy of a slice outlasts its borrow.
+            unsafe { self.heap.release(self.block, Pending::new()) };
+        }
+    }
+}
+
+impl<T> fmt::Debug for HostBuffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (element, address) = (std::any::type_name::<T>(), self.block.address);
+        write!(f, "HostBuffer([{element}; {}] at {address:#x})", self.len)
+    }
+}
+
+struct System;
+
+impl Memory for Pages {
+    const SPLIT_OFF: Option<fn(&mut Self, usize) -> Self> = Some(Self::split_off);
+
+    fn address(&self) -> u64 {
+        self.as_ptr().addr() as u64
+    }
+
+    fn device_address(&self) -> u64 {
+        self.address()
+    }
+}
+
+// SAFETY: pages are fresh and zeroed, and last until they are dropped.
+unsafe impl Source for System {
+    const NAME: &str = "host";
+    type Memory = Pages;
+
+    fn obtain(&self, bytes: usize) -> Result<Pages> {
+        Pages::new(bytes)
+    }
+
+    unsafe fn free_now(&self, segments: Vec<Pages>) {
+        drop(segments);
+    }
+
+    /// GPU work never outlasts a borrow of pageable memory, so there is none to wait for.
+    unsafe fn free_after(&self, _: Pending, segments: Vec<Pages>) {
+        drop(segments);
+    }
+}

@@ -1,0 +1,78 @@
+//! What an allocation asks for, and the size of segment that it calls for.
+
+use custrata_driver::plumbing::{ALIGNMENT, HUGE_PAGE, PINNED_ALIGNMENT};
+use custrata_driver::{Error, ErrorKind, Result};
+
+/// Segments start and end at multiples of this.
+pub(super) const PAGE: usize = PINNED_ALIGNMENT;
+/// From this size a block is whole pages, as direct disk I/O needs.
+const PAGED_FROM: usize = 64 << 10;
+/// Up to this size, blocks share segments of whole huge pages.
+const SHARED_UP_TO: usize = 1 << 20;
+/// A pool grows ahead of need by at most this fraction of its size, or one huge page.
+const GROWTH_FRACTION: usize = 128;
+/// Nor by more than this fraction of its limit, which a small block could otherwise tie up.
+const LIMIT_FRACTION: usize = 16;
+const LARGEST_ALIGNMENT: usize = 1 << 30;
+
+/// What a handle to a pool adds to each request.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Options {
+    pub(super) label: u32,
+    pub(super) alignment: usize,
+    /// Takes pending blocks before it grows, and calls no reclaimer.
+    pub(super) frugal: bool,
+}
+
+impl Options {
+    pub(super) fn aligned(self, alignment: usize) -> Result<Self> {
+        if !alignment.is_power_of_two() || alignment > LARGEST_ALIGNMENT {
+            let message =
+                format!("cannot align to {alignment} bytes; use a power of two up to 1 GiB");
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        Ok(Self { alignment, ..self })
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Request {
+    /// As asked for.
+    pub(super) bytes: usize,
+    /// As placed.
+    pub(super) len: usize,
+    pub(super) alignment: usize,
+    pub(super) label: u32,
+}
+
+impl Request {
+    /// `bytes` is neither 0 nor above `isize::MAX`.
+    pub(super) fn new(bytes: usize, options: Options) -> Self {
+        let unit = if bytes < PAGED_FROM { ALIGNMENT } else { PAGE };
+        let (len, alignment) = (bytes.next_multiple_of(unit), options.alignment.max(unit));
+        Self { bytes, len, alignment, label: options.label }
+    }
+
+    /// Where the block would lie in these addresses, if it fits.
+    pub(super) fn within(&self, start: u64, end: u64) -> Option<std::ops::Range<u64>> {
+        let start = start.next_multiple_of(self.alignment as u64);
+        (end.checked_sub(start)? >= self.len as u64).then(|| start..start + self.len as u64)
+    }
+
+    /// The smallest segment that is sure to hold the block.
+    pub(super) fn least_segment(&self) -> usize {
+        self.len.next_multiple_of(PAGE) + self.alignment.saturating_sub(PAGE)
+    }
+
+    /// The segment to grow by, given that the limit has room for the least one.
+    pub(super) fn segment(&self, reserved: usize, limit: usize) -> usize {
+        let step = reserved / GROWTH_FRACTION;
+        let most = (limit / LIMIT_FRACTION).min(limit.saturating_sub(reserved));
+        let wanted = match self.len {
+            ..=SHARED_UP_TO => step.max(1).next_multiple_of(HUGE_PAGE).min(most) / PAGE * PAGE,
+            // Whole blocks, so that more of the same size leave no remainder.
+            len => step.min(most) / len * len,
+        };
+        wanted.max(self.least_segment())
+    }
+}
