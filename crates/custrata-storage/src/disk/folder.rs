@@ -62,7 +62,7 @@ impl Folder {
             }
             let session = Session::start(&os, &path)?;
             let quota = Quota::new(quota);
-            quota.observe_all(&catalog::objects(&os, &path)?);
+            quota.keys().observe_all(&catalog::objects(&os, &path)?);
             Ok(Self(Arc::new(Shared { path, os, threads, session, quota })))
         };
         open().map_err(|error| Problem::Io(error).during("keep files", path))
@@ -104,14 +104,17 @@ impl Folder {
         check_key(key)?;
         let Shared { os, quota, .. } = &*self.0;
         let get = || -> Result<_, Problem> {
+            self.check_process()?;
+            let mut keys = quota.keys();
             let Some(Opened { file, label, layout }) = self.open_key(key)? else { return Ok(None) };
             let status = file.status()?;
+            let charge = keys.observe(key_number(key), status);
+            drop(keys);
             let link = Spill::new(self);
             // The key may have been replaced since it was opened.
             let linked = os.link(&self.key_path(key), &link.path()).is_ok()
                 && os.status(&link.path())?.is_some_and(|linked| linked.inode == status.inode);
             let hold = if linked { Hold::Name(link) } else { Hold::Descriptor(file, self.clone()) };
-            let charge = quota.observe(key_number(key), status);
             Ok(Some(Blob::new(hold, name_of(key), Some(label), layout, charge)))
         };
         get().map_err(|problem| problem.during(format!("open {}", name_of(key)), self.path()))
@@ -121,9 +124,12 @@ impl Folder {
     pub fn remove(&self, key: &str) -> Result<bool> {
         check_key(key)?;
         let remove = || -> Result<_, Problem> {
+            self.check_process()?;
             self.check_replaceable(key)?;
+            let mut keys = self.0.quota.keys();
             let removed = self.0.os.remove(&self.key_path(key))?;
-            self.0.quota.forget(key_number(key));
+            keys.forget(key_number(key));
+            drop(keys);
             self.0.os.sync_folder(self.path())?;
             Ok(removed)
         };
@@ -157,7 +163,7 @@ impl Folder {
             return Ok(charge);
         }
         // Another process may have removed keys.
-        quota.observe_all(&catalog::objects(os, path)?);
+        quota.keys().observe_all(&catalog::objects(os, path)?);
         let full = || Problem::Full(DiskFull::new(path, bytes, Some(quota.limit)));
         quota.reserve(bytes).ok_or_else(full)
     }
@@ -179,8 +185,10 @@ impl Folder {
             Ok(()) => Hold::Name(link),
             Err(_) => Hold::Descriptor(os.open(&spill.path(), 0)?, self.clone()),
         };
+        let mut keys = quota.keys();
         os.rename(&spill.path(), &self.key_path(key))?;
-        quota.assign(key_number(key), inode, Arc::clone(charge));
+        keys.assign(key_number(key), inode, Arc::clone(charge));
+        drop(keys);
         os.sync_folder(self.path())?;
         Ok(hold)
     }
@@ -190,7 +198,6 @@ impl Folder {
     }
 
     fn open_key(&self, key: &str) -> Result<Option<Opened>, Problem> {
-        self.check_process()?;
         match catalog::open(&self.0.os, self.path(), key_number(key))? {
             // Two keys with one hash.
             Some(opened) if opened.label.key != key => Err(Problem::Foreign(self.key_path(key))),
@@ -198,9 +205,13 @@ impl Folder {
         }
     }
 
+    /// A damaged file may be replaced; somebody else's may not.
     fn check_replaceable(&self, key: &str) -> Result<(), Problem> {
+        let path = self.key_path(key);
+        let Some(status) = self.0.os.status(&path)? else { return Ok(()) };
         match self.open_key(key) {
-            Err(problem @ (Problem::Foreign(_) | Problem::Forked)) => Err(problem),
+            _ if !status.is_own_file => Err(Problem::Foreign(path)),
+            Err(problem @ Problem::Foreign(_)) => Err(problem),
             _ => Ok(()),
         }
     }
@@ -216,6 +227,10 @@ pub(super) struct Spill {
 impl Spill {
     pub(super) fn new(folder: &Folder) -> Self {
         Self { folder: folder.clone(), serial: folder.0.session.new_serial() }
+    }
+
+    pub(super) fn create(&self, size: u64) -> io::Result<File> {
+        self.folder.0.session.create(self.serial, size)
     }
 
     pub(super) fn path(&self) -> PathBuf {

@@ -123,8 +123,13 @@ pub(super) fn encode(label: &Label, layout: &Layout) -> Vec<u8> {
 /// Reads and checks the header of a buffered `file`. It never allocates more than the limits allow.
 pub(super) fn decode(file: &File) -> Result<(Label, Layout), Problem> {
     let require = |holds: bool, flaw| if holds { Ok(()) } else { Err(Problem::Malformed(flaw)) };
+    let size = file.status()?.size;
+    if size < FIXED_LEN as u64 {
+        return Err(Problem::Truncated);
+    }
+    // The file is long enough, so a read that ends early is no proof of damage.
     let mut fixed = [0; FIXED_LEN];
-    file.read_at(0, &mut fixed)?;
+    file.read_at(0, &mut fixed).map_err(Problem::Io)?;
     let word = |at: usize| u32::from_le_bytes(std::array::from_fn(|i| fixed[at + i]));
     let long = |at: usize| u64::from_le_bytes(std::array::from_fn(|i| fixed[at + i]));
 
@@ -150,12 +155,12 @@ pub(super) fn decode(file: &File) -> Result<(Label, Layout), Problem> {
     require(key_len.max(tag_len).max(extension_len) <= MAX_FIELD, "a field is too long")?;
     let header_len = header_len(key_len + tag_len + extension_len, chunks);
     let mut layout = Layout { len, chunk, data_start: header_len as u64, sums: Box::default() };
-    if file.status()?.size < layout.file_size() {
+    if size < layout.file_size() {
         return Err(Problem::Truncated);
     }
 
     let mut body = vec![0; header_len - FIXED_LEN];
-    file.read_at(FIXED_LEN as u64, &mut body)?;
+    file.read_at(FIXED_LEN as u64, &mut body).map_err(Problem::Io)?;
     require(crc32fast::hash(&body) == word(at::BODY_SUM), "the chunk table fails its checksum")?;
     let (key, rest) = body.split_at(key_len);
     let (tag, rest) = rest.split_at(tag_len);

@@ -193,6 +193,22 @@ impl Os {
     }
 }
 
+/// An exclusive lock on a file, which ends with its process at the latest.
+#[derive(Debug)]
+pub(super) struct Lock {
+    file: fs::File,
+    process: u32,
+}
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        // Closing is not enough, as a child may have the descriptor too; and it must not unlock.
+        if self.process == std::process::id() {
+            _ = self.file.unlock();
+        }
+    }
+}
+
 /// An open file. While it is direct, offsets, lengths and addresses are multiples of [`ALIGN`].
 #[derive(Debug)]
 pub(super) struct File {
@@ -239,12 +255,12 @@ impl File {
         self.file.metadata().map(Status::from)
     }
 
-    /// Returns whether the lock was free. It lasts until the last copy of the descriptor closes.
-    pub(super) fn try_lock(&self) -> io::Result<bool> {
+    /// `None` if someone else has the lock.
+    pub(super) fn try_lock(self) -> io::Result<Option<Lock>> {
         self.os.begin(Operation::Lock)?;
         match self.file.try_lock() {
-            Ok(()) => Ok(true),
-            Err(TryLockError::WouldBlock) => Ok(false),
+            Ok(()) => Ok(Some(Lock { file: self.file, process: std::process::id() })),
+            Err(TryLockError::WouldBlock) => Ok(None),
             Err(TryLockError::Error(error)) => Err(error),
         }
     }

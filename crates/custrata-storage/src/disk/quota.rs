@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use custrata_driver::plumbing::sync::{AtomicU64, Mutex, Ordering};
+use custrata_driver::plumbing::sync::{AtomicU64, Mutex, MutexGuard, Ordering};
 
 use super::catalog::Found;
 use super::os::Status;
@@ -55,33 +55,43 @@ impl Quota {
         Arc::new(Charge { used: Arc::clone(&self.used), bytes })
     }
 
+    /// Hold this while looking at keys' files or changing them, so that none is counted twice.
+    pub(super) fn keys(&self) -> Keys<'_> {
+        Keys { quota: self, files: self.keys.lock() }
+    }
+}
+
+pub(super) struct Keys<'a> {
+    quota: &'a Quota,
+    files: MutexGuard<'a, HashMap<u128, (u64, Arc<Charge>)>>,
+}
+
+impl Keys<'_> {
     /// Counts a key's existing file, once, whether or not it fits.
-    pub(super) fn observe(&self, key: u128, file: Status) -> Arc<Charge> {
-        let mut keys = self.keys.lock();
-        let known = keys.remove(&key);
-        let same =
-            known.filter(|(inode, charge)| (*inode, charge.bytes) == (file.inode, file.size));
+    pub(super) fn observe(&mut self, key: u128, file: Status) -> Arc<Charge> {
+        let known = self.files.remove(&key);
+        let same = known.filter(|(inode, known)| (*inode, known.bytes) == (file.inode, file.size));
         let charge = same.map(|(_, charge)| charge).unwrap_or_else(|| {
-            self.charged(self.used.fetch_add(file.size, Ordering::Relaxed), file.size)
+            self.quota.charged(self.quota.used.fetch_add(file.size, Ordering::Relaxed), file.size)
         });
-        keys.insert(key, (file.inode, Arc::clone(&charge)));
+        self.assign(key, file.inode, Arc::clone(&charge));
         charge
     }
 
     /// Catches up with what other processes wrote and removed.
-    pub(super) fn observe_all(&self, objects: &[Found]) {
+    pub(super) fn observe_all(&mut self, objects: &[Found]) {
         let present: HashMap<_, _> = objects.iter().map(|it| (it.number, it.status)).collect();
-        self.keys.lock().retain(|key, _| present.contains_key(key));
+        self.files.retain(|key, _| present.contains_key(key));
         for (key, file) in present {
             self.observe(key, file);
         }
     }
 
-    pub(super) fn assign(&self, key: u128, inode: u64, charge: Arc<Charge>) {
-        self.keys.lock().insert(key, (inode, charge));
+    pub(super) fn assign(&mut self, key: u128, inode: u64, charge: Arc<Charge>) {
+        self.files.insert(key, (inode, charge));
     }
 
-    pub(super) fn forget(&self, key: u128) {
-        self.keys.lock().remove(&key);
+    pub(super) fn forget(&mut self, key: u128) {
+        self.files.remove(&key);
     }
 }

@@ -5,11 +5,11 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use custrata_driver::plumbing::sync::{AtomicU64, Ordering};
+use custrata_driver::plumbing::sync::{AtomicU64, Mutex, Ordering};
 
 use super::catalog::{self, Found};
 use super::names::{LOCK, SESSION, SPILL};
-use super::os::{File, Os, if_present};
+use super::os::{File, Lock, Os, if_present};
 
 /// A sweep can take a new session for a dead one until it is locked; it then starts again.
 const ATTEMPTS: usize = 100;
@@ -21,7 +21,7 @@ pub(super) struct Session {
     number: u128,
     process: u32,
     files_named: AtomicU64,
-    _lock: File,
+    lock: Mutex<Lock>,
 }
 
 impl Session {
@@ -33,21 +33,13 @@ impl Session {
             let folder = root.join(SESSION.name(number));
             os.make_folder(&folder)?;
             match lock_new(os, &folder.join(LOCK.name(number))) {
-                Ok(Some(_lock)) => {
-                    let files_named = AtomicU64::new(0);
-                    return Ok(Self {
-                        os: os.clone(),
-                        folder,
-                        number,
-                        process,
-                        files_named,
-                        _lock,
-                    });
+                Ok(Some(lock)) => {
+                    let (files_named, lock) = (AtomicU64::new(0), Mutex::new(lock));
+                    return Ok(Self { os: os.clone(), folder, number, process, files_named, lock });
                 }
-                Ok(None) => {}
-                Err(error) => {
+                failed => {
                     _ = erase(os, &folder, number);
-                    return Err(error);
+                    failed?;
                 }
             }
         }
@@ -57,6 +49,21 @@ impl Session {
     /// Whether this process is a forked child of the one that the session belongs to.
     pub(super) fn is_inherited(&self) -> bool {
         self.process != std::process::id()
+    }
+
+    /// Makes the file `serial`. If someone has emptied the folder, the session moves in again.
+    pub(super) fn create(&self, serial: u64, size: u64) -> io::Result<File> {
+        let create = || self.os.create(&self.path(serial), size);
+        if let Some(file) = if_present(create())? {
+            return Ok(file);
+        }
+        let mut lock = self.lock.lock();
+        let lock_path = self.folder.join(LOCK.name(self.number));
+        if self.os.status(&lock_path)?.is_none() {
+            self.os.ensure_folder(&self.folder)?;
+            *lock = lock_new(&self.os, &lock_path)?.ok_or(io::ErrorKind::NotFound)?;
+        }
+        create()
     }
 
     /// A number that no file of this session has had.
@@ -80,9 +87,10 @@ impl Drop for Session {
 }
 
 /// `None` if a sweep came first.
-fn lock_new(os: &Os, path: &Path) -> io::Result<Option<File>> {
-    let Some(lock) = if_present(os.create(path, 0))? else { return Ok(None) };
-    Ok((lock.try_lock()? && os.status(path)?.is_some()).then_some(lock))
+fn lock_new(os: &Os, path: &Path) -> io::Result<Option<Lock>> {
+    let Some(file) = if_present(os.create(path, 0))? else { return Ok(None) };
+    let lock = file.try_lock()?;
+    Ok(os.status(path)?.and(lock))
 }
 
 /// A count of temporary files.
@@ -130,7 +138,7 @@ fn erase(os: &Os, folder: &Path, number: u128) -> io::Result<Usage> {
 enum State {
     Alive,
     /// With its lock, now ours.
-    Dead(#[expect(dead_code, reason = "held, not read")] File),
+    Dead(#[expect(dead_code, reason = "held, not read")] Lock),
     /// It is just starting or just ending, or it died doing so.
     WithoutLock,
 }
@@ -141,8 +149,7 @@ fn state(os: &Os, session: &Found) -> io::Result<State> {
         return Ok(State::WithoutLock);
     }
     Ok(match if_present(os.open_to_lock(&path))? {
-        Some(lock) if lock.try_lock()? => State::Dead(lock),
-        Some(_) => State::Alive,
+        Some(file) => file.try_lock()?.map_or(State::Alive, State::Dead),
         None => State::WithoutLock,
     })
 }

@@ -41,7 +41,7 @@ impl Writer {
             let layout = Layout::plan(len, label.as_ref())?;
             let charge = folder.reserve(layout.file_size())?;
             let spill = Spill::new(folder);
-            let file = folder.0.os.create(&spill.path(), layout.file_size())?;
+            let file = spill.create(layout.file_size())?;
             Ok((layout, charge, spill, file))
         };
         let (layout, charge, spill, file) =
