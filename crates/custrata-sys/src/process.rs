@@ -14,12 +14,12 @@ static BUSY_THREADS: AtomicUsize = AtomicUsize::new(0);
 
 /// Changes in a forked child and at exit.
 #[inline]
-pub(crate) fn epoch() -> u64 {
+pub fn epoch() -> u64 {
     EPOCH.load(Ordering::Relaxed)
 }
 
 /// Starts to watch for fork, and returns the present epoch.
-pub(crate) fn watch() -> u64 {
+pub fn watch() -> u64 {
     static REGISTERED: Once = Once::new();
     // SAFETY: the handler only touches atomics, which is allowed in a forked child.
     REGISTERED.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(on_fork)) });

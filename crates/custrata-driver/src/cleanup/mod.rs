@@ -107,7 +107,7 @@ impl Cleanup {
             watches.send(Watch::new(pending, move |outcome| match outcome {
                 Err(error) if !error.ends_all_work() => {
                     tracing::warn!(%error, "a GPU resource that may be in use is leaked");
-                    mem::forget(job);
+                    mem::forget((job, points));
                 }
                 _ => threads.run(ticket, move || {
                     job();
