@@ -3,8 +3,7 @@
 //! These functions are safe to call while other processes use the folder, and never create it.
 //!
 //! ```
-//! use custrata_storage::inspect;
-//!
+//! # use custrata_storage::disk::inspect;
 //! # let folder = tempfile::tempdir()?;
 //! for object in inspect::verify(&folder)?.objects {
 //!     if let Some(error) = object.error {
