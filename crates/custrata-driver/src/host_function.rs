@@ -34,6 +34,7 @@ impl Stream {
     /// [`NotAllowed`](crate::ErrorKind::NotAllowed). A panic is logged and goes no further. After
     /// a device fault it is dropped without being called.
     pub fn host_function(&self, function: impl FnOnce() + Send + 'static) -> Result<()> {
+        self.forbid_in_capture("a host function", "queue it after each replay")?;
         // It may take any time, and earlier work must not seem to wait for it too.
         self.timeline().last_point().mark()?;
         let key = fresh_id();

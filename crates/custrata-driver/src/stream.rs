@@ -29,7 +29,7 @@ impl Drop for Users {
     /// would keep the stream alive.
     fn drop(&mut self) {
         let last = self.0.last_point();
-        if !last.is_known_done() {
+        if !last.is_known_done() && self.0.capture().is_none() {
             self.0.context().device().cleanup().defer(last.into(), || {});
         }
     }
@@ -80,7 +80,7 @@ impl Stream {
     #[doc(hidden)]
     #[inline]
     pub fn is_capturing(&self) -> bool {
-        false
+        self.0.timeline.capture().is_some()
     }
 
     /// Refuses what a graph cannot hold: "`what` cannot be captured in a graph; `remedy`".

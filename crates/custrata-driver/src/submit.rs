@@ -39,6 +39,9 @@ impl Stream {
         let (timeline, context) = (self.timeline(), self.context());
         uses.iter().try_for_each(|used| used.resource.check_reach(context))?;
         let _entered = context.enter()?;
+        if let Some(capture) = timeline.capture() {
+            return capture.submit(timeline, uses, work);
+        }
         let mut superseded = Vec::new();
         for (index, used) in uses.iter().enumerate() {
             if let Some(waited) = used.wait(timeline)? {

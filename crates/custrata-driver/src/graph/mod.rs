@@ -1,5 +1,124 @@
-//! Graphs and stream capture.
+//! Graphs: work that is recorded once and replayed with one call.
 
-pub(crate) mod exports {}
+mod capture;
+mod exclusion;
+mod explicit;
+mod handles;
+mod operation;
+mod plan;
+mod temporaries;
+
+pub(crate) mod exports {
+    pub use super::Graph;
+    pub use super::explicit::{GraphBuilder, Node};
+    pub use super::temporaries::Temporaries;
+}
 
 pub(crate) mod plumbing {}
+
+use std::{fmt, iter};
+
+pub(crate) use self::capture::Capture;
+pub(crate) use self::exclusion::Activity;
+use self::handles::{Executable, Template};
+use self::plan::Plan;
+use self::temporaries::Temporaries;
+use crate::tracking::{Access, Passage, Pending, Use};
+use crate::{Context, Error, Result, Stream};
+
+/// Recorded work, from [`Stream::capture`] or a [`GraphBuilder`](crate::GraphBuilder), which
+/// [`Stream::replay`] submits for far less than its launches would cost.
+///
+/// It keeps its buffers and modules alive without borrowing them. Between replays, fill its
+/// inputs and read its results as usual.
+pub struct Graph {
+    /// An error after a failed update, which may have changed it in part.
+    executable: Result<Executable>,
+    /// The driver needs it for updates of single nodes.
+    _template: Template,
+    plan: Plan,
+    source: Source,
+}
+
+/// Where a graph's captures take their context and their memory from.
+struct Source {
+    stream: Stream,
+    temporaries: Option<Temporaries>,
+}
+
+/// A graph that cannot run yet.
+struct Recording {
+    template: Template,
+    plan: Plan,
+    /// Work that replays follow, besides that on their buffers.
+    prerequisites: Pending,
+}
+
+impl Source {
+    fn capture(self, work: impl FnOnce(&Stream) -> Result<()>) -> Result<Graph> {
+        let recording = self.record(work)?;
+        Graph::new(self, recording)
+    }
+}
+
+impl Graph {
+    fn new(source: Source, Recording { template, plan, prerequisites }: Recording) -> Result<Self> {
+        let executable = template.instantiate()?;
+        executable.0.resource().inherit(prerequisites);
+        Ok(Self { executable: Ok(executable), _template: template, plan, source })
+    }
+
+    /// The context whose streams can replay it.
+    pub fn context(&self) -> &Context {
+        self.source.stream.context()
+    }
+
+    /// Replaces the graph's work with a new capture. Replays already submitted are not affected.
+    ///
+    /// If only arguments, buffers and launch shapes differ, the driver's graph is updated in
+    /// place; otherwise it is made anew. The closure allocates as in the first capture.
+    ///
+    /// # Errors
+    /// If the capture fails, the graph is as it was. If the driver then fails, replays give that
+    /// error until an update succeeds.
+    pub fn update(&mut self, work: impl FnOnce(&Stream) -> Result<()>) -> Result<()> {
+        let Recording { template, plan, prerequisites } = self.source.record(work)?;
+        if !self.executable.as_mut().is_ok_and(|old| old.update(&template).is_ok()) {
+            self.executable = template.instantiate();
+        }
+        (self._template, self.plan) = (template, plan);
+        self.executable.as_ref().map_err(Error::clone)?.0.resource().inherit(prerequisites);
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Graph({} resources in {:?})", self.plan.resources().count(), self.context())
+    }
+}
+
+impl Stream {
+    /// Runs a graph, as one submission that reads and writes all that its work does. Replays from
+    /// several threads, of one graph or of graphs that share buffers, are ordered too.
+    ///
+    /// # Errors
+    /// [`Busy`](crate::ErrorKind::Busy) while the host has a view of one of its buffers.
+    pub fn replay(&self, graph: &Graph) -> Result<()> {
+        self.forbid_in_capture("a replay", "run the graph's closure on this stream")?;
+        // No gate is taken in a forked child or a host function, where this fails.
+        let _entered = self.context().enter()?;
+        let executable = graph.executable.as_ref().map_err(Error::clone)?;
+        let resources = iter::once((&executable.0, Access::Write)).chain(graph.plan.resources());
+        let (mut uses, mut passages) = (Vec::new(), Vec::new());
+        for (retained, access) in resources {
+            passages.push(retained.enter(access)?);
+            uses.push(Use { resource: retained.resource(), access });
+        }
+        // SAFETY: the uses keep the executable and all that it refers to alive, and its gate
+        // keeps other threads from it.
+        let outcome = self.submit(&uses, |d, raw| unsafe { d.cuGraphLaunch(executable.raw(), raw) });
+        passages.into_iter().for_each(Passage::finish);
+        outcome
+    }
+}

@@ -9,7 +9,7 @@
 //! so an event covers at least the count that it is filed under.
 //!
 //! Lock order: a resource's record, then a timeline's lists, then the context's spare events. No
-//! lock here is held across a driver call.
+//! lock here is held across a driver call, except the gates that a graph's replay goes through.
 
 mod point;
 mod record;
@@ -20,6 +20,7 @@ mod timeline;
 pub use self::point::{Pending, Point};
 pub use self::record::Access;
 pub use self::resource::{ALIGNMENT, Allocator, Block, Owner, Resource, Use};
+pub(crate) use self::retention::{Passage, Retained};
 pub use self::timeline::Timeline;
 pub(crate) use self::timeline::readiness;
 
@@ -32,6 +33,7 @@ pub fn fresh_id() -> u64 {
 
 /// An opaque driver handle, which may be used from any thread.
 #[derive(Debug)]
+#[repr(transparent)]
 pub struct Raw<T>(*mut T);
 
 // SAFETY: we never dereference a handle, and the driver is thread-safe.
@@ -59,3 +61,9 @@ impl<T> Clone for Raw<T> {
 }
 
 impl<T> Copy for Raw<T> {}
+
+impl<T> PartialEq for Raw<T> {
+    fn eq(&self, other: &Self) -> bool {
+        self.0 == other.0
+    }
+}

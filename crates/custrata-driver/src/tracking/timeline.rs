@@ -8,6 +8,7 @@ use custrata_sys::{CUevent_flags, CUevent_st, CUresult, CUstream, CUstream_st, C
 
 use super::{Pending, Point, Raw, fresh_id};
 use crate::context::persist;
+use crate::graph::Capture;
 use crate::plumbing::sync::{AtomicBool, AtomicU64, Mutex, Ordering};
 use crate::{Context, Error, ErrorKind, Result};
 
@@ -24,6 +25,9 @@ pub struct Timeline {
     raw: Raw<CUstream_st>,
     /// Otherwise the handle is borrowed, and is only touched during a submission.
     owned: bool,
+    /// On a branch of a capture, work is recorded and not run. Its points have no events, and
+    /// count as done once the capture has ended.
+    capture: Option<Arc<Capture>>,
     /// Others submit to the stream too, so each submission is marked at once.
     shared: AtomicBool,
     submitted: AtomicU64,
@@ -81,12 +85,28 @@ impl Timeline {
     /// `raw` is a stream of `context`. If `owned`, the timeline takes it over; otherwise it stays
     /// valid while anything can submit to the timeline.
     pub(crate) unsafe fn new(context: &Context, raw: CUstream, owned: bool) -> Arc<Self> {
+        Self::with(context, raw, owned, None)
+    }
+
+    /// A new branch of a capture.
+    pub(crate) fn in_capture(capture: Arc<Capture>) -> Arc<Self> {
+        let carrier = capture.carrier();
+        Self::with(&carrier.context, carrier.raw(), false, Some(capture.clone()))
+    }
+
+    fn with(
+        context: &Context,
+        raw: CUstream,
+        owned: bool,
+        capture: Option<Arc<Capture>>,
+    ) -> Arc<Self> {
         Arc::new(Self {
             id: fresh_id(),
             context: context.clone(),
             raw: Raw::new(raw),
             owned,
-            shared: AtomicBool::new(!owned),
+            shared: AtomicBool::new(!owned && capture.is_none()),
+            capture,
             submitted: AtomicU64::new(0),
             completed: AtomicU64::new(0),
             marks: Mutex::default(),
@@ -109,6 +129,30 @@ impl Timeline {
     #[inline]
     pub(crate) fn raw(&self) -> CUstream {
         self.raw.get()
+    }
+
+    #[inline]
+    pub(crate) fn capture(&self) -> Option<&Arc<Capture>> {
+        self.capture.as_ref()
+    }
+
+    /// From now on the graph answers for this branch's work.
+    pub(crate) fn end_capture(&self) {
+        self.complete(u64::MAX);
+    }
+
+    /// Guards the calls that the driver refuses on a capturing stream.
+    fn require_running(&self) -> Result<()> {
+        if self.capture.is_none() {
+            return Ok(());
+        }
+        let message = "the work of a capture does not run, so nothing outside it can ask about it \
+                       or follow it; do so after the replay";
+        Err(Error::new(ErrorKind::NotAllowed, message))
+    }
+
+    fn refuse_wait_in_capture(&self) -> Result<()> {
+        self.capture.as_ref().map_or(Ok(()), |capture| Err(capture.refuse_wait()))
     }
 
     /// Whether code that we cannot see may submit to the stream.
@@ -162,6 +206,7 @@ impl Timeline {
     }
 
     fn record(&self) -> Result<Mark> {
+        self.require_running()?;
         let count = self.submitted();
         let event = PooledEvent::take(&self.context)?;
         // SAFETY: the event and the stream are alive, and of this context.
@@ -189,7 +234,7 @@ impl Timeline {
         }
         match mark {
             Some(mark) => Ok(Some(mark)),
-            None if self.owned => self.record().map(Some),
+            None if self.owned || self.capture.is_some() => self.record().map(Some),
             None => Err(self.context.fault().cloned().unwrap_or_else(|| {
                 let message = "no event could be recorded on a borrowed stream; synchronize it";
                 Error::new(ErrorKind::Driver, message)
@@ -198,7 +243,7 @@ impl Timeline {
     }
 
     pub(super) fn mark(&self, count: u64) -> Result<()> {
-        self.mark_for(count).map(drop)
+        if self.capture.is_some() { Ok(()) } else { self.mark_for(count).map(drop) }
     }
 
     fn complete(&self, count: u64) {
@@ -218,6 +263,9 @@ impl Timeline {
     }
 
     pub(super) fn is_done(&self, count: u64) -> Result<bool> {
+        if self.capture.is_some() {
+            return Ok(self.completed() >= count);
+        }
         // A fresh event would read as pending for some microseconds even on an idle stream.
         if self.owned
             && self.covering(count).is_none()
@@ -230,6 +278,7 @@ impl Timeline {
     }
 
     pub(super) fn wait(&self, count: u64) -> Result<()> {
+        self.refuse_wait_in_capture()?;
         if self.owned && self.covering(count).is_none() && self.completed() < count {
             return self.synchronize();
         }
@@ -242,6 +291,7 @@ impl Timeline {
     }
 
     pub(crate) fn is_idle(&self) -> Result<bool> {
+        self.require_running()?;
         let count = self.submitted();
         // SAFETY: the stream is ours, or the caller can submit to it.
         let idle = self
@@ -254,6 +304,7 @@ impl Timeline {
     }
 
     pub(crate) fn synchronize(&self) -> Result<()> {
+        self.refuse_wait_in_capture()?;
         let count = self.submitted();
         // SAFETY: the stream is ours, or the caller can submit to it.
         self.context.call_relaxed(|driver| unsafe { driver.cuStreamSynchronize(self.raw()) })?;
@@ -277,6 +328,9 @@ impl Timeline {
         if other.context.driver() != self.context.driver() {
             let message = "a stream cannot wait for work of another driver; wait on the host";
             return Err(Error::new(ErrorKind::ContextMismatch, message));
+        }
+        if let Some(capture) = &self.capture {
+            return capture.follow(self, point);
         }
         let Some(mark) = other.mark_for(point.count())? else { return Ok(()) };
         // SAFETY: the stream is alive, and the mark keeps its event alive.

@@ -1,0 +1,304 @@
+//! Stream capture.
+//!
+//! One private driver stream carries a whole capture. The streams that the closure sees are
+//! branches: before each submission the carrier is told exactly which nodes it follows. So a
+//! capture records no event, has no false dependency, and cannot be left unjoined.
+
+use std::collections::HashMap;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, ThreadId};
+use std::{ptr, slice};
+
+use custrata_sys::{
+    CUresult, CUstream, CUstreamCaptureMode, CUstreamCaptureStatus,
+    CUstreamUpdateCaptureDependencies_flags, CallError,
+};
+
+use super::exclusion::Activity;
+use super::handles::Template;
+use super::plan::{Nodes, Plan};
+use super::temporaries::Lender;
+use super::{Graph, Recording, Source};
+use crate::plumbing::sync::{Mutex, MutexGuard};
+use crate::tracking::{Pending, Point, Raw, Timeline, Use};
+use crate::{Driver, Error, ErrorKind, Result, Stream};
+
+/// A capture, as its branches share it.
+pub(crate) struct Capture {
+    carrier: Stream,
+    /// Keeps the stream of the branches' allocator usable.
+    _origin: Stream,
+    lender: Option<Arc<Lender>>,
+    /// `None` once it has ended.
+    state: Mutex<Option<State>>,
+    /// The thread that holds `state` while foreign code runs, and so may not ask for it again.
+    submitter: Mutex<Option<ThreadId>>,
+    /// Why the graph would not be what the closure meant.
+    failure: OnceLock<Error>,
+}
+
+struct State {
+    plan: Plan,
+    /// By the id of their timelines.
+    branches: HashMap<u64, Branch>,
+    /// Work outside the capture that it was told to follow.
+    prerequisites: Pending,
+    /// What the carrier's next node would follow.
+    frontier: Nodes,
+}
+
+struct Branch {
+    timeline: Arc<Timeline>,
+    /// Its steps, each with its count, rising.
+    steps: Vec<(u64, usize)>,
+}
+
+impl State {
+    /// The last step at or before a count of a branch.
+    fn step_at(&self, timeline: &Timeline, count: u64) -> Option<usize> {
+        let steps = &self.branches.get(&timeline.id())?.steps;
+        steps[..steps.partition_point(|&(at, _)| at <= count)].last().map(|&(_, step)| step)
+    }
+
+    fn append(&mut self, timeline: &Timeline, step: usize) {
+        if let Some(branch) = self.branches.get_mut(&timeline.id()) {
+            branch.steps.push((timeline.count(), step));
+        }
+    }
+}
+
+fn not_allowed(message: &str) -> Error {
+    Error::new(ErrorKind::NotAllowed, message)
+}
+
+pub(super) fn ended() -> Error {
+    not_allowed("this stream's capture has ended; use it only within the capture's closure")
+}
+
+impl Capture {
+    pub(crate) fn carrier(&self) -> &Timeline {
+        self.carrier.timeline()
+    }
+
+    /// Makes the capture end in an error, and returns the first such error.
+    fn fail(&self, error: Error) -> Error {
+        self.failure.get_or_init(|| error).clone()
+    }
+
+    /// Work that the host waits for may refer to memory that it only borrows until then, so the
+    /// graph must never run.
+    pub(crate) fn refuse_wait(&self) -> Error {
+        self.fail(not_allowed(
+            "the host cannot wait for a stream that is being captured, as its work does not run; \
+             wait after the replay",
+        ))
+    }
+
+    fn lock(&self) -> Result<MutexGuard<'_, Option<State>>> {
+        if *self.submitter.lock() == Some(thread::current().id()) {
+            let message = "a capture's streams cannot be used within `with_raw`; use them after it";
+            return Err(not_allowed(message));
+        }
+        Ok(self.state.lock())
+    }
+
+    /// A new branch, which follows nothing.
+    fn branch(self: &Arc<Self>) -> Result<Stream> {
+        let mut state = self.lock()?;
+        let state = state.as_mut().ok_or_else(ended)?;
+        let timeline = Timeline::in_capture(self.clone());
+        let branch = Branch { timeline: timeline.clone(), steps: Vec::new() };
+        state.branches.insert(timeline.id(), branch);
+        Ok(Stream::on(timeline))
+    }
+
+    /// Makes a branch's later work follow `point`. If that is outside the capture, replays do.
+    pub(crate) fn follow(&self, branch: &Timeline, point: &Point) -> Result<()> {
+        let mut state = self.lock()?;
+        let state = state.as_mut().ok_or_else(ended)?;
+        match point.timeline().capture() {
+            None => state.prerequisites.add(point.clone()),
+            Some(other) if ptr::eq(&**other, self) => {
+                let own = state.step_at(branch, u64::MAX);
+                let both = own.into_iter().chain(state.step_at(point.timeline(), point.count()));
+                let after = state.plan.order(&Vec::from_iter(both), &[]);
+                let step = state.plan.push(after, Nodes::new(), &[]);
+                state.append(branch, step);
+            }
+            Some(_) => return Err(not_allowed("a capture cannot wait for another; make them one")),
+        }
+        Ok(())
+    }
+
+    /// [`Stream::submit`] on a branch. The context is current.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn submit<R>(
+        &self,
+        branch: &Timeline,
+        uses: &[Use<'_>],
+        work: impl FnOnce(&Driver, CUstream) -> Result<R, CallError>,
+    ) -> Result<R> {
+        let mut state = self.lock()?;
+        let state = state.as_mut().ok_or_else(ended)?;
+        self.failure.get().cloned().map_or(Ok(()), Err)?;
+
+        let block_of = |used: &Use<'_>| self.lender.as_ref()?.block_of(used.resource);
+        let blocks: Vec<_> = uses.iter().map(block_of).collect();
+        let uses: Vec<_> = (uses.iter().zip(&blocks))
+            .map(|(used, block)| Use { resource: block.as_ref().unwrap_or(used.resource), ..*used })
+            .collect();
+        let after = state.plan.order(state.step_at(branch, u64::MAX).as_slice(), &uses);
+
+        *self.submitter.lock() = Some(thread::current().id());
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            self.extend(&mut state.frontier, state.plan.nodes(&after), work)
+        }));
+        *self.submitter.lock() = None;
+        // Work that failed may have been captured in part.
+        let outcome = outcome.unwrap_or_else(|panic| {
+            self.fail(not_allowed("a submission panicked during the capture; capture again"));
+            resume_unwind(panic)
+        });
+        let value = outcome.map_err(|error| self.fail(explain(branch.context().failure(error))))?;
+        let step = state.plan.push(after, state.frontier.clone(), &uses);
+        state.append(branch, step);
+        Ok(value)
+    }
+
+    /// Captures `work` after the nodes `after`, and leaves its last nodes in `frontier`.
+    fn extend<R>(
+        &self,
+        frontier: &mut Nodes,
+        mut after: Nodes,
+        work: impl FnOnce(&Driver, CUstream) -> Result<R, CallError>,
+    ) -> Result<R, CallError> {
+        let (driver, carrier) = (self.carrier.context().driver(), self.carrier().raw());
+        if after != *frontier {
+            let set = CUstreamUpdateCaptureDependencies_flags::CU_STREAM_SET_CAPTURE_DEPENDENCIES;
+            let (nodes, len) = (after.as_mut_ptr().cast(), after.len());
+            // SAFETY: the stream is alive, and the nodes, as bare handles, are of its capture.
+            unsafe { driver.cuStreamUpdateCaptureDependencies(carrier, nodes, len, set.0) }?;
+        }
+        let value = work(driver, carrier)?;
+        let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let (mut nodes, mut len) = (ptr::null(), 0);
+        // SAFETY: the stream is alive, and each pointer is null or to a live local.
+        unsafe {
+            let (id, graph) = (ptr::null_mut(), ptr::null_mut());
+            driver.cuStreamGetCaptureInfo(carrier, &mut status, id, graph, &mut nodes, &mut len)
+        }?;
+        frontier.clear();
+        if status == CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE && len > 0 {
+            // SAFETY: the driver's list is valid until the next call on the stream.
+            let nodes = unsafe { slice::from_raw_parts(nodes, len) };
+            frontier.extend(nodes.iter().copied().map(Raw::new));
+        }
+        Ok(value)
+    }
+
+    /// Ends the driver's capture, whatever has gone wrong.
+    fn end(&self) -> Result<Recording> {
+        let state = self.state.lock().take().ok_or_else(ended)?;
+        state.branches.values().for_each(|branch| branch.timeline.end_capture());
+        let (context, mut raw) = (self.carrier.context(), ptr::null_mut());
+        // SAFETY: the stream is alive, and the pointer is to a live local.
+        let template = context
+            .call(|driver| unsafe { driver.cuStreamEndCapture(self.carrier().raw(), &mut raw) })
+            // SAFETY: the graph is new, and ours.
+            .map(|()| unsafe { Template::new(context, raw) });
+        let returned = self.lender.as_ref().map_or(Ok(()), |lender| lender.close());
+        self.failure.get().cloned().map_or(returned, Err)?;
+        let State { plan, prerequisites, .. } = state;
+        Ok(Recording { template: template.map_err(explain)?, plan, prerequisites })
+    }
+}
+
+/// Says what the driver's errors of capture mean.
+fn explain(error: Error) -> Error {
+    #[derive(Debug, thiserror::Error)]
+    #[error(
+        "the capture met a call that a graph cannot hold, such as a wait on the host; make it \
+         before or after the capture ({0})"
+    )]
+    struct Uncapturable(#[source] Error);
+
+    let first = CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED.0;
+    let last = CUresult::CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD.0;
+    match error.status() {
+        Some(status) if (first..=last).contains(&status.0) => {
+            Error::new(ErrorKind::NotAllowed, Uncapturable(error))
+        }
+        _ => error,
+    }
+}
+
+impl Source {
+    /// Runs `work` on a new capture.
+    pub(super) fn record(&self, work: impl FnOnce(&Stream) -> Result<()>) -> Result<Recording> {
+        self.stream.forbid_in_capture("another capture", "run its closure on this stream")?;
+        let context = self.stream.context();
+        let carrier = context.new_stream()?;
+        let _open = Activity::capture(context);
+        // No other mode lets the closure allocate, and leaves other threads and libraries alone.
+        let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the stream is alive.
+        context.call(|d| unsafe { d.cuStreamBeginCapture(carrier.timeline().raw(), mode) })?;
+        let capture = Arc::new(Capture {
+            carrier,
+            _origin: self.stream.clone(),
+            lender: self.temporaries.clone().map(Lender::new),
+            state: Mutex::new(Some(State {
+                plan: Plan::new(),
+                branches: HashMap::new(),
+                prerequisites: Pending::new(),
+                frontier: Nodes::new(),
+            })),
+            submitter: Mutex::new(None),
+            failure: OnceLock::new(),
+        });
+        let allocator = match &capture.lender {
+            Some(lender) => lender.clone(),
+            None => self.stream.allocator().clone(),
+        };
+        let outcome =
+            catch_unwind(AssertUnwindSafe(|| work(&capture.branch()?.with_allocator(allocator))));
+        let recording = capture.end();
+        outcome.unwrap_or_else(|panic| resume_unwind(panic)).and(recording)
+    }
+}
+
+impl Stream {
+    /// Records the work that the closure submits as a [`Graph`], and runs none of it.
+    ///
+    /// The closure gets a private stream with this one's allocator. Work is ordered as it is
+    /// outside a capture: by stream, by [`join`](Self::join), and by the buffers that it uses.
+    /// What the closure allocates and uses stays with the graph, even if it is dropped; see
+    /// [`Temporaries`](crate::Temporaries) for reusing it. A launch's safety conditions have to
+    /// hold at every replay.
+    ///
+    /// # Errors
+    /// The closure's. [`NotAllowed`](ErrorKind::NotAllowed) if the host waited for a stream of
+    /// the capture, even if the closure ignored that error.
+    pub fn capture(&self, work: impl FnOnce(&Stream) -> Result<()>) -> Result<Graph> {
+        Source { stream: self.clone(), temporaries: None }.capture(work)
+    }
+
+    /// A new stream with this one's allocator, whose work follows this one's so far. In a capture
+    /// it is another branch of the graph, which need not be joined.
+    pub fn fork(&self) -> Result<Stream> {
+        let fork = match self.timeline().capture() {
+            Some(capture) => capture.branch()?,
+            None => self.context().new_stream()?,
+        };
+        fork.join(self)?;
+        Ok(fork.with_allocator(self.allocator().clone()))
+    }
+
+    /// Makes later work wait for all of `other`'s so far. Buffers need no join: their uses are
+    /// ordered without.
+    pub fn join(&self, other: &Stream) -> Result<()> {
+        self.follow(&other.now().into())
+    }
+}

@@ -1,0 +1,85 @@
+//! The driver's two graph objects.
+
+use std::ptr;
+use std::sync::Arc;
+
+use custrata_sys::{CUgraph, CUgraph_st, CUgraphExec, CUgraphExecUpdateResultInfo};
+
+use crate::tracking::{Block, Owner, Pending, Raw, Resource, Retained};
+use crate::{Context, Result};
+
+/// Nodes and edges, which cannot run.
+pub(super) struct Template {
+    context: Context,
+    raw: Raw<CUgraph_st>,
+}
+
+impl Template {
+    /// # Safety
+    /// `raw` is a graph that nothing else destroys.
+    pub(super) unsafe fn new(context: &Context, raw: CUgraph) -> Self {
+        Self { context: context.clone(), raw: Raw::new(raw) }
+    }
+
+    pub(super) fn raw(&self) -> CUgraph {
+        self.raw.get()
+    }
+
+    pub(super) fn instantiate(&self) -> Result<Executable> {
+        let mut raw = ptr::null_mut();
+        // SAFETY: the graph is alive, and the pointer is to a live local.
+        self.context.call_relaxed(|driver| unsafe {
+            driver.cuGraphInstantiateWithFlags(&raw mut raw, self.raw(), 0)
+        })?;
+        let owner = Arc::new(Destroyer(self.context.clone()));
+        let block = Block::new(0, 0, raw.expose_provenance() as u64);
+        // SAFETY: the executable was just made, and is unused.
+        Ok(Executable(Retained::new(&unsafe { Resource::new(owner, block, Pending::new()) })))
+    }
+}
+
+impl Drop for Template {
+    fn drop(&mut self) {
+        let raw = self.raw;
+        // SAFETY: nothing else refers to the graph, and executables do not need it.
+        self.context.destroy_after(Pending::new(), move |driver| unsafe {
+            driver.cuGraphDestroy(raw.get())
+        });
+    }
+}
+
+/// What runs. A replay writes it, and so its gate is the lock that the driver asks for.
+pub(super) struct Executable(pub(super) Retained);
+
+impl Executable {
+    pub(super) fn raw(&self) -> CUgraphExec {
+        handle(self.0.resource().block())
+    }
+
+    /// Takes the template's arguments. It fails if the shapes differ.
+    pub(super) fn update(&mut self, template: &Template) -> Result<()> {
+        let mut details = CUgraphExecUpdateResultInfo::default();
+        // SAFETY: both graphs are alive and unshared, and the pointer is to a live local.
+        template.context.call_relaxed(|driver| unsafe {
+            driver.cuGraphExecUpdate(self.raw(), template.raw(), &raw mut details)
+        })
+    }
+}
+
+fn handle(block: &Block) -> CUgraphExec {
+    ptr::with_exposed_provenance_mut(block.token as usize)
+}
+
+struct Destroyer(Context);
+
+// SAFETY: an executable is destroyed only after its replays, and only its own context reaches it.
+unsafe impl Owner for Destroyer {
+    fn context(&self) -> &Context {
+        &self.0
+    }
+
+    unsafe fn release(&self, block: Block, pending: Pending) {
+        // SAFETY: the token is an executable, whose replays are done by then.
+        self.0.destroy_after(pending, move |d| unsafe { d.cuGraphExecDestroy(handle(&block)) });
+    }
+}

@@ -1,0 +1,136 @@
+//! Scratch memory that captured work reuses, within a graph and between graphs.
+//!
+//! A buffer made in such a capture only borrows a block, and the graph records its uses as uses
+//! of the block. So the ordinary ordering covers reuse: by an edge within a graph, and by a wait
+//! between the replays of two.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use super::{Graph, Source};
+use crate::plumbing::sync::{AtomicBool, AtomicUsize, Mutex, Ordering};
+use crate::tracking::{Access, Allocator, Block, Owner, Pending, Resource};
+use crate::{Context, Error, ErrorKind, Result, Stream};
+
+/// A request takes a block up to this many times its size. Graphs for smaller batches then fit
+/// the blocks of larger ones, yet a small buffer cannot tie up a huge block.
+const MOST_SLACK: usize = 4;
+
+/// Device memory that several graphs use for their temporaries. Clones are cheap.
+///
+/// In [`Temporaries::capture`], the memory of a dropped buffer serves later allocations of that
+/// capture and of every other. Replays of graphs that share memory wait for each other, on any
+/// streams. The memory is given back when this and all its graphs are dropped.
+#[derive(Clone)]
+pub struct Temporaries(Arc<Shelf>);
+
+struct Shelf {
+    stream: Stream,
+    /// The blocks that no buffer has, by size and address.
+    idle: Mutex<BTreeMap<(usize, u64), Arc<Resource>>>,
+    bytes: AtomicUsize,
+}
+
+impl Temporaries {
+    /// No memory yet. It will come from where the stream's buffers do.
+    pub fn new(stream: &Stream) -> Self {
+        let (idle, bytes) = Default::default();
+        Self(Arc::new(Shelf { stream: stream.clone(), idle, bytes }))
+    }
+
+    /// As [`Stream::capture`]. Capture the graph with the largest buffers first.
+    ///
+    /// # Errors
+    /// Also [`NotAllowed`](ErrorKind::NotAllowed) if a buffer that the closure allocated outlives
+    /// it, since other graphs would overwrite it. Allocate inputs and results beforehand.
+    pub fn capture(&self, work: impl FnOnce(&Stream) -> Result<()>) -> Result<Graph> {
+        Source { stream: self.0.stream.clone(), temporaries: Some(self.clone()) }.capture(work)
+    }
+
+    /// The memory that it has taken so far.
+    pub fn bytes(&self) -> usize {
+        self.0.bytes.load(Ordering::Relaxed)
+    }
+}
+
+impl fmt::Debug for Temporaries {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Temporaries({} bytes)", self.bytes())
+    }
+}
+
+impl Shelf {
+    fn take(&self, bytes: usize) -> Result<Arc<Resource>> {
+        let fitting = (bytes, 0)..=(bytes.saturating_mul(MOST_SLACK), u64::MAX);
+        if let Some((_, block)) = self.idle.lock().extract_if(fitting, |_, _| true).next() {
+            return Ok(block);
+        }
+        let block = Resource::allocate(self.stream.allocator(), bytes)?;
+        self.bytes.fetch_add(block.block().bytes, Ordering::Relaxed);
+        Ok(block)
+    }
+}
+
+/// The allocator of one capture.
+pub(super) struct Lender {
+    shelf: Arc<Shelf>,
+    /// The blocks that its buffers have, by address.
+    lent: Mutex<BTreeMap<u64, Arc<Resource>>>,
+    closed: AtomicBool,
+}
+
+impl Lender {
+    pub(super) fn new(temporaries: Temporaries) -> Arc<Self> {
+        Arc::new(Self { shelf: temporaries.0, lent: Mutex::default(), closed: false.into() })
+    }
+
+    /// The block under a buffer of this capture, or under a part of one.
+    pub(super) fn block_of(&self, buffer: &Resource) -> Option<Arc<Resource>> {
+        let (address, lent) = (buffer.block().address, self.lent.lock());
+        let (start, block) = lent.range(..=address).next_back()?;
+        (address - start < block.block().bytes as u64).then(|| block.clone())
+    }
+
+    /// Stops lending. Every buffer should be gone by now.
+    pub(super) fn close(&self) -> Result<()> {
+        self.closed.store(true, Ordering::SeqCst);
+        if self.lent.lock().is_empty() {
+            return Ok(());
+        }
+        let message = "a buffer in shared temporaries outlived its capture, and other graphs \
+                       would overwrite it; allocate it before the capture";
+        Err(Error::new(ErrorKind::NotAllowed, message))
+    }
+}
+
+// SAFETY: a lent block stays allocated, and its next user inherits the work of the last.
+unsafe impl Owner for Lender {
+    fn context(&self) -> &Context {
+        self.shelf.stream.allocator().context()
+    }
+
+    unsafe fn release(&self, block: Block, pending: Pending) {
+        let Some(whole) = self.lent.lock().remove(&block.address) else { return };
+        whole.inherit(pending);
+        self.shelf.idle.lock().insert((whole.block().bytes, block.address), whole);
+    }
+
+    fn reach(&self, from: &Context) -> bool {
+        self.shelf.stream.allocator().reach(from)
+    }
+}
+
+// SAFETY: the block is another allocator's, is large enough, and no other buffer has it. The host
+// never looks into it, so a replay of another graph can only change values that are unspecified.
+unsafe impl Allocator for Lender {
+    fn allocate(&self, bytes: usize) -> Result<(Block, Pending)> {
+        if self.closed.load(Ordering::SeqCst) {
+            return Err(super::capture::ended());
+        }
+        let whole = self.shelf.take(bytes)?;
+        let (block, pending) = (Block { bytes, ..*whole.block() }, whole.conflicts(Access::Write));
+        self.lent.lock().insert(block.address, whole);
+        Ok((block, pending))
+    }
+}
