@@ -36,8 +36,18 @@ impl Stream {
         uses: &[Use<'_>],
         work: impl FnOnce(&Driver, CUstream) -> Result<R, CallError>,
     ) -> Result<R> {
+        let _peer_access = self.admit(uses)?;
+        self.submit_unchecked(uses, work)
+    }
+
+    /// As [`Stream::submit`], for work that needs no access to its resources' contexts.
+    #[inline]
+    pub(crate) fn submit_unchecked<R>(
+        &self,
+        uses: &[Use<'_>],
+        work: impl FnOnce(&Driver, CUstream) -> Result<R, CallError>,
+    ) -> Result<R> {
         let (timeline, context) = (self.timeline(), self.context());
-        uses.iter().try_for_each(|used| used.resource.check_reach(context))?;
         let _entered = context.enter()?;
         if let Some(capture) = timeline.capture() {
             return capture.submit(timeline, uses, work);

@@ -94,6 +94,7 @@ fn dispatch(function: Function, body: impl FnOnce(&mut Call<'_>) -> Status) -> C
     let outcome = catch_unwind(AssertUnwindSafe(|| {
         let mut call = Call::new(&shared, function.name());
         admit(&mut call, function)?;
+        call.admit_during_captures(function)?;
         body(&mut call)
     }));
     match outcome {

@@ -25,6 +25,13 @@ pub(crate) struct Stream {
     pub(crate) priority: c_int,
 }
 
+impl Stream {
+    /// Whether it and the default stream wait for each other.
+    pub(crate) fn is_blocking(self) -> bool {
+        self.flags != NON_BLOCKING
+    }
+}
+
 impl Call<'_> {
     /// Looks a stream up. Fails if its context has faulted.
     pub(crate) fn stream(&mut self, handle: CUstream) -> Status<Stream> {
@@ -57,8 +64,8 @@ impl Call<'_> {
         let mut lanes = vec![stream.lane];
         if stream.lane == default {
             let siblings = self.streams.iter().filter(|(_, other)| other.context == stream.context);
-            lanes.extend(siblings.filter(|(_, s)| s.flags != NON_BLOCKING).map(|(_, s)| s.lane));
-        } else if stream.flags != NON_BLOCKING {
+            lanes.extend(siblings.filter(|(_, s)| s.is_blocking()).map(|(_, s)| s.lane));
+        } else if stream.is_blocking() {
             lanes.push(default);
         }
         self.schedule.end_of(|lane, _| lanes.contains(&lane))
@@ -75,6 +82,9 @@ impl Call<'_> {
         label: Arc<str>,
         work: Work,
     ) -> Status<Clock> {
+        if self.capture_work(stream, &label, &work)? {
+            return Ok(Clock::default());
+        }
         let before = self.end_of_stream(stream);
         self.follow(stream.lane, &before);
         let is_host_function = matches!(work, Work::Host(_));
@@ -106,7 +116,8 @@ impl Call<'_> {
 
     pub(crate) fn cuStreamDestroy(&mut self, handle: CUstream) -> Status {
         let stream = self.streams.remove(handle.addr()).ok_or_else(|| self.stale("a stream"))?;
-        if stream.flags != NON_BLOCKING {
+        self.forget_capturing(stream);
+        if stream.is_blocking() {
             // The default stream still has to wait for the work left behind.
             let end = self.end_of_stream(stream);
             let default = self.context_by_id(stream.context).map_or(0, |c| c.default_lane);
@@ -118,6 +129,7 @@ impl Call<'_> {
 
     pub(crate) fn cuStreamQuery(&mut self, handle: CUstream) -> Status {
         let stream = self.stream(handle)?;
+        self.refuse_capturing(stream)?;
         let end = self.end_of_stream(stream);
         self.query(&end, stream.context)
     }
@@ -130,6 +142,7 @@ impl Call<'_> {
 
     pub(crate) fn cuStreamSynchronize(&mut self, handle: CUstream) -> Status {
         let stream = self.stream(handle)?;
+        self.refuse_capturing(stream)?;
         let end = self.end_of_stream(stream);
         self.wait_for(&end);
         self.check_fault(stream.context)

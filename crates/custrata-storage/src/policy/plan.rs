@@ -44,7 +44,8 @@ impl Plan {
         let window = largest
             .saturating_mul(PARTS_IN_FLIGHT)
             .max(SMALL_PARTS_WINDOW.min(budget / WINDOW_FRACTION));
-        let kept = if total <= budget as u128 { total } else { budget.saturating_sub(window) as u128 };
+        let kept =
+            if total <= budget as u128 { total } else { budget.saturating_sub(window) as u128 };
 
         // Each byte earns `kept / total` of a byte of room, and a part stays once it is paid for.
         let mut earned = 0;
@@ -52,7 +53,8 @@ impl Plan {
             let next = next_place.insert(id, place).unwrap_or(place);
             let keep = next < parts.len() || {
                 earned += bytes as u128 * kept;
-                let left = (bytes as u128).checked_mul(total).and_then(|cost| earned.checked_sub(cost));
+                let left =
+                    (bytes as u128).checked_mul(total).and_then(|cost| earned.checked_sub(cost));
                 left.map(|left| earned = left).is_some()
             };
             Step { bytes, comes_again_in: (next - place) as u64, keep }

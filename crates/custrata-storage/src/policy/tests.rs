@@ -154,7 +154,8 @@ fn victims_come_by_priority_and_then_by_next_use() {
         (Priority::Low, Hint::At(10)),
     ];
     (0..).zip(objects).for_each(|(id, (priority, hint))| _ = cache.hits(id, priority, hint));
-    let mut victims = |horizon| Vec::from_iter(std::iter::from_fn(|| cache.policy.next_victim(5, horizon)));
+    let mut victims =
+        |horizon| Vec::from_iter(std::iter::from_fn(|| cache.policy.next_victim(5, horizon)));
     assert_eq!(victims(100), [3, 2, 0]);
     assert_eq!(victims(0), [4, 1]);
     cache.policy.restore(2);

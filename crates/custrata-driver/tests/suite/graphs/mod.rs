@@ -1,1 +1,20 @@
-//! Tests of graphs.
+//! Graphs and capture.
+
+mod capture;
+mod explicit;
+mod lifetimes;
+mod refusals;
+mod replay;
+mod rules;
+mod temporaries;
+
+use std::fmt::Debug;
+
+use custrata_driver::{ErrorKind, Result};
+
+const LEN: usize = 256;
+
+#[track_caller]
+fn kind_of(outcome: Result<impl Debug>) -> ErrorKind {
+    outcome.unwrap_err().kind()
+}

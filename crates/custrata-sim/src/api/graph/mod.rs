@@ -1,37 +1,336 @@
-//! Capture and graphs.
+//! Graphs and their nodes.
 
-use custrata_sys::CUevent;
+mod capture;
+mod executable;
 
-use crate::api::stream::Stream;
-use crate::state::{Call, Status};
+use std::ffi::c_uint;
+use std::sync::Arc;
+use std::{ptr, slice};
+
+use custrata_sys::{
+    CUDA_KERNEL_NODE_PARAMS_v2, CUDA_MEMCPY3D_v2, CUDA_MEMSET_NODE_PARAMS_v1, CUcontext, CUgraph,
+    CUgraphNode, CUgraphNodeType, CUmemorytype, CUresult,
+};
+
+use self::capture::Captures;
+use self::executable::Executable;
+use crate::entry::{In, Out};
+use crate::handles::{Handle, Table, opaque};
+use crate::schedule::Work;
+use crate::state::{Call, Status, Subsystem, require};
 
 #[derive(Default)]
-pub(crate) struct Graphs {}
+pub(crate) struct Graphs {
+    templates: Table<Template, 20>,
+    /// Each node's graph, and its place there.
+    nodes: Table<(Handle, usize), 21>,
+    executables: Table<Executable, 22>,
+    captures: Captures,
+    /// While it is `Some`, a submission lands here instead of on its stream.
+    intercepted: Option<Vec<Task>>,
+}
 
-impl crate::state::Subsystem for Graphs {
-    fn resources(&self) -> Vec<(Option<u64>, String)> {
-        Vec::new()
+#[derive(Default)]
+struct Template {
+    /// Unlike the handle, it never repeats.
+    id: u64,
+    /// The id of the context that was current when it was made.
+    context: Option<u64>,
+    nodes: Vec<Node>,
+}
+
+#[derive(Clone)]
+struct Node {
+    handle: Handle,
+    task: Task,
+    /// Places in the graph.
+    after: Vec<usize>,
+}
+
+#[derive(Clone)]
+struct Task {
+    kind: CUgraphNodeType,
+    label: Arc<str>,
+    work: Work,
+}
+
+impl Task {
+    fn new(label: Arc<str>, work: Work) -> Self {
+        let kind = match &work {
+            Work::Host(_) => CUgraphNodeType::CU_GRAPH_NODE_TYPE_HOST,
+            _ if label.starts_with("cuMemcpy") => CUgraphNodeType::CU_GRAPH_NODE_TYPE_MEMCPY,
+            _ if label.starts_with("cuMemset") => CUgraphNodeType::CU_GRAPH_NODE_TYPE_MEMSET,
+            _ => CUgraphNodeType::CU_GRAPH_NODE_TYPE_KERNEL,
+        };
+        Self { kind, label, work }
     }
 
-    fn destroy_context(&mut self, _context: u64) {}
+    fn empty() -> Self {
+        let kind = CUgraphNodeType::CU_GRAPH_NODE_TYPE_EMPTY;
+        Self { kind, label: "an empty node".into(), work: Work::device(|_| Ok(())) }
+    }
+}
+
+impl Subsystem for Graphs {
+    fn resources(&self) -> Vec<(Option<u64>, String)> {
+        let templates = self.templates.iter().map(|(_, graph)| (graph.context, "a graph"));
+        let executables = self.executables.iter().map(|(_, e)| (Some(e.context), "an executable"));
+        templates.chain(executables).map(|(context, what)| (context, what.to_owned())).collect()
+    }
+
+    fn destroy_context(&mut self, context: u64) {
+        self.captures.destroy_context(context);
+        self.executables.extract(|executable| executable.context == context);
+        for template in self.templates.extract(|template| template.context == Some(context)) {
+            template.nodes.iter().for_each(|node| _ = self.nodes.remove(node.handle));
+        }
+    }
+}
+
+impl Graphs {
+    fn destroy(&mut self, graph: Handle) -> Option<()> {
+        let template = self.templates.remove(graph)?;
+        template.nodes.iter().for_each(|node| _ = self.nodes.remove(node.handle));
+        Some(())
+    }
+
+    /// The places of nodes, which must be distinct and of this graph.
+    fn places(&self, graph: Handle, nodes: &[Handle]) -> Status<Vec<usize>> {
+        let place = |&node| self.nodes.get(node).filter(|(of, _)| *of == graph).map(|(_, at)| *at);
+        let places: Option<Vec<_>> = nodes.iter().map(place).collect();
+        let mut places = places.ok_or(CUresult::CUDA_ERROR_INVALID_VALUE)?;
+        places.sort_unstable();
+        require(places.windows(2).all(|pair| pair[0] != pair[1]))?;
+        Ok(places)
+    }
+
+    fn add(&mut self, graph: Handle, after: &[Handle], task: Task) -> Status<Handle> {
+        let after = self.places(graph, after)?;
+        let template = self.templates.get_mut(graph).ok_or(CUresult::CUDA_ERROR_INVALID_VALUE)?;
+        let handle = self.nodes.insert((graph, template.nodes.len()));
+        template.nodes.push(Node { handle, task, after });
+        Ok(handle)
+    }
+}
+
+/// # Safety
+/// `nodes` points to `len` handles, unless it is null.
+unsafe fn handles(nodes: *const CUgraphNode, len: usize) -> Status<Vec<Handle>> {
+    if len == 0 {
+        return Ok(Vec::new());
+    }
+    require(!nodes.is_null())?;
+    // SAFETY: by the caller's promise.
+    Ok(unsafe { slice::from_raw_parts(nodes, len) }.iter().map(|node| node.addr()).collect())
 }
 
 impl Call<'_> {
-    /// Sees every record first, and says whether a capture took it.
-    pub(crate) fn capture_record(&mut self, _event: CUevent, _stream: Stream) -> Status<bool> {
-        Ok(false)
+    fn new_template(&mut self, context: Option<u64>) -> Handle {
+        let id = self.fresh_id();
+        self.graphs.templates.insert(Template { id, context, nodes: Vec::new() })
     }
 
-    /// Sees every wait first, and says whether a capture took it.
-    pub(crate) fn capture_wait(&mut self, _stream: Stream, _event: CUevent) -> Status<bool> {
-        Ok(false)
+    fn template(&mut self, graph: CUgraph) -> Status<&mut Template> {
+        if self.graphs.templates.get(graph.addr()).is_none() {
+            return Err(self.stale("a graph"));
+        }
+        self.graphs.templates.get_mut(graph.addr()).ok_or(CUresult::CUDA_ERROR_INVALID_VALUE)
     }
 
-    /// Fails for an event that was last recorded in a capture.
-    pub(crate) fn refuse_captured(&mut self, _event: CUevent) -> Status {
+    /// The work that a stream call would submit, so that nodes are checked and run as such calls
+    /// are.
+    fn task_of(
+        &mut self,
+        name: &'static str,
+        call: impl FnOnce(&mut Self) -> Status,
+    ) -> Status<Task> {
+        let own_name = std::mem::replace(&mut self.name, name);
+        self.graphs.intercepted = Some(Vec::new());
+        let outcome = call(self);
+        let task = self.graphs.intercepted.take().and_then(|mut tasks| tasks.pop());
+        self.name = own_name;
+        outcome.and(task.ok_or(CUresult::CUDA_ERROR_INVALID_VALUE))
+    }
+
+    /// # Safety
+    /// As for `cuLaunchKernel`.
+    unsafe fn kernel_task(&mut self, p: CUDA_KERNEL_NODE_PARAMS_v2) -> Status<Task> {
+        // SAFETY: by the caller's promise.
+        self.task_of("cuLaunchKernel", |call| unsafe {
+            call.cuLaunchKernel(
+                p.func,
+                p.gridDimX,
+                p.gridDimY,
+                p.gridDimZ,
+                p.blockDimX,
+                p.blockDimY,
+                p.blockDimZ,
+                p.sharedMemBytes,
+                ptr::null_mut(),
+                p.kernelParams,
+                p.extra,
+            )
+        })
+    }
+
+    /// Only copies of one row, between memory that the GPU can address, are simulated.
+    fn copy_task(&mut self, p: CUDA_MEMCPY3D_v2) -> Status<Task> {
+        let by_address = [CUmemorytype::CU_MEMORYTYPE_DEVICE, CUmemorytype::CU_MEMORYTYPE_UNIFIED];
+        if ![p.srcMemoryType, p.dstMemoryType].iter().all(|kind| by_address.contains(kind))
+            || [p.Height, p.Depth, p.srcY, p.srcZ, p.dstY, p.dstZ] != [1, 1, 0, 0, 0, 0]
+        {
+            return Err(CUresult::CUDA_ERROR_NOT_SUPPORTED);
+        }
+        let from = p.srcDevice.saturating_add(p.srcXInBytes as u64);
+        let to = p.dstDevice.saturating_add(p.dstXInBytes as u64);
+        require([from, to].iter().all(|&address| self.memory.region_at(address).is_some()))?;
+        // SAFETY: neither range is in pageable memory.
+        self.task_of("cuMemcpyAsync", |call| unsafe {
+            call.cuMemcpyAsync(to, from, p.WidthInBytes, ptr::null_mut())
+        })
+    }
+
+    /// Only fills of one row are simulated.
+    fn fill_task(&mut self, p: CUDA_MEMSET_NODE_PARAMS_v1) -> Status<Task> {
+        let stream = ptr::null_mut();
+        self.task_of("cuMemsetAsync", |call| match (p.elementSize, p.height) {
+            (_, 2..) => Err(CUresult::CUDA_ERROR_NOT_SUPPORTED),
+            (1, 1) => call.cuMemsetD8Async(p.dst, p.value as u8, p.width, stream),
+            (2, 1) => call.cuMemsetD16Async(p.dst, p.value as u16, p.width, stream),
+            (4, 1) => call.cuMemsetD32Async(p.dst, p.value, p.width, stream),
+            _ => Err(CUresult::CUDA_ERROR_INVALID_VALUE),
+        })
+    }
+
+    /// # Safety
+    /// As for [`handles`].
+    unsafe fn add_node(
+        &mut self,
+        out: Out<CUgraphNode>,
+        graph: CUgraph,
+        (after, len): (*const CUgraphNode, usize),
+        task: Task,
+    ) -> Status {
+        self.template(graph)?;
+        out.set(opaque(0))?;
+        // SAFETY: by the caller's promise.
+        let after = unsafe { handles(after, len) }?;
+        out.set(opaque(self.graphs.add(graph.addr(), &after, task)?))
+    }
+
+    pub(crate) fn cuGraphCreate(&mut self, out: Out<CUgraph>, flags: c_uint) -> Status {
+        require(flags == 0)?;
+        out.set(opaque(0))?;
+        let has_context = !self.thread().contexts.is_empty();
+        let context = has_context.then(|| self.current().map(|context| context.id)).transpose()?;
+        out.set(opaque(self.new_template(context)))
+    }
+
+    pub(crate) fn cuGraphDestroy(&mut self, graph: CUgraph) -> Status {
+        self.graphs.destroy(graph.addr()).ok_or_else(|| self.stale("a graph"))
+    }
+
+    pub(crate) unsafe fn cuGraphAddEmptyNode(
+        &mut self,
+        out: Out<CUgraphNode>,
+        graph: CUgraph,
+        after: *const CUgraphNode,
+        len: usize,
+    ) -> Status {
+        // SAFETY: the caller gives that many nodes.
+        unsafe { self.add_node(out, graph, (after, len), Task::empty()) }
+    }
+
+    pub(crate) unsafe fn cuGraphAddKernelNode(
+        &mut self,
+        out: Out<CUgraphNode>,
+        graph: CUgraph,
+        after: *const CUgraphNode,
+        len: usize,
+        parameters: In<CUDA_KERNEL_NODE_PARAMS_v2>,
+    ) -> Status {
+        // SAFETY: the caller gives a pointer for each parameter.
+        let task = unsafe { self.kernel_task(parameters.get()?) }?;
+        // SAFETY: the caller gives that many nodes.
+        unsafe { self.add_node(out, graph, (after, len), task) }
+    }
+
+    pub(crate) unsafe fn cuGraphAddMemcpyNode(
+        &mut self,
+        out: Out<CUgraphNode>,
+        graph: CUgraph,
+        after: *const CUgraphNode,
+        len: usize,
+        parameters: In<CUDA_MEMCPY3D_v2>,
+        _context: CUcontext,
+    ) -> Status {
+        let task = self.copy_task(parameters.get()?)?;
+        // SAFETY: the caller gives that many nodes.
+        unsafe { self.add_node(out, graph, (after, len), task) }
+    }
+
+    pub(crate) unsafe fn cuGraphAddMemsetNode(
+        &mut self,
+        out: Out<CUgraphNode>,
+        graph: CUgraph,
+        after: *const CUgraphNode,
+        len: usize,
+        parameters: In<CUDA_MEMSET_NODE_PARAMS_v1>,
+        _context: CUcontext,
+    ) -> Status {
+        let task = self.fill_task(parameters.get()?)?;
+        // SAFETY: the caller gives that many nodes.
+        unsafe { self.add_node(out, graph, (after, len), task) }
+    }
+
+    pub(crate) unsafe fn cuGraphAddDependencies(
+        &mut self,
+        graph: CUgraph,
+        from: *const CUgraphNode,
+        to: *const CUgraphNode,
+        len: usize,
+    ) -> Status {
+        self.template(graph)?;
+        // SAFETY: the caller gives that many nodes on each side.
+        let (from, to) = unsafe { (handles(from, len)?, handles(to, len)?) };
+        for (from, to) in from.into_iter().zip(to) {
+            let [from, to] = [from, to].map(|node| self.graphs.places(graph.addr(), &[node]));
+            let (from, to) = (from?[0], to?[0]);
+            let after = &mut self.template(graph)?.nodes[to].after;
+            require(from != to && !after.contains(&from))?;
+            after.push(from);
+        }
         Ok(())
     }
 
-    /// Hears of a destroyed event, whose handle will be recycled.
-    pub(crate) fn forget_captured(&mut self, _event: CUevent) {}
+    pub(crate) unsafe fn cuGraphGetNodes(
+        &mut self,
+        graph: CUgraph,
+        out: *mut CUgraphNode,
+        len: *mut usize,
+    ) -> Status {
+        let nodes = &self.template(graph)?.nodes;
+        // SAFETY: the caller gives null or a live value.
+        let len = unsafe { len.as_mut() }.ok_or(CUresult::CUDA_ERROR_INVALID_VALUE)?;
+        if out.is_null() {
+            *len = nodes.len();
+            return Ok(());
+        }
+        for place in 0..*len {
+            // SAFETY: the caller gives room for that many.
+            unsafe { out.add(place).write(opaque(nodes.get(place).map_or(0, |n| n.handle))) };
+        }
+        *len = nodes.len().min(*len);
+        Ok(())
+    }
+
+    pub(crate) fn cuGraphNodeGetType(
+        &mut self,
+        node: CUgraphNode,
+        out: Out<CUgraphNodeType>,
+    ) -> Status {
+        let found = self.graphs.nodes.get(node.addr()).copied();
+        let (graph, place) = found.ok_or_else(|| self.stale("a node"))?;
+        out.set(self.template(opaque(graph))?.nodes[place].task.kind)
+    }
 }

@@ -1,0 +1,356 @@
+//! Stream capture, and the calls that it forbids.
+
+use std::collections::{BTreeSet, HashMap};
+use std::ffi::c_uint;
+use std::sync::Arc;
+
+use custrata_sys::{
+    CUevent, CUgraph, CUgraphNode, CUresult, CUstream, CUstreamCaptureMode, CUstreamCaptureStatus,
+    CUstreamUpdateCaptureDependencies_flags, Function,
+};
+
+use super::{Task, handles};
+use crate::api::context::thread_id;
+use crate::api::stream::Stream;
+use crate::entry::Out;
+use crate::handles::{Handle, opaque};
+use crate::schedule::Work;
+use crate::state::{Call, Status, require};
+
+const GLOBAL: u32 = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL.0;
+const RELAXED: u32 = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED.0;
+const UNSUPPORTED: CUresult = CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+const INVALIDATED: CUresult = CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
+const IMPLICIT: CUresult = CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
+
+#[derive(Default)]
+pub(super) struct Captures {
+    open: HashMap<u64, Capture>,
+    /// By the lane of a capturing stream.
+    streams: HashMap<u64, Position>,
+    /// The events last recorded in a capture, which may have ended since.
+    events: HashMap<Handle, Position>,
+}
+
+struct Capture {
+    graph: Handle,
+    origin: Stream,
+    mode: u32,
+    thread: u64,
+    /// Whether a stream that synchronizes with the default stream takes part.
+    blocks_default: bool,
+    ruined: bool,
+}
+
+/// A place in a capture.
+#[derive(Clone)]
+struct Position {
+    capture: u64,
+    /// The nodes that later work follows.
+    frontier: Vec<Handle>,
+}
+
+impl Position {
+    fn add(&mut self, nodes: Vec<Handle>) {
+        let known = BTreeSet::from_iter(self.frontier.iter().copied());
+        self.frontier.extend(nodes.into_iter().filter(|node| !known.contains(node)));
+    }
+}
+
+impl Captures {
+    /// Ruins the captures that `harmed` picks, and fails with `status` if there are any.
+    fn ruin(&mut self, status: CUresult, harmed: impl Fn(u64, &Capture) -> bool) -> Status {
+        let harmed = self.open.iter_mut().filter(|(id, capture)| harmed(**id, capture));
+        if harmed.map(|(_, capture)| capture.ruined = true).count() > 0 {
+            Err(status)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Where a stream is, if it captures. Fails if the capture is ruined.
+    fn position(&mut self, stream: Stream) -> Status<Option<&mut Position>> {
+        let position = self.streams.get_mut(&stream.lane);
+        match position.as_ref().and_then(|position| self.open.get(&position.capture)) {
+            Some(capture) if capture.ruined => Err(INVALIDATED),
+            _ => Ok(position),
+        }
+    }
+
+    fn close(&mut self, id: u64) -> Option<Capture> {
+        self.streams.retain(|_, position| position.capture != id);
+        self.open.remove(&id)
+    }
+
+    pub(super) fn destroy_context(&mut self, context: u64) {
+        self.open.retain(|_, capture| capture.origin.context != context);
+        self.streams.retain(|_, position| self.open.contains_key(&position.capture));
+    }
+}
+
+/// The calls that a thread's capture mode governs: those that may wait or change memory.
+fn is_unsafe(function: Function) -> bool {
+    use Function as F;
+    matches!(
+        function,
+        F::cuMemAlloc
+            | F::cuMemAllocPitch
+            | F::cuMemAllocManaged
+            | F::cuMemFree
+            | F::cuMemHostAlloc
+            | F::cuMemFreeHost
+            | F::cuMemHostRegister
+            | F::cuMemHostUnregister
+            | F::cuArray3DCreate
+            | F::cuArrayDestroy
+            | F::cuEventQuery
+            | F::cuEventSynchronize
+            | F::cuStreamQuery
+            | F::cuStreamSynchronize
+    )
+}
+
+impl Call<'_> {
+    /// Sees every call first, and fails those that an open capture forbids on this thread.
+    pub(crate) fn admit_during_captures(&mut self, function: Function) -> Status {
+        if self.graphs.captures.open.is_empty() {
+            return Ok(());
+        }
+        if matches!(function, Function::cuCtxSynchronize) {
+            let context = self.current()?.id;
+            return self.graphs.captures.ruin(UNSUPPORTED, |_, c| c.origin.context == context);
+        }
+        let (mode, thread) = (self.thread().capture_mode, thread_id());
+        if mode == RELAXED || !is_unsafe(function) {
+            return Ok(());
+        }
+        self.graphs.captures.ruin(UNSUPPORTED, |_, capture| match capture.thread == thread {
+            true => capture.mode != RELAXED,
+            false => capture.mode == GLOBAL && mode == GLOBAL,
+        })
+    }
+
+    fn is_default(&self, stream: Stream) -> bool {
+        self.context_by_id(stream.context).is_some_and(|c| c.default_lane == stream.lane)
+    }
+
+    /// The default stream would wait for a blocking stream that captures.
+    fn refuse_implicit(&mut self, stream: Stream) -> Status {
+        if self.graphs.captures.open.is_empty() || !self.is_default(stream) {
+            return Ok(());
+        }
+        let harmed = |_, c: &Capture| c.blocks_default && c.origin.context == stream.context;
+        self.graphs.captures.ruin(IMPLICIT, harmed)
+    }
+
+    /// For calls that no capture can hold, in any mode.
+    pub(crate) fn refuse_capturing(&mut self, stream: Stream) -> Status {
+        self.refuse_implicit(stream)?;
+        let own = self.graphs.captures.position(stream)?.map(|position| position.capture);
+        self.graphs.captures.ruin(UNSUPPORTED, |id, _| Some(id) == own)
+    }
+
+    /// Sees every submission first, and says whether a graph took it.
+    pub(crate) fn capture_work(
+        &mut self,
+        stream: Stream,
+        label: &Arc<str>,
+        work: &Work,
+    ) -> Status<bool> {
+        let task = || Task::new(label.clone(), work.clone());
+        if let Some(tasks) = &mut self.graphs.intercepted {
+            tasks.push(task());
+            return Ok(true);
+        }
+        self.refuse_implicit(stream)?;
+        let graphs = &mut self.graphs;
+        let Some(position) = graphs.captures.position(stream)?.cloned() else { return Ok(false) };
+        let graph = graphs.captures.open.get(&position.capture).map_or(0, |c| c.graph);
+        let frontier = vec![graphs.add(graph, &position.frontier, task())?];
+        graphs.captures.streams.insert(stream.lane, Position { frontier, ..position });
+        Ok(true)
+    }
+
+    /// Sees every record first, and says whether a capture took it.
+    pub(crate) fn capture_record(&mut self, event: CUevent, stream: Stream) -> Status<bool> {
+        let captures = &mut self.graphs.captures;
+        match captures.position(stream)?.cloned() {
+            Some(position) => _ = captures.events.insert(event.addr(), position),
+            None => _ = captures.events.remove(&event.addr()),
+        }
+        Ok(captures.events.contains_key(&event.addr()))
+    }
+
+    /// Sees every wait first, and says whether a capture took it.
+    pub(crate) fn capture_wait(&mut self, stream: Stream, event: CUevent) -> Status<bool> {
+        let is_default = self.is_default(stream);
+        let captures = &mut self.graphs.captures;
+        let own = captures.position(stream)?.map(|position| position.capture);
+        let Some(recorded) = captures.events.get(&event.addr()).cloned() else {
+            let status = CUresult::CUDA_ERROR_STREAM_CAPTURE_ISOLATION;
+            return captures.ruin(status, |id, _| Some(id) == own).map(|()| false);
+        };
+        let id = recorded.capture;
+        require(captures.open.contains_key(&id))?;
+        if is_default {
+            captures.ruin(IMPLICIT, |other, _| other == id)?;
+        }
+        if own.is_some_and(|own| own != id) {
+            let status = CUresult::CUDA_ERROR_STREAM_CAPTURE_MERGE;
+            captures.ruin(status, |other, _| other == id || Some(other) == own)?;
+        }
+        captures
+            .open
+            .entry(id)
+            .and_modify(|capture| capture.blocks_default |= stream.is_blocking());
+        let joined = Position { capture: id, frontier: Vec::new() };
+        captures.streams.entry(stream.lane).or_insert(joined).add(recorded.frontier);
+        Ok(true)
+    }
+
+    /// Fails for an event that was last recorded in a capture.
+    pub(crate) fn refuse_captured(&mut self, event: CUevent) -> Status {
+        let captures = &mut self.graphs.captures;
+        let Some(own) = captures.events.get(&event.addr()).map(|at| at.capture) else {
+            return Ok(());
+        };
+        captures.ruin(CUresult::CUDA_ERROR_CAPTURED_EVENT, |id, _| id == own)?;
+        Err(CUresult::CUDA_ERROR_INVALID_VALUE)
+    }
+
+    /// Hears of a destroyed event, whose handle will be recycled.
+    pub(crate) fn forget_captured(&mut self, event: CUevent) {
+        self.graphs.captures.events.remove(&event.addr());
+    }
+
+    /// Hears of a destroyed stream. The capture that it began goes with it.
+    pub(crate) fn forget_capturing(&mut self, stream: Stream) {
+        let captures = &mut self.graphs.captures;
+        if let Some(position) = captures.streams.remove(&stream.lane)
+            && captures.open.get(&position.capture).is_some_and(|c| c.origin.lane == stream.lane)
+            && let Some(capture) = captures.close(position.capture)
+        {
+            self.graphs.destroy(capture.graph);
+        }
+    }
+
+    pub(crate) fn cuStreamBeginCapture(
+        &mut self,
+        stream: CUstream,
+        mode: CUstreamCaptureMode,
+    ) -> Status {
+        let origin = self.stream(stream)?;
+        require(mode.0 <= RELAXED)?;
+        if self.is_default(origin) {
+            return Err(UNSUPPORTED);
+        }
+        if self.graphs.captures.streams.contains_key(&origin.lane) {
+            return Err(CUresult::CUDA_ERROR_ILLEGAL_STATE);
+        }
+        let (id, graph) = (self.fresh_id(), self.new_template(Some(origin.context)));
+        let (thread, blocks_default) = (thread_id(), origin.is_blocking());
+        let capture =
+            Capture { graph, origin, mode: mode.0, thread, blocks_default, ruined: false };
+        self.graphs.captures.open.insert(id, capture);
+        let start = Position { capture: id, frontier: Vec::new() };
+        self.graphs.captures.streams.insert(origin.lane, start);
+        Ok(())
+    }
+
+    pub(crate) fn cuStreamEndCapture(&mut self, stream: CUstream, out: Out<CUgraph>) -> Status {
+        let stream = self.stream(stream)?;
+        out.set(opaque(0))?;
+        let (graphs, illegal) = (&mut self.graphs, CUresult::CUDA_ERROR_ILLEGAL_STATE);
+        let end = graphs.captures.streams.get(&stream.lane).cloned().ok_or(illegal)?;
+        let status = CUresult::CUDA_ERROR_STREAM_CAPTURE_UNMATCHED;
+        graphs.captures.ruin(status, |id, c| id == end.capture && c.origin.lane != stream.lane)?;
+        let members = graphs.captures.streams.values().filter(|at| at.capture == end.capture);
+        let loose_ends: Vec<_> = members.flat_map(|at| at.frontier.clone()).collect();
+        let capture = graphs.captures.close(end.capture).ok_or(illegal)?;
+
+        let nodes = &graphs.templates.get(capture.graph).ok_or(illegal)?.nodes;
+        let (mut joined, mut unvisited) =
+            (BTreeSet::new(), graphs.places(capture.graph, &end.frontier)?);
+        while let Some(place) = unvisited.pop() {
+            if joined.insert(nodes[place].handle) {
+                unvisited.extend(&nodes[place].after);
+            }
+        }
+        let failure = if capture.mode != RELAXED && capture.thread != thread_id() {
+            CUresult::CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD
+        } else if capture.ruined {
+            INVALIDATED
+        } else if !loose_ends.iter().all(|node| joined.contains(node)) {
+            CUresult::CUDA_ERROR_STREAM_CAPTURE_UNJOINED
+        } else {
+            return out.set(opaque(capture.graph));
+        };
+        graphs.destroy(capture.graph);
+        Err(failure)
+    }
+
+    pub(crate) fn cuStreamIsCapturing(
+        &mut self,
+        stream: CUstream,
+        status: Out<CUstreamCaptureStatus>,
+    ) -> Status {
+        use CUstreamCaptureStatus as S;
+        let stream = self.stream(stream)?;
+        let blocks = |c: &Capture| c.blocks_default && c.origin.context == stream.context;
+        if self.is_default(stream) && self.graphs.captures.open.values().any(blocks) {
+            return Err(IMPLICIT);
+        }
+        status.set(match self.graphs.captures.position(stream) {
+            Ok(None) => S::CU_STREAM_CAPTURE_STATUS_NONE,
+            Ok(Some(_)) => S::CU_STREAM_CAPTURE_STATUS_ACTIVE,
+            Err(_) => S::CU_STREAM_CAPTURE_STATUS_INVALIDATED,
+        })
+    }
+
+    pub(crate) fn cuStreamGetCaptureInfo(
+        &mut self,
+        stream: CUstream,
+        status: Out<CUstreamCaptureStatus>,
+        id: Out<u64>,
+        graph: Out<CUgraph>,
+        nodes: Out<*const CUgraphNode>,
+        len: Out<usize>,
+    ) -> Status {
+        self.cuStreamIsCapturing(stream, status)?;
+        let stream = self.stream(stream)?;
+        let captures = &mut self.graphs.captures;
+        let Ok(Some(position)) = captures.position(stream) else { return Ok(()) };
+        let capture = position.capture;
+        // As with the real driver, the list lasts until the next call on the stream.
+        nodes.set_if_wanted(position.frontier.as_ptr().cast());
+        len.set_if_wanted(position.frontier.len());
+        id.set_if_wanted(capture);
+        graph.set_if_wanted(opaque(captures.open.get(&capture).map_or(0, |c| c.graph)));
+        Ok(())
+    }
+
+    pub(crate) unsafe fn cuStreamUpdateCaptureDependencies(
+        &mut self,
+        stream: CUstream,
+        nodes: *mut CUgraphNode,
+        len: usize,
+        flags: c_uint,
+    ) -> Status {
+        let set = CUstreamUpdateCaptureDependencies_flags::CU_STREAM_SET_CAPTURE_DEPENDENCIES.0;
+        let stream = self.stream(stream)?;
+        require(flags <= set)?;
+        // SAFETY: the caller gives that many nodes.
+        let nodes = unsafe { handles(nodes, len) }?;
+        let graphs = &mut self.graphs;
+        let position = graphs.captures.position(stream)?.cloned();
+        let mut position = position.ok_or(CUresult::CUDA_ERROR_ILLEGAL_STATE)?;
+        graphs
+            .places(graphs.captures.open.get(&position.capture).map_or(0, |c| c.graph), &nodes)?;
+        if flags == set {
+            position.frontier.clear();
+        }
+        position.add(nodes);
+        graphs.captures.streams.insert(stream.lane, position);
+        Ok(())
+    }
+}
