@@ -198,16 +198,20 @@ impl Capture {
         Ok(value)
     }
 
-    /// Ends the driver's capture, whatever has gone wrong.
+    fn end_carrier(&self) -> Result<Template> {
+        let (context, mut raw) = (self.carrier.context(), ptr::null_mut());
+        // SAFETY: the stream is alive, and the pointer is to a live local.
+        context.call(|d| unsafe { d.cuStreamEndCapture(self.carrier().raw(), &raw mut raw) })?;
+        // SAFETY: the graph is new, and ours.
+        Ok(unsafe { Template::new(context, raw) })
+    }
+
+    /// Ends the capture, whatever has gone wrong.
     fn end(&self) -> Result<Recording> {
         let state = self.state.lock().take().ok_or_else(ended)?;
         state.branches.values().for_each(|branch| branch.timeline.end_capture());
-        let (context, mut raw) = (self.carrier.context(), ptr::null_mut());
-        // SAFETY: the stream is alive, and the pointer is to a live local.
-        let template = context
-            .call(|driver| unsafe { driver.cuStreamEndCapture(self.carrier().raw(), &mut raw) })
-            // SAFETY: the graph is new, and ours.
-            .map(|()| unsafe { Template::new(context, raw) });
+        // A capture left open would keep its context from being synchronized.
+        let template = self.end_carrier().or_else(|first| self.end_carrier().or(Err(first)));
         let returned = self.lender.as_ref().map_or(Ok(()), |lender| lender.close());
         self.failure.get().cloned().map_or(returned, Err)?;
         let State { plan, prerequisites, .. } = state;
