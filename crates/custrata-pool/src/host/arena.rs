@@ -97,8 +97,11 @@ impl<M: Memory> Arena<M> {
         Some(self.hand_out(run, request))
     }
 
-    /// A block made of the oldest waiting ones that suffice, with the work that still uses it.
-    pub(super) fn take_pending(&mut self, request: &Request) -> Option<(Block, Pending)> {
+    /// A free block, or else one made of the oldest waiting ones that suffice, with their work.
+    pub(super) fn take_any(&mut self, request: &Request) -> Option<(Block, Pending)> {
+        if let Some(block) = self.take_free(request) {
+            return Some((block, Pending::new()));
+        }
         let range = self.place_among_waiting(request)?;
         let overlaps = |run: &Run| run.offset < range.end && range.start < run.end();
         let (mut taken, kept): (VecDeque<_>, _) =
@@ -106,9 +109,8 @@ impl<M: Memory> Arena<M> {
         self.waiting = kept;
         let taken = taken.make_contiguous();
         taken.sort_by_key(|(run, _)| run.offset);
-        let Some(free) = taken.iter().map(|(run, _)| self.stop_waiting(run)).last() else {
-            return self.take_free(request).map(|block| (block, Pending::new()));
-        };
+        // The range overlaps one at least, as no free run holds it.
+        let free = taken.iter().fold(None, |_, (run, _)| Some(self.stop_waiting(run)))?;
 
         // Cutting from the bottom up leaves what remains in the same slot.
         let ((first, before), (last, after)) = (taken.first()?, taken.last()?);

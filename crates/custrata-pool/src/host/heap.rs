@@ -15,6 +15,8 @@ use crate::stats::{LabelUsage, OutOfMemory, Stats};
 
 /// A growing pool keeps at least this much memory that is cached but does not fit.
 const ALWAYS_CACHED: usize = 64 << 20;
+/// How often a request waits for freed blocks that other threads then take first.
+const MOST_DRAINS: usize = 8;
 
 /// Where a pool's segments come from.
 ///
@@ -78,11 +80,21 @@ impl<S: Source> Heap<S> {
             Ok(idle(self.arena.lock().take_free(request)))
         };
         let grown = || self.grow(request, Idle::Keep).map(idle);
-        let pending = || Ok(self.arena.lock().take_pending(request));
+        let pending = || Ok(self.arena.lock().take_any(request));
         let exchanged = || self.grow(request, Idle::Exchange).map(idle);
-        let drained = || if self.wait_for_pending(request) { exchanged() } else { Ok(None) };
+        let drained = || {
+            for _ in 0..MOST_DRAINS {
+                let waited = self.wait_for_pending(request);
+                match exchanged()? {
+                    None if waited => {}
+                    outcome => return Ok(outcome),
+                }
+            }
+            Ok(None)
+        };
+        // Other threads free and take blocks meanwhile, so a last look at both kinds ends it.
         let mut resorts: [&dyn Fn() -> Result<_>; _] =
-            [&finished, &grown, &pending, &exchanged, &drained];
+            [&finished, &grown, &pending, &exchanged, &drained, &pending];
         if frugal {
             resorts.swap(1, 2);
         }
@@ -214,7 +226,7 @@ impl<S: Source> Heap<S> {
     }
 
     pub(super) fn stats(&self) -> Stats {
-        self.collect_by(|point| Ok(point.is_known_done()));
+        self.change(|arena| arena.collect(Point::is_known_done));
         self.arena.lock().stats()
     }
 

@@ -1,1 +1,5 @@
-//! Tests of host.
+//! The pinned and the pageable pool.
+
+mod model;
+mod pageable;
+mod pinned;
