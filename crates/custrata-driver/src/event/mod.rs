@@ -1,14 +1,18 @@
 //! Marking a moment on a stream: pooled checkpoints, and the driver's own events.
 
+mod interprocess;
+
 pub(crate) mod exports {
+    pub use super::interprocess::EventHandle;
     pub use super::{Checkpoint, Event, EventFlags};
 }
 
 use std::ptr;
 use std::time::Duration;
 
-use custrata_sys::{CUevent, CUevent_flags, CUevent_st};
+use custrata_sys::{CUdevice_attribute, CUevent, CUevent_flags, CUevent_st};
 
+use crate::memory::errors::require_feature;
 use crate::tracking::{Pending, Point, Raw, readiness};
 use crate::{Context, Error, ErrorKind, Result, Stream};
 
@@ -42,11 +46,13 @@ bitflags::bitflags! {
         const BLOCKING_SYNC = CUevent_flags::CU_EVENT_BLOCKING_SYNC.0;
         /// It takes no time stamp, which makes it cheaper.
         const DISABLE_TIMING = CUevent_flags::CU_EVENT_DISABLE_TIMING.0;
+        /// It can be exported to another process. This includes `DISABLE_TIMING`.
+        const INTERPROCESS = CUevent_flags::CU_EVENT_INTERPROCESS.0 | Self::DISABLE_TIMING.bits();
     }
 }
 
-/// An event of one's own, for timing. It can be recorded again and again, and counts as done
-/// until it first is.
+/// An event of one's own, for timing or for another process. It can be recorded again and again,
+/// and counts as done until it first is.
 #[derive(Debug)]
 pub struct Event {
     context: Context,
@@ -56,6 +62,10 @@ pub struct Event {
 impl Context {
     /// Creates an event.
     pub fn new_event(&self, flags: EventFlags) -> Result<Event> {
+        if flags.contains(EventFlags::INTERPROCESS) {
+            let feature = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_IPC_EVENT_SUPPORTED;
+            require_feature(self.device(), feature, "interprocess events; wait on the host")?;
+        }
         let mut raw = ptr::null_mut();
         // SAFETY: the pointer is to a live local.
         self.call(|driver| unsafe { driver.cuEventCreate(&raw mut raw, flags.bits()) })?;
@@ -136,6 +146,7 @@ impl Stream {
 
     /// Records an event of this context at the end of the work so far.
     pub fn record(&self, event: &Event) -> Result<()> {
+        self.forbid_in_capture("an event", "use `checkpoint` and `wait_for`")?;
         event.require_context(self.context())?;
         // SAFETY: both handles are alive, and of one context.
         self.submit(&[], |driver, stream| unsafe { driver.cuEventRecord(event.as_raw(), stream) })
@@ -143,6 +154,7 @@ impl Stream {
 
     /// Makes later work wait for the latest record of an event, of any context.
     pub fn wait_for_event(&self, event: &Event) -> Result<()> {
+        self.forbid_in_capture("an event", "use `checkpoint` and `wait_for`")?;
         if event.context.driver() != self.context().driver() {
             return Err(event.mismatch(self.context()));
         }

@@ -17,14 +17,31 @@ pub mod kind {
     #[derive(Debug)]
     pub enum Pinned {}
 
+    /// Memory that the driver moves to whichever side touches it.
+    #[derive(Debug)]
+    pub enum Managed {}
+
     /// The kinds that the host can read and write.
     pub trait HostVisible: super::Sealed {}
 
-    impl super::Sealed for Pinned {}
     impl HostVisible for Pinned {}
+    impl HostVisible for Managed {}
 }
 
-pub trait Sealed {}
+pub trait Sealed {
+    /// Fails if the host could not touch the memory even with its work done.
+    fn require_host_access(_: &Resource) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl Sealed for kind::Pinned {}
+
+impl Sealed for kind::Managed {
+    fn require_host_access(resource: &Resource) -> Result<()> {
+        super::managed::require_host_access(resource)
+    }
+}
 
 /// Elements in memory that the GPU can reach, whoever allocated it.
 ///
@@ -41,6 +58,10 @@ pub type DeviceBuffer<T> = Buffer<T, kind::Device>;
 /// Elements in page-locked host memory, which streams copy at the full speed of the link and
 /// without blocking the host.
 pub type PinnedBuffer<T> = Buffer<T, kind::Pinned>;
+
+/// Elements in managed memory, which has one address for the host and every device, and can be
+/// larger than a device's memory.
+pub type ManagedBuffer<T> = Buffer<T, kind::Managed>;
 
 /// The size of `len` elements, if an allocation can hold them.
 #[inline]
@@ -79,6 +100,10 @@ impl<T: Pod, Kind> Buffer<T, Kind> {
     #[inline]
     pub fn resource(&self) -> &Arc<Resource> {
         &self.resource
+    }
+
+    pub(super) fn resource_mut(&mut self) -> &mut Arc<Resource> {
+        &mut self.resource
     }
 
     #[doc(hidden)]

@@ -5,7 +5,7 @@ use std::ptr::{self, NonNull};
 
 use crate::kind::HostVisible;
 use crate::plumbing::sync::Ordering;
-use crate::tracking::{Resource, Use};
+use crate::tracking::{Access, Pending, Resource, Use};
 use crate::{Buffer, Pod, Result, View, ViewMut};
 
 /// A buffer's elements as a Rust slice. No GPU work writes them while it lives.
@@ -24,13 +24,14 @@ pub struct HostViewMut<'a, T> {
 
 /// Counts as one of a resource's host views.
 #[derive(Debug)]
-struct Open<'a>(&'a Resource);
+pub(super) struct Open<'a>(&'a Resource);
 
 impl<'a> Open<'a> {
     /// Waits for the work that conflicts with the use.
-    fn new(used: Use<'a>) -> Result<Self> {
+    pub(super) fn new(used: Use<'a>) -> Result<Self> {
         used.resource.host_views().fetch_add(1, Ordering::SeqCst);
         let open = Self(used.resource);
+        used.resource.wait_for_replay_submissions();
         used.resource.conflicts(used.access).wait()?;
         Ok(open)
     }
@@ -43,14 +44,24 @@ impl Drop for Open<'_> {
 }
 
 /// An empty buffer has no address, and a Rust slice needs one.
-fn elements_at<T>(address: u64, len: usize) -> *mut [T] {
+pub(super) fn elements_at<T>(address: u64, len: usize) -> *mut [T] {
     let start = NonNull::new(ptr::with_exposed_provenance_mut(address as usize));
     ptr::slice_from_raw_parts_mut(start.unwrap_or(NonNull::dangling()).as_ptr(), len)
 }
 
 impl<T: Pod, Kind: HostVisible> Buffer<T, Kind> {
+    /// The work that [`Buffer::read`] or [`Buffer::write`] would block for now, or the error with
+    /// which they would be refused.
+    #[doc(hidden)]
+    pub fn host_conflicts(&self, access: Access) -> Result<Pending> {
+        Kind::require_host_access(self.resource()).map(|()| self.resource().conflicts(access))
+    }
+
     /// Blocks until the GPU has finished writing the buffer, and lends its elements.
+    ///
+    /// For managed memory it needs concurrent managed access; [`Buffer::with_host`] does not.
     pub fn read(&self) -> Result<HostView<'_, T>> {
+        Kind::require_host_access(self.resource())?;
         let slice = self.as_slice();
         let _open = Open::new(slice.as_use())?;
         // SAFETY: the memory is the host's, initialised and aligned. Earlier writes are done, and
@@ -60,7 +71,10 @@ impl<T: Pod, Kind: HostVisible> Buffer<T, Kind> {
     }
 
     /// Blocks until the GPU has finished with the buffer, and lends its elements.
+    ///
+    /// For managed memory it needs concurrent managed access; [`Buffer::with_host`] does not.
     pub fn write(&mut self) -> Result<HostViewMut<'_, T>> {
+        Kind::require_host_access(self.resource())?;
         let slice = self.as_slice_mut();
         let _open = Open::new(slice.as_use())?;
         // SAFETY: the memory is the host's, initialised and aligned. Earlier uses are done, and

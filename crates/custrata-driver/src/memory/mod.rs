@@ -1,17 +1,37 @@
 //! Typed memory: buffers, views of them, and the driver's own allocations.
 
+mod blocking;
 mod buffer;
+mod driver_pool;
+pub(crate) mod errors;
+mod foreign;
+mod growable;
 mod host_view;
+mod interprocess;
+mod managed;
+mod parts;
+mod physical;
+mod pinned;
 pub(crate) mod plain;
+mod pointer;
 mod view;
 
 pub(crate) mod exports {
-    pub use super::buffer::{Buffer, DeviceBuffer, PinnedBuffer, kind};
+    pub use super::buffer::{Buffer, DeviceBuffer, ManagedBuffer, PinnedBuffer, kind};
+    pub use super::driver_pool::{DriverPool, DriverPoolUsage};
+    pub use super::errors::Refused;
+    pub use super::growable::GrowableBuffer;
     pub use super::host_view::{HostView, HostViewMut};
+    pub use super::interprocess::MemoryHandle;
+    pub use super::managed::{Advice, Attachment, Location};
+    pub use super::physical::{PhysicalFlags, PhysicalMemory};
+    pub use super::pinned::PinnedFlags;
+    pub use super::pointer::{MemoryKind, PointerInfo};
     pub use super::view::{Slice, SliceMut, View, ViewMut};
 }
 
 pub(crate) mod plumbing {
     pub use super::buffer::bytes_of;
-    pub use super::plain::{PlainDevice, PlainPinned};
+    pub use super::pinned::PlainPinned;
+    pub use super::plain::PlainDevice;
 }

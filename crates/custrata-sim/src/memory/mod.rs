@@ -262,7 +262,9 @@ impl State {
             Kind::Mapped { access } if is_kernel => access & (1 << toucher.device) != 0,
             Kind::Mapped { access } => access != 0,
             _ if !is_kernel => true,
-            Kind::Plain | Kind::Imported => region.context == Some(context),
+            Kind::Plain | Kind::Imported => region
+                .context
+                .is_some_and(|owner| owner == context || toucher.peers.contains(&owner)),
             Kind::Pooled | Kind::Returned => region.physical.device == Some(toucher.device),
             _ if self.memory.aliases.contains_key(&region.base) => false,
             Kind::Registered { flags } => {

@@ -36,9 +36,11 @@ enum Hint {
     Prefetched,
 }
 
-/// For each hint, the ranges that it was set or unset for, the newest last.
+/// The ranges that a hint was set or unset for, the newest last.
+type History = Vec<(Range<u64>, Option<c_int>)>;
+
 #[derive(Debug, Default)]
-pub(crate) struct Hints(HashMap<Hint, Vec<(Range<u64>, Option<c_int>)>>);
+pub(crate) struct Hints(HashMap<Hint, History>);
 
 impl Hints {
     fn set(&mut self, hint: Hint, range: Range<u64>, value: Option<c_int>) {

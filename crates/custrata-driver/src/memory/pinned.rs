@@ -1,0 +1,210 @@
+//! Page-locked host memory: the driver's, and the program's own.
+
+use std::ffi::c_void;
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use custrata_sys::{
+    CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CU_MEMHOSTALLOC_WRITECOMBINED,
+    CU_MEMHOSTREGISTER_DEVICEMAP, CU_MEMHOSTREGISTER_PORTABLE, CUdevice_attribute,
+};
+
+use super::buffer::bytes_of;
+use super::errors::{Refused, blame_input, require_feature};
+use super::foreign::Reach;
+use crate::tracking::{Allocator, Block, Owner, Pending};
+use crate::transfer::os::page_size;
+use crate::{Buffer, Context, Error, ErrorKind, PinnedBuffer, Pod, Result};
+
+bitflags::bitflags! {
+    /// How pinned memory is allocated. The default is `PORTABLE | MAPPED`.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+    pub struct PinnedFlags: u32 {
+        /// Streams of every context can use it.
+        const PORTABLE = CU_MEMHOSTALLOC_PORTABLE;
+        /// Kernels can use it, as well as copies.
+        const MAPPED = CU_MEMHOSTALLOC_DEVICEMAP;
+        /// It bypasses the host's caches. That can speed uploads, and makes host reads very slow.
+        const WRITE_COMBINED = CU_MEMHOSTALLOC_WRITECOMBINED;
+    }
+}
+
+impl Default for PinnedFlags {
+    fn default() -> Self {
+        Self::PORTABLE | Self::MAPPED
+    }
+}
+
+/// Describes pinned memory, with the address at which kernels find it.
+pub(super) fn pinned_block(context: &Context, start: *mut c_void, bytes: usize) -> Result<Block> {
+    let mut block = Block::new(start.expose_provenance() as u64, bytes, 0);
+    if bytes > 0 {
+        let out = &raw mut block.device_address;
+        // SAFETY: `out` is to a live local, and the driver only looks `start` up.
+        let found = context.call(|d| unsafe { d.cuMemHostGetDevicePointer(out, start, 0) });
+        found.map_err(blame_input("the memory is not pinned and mapped; use `register`"))?;
+    }
+    Ok(block)
+}
+
+fn host_pointer(address: u64) -> *mut c_void {
+    ptr::with_exposed_provenance_mut(address as usize)
+}
+
+/// Zeroed memory from `cuMemHostAlloc`.
+fn allocate(context: &Context, bytes: usize, flags: PinnedFlags) -> Result<Block> {
+    let mut start = ptr::null_mut();
+    // SAFETY: the pointer is to a live local.
+    context.allocating(bytes, "pinned", |driver| unsafe {
+        driver.cuMemHostAlloc(&raw mut start, bytes, flags.bits())
+    })?;
+    // SAFETY: the allocation has `bytes`, and nothing else refers to it.
+    unsafe { start.cast::<u8>().write_bytes(0, bytes) };
+    let block = Block::new(start.expose_provenance() as u64, bytes, 0);
+    // Of the driver's own memory, only this sort can have a second address.
+    if !flags.contains(PinnedFlags::MAPPED | PinnedFlags::WRITE_COMBINED) {
+        return Ok(block);
+    }
+    // SAFETY: the block is new and unused.
+    pinned_block(context, start, bytes)
+        .inspect_err(|_| unsafe { free(context, block, Pending::new()) })
+}
+
+/// # Safety
+/// The block came from [`allocate`], is freed once, and only `pending` uses it.
+unsafe fn free(context: &Context, block: Block, pending: Pending) {
+    // SAFETY: by the caller's promise.
+    context
+        .destroy_after(pending, move |d| unsafe { d.cuMemFreeHost(host_pointer(block.address)) });
+}
+
+/// Allocates with `cuMemHostAlloc` and the default flags.
+#[derive(Debug)]
+pub struct PlainPinned(pub Context);
+
+// SAFETY: a block is freed only after its work, and is portable to every context of its driver.
+unsafe impl Owner for PlainPinned {
+    fn context(&self) -> &Context {
+        &self.0
+    }
+
+    unsafe fn release(&self, block: Block, pending: Pending) {
+        // SAFETY: the caller promises the same.
+        unsafe { free(&self.0, block, pending) }
+    }
+
+    fn reach(&self, from: &Context) -> bool {
+        from.driver() == self.0.driver()
+    }
+}
+
+// SAFETY: the driver's allocations are fresh and aligned, and `allocate` zeroes them.
+unsafe impl Allocator for PlainPinned {
+    fn allocate(&self, bytes: usize) -> Result<(Block, Pending)> {
+        Ok((allocate(&self.0, bytes, PinnedFlags::default())?, Pending::new()))
+    }
+}
+
+/// A boxed value that is left alone, so that a borrow of it lasts. It leaks unless taken.
+struct Parked<M>(NonNull<M>);
+
+// SAFETY: it owns its value, as a `Box` does.
+unsafe impl<M: Send> Send for Parked<M> {}
+
+impl<M> Parked<M> {
+    /// # Safety
+    /// No borrow of the value is in use any more.
+    unsafe fn take(self) -> M {
+        // SAFETY: the pointer came from a `Box`.
+        *unsafe { Box::from_raw(self.0.as_ptr()) }
+    }
+}
+
+impl Context {
+    /// Allocates zeroed pinned memory from the driver, which is slow; a pinned pool is not.
+    /// Streams of every context can use it.
+    pub fn alloc_pinned<T: Pod>(&self, len: usize) -> Result<PinnedBuffer<T>> {
+        let allocator: Arc<dyn Allocator> = Arc::new(PlainPinned(self.clone()));
+        // SAFETY: that allocator hands out pinned memory.
+        unsafe { Buffer::allocate(&allocator, len) }
+    }
+
+    /// As [`Context::alloc_pinned`], with flags of one's choice.
+    pub fn alloc_pinned_with<T: Pod>(
+        &self,
+        len: usize,
+        flags: PinnedFlags,
+    ) -> Result<PinnedBuffer<T>> {
+        let bytes = bytes_of::<T>(len)?;
+        if bytes == 0 {
+            return self.alloc_pinned(len);
+        }
+        let block = allocate(self, bytes, flags & PinnedFlags::all())?;
+        let portable = flags.contains(PinnedFlags::PORTABLE);
+        let reach = if portable { Reach::EveryContext } else { Reach::OwnContext };
+        // SAFETY: the block is new, zeroed and aligned, and `adopt` frees it after its work.
+        Ok(unsafe {
+            Buffer::adopt(self, block, len, reach, move |c| free(c, block, Pending::new()))
+        })
+    }
+
+    /// Pins memory in place, such as a memory map, for streams and kernels of every context.
+    ///
+    /// Pinning is by the page, so the elements must start and end on page boundaries. `memory`
+    /// is dropped on a background thread, once the buffer is dropped and its work is done.
+    pub fn register<T: Pod, M: AsMut<[T]> + Send + 'static>(
+        &self,
+        memory: M,
+    ) -> Result<PinnedBuffer<T>, Refused<M>> {
+        let parked = Parked(NonNull::from(Box::leak(Box::new(memory))));
+        // SAFETY: nothing touches the value again until `take`, so this borrow lasts till then.
+        let elements = unsafe { &mut *parked.0.as_ptr() }.as_mut();
+        let (len, bytes) = (elements.len(), size_of_val(elements));
+        let block = match self.register_pages(elements.as_mut_ptr().cast(), bytes) {
+            Ok(block) => block,
+            // SAFETY: no work was given the memory.
+            Err(error) => return Err(Refused::new(error, unsafe { parked.take() })),
+        };
+        let release = move |context: &Context| {
+            // After a fault it stays pinned, but no work will touch it.
+            if context.unregister(block) || context.fault().is_some() {
+                // SAFETY: the buffer and its work are gone.
+                drop(unsafe { parked.take() });
+            }
+        };
+        // SAFETY: the elements are initialised, pinned for all contexts, and ours until `release`.
+        Ok(unsafe { Buffer::adopt(self, block, len, Reach::EveryContext, release) })
+    }
+
+    fn register_pages(&self, start: *mut c_void, bytes: usize) -> Result<Block> {
+        let page = page_size();
+        if bytes == 0 {
+            return Ok(Block::default());
+        }
+        if !(start.addr() | bytes).is_multiple_of(page) {
+            let message = format!(
+                "{bytes} bytes at {start:p} are not whole pages of {page} bytes; register a memory \
+                 map or another page-aligned allocation, or copy into `alloc_pinned` memory"
+            );
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        let feature = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED;
+        require_feature(self.device(), feature, "host registration; use `alloc_pinned`")?;
+        let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
+        // SAFETY: the caller owns the pages.
+        self.allocating(bytes, "pinned", |d| unsafe { d.cuMemHostRegister(start, bytes, flags) })
+            .map_err(blame_input(
+            "the driver cannot pin these pages: they are pinned already, or mapped from a file \
+                 system that forbids it; copy into `alloc_pinned` memory",
+        ))?;
+        let registered = Block::new(start.expose_provenance() as u64, bytes, 0);
+        pinned_block(self, start, bytes).inspect_err(|_| _ = self.unregister(registered))
+    }
+
+    /// Unpins a block from [`Context::register_pages`] that no work uses, and says if that worked.
+    fn unregister(&self, block: Block) -> bool {
+        let start = host_pointer(block.address);
+        // SAFETY: the driver only looks the address up.
+        block.bytes == 0 || self.destroy_now(|driver| unsafe { driver.cuMemHostUnregister(start) })
+    }
+}
