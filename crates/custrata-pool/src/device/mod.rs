@@ -1,3 +1,148 @@
 //! The device pool.
+//!
+//! Each stream has a *lane*: a heap of its own under a lock of its own, which serves a hit alone.
+//! On a miss, `resort` looks through all lanes and turns to the *supply*, which owns the chunks
+//! of physical memory.
+//!
+//! Lock order: the supply, the list of lanes, then lanes. Only the holder of the list takes more
+//! than one lane. Only the supply's lock is held across driver calls, none of which wait for work.
 
-pub(crate) mod exports {}
+mod builder;
+mod client;
+mod hazards;
+mod heap;
+mod hooks;
+mod lanes;
+mod memory;
+mod raw;
+mod recording;
+mod report;
+mod resort;
+mod stitch;
+mod supply;
+mod survey;
+mod trim;
+
+pub(crate) mod exports {
+    pub use super::DevicePool;
+    pub use super::builder::DevicePoolBuilder;
+    #[doc(hidden)]
+    pub use super::hooks::Reclaim;
+    pub use super::raw::{RawAllocator, RawBlock};
+    pub use super::recording::TraceRecording;
+    pub use super::report::{Region, RegionState};
+}
+
+use std::fmt;
+use std::sync::Arc;
+
+use custrata_driver::plumbing::Allocator;
+use custrata_driver::plumbing::sync::Mutex;
+use custrata_driver::{Context, Error, ErrorKind, Result, Stream};
+
+use self::client::Client;
+use self::hooks::Hooks;
+use self::lanes::Lanes;
+use self::memory::Memory;
+use self::report::LeakReport;
+use self::supply::Supply;
+use crate::labels::Labels;
+use crate::placement::UNIT;
+
+/// The most that a block can be aligned to, which every device's pages are.
+const LARGEST_ALIGNMENT: usize = 2 << 20;
+
+/// A pool of device memory, which makes allocating and freeing cost nanoseconds.
+///
+/// A freed block stays with its stream, which can use it again at once. Other streams get it
+/// when its work is done or, if memory is short, behind a wait on the GPU. Clones are cheap, and
+/// are the same pool; its memory goes back once the last clone, stream and buffer are dropped.
+///
+/// ```
+/// use custrata_pool::DevicePool;
+///
+/// # let driver = custrata_sim::Simulator::new().driver();
+/// # let context = custrata_driver::Device::new(&driver, 0)?.primary_context()?;
+/// let pool = DevicePool::builder(&context).limit(64 << 20).build()?;
+/// let stream = pool.new_stream()?;
+/// let values = stream.zeros::<f32>(1000)?;
+/// assert_eq!(pool.stats().requested_bytes, 4000);
+/// # Ok::<(), custrata_driver::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct DevicePool {
+    _leak_report: Option<Arc<LeakReport>>,
+    pool: Arc<Pool>,
+    label: u32,
+    alignment: u64,
+}
+
+/// What all handles, attached streams and live buffers share.
+struct Pool {
+    context: Context,
+    hooks: Hooks,
+    memory: Arc<Memory>,
+    supply: Mutex<Supply>,
+    lanes: Mutex<Lanes>,
+    labels: Mutex<Labels>,
+}
+
+impl DevicePool {
+    /// An empty pool with no limit.
+    pub fn new(context: &Context) -> Result<Self> {
+        Self::builder(context).build()
+    }
+
+    /// The context that the memory belongs to.
+    pub fn context(&self) -> &Context {
+        &self.pool.context
+    }
+
+    /// Creates a stream that allocates from the pool.
+    pub fn new_stream(&self) -> Result<Stream> {
+        self.attach(&self.context().new_stream()?)
+    }
+
+    /// The same stream, with [`Stream::alloc`] and its kin served by the pool.
+    pub fn attach(&self, stream: &Stream) -> Result<Stream> {
+        Ok(stream.with_allocator(Arc::new(Client::new(self, stream)?)))
+    }
+
+    /// An allocator that takes any free block, with the work that still uses it, before it grows
+    /// the pool: the oldest first. It calls no reclaimer.
+    #[doc(hidden)]
+    pub fn frugal_allocator(&self, stream: &Stream) -> Result<Arc<dyn Allocator>> {
+        Ok(Arc::new(Client::frugal(self, stream)?))
+    }
+
+    /// The same pool, through a handle whose streams and allocators label their blocks. Labels
+    /// show in errors, traces and reports.
+    #[must_use]
+    pub fn labelled(&self, label: &str) -> Self {
+        Self { label: self.pool.labels.lock().id(label), ..self.clone() }
+    }
+
+    /// The same pool, through a handle whose streams and allocators align their blocks to `bytes`:
+    /// a power of two, up to 2 MiB. Every block is aligned to at least 256.
+    pub fn aligned(&self, bytes: usize) -> Result<Self> {
+        if !bytes.is_power_of_two() || bytes > LARGEST_ALIGNMENT {
+            let message = format!("cannot align to {bytes} bytes; use a power of two up to 2 MiB");
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        Ok(Self { alignment: UNIT.max(bytes as u64), ..self.clone() })
+    }
+
+    /// Lets streams of `peer` use all the pool's memory, present and future.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Unsupported`] if the peer's device cannot access this one.
+    pub fn allow_peer(&self, peer: &Context) -> Result<()> {
+        if peer == self.context() { Ok(()) } else { self.pool.supply.lock().allow_peer(peer) }
+    }
+}
+
+impl fmt::Debug for DevicePool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "DevicePool({:?})", self.context().device())
+    }
+}

@@ -8,7 +8,7 @@ const STEPS: usize = 1 << STEP_BITS;
 const LEVELS: usize = 64;
 
 /// A size class. Every run in a higher class is longer than every run in a lower one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Class(u16);
 
 impl Class {

@@ -258,6 +258,24 @@ impl Placement {
         self.bins.descending().flat_map(|class| self.members(class)).map(|slot| self.run(slot))
     }
 
+    /// The free runs that can hold a block, by rising size class, among the first `depth` of each.
+    pub(crate) fn fitting(
+        &self,
+        len: u64,
+        alignment: u64,
+        depth: usize,
+    ) -> impl Iterator<Item = Run> {
+        let classes = iter::successors(Some(Class::of(len)), |&class| self.bins.above(class));
+        let slots = classes.flat_map(move |class| self.members(class).take(depth));
+        slots.filter(move |&slot| self.nodes[slot].fits(len, alignment)).map(|slot| self.run(slot))
+    }
+
+    /// The free runs of at least `len`, longest class first.
+    pub(crate) fn long_runs(&self, len: u64) -> impl Iterator<Item = Run> {
+        let is_candidate = move |run: &Run| self.nodes[run.slot].class >= Class::of(len);
+        self.free_runs().take_while(is_candidate).filter(move |run| run.len >= len)
+    }
+
     /// The length of the longest free run.
     pub(crate) fn largest_free(&self) -> u64 {
         let runs = self.bins.descending().take(2).flat_map(|class| self.members(class));

@@ -2,24 +2,21 @@
 
 use std::ops::Range;
 
-use super::{Node, Placement, Run, Slot, State};
+use super::{Class, Node, Placement, Run, Slot, State};
 
 impl Placement {
     /// Adds free offsets that never merge with a span beside them.
     pub(crate) fn add_span(&mut self, range: Range<u64>) -> Run {
-        self.add(range, 0, |_| false)
+        let block = self.add_block(range, |_| false);
+        self.free(block, 0)
     }
 
-    /// Adds free offsets, and joins them to the spans that they touch wherever `joins_at` agrees.
-    pub(crate) fn add(
-        &mut self,
-        range: Range<u64>,
-        stamp: u64,
-        joins_at: impl Fn(u64) -> bool,
-    ) -> Run {
+    /// Adds offsets as one live block, and joins them to the spans that they touch wherever
+    /// `joins_at` agrees.
+    pub(crate) fn add_block(&mut self, range: Range<u64>, joins_at: impl Fn(u64) -> bool) -> Slot {
         let Range { start, end } = range;
         let top = self.new_edge(end);
-        let block = self.insert_below(top, range, stamp, State::Live);
+        let block = self.insert_below(top, range, 0, State::Live);
         let bottom = self.new_edge(start);
         self.link(bottom, block);
         match joins_at(start).then(|| self.ends.remove(&start)).flatten() {
@@ -30,7 +27,7 @@ impl Placement {
             Some(start_above) => self.join(top, start_above),
             None => _ = self.ends.insert(end, top),
         }
-        self.free(block, stamp)
+        block
     }
 
     /// Takes a run's offsets away, be it live or free.
@@ -58,6 +55,11 @@ impl Placement {
         }
     }
 
+    /// Whether it has no offsets at all.
+    pub(crate) fn is_empty(&self) -> bool {
+        self.starts.is_empty()
+    }
+
     /// Whether the run is all of its span.
     pub(crate) fn is_whole_span(&self, slot: Slot) -> bool {
         let Node { below, above, .. } = self.nodes[slot];
@@ -72,18 +74,13 @@ impl Placement {
         outer.filter_map(|slot| self.if_free(slot))
     }
 
-    /// The free run that ends a span at `end`.
-    pub(crate) fn run_ending_span(&self, end: u64) -> Option<Run> {
-        self.if_free(self.nodes[*self.ends.get(&end)?].below)
-    }
-
-    /// Has the free run that ends its span at `end` used last. Where the span grows from there,
-    /// the same requests then get the same places however far it has grown.
+    /// Has the free run that ends at `end`, the end of a span, used last. Where the span grows
+    /// from there, the same requests then get the same places however far it has grown.
     pub(crate) fn set_frontier(&mut self, end: u64) {
-        let before = std::mem::replace(&mut self.frontier, end);
-        let at_old = self.members(super::Class::LAST).next().map(|slot| self.run(slot));
-        debug_assert!(at_old.is_none_or(|run| run.end() == before));
-        for run in [at_old, self.run_ending_span(end)].into_iter().flatten() {
+        self.frontier = end;
+        let old = self.members(Class::LAST).next().map(|slot| self.run(slot));
+        let new = self.ends.get(&end).and_then(|&edge| self.if_free(self.nodes[edge].below));
+        for run in [old, new].into_iter().flatten() {
             self.resize(run.slot, run.range());
         }
     }

@@ -1,0 +1,173 @@
+//! What can be added to allocating and freeing. While none is, all cost one load of a flag word.
+
+use std::sync::{Arc, Weak};
+use std::task::Waker;
+
+use custrata_driver::plumbing::sync::{AtomicU32, Mutex, Ordering};
+use custrata_driver::plumbing::{Block, Pending};
+use custrata_driver::{Result, Stream};
+
+use super::lanes::Lane;
+use super::recording::Recorder;
+use super::{DevicePool, Pool};
+
+const RECORDING: u32 = 1;
+const POISONING: u32 = 1 << 1;
+const AWAITED: u32 = 1 << 2;
+const OVER_LIMIT: u32 = 1 << 3;
+const TRIM_QUEUED: u32 = 1 << 4;
+
+/// Frees memory of a pool that has run out.
+pub trait Reclaim: Send + Sync {
+    /// Tries to free `bytes`, and says whether it freed anything. The pool then tries again, and
+    /// may ask again. No lock of the pool is held.
+    fn reclaim(&self, bytes: usize) -> bool;
+}
+
+#[derive(Default)]
+pub(super) struct Hooks {
+    flags: AtomicU32,
+    /// The stream that writes the poison.
+    poisoner: Option<Stream>,
+    recorders: Mutex<Vec<Arc<Recorder>>>,
+    wakers: Mutex<Vec<Waker>>,
+    reclaimers: Mutex<Vec<Weak<dyn Reclaim>>>,
+}
+
+impl DevicePool {
+    /// Adds a last resort, which is asked for as long as it lives.
+    #[doc(hidden)]
+    pub fn add_reclaimer(&self, reclaimer: Weak<dyn Reclaim>) {
+        let mut reclaimers = self.pool.hooks.reclaimers.lock();
+        reclaimers.retain(|known| known.strong_count() > 0);
+        reclaimers.push(reclaimer);
+    }
+
+    /// Wakes `waker` once, when a block is next freed or the limit changes. Try to allocate after
+    /// this call, or a wake-up can be missed.
+    #[doc(hidden)]
+    pub fn wake_on_free(&self, waker: &Waker) {
+        let mut wakers = self.pool.hooks.wakers.lock();
+        if !wakers.iter().any(|known| known.will_wake(waker)) {
+            wakers.push(waker.clone());
+        }
+        self.pool.hooks.set(AWAITED, true);
+    }
+}
+
+impl Hooks {
+    pub(super) fn new(poisoner: Option<Stream>) -> Self {
+        let flags = AtomicU32::new(if poisoner.is_some() { POISONING } else { 0 });
+        Self { flags, poisoner, ..Self::default() }
+    }
+
+    #[inline]
+    pub(super) fn any(&self) -> bool {
+        self.has(u32::MAX)
+    }
+
+    #[inline]
+    fn has(&self, flags: u32) -> bool {
+        self.flags.load(Ordering::Acquire) & flags != 0
+    }
+
+    /// Returns whether the flag was set before.
+    fn set(&self, flag: u32, on: bool) -> bool {
+        let before = if on {
+            self.flags.fetch_or(flag, Ordering::SeqCst)
+        } else {
+            self.flags.fetch_and(!flag, Ordering::SeqCst)
+        };
+        before & flag != 0
+    }
+
+    pub(super) fn is_over_limit(&self) -> bool {
+        self.has(OVER_LIMIT)
+    }
+
+    pub(super) fn set_over_limit(&self, is_over: bool) {
+        self.set(OVER_LIMIT, is_over);
+    }
+
+    pub(super) fn add_recorder(&self, recorder: Arc<Recorder>) {
+        let mut recorders = self.recorders.lock();
+        recorders.push(recorder);
+        self.set(RECORDING, true);
+    }
+
+    pub(super) fn remove_recorder(&self, recorder: &Arc<Recorder>) {
+        let mut recorders = self.recorders.lock();
+        recorders.retain(|known| !Arc::ptr_eq(known, recorder));
+        self.set(RECORDING, !recorders.is_empty());
+    }
+
+    pub(super) fn record(&self, event: impl Fn(&Recorder)) {
+        if self.has(RECORDING) {
+            self.recorders.lock().iter().for_each(|recorder| event(recorder));
+        }
+    }
+
+    pub(super) fn wake(&self) {
+        if self.has(AWAITED) {
+            let mut wakers = self.wakers.lock();
+            self.set(AWAITED, false);
+            let woken = std::mem::take(&mut *wakers);
+            drop(wakers);
+            woken.into_iter().for_each(Waker::wake);
+        }
+    }
+
+    pub(super) fn reclaim(&self, bytes: usize) -> bool {
+        let reclaimers = self.reclaimers.lock().clone();
+        reclaimers.iter().filter_map(Weak::upgrade).any(|reclaimer| reclaimer.reclaim(bytes))
+    }
+}
+
+impl Pool {
+    /// Frees any block of `lane`. It neither waits nor calls the driver.
+    #[inline(never)]
+    pub(super) fn release(self: &Arc<Self>, lane: &Arc<Lane>, block: &Block, pending: Pending) {
+        let mut heap = lane.heap.lock();
+        let pieces = heap.retire(block, &pending);
+        let Some(poisoner) = self.hooks.poisoner.clone() else {
+            heap.give_back(&pieces, &pending);
+            drop(heap);
+            return self.after_free();
+        };
+        let runs: Vec<_> = pieces.iter().map(|&piece| heap.placement.run(piece)).collect();
+        drop(heap);
+        let (pool, lane) = (self.clone(), lane.clone());
+        self.context.device().cleanup().defer(pending, move || {
+            // SAFETY: the pieces are held, and their work is done.
+            let outcome = runs.iter().try_for_each(|run| unsafe { poison(&poisoner, run.range()) });
+            if let Err(error) = outcome.and_then(|()| poisoner.synchronize()) {
+                tracing::warn!(%error, "a freed block could not be poisoned");
+            }
+            lane.heap.lock().give_back(&pieces, &poisoner.timeline().last_point().into());
+            pool.after_free();
+        });
+    }
+
+    /// Tells those who wait for memory to be freed.
+    #[cold]
+    pub(super) fn after_free(self: &Arc<Self>) {
+        self.hooks.wake();
+        if self.hooks.is_over_limit() && !self.hooks.set(TRIM_QUEUED, true) {
+            let pool = self.clone();
+            self.context.device().cleanup().defer(Pending::new(), move || {
+                pool.hooks.set(TRIM_QUEUED, false);
+                pool.trim_to_limit();
+            });
+        }
+    }
+}
+
+/// # Safety
+/// The range is device memory that nothing else uses until the stream is done.
+unsafe fn poison(stream: &Stream, range: std::ops::Range<u64>) -> Result<()> {
+    let len = (range.end - range.start) as usize;
+    // SAFETY: by the caller's promise.
+    stream.submit(&[], |driver, raw| unsafe {
+        driver.cuMemsetD8Async(range.start, DevicePool::POISON, len, raw)
+    })
+}

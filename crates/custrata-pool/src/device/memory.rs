@@ -1,0 +1,276 @@
+//! The driver's side of the pool: addresses, chunks of physical memory, and who may reach them.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use custrata_driver::plumbing::Pending;
+use custrata_driver::plumbing::sync::{AtomicU64, Mutex, Ordering};
+use custrata_driver::sys::{
+    CUdevice_attribute, CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationGranularity_flags,
+    CUmemAllocationProp, CUmemAllocationType, CUmemLocation, CUmemLocationType, CallError,
+};
+use custrata_driver::{Context, Device, Driver, ErrorKind, PeerAccess, Result};
+
+use crate::placement::Placement;
+
+/// What plain allocations are rounded to, as the driver does itself.
+const PLAIN_PAGE: u64 = 2 << 20;
+/// A range of addresses is this many times the device's memory. Addresses cost nothing, and
+/// trimming leaves gaps.
+const ADDRESSES_PER_BYTE: u64 = 4;
+
+/// Lives until the last chunk has gone back to the driver.
+pub(super) struct Memory {
+    pub(super) context: Context,
+    /// Otherwise each chunk is a plain allocation.
+    pub(super) is_virtual: bool,
+    pub(super) page: u64,
+    /// The device's memory.
+    pub(super) capacity: u64,
+    pub(super) reserved: AtomicU64,
+    pub(super) peak_reserved: AtomicU64,
+    pub(super) driver_calls: AtomicU64,
+    /// Plain allocations need the driver's peer access, which the guard keeps on.
+    pub(super) peers: Mutex<Vec<(Context, Option<PeerAccess>)>>,
+    /// Reserved addresses with no chunk.
+    vacant: Mutex<Placement>,
+    reservations: Mutex<Vec<Range<u64>>>,
+}
+
+fn location(device: &Device) -> CUmemLocation {
+    CUmemLocation { type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: device.as_raw() }
+}
+
+fn properties(device: &Device) -> CUmemAllocationProp {
+    let type_ = CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
+    CUmemAllocationProp { type_, location: location(device), ..Default::default() }
+}
+
+/// The size of the device's pages, if it can map them.
+fn virtual_page(context: &Context) -> Result<Option<u64>> {
+    let supported = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED;
+    if context.device().raw_attribute(supported)? == 0 || !context.driver().has("cuMemCreate") {
+        return Ok(None);
+    }
+    let (mut page, properties) = (0, properties(context.device()));
+    let minimum = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
+    // SAFETY: both pointers are to live locals.
+    context.call(|driver| unsafe {
+        driver.cuMemGetAllocationGranularity(&raw mut page, &raw const properties, minimum)
+    })?;
+    Ok(Some(PLAIN_PAGE.max(page as u64)))
+}
+
+impl Memory {
+    pub(super) fn new(
+        context: &Context,
+        prefer_virtual: bool,
+        limit: Option<usize>,
+    ) -> Result<Self> {
+        let page = if prefer_virtual { virtual_page(context)? } else { None };
+        let page = page.filter(|&page| limit.is_none_or(|limit| limit as u64 >= page));
+        Ok(Self {
+            context: context.clone(),
+            is_virtual: page.is_some(),
+            page: page.unwrap_or(PLAIN_PAGE),
+            capacity: context.memory_info()?.total as u64,
+            reserved: AtomicU64::new(0),
+            peak_reserved: AtomicU64::new(0),
+            driver_calls: AtomicU64::new(0),
+            peers: Mutex::default(),
+            vacant: Mutex::default(),
+            reservations: Mutex::default(),
+        })
+    }
+
+    pub(super) fn count_call(&self) {
+        self.driver_calls.fetch_add(1, Ordering::Relaxed);
+    }
+
+    fn call(&self, call: impl FnOnce(&Driver) -> Result<(), CallError>) -> Result<()> {
+        self.count_call();
+        self.context.call_relaxed(call)
+    }
+
+    fn undo(&self, call: impl Fn(&Driver) -> Result<(), CallError>) {
+        self.count_call();
+        self.context.destroy_now(call);
+    }
+
+    /// What no process has allocated.
+    pub(super) fn unallocated(&self) -> Result<u64> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: both pointers are to live locals.
+        self.call(|driver| unsafe { driver.cuMemGetInfo(&raw mut free, &raw mut total) })?;
+        Ok(free as u64)
+    }
+
+    /// Reserves addresses, which are the caller's to [free](Memory::free_addresses).
+    pub(super) fn reserve_addresses(&self, len: u64) -> Result<Range<u64>> {
+        let mut start = 0;
+        // SAFETY: the pointer is to a live local.
+        self.call(|driver| unsafe {
+            driver.cuMemAddressReserve(&raw mut start, len as usize, self.page as usize, 0, 0)
+        })?;
+        Ok(start..start + len)
+    }
+
+    /// # Safety
+    /// The range is one whole reservation, with nothing mapped.
+    pub(super) unsafe fn free_addresses(&self, range: &Range<u64>) {
+        let len = (range.end - range.start) as usize;
+        // SAFETY: by the caller's promise.
+        self.undo(|driver| unsafe { driver.cuMemAddressFree(range.start, len) });
+    }
+
+    /// # Safety
+    /// The range is whole mappings of the caller's, which no work uses any more.
+    pub(super) unsafe fn unmap(&self, range: &Range<u64>) {
+        let len = (range.end - range.start) as usize;
+        // SAFETY: by the caller's promise.
+        self.undo(|driver| unsafe { driver.cuMemUnmap(range.start, len) });
+    }
+
+    /// Lets the device, its peers, and `newcomer` use mapped addresses.
+    pub(super) fn open(&self, range: &Range<u64>, newcomer: Option<&Context>) -> Result<()> {
+        let flags = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+        let grant = |user: &Context| CUmemAccessDesc { location: location(user.device()), flags };
+        let mut grants: Vec<_> = self.peers.lock().iter().map(|(peer, _)| grant(peer)).collect();
+        grants.extend(newcomer.into_iter().chain([&self.context]).map(grant));
+        grants.sort_by_key(|grant| grant.location.id);
+        grants.dedup_by_key(|grant| grant.location.id);
+        let len = (range.end - range.start) as usize;
+        // SAFETY: the pointer and the count are those of a live list.
+        self.call(|d| unsafe { d.cuMemSetAccess(range.start, len, grants.as_ptr(), grants.len()) })
+    }
+
+    pub(super) fn is_peer(&self, context: &Context) -> bool {
+        self.peers.lock().iter().any(|(peer, _)| peer == context)
+    }
+
+    /// Takes vacant addresses for new chunks: those that `choose` picks within one gap, at the
+    /// lowest cost. If it picks none, it is offered a new range of at least `least` bytes.
+    pub(super) fn take_addresses(
+        &self,
+        least: u64,
+        choose: impl Fn(Range<u64>) -> Option<(u64, Range<u64>)>,
+    ) -> Result<Range<u64>> {
+        loop {
+            let mut vacant = self.vacant.lock();
+            let choices = vacant.free_runs().filter_map(|gap| Some((choose(gap.range())?, gap)));
+            if let Some(((_, range), gap)) =
+                choices.min_by_key(|((cost, _), gap)| (*cost, gap.offset))
+            {
+                let taken = vacant.cut(gap.slot, range.clone());
+                vacant.remove(taken.slot);
+                return Ok(range);
+            }
+            drop(vacant);
+            let needed = least.next_multiple_of(self.page) + 2 * self.page;
+            let ample = (self.capacity * ADDRESSES_PER_BYTE).next_multiple_of(self.page);
+            let range = self.reserve_addresses(ample.max(needed)).or_else(|error| {
+                let is_shortage = error.kind() == ErrorKind::OutOfMemory;
+                if is_shortage { self.reserve_addresses(needed) } else { Err(error) }
+            })?;
+            // The unused page keeps runs from merging into a neighbouring reservation.
+            self.return_addresses(range.start..range.end - self.page);
+            self.reservations.lock().push(range);
+        }
+    }
+
+    pub(super) fn return_addresses(&self, range: Range<u64>) {
+        if !range.is_empty() {
+            let mut vacant = self.vacant.lock();
+            let gap = vacant.add_block(range, |_| true);
+            vacant.free(gap, 0);
+        }
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        for range in std::mem::take(self.reservations.get_mut()) {
+            let len = (range.end - range.start) as usize;
+            // SAFETY: each chunk holds the memory, so all are unmapped.
+            self.context.destroy_after(Pending::new(), move |driver| unsafe {
+                driver.cuMemAddressFree(range.start, len)
+            });
+        }
+    }
+}
+
+/// One physical allocation: the unit of growing, trimming and stitching.
+///
+/// Dropping it calls the driver at once, so whoever owns it first sees its work done.
+pub(super) struct Chunk {
+    memory: Arc<Memory>,
+    /// Where the lanes know it.
+    pub(super) home: Range<u64>,
+    /// A plain allocation has none.
+    handle: Option<u64>,
+}
+
+impl Chunk {
+    pub(super) fn plain(memory: &Arc<Memory>, len: u64) -> Result<Self> {
+        let mut start = 0;
+        // SAFETY: the pointer is to a live local.
+        memory.call(|driver| unsafe { driver.cuMemAlloc(&raw mut start, len as usize) })?;
+        Ok(Self::counted(memory, start..start + len, None))
+    }
+
+    /// Maps new memory at addresses that the caller has taken. If that works, they are the chunk's.
+    pub(super) fn mapped(memory: &Arc<Memory>, home: Range<u64>) -> Result<Self> {
+        let (mut handle, len) = (0, (home.end - home.start) as usize);
+        let properties = properties(memory.context.device());
+        // SAFETY: both pointers are to live locals.
+        memory
+            .call(|d| unsafe { d.cuMemCreate(&raw mut handle, len, &raw const properties, 0) })?;
+        // SAFETY: the handle is alive, and the addresses are reserved and vacant.
+        memory.call(|d| unsafe { d.cuMemMap(home.start, len, 0, handle, 0) }).inspect_err(
+            |_| {
+                // SAFETY: the handle is ours, and is not used again.
+                memory.undo(|driver| unsafe { driver.cuMemRelease(handle) });
+            },
+        )?;
+        Ok(Self::counted(memory, home, Some(handle)))
+    }
+
+    fn counted(memory: &Arc<Memory>, home: Range<u64>, handle: Option<u64>) -> Self {
+        memory.reserved.fetch_add(home.end - home.start, Ordering::SeqCst);
+        Self { memory: memory.clone(), home, handle }
+    }
+
+    pub(super) fn len(&self) -> u64 {
+        self.home.end - self.home.start
+    }
+
+    /// Maps the chunk a second time.
+    ///
+    /// # Safety
+    /// The addresses from `start` on are the caller's, reserved and vacant.
+    pub(super) unsafe fn map_again(&self, start: u64) -> Result<()> {
+        let handle = self.handle.expect("only virtual memory is stitched");
+        // SAFETY: the handle is alive, and the caller answers for the addresses.
+        self.memory.call(|d| unsafe { d.cuMemMap(start, self.len() as usize, 0, handle, 0) })
+    }
+}
+
+impl Drop for Chunk {
+    fn drop(&mut self) {
+        let memory = &self.memory;
+        if !memory.context.driver().is_usable() {
+            return;
+        }
+        if let Some(handle) = self.handle {
+            // SAFETY: the mapping is this chunk's, and its work is done.
+            unsafe { memory.unmap(&self.home) };
+            // SAFETY: the handle is this chunk's.
+            memory.undo(|driver| unsafe { driver.cuMemRelease(handle) });
+            memory.return_addresses(self.home.clone());
+        } else {
+            // SAFETY: the allocation is this chunk's, and its work is done.
+            memory.undo(|driver| unsafe { driver.cuMemFree(self.home.start) });
+        }
+        memory.reserved.fetch_sub(self.len(), Ordering::SeqCst);
+    }
+}

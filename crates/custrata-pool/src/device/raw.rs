@@ -1,0 +1,163 @@
+//! The untyped allocator, for code that tracks its own uses of memory.
+
+use std::fmt;
+
+use custrata_driver::plumbing::{Block, Pending};
+use custrata_driver::{Result, Stream};
+
+use super::DevicePool;
+use super::client::Client;
+
+/// Allocates and frees untyped blocks in one stream's order, as `cuMemAllocAsync` does. It is for
+/// frameworks and foreign code: nothing tracks what uses a block.
+///
+/// ```
+/// # let driver = custrata_sim::Simulator::new().driver();
+/// # let context = custrata_driver::Device::new(&driver, 0)?.primary_context()?;
+/// let pool = custrata_pool::DevicePool::new(&context)?;
+/// let allocator = pool.raw_allocator(&context.new_stream()?)?;
+/// let block = allocator.allocate(4096)?;
+/// assert_eq!(block.address() % 256, 0);
+/// // SAFETY: the block is this pool's, and nothing uses it from here on.
+/// unsafe { allocator.free(block) };
+/// # Ok::<(), custrata_driver::Error>(())
+/// ```
+pub struct RawAllocator {
+    client: Client,
+    stream: Stream,
+}
+
+/// Untyped device memory. It is valid until it is [freed](RawAllocator::free), or until the pool
+/// and all its allocators are dropped. Dropping a block leaks it until then.
+#[derive(Debug)]
+#[must_use = "a block that is not freed is leaked"]
+pub struct RawBlock {
+    address: u64,
+    len: usize,
+    token: u64,
+    lane: u64,
+    #[expect(clippy::box_collection, reason = "most blocks have none, and stay small")]
+    other_streams: Option<Box<Vec<Stream>>>,
+}
+
+impl DevicePool {
+    /// An untyped allocator for work on `stream`.
+    pub fn raw_allocator(&self, stream: &Stream) -> Result<RawAllocator> {
+        let client = Client::new(self, stream)?;
+        client.lane.heap.lock().raw_streams.push(stream.clone());
+        Ok(RawAllocator { client, stream: stream.clone() })
+    }
+}
+
+impl RawAllocator {
+    /// The stream in whose order blocks come and go.
+    pub fn stream(&self) -> &Stream {
+        &self.stream
+    }
+
+    /// Allocates memory for the stream's work from now on. Earlier work on the stream may still
+    /// be using it, so another stream has to wait for this one before it does.
+    ///
+    /// A block of 0 bytes has address 0.
+    #[inline]
+    pub fn allocate(&self, bytes: usize) -> Result<RawBlock> {
+        let hit = if bytes == 0 { Some(Default::default()) } else { self.client.hit(bytes) };
+        let Block { address, token, .. } = match hit {
+            Some((block, _)) => block,
+            None => self.miss(bytes)?,
+        };
+        Ok(RawBlock { address, len: bytes, token, lane: self.client.lane.id, other_streams: None })
+    }
+
+    #[cold]
+    fn miss(&self, bytes: usize) -> Result<Block> {
+        let (block, pending) = self.client.miss(bytes)?;
+        let followed = self.stream.follow(&pending);
+        followed.inspect_err(|_| self.client.free_slowly(&self.client.lane, &block, pending))?;
+        Ok(block)
+    }
+
+    /// Frees a block after all work so far on this allocator's stream, on the stream that it was
+    /// allocated for, and on those that it was [used on](RawBlock::record_use). It never waits.
+    ///
+    /// # Safety
+    /// The block came from an allocator of this pool, and no other work uses it, now or later.
+    #[inline]
+    pub unsafe fn free(&self, block: RawBlock) {
+        if block.len == 0 || !self.client.pool.context.driver().is_usable() {
+            return;
+        }
+        // The next count comes after all work so far, whenever someone needs it to be made.
+        let stamp = self.stream.timeline().submitted() + 1;
+        let is_private = block.lane == self.client.lane.id && block.other_streams.is_none();
+        if !(is_private && self.client.free_quickly(&block.parts(), stamp)) {
+            self.free_slowly(block);
+        }
+    }
+
+    #[cold]
+    fn free_slowly(&self, block: RawBlock) {
+        let streams = block.other_streams.iter().flat_map(|streams| streams.iter());
+        let mut pending: Pending = streams.chain([&self.stream]).map(Stream::now).collect();
+        let lane = self.client.pool.lanes.lock().find(block.lane);
+        let Some(lane) = lane else { return };
+        if lane.id != self.client.lane.id {
+            let last_use = lane.heap.lock().work_so_far();
+            pending.extend(last_use.into_pending());
+        }
+        self.client.free_slowly(&lane, &block.parts(), pending);
+    }
+}
+
+impl Drop for RawAllocator {
+    fn drop(&mut self) {
+        if self.stream.context().driver().is_usable() {
+            // Makes the count that freed blocks refer to, while the stream is known to be alive.
+            self.stream.now();
+            let stream = self.client.lane.heap.lock().raw_streams.pop();
+            drop(stream);
+        }
+    }
+}
+
+impl fmt::Debug for RawAllocator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "RawAllocator({:?})", self.stream)
+    }
+}
+
+impl RawBlock {
+    /// Where it starts.
+    #[inline]
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// The bytes that were asked for.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether it has no bytes.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Says that `stream` uses the block too. Once freed, the block is not used again before all
+    /// that `stream` was given until then is done.
+    pub fn record_use(&mut self, stream: &Stream) {
+        if stream.id() != self.lane {
+            let streams = self.other_streams.get_or_insert_default();
+            if !streams.contains(stream) {
+                streams.push(stream.clone());
+            }
+        }
+    }
+
+    #[inline]
+    fn parts(&self) -> Block {
+        Block::new(self.address, self.len, self.token)
+    }
+}

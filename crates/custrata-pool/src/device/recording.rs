@@ -1,0 +1,193 @@
+//! Writing allocations and frees to a trace, one event a line.
+
+use std::collections::HashMap;
+use std::fmt::{self, Write as _};
+use std::fs::{File, TryLockError};
+use std::io::{self, Write as _};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock, Weak};
+use std::{env, process};
+
+use custrata_driver::plumbing::Block;
+use custrata_driver::plumbing::sync::Mutex;
+use custrata_driver::{Driver, Error, ErrorKind, Result};
+
+use super::{DevicePool, Pool};
+
+const VARIABLE: &str = "CUSTRATA_TRACE";
+/// A recording that has an end gathers this much for each write.
+const BATCH_BYTES: usize = 64 << 10;
+
+/// A trace that is being recorded. Dropping it ends the trace, and only logs a failure to write.
+#[must_use = "the recording ends when this is dropped"]
+pub struct TraceRecording {
+    pool: Weak<Pool>,
+    recorder: Arc<Recorder>,
+    driver: Driver,
+}
+
+impl DevicePool {
+    /// Records the pool's allocations and frees in a file, which `custrata replay` reads.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Busy`] if another recording has the file.
+    pub fn record_trace(&self, path: impl AsRef<Path>) -> Result<TraceRecording> {
+        let recorder = Arc::new(Recorder::create(path.as_ref(), BATCH_BYTES)?);
+        self.pool.hooks.add_recorder(recorder.clone());
+        let driver = self.context().driver().clone();
+        Ok(TraceRecording { pool: Arc::downgrade(&self.pool), recorder, driver })
+    }
+}
+
+impl TraceRecording {
+    /// Ends the trace, and says whether all of it was written.
+    pub fn finish(self) -> Result<()> {
+        self.end()
+    }
+
+    fn end(&self) -> Result<()> {
+        // A forked child leaves its parent's file alone.
+        if !self.driver.is_usable() {
+            return Ok(());
+        }
+        if let Some(pool) = self.pool.upgrade() {
+            pool.hooks.remove_recorder(&self.recorder);
+        }
+        let mut trace = self.recorder.0.lock();
+        trace.flush();
+        trace.outcome.clone()
+    }
+}
+
+impl Drop for TraceRecording {
+    fn drop(&mut self) {
+        _ = self.end();
+    }
+}
+
+impl fmt::Debug for TraceRecording {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("TraceRecording").finish_non_exhaustive()
+    }
+}
+
+/// The one recorder of all the process's pools, if the variable asks for it. It writes each event
+/// at once, as nothing tells it when the process ends. If another process has the file, this one's
+/// id is added to the name.
+pub(super) fn from_environment() -> Result<Option<Arc<Recorder>>> {
+    static RECORDER: OnceLock<Result<Arc<Recorder>>> = OnceLock::new();
+    let Some(mut path) = env::var_os(VARIABLE).filter(|path| !path.is_empty()) else {
+        return Ok(None);
+    };
+    let create = || match Recorder::create(path.as_ref(), 0) {
+        Err(error) if error.kind() == ErrorKind::Busy => {
+            path.push(format!(".{}", process::id()));
+            Recorder::create(path.as_ref(), 0).map(Arc::new)
+        }
+        other => other.map(Arc::new),
+    };
+    let named = |error: Error| Error::new(error.kind(), format!("{VARIABLE}: {error}"));
+    RECORDER.get_or_init(create).clone().map(Some).map_err(named)
+}
+
+pub(super) struct Recorder(Mutex<Trace>);
+
+struct Trace {
+    path: PathBuf,
+    file: File,
+    unwritten: String,
+    batch_bytes: usize,
+    /// After a failure nothing more is written, so that the file has no gap.
+    outcome: Result<()>,
+    allocations: u64,
+    /// The number of each live block, by its pool and address.
+    live: HashMap<(usize, u64), u64>,
+    /// Streams are numbered as they appear.
+    streams: HashMap<u64, usize>,
+}
+
+fn failure(path: &Path, cause: &io::Error) -> Error {
+    let message = format!("cannot write the trace {path:?}: {cause}; choose another place");
+    Error::new(ErrorKind::Io, message)
+}
+
+impl Recorder {
+    fn create(path: &Path, batch_bytes: usize) -> Result<Self> {
+        let failed = |cause| failure(path, &cause);
+        let file = File::options().append(true).create(true).open(path).map_err(failed)?;
+        // A file system that has no locks still gets its trace.
+        if let Err(TryLockError::WouldBlock) = file.try_lock() {
+            let message =
+                format!("a trace is already being written to {path:?}; name another file");
+            return Err(Error::new(ErrorKind::Busy, message));
+        }
+        if file.metadata().map_err(failed)?.is_file() {
+            file.set_len(0).map_err(failed)?;
+        }
+        Ok(Self(Mutex::new(Trace {
+            path: path.to_owned(),
+            file,
+            unwritten: String::new(),
+            batch_bytes,
+            outcome: Ok(()),
+            allocations: 0,
+            live: HashMap::new(),
+            streams: HashMap::new(),
+        })))
+    }
+
+    pub(super) fn allocated(&self, pool: &Pool, block: &Block, stream: u64, label: &str) {
+        let trace = &mut *self.0.lock();
+        trace.live.insert(key(pool, block), trace.allocations);
+        trace.allocations += 1;
+        trace.write(format_args!("+{}", block.bytes), stream, label);
+    }
+
+    /// Leaves out a block that is older than the recording.
+    pub(super) fn freed(&self, pool: &Pool, block: &Block, stream: u64) {
+        let mut trace = self.0.lock();
+        if let Some(number) = trace.live.remove(&key(pool, block)) {
+            trace.write(format_args!("-{number}"), stream, "");
+        }
+    }
+}
+
+/// Two drivers can hand out the same address.
+fn key(pool: &Pool, block: &Block) -> (usize, u64) {
+    (std::ptr::from_ref(pool).addr(), block.address)
+}
+
+impl Trace {
+    fn write(&mut self, event: fmt::Arguments<'_>, stream: u64, label: &str) {
+        let (line, next) = (&mut self.unwritten, self.streams.len());
+        _ = match *self.streams.entry(stream).or_insert(next) {
+            0 => write!(line, "{event}"),
+            stream => write!(line, "{event} s{stream}"),
+        };
+        if !label.is_empty() {
+            line.push_str(" #");
+        }
+        for letter in label.chars() {
+            if letter == '\\' || letter.is_control() {
+                line.extend(letter.escape_default());
+            } else {
+                line.push(letter);
+            }
+        }
+        line.push('\n');
+        if line.len() > self.batch_bytes {
+            self.flush();
+        }
+    }
+
+    fn flush(&mut self) {
+        if self.outcome.is_ok()
+            && let Err(cause) = self.file.write_all(self.unwritten.as_bytes())
+        {
+            let error = failure(&self.path, &cause);
+            tracing::warn!(%error, "the trace ends early");
+            self.outcome = Err(error);
+        }
+        self.unwritten.clear();
+    }
+}

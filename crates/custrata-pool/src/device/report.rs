@@ -1,0 +1,160 @@
+//! What the pool holds, as figures, as a map, in an error, and at the end.
+
+use std::io::Write;
+use std::sync::Arc;
+
+use custrata_driver::Error;
+use custrata_driver::plumbing::sync::Ordering;
+
+use super::heap::{Heap, Note, Request};
+use super::{DevicePool, Pool};
+use crate::placement::Run;
+use crate::{LabelUsage, OutOfMemory, Stats};
+
+/// A stretch of a pool's addresses.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Region {
+    /// Where it starts.
+    pub address: u64,
+    /// Its size. A block's is rounded up to 256 bytes.
+    pub bytes: usize,
+    /// What is there.
+    pub state: RegionState,
+    /// A live block's label, or empty.
+    pub label: String,
+}
+
+/// What a [`Region`] holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum RegionState {
+    /// A block, or one piece of a block that was put together from scattered memory.
+    Live,
+    /// Free memory.
+    Free,
+    /// Free memory whose last work has not been seen to finish.
+    Pending,
+    /// Addresses between two regions that have no memory.
+    Unmapped,
+}
+
+impl DevicePool {
+    /// The pool's figures. It makes no driver call, and takes time in proportion to the number of
+    /// free runs.
+    pub fn stats(&self) -> Stats {
+        self.pool.stats()
+    }
+
+    /// The live blocks, summed by label, largest first.
+    pub fn labels(&self) -> Vec<LabelUsage> {
+        self.pool.label_usage()
+    }
+
+    /// All the pool's memory at one moment, by address.
+    pub fn layout(&self) -> Vec<Region> {
+        let mut runs = Vec::new();
+        for heap in &self.pool.lanes.lock().lock_all() {
+            runs.extend(heap.placement.free_runs().map(|run| (run, free_state(heap, &run), 0)));
+            runs.extend(heap.placement.blocks().map(|run| match Note::of(&run) {
+                Note::Block { label } | Note::Piece { label } => (run, RegionState::Live, label),
+                Note::Held => (run, RegionState::Pending, 0),
+            }));
+        }
+        runs.sort_unstable_by_key(|(run, ..)| run.offset);
+        let labels = self.pool.labels.lock();
+        let region = |address, len: u64, state, label| Region {
+            address,
+            bytes: len as usize,
+            state,
+            label: labels.name(label).to_owned(),
+        };
+        let (mut regions, mut end) = (Vec::new(), u64::MAX);
+        for (run, state, label) in runs {
+            if end < run.offset {
+                regions.push(region(end, run.offset - end, RegionState::Unmapped, 0));
+            }
+            regions.push(region(run.offset, run.len, state, label));
+            end = run.end();
+        }
+        regions
+    }
+}
+
+fn free_state(heap: &Heap, run: &Run) -> RegionState {
+    if heap.is_finished(run) { RegionState::Free } else { RegionState::Pending }
+}
+
+impl Pool {
+    fn stats(&self) -> Stats {
+        let lanes = self.lanes.lock();
+        let survey = lanes.survey(|_, heap| heap.placement.outer_runs().collect());
+        let extents = survey.extents().into_iter().map(|extent| extent.end - extent.start);
+        let runs = survey.heaps.iter().map(|heap| heap.placement.largest_free());
+        let reserved_bytes = self.memory.reserved.load(Ordering::SeqCst) as usize;
+        let peak_reserved = self.memory.peak_reserved.load(Ordering::Relaxed) as usize;
+        let mut stats = Stats {
+            reserved_bytes,
+            peak_reserved_bytes: peak_reserved.max(reserved_bytes),
+            largest_free_bytes: extents.chain(runs).max().unwrap_or(0) as usize,
+            driver_calls: self.memory.driver_calls.load(Ordering::Relaxed),
+            ..Stats::default()
+        };
+        for heap in &survey.heaps {
+            stats.requested_bytes += heap.requested;
+            stats.live_blocks += heap.blocks;
+            let held = heap.held.iter().map(|(slot, pending)| {
+                let is_finished = pending.points().iter().all(|point| point.is_known_done());
+                (heap.placement.run(*slot).len, is_finished)
+            });
+            let free = heap.placement.free_runs().map(|run| (run.len, heap.is_finished(&run)));
+            for (len, is_finished) in free.chain(held) {
+                *if is_finished { &mut stats.cached_bytes } else { &mut stats.pending_bytes } +=
+                    len as usize;
+            }
+        }
+        stats.peak_requested_bytes = lanes.peak.max(stats.requested_bytes);
+        stats
+    }
+
+    fn label_usage(&self) -> Vec<LabelUsage> {
+        let mut blocks = Vec::new();
+        for heap in &self.lanes.lock().lock_all() {
+            blocks.extend(heap.stitched.values().map(|s| (s.request.label, s.request.len)));
+            blocks.extend(heap.placement.blocks().filter_map(|run| match Note::of(&run) {
+                Note::Block { label } => Some((label, run.len)),
+                Note::Piece { .. } | Note::Held => None,
+            }));
+        }
+        let labels = self.labels.lock();
+        LabelUsage::tally(blocks.into_iter().map(|(label, len)| (labels.name(label), len as usize)))
+    }
+
+    #[cold]
+    pub(super) fn out_of_memory(&self, request: &Request) -> Error {
+        let supply = self.supply.lock();
+        let in_the_way =
+            |&limit: &usize| limit as u64 == supply.ceiling() && request.len > supply.room();
+        let limit = supply.limit.filter(in_the_way);
+        drop(supply);
+        OutOfMemory::error("device", request.bytes, limit, self.stats(), self.label_usage())
+    }
+}
+
+/// Shared by a pool's handles, so that it is dropped with the last.
+pub(super) struct LeakReport(pub(super) Arc<Pool>);
+
+impl Drop for LeakReport {
+    fn drop(&mut self) {
+        if !self.0.context.driver().is_usable() {
+            return;
+        }
+        let leaks: Vec<_> = self.0.label_usage().iter().map(ToString::to_string).collect();
+        if !leaks.is_empty() {
+            let report = format!("blocks outlive their device pool: {}", leaks.join(", "));
+            tracing::warn!("{report}");
+            // `eprintln!` would panic on a closed standard error.
+            _ = writeln!(std::io::stderr(), "custrata: {report}");
+        }
+    }
+}
