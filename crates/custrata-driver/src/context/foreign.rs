@@ -103,8 +103,9 @@ impl Stream {
     ///
     /// From now on each submission also records an event. The library's work is not tracked, so
     /// wrap calls that touch our buffers in [`Stream::with_raw`].
-    pub fn share_raw(&self) -> CUstream {
+    pub fn share_raw(&self) -> Result<CUstream> {
+        self.forbid_in_capture("a shared stream", "use `with_raw`")?;
         self.timeline().share();
-        self.timeline().raw()
+        Ok(self.timeline().raw())
     }
 }

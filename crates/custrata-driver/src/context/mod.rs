@@ -28,6 +28,7 @@ pub(crate) use self::current::forbid_in_host_function;
 use self::green::Partition;
 use self::peer::Peers;
 use self::settings::ContextFlags;
+use crate::graph::Activity;
 use crate::plumbing::sync::{AtomicUsize, Mutex, Ordering};
 use crate::tracking::{Pending, Raw, Timeline, fresh_id, readiness};
 use crate::transfer::Ring;
@@ -143,8 +144,10 @@ impl Context {
         Box::leak(Box::new(self))
     }
 
-    /// Blocks until all work in the context is done, other libraries' included.
+    /// Blocks until all work in the context is done, other libraries' included. It first waits
+    /// for other threads' graph captures, and is not allowed within one.
     pub fn synchronize(&self) -> Result<()> {
+        let _no_capture = Activity::synchronize(self)?;
         // SAFETY: it takes no arguments.
         self.call(|driver| unsafe { driver.cuCtxSynchronize() })
     }

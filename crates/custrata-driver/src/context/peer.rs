@@ -10,7 +10,9 @@ use custrata_sys::{CUdevice_P2PAttribute, CUresult, CallError};
 
 use crate::plumbing::sync::{AtomicU64, Mutex, Ordering};
 use crate::tracking::{Block, Owner, Pending, Resource, Timeline, Use};
-use crate::{Context, Device, Error, ErrorKind, Result, Stream};
+use crate::{
+    Context, Device, Error, ErrorKind, LengthMismatch, Pod, Result, Stream, View, ViewMut,
+};
 
 /// What the link from one device to another can do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -212,7 +214,8 @@ impl Stream {
         let granted = || context.0.peers.granted.load(Ordering::SeqCst);
         loop {
             let before = granted();
-            let admission = (before != 0).then(|| self.hold_grants(uses));
+            // Captured work needs access only when it is replayed, and is admitted again then.
+            let admission = (before != 0 && !self.is_capturing()).then(|| self.hold_grants(uses));
             uses.iter().try_for_each(|used| used.resource.check_reach(context))?;
             // Otherwise the check may have passed thanks to a grant that is not held.
             if granted() == before {
@@ -226,5 +229,32 @@ impl Stream {
         let peers = owners.filter(|owner| *owner != self.context());
         let grants = peers.filter_map(|peer| self.context().0.peers.grant_for(peer)).collect();
         Admission { timeline: self.timeline(), grants }
+    }
+
+    /// As [`Stream::copy`], between buffers of any contexts of this driver. Without peer access,
+    /// the driver takes the bytes through the host.
+    pub fn copy_peer<T: Pod>(
+        &self,
+        from: &impl View<Element = T>,
+        to: &mut impl ViewMut<Element = T>,
+    ) -> Result<()> {
+        let (from, mut to) = (from.as_slice(), to.as_slice_mut());
+        LengthMismatch::check(from.len(), to.len())?;
+        if from.bytes() == 0 || self.admit(&[from.as_use(), to.as_use()]).is_ok() {
+            return self.copy(&from, &mut to);
+        }
+        self.forbid_in_capture("a copy without peer access", "enable the access")?;
+        let uses = [from.as_use(), to.as_use()];
+        let [source, target] = uses.map(|used| used.resource.context());
+        if [source, target].iter().any(|owner| owner.driver() != self.context().driver()) {
+            let message = "buffers of different drivers cannot be copied; download and upload";
+            return Err(Error::new(ErrorKind::ContextMismatch, message));
+        }
+        // SAFETY: both ranges hold that many bytes, the borrows keep them apart, and the uses
+        // keep them and their contexts alive.
+        self.submit_unchecked(&uses, |driver, stream| unsafe {
+            let (to, from, bytes) = (to.unified_address(), from.unified_address(), from.bytes());
+            driver.cuMemcpyPeerAsync(to, target.as_raw(), from, source.as_raw(), bytes, stream)
+        })
     }
 }

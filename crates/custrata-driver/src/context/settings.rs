@@ -2,6 +2,7 @@
 
 use custrata_sys::{CUctx_flags, CUfunc_cache, CUlimit, CUresult, CUsharedconfig, Version};
 
+use crate::graph::Activity;
 use crate::{Context, Error, ErrorKind, Result};
 
 bitflags::bitflags! {
@@ -121,8 +122,10 @@ impl Context {
         Ok(value)
     }
 
-    /// Changes a limit. The driver may round the value, and may wait for running kernels.
+    /// Changes a limit. The driver may round the value, and may wait as
+    /// [`Context::synchronize`] does.
     pub fn set_limit(&self, limit: Limit, value: usize) -> Result<()> {
+        let _no_capture = Activity::synchronize(self)?;
         // SAFETY: it takes no pointers.
         let set = self.call_relaxed(|d| unsafe { d.cuCtxSetLimit(CUlimit(limit as u32), value) });
         set.map_err(|source| {

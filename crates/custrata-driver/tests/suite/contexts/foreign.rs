@@ -66,7 +66,7 @@ fn only_streams_of_the_context_can_be_borrowed(gpu: &Gpu) -> Result<()> {
     assert!(borrow(ptr::without_provenance_mut(1)).unwrap().is_default());
     assert_eq!(borrow(ptr::without_provenance_mut(2)), Err(ErrorKind::InvalidInput));
     let alien = gpu.device().new_context(ContextFlags::empty())?.new_stream()?;
-    assert_eq!(borrow(alien.share_raw()), Err(ErrorKind::ContextMismatch));
+    assert_eq!(borrow(alien.share_raw()?), Err(ErrorKind::ContextMismatch));
     if let Some(sim) = &gpu.sim {
         let kinds: Vec<_> = sim.take_violations().iter().map(|found| found.kind()).collect();
         assert_eq!(kinds, [ViolationKind::WrongContext]);
@@ -78,7 +78,7 @@ on_both_drivers!(our_work_on_a_shared_stream_is_not_held_up_by_later_foreign_wor
 fn our_work_on_a_shared_stream_is_not_held_up_by_later_foreign_work(gpu: &Gpu) -> Result<()> {
     let (shared, reader) = (gpu.stream()?, gpu.stream()?);
     // SAFETY: `shared` outlives the handle, which stands for the other library.
-    let library = unsafe { gpu.context.borrow_stream(shared.share_raw()) }?;
+    let library = unsafe { gpu.context.borrow_stream(shared.share_raw()?) }?;
     let mut values = shared.alloc::<u8>(16)?;
     let mut copy = gpu.context.alloc_pinned::<u8>(16)?;
     shared.fill(&mut values, 3)?;

@@ -66,6 +66,20 @@ fn green_streams_share_the_primary_contexts_resources(gpu: &Gpu) -> Result<()> {
     end.elapsed_since(&start).map(drop)
 }
 
+on_both_drivers!(isolated a_green_stream_captures_and_replays);
+fn a_green_stream_captures_and_replays(gpu: &Gpu) -> Result<()> {
+    let (kernels, split) = (gpu.kernels()?, gpu.device().split_sms(8)?);
+    let stream = GreenContext::new(&split.groups()[..1])?.new_stream()?;
+    let mut values = stream.zeros::<u32>(8)?;
+    let graph = stream.capture(|stream| {
+        assert_eq!(stream.share_raw().unwrap_err().kind(), ErrorKind::NotAllowed);
+        kernels.increase(stream, &mut values, 2)
+    })?;
+    (0..3).try_for_each(|_| stream.replay(&graph))?;
+    assert_eq!(stream.download(&values)?, [6; 8]);
+    Ok(())
+}
+
 on_both_drivers!(isolated many_threads_use_one_green_context_at_once);
 fn many_threads_use_one_green_context_at_once(gpu: &Gpu) -> Result<()> {
     let (kernels, split) = (gpu.kernels()?, gpu.device().split_sms(8)?);

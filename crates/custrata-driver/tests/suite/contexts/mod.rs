@@ -21,6 +21,7 @@ macro_rules! on_unused_devices {
 
 mod foreign;
 mod green;
+mod peer;
 mod primary;
 mod process;
 mod settings;
