@@ -9,6 +9,8 @@ use crate::{Driver, Pod, Region, RegionViewMut, Result, Stream};
 
 /// The most device memory that a fill borrows, unless one element is larger.
 const TILE_BYTES: usize = 4 << 20;
+/// The greatest pitch that any device takes.
+const MOST_PITCH: usize = i32::MAX as usize;
 
 impl Stream {
     /// Sets every element of a region, a pitched buffer or an array's first level to `value`.
@@ -22,6 +24,7 @@ impl Stream {
             return Ok(());
         }
         if let (Some(used), Some(rows)) = (target.as_use(Access::Write), target.rows())
+            && rows.pitch <= MOST_PITCH
             && let Some(word) = repeating_word(bytemuck::bytes_of(&value), &rows)
         {
             // SAFETY: the target is borrowed uniquely, the use keeps it alive, and the word suits.
@@ -29,7 +32,7 @@ impl Stream {
                 set_rows(driver, stream, &target, &rows, word)
             });
         }
-        // The driver can set neither arrays nor wide values, so those are copied from a tile.
+        // What the driver cannot set, such as arrays and wide values, is copied from a tile.
         let mut room = TILE_BYTES / size_of::<T>();
         let extent = target.extent.map(|size| {
             let taken = size.min(room).max(1);

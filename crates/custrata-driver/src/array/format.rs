@@ -6,6 +6,14 @@ use crate::{Pod, Zeroable};
 
 /// An element of an array or a texture: `u8`, `i8`, `u16`, `i16`, `u32`, `i32`, [`HalfBits`] or
 /// `f32`, alone or as `[_; 2]` or `[_; 4]`. The trait is sealed.
+///
+/// CUDA has no arrays of three channels:
+///
+/// ```compile_fail,E0277
+/// fn rgb(context: &custrata_driver::Context) {
+///     context.alloc_array::<[u8; 3]>([64, 64]);
+/// }
+/// ```
 #[diagnostic::on_unimplemented(
     message = "arrays and textures cannot hold `{Self}`",
     note = "use an integer of up to 32 bits, `HalfBits` or `f32`, alone or in 2 or 4 channels"

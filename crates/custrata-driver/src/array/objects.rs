@@ -19,7 +19,15 @@ use crate::{Arg, ArgList, Context, Error, ErrorKind, Result, TextureDescriptor};
 /// A way to sample an array or pitched memory, which it keeps alive. Clones are cheap.
 ///
 /// Pass `&texture` to a kernel that takes a `cudaTextureObject_t`: that is a read of the memory.
-/// One from an owned array or pitched buffer is `'static`; one from a borrow ends with it.
+/// One from an owned array or pitched buffer is `'static`; one from a borrow ends with it:
+///
+/// ```compile_fail
+/// # use custrata_driver::{Array, ArrayView, Texture, TextureDescriptor};
+/// fn escape(array: Array<f32>) -> Texture<'static> {
+///     let texture = array.as_array().texture(&TextureDescriptor::new());
+///     texture.unwrap()
+/// }
+/// ```
 #[derive(Clone, Debug)]
 pub struct Texture<'a> {
     handle: CUtexObject,
