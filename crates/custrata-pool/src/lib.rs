@@ -1,11 +1,14 @@
 //! Memory pools for CUDA.
 
 mod device;
+mod hooks;
 mod host;
 mod labels;
 mod placement;
 mod stats;
 
 pub use crate::device::exports::*;
+#[doc(hidden)]
+pub use crate::hooks::Reclaim;
 pub use crate::host::exports::*;
 pub use crate::stats::{LabelUsage, OutOfMemory, Stats};

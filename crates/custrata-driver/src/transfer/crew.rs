@@ -7,7 +7,9 @@ use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
-use std::{hint, mem, process, thread};
+use std::{hint, mem, thread};
+
+use custrata_sys::process;
 
 use crate::plumbing::sync::{AtomicUsize, Condvar, Mutex, Ordering};
 
@@ -17,7 +19,7 @@ const MOST_THREADS: usize = 16;
 const SPIN: Duration = Duration::from_micros(100);
 
 static CREW: LazyLock<Crew> = LazyLock::new(|| Crew {
-    process: process::id(),
+    epoch: process::watch(),
     board: Mutex::default(),
     places: AtomicUsize::new(0),
     posted: Condvar::new(),
@@ -33,7 +35,7 @@ pub fn copy_threads() -> usize {
 
 struct Crew {
     /// A forked child has none of the threads, and their locks may be held for ever.
-    process: u32,
+    epoch: u64,
     board: Mutex<Board>,
     /// The length of the board's `places`, for spinning on.
     places: AtomicUsize,
@@ -65,7 +67,7 @@ unsafe impl Sync for Job {}
 /// Calls `work` on this thread and on up to `threads - 1` others, and returns once every call
 /// has. It never waits for a thread to become free, so one call must be able to do it all.
 pub(super) fn run(threads: usize, work: &(dyn Fn() + Sync)) {
-    if threads <= 1 || CREW.process != process::id() {
+    if threads <= 1 || CREW.epoch != process::epoch() {
         return work();
     }
     // SAFETY: only the lifetime changes, and `Posted` outlasts every use, even in a panic.

@@ -3,14 +3,17 @@
 //! Lock order: `growth`, then `arena`. No call to the driver or the system holds `arena`, and a
 //! reclaimer runs with neither.
 
-use std::fmt;
+use std::ptr;
+use std::sync::Arc;
 
 use custrata_driver::plumbing::sync::Mutex;
 use custrata_driver::plumbing::{Block, Pending, Point};
 use custrata_driver::{Error, ErrorKind, Result};
 
 use super::arena::{Arena, Memory};
+use super::handle::Settings;
 use super::request::{Options, Request};
+use crate::hooks::{POISON, Reclaimers};
 use crate::stats::{LabelUsage, OutOfMemory, Stats};
 
 /// A growing pool keeps at least this much memory that is cached but does not fit.
@@ -22,12 +25,21 @@ const MOST_DRAINS: usize = 8;
 ///
 /// # Safety
 /// A segment is fresh, initialised, as long as asked for, and valid until it is given back.
-pub(super) unsafe trait Source {
+pub(super) unsafe trait Source: Send + Sync + 'static {
     /// Reads like "pinned".
     const NAME: &str;
     type Memory: Memory;
 
+    /// False in a forked child, where the pool's locks may be held for ever.
+    fn is_usable(&self) -> bool;
+
     fn obtain(&self, bytes: usize) -> Result<Self::Memory>;
+
+    /// Runs `job` once `pending` is done, without waiting for that.
+    fn defer(&self, pending: Pending, job: impl FnOnce() + Send + 'static);
+
+    /// Blocks until whatever was dropped or deferred so far has been dealt with.
+    fn wait_for_deferred(&self);
 
     /// Frees segments before it returns, which may stall.
     ///
@@ -44,6 +56,8 @@ pub(super) unsafe trait Source {
 
 pub(super) struct Heap<S: Source> {
     pub(super) source: S,
+    pub(super) reclaimers: Reclaimers,
+    poison: bool,
     arena: Mutex<Arena<S::Memory>>,
     /// Held while a segment is on its way, so that none is counted twice against the limit.
     growth: Mutex<()>,
@@ -57,8 +71,9 @@ enum Idle {
 }
 
 impl<S: Source> Heap<S> {
-    pub(super) fn new(source: S, limit: Option<usize>) -> Self {
-        Self { source, arena: Mutex::new(Arena::new(limit)), growth: Mutex::new(()) }
+    pub(super) fn new(source: S, Settings { limit, poison, .. }: Settings) -> Self {
+        let (arena, growth) = (Mutex::new(Arena::new(limit)), Mutex::new(()));
+        Self { source, reclaimers: Reclaimers::default(), poison, arena, growth }
     }
 
     /// `bytes` is neither 0 nor above `isize::MAX`.
@@ -70,7 +85,18 @@ impl<S: Source> Heap<S> {
         if self.limit().is_some_and(|limit| request.len > limit) {
             return Err(self.out_of_memory(&request));
         }
-        self.find_room(&request, options.frugal)?.ok_or_else(|| self.out_of_memory(&request))
+        let mut has_waited = false;
+        loop {
+            if let Some(found) = self.find_room(&request, options.frugal)? {
+                return Ok(found);
+            }
+            if !has_waited {
+                self.source.wait_for_deferred();
+            } else if options.frugal || !self.reclaimers.reclaim(bytes) {
+                return Err(self.out_of_memory(&request));
+            }
+            has_waited = !has_waited;
+        }
     }
 
     fn find_room(&self, request: &Request, frugal: bool) -> Result<Option<(Block, Pending)>> {
@@ -201,8 +227,17 @@ impl<S: Source> Heap<S> {
     ///
     /// # Safety
     /// The block came from this heap, is released once, and only `pending` uses it.
-    pub(super) unsafe fn release(&self, block: Block, pending: Pending) {
-        self.change(|arena| arena.release(block, pending));
+    pub(super) unsafe fn release(self: &Arc<Self>, block: Block, pending: Pending) {
+        if !self.poison {
+            return self.change(|arena| arena.release(block, pending));
+        }
+        let heap = self.clone();
+        self.source.defer(pending, move || {
+            let start = ptr::with_exposed_provenance_mut::<u8>(block.address as usize);
+            // SAFETY: the block is still ours, and its work is done.
+            unsafe { start.write_bytes(POISON, block.bytes) };
+            heap.change(|arena| arena.release(block, Pending::new()));
+        });
     }
 
     #[cold]
@@ -253,11 +288,5 @@ impl<S: Source> Drop for Heap<S> {
         let (segments, pending) = self.arena.get_mut().dismantle();
         // SAFETY: every live block keeps the heap alive, so only freed blocks' work is left.
         unsafe { self.source.free_after(pending, segments) };
-    }
-}
-
-impl<S: Source> fmt::Debug for Heap<S> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple(S::NAME).field(&self.stats()).finish()
     }
 }

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use std::{fmt, ptr};
 
 use custrata_driver::plumbing::{Block, Pages, Pending, bytes_of};
+use custrata_driver::sys::process;
 use custrata_driver::{Pod, Result};
 
 use super::arena::Memory;
+use super::handle::{Handle, Settings, builder_methods, pool_methods};
 use super::heap::{Heap, Source};
-use super::request::Options;
-use crate::stats::{LabelUsage, Stats};
 
 /// A pool of ordinary, pageable host memory. It needs no GPU. Clones are cheap, and are the same
 /// pool.
@@ -27,27 +27,21 @@ use crate::stats::{LabelUsage, Stats};
 /// # Ok::<(), custrata_driver::Error>(())
 /// ```
 #[derive(Clone, Debug)]
-pub struct HostPool {
-    heap: Arc<Heap<System>>,
-    options: Options,
-}
+pub struct HostPool(Handle<System>);
 
 /// Configures a [`HostPool`].
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct HostPoolBuilder {
-    limit: Option<usize>,
+    settings: Settings,
 }
 
 impl HostPoolBuilder {
-    /// The most that the pool may reserve. By default only the system limits it.
-    pub fn limit(self, bytes: impl Into<Option<usize>>) -> Self {
-        Self { limit: bytes.into() }
-    }
+    builder_methods!();
 
     /// Makes the pool, which is empty until it is first used.
     pub fn build(self) -> HostPool {
-        HostPool { heap: Arc::new(Heap::new(System, self.limit)), options: Options::default() }
+        HostPool(Handle::new(System { epoch: process::watch() }, self.settings))
     }
 }
 
@@ -65,7 +59,7 @@ impl HostPool {
 
     /// Starts from the defaults of [`HostPool::new`].
     pub fn builder() -> HostPoolBuilder {
-        HostPoolBuilder { limit: None }
+        HostPoolBuilder { settings: Settings::default() }
     }
 
     /// Allocates elements with unspecified values.
@@ -73,29 +67,17 @@ impl HostPool {
         let block = match bytes_of::<T>(len)? {
             // Not null, and aligned, as an empty slice must be.
             0 => Block::new(align_of::<T>() as u64, 0, 0),
-            bytes => self.heap.allocate(bytes, self.options)?.0,
+            bytes => self.0.heap().allocate(bytes, self.0.client.options)?.0,
         };
-        Ok(HostBuffer { heap: self.heap.clone(), block, len, _elements: PhantomData })
+        Ok(HostBuffer { heap: self.0.client.heap.clone(), block, len, _elements: PhantomData })
     }
 
-    super::pool_methods!();
+    pool_methods!();
 
     /// Gives free pages back to the system, and returns their bytes. Up to 256 KiB stays on each
     /// side of a live block.
     pub fn trim(&self) -> Result<usize> {
-        Ok(self.heap.trim())
-    }
-
-    fn heap(&self) -> &Heap<System> {
-        &self.heap
-    }
-
-    fn options(&self) -> Options {
-        self.options
-    }
-
-    fn with_options(&self, options: Options) -> Self {
-        Self { heap: self.heap.clone(), options }
+        Ok(self.0.heap().trim())
     }
 }
 
@@ -132,7 +114,7 @@ impl<T> DerefMut for HostBuffer<T> {
 
 impl<T> Drop for HostBuffer<T> {
     fn drop(&mut self) {
-        if self.block.bytes > 0 {
+        if self.block.bytes > 0 && self.heap.source.is_usable() {
             // SAFETY: the block is the heap's, and no copy of a slice outlasts its borrow.
             unsafe { self.heap.release(self.block, Pending::new()) };
         }
@@ -146,7 +128,10 @@ impl<T> fmt::Debug for HostBuffer<T> {
     }
 }
 
-struct System;
+struct System {
+    /// Tells the process that made the pool from a forked child.
+    epoch: u64,
+}
 
 impl Memory for Pages {
     const SPLIT_OFF: Option<fn(&mut Self, usize) -> Self> = Some(Self::split_off);
@@ -160,20 +145,30 @@ impl Memory for Pages {
     }
 }
 
-// SAFETY: pages are fresh and zeroed, and last until they are dropped.
+// SAFETY: pages are fresh and zeroed, and last until they are dropped. GPU work never outlasts a
+// borrow of pageable memory, so none is ever pending.
 unsafe impl Source for System {
     const NAME: &str = "host";
     type Memory = Pages;
+
+    fn is_usable(&self) -> bool {
+        self.epoch == process::epoch()
+    }
 
     fn obtain(&self, bytes: usize) -> Result<Pages> {
         Pages::new(bytes)
     }
 
+    fn defer(&self, _: Pending, job: impl FnOnce() + Send + 'static) {
+        job();
+    }
+
+    fn wait_for_deferred(&self) {}
+
     unsafe fn free_now(&self, segments: Vec<Pages>) {
         drop(segments);
     }
 
-    /// GPU work never outlasts a borrow of pageable memory, so there is none to wait for.
     unsafe fn free_after(&self, _: Pending, segments: Vec<Pages>) {
         drop(segments);
     }

@@ -6,9 +6,9 @@ use custrata_driver::plumbing::{Allocator, Block, Owner, Pending, PinnedPages};
 use custrata_driver::{Buffer, Context, PinnedBuffer, Pod, Result};
 
 use super::arena::Memory;
-use super::heap::{Heap, Source};
+use super::handle::{Client, Handle, Settings, builder_methods, pool_methods};
+use super::heap::Source;
 use super::request::Options;
-use crate::stats::{LabelUsage, Stats};
 
 /// A pool of pinned host memory, which streams of every context of its driver can use. Clones
 /// are cheap, and are the same pool.
@@ -28,26 +28,22 @@ use crate::stats::{LabelUsage, Stats};
 /// # Ok::<(), custrata_driver::Error>(())
 /// ```
 #[derive(Clone, Debug)]
-pub struct PinnedPool(Arc<Handle>);
+pub struct PinnedPool(Handle<Pinning>);
 
 /// Configures a [`PinnedPool`].
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct PinnedPoolBuilder {
     context: Context,
-    limit: Option<usize>,
+    settings: Settings,
 }
 
 impl PinnedPoolBuilder {
-    /// The most that the pool may reserve. By default only the system limits it.
-    pub fn limit(self, bytes: impl Into<Option<usize>>) -> Self {
-        Self { limit: bytes.into(), ..self }
-    }
+    builder_methods!();
 
     /// Makes the pool, which is empty until it is first used.
     pub fn build(self) -> Result<PinnedPool> {
-        let heap = Arc::new(Heap::new(Pinning(self.context), self.limit));
-        Ok(PinnedPool(Arc::new(Handle { heap, options: Options::default() })))
+        Ok(PinnedPool(Handle::new(Pinning(self.context), self.settings)))
     }
 }
 
@@ -59,12 +55,12 @@ impl PinnedPool {
 
     /// Starts from the defaults of [`PinnedPool::new`].
     pub fn builder(context: &Context) -> PinnedPoolBuilder {
-        PinnedPoolBuilder { context: context.clone(), limit: None }
+        PinnedPoolBuilder { context: context.clone(), settings: Settings::default() }
     }
 
     /// The context that pins the memory.
     pub fn context(&self) -> &Context {
-        self.0.context()
+        self.0.client.context()
     }
 
     /// Allocates elements with unspecified values.
@@ -73,46 +69,28 @@ impl PinnedPool {
         unsafe { Buffer::allocate(&self.allocator(), len) }
     }
 
-    super::pool_methods!();
+    pool_methods!();
 
     /// Unpins every segment that has no live or pending block, and returns their bytes. The
     /// driver holds this up until running kernels are done.
     pub fn trim(&self) -> Result<usize> {
-        Ok(self.heap().trim())
+        Ok(self.0.heap().trim())
     }
 
     #[doc(hidden)]
     pub fn allocator(&self) -> Arc<dyn Allocator> {
-        self.0.clone()
+        self.0.client.clone()
     }
 
     /// Takes pending blocks before it grows, and calls no reclaimer.
     #[doc(hidden)]
     pub fn frugal_allocator(&self) -> Arc<dyn Allocator> {
-        self.with_options(Options { frugal: true, ..self.options() }).0
+        self.0.with(Options { frugal: true, ..self.0.client.options }).client
     }
-
-    fn heap(&self) -> &Heap<Pinning> {
-        &self.0.heap
-    }
-
-    fn options(&self) -> Options {
-        self.0.options
-    }
-
-    fn with_options(&self, options: Options) -> Self {
-        Self(Arc::new(Handle { heap: self.0.heap.clone(), options }))
-    }
-}
-
-#[derive(Debug)]
-struct Handle {
-    heap: Arc<Heap<Pinning>>,
-    options: Options,
 }
 
 // SAFETY: the heap frees or reuses a block only behind its work, and its memory is portable.
-unsafe impl Owner for Handle {
+unsafe impl Owner for Client<Pinning> {
     fn context(&self) -> &Context {
         &self.heap.source.0
     }
@@ -128,7 +106,7 @@ unsafe impl Owner for Handle {
 }
 
 // SAFETY: the heap's blocks are disjoint, aligned and initialised, and come with their work.
-unsafe impl Allocator for Handle {
+unsafe impl Allocator for Client<Pinning> {
     fn allocate(&self, bytes: usize) -> Result<(Block, Pending)> {
         self.heap.allocate(bytes, self.options)
     }
@@ -153,8 +131,20 @@ unsafe impl Source for Pinning {
     const NAME: &str = "pinned";
     type Memory = PinnedPages;
 
+    fn is_usable(&self) -> bool {
+        self.0.driver().is_usable()
+    }
+
     fn obtain(&self, bytes: usize) -> Result<PinnedPages> {
         PinnedPages::new(&self.0, bytes)
+    }
+
+    fn defer(&self, pending: Pending, job: impl FnOnce() + Send + 'static) {
+        self.0.device().cleanup().defer(pending, job);
+    }
+
+    fn wait_for_deferred(&self) {
+        self.0.device().wait_for_cleanup();
     }
 
     unsafe fn free_now(&self, mut segments: Vec<PinnedPages>) {

@@ -13,7 +13,6 @@ const SHARED_UP_TO: usize = 1 << 20;
 const GROWTH_FRACTION: usize = 128;
 /// Nor by more than this fraction of its limit, which a small block could otherwise tie up.
 const LIMIT_FRACTION: usize = 16;
-const LARGEST_ALIGNMENT: usize = 1 << 30;
 
 /// What a handle to a pool adds to each request.
 #[derive(Clone, Copy, Debug, Default)]
@@ -25,10 +24,14 @@ pub(super) struct Options {
 }
 
 impl Options {
+    pub(super) fn labelled(self, label: u32) -> Self {
+        Self { label, ..self }
+    }
+
     pub(super) fn aligned(self, alignment: usize) -> Result<Self> {
-        if !alignment.is_power_of_two() || alignment > LARGEST_ALIGNMENT {
+        if !alignment.is_power_of_two() || alignment > HUGE_PAGE {
             let message =
-                format!("cannot align to {alignment} bytes; use a power of two up to 1 GiB");
+                format!("cannot align to {alignment} bytes; use a power of two up to 2 MiB");
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
         Ok(Self { alignment, ..self })

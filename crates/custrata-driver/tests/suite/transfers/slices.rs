@@ -220,3 +220,20 @@ fn a_failed_wait_does_not_leave_the_gpu_writing_a_pinned_slice() {
         Ok(())
     });
 }
+
+on_both_drivers!(a_capture_refuses_slices_and_takes_batches);
+fn a_capture_refuses_slices_and_takes_batches(gpu: &Gpu) -> Result<()> {
+    let stream = gpu.stream()?;
+    let (source, mut target) = (stream.upload(&[1_u8, 2, 3, 4])?, stream.zeros::<u8>(4)?);
+    let graph = stream.capture(|capturing| {
+        for route in [Route::Direct, SMALL_PIECES] {
+            let up = capturing.copy_from_host_by(route, &[9; 4], &mut target);
+            let down = capturing.copy_to_host_by(route, &source, &mut [0; 4]);
+            assert_eq!([up, down].map(|copy| copy.unwrap_err().kind()), [ErrorKind::NotAllowed; 2]);
+        }
+        capturing.copy_batch(source.chunks(2)?.zip(target.chunks_mut(2)?))
+    })?;
+    stream.replay(&graph)?;
+    assert_eq!(stream.download(&target)?, [1, 2, 3, 4]);
+    Ok(())
+}

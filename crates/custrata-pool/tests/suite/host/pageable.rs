@@ -2,7 +2,7 @@
 
 use custrata_driver::{ErrorKind, Result};
 use custrata_pool::{HostBuffer, HostPool, PinnedPool};
-use custrata_testkit::{KIB, MIB, in_own_process};
+use custrata_testkit::{KIB, MIB, child_process, child_role, in_own_process};
 
 const _: () = {
     const fn shareable<T: Send + Sync>() {}
@@ -28,7 +28,7 @@ fn buffers_start_zeroed_and_are_reused() -> Result<()> {
 fn blocks_are_aligned_as_promised_or_asked() -> Result<()> {
     let (pool, mut held) = (HostPool::new(), Vec::new());
     for (asked, bytes, expected) in
-        [(1, 1, 256), (1, 64 * KIB, 4096), (8192, 3, 8192), (4 * MIB, 2 * MIB + 1, 4 * MIB)]
+        [(1, 1, 256), (1, 64 * KIB, 4096), (8192, 3, 8192), (2 * MIB, MIB + 1, 2 * MIB)]
     {
         held.push(pool.alloc::<u8>(1)?);
         let block = pool.aligned(asked)?.alloc::<u8>(bytes)?;
@@ -95,4 +95,17 @@ fn trimming_returns_pages_to_the_system() {
         assert_eq!(pool.trim().unwrap(), 62 * MIB);
         assert!(resident() < before + 8 * MIB && kept.iter().step_by(KIB).all(|&byte| byte == 0));
     });
+}
+
+#[test]
+fn the_leak_report_names_blocks_that_outlive_the_last_handle() -> Result<()> {
+    if child_role().is_some() {
+        let pool = HostPool::builder().report_leaks(true).build();
+        drop(pool.labelled("returned").alloc::<u8>(KIB)?);
+        return pool.labelled("rows").alloc::<u8>(KIB).map(std::mem::forget);
+    }
+    let report = child_process("leaker").output()?.stderr;
+    let expected = "custrata: blocks outlive their host pool: \"rows\" 1 KiB in 1 block\n";
+    assert_eq!(String::from_utf8_lossy(&report), expected);
+    Ok(())
 }

@@ -1,11 +1,12 @@
 //! The pinned pool.
 
+use std::sync::{Arc, Mutex};
 use std::thread;
 
 use custrata_driver::plumbing::Resource;
 use custrata_driver::sys::{CUdevice_attribute, CUresult};
 use custrata_driver::{ErrorKind, PinnedBuffer, Result, Stream};
-use custrata_pool::{OutOfMemory, PinnedPool};
+use custrata_pool::{OutOfMemory, PinnedPool, Reclaim};
 use custrata_sim::Simulator;
 use custrata_testkit::{Gpu, KIB, LATE, MIB, Stall, on_both_drivers, simulate};
 
@@ -258,4 +259,40 @@ fn threads_share_a_tight_pool_without_a_false_refusal(gpu: &Gpu) -> Result<()> {
         let threads: Vec<_> = (0..4).map(|thread| scope.spawn(move || work(thread))).collect();
         threads.into_iter().try_for_each(|thread| thread.join().unwrap())
     })
+}
+
+/// Gives up one block each time that it is asked.
+struct Spiller(Mutex<Vec<PinnedBuffer<u8>>>);
+
+impl Reclaim for Spiller {
+    fn reclaim(&self, _: usize) -> bool {
+        self.0.lock().unwrap().pop().is_some()
+    }
+}
+
+on_both_drivers!(a_reclaimer_frees_into_the_pool_that_asks_it);
+fn a_reclaimer_frees_into_the_pool_that_asks_it(gpu: &Gpu) -> Result<()> {
+    let pool = limited(gpu, 8 * MIB)?;
+    let blocks = (0..4).map(|_| pool.alloc(2 * MIB)).collect::<Result<_>>()?;
+    let spiller = Arc::new(Spiller(Mutex::new(blocks)));
+    pool.add_reclaimer(Arc::<Spiller>::downgrade(&spiller));
+    assert!(pool.alloc::<u8>(9 * MIB).is_err());
+    assert!(Resource::allocate(&pool.frugal_allocator(), MIB).is_err());
+    assert_eq!(spiller.0.lock().unwrap().len(), 4);
+
+    let _held = pool.alloc::<u8>(3 * MIB)?;
+    assert_eq!(spiller.0.lock().unwrap().len(), 2);
+    assert_eq!(pool.alloc::<u8>(6 * MIB).unwrap_err().kind(), ErrorKind::OutOfMemory);
+    Ok(())
+}
+
+on_both_drivers!(poison_is_written_only_after_the_last_use);
+fn poison_is_written_only_after_the_last_use(gpu: &Gpu) -> Result<()> {
+    let pool = PinnedPool::builder(&gpu.context).limit(MIB).poison(true).build()?;
+    let (stream, kernels) = (gpu.stream()?, gpu.kernels()?);
+    let mut device = stream.alloc(MIB)?;
+    kernels.delay(&stream, LATE)?;
+    stream.copy(&filled(&pool, MIB, 1)?, &mut device)?;
+    assert!(holds(&stream, &pool.alloc(MIB)?, 0xFF) && holds(&stream, &device, 1));
+    Ok(())
 }
