@@ -56,6 +56,27 @@ fn textures_surfaces_and_their_work_keep_the_memory_alive(gpu: &Gpu) -> Result<(
     Ok(())
 }
 
+on_both_drivers!(a_graph_keeps_its_arrays_and_textures_and_refuses_slices);
+fn a_graph_keeps_its_arrays_and_textures_and_refuses_slices(gpu: &Gpu) -> Result<()> {
+    let (stream, kernels) = (gpu.stream()?, ArrayKernels::load(gpu)?);
+    let mut input = gpu.context.alloc_pitched::<u32, 2>([2, 2])?;
+    let (at, mut output) = (points(&stream, &[[1.5, 1.5]])?, stream.alloc::<[u32; 4]>(1)?);
+    let graph = stream.capture(|stream| {
+        let mut array = gpu.context.alloc_array([2, 2])?;
+        stream.copy_region(&input, &mut array)?;
+        assert_eq!(refusal(stream.download_array(&array)), Some(ErrorKind::NotAllowed));
+        let source = (&array.texture(&TextureDescriptor::new())?, Form::Plane);
+        stream.copy(&kernels.queue_samples(stream, "sample_integers", source, &at)?, &mut output)
+    })?;
+    gpu.device().wait_for_cleanup();
+    for value in [5, 6] {
+        gpu.stream()?.fill_region(&mut input, value)?;
+        stream.replay(&graph)?;
+        assert_eq!(stream.download(&output)?[0][0], value);
+    }
+    Ok(())
+}
+
 on_both_drivers!(the_cache_has_one_object_a_descriptor_and_keeps_nothing_alive);
 fn the_cache_has_one_object_a_descriptor_and_keeps_nothing_alive(gpu: &Gpu) -> Result<()> {
     let mut array = gpu.context.alloc_array::<f32>([8, 8])?;

@@ -5,7 +5,7 @@ use custrata_driver::{
     RegionMut, RegionViewMut, Result,
 };
 use custrata_sim::Simulator;
-use custrata_testkit::{Gpu, on_both_drivers, simulate};
+use custrata_testkit::{Gpu, MIB, on_both_drivers, simulate};
 
 use super::kernels::ArrayKernels;
 use super::{numbers, refusal};
@@ -103,6 +103,20 @@ fn an_array_larger_than_a_tile_is_filled(gpu: &Gpu) -> Result<()> {
     let mut array = gpu.context.alloc_array::<[u32; 4]>([16000, 17, 2])?;
     stream.fill_region(&mut array, value)?;
     assert_eq!(stream.download_region(&array.part([15999, 0, 0], [1, 17, 2])?)?, [value; 34]);
+    Ok(())
+}
+
+on_both_drivers!(a_column_can_span_several_mappings);
+fn a_column_can_span_several_mappings(gpu: &Gpu) -> Result<()> {
+    const ROW: usize = MIB / 4;
+    let (stream, mut buffer) = (gpu.stream()?, gpu.context.reserve::<u32>(6 * ROW)?);
+    (1..=3).try_for_each(|pairs| buffer.grow_to(pairs * 2 * ROW))?;
+    let mut column =
+        RegionMut::in_buffer(&mut buffer, [ROW, 6])?.into_part([ROW - 1, 0], [1, 6])?;
+    stream.fill_region(&mut column, 8)?;
+    let mut array = gpu.context.alloc_array([1, 6])?;
+    stream.copy_region(&column, &mut array)?;
+    assert_eq!(stream.download_array(&array)?, [8; 6]);
     Ok(())
 }
 
