@@ -76,7 +76,7 @@ impl Context {
             return Err(Error::new(ErrorKind::ContextMismatch, message));
         }
         // SAFETY: the stream is of this context, and the caller keeps it alive.
-        Ok(Stream::on(unsafe { Timeline::new(self, raw, false) }))
+        Ok(Stream::on(unsafe { Timeline::new(&self.on_all_sms(), raw, false) }))
     }
 
     /// # Safety

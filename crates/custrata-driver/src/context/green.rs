@@ -12,7 +12,7 @@ use custrata_sys::{CUdevResource, CUdevResourceType, CUgreenCtx_st, CUgreenCtxCr
 use super::streams::NON_BLOCKING;
 use crate::plumbing::sync::Mutex;
 use crate::tracking::{Pending, Raw, Timeline, fresh_id};
-use crate::{Context, Device, Error, ErrorKind, Result, Stream};
+use crate::{Context, Device, Error, ErrorKind, Result, Stream, StreamFlags};
 
 /// A device's SMs, divided into disjoint groups.
 #[derive(Clone, Debug)]
@@ -152,8 +152,9 @@ impl GreenContext {
         let (mut description, mut raw) = (ptr::null_mut(), ptr::null_mut());
         let (start, len) = (resources.as_mut_ptr(), resources.len() as u32);
         // SAFETY: `start` points to `len` resources, and the output is a live local.
-        primary
-            .call(|d| unsafe { d.cuDevResourceGenerateDesc(&raw mut description, start, len) })?;
+        primary.call(|driver| unsafe {
+            driver.cuDevResourceGenerateDesc(&raw mut description, start, len)
+        })?;
         let flags = CUgreenCtxCreate_flags::CU_GREEN_CTX_DEFAULT_STREAM.0;
         // SAFETY: the description was just made for this device, and the output is a live local.
         primary.call_relaxed(|driver| unsafe {
@@ -192,6 +193,24 @@ impl GreenContext {
         })?;
         // SAFETY: the stream was just made, is ours, and works with this context current.
         Ok(Stream::on(unsafe { Timeline::new(&context, raw, true) }))
+    }
+}
+
+impl Context {
+    /// The same context, for streams that belong to no green context.
+    pub(super) fn on_all_sms(&self) -> Self {
+        Self(self.0.clone(), None)
+    }
+}
+
+impl Stream {
+    /// A new stream on the same SMs and with the same priority.
+    pub(crate) fn new_sibling(&self) -> Result<Stream> {
+        let priority = self.priority()?;
+        match &self.context().1 {
+            Some(partition) => GreenContext(partition.clone()).new_stream_with_priority(priority),
+            None => self.context().new_stream_with(StreamFlags::empty(), priority),
+        }
     }
 }
 

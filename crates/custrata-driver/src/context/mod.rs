@@ -38,8 +38,7 @@ use crate::{Device, Driver, Error, ErrorKind, Result};
 #[derive(Clone)]
 pub struct Context(
     pub(crate) Arc<ContextInner>,
-    /// In a green context's streams, keeps it alive until they are destroyed.
-    #[expect(dead_code, reason = "it is only held")]
+    /// For a green context's stream, that context, which has to outlive the stream.
     Option<Arc<Partition>>,
 );
 

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
-use custrata_sys::{CUdevice_P2PAttribute, CUresult, CallError};
+use custrata_sys::{CUdevice_P2PAttribute, CUresult};
 
 use crate::plumbing::sync::{AtomicU64, Mutex, Ordering};
 use crate::tracking::{Block, Owner, Pending, Resource, Timeline, Use};
@@ -173,14 +173,12 @@ impl Context {
 
     /// False if it was on already.
     fn switch_on(&self, peer: &Context) -> Result<bool> {
-        let was_on = |e: &CallError| e.status() == CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED;
+        const WAS_ON: CUresult = CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED;
         // SAFETY: the peer is alive.
-        self.call_relaxed(|driver| {
-            match unsafe { driver.cuCtxEnablePeerAccess(peer.as_raw(), 0) } {
-                Err(error) if was_on(&error) => Ok(false),
-                outcome => outcome.map(|()| true),
-            }
-        })
+        match self.call_relaxed(|d| unsafe { d.cuCtxEnablePeerAccess(peer.as_raw(), 0) }) {
+            Err(error) if error.status() == Some(WAS_ON) => Ok(false),
+            outcome => outcome.map(|()| true),
+        }
     }
 
     fn revoke(&self, peer: &Context) {

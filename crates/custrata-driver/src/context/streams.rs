@@ -39,7 +39,7 @@ impl Context {
         // SAFETY: the pointer is to a live local.
         self.call(|d| unsafe { d.cuStreamCreateWithPriority(&raw mut raw, flags, priority) })?;
         // SAFETY: the stream was just made in this context, and is ours.
-        Ok(Stream::on(unsafe { Timeline::new(self, raw, true) }))
+        Ok(Stream::on(unsafe { Timeline::new(&self.on_all_sms(), raw, true) }))
     }
 
     /// The legacy default stream, which other libraries use unless they are told otherwise. As on
@@ -48,7 +48,7 @@ impl Context {
         let mut known = self.0.default_stream.lock();
         let timeline = known.upgrade().unwrap_or_else(|| {
             // SAFETY: with the context current, the handle names its stream for as long as it lives.
-            unsafe { Timeline::new(self, LEGACY_STREAM, false) }
+            unsafe { Timeline::new(&self.on_all_sms(), LEGACY_STREAM, false) }
         });
         *known = Arc::downgrade(&timeline);
         Stream::on(timeline)

@@ -115,6 +115,7 @@ fn an_old_driver_has_no_green_contexts() {
 fn kernels_stay_on_their_groups_sms_real() {
     super::run_real(|device, _| {
         const BLOCKS: u32 = 4096;
+        let shape = LaunchConfig::new(BLOCKS, 1);
         let split = device.split_sms(16)?;
         // SAFETY: it is PTX.
         let module = unsafe { device.primary_context()?.load_module(include_str!("sm_ids.ptx")) }?;
@@ -124,10 +125,16 @@ fn kernels_stay_on_their_groups_sms_real() {
             let stream = green.new_stream()?;
             let mut ids = stream.alloc::<u32>(BLOCKS as usize)?;
             // SAFETY: each block writes one element.
-            unsafe { stream.launch(&sm_ids, LaunchConfig::new(BLOCKS, 1), &mut ids) }?;
+            unsafe { stream.launch(&sm_ids, shape, &mut ids) }?;
             let used: HashSet<u32> = stream.download(&ids)?.into_iter().collect();
             assert_eq!(used.len(), green.sm_count());
             assert!(used.is_disjoint(&taken));
+
+            stream.fill(&mut ids, u32::MAX)?;
+            // SAFETY: as above.
+            let graph = stream.capture(|s| unsafe { s.launch(&sm_ids, shape, &mut ids) })?;
+            stream.replay(&graph)?;
+            assert_eq!(HashSet::from_iter(stream.download(&ids)?), used, "in a graph");
             taken.extend(used);
         }
         Ok(())
