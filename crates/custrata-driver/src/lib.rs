@@ -50,14 +50,12 @@ pub use crate::graph::exports::*;
 pub use crate::kernel::exports::*;
 pub use crate::memory::exports::*;
 pub use crate::stream::Stream;
-pub use crate::transfer::exports::*;
 
 /// What custrata's own crates share. It may change in any release.
 #[doc(hidden)]
 pub mod plumbing {
     pub use crate::array::plumbing::*;
     pub use crate::cleanup::{Cleanup, in_host_function};
-    pub use crate::graph::plumbing::*;
     pub use crate::memory::plumbing::*;
     pub use crate::tracking::*;
     pub use crate::transfer::plumbing::*;
@@ -66,6 +64,6 @@ pub mod plumbing {
     pub mod sync {
         pub use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering};
 
-        pub use parking_lot::{Condvar, Mutex, MutexGuard};
+        pub use parking_lot::{Condvar, Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard};
     }
 }
