@@ -10,8 +10,6 @@ mod ring;
 mod route;
 mod staged;
 
-pub(crate) mod exports {}
-
 pub(crate) mod plumbing {
     pub use super::batch::RawCopy;
     pub use super::crew::copy_threads;
