@@ -22,6 +22,10 @@ pub mod kind {
     pub enum Managed {}
 
     /// The kinds that the host can read and write.
+    #[diagnostic::on_unimplemented(
+        message = "the host cannot view `{Self}` memory",
+        note = "`download` the buffer, or copy it into pinned memory"
+    )]
     pub trait HostVisible: super::Sealed {}
 
     impl HostVisible for Pinned {}

@@ -32,6 +32,5 @@ pub(crate) mod exports {
 
 pub(crate) mod plumbing {
     pub use super::buffer::bytes_of;
-    pub use super::pinned::PlainPinned;
     pub use super::plain::PlainDevice;
 }

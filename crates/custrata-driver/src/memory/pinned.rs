@@ -2,7 +2,6 @@
 
 use std::ffi::c_void;
 use std::ptr::{self, NonNull};
-use std::sync::Arc;
 
 use custrata_sys::{
     CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CU_MEMHOSTALLOC_WRITECOMBINED,
@@ -12,7 +11,7 @@ use custrata_sys::{
 use super::buffer::bytes_of;
 use super::errors::{Refused, blame_input, require_feature};
 use super::foreign::Reach;
-use crate::tracking::{Allocator, Block, Owner, Pending};
+use crate::tracking::Block;
 use crate::transfer::os::page_size;
 use crate::{Buffer, Context, Error, ErrorKind, PinnedBuffer, Pod, Result};
 
@@ -51,60 +50,6 @@ fn host_pointer(address: u64) -> *mut c_void {
     ptr::with_exposed_provenance_mut(address as usize)
 }
 
-/// Zeroed memory from `cuMemHostAlloc`.
-fn allocate(context: &Context, bytes: usize, flags: PinnedFlags) -> Result<Block> {
-    let mut start = ptr::null_mut();
-    // SAFETY: the pointer is to a live local.
-    context.allocating(bytes, "pinned", |driver| unsafe {
-        driver.cuMemHostAlloc(&raw mut start, bytes, flags.bits())
-    })?;
-    // SAFETY: the allocation has `bytes`, and nothing else refers to it.
-    unsafe { start.cast::<u8>().write_bytes(0, bytes) };
-    let block = Block::new(start.expose_provenance() as u64, bytes, 0);
-    // Of the driver's own memory, only this sort can have a second address.
-    if !flags.contains(PinnedFlags::MAPPED | PinnedFlags::WRITE_COMBINED) {
-        return Ok(block);
-    }
-    // SAFETY: the block is new and unused.
-    pinned_block(context, start, bytes)
-        .inspect_err(|_| unsafe { free(context, block, Pending::new()) })
-}
-
-/// # Safety
-/// The block came from [`allocate`], is freed once, and only `pending` uses it.
-unsafe fn free(context: &Context, block: Block, pending: Pending) {
-    // SAFETY: by the caller's promise.
-    context
-        .destroy_after(pending, move |d| unsafe { d.cuMemFreeHost(host_pointer(block.address)) });
-}
-
-/// Allocates with `cuMemHostAlloc` and the default flags.
-#[derive(Debug)]
-pub struct PlainPinned(pub Context);
-
-// SAFETY: a block is freed only after its work, and is portable to every context of its driver.
-unsafe impl Owner for PlainPinned {
-    fn context(&self) -> &Context {
-        &self.0
-    }
-
-    unsafe fn release(&self, block: Block, pending: Pending) {
-        // SAFETY: the caller promises the same.
-        unsafe { free(&self.0, block, pending) }
-    }
-
-    fn reach(&self, from: &Context) -> bool {
-        from.driver() == self.0.driver()
-    }
-}
-
-// SAFETY: the driver's allocations are fresh and aligned, and `allocate` zeroes them.
-unsafe impl Allocator for PlainPinned {
-    fn allocate(&self, bytes: usize) -> Result<(Block, Pending)> {
-        Ok((allocate(&self.0, bytes, PinnedFlags::default())?, Pending::new()))
-    }
-}
-
 /// A boxed value that is left alone, so that a borrow of it lasts. It leaks unless taken.
 struct Parked<M>(NonNull<M>);
 
@@ -124,9 +69,7 @@ impl Context {
     /// Allocates zeroed pinned memory from the driver, which is slow; a pinned pool is not.
     /// Streams of every context can use it.
     pub fn alloc_pinned<T: Pod>(&self, len: usize) -> Result<PinnedBuffer<T>> {
-        let allocator: Arc<dyn Allocator> = Arc::new(PlainPinned(self.clone()));
-        // SAFETY: that allocator hands out pinned memory.
-        unsafe { Buffer::allocate(&allocator, len) }
+        self.alloc_pinned_with(len, PinnedFlags::default())
     }
 
     /// As [`Context::alloc_pinned`], with flags of one's choice.
@@ -135,17 +78,33 @@ impl Context {
         len: usize,
         flags: PinnedFlags,
     ) -> Result<PinnedBuffer<T>> {
-        let bytes = bytes_of::<T>(len)?;
+        let (bytes, mut start) = (bytes_of::<T>(len)?, ptr::null_mut());
         if bytes == 0 {
-            return self.alloc_pinned(len);
+            // SAFETY: there are no bytes to reach or free.
+            return Ok(unsafe {
+                Buffer::adopt(self, Block::default(), len, Reach::EveryContext, |_| {})
+            });
         }
-        let block = allocate(self, bytes, flags & PinnedFlags::all())?;
+        // SAFETY: the pointer is to a live local.
+        self.allocating(bytes, "pinned", |driver| unsafe {
+            driver.cuMemHostAlloc(&raw mut start, bytes, (flags & PinnedFlags::all()).bits())
+        })?;
+        // SAFETY: the allocation has `bytes`, and nothing else refers to it.
+        unsafe { start.cast::<u8>().write_bytes(0, bytes) };
+        let address = start.expose_provenance() as u64;
+        let free = move |context: &Context| {
+            // SAFETY: this runs once, when no work uses the allocation.
+            context.destroy_now(|driver| unsafe { driver.cuMemFreeHost(host_pointer(address)) });
+        };
+        // Of the driver's own memory, only this sort can have a second address.
+        let block = match flags.contains(PinnedFlags::MAPPED | PinnedFlags::WRITE_COMBINED) {
+            true => pinned_block(self, start, bytes).inspect_err(|_| free(self))?,
+            false => Block::new(address, bytes, 0),
+        };
         let portable = flags.contains(PinnedFlags::PORTABLE);
         let reach = if portable { Reach::EveryContext } else { Reach::OwnContext };
-        // SAFETY: the block is new, zeroed and aligned, and `adopt` frees it after its work.
-        Ok(unsafe {
-            Buffer::adopt(self, block, len, reach, move |c| free(c, block, Pending::new()))
-        })
+        // SAFETY: the block is new, zeroed and aligned.
+        Ok(unsafe { Buffer::adopt(self, block, len, reach, free) })
     }
 
     /// Pins memory in place, such as a memory map, for streams and kernels of every context.

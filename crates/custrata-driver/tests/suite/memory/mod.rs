@@ -3,6 +3,7 @@
 mod driver_pool;
 mod foreign;
 mod growable;
+mod in_graphs;
 mod interprocess;
 mod managed;
 mod misuse;
