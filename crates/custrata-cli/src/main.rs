@@ -1,5 +1,7 @@
 //! The `custrata` command.
 
+mod info;
+mod occupancy;
 mod options;
 mod output;
 mod store;
@@ -13,12 +15,16 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(name = "custrata", version)]
 enum Command {
+    Info(info::Command),
+    Occupancy(occupancy::Command),
     #[command(subcommand)]
     Store(store::Command),
 }
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
+        Command::Info(command) => command.run(),
+        Command::Occupancy(command) => command.run(),
         Command::Store(command) => command.run(),
     };
     let reader_left = |error: &custrata::Error| {

@@ -31,6 +31,7 @@ mod error;
 mod event;
 mod graph;
 mod host_function;
+mod info;
 mod kernel;
 mod memory;
 mod stream;

@@ -1,0 +1,142 @@
+//! `custrata info`.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::iter::once;
+
+use custrata::info::{self, DeviceInfo, Version};
+use custrata::{Result, format_size};
+use serde::Serialize;
+
+use crate::options::{DriverOption, Format};
+use crate::output::table;
+
+/// Shows the driver, each visible device with all its attributes, and which devices are peers.
+#[derive(clap::Args)]
+pub struct Command {
+    #[command(flatten)]
+    driver: DriverOption,
+    #[command(flatten)]
+    format: Format,
+}
+
+impl Command {
+    pub fn run(self) -> Result<()> {
+        let backend = self.driver.open()?;
+        let driver = backend.driver();
+        let report = Report {
+            driver: backend.name(),
+            driver_origin: driver.origin().to_owned(),
+            driver_version: driver.version().to_string(),
+            bindings_version: Version::BINDINGS.to_string(),
+            devices: info::devices(driver)?.into_iter().map(Device::from).collect(),
+            peer_matrix: info::peer_matrix(driver)?,
+        };
+        self.format.print(&report, Report::text)
+    }
+}
+
+#[derive(Serialize)]
+struct Report {
+    driver: &'static str,
+    driver_origin: String,
+    driver_version: String,
+    bindings_version: String,
+    devices: Vec<Device>,
+    peer_matrix: Vec<Vec<bool>>,
+}
+
+#[derive(Serialize)]
+struct Device {
+    ordinal: usize,
+    name: String,
+    uuid: String,
+    pci_bus_id: String,
+    total_memory_bytes: usize,
+    compute_capability: String,
+    sm_name: String,
+    multiprocessors: u32,
+    cores: Option<u32>,
+    warp_size: u32,
+    theoretical_bandwidth_gb_s: f64,
+    theoretical_bandwidth_gib_s: f64,
+    attributes: BTreeMap<&'static str, i32>,
+}
+
+impl From<DeviceInfo> for Device {
+    fn from(info: DeviceInfo) -> Self {
+        Self {
+            ordinal: info.ordinal,
+            name: info.name,
+            uuid: info.uuid.to_string(),
+            pci_bus_id: info.pci_bus_id,
+            total_memory_bytes: info.total_memory,
+            compute_capability: info.compute_capability.to_string(),
+            sm_name: info.compute_capability.sm_name(),
+            multiprocessors: info.multiprocessors,
+            cores: info.cores,
+            warp_size: info.warp_size,
+            theoretical_bandwidth_gb_s: info.theoretical_bandwidth.gb_s(),
+            theoretical_bandwidth_gib_s: info.theoretical_bandwidth.gib_s(),
+            attributes: info.attributes,
+        }
+    }
+}
+
+impl Report {
+    fn text(&self) -> String {
+        let versions = table([
+            ["driver", &format!("CUDA {} ({})", self.driver_version, self.driver_origin)],
+            ["bindings", &format!("CUDA {}", self.bindings_version)],
+        ]);
+        if self.devices.is_empty() {
+            return versions + "\nno device is visible; check CUDA_VISIBLE_DEVICES";
+        }
+        let mut sections = vec![versions];
+        sections.extend(self.devices.iter().map(Device::text));
+        sections.extend([self.peers(), self.attributes()]);
+        sections.join("\n")
+    }
+
+    fn peers(&self) -> String {
+        let rows = self.peer_matrix.iter().enumerate().map(|(from, row)| {
+            let cells = row.iter().enumerate().map(|(to, &can)| match can {
+                true => "yes",
+                false if to == from => "-",
+                false => "no",
+            });
+            once(format!("from device {from}")).chain(cells.map(String::from)).collect()
+        });
+        table(once(self.row("peer access", |device| format!("to {}", device.ordinal))).chain(rows))
+    }
+
+    /// One column a device, so that differences stand out.
+    fn attributes(&self) -> String {
+        let names: BTreeSet<_> = self.devices.iter().flat_map(|it| it.attributes.keys()).collect();
+        let rows = names.into_iter().map(|name| {
+            self.row(name, |device| device.attributes.get(name).map_or("-".into(), i32::to_string))
+        });
+        let heading = self.row("attribute", |device| format!("device {}", device.ordinal));
+        table(once(heading).chain(rows))
+    }
+
+    fn row(&self, label: &str, cell: impl Fn(&Device) -> String) -> Vec<String> {
+        once(label.to_owned()).chain(self.devices.iter().map(cell)).collect()
+    }
+}
+
+impl Device {
+    fn text(&self) -> String {
+        let (gb_s, gib_s) = (self.theoretical_bandwidth_gb_s, self.theoretical_bandwidth_gib_s);
+        table([
+            [&format!("device {}", self.ordinal), self.name.as_str()],
+            ["UUID", &self.uuid],
+            ["PCI id", &self.pci_bus_id],
+            ["compute capability", &format!("{} ({})", self.compute_capability, self.sm_name)],
+            ["SMs", &self.multiprocessors.to_string()],
+            ["cores", &self.cores.map_or("unknown".into(), |cores| cores.to_string())],
+            ["warp size", &self.warp_size.to_string()],
+            ["memory", &format_size(self.total_memory_bytes)],
+            ["theoretical bandwidth", &format!("{gb_s:.1} GB/s ({gib_s:.1} GiB/s)")],
+        ])
+    }
+}

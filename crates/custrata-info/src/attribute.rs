@@ -1,0 +1,222 @@
+//! Every device attribute, with the type of its value.
+//!
+//! The names are those of `cuda.h` without `CU_DEVICE_ATTRIBUTE_`. Sizes are in bytes, clock rates
+//! in kHz, and the bus width in bits.
+
+use custrata_sys::CUdevice_attribute;
+
+/// Names an attribute whose value is a `T`; see [`crate::DeviceInfo::attribute`].
+#[derive(Clone, Copy, Debug)]
+pub struct Attribute<T> {
+    name: &'static str,
+    pub(crate) decode: fn(i32) -> T,
+}
+
+impl<T> Attribute<T> {
+    /// Its key in [`DeviceInfo::attributes`](crate::DeviceInfo::attributes).
+    pub fn name(&self) -> &'static str {
+        self.name
+    }
+}
+
+/// Who may create contexts on a device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ComputeMode {
+    /// Any number of processes.
+    Default,
+    /// Nobody.
+    Prohibited,
+    /// One process at a time.
+    ExclusiveProcess,
+    /// A mode that these bindings do not know.
+    Other(i32),
+}
+
+macro_rules! decoder {
+    (i32) => {
+        |raw| raw
+    };
+    (u32) => {
+        i32::cast_unsigned
+    };
+    (bool) => {
+        |raw| raw != 0
+    };
+    (ComputeMode) => {
+        |raw| match raw {
+            0 => ComputeMode::Default,
+            2 => ComputeMode::Prohibited,
+            3 => ComputeMode::ExclusiveProcess,
+            _ => ComputeMode::Other(raw),
+        }
+    };
+}
+
+macro_rules! attributes {
+    ($($id:literal $name:ident: $type:tt,)*) => {
+        $(
+            #[doc = concat!("`CU_DEVICE_ATTRIBUTE_", stringify!($name), "`.")]
+            pub const $name: Attribute<$type> =
+                Attribute { name: stringify!($name), decode: decoder!($type) };
+        )*
+
+        pub(crate) const ALL: &[(CUdevice_attribute, &str)] =
+            &[$((CUdevice_attribute($id), stringify!($name))),*];
+    };
+}
+
+const _: () = assert!(
+    ALL.len() + 1 == CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX.0 as usize,
+    "list the attributes that the bindings have gained"
+);
+
+attributes! {
+    1 MAX_THREADS_PER_BLOCK: u32,
+    2 MAX_BLOCK_DIM_X: u32,
+    3 MAX_BLOCK_DIM_Y: u32,
+    4 MAX_BLOCK_DIM_Z: u32,
+    5 MAX_GRID_DIM_X: u32,
+    6 MAX_GRID_DIM_Y: u32,
+    7 MAX_GRID_DIM_Z: u32,
+    8 MAX_SHARED_MEMORY_PER_BLOCK: u32,
+    9 TOTAL_CONSTANT_MEMORY: u32,
+    10 WARP_SIZE: u32,
+    11 MAX_PITCH: u32,
+    12 MAX_REGISTERS_PER_BLOCK: u32,
+    13 CLOCK_RATE: u32,
+    14 TEXTURE_ALIGNMENT: u32,
+    15 GPU_OVERLAP: bool,
+    16 MULTIPROCESSOR_COUNT: u32,
+    17 KERNEL_EXEC_TIMEOUT: bool,
+    18 INTEGRATED: bool,
+    19 CAN_MAP_HOST_MEMORY: bool,
+    20 COMPUTE_MODE: ComputeMode,
+    21 MAXIMUM_TEXTURE1D_WIDTH: u32,
+    22 MAXIMUM_TEXTURE2D_WIDTH: u32,
+    23 MAXIMUM_TEXTURE2D_HEIGHT: u32,
+    24 MAXIMUM_TEXTURE3D_WIDTH: u32,
+    25 MAXIMUM_TEXTURE3D_HEIGHT: u32,
+    26 MAXIMUM_TEXTURE3D_DEPTH: u32,
+    27 MAXIMUM_TEXTURE2D_LAYERED_WIDTH: u32,
+    28 MAXIMUM_TEXTURE2D_LAYERED_HEIGHT: u32,
+    29 MAXIMUM_TEXTURE2D_LAYERED_LAYERS: u32,
+    30 SURFACE_ALIGNMENT: u32,
+    31 CONCURRENT_KERNELS: bool,
+    32 ECC_ENABLED: bool,
+    33 PCI_BUS_ID: u32,
+    34 PCI_DEVICE_ID: u32,
+    35 TCC_DRIVER: bool,
+    36 MEMORY_CLOCK_RATE: u32,
+    37 GLOBAL_MEMORY_BUS_WIDTH: u32,
+    38 L2_CACHE_SIZE: u32,
+    39 MAX_THREADS_PER_MULTIPROCESSOR: u32,
+    40 ASYNC_ENGINE_COUNT: u32,
+    41 UNIFIED_ADDRESSING: bool,
+    42 MAXIMUM_TEXTURE1D_LAYERED_WIDTH: u32,
+    43 MAXIMUM_TEXTURE1D_LAYERED_LAYERS: u32,
+    44 CAN_TEX2D_GATHER: bool,
+    45 MAXIMUM_TEXTURE2D_GATHER_WIDTH: u32,
+    46 MAXIMUM_TEXTURE2D_GATHER_HEIGHT: u32,
+    47 MAXIMUM_TEXTURE3D_WIDTH_ALTERNATE: u32,
+    48 MAXIMUM_TEXTURE3D_HEIGHT_ALTERNATE: u32,
+    49 MAXIMUM_TEXTURE3D_DEPTH_ALTERNATE: u32,
+    50 PCI_DOMAIN_ID: u32,
+    51 TEXTURE_PITCH_ALIGNMENT: u32,
+    52 MAXIMUM_TEXTURECUBEMAP_WIDTH: u32,
+    53 MAXIMUM_TEXTURECUBEMAP_LAYERED_WIDTH: u32,
+    54 MAXIMUM_TEXTURECUBEMAP_LAYERED_LAYERS: u32,
+    55 MAXIMUM_SURFACE1D_WIDTH: u32,
+    56 MAXIMUM_SURFACE2D_WIDTH: u32,
+    57 MAXIMUM_SURFACE2D_HEIGHT: u32,
+    58 MAXIMUM_SURFACE3D_WIDTH: u32,
+    59 MAXIMUM_SURFACE3D_HEIGHT: u32,
+    60 MAXIMUM_SURFACE3D_DEPTH: u32,
+    61 MAXIMUM_SURFACE1D_LAYERED_WIDTH: u32,
+    62 MAXIMUM_SURFACE1D_LAYERED_LAYERS: u32,
+    63 MAXIMUM_SURFACE2D_LAYERED_WIDTH: u32,
+    64 MAXIMUM_SURFACE2D_LAYERED_HEIGHT: u32,
+    65 MAXIMUM_SURFACE2D_LAYERED_LAYERS: u32,
+    66 MAXIMUM_SURFACECUBEMAP_WIDTH: u32,
+    67 MAXIMUM_SURFACECUBEMAP_LAYERED_WIDTH: u32,
+    68 MAXIMUM_SURFACECUBEMAP_LAYERED_LAYERS: u32,
+    69 MAXIMUM_TEXTURE1D_LINEAR_WIDTH: u32,
+    70 MAXIMUM_TEXTURE2D_LINEAR_WIDTH: u32,
+    71 MAXIMUM_TEXTURE2D_LINEAR_HEIGHT: u32,
+    72 MAXIMUM_TEXTURE2D_LINEAR_PITCH: u32,
+    73 MAXIMUM_TEXTURE2D_MIPMAPPED_WIDTH: u32,
+    74 MAXIMUM_TEXTURE2D_MIPMAPPED_HEIGHT: u32,
+    75 COMPUTE_CAPABILITY_MAJOR: u32,
+    76 COMPUTE_CAPABILITY_MINOR: u32,
+    77 MAXIMUM_TEXTURE1D_MIPMAPPED_WIDTH: u32,
+    78 STREAM_PRIORITIES_SUPPORTED: bool,
+    79 GLOBAL_L1_CACHE_SUPPORTED: bool,
+    80 LOCAL_L1_CACHE_SUPPORTED: bool,
+    81 MAX_SHARED_MEMORY_PER_MULTIPROCESSOR: u32,
+    82 MAX_REGISTERS_PER_MULTIPROCESSOR: u32,
+    83 MANAGED_MEMORY: bool,
+    84 MULTI_GPU_BOARD: bool,
+    85 MULTI_GPU_BOARD_GROUP_ID: u32,
+    86 HOST_NATIVE_ATOMIC_SUPPORTED: bool,
+    87 SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO: u32,
+    88 PAGEABLE_MEMORY_ACCESS: bool,
+    89 CONCURRENT_MANAGED_ACCESS: bool,
+    90 COMPUTE_PREEMPTION_SUPPORTED: bool,
+    91 CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM: bool,
+    92 CAN_USE_STREAM_MEM_OPS_V1: bool,
+    93 CAN_USE_64_BIT_STREAM_MEM_OPS_V1: bool,
+    94 CAN_USE_STREAM_WAIT_VALUE_NOR_V1: bool,
+    95 COOPERATIVE_LAUNCH: bool,
+    96 COOPERATIVE_MULTI_DEVICE_LAUNCH: bool,
+    97 MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: u32,
+    98 CAN_FLUSH_REMOTE_WRITES: bool,
+    99 HOST_REGISTER_SUPPORTED: bool,
+    100 PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES: bool,
+    101 DIRECT_MANAGED_MEM_ACCESS_FROM_HOST: bool,
+    102 VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: bool,
+    103 HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED: bool,
+    104 HANDLE_TYPE_WIN32_HANDLE_SUPPORTED: bool,
+    105 HANDLE_TYPE_WIN32_KMT_HANDLE_SUPPORTED: bool,
+    106 MAX_BLOCKS_PER_MULTIPROCESSOR: u32,
+    107 GENERIC_COMPRESSION_SUPPORTED: bool,
+    108 MAX_PERSISTING_L2_CACHE_SIZE: u32,
+    109 MAX_ACCESS_POLICY_WINDOW_SIZE: u32,
+    110 GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED: bool,
+    111 RESERVED_SHARED_MEMORY_PER_BLOCK: u32,
+    112 SPARSE_CUDA_ARRAY_SUPPORTED: bool,
+    113 READ_ONLY_HOST_REGISTER_SUPPORTED: bool,
+    114 TIMELINE_SEMAPHORE_INTEROP_SUPPORTED: bool,
+    115 MEMORY_POOLS_SUPPORTED: bool,
+    116 GPU_DIRECT_RDMA_SUPPORTED: bool,
+    117 GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS: u32,
+    118 GPU_DIRECT_RDMA_WRITES_ORDERING: u32,
+    119 MEMPOOL_SUPPORTED_HANDLE_TYPES: u32,
+    120 CLUSTER_LAUNCH: bool,
+    121 DEFERRED_MAPPING_CUDA_ARRAY_SUPPORTED: bool,
+    122 CAN_USE_64_BIT_STREAM_MEM_OPS: bool,
+    123 CAN_USE_STREAM_WAIT_VALUE_NOR: bool,
+    124 DMA_BUF_SUPPORTED: bool,
+    125 IPC_EVENT_SUPPORTED: bool,
+    126 MEM_SYNC_DOMAIN_COUNT: u32,
+    127 TENSOR_MAP_ACCESS_SUPPORTED: bool,
+    128 HANDLE_TYPE_FABRIC_SUPPORTED: bool,
+    129 UNIFIED_FUNCTION_POINTERS: bool,
+    130 NUMA_CONFIG: u32,
+    131 NUMA_ID: i32,
+    132 MULTICAST_SUPPORTED: bool,
+    133 MPS_ENABLED: bool,
+    134 HOST_NUMA_ID: i32,
+    135 D3D12_CIG_SUPPORTED: bool,
+    136 MEM_DECOMPRESS_ALGORITHM_MASK: u32,
+    137 MEM_DECOMPRESS_MAXIMUM_LENGTH: u32,
+    138 VULKAN_CIG_SUPPORTED: bool,
+    139 GPU_PCI_DEVICE_ID: u32,
+    140 GPU_PCI_SUBSYSTEM_ID: u32,
+    141 HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: bool,
+    142 HOST_NUMA_MEMORY_POOLS_SUPPORTED: bool,
+    143 HOST_NUMA_MULTINODE_IPC_SUPPORTED: bool,
+    144 HOST_MEMORY_POOLS_SUPPORTED: bool,
+    145 HOST_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: bool,
+    146 HOST_ALLOC_DMA_BUF_SUPPORTED: bool,
+    147 ONLY_PARTIAL_HOST_NATIVE_ATOMIC_SUPPORTED: bool,
+}
