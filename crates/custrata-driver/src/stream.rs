@@ -1,13 +1,11 @@
 //! Streams.
 
+use std::fmt;
 use std::sync::Arc;
-use std::{fmt, ptr};
-
-use custrata_sys::CUstream_flags;
 
 use crate::memory::plain::PlainDevice;
 use crate::tracking::{Allocator, Timeline};
-use crate::{Context, Error, ErrorKind, Result};
+use crate::{Context, Error, ErrorKind, Result, StreamFlags};
 
 /// A queue of GPU work, which runs in order. Clones are cheap, and are the same stream.
 ///
@@ -38,12 +36,7 @@ impl Drop for Users {
 impl Context {
     /// Creates a stream that does not wait for the default stream.
     pub fn new_stream(&self) -> Result<Stream> {
-        let mut raw = ptr::null_mut();
-        let flags = CUstream_flags::CU_STREAM_NON_BLOCKING.0;
-        // SAFETY: the pointer is to a live local.
-        self.call(|driver| unsafe { driver.cuStreamCreate(&raw mut raw, flags) })?;
-        // SAFETY: the stream was just made in this context, and is ours.
-        Ok(Stream::on(unsafe { Timeline::new(self, raw, true) }))
+        self.new_stream_with(StreamFlags::empty(), 0)
     }
 }
 

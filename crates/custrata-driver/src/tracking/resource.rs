@@ -153,7 +153,8 @@ impl Resource {
     #[cold]
     fn out_of_reach(&self, from: &Context) -> Error {
         let message = format!(
-            "a resource of {:?} was used on a stream of {from:?}; use a stream of its own context",
+            "a resource of {:?} was used on a stream of {from:?}; use a stream of its own context, \
+             enable peer access, or copy it with `copy_peer`",
             self.context()
         );
         Error::new(ErrorKind::ContextMismatch, message)

@@ -137,27 +137,15 @@ impl Call<'_> {
         self.graphs.templates.get_mut(graph.addr()).ok_or(CUresult::CUDA_ERROR_INVALID_VALUE)
     }
 
-    /// The work that a stream call would submit, so that nodes are checked and run as such calls
-    /// are.
-    fn task_of(
-        &mut self,
-        name: &'static str,
-        call: impl FnOnce(&mut Self) -> Status,
-    ) -> Status<Task> {
-        let own_name = std::mem::replace(&mut self.name, name);
-        self.graphs.intercepted = Some(Vec::new());
-        let outcome = call(self);
-        let task = self.graphs.intercepted.take().and_then(|mut tasks| tasks.pop());
-        self.name = own_name;
-        outcome.and(task.ok_or(CUresult::CUDA_ERROR_INVALID_VALUE))
-    }
-
+    /// A node is checked and run as a launch is.
+    ///
     /// # Safety
     /// As for `cuLaunchKernel`.
     unsafe fn kernel_task(&mut self, p: CUDA_KERNEL_NODE_PARAMS_v2) -> Status<Task> {
+        self.graphs.intercepted = Some(Vec::new());
         // SAFETY: by the caller's promise.
-        self.task_of("cuLaunchKernel", |call| unsafe {
-            call.cuLaunchKernel(
+        let outcome = unsafe {
+            self.cuLaunchKernel(
                 p.func,
                 p.gridDimX,
                 p.gridDimY,
@@ -170,36 +158,33 @@ impl Call<'_> {
                 p.kernelParams,
                 p.extra,
             )
-        })
+        };
+        let task = self.graphs.intercepted.take().and_then(|mut tasks| tasks.pop());
+        outcome.and(task.ok_or(CUresult::CUDA_ERROR_INVALID_VALUE))
     }
 
-    /// Only copies of one row, between memory that the GPU can address, are simulated.
+    /// Copies with pageable memory are not simulated.
     fn copy_task(&mut self, p: CUDA_MEMCPY3D_v2) -> Status<Task> {
-        let by_address = [CUmemorytype::CU_MEMORYTYPE_DEVICE, CUmemorytype::CU_MEMORYTYPE_UNIFIED];
-        if ![p.srcMemoryType, p.dstMemoryType].iter().all(|kind| by_address.contains(kind))
-            || [p.Height, p.Depth, p.srcY, p.srcZ, p.dstY, p.dstZ] != [1, 1, 0, 0, 0, 0]
+        let is_known = |kind, host: usize, device| match kind {
+            CUmemorytype::CU_MEMORYTYPE_ARRAY | CUmemorytype::CU_MEMORYTYPE_DEVICE => true,
+            CUmemorytype::CU_MEMORYTYPE_HOST => self.memory.region_at(host as u64).is_some(),
+            _ => self.memory.region_at(device).is_some(),
+        };
+        if !is_known(p.srcMemoryType, p.srcHost.addr(), p.srcDevice)
+            || !is_known(p.dstMemoryType, p.dstHost.addr(), p.dstDevice)
         {
             return Err(CUresult::CUDA_ERROR_NOT_SUPPORTED);
         }
-        let from = p.srcDevice.saturating_add(p.srcXInBytes as u64);
-        let to = p.dstDevice.saturating_add(p.dstXInBytes as u64);
-        require([from, to].iter().all(|&address| self.memory.region_at(address).is_some()))?;
-        // SAFETY: neither range is in pageable memory.
-        self.task_of("cuMemcpyAsync", |call| unsafe {
-            call.cuMemcpyAsync(to, from, p.WidthInBytes, ptr::null_mut())
-        })
+        // SAFETY: neither end is in pageable memory.
+        let (work, _) = unsafe { self.copy_3d_work(&p) }?;
+        Ok(Task::new("cuMemcpy node".into(), work))
     }
 
-    /// Only fills of one row are simulated.
     fn fill_task(&mut self, p: CUDA_MEMSET_NODE_PARAMS_v1) -> Status<Task> {
-        let stream = ptr::null_mut();
-        self.task_of("cuMemsetAsync", |call| match (p.elementSize, p.height) {
-            (_, 2..) => Err(CUresult::CUDA_ERROR_NOT_SUPPORTED),
-            (1, 1) => call.cuMemsetD8Async(p.dst, p.value as u8, p.width, stream),
-            (2, 1) => call.cuMemsetD16Async(p.dst, p.value as u16, p.width, stream),
-            (4, 1) => call.cuMemsetD32Async(p.dst, p.value, p.width, stream),
-            _ => Err(CUresult::CUDA_ERROR_INVALID_VALUE),
-        })
+        require(matches!(p.elementSize, 1 | 2 | 4))?;
+        let pattern = p.value.to_le_bytes()[..p.elementSize as usize].to_vec();
+        let work = self.fill_2d_work((p.dst, p.pitch), pattern, [p.width, p.height])?;
+        Ok(Task::new("cuMemset node".into(), work))
     }
 
     /// # Safety
