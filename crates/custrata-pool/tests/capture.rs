@@ -110,7 +110,7 @@ fn the_pool_does_not_harm_another_librarys_capture(gpu: &Gpu) -> Result<()> {
     ] {
         let pool = DevicePool::new(&gpu.context)?;
         let (a, b) = (pool.new_stream()?, pool.new_stream()?);
-        let (raw, mut graph) = (a.share_raw(), ptr::null_mut());
+        let (raw, mut graph) = (a.share_raw()?, ptr::null_mut());
         let older = a.zeros::<u8>(8 * MIB)?;
         // SAFETY: the stream is alive.
         unsafe { driver.cuStreamBeginCapture(raw, mode) }?;
