@@ -243,7 +243,7 @@ impl Source {
     pub(super) fn record(&self, work: impl FnOnce(&Stream) -> Result<()>) -> Result<Recording> {
         self.stream.forbid_in_capture("another capture", "run its closure on this stream")?;
         let context = self.stream.context();
-        let carrier = context.new_stream()?;
+        let carrier = self.stream.new_sibling()?;
         let _open = Activity::capture(context);
         // No other mode lets the closure allocate, and leaves other threads and libraries alone.
         let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
@@ -289,12 +289,12 @@ impl Stream {
         Source { stream: self.clone(), temporaries: None }.capture(work)
     }
 
-    /// A new stream with this one's allocator, whose work follows this one's so far. In a capture
-    /// it is another branch of the graph, which need not be joined.
+    /// A new stream with this one's allocator, priority and SMs, whose work follows this one's so
+    /// far. In a capture it is another branch of the graph, which need not be joined.
     pub fn fork(&self) -> Result<Stream> {
         let fork = match self.timeline().capture() {
             Some(capture) => capture.branch()?,
-            None => self.context().new_stream()?,
+            None => self.new_sibling()?,
         };
         fork.join(self)?;
         Ok(fork.with_allocator(self.allocator().clone()))
