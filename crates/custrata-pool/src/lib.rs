@@ -1,5 +1,6 @@
 //! Memory pools for CUDA.
 
+mod array;
 mod device;
 mod hooks;
 mod host;
@@ -7,6 +8,7 @@ mod labels;
 mod placement;
 mod stats;
 
+pub use crate::array::{ArrayPool, ArrayPoolBuilder};
 pub use crate::device::exports::*;
 #[doc(hidden)]
 pub use crate::hooks::Reclaim;

@@ -25,7 +25,7 @@ pub struct DevicePoolBuilder {
 
 impl DevicePool {
     /// The byte that [poisoning](DevicePoolBuilder::poison) writes. Floats read it as NaN.
-    pub const POISON: u8 = 0xFF;
+    pub const POISON: u8 = crate::hooks::POISON;
 
     /// Starts from no limit, and no checks.
     pub fn builder(context: &Context) -> DevicePoolBuilder {

@@ -10,19 +10,13 @@ use custrata_driver::{Result, Stream};
 use super::lanes::Lane;
 use super::recording::Recorder;
 use super::{DevicePool, Pool};
+use crate::hooks::{Reclaim, Reclaimers};
 
 const RECORDING: u32 = 1;
 const POISONING: u32 = 1 << 1;
 const AWAITED: u32 = 1 << 2;
 const OVER_LIMIT: u32 = 1 << 3;
 const TRIM_QUEUED: u32 = 1 << 4;
-
-/// Frees memory of a pool that has run out.
-pub trait Reclaim: Send + Sync {
-    /// Tries to free `bytes`, and says whether it freed anything. The pool then tries again, and
-    /// may ask again. No lock of the pool is held.
-    fn reclaim(&self, bytes: usize) -> bool;
-}
 
 #[derive(Default)]
 pub(super) struct Hooks {
@@ -31,16 +25,14 @@ pub(super) struct Hooks {
     poisoner: Option<Stream>,
     recorders: Mutex<Vec<Arc<Recorder>>>,
     wakers: Mutex<Vec<Waker>>,
-    reclaimers: Mutex<Vec<Weak<dyn Reclaim>>>,
+    pub(super) reclaimers: Reclaimers,
 }
 
 impl DevicePool {
     /// Adds a last resort, which is asked for as long as it lives.
     #[doc(hidden)]
     pub fn add_reclaimer(&self, reclaimer: Weak<dyn Reclaim>) {
-        let mut reclaimers = self.pool.hooks.reclaimers.lock();
-        reclaimers.retain(|known| known.strong_count() > 0);
-        reclaimers.push(reclaimer);
+        self.pool.hooks.reclaimers.add(reclaimer);
     }
 
     /// Wakes `waker` once, when a block is next freed or the limit changes. Try to allocate after
@@ -115,11 +107,6 @@ impl Hooks {
             drop(wakers);
             woken.into_iter().for_each(Waker::wake);
         }
-    }
-
-    pub(super) fn reclaim(&self, bytes: usize) -> bool {
-        let reclaimers = self.reclaimers.lock().clone();
-        reclaimers.iter().filter_map(Weak::upgrade).any(|reclaimer| reclaimer.reclaim(bytes))
     }
 }
 

@@ -26,8 +26,7 @@ mod trim;
 pub(crate) mod exports {
     pub use super::DevicePool;
     pub use super::builder::DevicePoolBuilder;
-    #[doc(hidden)]
-    pub use super::hooks::Reclaim;
+
     pub use super::raw::{RawAllocator, RawBlock};
     pub use super::recording::TraceRecording;
     pub use super::report::{Region, RegionState};

@@ -1,6 +1,5 @@
 //! What the pool holds, as figures, as a map, in an error, and at the end.
 
-use std::io::Write;
 use std::sync::Arc;
 
 use custrata_driver::Error;
@@ -8,6 +7,7 @@ use custrata_driver::plumbing::sync::Ordering;
 
 use super::heap::{Heap, Note, Request};
 use super::{DevicePool, Pool};
+use crate::hooks::report_leaks;
 use crate::placement::Run;
 use crate::{LabelUsage, OutOfMemory, Stats};
 
@@ -146,15 +146,8 @@ pub(super) struct LeakReport(pub(super) Arc<Pool>);
 
 impl Drop for LeakReport {
     fn drop(&mut self) {
-        if !self.0.context.driver().is_usable() {
-            return;
-        }
-        let leaks: Vec<_> = self.0.label_usage().iter().map(ToString::to_string).collect();
-        if !leaks.is_empty() {
-            let report = format!("blocks outlive their device pool: {}", leaks.join(", "));
-            tracing::warn!("{report}");
-            // `eprintln!` would panic on a closed standard error.
-            _ = writeln!(std::io::stderr(), "custrata: {report}");
+        if self.0.context.driver().is_usable() {
+            report_leaks("device", &self.0.label_usage());
         }
     }
 }

@@ -20,6 +20,8 @@ const FRUGAL_SLACK: u64 = 64;
 /// Under pressure, this fraction of a lane's held blocks is freed at once, so that a long queue
 /// is not polled again for each of them.
 const HELD_FRACTION: usize = 8;
+/// Free runs below this fraction of a page are not worth looking through for the ends of a stitch.
+const SMALLEST_PIECE_FRACTION: u64 = 4;
 
 /// Which free memory of other streams will do.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -76,7 +78,7 @@ impl Pool {
             if let Some(found) = self.find(lane, request)? {
                 return Ok(found);
             }
-            if lane.is_frugal() || !self.hooks.reclaim(request.bytes) {
+            if lane.is_frugal() || !self.hooks.reclaimers.reclaim(request.bytes) {
                 return Err(self.out_of_memory(request));
             }
         }
@@ -223,7 +225,7 @@ impl Pool {
             return Ok(Step::Lacks(request.len));
         }
         let lanes = self.lanes.lock();
-        let mut survey = lanes.survey_all(self.memory.page);
+        let mut survey = lanes.survey_all(self.memory.page / SMALLEST_PIECE_FRACTION);
         let free = survey.extents();
         let (stitch, mut window) = match supply.reuse_stitch(&free, request) {
             Some((stitch, window)) => (Ok(stitch), window),
