@@ -77,7 +77,7 @@ on_both_drivers!(trimmed_addresses_are_used_again);
 fn trimmed_addresses_are_used_again(gpu: &Gpu) -> Result<()> {
     let pool = DevicePool::new(&gpu.context)?;
     let stream = pool.new_stream()?;
-    let (low, high) = (stream.alloc::<u32>(4 * WORDS)?, filled(&stream, 64, 3)?);
+    let (low, high) = (stream.alloc::<u32>(4 * WORDS)?, filled(&stream, 2 * WORDS, 3)?);
     let place = address(&low);
     drop(low);
     assert_eq!(pool.trim(), 4 * MIB);
