@@ -1,5 +1,50 @@
 //! Runs data larger than the GPU, through device, pinned, pageable and disk tiers.
+//!
+//! A [`Storage`] owns objects, and keeps each tier within its budget. A program acquires an object
+//! to use it, or [scans](Storage::scan) a list of them; uploads, kernels and write-backs overlap by
+//! themselves.
+//!
+//! ```
+//! use custrata_pool::{DevicePool, PinnedPool};
+//! use custrata_storage::Storage;
+//!
+//! # let driver = custrata_sim::Simulator::new().driver();
+//! # let context = custrata_driver::Device::new(&driver, 0)?.primary_context()?;
+//! let (device, pinned) = (DevicePool::new(&context)?, PinnedPool::new(&context)?);
+//! let storage = Storage::builder(&device, &pinned).device_budget(16 << 10).build()?;
+//! let stream = context.new_stream()?;
+//!
+//! // Four times the budget.
+//! let parts = (0..16).map(|i| storage.insert(&[i; 1024])).collect::<Result<Vec<_>, _>>()?;
+//! for part in storage.scan_mut(&parts, &stream) {
+//!     stream.fill(&mut part?.slice_mut(..1)?, -1)?;
+//! }
+//! assert_eq!(parts[7].read_host()?[..2], [-1, 7]);
+//! # Ok::<(), custrata_driver::Error>(())
+//! ```
 
+mod acquire;
+mod builder;
 #[doc(hidden)]
 pub mod disk;
+mod error;
+mod manager;
+mod objects;
 mod policy;
+mod stats;
+mod storage;
+mod transfer;
+
+pub use crate::acquire::{Acquire, Acquiring, OnDevice, OnHost, Scan, Shared, Unique, WorkingSet};
+pub use crate::builder::StorageBuilder;
+pub use crate::disk::{DiskFull, inspect};
+pub use crate::error::{NoRoom, Rejected};
+pub use crate::objects::{
+    ArrayGuard, ArrayGuardMut, DeviceGuard, DeviceGuardMut, HostGuard, HostGuardMut, Lend, Object,
+    PinGuard, Storable, Stored, StoredArray, StoredValue, ValueGuard, ValueGuardMut,
+};
+pub use crate::policy::Priority;
+pub use crate::stats::{Stats, Tier, TierStats};
+pub use crate::storage::Storage;
+#[doc(hidden)]
+pub use crate::transfer::{Move, Observer};

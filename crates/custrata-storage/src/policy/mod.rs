@@ -14,7 +14,7 @@ mod tests;
 use std::collections::BTreeSet;
 
 use self::lists::{Links, List};
-pub(crate) use self::plan::Plan;
+pub(crate) use self::plan::{Plan, Step};
 
 /// An object's place in the manager's table.
 pub(crate) type Id = u32;

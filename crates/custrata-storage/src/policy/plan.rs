@@ -4,8 +4,6 @@ use std::collections::HashMap;
 
 use super::Id;
 
-/// An upload, a kernel and a write-back each work on a part, and one more is queued.
-const PARTS_IN_FLIGHT: usize = 4;
 /// Small parts get a window of this many bytes, if that is at most this fraction of the budget.
 const SMALL_PARTS_WINDOW: usize = 32 << 20;
 const WINDOW_FRACTION: usize = 16;
@@ -31,7 +29,8 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
-    pub(crate) fn new(parts: &[(Id, usize)], budget: usize) -> Self {
+    /// Each of the pipeline's `stages` works on a part, and one more part is queued.
+    pub(crate) fn new(parts: &[(Id, usize)], budget: usize, stages: usize) -> Self {
         let mut next_place = HashMap::with_capacity(parts.len());
         let mut total = 0_u128;
         for (place, &(id, bytes)) in parts.iter().enumerate() {
@@ -42,7 +41,7 @@ impl Plan {
         }
         let largest = parts.iter().map(|&(_, bytes)| bytes).max().unwrap_or(0);
         let window = largest
-            .saturating_mul(PARTS_IN_FLIGHT)
+            .saturating_mul(stages + 1)
             .max(SMALL_PARTS_WINDOW.min(budget / WINDOW_FRACTION));
         let kept =
             if total <= budget as u128 { total } else { budget.saturating_sub(window) as u128 };
@@ -61,6 +60,6 @@ impl Plan {
         };
         let mut steps: Vec<_> = parts.iter().enumerate().rev().map(step).collect();
         steps.reverse();
-        Self { steps, ahead: window - largest }
+        Self { steps, ahead: window.min(budget).saturating_sub(largest) }
     }
 }

@@ -164,7 +164,7 @@ fn victims_come_by_priority_and_then_by_next_use() {
 
 #[test]
 fn a_plan_spreads_what_it_keeps_and_leaves_room_for_its_window() {
-    let plan = Plan::new(&Vec::from_iter((0..256).map(|id| (id, 1 << 27))), 68 << 27);
+    let plan = Plan::new(&Vec::from_iter((0..256).map(|id| (id, 1 << 27))), 68 << 27, 3);
     assert_eq!(plan.ahead, 3 << 27);
     assert!(plan.steps.chunks(4).all(|four| four.iter().filter(|step| step.keep).count() == 1));
     assert!(plan.steps.iter().all(|step| step.comes_again_in == 256));
@@ -173,7 +173,7 @@ fn a_plan_spreads_what_it_keeps_and_leaves_room_for_its_window() {
 #[test]
 fn a_plan_keeps_what_fits_or_comes_again_within_the_pass() {
     let parts = [(0, 10), (1, 10), (0, 10), (2, 0)];
-    let steps = |budget| Plan::new(&parts, budget).steps.into_iter();
+    let steps = |budget| Plan::new(&parts, budget, 3).steps.into_iter();
     assert!(steps(20).all(|step| step.keep));
     assert_eq!(Vec::from_iter(steps(10).map(|step| step.keep)), [true, false, false, true]);
     assert_eq!(Vec::from_iter(steps(10).map(|step| step.comes_again_in)), [2, 4, 2, 4]);

@@ -1,1 +1,100 @@
-//! Tests of manager.
+//! The storage manager, as its users see it.
+
+mod scans;
+
+use custrata_driver::{Error, ErrorKind, Result, Stream};
+use custrata_pool::{DevicePool, PinnedPool};
+use custrata_storage::{Storage, StorageBuilder, Stored};
+use custrata_testkit::{Gpu, Kernels};
+use tempfile::TempDir;
+
+/// The elements of a part.
+const LEN: usize = 1024;
+/// Its bytes.
+const PART: usize = LEN * size_of::<u32>();
+
+/// A storage, and all that a test needs around it.
+struct Rig {
+    storage: Storage,
+    stream: Stream,
+    kernels: Kernels,
+    pool: DevicePool,
+    folder: TempDir,
+}
+
+impl Rig {
+    /// With room for this many parts on the device, and no other limit.
+    fn new(gpu: &Gpu, parts: usize) -> Result<Self> {
+        Self::with(gpu, |builder| builder.device_budget(parts * PART))
+    }
+
+    /// With room for this many parts on the device, in pinned and in pageable memory, and a disk.
+    fn tiered(gpu: &Gpu, [device, pinned, host]: [usize; 3]) -> Result<Self> {
+        Self::with(gpu, |builder| {
+            builder
+                .device_budget(device * PART)
+                .pinned_budget(pinned * PART)
+                .host_budget(host * PART)
+        })
+    }
+
+    fn with(gpu: &Gpu, set: impl FnOnce(StorageBuilder) -> StorageBuilder) -> Result<Self> {
+        Self::on(gpu, DevicePool::new(&gpu.context)?, set)
+    }
+
+    fn on(
+        gpu: &Gpu,
+        pool: DevicePool,
+        set: impl FnOnce(StorageBuilder) -> StorageBuilder,
+    ) -> Result<Self> {
+        let folder = TempDir::new()?;
+        let builder = Storage::builder(&pool, &PinnedPool::new(&gpu.context)?);
+        let storage = set(builder.spill_dir(folder.path())).build()?;
+        Ok(Self { storage, stream: pool.new_stream()?, kernels: gpu.kernels()?, pool, folder })
+    }
+
+    /// Part `i` holds `pattern(i)`.
+    fn parts(&self, count: u32) -> Result<Vec<Stored<u32>>> {
+        (0..count).map(|i| self.storage.insert(&pattern(i))).collect()
+    }
+
+    fn increase(&self, part: &Stored<u32>, by: u32) -> Result<()> {
+        self.kernels.increase(&self.stream, &mut part.write(&self.stream)?, by)
+    }
+
+    /// The elements, as the device sees them.
+    fn download(&self, part: &Stored<u32>) -> Result<Vec<u32>> {
+        self.stream.download(&part.read(&self.stream)?)
+    }
+
+    fn assert_within_budgets(&self) {
+        let stats = self.storage.stats();
+        for tier in [stats.device, stats.pinned, stats.host, stats.disk] {
+            assert!(tier.peak_bytes <= tier.budget, "{stats:#?}");
+        }
+    }
+}
+
+fn pattern(first: u32) -> Vec<u32> {
+    pattern_of(first, LEN)
+}
+
+/// Increasing it by `n` gives the pattern of `first + n`.
+fn pattern_of(first: u32, len: usize) -> Vec<u32> {
+    (0..len as u32).map(|i| first.wrapping_add(i.wrapping_mul(65_537))).collect()
+}
+
+#[track_caller]
+fn assert_patterns(parts: &[Stored<u32>], increased_by: u32) -> Result<()> {
+    for (i, part) in (0..).zip(parts) {
+        assert!(*part.read_host()? == pattern_of(i + increased_by, part.len()), "part {i}");
+    }
+    Ok(())
+}
+
+#[track_caller]
+fn refused<T>(outcome: Result<T>, kind: ErrorKind) -> Error {
+    let error = outcome.err().expect("a refusal");
+    assert_eq!(error.kind(), kind, "{error}");
+    error
+}

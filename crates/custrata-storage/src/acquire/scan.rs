@@ -1,0 +1,199 @@
+//! Going through a list of objects, with the next ones already on their way.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use custrata_driver::{Context, Result, Stream};
+
+use super::OnDevice;
+use crate::manager::{Handle, LevelId, Locked, Manager, Patience, Prefetch, Request, Reuse, Want};
+use crate::objects::Guard;
+use crate::policy::{Plan, Step};
+use crate::{Lend, Storage};
+
+/// Parts are fetched in batches of about this size; larger ones go alone.
+const BATCH_BYTES: usize = 4 << 20;
+/// Bounds the time under the lock where parts are resident or tiny.
+const MOST_STEPS_AHEAD: usize = 4096;
+
+/// An iterator of guards, from [`Storage::scan`] or [`Storage::scan_mut`].
+///
+/// A part that cannot be acquired gives an error, and the scan can go on with the next.
+#[must_use = "iterators are lazy"]
+pub struct Scan<'a, G> {
+    manager: Arc<Manager>,
+    context: Context,
+    parts: Vec<&'a Arc<Handle>>,
+    plan: Plan,
+    /// Steps are counted through all passes.
+    next: usize,
+    end: usize,
+    /// The first step that has not been prepared for.
+    prepared: usize,
+    /// The steps that take up the window, with the bytes that had entered it before each.
+    window: VecDeque<(usize, u64)>,
+    entered_bytes: u64,
+    batch_bytes: usize,
+    /// The manager's clock at the first step, and its ticks for each step since.
+    start: Option<u64>,
+    pace: u64,
+    guards: PhantomData<fn() -> G>,
+}
+
+impl Storage {
+    /// Acquires each of `parts` in turn for reading on the stream's device, and fetches ahead, so
+    /// that transfers overlap the work on earlier parts. Drop each guard before taking the next.
+    ///
+    /// As much as fits stays on the device for the next pass, or the next scan of the same list.
+    /// An object may be in the list more than once, and in several scans at a time.
+    pub fn scan<'a, O: Lend<OnDevice> + 'a>(
+        &self,
+        parts: impl IntoIterator<Item = &'a O>,
+        stream: &Stream,
+    ) -> Scan<'a, O::Guard> {
+        Scan::new(self, parts.into_iter().map(|part| &part.0).collect(), stream)
+    }
+
+    /// As [`scan`](Self::scan), for writing. Write-backs overlap uploads and kernels.
+    pub fn scan_mut<'a, O: Lend<OnDevice> + 'a>(
+        &self,
+        parts: impl IntoIterator<Item = &'a O>,
+        stream: &Stream,
+    ) -> Scan<'a, O::GuardMut> {
+        Scan::new(self, parts.into_iter().map(|part| &part.0).collect(), stream)
+    }
+}
+
+impl<'a, G: Guard> Scan<'a, G> {
+    fn new(storage: &Storage, parts: Vec<&'a Arc<Handle>>, stream: &Stream) -> Self {
+        let (manager, context) = (storage.manager.clone(), stream.context().clone());
+        // Each acquire reports whatever fails here.
+        let budget = manager.lock().and_then(|s| Ok(s.levels[s.level_of(&context)?].soft_limit));
+        let sizes: Vec<_> = parts.iter().map(|part| (part.id, part.device_bytes)).collect();
+        // An upload and a kernel, and for a writer a write-back.
+        let stages = 2 + usize::from(G::IS_UNIQUE);
+        Self {
+            plan: Plan::new(&sizes, budget.unwrap_or(0), stages),
+            end: parts.len(),
+            manager,
+            context,
+            parts,
+            next: 0,
+            prepared: 0,
+            window: VecDeque::new(),
+            entered_bytes: 0,
+            batch_bytes: BATCH_BYTES,
+            start: None,
+            pace: 1,
+            guards: PhantomData,
+        }
+    }
+
+    /// Goes through the list this many times, fetching ahead from one pass into the next.
+    pub fn passes(mut self, passes: usize) -> Self {
+        self.end = self.parts.len().saturating_mul(passes);
+        self
+    }
+
+    fn step(&self, step: usize) -> (&'a Arc<Handle>, Step) {
+        let place = step % self.parts.len();
+        (self.parts[place], self.plan.steps[place])
+    }
+
+    fn window_bytes(&self) -> usize {
+        self.window.front().map_or(0, |(_, before)| (self.entered_bytes - before) as usize)
+    }
+
+    fn look_ahead(&mut self) -> Result<()> {
+        while self.window.pop_front_if(|(step, _)| *step < self.next).is_some() {}
+        self.prepared = self.prepared.max(self.next);
+        // Small parts wait until they make a batch.
+        let room = self.plan.ahead - self.window_bytes();
+        let wanted = self.step(self.prepared).1.bytes.max(self.batch_bytes);
+        if room < wanted.min(self.plan.ahead / 2) {
+            return Ok(());
+        }
+        let manager = self.manager.clone();
+        let mut state = manager.lock()?;
+        let level = state.level_of(&self.context)?;
+        let ticks = state.now - *self.start.get_or_insert(state.now);
+        self.pace = (ticks / self.next as u64).max(1);
+        while self.fetch_a_batch(&mut state, level) {}
+        Ok(())
+    }
+
+    /// Whether it is worth trying another.
+    fn fetch_a_batch(&mut self, state: &mut Locked, level: LevelId) -> bool {
+        let reach = (self.parts.len() - 1).min(MOST_STEPS_AHEAD);
+        let end = self.end.min(self.next.saturating_add(reach));
+        let mut batch = Prefetch { level, ids: Vec::new(), needed_in: 0, reuse: 0 };
+        let (mut first, mut bytes) = (self.prepared, 0);
+        while self.prepared < end && (batch.ids.is_empty() || bytes < self.batch_bytes) {
+            let (part, step) = self.step(self.prepared);
+            if !Arc::ptr_eq(&part.manager, &self.manager) {
+                break;
+            }
+            let is_missing = !state.is_on(part.id, level);
+            if is_missing || !step.keep {
+                if step.bytes > self.plan.ahead - self.window_bytes() {
+                    break;
+                }
+                self.window.push_back((self.prepared, self.entered_bytes));
+                self.entered_bytes += step.bytes as u64;
+            }
+            let needed_in = (self.prepared - self.next + 1) as u64 * self.pace;
+            state.expect(part.id, needed_in);
+            if is_missing {
+                first = if batch.ids.is_empty() { self.prepared } else { first };
+                (batch.needed_in, batch.reuse) = (needed_in, step.comes_again_in * self.pace);
+                batch.ids.push(part.id);
+                bytes += step.bytes;
+            }
+            self.prepared += 1;
+        }
+        if batch.ids.is_empty() {
+            return false;
+        }
+        let found_room = state.prefetch(batch);
+        if !found_room {
+            self.prepared = first;
+            self.batch_bytes = bytes / 2;
+            while let Some((_, before)) = self.window.pop_back_if(|(step, _)| *step >= first) {
+                self.entered_bytes = before;
+            }
+        }
+        found_room
+    }
+}
+
+impl<G: Guard> Iterator for Scan<'_, G> {
+    type Item = Result<G>;
+
+    fn next(&mut self) -> Option<Result<G>> {
+        let (handle, step) = (self.next < self.end).then(|| self.step(self.next))?;
+        self.next += 1;
+        let reuse =
+            Reuse { in_accesses: step.comes_again_in * self.pace, keep_on_device: step.keep };
+        let wants = &[Want { handle, is_unique: G::IS_UNIQUE }];
+        let request = Request { wants, device: Some(&self.context), reuse: Some(reuse) };
+        Some(self.manager.acquire(request, Patience::Blocking).and_then(|mut leases| {
+            self.look_ahead()?;
+            Ok(G::new(leases.swap_remove(0)))
+        }))
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        let left = self.end.saturating_sub(self.next);
+        (left, Some(left))
+    }
+}
+
+impl<G: Guard> ExactSizeIterator for Scan<'_, G> {}
+
+impl<G> fmt::Debug for Scan<'_, G> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Scan(step {} of {})", self.next, self.end)
+    }
+}

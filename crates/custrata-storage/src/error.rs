@@ -1,0 +1,93 @@
+//! The details of this crate's errors.
+
+use std::any::Any;
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use custrata_driver::{Error, ErrorKind, Result};
+
+use crate::Tier;
+
+/// The detail of an [`ErrorKind::OutOfMemory`] from a tier's budget.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub struct NoRoom {
+    /// The tier that is full.
+    pub tier: Tier,
+    /// The bytes that had to come in.
+    pub requested: usize,
+    /// The tier's hard limit.
+    pub budget: usize,
+    /// The bytes that were in the tier.
+    pub used: usize,
+    /// Why an object could not be moved down.
+    #[source]
+    pub(crate) cause: Option<Error>,
+}
+
+impl NoRoom {
+    /// Whether there could be room once other objects are released.
+    pub(crate) fn may_pass(&self) -> bool {
+        self.requested <= self.budget && self.cause.is_none()
+    }
+}
+
+impl fmt::Display for NoRoom {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { tier, requested, budget, used, cause } = self;
+        write!(f, "no room for {requested} bytes in the {tier} budget of {budget}")?;
+        match cause {
+            _ if requested > budget => write!(f, "; raise it, or use smaller parts"),
+            Some(cause) => write!(f, ", as its {used} bytes cannot move down: {cause}"),
+            None => write!(
+                f,
+                ", as its {used} bytes are in use or have no lower tier to go to; \
+                 drop guards, raise a budget, or set a spill folder"
+            ),
+        }
+    }
+}
+
+impl From<NoRoom> for Error {
+    fn from(no_room: NoRoom) -> Self {
+        Self::new(ErrorKind::OutOfMemory, no_room)
+    }
+}
+
+/// Something that could not be stored, handed back with the reason. `?` keeps only the reason.
+#[non_exhaustive]
+pub struct Rejected<T> {
+    /// Why.
+    pub error: Error,
+    /// What was to be stored, unharmed.
+    pub value: T,
+}
+
+impl<T> fmt::Debug for Rejected<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<T> fmt::Display for Rejected<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.error, f)
+    }
+}
+
+impl<T> std::error::Error for Rejected<T> {}
+
+impl<T> From<Rejected<T>> for Error {
+    fn from(rejected: Rejected<T>) -> Self {
+        rejected.error
+    }
+}
+
+/// Runs code that includes the user's, whose panic must not leave an object half moved.
+pub(crate) fn contain_panic<R>(code: impl FnOnce() -> R) -> Result<R> {
+    catch_unwind(AssertUnwindSafe(code)).map_err(|payload: Box<dyn Any + Send>| {
+        let text = payload.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
+        Error::new(ErrorKind::Other, format!("a stored object's own code panicked: {text}"))
+    })
+}

@@ -1,0 +1,149 @@
+//! What all stored objects have in common.
+
+use std::fmt;
+use std::sync::Arc;
+
+use custrata_driver::{Result, Stream};
+
+use super::{DeviceGuard, Guard};
+use crate::manager::{Entry, Handle, LevelId, Locked, Patience, Prefetch, Request, Want, tier_of};
+use crate::policy::Id;
+use crate::transfer::{Data, Origin};
+use crate::{Priority, Rejected, Storage, Tier};
+
+/// A stored object of any type, which can be steered but not acquired. Every typed handle derefs
+/// to one. Clones are the same object.
+#[derive(Clone)]
+pub struct Object(pub(crate) Arc<Handle>);
+
+/// Keeps an object from being evicted from a device, without locking it.
+#[derive(Debug)]
+#[must_use = "the object is pinned only while this lives"]
+pub struct PinGuard(Object);
+
+impl Drop for PinGuard {
+    fn drop(&mut self) {
+        self.0.with_state(|state, id| state.unpin(id));
+    }
+}
+
+impl Storage {
+    pub(super) fn create(&self, entry: Entry, len: usize) -> Result<Object> {
+        self.manager.create(entry, len).map(Object)
+    }
+
+    /// Stores what is already in the tier of `level`, once there is room for it.
+    pub(super) fn adopt_as<T>(
+        &self,
+        value: T,
+        prepare: impl FnOnce(&T) -> Result<(Entry, usize, LevelId)>,
+        into_data: impl FnOnce(T) -> Data,
+    ) -> Result<Object, Rejected<T>> {
+        let prepared = prepare(&value).and_then(|(entry, len, level)| {
+            let object = self.create(entry, len)?;
+            let mut state = self.manager.lock()?;
+            let room = state.reserve_for(object.0.id, level)?;
+            Ok((state, object, level, room))
+        });
+        match prepared {
+            Ok((mut state, object, level, room)) => {
+                state.adopt(object.0.id, level, into_data(value), room);
+                Ok(object)
+            }
+            Err(error) => Err(Rejected { error, value }),
+        }
+    }
+}
+
+impl Object {
+    pub(super) fn entry(bytes: usize, origin: Origin) -> Entry {
+        Entry::new(bytes, bytes, origin)
+    }
+
+    /// Blocking; on the host if there is no stream.
+    #[inline]
+    pub(super) fn acquire<G: Guard>(&self, stream: Option<&Stream>) -> Result<G> {
+        let wants = &[Want { handle: &self.0, is_unique: G::IS_UNIQUE }];
+        let request = Request { wants, device: stream.map(Stream::context), reuse: None };
+        Ok(G::new(self.0.manager.acquire(request, Patience::Blocking)?.swap_remove(0)))
+    }
+
+    /// Does nothing in a forked child.
+    fn with_state<R: Default>(&self, code: impl FnOnce(&mut Locked, Id) -> R) -> R {
+        self.0.manager.lock().map(|mut state| code(&mut state, self.0.id)).unwrap_or_default()
+    }
+
+    /// What it takes of a device's budget.
+    pub fn bytes(&self) -> usize {
+        self.0.device_bytes
+    }
+
+    /// The fastest tier that has it. `None` for an object that is cleared or rebuilt when it is
+    /// next acquired.
+    pub fn tier(&self) -> Option<Tier> {
+        self.with_state(|state, id| state[id].copies.iter().map(|copy| tier_of(copy.level)).min())
+    }
+
+    /// Whether `tier` has a copy of it.
+    pub fn is_in(&self, tier: Tier) -> bool {
+        self.with_state(|state, id| state[id].copies.iter().any(|copy| tier_of(copy.level) == tier))
+    }
+
+    /// Starts to bring it to the stream's device, and returns at once. It is only advice: where
+    /// there is no room or the transfer fails, the next acquire deals with that.
+    pub fn prefetch(&self, stream: &Stream) -> Result<()> {
+        let (mut state, id) = (self.0.manager.lock()?, self.0.id);
+        let level = state.level_of(stream.context())?;
+        state.expect(id, 0);
+        state.prefetch(Prefetch { level, ids: vec![id], needed_in: 0, reuse: 0 });
+        Ok(())
+    }
+
+    /// Brings it to the stream's device, and keeps it there until the result is dropped.
+    pub fn pin(&self, stream: &Stream) -> Result<PinGuard> {
+        let _held: DeviceGuard<u8> = self.acquire(Some(stream))?;
+        self.0.manager.lock()?.pin(self.0.id);
+        Ok(PinGuard(self.clone()))
+    }
+
+    /// Takes it off every device, as a shortage of room would. It fails with
+    /// [`Busy`](custrata_driver::ErrorKind::Busy) if a guard, a pin or a graph holds it there.
+    pub fn evict(&self) -> Result<()> {
+        self.0.manager.lock()?.evict_object(self.0.id, None)
+    }
+
+    /// As [`evict`](Self::evict), moving it down to `tier` from all tiers above.
+    pub fn evict_to(&self, tier: Tier) -> Result<()> {
+        self.0.manager.lock()?.evict_object(self.0.id, Some(tier))
+    }
+
+    /// Says that it will next be acquired after about this many acquires of other objects;
+    /// `u64::MAX` for never. Of the objects with hints, the one needed last is evicted first. The
+    /// hint ends with the next acquire.
+    pub fn set_next_use(&self, in_acquires: u64) {
+        self.with_state(|state, id| state.expect(id, in_acquires));
+    }
+
+    /// Sets how readily it is evicted.
+    pub fn set_priority(&self, priority: Priority) {
+        self.with_state(|state, id| state.set_priority(id, priority));
+    }
+
+    /// Keeps it from being evicted below `tier`. It does not move an object that is lower already.
+    pub fn set_lowest_tier(&self, tier: Tier) {
+        self.with_state(|state, id| state.set_lowest_tier(id, tier));
+    }
+
+    /// Makes it immutable for good: unique access is refused, and it is spilled to disk at most
+    /// once.
+    pub fn freeze(&self) {
+        self.with_state(|state, id| state[id].is_immutable = true);
+    }
+}
+
+impl fmt::Debug for Object {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let number = self.with_state(|state, id| state[id].number);
+        write!(f, "object {number} of {} bytes", self.bytes())
+    }
+}
