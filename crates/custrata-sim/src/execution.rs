@@ -109,7 +109,7 @@ impl Execution<'_> {
                 return Err(Fault::ILLEGAL_ADDRESS);
             }
             if let Kind::Managed { attached } = region.kind
-                && !self.state.attachment_admits(attached, self.context, self.operation.stamp.lane)
+                && !self.may_touch(attached)
             {
                 let what = format!("touches {at:#x}, which is attached elsewhere ({attached:?})");
                 self.report(ViolationKind::IllegalAddress, &what);

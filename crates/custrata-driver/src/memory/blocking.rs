@@ -4,7 +4,7 @@ use crate::{Context, Pod, Result, Stream, View, ViewMut};
 
 impl Context {
     /// A stream of its own keeps the work from waiting for anything but its buffers.
-    pub(super) fn run_alone(&self, work: impl FnOnce(&Stream) -> Result<()>) -> Result<()> {
+    fn run_alone(&self, work: impl FnOnce(&Stream) -> Result<()>) -> Result<()> {
         let stream = self.new_stream()?;
         work(&stream)?;
         stream.synchronize()

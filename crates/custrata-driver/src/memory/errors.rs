@@ -4,6 +4,7 @@ use std::fmt;
 
 use custrata_sys::CUdevice_attribute;
 
+use crate::context::forbid_in_host_function;
 use crate::{Device, Error, ErrorKind, Result};
 
 /// The error of a call that takes a value, with that value unharmed. `?` turns it into an
@@ -77,6 +78,7 @@ pub(crate) fn require_feature(
     feature: CUdevice_attribute,
     what: &str,
 ) -> Result<()> {
+    forbid_in_host_function()?;
     if device.raw_attribute(feature)? == 0 {
         return Err(Error::new(ErrorKind::Unsupported, format!("{device:?} lacks {what}")));
     }

@@ -211,11 +211,12 @@ impl Stream {
 }
 
 /// Gives a buffer back to the devices, whether or not the host's closure panicked.
-struct Reattach<'a>(&'a Arc<Resource>);
+/// It keeps the attaching stream alive, as an attachment can end with its stream.
+struct Reattach<'a>(Stream, &'a Arc<Resource>);
 
 impl Drop for Reattach<'_> {
     fn drop(&mut self) {
-        persist(|| self.0.context().new_stream()?.attach_resource(self.0, Attachment::Global));
+        persist(|| self.0.attach_resource(self.1, Attachment::Global));
     }
 }
 
@@ -231,11 +232,9 @@ impl<T: Pod> ManagedBuffer<T> {
         let _open = Open::new(Use { resource, access: Access::Write })?;
         let mut _reattach = None;
         if excludes_host(resource) {
-            resource.context().run_alone(|stream| {
-                stream.attach_resource(resource, Attachment::Host)?;
-                _reattach = Some(Reattach(resource));
-                Ok(())
-            })?;
+            let stream = resource.context().new_stream()?;
+            stream.attach_resource(resource, Attachment::Host)?;
+            _reattach.insert(Reattach(stream, resource)).0.synchronize()?;
         }
         // SAFETY: the host may touch the memory until `work` returns. Earlier uses are done, and
         // the unique borrow of `self` keeps out new ones.

@@ -150,6 +150,7 @@ fn without_concurrent_access_the_host_touches_only_what_is_attached_to_it() {
             sim(gpu).calls_to("cuStreamAttachMemAsync")
         })?;
         assert_eq!(attaches, 1);
+        assert_eq!(stream.download(&buffer.with_host(|values| stream.upload(values))??)?, [2; 8]);
         kernels.increase(&stream, &mut buffer, 1)?;
         let panics = AssertUnwindSafe(|| buffer.with_host(|values| assert!(values.is_empty())));
         assert!(catch_unwind(panics).is_err());

@@ -122,3 +122,21 @@ fn every_kind_can_be_empty_and_none_can_be_endless(gpu: &Gpu) -> Result<()> {
     );
     Ok(())
 }
+
+on_both_drivers!(no_kind_is_allocated_in_a_host_function);
+fn no_kind_is_allocated_in_a_host_function(gpu: &Gpu) -> Result<()> {
+    let (stream, context, (sender, kinds)) =
+        (gpu.stream()?, gpu.context.clone(), std::sync::mpsc::channel());
+    stream.host_function(move || {
+        _ = sender.send([
+            kind_of(context.alloc::<u8>(1)),
+            kind_of(context.alloc_pinned::<u8>(1)),
+            kind_of(context.alloc_managed::<u8>(1)),
+            kind_of(context.reserve::<u8>(1)),
+            kind_of(context.driver_pool()),
+            kind_of(context.new_event(custrata_driver::EventFlags::INTERPROCESS)),
+        ]);
+    })?;
+    assert_eq!(kinds.recv(), Ok([ErrorKind::NotAllowed; 6]));
+    Ok(())
+}

@@ -11,6 +11,7 @@ use custrata_sys::{
 };
 
 use crate::entry::Out;
+use crate::execution::Execution;
 use crate::memory::{Kind, Physical};
 use crate::schedule::Work;
 use crate::state::{Call, State, Status, require};
@@ -64,11 +65,23 @@ impl State {
         let concurrent = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS;
         self.devices[device].attribute(concurrent) != 0
     }
+}
 
-    /// Whether work on this lane of a context may touch memory that is attached so.
-    pub(crate) fn attachment_admits(&self, attached: Attachment, context: u64, lane: u64) -> bool {
-        [Attachment::Global, Attachment::Lane(lane)].contains(&attached)
-            || self.context_by_id(context).is_some_and(|c| self.has_concurrent_access(c.device))
+impl Execution<'_> {
+    /// Whether this operation may touch memory that is attached so.
+    pub(crate) fn may_touch(&self, attached: Attachment) -> bool {
+        let admitted = match attached {
+            Attachment::Global => true,
+            // A copy then goes through the host's side.
+            Attachment::Host => !self.is_kernel,
+            // An attachment ends with its stream.
+            Attachment::Lane(lane) => {
+                lane == self.operation.stamp.lane
+                    || self.state.schedule.lanes.get(&lane).is_none_or(|lane| lane.closed)
+            }
+        };
+        let context = self.state.context_by_id(self.context);
+        admitted || context.is_some_and(|context| self.state.has_concurrent_access(context.device))
     }
 }
 
