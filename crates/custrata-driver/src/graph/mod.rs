@@ -14,8 +14,6 @@ pub(crate) mod exports {
     pub use super::temporaries::Temporaries;
 }
 
-pub(crate) mod plumbing {}
-
 use std::{fmt, iter};
 
 pub(crate) use self::capture::Capture;

@@ -7,12 +7,12 @@ use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::fence;
 
-use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
-
 use super::{Access, Resource};
 use crate::cleanup::contain_panic;
-use crate::plumbing::sync::{AtomicU64, Mutex, Ordering};
-use crate::{Error, ErrorKind, Result};
+use crate::plumbing::sync::{
+    AtomicU64, Mutex, Ordering, RwLock, RwLockReadGuard, RwLockWriteGuard,
+};
+use crate::{Driver, Error, ErrorKind, Result};
 
 #[derive(Default)]
 pub(super) struct Retention {
@@ -70,7 +70,7 @@ pub(crate) struct Retained {
     holder: Holder,
 }
 
-struct Holder(Arc<Retention>, crate::Driver);
+struct Holder(Arc<Retention>, Driver);
 
 /// Lives while a replay is being submitted.
 pub(crate) struct Passage<'a> {
