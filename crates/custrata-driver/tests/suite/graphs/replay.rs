@@ -3,7 +3,8 @@
 use std::thread;
 
 use custrata_driver::{ErrorKind, Result};
-use custrata_testkit::{Gpu, LATE, on_both_drivers};
+use custrata_sim::Simulator;
+use custrata_testkit::{Gpu, LATE, Stall, on_both_drivers, simulate};
 
 use super::{LEN, kind_of};
 
@@ -41,8 +42,8 @@ fn a_replay_is_refused_while_the_host_has_a_view(gpu: &Gpu) -> Result<()> {
     Ok(())
 }
 
-on_both_drivers!(a_view_opened_during_a_replays_submission_never_changes);
-fn a_view_opened_during_a_replays_submission_never_changes(gpu: &Gpu) -> Result<()> {
+on_both_drivers!(views_opened_between_another_threads_replays_never_change);
+fn views_opened_between_another_threads_replays_never_change(gpu: &Gpu) -> Result<()> {
     let (kernels, stream) = (gpu.kernels()?, gpu.stream()?);
     let mut counter = gpu.context.alloc_pinned::<u32>(1)?;
     let graph =
@@ -67,6 +68,33 @@ fn a_view_opened_during_a_replays_submission_never_changes(gpu: &Gpu) -> Result<
         assert_eq!(*counter.read()?, [1000]);
         Ok(())
     })
+}
+
+/// Only the simulator's queue is known to block at one exact submission.
+#[test]
+fn a_view_opened_during_a_replays_submission_waits_for_that_replay() {
+    /// What fills the queue behind a stall.
+    const ROOM: usize = 1020;
+    simulate(Simulator::builder(), |gpu| {
+        let (stream, sim) = (gpu.stream()?, gpu.sim.as_ref().unwrap());
+        let (mut filler, mut result) = (stream.alloc::<u8>(1)?, gpu.context.alloc_pinned(1)?);
+        let graph = stream.capture(|stream| stream.fill(&mut result, 1_u32))?;
+        let stall = Stall::new(&stream)?;
+        (0..ROOM).try_for_each(|_| stream.fill(&mut filler, 0))?;
+        thread::scope(|scope| {
+            let replayer = scope.spawn(|| stream.replay(&graph).unwrap());
+            while sim.calls_to("cuGraphLaunch") == 0 {
+                thread::yield_now();
+            }
+            scope.spawn(move || {
+                thread::sleep(LATE);
+                assert!(!replayer.is_finished(), "the replay was to block on the full queue");
+                drop(stall);
+            });
+            assert_eq!(*result.read()?, [1]);
+            Ok(())
+        })
+    });
 }
 
 on_both_drivers!(replays_from_several_threads_are_ordered);
