@@ -37,15 +37,17 @@ fn a_loop_on_one_stream_reuses_memory_without_waiting(gpu: &Gpu) -> Result<()> {
     for _ in 0..20 {
         stream.fill(&mut stream.alloc::<u8>(32 * MIB)?.slice_mut(..8)?, 1)?;
     }
-    assert!(!stream.is_idle()?);
+    let (waited, running) = (stream.is_idle()?, pool.usage()?);
     drop(stall);
     gpu.device().wait_for_cleanup();
     stream.synchronize()?;
-    let usage = pool.usage()?;
-    assert_eq!((usage.used, usage.peak_used), (0, 32 * MIB));
-    assert!((32 * MIB..=64 * MIB).contains(&usage.reserved), "{usage:?}");
+    let after = pool.usage()?;
     pool.trim_to(0)?;
-    assert_eq!((pool.usage()?.reserved, pool.usage()?.peak_reserved), (0, usage.reserved));
+    let trimmed = pool.usage()?;
+    let seen = format!("running {running:?}, after {after:?}, trimmed {trimmed:?}");
+    assert_eq!((waited, after.used, after.peak_used), (false, 0, 32 * MIB), "{seen}");
+    assert!((32 * MIB..=64 * MIB).contains(&after.reserved), "{seen}");
+    assert_eq!((trimmed.reserved, trimmed.peak_reserved), (0, after.reserved), "{seen}");
     Ok(())
 }
 

@@ -33,29 +33,49 @@ impl AsMut<[u32]> for Pages {
     }
 }
 
-on_both_drivers!(pinned_memory_is_zeroed_and_usable_with_any_flags);
-fn pinned_memory_is_zeroed_and_usable_with_any_flags(gpu: &Gpu) -> Result<()> {
-    let (kernels, stream) = (gpu.kernels()?, gpu.stream()?);
+on_both_drivers!(the_driver_gets_the_flags);
+fn the_driver_gets_the_flags(gpu: &Gpu) -> Result<()> {
+    let mut reported = Vec::new();
     for flags in (0..8).map(PinnedFlags::from_bits_truncate) {
         let mut pinned = gpu.context.alloc_pinned_with::<u32>(100, flags)?;
-        assert_eq!(*pinned.read()?, [0; 100]);
         let (start, mut seen) = (pinned.write()?.as_mut_ptr().cast(), 0);
         // SAFETY: the memory is pinned, and the pointer is to a live local.
         gpu.context.call(|driver| unsafe { driver.cuMemHostGetFlags(&raw mut seen, start) })?;
-        let seen = PinnedFlags::from_bits_truncate(seen);
-        assert!(seen.contains(flags) && !(seen - flags).contains(PinnedFlags::WRITE_COMBINED));
+        reported.push((flags, PinnedFlags::from_bits_truncate(seen)));
+    }
+    let kept = |&(asked, seen): &(PinnedFlags, PinnedFlags)| {
+        seen.contains(asked) && !(seen - asked).contains(PinnedFlags::WRITE_COMBINED)
+    };
+    assert!(reported.iter().all(kept), "asked for and reported: {reported:?}");
+    Ok(())
+}
 
+fn is_zeroed_and_usable(gpu: &Gpu, always: PinnedFlags) -> Result<()> {
+    let (kernels, stream) = (gpu.kernels()?, gpu.stream()?);
+    for flags in (0..4).map(|bits| PinnedFlags::from_bits_truncate(bits) | always) {
+        let mut pinned = gpu.context.alloc_pinned_with::<u32>(100, flags)?;
+        assert_eq!(*pinned.read()?, [0; 100], "{flags:?}");
         pinned.write()?.fill(5);
         let mut device = stream.alloc(100)?;
         stream.copy(&pinned, &mut device)?;
+        assert_eq!(stream.download(&device)?, [5; 100], "{flags:?}");
         if flags.contains(PinnedFlags::MAPPED) {
             let (front, mut back) = pinned.into_split(50)?;
             kernels.increase(&stream, &mut back.slice_mut(49..)?, 1)?;
-            assert_eq!((front.read()?[49], &back.read()?[48..]), (5, &[5, 6][..]));
+            assert_eq!((front.read()?[49], &back.read()?[48..]), (5, &[5, 6][..]), "{flags:?}");
         }
-        assert_eq!(stream.download(&device)?, [5; 100]);
     }
     Ok(())
+}
+
+on_both_drivers!(cached_pinned_memory_is_zeroed_and_usable);
+fn cached_pinned_memory_is_zeroed_and_usable(gpu: &Gpu) -> Result<()> {
+    is_zeroed_and_usable(gpu, PinnedFlags::empty())
+}
+
+on_both_drivers!(write_combined_memory_is_zeroed_and_usable);
+fn write_combined_memory_is_zeroed_and_usable(gpu: &Gpu) -> Result<()> {
+    is_zeroed_and_usable(gpu, PinnedFlags::WRITE_COMBINED)
 }
 
 on_both_drivers!(only_portable_memory_serves_other_contexts);
