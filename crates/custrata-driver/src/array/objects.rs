@@ -156,7 +156,7 @@ impl Texture<'_> {
         described.res.pitch2D.width = width;
         described.res.pitch2D.height = height;
         described.res.pitch2D.pitchInBytes = rows.pitch;
-        let sampling = sampling.for_driver(format, 1)?;
+        let sampling = sampling.for_driver(format, 2, 1)?;
         // SAFETY: the area borrows the memory.
         let object = unsafe { Object::texture(memory.context(), &described, &sampling) }?;
         let owner = Arc::new(OverRows { object, memory: memory.clone() });

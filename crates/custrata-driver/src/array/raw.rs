@@ -129,7 +129,7 @@ impl RawArray {
     pub(super) fn texture<'a>(&self, sampling: &TextureDescriptor) -> Result<Texture<'a>> {
         let handle = self.cached(Key::Texture(*sampling), |context| {
             let ArrayDescriptor { shape, format } = *self.descriptor();
-            let sampling = sampling.for_driver(format, shape.levels())?;
+            let sampling = sampling.for_driver(format, shape.dimensions(), shape.levels())?;
             // SAFETY: the lease keeps the array alive for longer than its cache.
             unsafe {
                 Object::texture(context, &describe(self.lease.allocation.handle()), &sampling)

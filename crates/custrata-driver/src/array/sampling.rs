@@ -124,8 +124,12 @@ impl TextureDescriptor {
     pub(super) fn for_driver(
         &self,
         format: TexelFormat,
+        dimensions: usize,
         levels: usize,
     ) -> Result<CUDA_TEXTURE_DESC> {
+        // The hardware could blend the border in along a dimension that the texture lacks.
+        let mut address = self.address;
+        address[dimensions..].fill(AddressMode::Clamp);
         let mut flags = self.flags & TextureFlags::all();
         let asked = flags.contains(TextureFlags::READ_AS_INTEGER);
         let gives_integers = format.is_integer() && (asked || format.channel_bytes() == 4);
@@ -142,7 +146,7 @@ impl TextureDescriptor {
                 "cannot blend integers; use `Filter::Nearest`, or elements that read as floats",
             ),
             (
-                !normalized && self.address.iter().any(repeats),
+                !normalized && address.iter().any(repeats),
                 "can only wrap or mirror with `TextureFlags::NORMALIZED_COORDINATES`",
             ),
             (
@@ -162,7 +166,7 @@ impl TextureDescriptor {
             return Err(invalid(format!("a texture {problem}")));
         }
         Ok(CUDA_TEXTURE_DESC {
-            addressMode: self.address.map(AddressMode::for_driver),
+            addressMode: address.map(AddressMode::for_driver),
             filterMode: self.filter.for_driver(),
             flags: flags.bits(),
             maxAnisotropy: self.anisotropy,

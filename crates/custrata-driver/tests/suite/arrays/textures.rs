@@ -90,7 +90,18 @@ fn address_modes_decide_what_lies_outside(gpu: &Gpu) -> Result<()> {
 on_both_drivers!(a_border_needs_no_normalized_coordinates);
 fn a_border_needs_no_normalized_coordinates(gpu: &Gpu) -> Result<()> {
     let bordered = linear().address(AddressMode::Border).border([9.0; 4]);
-    assert_eq!(sample_ramp(gpu, ([4], Form::Line), bordered, &[[-3.0], [4.0]])?, [9.0, 6.0]);
+    let at = [[-3.0, 0.5], [4.0, 0.5]];
+    assert_eq!(sample_ramp(gpu, ([4, 2], Form::Plane), bordered, &at)?, [9.0, 6.0]);
+    Ok(())
+}
+
+on_both_drivers!(a_line_blends_the_border_only_at_its_ends);
+fn a_line_blends_the_border_only_at_its_ends(gpu: &Gpu) -> Result<()> {
+    let (line, bordered) =
+        (([4], Form::Line), linear().address(AddressMode::Border).border([9.0; 4]));
+    let scaled = bordered.flags(TextureFlags::NORMALIZED_COORDINATES);
+    assert_eq!(sample_ramp(gpu, line, scaled, &[[-0.75], [0.5], [1.0]])?, [9.0, 1.5, 6.0]);
+    assert_eq!(sample_ramp(gpu, line, bordered, &[[-3.0], [2.0], [4.0]])?, [9.0, 1.5, 6.0]);
     Ok(())
 }
 
