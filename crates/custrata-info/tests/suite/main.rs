@@ -1,0 +1,6 @@
+//! Tests of `custrata-info`.
+
+mod bandwidth;
+mod capability;
+mod devices;
+mod occupancy;
