@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::iter::once;
 
 use custrata::info::{self, DeviceInfo, Version};
-use custrata::{Result, format_size};
+use custrata::{Driver, Result, format_size};
 use serde::Serialize;
 
 use crate::options::{DriverOption, Format};
@@ -22,16 +22,7 @@ pub struct Command {
 impl Command {
     pub fn run(self) -> Result<()> {
         let backend = self.driver.open()?;
-        let driver = backend.driver();
-        let report = Report {
-            driver: backend.name(),
-            driver_origin: driver.origin().to_owned(),
-            driver_version: driver.version().to_string(),
-            bindings_version: Version::BINDINGS.to_string(),
-            devices: info::devices(driver)?.into_iter().map(Device::from).collect(),
-            peer_matrix: info::peer_matrix(driver)?,
-        };
-        self.format.print(&report, Report::text)
+        self.format.print(&Report::new(backend.name(), backend.driver())?, Report::text)
     }
 }
 
@@ -83,6 +74,17 @@ impl From<DeviceInfo> for Device {
 }
 
 impl Report {
+    fn new(name: &'static str, driver: &Driver) -> Result<Self> {
+        Ok(Self {
+            driver: name,
+            driver_origin: driver.origin().to_owned(),
+            driver_version: driver.version().to_string(),
+            bindings_version: Version::BINDINGS.to_string(),
+            devices: info::devices(driver)?.into_iter().map(Device::from).collect(),
+            peer_matrix: info::peer_matrix(driver)?,
+        })
+    }
+
     fn text(&self) -> String {
         let versions = table([
             ["driver", &format!("CUDA {} ({})", self.driver_version, self.driver_origin)],
@@ -138,5 +140,30 @@ impl Device {
             ["memory", &format_size(self.total_memory_bytes)],
             ["theoretical bandwidth", &format!("{gb_s:.1} GB/s ({gib_s:.1} GiB/s)")],
         ])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use custrata::sim::{Builder, Simulator};
+
+    use super::*;
+
+    fn text(machine: Builder) -> String {
+        Report::new("sim", &machine.build().driver()).unwrap().text()
+    }
+
+    #[test]
+    fn each_device_has_a_row_of_peers_and_a_column_of_attributes() {
+        let text = text(Simulator::builder().devices(2).without_peer_access(1, 0));
+        let has =
+            |words: &str| text.lines().any(|line| line.split_whitespace().eq(words.split(' ')));
+        assert!(has("from device 0 - yes") && has("from device 1 no -"), "{text}");
+        assert!(has("WARP_SIZE 32 32"), "{text}");
+    }
+
+    #[test]
+    fn an_empty_list_is_explained() {
+        assert!(text(Simulator::builder().visible_devices("")).contains("CUDA_VISIBLE_DEVICES"));
     }
 }

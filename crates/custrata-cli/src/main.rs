@@ -1,5 +1,6 @@
 //! The `custrata` command.
 
+mod bandwidth;
 mod info;
 mod occupancy;
 mod options;
@@ -17,6 +18,7 @@ use clap::Parser;
 enum Command {
     Info(info::Command),
     Occupancy(occupancy::Command),
+    Bandwidth(bandwidth::Command),
     #[command(subcommand)]
     Store(store::Command),
 }
@@ -25,6 +27,7 @@ fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Info(command) => command.run(),
         Command::Occupancy(command) => command.run(),
+        Command::Bandwidth(command) => command.run(),
         Command::Store(command) => command.run(),
     };
     let reader_left = |error: &custrata::Error| {
