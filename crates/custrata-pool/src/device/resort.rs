@@ -10,7 +10,7 @@ use super::Pool;
 use super::heap::{Found, Heap, LastUse, Pieces, Request, Stitched};
 use super::lanes::Lane;
 use super::stitch::Stitch;
-use super::supply::{Supply, unless_full};
+use super::supply::{Need, Supply, unless_full};
 use crate::placement::Run;
 
 /// How many of another lane's fitting runs are checked for one that is finished.
@@ -96,12 +96,14 @@ impl Pool {
         if request.len > supply.ceiling() {
             return Ok(None);
         }
+        let grain = if frugal { supply.frugal_grain(request.len) } else { u64::MAX };
+        let need = Need { len: request.len, alignment: request.alignment, free: &[], grain };
         loop {
             let mut free = match self.gather(lane, request, Accept::Finished) {
                 Step::Found(found) => return Ok(Some(found)),
                 Step::Lacks(free) => free,
             };
-            if !frugal && self.grow(supply, lane, request.len, request.alignment, &free)? {
+            if !frugal && self.grow(supply, lane, Need { free: &free, ..need })? {
                 continue;
             }
             if let Some(found) = take_held(lane, request) {
@@ -113,14 +115,14 @@ impl Pool {
             };
             // Growing a pending run can cost less than growing a finished one.
             let may_grow = !frugal || self.unused(supply) <= supply.reserved() / FRUGAL_SLACK;
-            if may_grow && self.grow(supply, lane, request.len, request.alignment, &free)? {
+            if may_grow && self.grow(supply, lane, Need { free: &free, ..need })? {
                 continue;
             }
             let missing = match self.stitch(supply, lane, request)? {
                 Step::Found(found) => return Ok(Some(found)),
                 Step::Lacks(missing) => missing,
             };
-            if !self.grow(supply, lane, missing, request.alignment, &[])? {
+            if !self.grow(supply, lane, Need { len: missing, ..need })? {
                 return Ok(None);
             }
         }
@@ -198,15 +200,8 @@ impl Pool {
     }
 
     /// Gives a lane new memory, if there is any to be had.
-    fn grow(
-        &self,
-        supply: &mut Supply,
-        lane: &Lane,
-        len: u64,
-        alignment: u64,
-        free: &[Range<u64>],
-    ) -> Result<bool> {
-        let Some(added) = supply.grow(len, alignment, free)? else { return Ok(false) };
+    fn grow(&self, supply: &mut Supply, lane: &Lane, need: Need<'_>) -> Result<bool> {
+        let Some(added) = supply.grow(need)? else { return Ok(false) };
         let mut lanes = self.lanes.lock();
         let placement = &mut lane.heap.lock().placement;
         let slot = placement.add_block(added.clone(), |_| self.memory.is_virtual);

@@ -15,10 +15,25 @@ use crate::placement::UNIT;
 const LARGEST_CHUNK: u64 = 32 << 20;
 /// Only whole chunks can be stitched, so a pool that has to fit a limit needs this many or more.
 const CHUNKS_PER_LIMIT: u64 = 512;
+/// With these two, frugal blocks of mixed sizes stay within 3% of their sum.
+const CHUNKS_PER_MIXED_BLOCK: u64 = 8;
+const LARGEST_MIXED_CHUNK: u64 = 8 << 20;
 /// Growth is rounded up by at most this fraction of what the pool has.
 const STEPS_PER_POOL: u64 = 64;
 /// Before more chunks than this are made, the driver is asked whether it has the memory.
 const CHUNKS_ON_TRUST: u64 = 16;
+
+/// Memory that a pool lacks.
+#[derive(Clone, Copy)]
+pub(super) struct Need<'a> {
+    /// The length of the free run that is wanted.
+    pub(super) len: u64,
+    pub(super) alignment: u64,
+    /// Free extents, by address. The run builds on one where that saves memory.
+    pub(super) free: &'a [Range<u64>],
+    /// Chunks are no larger than this, unless a page is.
+    pub(super) grain: u64,
+}
 
 pub(super) struct Supply {
     pub(super) memory: Arc<Memory>,
@@ -27,6 +42,8 @@ pub(super) struct Supply {
     pub(super) chunks: BTreeMap<u64, Arc<Chunk>>,
     /// Most recently used first.
     pub(super) stitches: VecDeque<Arc<Stitch>>,
+    /// The length of the frugal lane's last miss.
+    last_frugal_len: u64,
 }
 
 /// Turns the driver's refusal for lack of memory into `None`.
@@ -39,7 +56,13 @@ pub(super) fn unless_full<T>(outcome: Result<T>) -> Result<Option<T>> {
 
 impl Supply {
     pub(super) fn new(memory: Arc<Memory>, limit: Option<usize>) -> Self {
-        Self { memory, limit, chunks: BTreeMap::new(), stitches: VecDeque::new() }
+        Self {
+            memory,
+            limit,
+            chunks: BTreeMap::new(),
+            stitches: VecDeque::new(),
+            last_frugal_len: 0,
+        }
     }
 
     pub(super) fn reserved(&self) -> u64 {
@@ -62,8 +85,11 @@ impl Supply {
         (1 << bytes.max(1).ilog2()).min(LARGEST_CHUNK).max(self.memory.page)
     }
 
-    fn largest_chunk(&self) -> u64 {
-        self.chunk_size(self.ceiling() / CHUNKS_PER_LIMIT)
+    /// The grain for a block of the frugal lane. Blocks of one size fill each other's gaps, but
+    /// mixed sizes leave gaps that only small chunks can be stitched from.
+    pub(super) fn frugal_grain(&mut self, len: u64) -> u64 {
+        let is_mixed = std::mem::replace(&mut self.last_frugal_len, len) != len;
+        if is_mixed { (len / CHUNKS_PER_MIXED_BLOCK).min(LARGEST_MIXED_CHUNK) } else { u64::MAX }
     }
 
     /// The chunks that lie wholly within `range`.
@@ -77,21 +103,16 @@ impl Supply {
         chunk.home.contains(&address).then_some(chunk)
     }
 
-    /// Adds memory, if the limit and the device allow, so that there is a run of `len` bytes. It
-    /// builds on one of the `free` extents where that saves memory. Returns what was added.
-    pub(super) fn grow(
-        &mut self,
-        len: u64,
-        alignment: u64,
-        free: &[Range<u64>],
-    ) -> Result<Option<Range<u64>>> {
-        let step = self.chunk_size(self.reserved() / STEPS_PER_POOL).min(self.largest_chunk());
+    /// Adds memory, if the limit and the device allow, and returns its addresses.
+    pub(super) fn grow(&mut self, need: Need<'_>) -> Result<Option<Range<u64>>> {
+        let grain = self.chunk_size(need.grain.min(self.ceiling() / CHUNKS_PER_LIMIT));
+        let step = self.chunk_size(self.reserved() / STEPS_PER_POOL).min(grain);
         let least_step = if self.memory.is_virtual { self.memory.page } else { UNIT };
         for step in [step, least_step] {
             let chunks = if self.memory.is_virtual {
-                self.map_chunks(len, alignment, free, step)
+                self.map_chunks(Need { grain, ..need }, step)
             } else {
-                self.allocate_chunk(len + alignment - UNIT, step)
+                self.allocate_chunk(need.len + need.alignment - UNIT, step)
             };
             let Some(chunks) = unless_full(chunks)? else { continue };
             let (Some(first), Some(last)) = (chunks.first(), chunks.last()) else { break };
@@ -111,14 +132,9 @@ impl Supply {
     }
 
     /// Gives no chunks if there is no room.
-    fn map_chunks(
-        &self,
-        len: u64,
-        alignment: u64,
-        free: &[Range<u64>],
-        step: u64,
-    ) -> Result<Vec<Chunk>> {
-        let (memory, room, largest) = (&self.memory, self.room(), self.largest_chunk());
+    fn map_chunks(&self, need: Need<'_>, step: u64) -> Result<Vec<Chunk>> {
+        let (Need { len, alignment, free, grain }, memory, room) =
+            (need, &self.memory, self.room());
         let deficit_at = |gap_start: u64| {
             let below = free.binary_search_by_key(&gap_start, |extent| extent.end);
             let start = below.map_or(gap_start, |index| free[index].start);
@@ -132,13 +148,13 @@ impl Supply {
         let deficit = deficit_at(range.start);
         let mut rest = range.clone();
         let mut map = || {
-            let is_large = deficit > CHUNKS_ON_TRUST * largest;
+            let is_large = deficit > CHUNKS_ON_TRUST * grain;
             if deficit > room || is_large && deficit > memory.unallocated()? {
                 return Ok(Vec::new());
             }
             let mut chunks = Vec::new();
             while !rest.is_empty() {
-                let end = rest.end.min(rest.start + largest);
+                let end = rest.end.min(rest.start + grain);
                 chunks.push(Chunk::mapped(memory, rest.start..end)?);
                 rest.start = end;
             }

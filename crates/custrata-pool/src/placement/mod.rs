@@ -7,6 +7,8 @@
 
 mod bins;
 mod spans;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::iter;

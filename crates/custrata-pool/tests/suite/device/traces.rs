@@ -1,64 +1,66 @@
 //! How tightly whole programs are packed, and how often they call the driver. Neither depends on
 //! timing, so the simulator's figures are those of a real device.
 
-use custrata_driver::Result;
 use custrata_pool::{DevicePool, Stats};
 use custrata_sim::Simulator;
-use custrata_testkit::{Gpu, simulate};
+use custrata_testkit::simulate;
 
 use super::workloads::{RECORDED, Random, Trace};
 
-/// The figures after each pass.
-fn replay(gpu: &Gpu, limit: Option<f64>, passes: &[Trace]) -> Result<Vec<Stats>> {
+/// The figures after each pass, under a limit of `limit` times the peak of live bytes.
+fn replay(passes: &[Trace], limit: Option<f64>) -> Vec<Stats> {
     let peak = passes.iter().map(Trace::peak_live).max().unwrap();
-    let limit = limit.map(|ratio| (peak as f64 * ratio) as usize);
-    let pool = DevicePool::builder(&gpu.context).limit(limit).build()?;
-    let allocator = pool.raw_allocator(&gpu.stream()?)?;
-    let stats: Result<Vec<_>> =
-        passes.iter().map(|pass| pass.replay(&allocator).map(|_| pool.stats())).collect();
-    assert_eq!(
-        pool.stats().peak_requested_bytes,
-        if stats.is_ok() { peak } else { pool.stats().peak_requested_bytes }
-    );
+    let mut stats = Vec::new();
+    simulate(Simulator::builder(), |gpu| {
+        let limit = limit.map(|ratio| (peak as f64 * ratio) as usize);
+        let pool = DevicePool::builder(&gpu.context).limit(limit).build()?;
+        let allocator = pool.raw_allocator(&gpu.stream()?)?;
+        for pass in passes {
+            pass.replay(&allocator)?;
+            // The simulator's count, which also has any call that the pool failed to count.
+            let mut figures = pool.stats();
+            figures.driver_calls = gpu.sim.as_ref().unwrap().calls();
+            stats.push(figures);
+        }
+        assert_eq!(pool.stats().peak_requested_bytes, peak);
+        Ok(())
+    });
     stats
 }
 
+/// Checks a trace with no limit, under the tightest one, and with sizes that keep changing.
+fn check(trace: &Trace, most_reserved: f64) {
+    let passes = [trace.clone(), trace.clone(), trace.clone()];
+    let unlimited = replay(&passes[..2], None);
+    assert_eq!(unlimited[0].driver_calls, unlimited[1].driver_calls);
+    let ratio = unlimited[1].peak_reserved_bytes as f64 / unlimited[1].peak_requested_bytes as f64;
+    assert!(ratio <= most_reserved, "it reserved {ratio} times the live bytes");
+
+    let tight = replay(&passes, Some(1.02));
+    assert_eq!(tight[1].driver_calls, tight[2].driver_calls);
+
+    let random = &mut Random(7);
+    replay(&[trace.jittered(random), trace.jittered(random)], Some(1.03));
+}
+
 #[test]
-#[ignore]
-fn explore() {
-    let all = RECORDED
-        .iter()
-        .map(|(n, t)| (n.to_string(), Trace::parse(t)))
-        .chain((0..5).map(|s| (format!("syn{s}"), Trace::synthetic(s))));
-    for (name, trace) in all {
-        for scale in [1.0, 0.3] {
-            let trace = trace.resized(|s| (s as f64 * scale) as usize);
-            simulate(Simulator::builder(), |gpu| {
-                let show = |s: Result<Vec<Stats>>| match s {
-                    Ok(s) => format!(
-                        "{:.3} {} {:?}",
-                        s.last().unwrap().peak_reserved_bytes as f64
-                            / s.last().unwrap().peak_requested_bytes as f64,
-                        s[0].driver_calls,
-                        s.windows(2)
-                            .map(|w| w[1].driver_calls - w[0].driver_calls)
-                            .collect::<Vec<_>>()
-                    ),
-                    Err(_) => "OOM".into(),
-                };
-                let same = vec![trace.clone(); 3];
-                let mut random = Random(1);
-                let jit: Vec<_> = (0..6).map(|_| trace.jittered(&mut random)).collect();
-                println!(
-                    "{name} {}MiB: free {} | 1.02 {} | 1.03 {} | jit {}",
-                    trace.peak_live() >> 20,
-                    show(replay(gpu, None, &same)),
-                    show(replay(gpu, Some(1.02), &same)),
-                    show(replay(gpu, Some(1.03), &same)),
-                    show(replay(gpu, Some(1.03), &jit))
-                );
-                Ok(())
-            });
-        }
+fn gpt2_training_is_packed_tightly() {
+    check(&Trace::parse(RECORDED[0].1), 1.08);
+}
+
+#[test]
+fn llama_generation_is_packed_tightly() {
+    check(&Trace::parse(RECORDED[1].1), 1.08);
+}
+
+#[test]
+fn resnet_training_is_packed_tightly() {
+    check(&Trace::parse(RECORDED[2].1), 1.01);
+}
+
+#[test]
+fn other_programs_are_packed_tightly() {
+    for seed in 0..4 {
+        check(&Trace::synthetic(seed).resized(|size| size >> (seed % 2)), 1.08);
     }
 }
