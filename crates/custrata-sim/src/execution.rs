@@ -115,6 +115,10 @@ impl Execution<'_> {
                 self.report(ViolationKind::IllegalAddress, &what);
                 return Err(Fault::ILLEGAL_ADDRESS);
             }
+            if let Kind::Mapped { .. } = region.kind {
+                let stamp = &self.operation.stamp;
+                region.last_uses.lock().insert(stamp.lane, stamp.clone());
+            }
             let offset = (at - region.base) as usize;
             let run = (region.len - offset).min(len - position);
             pieces.push(Piece { physical: region.physical.clone(), offset, len: run, position });

@@ -18,6 +18,7 @@ pub(crate) use self::shared::{IpcHandle, Segment};
 use crate::api::memory::{Attachment, Hints, Import, Pool};
 use crate::handles::Table;
 use crate::os::Pages;
+use crate::schedule::Stamp;
 use crate::state::{State, Status};
 
 /// Device addresses lie above every host address, so the host crashes if it reads one.
@@ -111,9 +112,22 @@ pub(crate) struct Region {
     pub(crate) context: Option<u64>,
     /// In [`State::now`].
     pub(crate) born_at: u64,
+    /// For a mapping, each lane's last work through it. Work through another mapping of the same
+    /// memory does not mind its going.
+    pub(crate) last_uses: Mutex<BTreeMap<u64, Arc<Stamp>>>,
 }
 
 impl Region {
+    /// Work on it that the host does not know to be finished.
+    pub(crate) fn unobserved(&self) -> Option<Arc<Stamp>> {
+        match self.kind {
+            Kind::Mapped { .. } => {
+                self.last_uses.lock().values().find(|s| !s.is_observed()).cloned()
+            }
+            _ => self.physical.shadow.lock().unobserved(),
+        }
+    }
+
     pub(crate) fn end(&self) -> u64 {
         self.base + self.len as u64
     }
@@ -251,7 +265,8 @@ impl State {
         physical: Arc<Physical>,
         context: Option<u64>,
     ) {
-        let region = Region { base, len: physical.len, kind, physical, context, born_at: self.now };
+        let (len, last_uses) = (physical.len, Mutex::default());
+        let region = Region { base, len, kind, physical, context, born_at: self.now, last_uses };
         self.memory.regions.insert(base, region);
     }
 

@@ -78,7 +78,7 @@ impl Call<'_> {
     /// Removes a region, and reports work on it that the host does not know to be done.
     pub(crate) fn remove_region(&mut self, base: u64) {
         let region = self.memory.remove(base);
-        let in_use = region.and_then(|region| region.physical.shadow.lock().unobserved());
+        let in_use = region.and_then(|region| region.unobserved());
         // A faulted context's work is dead, though no wait for it can succeed.
         let lanes = &self.schedule.lanes;
         let alive = |lane| lanes.get(&lane).is_some_and(|l| self.check_fault(l.context).is_ok());
