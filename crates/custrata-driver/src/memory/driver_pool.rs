@@ -7,6 +7,7 @@ use std::sync::Arc;
 use custrata_sys::{CUdevice_attribute, CUmemPool_attribute, CUmemPoolHandle_st, CUmemoryPool};
 
 use super::errors::require_feature;
+use crate::context::persist;
 use crate::plumbing::sync::Mutex;
 use crate::tracking::{Allocator, Block, Owner, Pending, Raw, fresh_id};
 use crate::{Context, Error, ErrorKind, Result, Stream};
@@ -56,7 +57,8 @@ impl DriverPool {
             );
             return Err(Error::new(ErrorKind::ContextMismatch, message));
         }
-        let allocator = StreamOrdered { stream: stream.clone(), dropped: Arc::default() };
+        let idle = stream.context().new_stream()?;
+        let allocator = StreamOrdered { stream: stream.clone(), idle, dropped: Arc::default() };
         Ok(stream.with_allocator(Arc::new(allocator)))
     }
 
@@ -66,7 +68,7 @@ impl DriverPool {
     }
 
     /// How much the pool may keep when the host waits for the GPU. It starts at 0, with which
-    /// every wait gives all unused memory back.
+    /// every wait, also that which frees a dropped buffer, gives all unused memory back.
     pub fn set_release_threshold(&self, bytes: usize) -> Result<()> {
         let (attribute, mut value) =
             (CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, bytes as u64);
@@ -108,6 +110,8 @@ impl DriverPool {
 /// can then reuse the memory. Failing that, the block is freed once its work is done.
 struct StreamOrdered {
     stream: Stream,
+    /// Frees blocks whose work is done. The pool would still count them as used after `cuMemFree`.
+    idle: Stream,
     /// Addresses of dropped blocks that only `stream` still uses, by token.
     dropped: Arc<Mutex<HashMap<u64, u64>>>,
 }
@@ -123,11 +127,13 @@ unsafe impl Owner for StreamOrdered {
         if in_order {
             self.dropped.lock().insert(block.token, block.address);
         }
-        let (context, dropped) = (self.context().clone(), self.dropped.clone());
+        let (idle, dropped) = (self.idle.clone(), self.dropped.clone());
         self.context().device().cleanup().defer(pending, move || {
             if !in_order || dropped.lock().remove(&block.token).is_some() {
+                let (context, raw) = (idle.context(), idle.timeline().raw());
                 // SAFETY: the block's work is done, and no allocation has taken it from the list.
-                context.destroy_now(|driver| unsafe { driver.cuMemFree(block.address) });
+                context.destroy_now(|driver| unsafe { driver.cuMemFreeAsync(block.address, raw) });
+                persist(|| idle.synchronize());
             }
         });
     }

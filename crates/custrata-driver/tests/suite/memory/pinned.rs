@@ -5,7 +5,7 @@ use std::sync::mpsc;
 use custrata_driver::sys::{CUdevice_attribute as Attribute, CUresult};
 use custrata_driver::{ErrorKind, MemoryKind, PinnedFlags, Result};
 use custrata_sim::Simulator;
-use custrata_testkit::{Gpu, LATE, Stall, on_both_drivers, simulate};
+use custrata_testkit::{Gpu, LATE, MIB, Stall, on_both_drivers, simulate};
 
 use super::{is_dropped, kind_of, lacking, sim};
 
@@ -37,7 +37,8 @@ on_both_drivers!(the_driver_gets_the_flags);
 fn the_driver_gets_the_flags(gpu: &Gpu) -> Result<()> {
     let mut reported = Vec::new();
     for flags in (0..8).map(PinnedFlags::from_bits_truncate) {
-        let mut pinned = gpu.context.alloc_pinned_with::<u32>(100, flags)?;
+        // Too large to share one of the driver's blocks with an allocation of other flags.
+        let mut pinned = gpu.context.alloc_pinned_with::<u8>(4 * MIB, flags)?;
         let (start, mut seen) = (pinned.write()?.as_mut_ptr().cast(), 0);
         // SAFETY: the memory is pinned, and the pointer is to a live local.
         gpu.context.call(|driver| unsafe { driver.cuMemHostGetFlags(&raw mut seen, start) })?;
