@@ -37,7 +37,7 @@ impl Storage {
         state.levels.push(level);
         let reclaimer = state.reclaimer(device);
         drop(state);
-        _ = reclaimer;
+        pool.add_reclaimer(reclaimer);
         Ok(Self { manager, device })
     }
 
