@@ -44,3 +44,6 @@ measure driver driver
 measure rmm rmm
 PYTORCH_CUDA_ALLOC_CONF=expandable_segments:False measure pytorch pytorch
 PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True measure pytorch pytorch-expandable
+if [ -n "${torch:-}" ]; then
+  "${PYTHON:-python3}" "$here/torch_update.py"
+fi

@@ -26,7 +26,10 @@ pub fn write(folder: &Path) -> Result<()> {
             format!("{folder} is in use for something else; name a new or empty folder").into()
         );
     }
-    let mut files = build()?;
+    // Unit tests need no GPU, so only the integration tests are built.
+    let mut files = build("pack-tests", &["--test", "*"])?;
+    files.retain(|(_, name)| name.starts_with("tests"));
+    files.extend(build("pack", &["--bins", "--examples", "--bench", "targets"])?);
     for data in ["benches/peers", "benches/traces"] {
         for entry in fs::read_dir(root().join(data))? {
             let entry = entry?;
@@ -57,12 +60,11 @@ pub fn write(folder: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Builds everything, and returns each program with its name in the pack.
-fn build() -> Result<Vec<(PathBuf, PathBuf)>> {
+/// Builds some targets, and returns each program with its name in the pack.
+fn build(profile: &str, targets: &[&str]) -> Result<Vec<(PathBuf, PathBuf)>> {
     let mut build = cargo();
-    // Unit tests need no GPU, so only the integration tests are built.
-    build.args(["build", "--profile", "pack", "--workspace", "--exclude", "xtask*"]);
-    build.args(["--bins", "--examples", "--test", "*", "--bench", "targets"]);
+    build.args(["build", "--profile", profile, "--workspace", "--exclude", "xtask*"]);
+    build.arg("--all-features").args(targets);
     run(&mut build)?;
     let listing =
         build.args(["--quiet", "--message-format", "json"]).stderr(Stdio::null()).output()?;

@@ -14,7 +14,7 @@ each_test() {
   local status=0 tests
   for tests in tests/*; do
     echo "== $tests"
-    "${wrapper[@]}" "$tests" --ignored --test-threads 1 "$@" || status=1
+    "${wrapper[@]}" "$tests" --ignored --test-threads 1 --nocapture "$@" || status=1
   done
   return $status
 }

@@ -5,6 +5,7 @@ mod info;
 mod occupancy;
 mod options;
 mod output;
+mod replay;
 mod store;
 
 use std::io;
@@ -19,6 +20,7 @@ enum Command {
     Info(info::Command),
     Occupancy(occupancy::Command),
     Bandwidth(bandwidth::Command),
+    Replay(replay::Command),
     #[command(subcommand)]
     Store(store::Command),
 }
@@ -28,6 +30,7 @@ fn main() -> ExitCode {
         Command::Info(command) => command.run(),
         Command::Occupancy(command) => command.run(),
         Command::Bandwidth(command) => command.run(),
+        Command::Replay(command) => command.run(),
         Command::Store(command) => command.run(),
     };
     let reader_left = |error: &custrata::Error| {

@@ -42,6 +42,9 @@ impl Library {
         if let Some(bytes) = number("CUSTRATA_SIM_MEMORY")? {
             builder = builder.device_memory(bytes);
         }
+        if let Ok(list) = env::var("CUDA_VISIBLE_DEVICES") {
+            builder = builder.visible_devices(&list);
+        }
         for name in env::var("CUSTRATA_SIM_WITHOUT").unwrap_or_default().split(',') {
             builder = builder.without_function(name.trim());
         }

@@ -1,5 +1,6 @@
 //! A GPU runtime on the CUDA driver API.
 
+mod runtime;
 #[cfg(feature = "sim")]
 pub mod sim;
 mod size;
@@ -7,4 +8,5 @@ mod size;
 pub use custrata_driver::*;
 pub use {custrata_info as info, custrata_pool as pool, custrata_storage as storage};
 
+pub use crate::runtime::{Runtime, RuntimeBuilder, RuntimeLock};
 pub use crate::size::{GIB, KIB, MIB, format_size, parse_size};

@@ -3,6 +3,7 @@
 mod bandwidth;
 mod info;
 mod occupancy;
+mod replay;
 mod store;
 
 use std::ffi::OsStr;

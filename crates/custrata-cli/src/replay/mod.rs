@@ -1,0 +1,120 @@
+//! `custrata replay`.
+
+mod lines;
+mod native;
+mod page;
+mod player;
+mod rmm;
+mod trace;
+
+use std::fs;
+use std::path::PathBuf;
+
+use custrata::{Device, Error, ErrorKind, Result, format_size, parse_size};
+use serde::Serialize;
+
+use self::player::Player;
+use self::trace::Trace;
+use crate::options::{DriverOption, Format};
+use crate::output::table;
+
+const WARM_PASSES: u32 = 2;
+
+/// Runs a memory trace through the device pool: once cold, then twice warm.
+#[derive(clap::Args)]
+pub struct Command {
+    /// A custrata trace, or a CSV log from RMM
+    file: PathBuf,
+    /// The most that the pool may reserve, like 512MiB or 8GB
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    limit: Option<usize>,
+    /// Also write a page of memory over time, the layout at the peak and the largest allocations
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    #[command(flatten)]
+    driver: DriverOption,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(Serialize)]
+struct Report {
+    driver: &'static str,
+    events: usize,
+    peak_live_bytes: usize,
+    peak_reserved_bytes: usize,
+    cold_seconds: f64,
+    warm_ns_per_event: f64,
+    warm_driver_calls: u64,
+}
+
+impl Command {
+    pub fn run(self) -> Result<()> {
+        if let Some(Ok(page)) = self.html.as_ref().map(fs::canonicalize)
+            && fs::canonicalize(&self.file).is_ok_and(|trace| trace == page)
+        {
+            return Err(Error::new(
+                ErrorKind::InvalidInput,
+                "--html would overwrite the trace; name another file",
+            ));
+        }
+        let trace = Trace::open(&self.file)?;
+        let backend = self.driver.open()?;
+        let context = Device::new(backend.driver(), 0)?.primary_context()?;
+        let new_player = || Player::new(&context, self.limit, &trace, &self.file);
+
+        let mut player = new_player()?;
+        let cold = player.pass(|_, _| {})?;
+        let cold_calls = player.pool.stats().driver_calls;
+        let warm = (0..WARM_PASSES)
+            .map(|_| player.pass(|_, _| {}))
+            .sum::<Result<std::time::Duration>>()?;
+        let stats = player.pool.stats();
+        let report = Report {
+            driver: backend.name(),
+            events: trace.events.len(),
+            peak_live_bytes: trace.peak_live_bytes,
+            peak_reserved_bytes: stats.peak_reserved_bytes,
+            cold_seconds: cold.as_secs_f64(),
+            warm_ns_per_event: (warm / WARM_PASSES).as_nanos() as f64
+                / trace.events.len().max(1) as f64,
+            warm_driver_calls: stats.driver_calls - cold_calls,
+        };
+        drop(player);
+
+        if let Some(path) = &self.html {
+            context.device().wait_for_cleanup();
+            let title = self.file.file_name().unwrap_or_default().to_string_lossy();
+            let page = page::render(&title, &report.rows(), &trace, &mut new_player()?)?;
+            let unwritable = |error| {
+                Error::new(ErrorKind::Io, format!("cannot write {}: {error}", path.display()))
+            };
+            fs::write(path, page).map_err(unwritable)?;
+        }
+        self.format.print(&report, |report| table(report.rows()))
+    }
+}
+
+impl Report {
+    fn rows(&self) -> Vec<[String; 2]> {
+        let overhead = self.peak_reserved_bytes as f64 / self.peak_live_bytes.max(1) as f64;
+        let rows = [
+            ("Driver", self.driver.to_owned()),
+            ("Events", self.events.to_string()),
+            ("Peak live", format_size(self.peak_live_bytes)),
+            (
+                "Peak reserved",
+                format!("{} ({overhead:.3} of live)", format_size(self.peak_reserved_bytes)),
+            ),
+            ("Cold pass", format!("{:.1} ms", self.cold_seconds * 1e3)),
+            (
+                "Warm",
+                format!(
+                    "{:.0} ns an event, {} driver calls",
+                    self.warm_ns_per_event, self.warm_driver_calls
+                ),
+            ),
+        ];
+        rows.map(|(name, value)| [name.to_owned(), value]).into()
+    }
+}

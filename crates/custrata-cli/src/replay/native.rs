@@ -1,0 +1,49 @@
+//! custrata's own trace lines: `+BYTES [sSTREAM] [#LABEL]` and `-N [sSTREAM]`.
+
+use super::trace::{Problem, Trace, excerpt};
+
+pub fn read(line: &str, trace: &mut Trace) -> Result<(), Problem> {
+    let malformed =
+        || format!("{} is not an event; write +BYTES to allocate, or -N to free", excerpt(line));
+    let (event, label) = line.trim().split_once('#').unwrap_or((line.trim(), ""));
+    let (sign, rest) = event.split_at_checked(1).ok_or_else(malformed)?;
+    let mut words = rest.split_whitespace();
+    let number = words.next().and_then(whole_number).ok_or_else(malformed)?;
+    let stream =
+        |word: &str| word.strip_prefix(['s', 'S']).and_then(whole_number).ok_or_else(malformed);
+    let stream = words.next().map(stream).transpose()?.map(|number| number.to_string());
+    match (sign, words.next()) {
+        ("+", None) => trace
+            .allocate(number, stream.as_deref().unwrap_or("0"), &unescape(label.trim()))
+            .map(drop),
+        ("-", None) => trace.free(number as usize, stream.as_deref()),
+        _ => Err(malformed()),
+    }
+}
+
+/// A number too large to hold reads as the largest, which is then refused for what it is.
+fn whole_number(word: &str) -> Option<u64> {
+    let digits = !word.is_empty() && word.bytes().all(|byte| byte.is_ascii_digit());
+    digits.then(|| word.parse().unwrap_or(u64::MAX))
+}
+
+/// Undoes the recorder's escapes. Any other backslash is itself.
+fn unescape(mut label: &str) -> String {
+    let mut text = String::new();
+    while let Some((plain, escaped)) = label.split_once('\\') {
+        let simple = [("\\", '\\'), ("n", '\n'), ("r", '\r'), ("t", '\t'), ("0", '\0')];
+        let simple = simple.iter().find_map(|(code, c)| Some((*c, escaped.strip_prefix(code)?)));
+        let numbered = || {
+            let digits = escaped.strip_prefix("u{")?;
+            let end = digits.bytes().take(7).position(|byte| byte == b'}')?;
+            Some((
+                char::from_u32(u32::from_str_radix(&digits[..end], 16).ok()?)?,
+                &digits[end + 1..],
+            ))
+        };
+        let (character, rest) = simple.or_else(numbered).unwrap_or(('\\', escaped));
+        text.extend(plain.chars().chain([character]));
+        label = rest;
+    }
+    text + label
+}

@@ -1,0 +1,126 @@
+//! RMM's CSV log, `Thread,Time,Action,Pointer,Size,Stream`, also as a spreadsheet re-saves it:
+//! with other separators, quotes, reordered columns and reformatted numbers.
+
+use std::collections::HashMap;
+
+use csv_core::{ReadFieldResult, Reader, ReaderBuilder};
+
+use super::trace::{Problem, Trace, excerpt};
+
+const SEPARATORS: [u8; 3] = [b',', b';', b'\t'];
+
+pub struct Log {
+    reader: Reader,
+    /// Of the action, the pointer and the size.
+    columns: [usize; 3],
+    stream_column: Option<usize>,
+    live: HashMap<u64, usize>,
+}
+
+/// Whether a line before any event can only be a header, or what a spreadsheet puts above one.
+pub fn is_preamble(line: &str) -> bool {
+    !line.trim_start().starts_with(['+', '-'])
+        && line.bytes().any(|byte| SEPARATORS.contains(&byte))
+}
+
+fn fields(reader: &mut Reader, line: &str) -> Vec<String> {
+    reader.reset();
+    let (mut input, mut output, mut len) = (line.as_bytes(), vec![0; line.len() + 1], 0);
+    let mut fields = Vec::new();
+    loop {
+        let (outcome, read, written) = reader.read_field(input, &mut output[len..]);
+        (input, len) = (&input[read..], len + written);
+        match outcome {
+            ReadFieldResult::Field { .. } => {
+                let field = String::from_utf8_lossy(&output[..std::mem::take(&mut len)]);
+                fields.push(field.trim().trim_matches('"').to_ascii_lowercase());
+            }
+            ReadFieldResult::InputEmpty => {}
+            ReadFieldResult::OutputFull | ReadFieldResult::End => return fields,
+        }
+    }
+}
+
+impl Log {
+    /// `None` for a line that precedes the header.
+    pub fn from_header(line: &str) -> Result<Option<Self>, Problem> {
+        let log = SEPARATORS.into_iter().find_map(|separator| {
+            let mut reader = ReaderBuilder::new().delimiter(separator).build();
+            let names = fields(&mut reader, line);
+            let column = |wanted| names.iter().position(|name| name == wanted);
+            let columns = [column("action")?, column("pointer")?, column("size")?];
+            Some(Self { reader, columns, stream_column: column("stream"), live: HashMap::new() })
+        });
+        let text = line.trim_matches([' ', '"', ',', ';', '\t']);
+        if log.is_some() || text.is_empty() || text.eq_ignore_ascii_case("sep=") {
+            return Ok(log);
+        }
+        Err(format!(
+            "{} is neither an event nor a header with Action, Pointer and Size",
+            excerpt(line)
+        ))
+    }
+
+    pub fn read(&mut self, line: &str, trace: &mut Trace) -> Result<(), Problem> {
+        let fields = fields(&mut self.reader, line);
+        if fields.iter().all(String::is_empty) {
+            return Ok(());
+        }
+        let [Some(action), Some(pointer), Some(size)] =
+            self.columns.map(|column| fields.get(column))
+        else {
+            return Err(format!("{} has fewer columns than the header", excerpt(line)));
+        };
+        // A failure allocated nothing, and joined logs repeat the header.
+        if ["allocate failure", "action"].contains(&action.as_str()) {
+            return Ok(());
+        }
+        let pointer =
+            address(pointer).ok_or_else(|| format!("{} is not a pointer", excerpt(pointer)))?;
+        let stream =
+            self.stream_column.and_then(|column| fields.get(column)).map_or("0", String::as_str);
+        let stream = address(stream).map_or_else(|| stream.to_owned(), |number| number.to_string());
+        match action.as_str() {
+            // That is how RMM logs an empty allocation.
+            "allocate" | "free" if pointer == 0 => Ok(()),
+            "allocate" => {
+                let bytes = quantity(size)
+                    .ok_or_else(|| format!("{} is not a size in bytes", excerpt(size)))?;
+                match self.live.insert(pointer, trace.allocate(bytes, &stream, "")?) {
+                    Some(_) => Err(format!("{pointer:#x} is allocated again before it is freed")),
+                    None => Ok(()),
+                }
+            }
+            "free" => {
+                let unknown = || {
+                    format!("double free of {pointer:#x}, or the log starts after its allocation")
+                };
+                trace.free(self.live.remove(&pointer).ok_or_else(unknown)?, Some(&stream))
+            }
+            _ => Err(format!("the action {} is neither allocate nor free", excerpt(action))),
+        }
+    }
+}
+
+fn address(text: &str) -> Option<u64> {
+    match text {
+        "" | "(nil)" => Some(0),
+        _ => u64::from_str_radix(text.strip_prefix("0x").unwrap_or(text), 16).ok(),
+    }
+}
+
+/// Reads `1048576`, and what a spreadsheet makes of it: `1,048,576`, `1048576.00` or `1,05e+06`.
+fn quantity(text: &str) -> Option<u64> {
+    let groups: Vec<_> = text.split([',', '.', ' ', '\'', '\u{a0}', '\u{202f}']).collect();
+    let digits =
+        |group: &&str| !group.is_empty() && group.bytes().all(|byte| byte.is_ascii_digit());
+    let thousands = match groups.split_last()? {
+        (decimals, whole @ [_, ..]) if ["0", "00"].contains(decimals) => whole,
+        _ => &groups,
+    };
+    if thousands.iter().all(digits) && thousands[1..].iter().all(|group| group.len() == 3) {
+        return Some(thousands.concat().parse().unwrap_or(u64::MAX));
+    }
+    let value: f64 = text.replace(',', ".").parse().ok()?;
+    (value >= 0.0 && value.fract() == 0.0).then_some(value as u64)
+}

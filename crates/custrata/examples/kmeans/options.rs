@@ -1,0 +1,121 @@
+//! The command line, and the report.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::Parser;
+use custrata::sim::DriverChoice;
+use custrata::{Error, ErrorKind, GIB, MIB, Result, Runtime, format_size, parse_size};
+
+use crate::clusters::{Clusters, Outcome};
+use crate::kernel;
+use crate::matrix::Matrix;
+use crate::npy::NpyFile;
+
+/// Small enough that several are in flight at once, large enough for the link's full speed.
+const PARTS_IN_BUDGET: usize = 16;
+const LARGEST_PART: usize = 128 * MIB;
+
+/// Lloyd's k-means over a float32 matrix, started from its first K rows. Ties go to the lower
+/// index. The counts and the inertia are those of the last pass.
+#[derive(Parser)]
+#[command(name = "kmeans")]
+struct Options {
+    /// A matrix saved by numpy.save [default: generated data, four times the budget]
+    #[arg(value_name = "FILE.npy")]
+    file: Option<PathBuf>,
+    /// The number of clusters
+    #[arg(long, default_value_t = 16)]
+    k: usize,
+    /// The most passes; it stops earlier once no centre moves
+    #[arg(long, value_name = "N", default_value_t = 10, value_parser = clap::value_parser!(u64).range(1..))]
+    iterations: u64,
+    /// GPU memory for the data, like 512MiB or 8GB [default: 1GiB; 8MiB on the simulator]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    device_budget: Option<usize>,
+    /// Generate this much data, in 64 columns
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, conflicts_with = "file")]
+    generate: Option<usize>,
+    /// `cuda`, `sim`, or `auto`, which is the simulator only when there is no GPU
+    #[arg(long, default_value = "auto")]
+    driver: DriverChoice,
+    /// Print one JSON object instead of text
+    #[arg(long)]
+    json: bool,
+}
+
+type Algorithm = fn(&Runtime, &Matrix, Clusters, usize) -> Result<Outcome>;
+
+pub fn run(algorithm: Algorithm) -> ExitCode {
+    match Options::parse().run(algorithm) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+impl Options {
+    fn run(self, algorithm: Algorithm) -> Result<()> {
+        let backend = self.driver.open()?;
+        backend.simulator().inspect(|sim| sim.register_kernel("assign", kernel::assign));
+        let budget =
+            self.device_budget.unwrap_or(if backend.simulator().is_some() { 8 * MIB } else { GIB });
+        let matrix = match &self.file {
+            Some(path) => Matrix::File(NpyFile::open(path)?),
+            None => Matrix::generated(self.generate.unwrap_or(budget.saturating_mul(4))),
+        };
+        if budget < matrix.row_bytes() {
+            let message = format!(
+                "--device-budget must hold at least one row, of {} bytes",
+                matrix.row_bytes()
+            );
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        let clusters = Clusters::new(&matrix, self.k, self.iterations)?;
+        let part_rows = ((budget / PARTS_IN_BUDGET).min(LARGEST_PART) / matrix.row_bytes()).max(1);
+
+        let gpu = Runtime::builder().driver(backend.driver()).device_budget(budget).build()?;
+        let outcome = algorithm(&gpu, &matrix, clusters, part_rows)?;
+        let (stored, pool) = (gpu.storage().stats(), gpu.device_pool().stats());
+        gpu.shutdown()?;
+
+        let (seconds, counts) = (outcome.time.as_secs_f64(), &outcome.counts);
+        let report = if self.json {
+            serde_json::json!({
+                "driver": backend.name(),
+                "inertia": outcome.inertia,
+                "counts": counts,
+                "iterations": outcome.passes,
+                "converged": outcome.converged,
+                "uploaded_bytes": stored.uploaded_bytes,
+                "peak_device_bytes": stored.device.peak_bytes,
+                "peak_reserved_bytes": pool.peak_reserved_bytes,
+                "seconds": seconds,
+            })
+            .to_string()
+        } else {
+            let rate = format!(", {:.1} GB/s", stored.uploaded_bytes as f64 / seconds / 1e9);
+            let rate = if backend.simulator().is_some() { "" } else { &rate };
+            let ending = if outcome.converged { "converged" } else { "not yet converged" };
+            let data = format_size(matrix.rows().saturating_mul(matrix.row_bytes()));
+            [
+                format!("driver    {}", backend.name()),
+                format!("data      {} x {}, {data}", matrix.rows(), matrix.columns()),
+                format!(
+                    "on GPU    {} of a budget of {}",
+                    format_size(stored.device.peak_bytes),
+                    format_size(budget)
+                ),
+                format!("passes    {} in {seconds:.2} s, {ending}", outcome.passes),
+                format!("uploaded  {}{rate}", format_size(stored.uploaded_bytes as usize)),
+                format!("inertia   {}", outcome.inertia),
+                format!("counts    {counts:?}"),
+            ]
+            .join("\n")
+        };
+        Ok(writeln!(io::stdout(), "{report}")?)
+    }
+}

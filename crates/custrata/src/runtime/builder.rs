@@ -1,0 +1,105 @@
+//! Configuring a runtime.
+
+use std::env;
+use std::path::PathBuf;
+
+use super::settings::{DEVICE, HOST, PINNED, Settings};
+use super::{Runtime, machine};
+use crate::{Context, Device, Driver, Result};
+
+/// The settings of a [`Runtime`].
+///
+/// A setting that the program leaves out is taken from the environment variable of its name,
+/// such as `CUSTRATA_DEVICE_BUDGET=8GiB`, and otherwise has a default.
+///
+/// Each memory tier has three limits, each at most the next:
+/// - above the *soft limit*, stored objects are evicted in the background;
+/// - stored objects never exceed the *budget*;
+/// - the pool, which also serves ordinary buffers, never reserves more than the *pool limit*.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct RuntimeBuilder {
+    driver: Option<Driver>,
+    device: usize,
+    context: Option<Context>,
+    settings: Settings,
+}
+
+macro_rules! limits {
+    ($($(#[$doc:meta])* $name:ident: $tier:ident.$field:ident;)*) => {$(
+        $(#[$doc])*
+        pub fn $name(mut self, bytes: usize) -> Self {
+            self.settings.tiers[$tier].$field = Some(bytes);
+            self
+        }
+    )*};
+}
+
+impl RuntimeBuilder {
+    /// The driver to run on. The default is the installed one; there is never a fallback.
+    pub fn driver(self, driver: &Driver) -> Self {
+        Self { driver: Some(driver.clone()), ..self }
+    }
+
+    /// The device whose primary context to use. The default is 0.
+    pub fn device(self, ordinal: usize) -> Self {
+        Self { device: ordinal, ..self }
+    }
+
+    /// A context to use, in place of a driver and a device.
+    pub fn context(self, context: &Context) -> Self {
+        Self { context: Some(context.clone()), ..self }
+    }
+
+    /// The folder of the disk tier, which is made if it is missing and never emptied. Without one
+    /// there is no disk tier.
+    pub fn cache_dir(mut self, path: impl Into<PathBuf>) -> Self {
+        self.settings.cache_dir = Some(path.into());
+        self
+    }
+
+    /// How many streams [`Runtime::stream`] takes turns with, from 1 to 1,024. The default is 4.
+    pub fn streams(mut self, count: usize) -> Self {
+        self.settings.streams = Some(count);
+        self
+    }
+
+    limits! {
+        /// The default is 80% of the device's free memory.
+        device_budget: DEVICE.budget;
+        /// The default is 40% of the memory that the machine and the process's cgroup have left.
+        pinned_budget: PINNED.budget;
+        /// For pageable memory. The default is 30% of what the machine and the cgroup have left.
+        host_budget: HOST.budget;
+        /// By default nothing is evicted before the room is needed.
+        device_soft_limit: DEVICE.soft_limit;
+        /// By default nothing is evicted before the room is needed.
+        pinned_soft_limit: PINNED.soft_limit;
+        /// By default nothing is evicted before the room is needed.
+        host_soft_limit: HOST.soft_limit;
+        /// By default there is none.
+        device_pool_limit: DEVICE.pool_limit;
+        /// By default there is none.
+        pinned_pool_limit: PINNED.pool_limit;
+        /// By default there is none.
+        host_pool_limit: HOST.pool_limit;
+    }
+
+    /// The quota of the disk tier. By default there is none.
+    pub fn disk_budget(mut self, bytes: usize) -> Self {
+        self.settings.disk_budget = Some(bytes);
+        self
+    }
+
+    /// Starts the runtime. It reserves no memory and starts no thread until one is needed.
+    pub fn build(self) -> Result<Runtime> {
+        let Self { driver, device, context, mut settings } = self;
+        settings.add_environment(|name| env::var_os(name))?;
+        settings.check()?;
+        let primary =
+            || Device::new(&driver.map_or_else(Driver::load, Ok)?, device)?.primary_context();
+        let context = context.map_or_else(primary, Ok)?;
+        settings.add_defaults(context.memory_info()?.free, machine::available_memory());
+        Runtime::start(context, settings)
+    }
+}

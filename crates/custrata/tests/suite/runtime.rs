@@ -1,0 +1,104 @@
+//! The runtime as a whole.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::{fs, thread};
+
+use custrata::sim::Simulator;
+use custrata::{Device, ErrorKind, KIB, MIB, Result, Runtime, RuntimeBuilder};
+use custrata_testkit::{Gpu, LATE, on_both_drivers};
+
+fn on(gpu: &Gpu) -> RuntimeBuilder {
+    Runtime::builder().context(&gpu.context)
+}
+
+on_both_drivers!(data_four_times_the_budgets_goes_through_every_tier);
+fn data_four_times_the_budgets_goes_through_every_tier(gpu: &Gpu) -> Result<()> {
+    const LEN: usize = 16 * KIB;
+    let folder = tempfile::tempdir()?;
+    let (cache, budget) = (folder.path().join("made/if/missing"), 4 * LEN * size_of::<u32>());
+    let builder =
+        on(gpu).device_budget(budget).pinned_budget(budget).host_budget(budget).cache_dir(&cache);
+    let (runtime, kernels) = (builder.clone().build()?, gpu.kernels()?);
+    fs::write(cache.join("not ours"), "kept")?;
+    let (storage, stream) = (runtime.storage(), runtime.stream());
+    let parts = (0..16).map(|n| storage.insert(&[n; LEN])).collect::<Result<Vec<_>>>()?;
+    for part in storage.scan_mut(&parts, &stream).passes(2) {
+        kernels.increase(&stream, &mut part?, 100)?;
+    }
+    for (part, n) in parts.iter().zip(200_u32..) {
+        assert!(part.read_host()?.iter().all(|&value| value == n));
+    }
+    let stats = storage.stats();
+    assert!(
+        [stats.device, stats.pinned, stats.host]
+            .iter()
+            .all(|tier| (1..=budget).contains(&tier.peak_bytes))
+    );
+    assert!(stats.disk.bytes_in > 0);
+    drop((parts, stream));
+    runtime.shutdown()?;
+    builder.build()?.shutdown()?;
+    assert_eq!(fs::read_to_string(cache.join("not ours"))?, "kept");
+    Ok(())
+}
+
+on_both_drivers!(streams_come_in_turn_and_allocate_under_the_pools_limit);
+fn streams_come_in_turn_and_allocate_under_the_pools_limit(gpu: &Gpu) -> Result<()> {
+    let runtime = on(gpu).streams(2).device_pool_limit(8 * MIB).host_pool_limit(2 * MIB).build()?;
+    let [first, second, third] = [(); 3].map(|()| runtime.stream());
+    assert!(first != second && first == third);
+    let _held = first.alloc::<u8>(6 * MIB)?;
+    assert_eq!(second.alloc::<u8>(4 * MIB).unwrap_err().kind(), ErrorKind::OutOfMemory);
+    assert_eq!(
+        runtime.host_pool().alloc::<u8>(3 * MIB).unwrap_err().kind(),
+        ErrorKind::OutOfMemory
+    );
+    let description = runtime.describe();
+    for line in
+        ["streams            2\n", "device_budget      7 MiB\n", "host_pool_limit    2 MiB\n"]
+    {
+        assert!(description.contains(line), "{description}");
+    }
+    Ok(())
+}
+
+on_both_drivers!(a_device_has_one_shared_runtime_with_one_lock);
+fn a_device_has_one_shared_runtime_with_one_lock(gpu: &Gpu) -> Result<()> {
+    let (shared, separate) = (Runtime::shared(gpu.device())?, on(gpu).build()?);
+    let object = shared.storage().insert(&[1_u8])?;
+    let objects = |runtime: &Runtime| runtime.storage().stats().objects;
+    assert_eq!([objects(&Runtime::shared(gpu.device())?), objects(&separate)], [1, 0]);
+
+    let released = AtomicBool::new(false);
+    thread::scope(|scope| {
+        let _lock = shared.lock();
+        scope.spawn(|| {
+            let again = Runtime::shared(gpu.device()).unwrap();
+            let _lock = again.lock();
+            assert!(released.load(Ordering::SeqCst));
+        });
+        thread::sleep(LATE);
+        released.store(true, Ordering::SeqCst);
+    });
+    shared.shutdown()?;
+    assert_eq!(*object.read_host()?, [1]);
+    let fresh = Runtime::shared(gpu.device())?;
+    assert_eq!(objects(&fresh), 0);
+    fresh.shutdown()
+}
+
+#[test]
+fn shutdown_waits_for_work_and_frees_all() -> Result<()> {
+    let sim = Simulator::builder().devices(2).build();
+    let runtime = Runtime::builder().driver(&sim.driver()).device(1).build()?;
+    assert_eq!((runtime.device(), sim.used_memory(1)), (&Device::new(&sim.driver(), 1)?, 0));
+    let (stream, (sender, ran)) = (runtime.stream(), std::sync::mpsc::channel());
+    let object = runtime.storage().insert(&[1_u8; KIB])?;
+    stream.copy(&object.read(&stream)?, &mut stream.alloc(KIB)?)?;
+    stream.host_function(move || sender.send(()).unwrap())?;
+    drop((object, stream));
+    runtime.shutdown()?;
+    assert_eq!((ran.try_recv(), sim.used_memory(1)), (Ok(()), 0));
+    assert_eq!(sim.finish(), []);
+    Ok(())
+}
