@@ -1,19 +1,25 @@
 //! The benchmarks, by area.
 
+mod completion;
 mod graph;
+mod instance;
 mod launch;
 mod pinned;
 mod pool;
+mod profile;
 mod storage;
 mod transfer;
 
 use crate::bench::Suite;
 
 pub const ALL: &[(&str, Suite)] = &[
+    ("completion", completion::run),
     ("graph", graph::run),
+    ("instance", instance::run),
     ("launch", launch::run),
     ("pinned", pinned::run),
     ("pool", pool::run),
+    ("profile", profile::run),
     ("storage", storage::run),
     ("transfer", transfer::run),
 ];

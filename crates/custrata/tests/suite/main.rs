@@ -1,6 +1,9 @@
 //! One binary, so that it links once and packs small.
 
+mod completion;
+mod instance;
 mod kmeans;
+mod profile;
 mod runtime;
 
 use std::env;

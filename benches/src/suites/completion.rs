@@ -1,0 +1,9 @@
+//! completion
+
+use custrata::Result;
+
+use crate::bench::Bench;
+
+pub fn run(_bench: &mut Bench) -> Result<()> {
+    Ok(())
+}

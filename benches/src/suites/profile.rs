@@ -1,0 +1,9 @@
+//! profile
+
+use custrata::Result;
+
+use crate::bench::Bench;
+
+pub fn run(_bench: &mut Bench) -> Result<()> {
+    Ok(())
+}

@@ -1,0 +1,3 @@
+//! completion.
+
+pub(crate) mod exports {}

@@ -1,0 +1,3 @@
+//! instance.
+
+pub(crate) mod exports {}
