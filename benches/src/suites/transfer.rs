@@ -7,12 +7,15 @@ use custrata::plumbing::{Route, copy_threads};
 use custrata::sys::CUstream;
 use custrata::{DeviceBuffer, Result, Stream};
 
+use custrata_testkit::{KIB, Kernels, LATE, MIB};
+
 use crate::bench::{Bench, Goal, gb_s, timed};
 
-const KIB: usize = 1 << 10;
-const MIB: usize = 1 << 20;
 /// Longer than the copy threads spin, so that each copy of the sweep has to wake them.
 const PAUSE: Duration = Duration::from_micros(300);
+const SWEPT_KIB: [usize; 13] =
+    [1, 16, 64, 128, 256, 512, 768, 1024, 2048, 4096, 8192, 16384, 65536];
+const PIECES: [usize; 4] = [256 * KIB, 512 * KIB, MIB, 2 * MIB];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Way {
@@ -29,26 +32,24 @@ struct Link {
 }
 
 impl Link {
-    /// Queues the driver's own copy.
-    ///
-    /// # Safety
-    /// The context is current, both sides have the range, and the caller waits for the stream.
-    unsafe fn raw(&self, way: Way, host: u64, offset: usize, bytes: usize) -> Result<()> {
-        let (host, device) = (host + offset as u64, self.device_address + offset as u64);
-        let (from, to) = if way == Way::Up { (host, device) } else { (device, host) };
-        let driver = self.stream.context().driver();
-        // SAFETY: by the caller's promise.
-        Ok(unsafe { driver.cuMemcpyAsync(to, from, bytes, self.raw_stream) }?)
+    /// Both sides end with the same wait, so that only the copies differ.
+    fn wait(&self) -> Result<()> {
+        // SAFETY: the stream is alive.
+        Ok(unsafe { self.stream.context().driver().cuStreamSynchronize(self.raw_stream) }?)
     }
 
-    /// The driver's own copy of a slice in `calls` parts, until it is done.
-    fn by_driver(&self, way: Way, host: &mut [u8], calls: usize) -> Result<()> {
-        let (start, part) = (host.as_mut_ptr().expose_provenance() as u64, host.len() / calls);
-        // SAFETY: `run` keeps the context current, no slice outgrows the buffer, and we wait.
-        unsafe {
-            (0..calls).try_for_each(|call| self.raw(way, start, call * part, part))?;
-            Ok(self.stream.context().driver().cuStreamSynchronize(self.raw_stream)?)
-        }
+    /// The driver's own copy of a slice, until it is done. Its `parts` land in reverse order.
+    fn by_driver(&self, way: Way, host: &mut [u8], parts: usize) -> Result<()> {
+        let (driver, bytes) = (self.stream.context().driver(), host.len() / parts);
+        let places = (0..parts).rev().map(|part| self.device_address + (part * bytes) as u64);
+        let queued = host.chunks_mut(bytes).zip(places).try_for_each(|(host, device)| {
+            let host = host.as_mut_ptr().expose_provenance() as u64;
+            let (from, to) = if way == Way::Up { (host, device) } else { (device, host) };
+            // SAFETY: `run` keeps the context current, no slice outgrows the buffer, and we wait.
+            unsafe { driver.cuMemcpyAsync(to, from, bytes, self.raw_stream) }
+        });
+        self.wait()?;
+        Ok(queued?)
     }
 
     /// Our copy of a slice, until it is done.
@@ -58,7 +59,7 @@ impl Link {
             return self.stream.copy_to_host_by(route, &device, host);
         }
         self.stream.copy_from_host_by(route, host, &mut device)?;
-        self.stream.synchronize()
+        self.wait()
     }
 }
 
@@ -86,9 +87,8 @@ pub fn run(bench: &mut Bench) -> Result<()> {
         sweep(bench, &mut link, way, threads, &mut host)?;
     }
     if bench.sim.is_none() {
-        for way in [Way::Up, Way::Down] {
-            by_threads(&mut link, way, &mut host[..512 * MIB])?;
-        }
+        behind_a_kernel(&mut link, &host)?;
+        sub_batches(&mut link)?;
     }
     Ok(())
 }
@@ -133,7 +133,8 @@ fn pinned(
             let mut device = device.slice_mut(..pinned.len())?;
             match way {
                 Way::Up if copies > 1 => {
-                    stream.copy_batch(pinned.chunks(part)?.zip(device.chunks_mut(part)?))
+                    let places: Vec<_> = device.chunks_mut(part)?.collect();
+                    stream.copy_batch(pinned.chunks(part)?.zip(places.into_iter().rev()))
                 }
                 Way::Up => stream.copy(pinned, &mut device),
                 Way::Down => stream.copy(&device, pinned),
@@ -179,12 +180,15 @@ fn compare(
     for _ in 0..samples {
         let cases = [None].into_iter().chain(routes.iter().map(Some));
         for (times, route) in times.iter_mut().zip(cases) {
-            let start = Instant::now();
-            while start.elapsed() < PAUSE {}
-            times.push(timed(1, || match route {
+            // Once untimed, so that each case meets the caches as it leaves them itself.
+            let mut copy = || match route {
                 Some(&route) => link.by_route(way, host, route),
                 None => link.by_driver(way, host, 1),
-            })?);
+            };
+            copy()?;
+            let start = Instant::now();
+            while start.elapsed() < PAUSE {}
+            times.push(timed(1, copy)?);
         }
     }
     times.iter_mut().for_each(|times| times.sort());
@@ -199,26 +203,28 @@ fn sweep(
     threads: usize,
     host: &mut [u8],
 ) -> Result<()> {
-    let pieces = [128 * KIB, 256 * KIB, 512 * KIB, MIB, 2 * MIB];
-    let staged = |uncached| pieces.map(|piece| Route::Staged { piece, threads, uncached });
-    let simulated = bench.sim.is_some();
-    let sizes = [1, 16, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 65536];
     let mut worst = (f64::INFINITY, 0, 0.0, 0.0);
-    println!("{way:?} on {threads} threads: KiB, the driver's us, and times faster by the usual");
-    println!("route | in pieces of {pieces:?} bytes, cached and then uncached");
-    for bytes in sizes.map(|kib| bench.scaled(kib * KIB)) {
-        let routes =
-            [&[usual_route(way, bytes, threads)][..], &staged(false), &staged(true)].concat();
-        let samples = if simulated { 1 } else { (32 * MIB / bytes).clamp(3, 15) };
-        let times = compare(link, way, &mut host[..bytes], &routes, samples)?;
-        let (driver, ours) = (times[0], times[1]);
+    let mut table = format!(
+        "{way:?} on {threads} threads: KiB, the driver's us, and how many times faster we are |\n\
+         and would be in pieces of {PIECES:?} bytes, cached and then uncached\n"
+    );
+    let staged = |uncached| PIECES.map(|piece| Route::Staged { piece, threads, uncached });
+    for bytes in SWEPT_KIB.map(|kib| bench.scaled(kib * KIB)) {
+        let host = &mut host[..bytes];
+        let samples = bench.scaled((128 * MIB / bytes).clamp(5, 41));
+        let usual = compare(link, way, host, &[usual_route(way, bytes, threads)], samples)?;
+        let (driver, ours) = (usual[0], usual[1]);
         if driver / ours < worst.0 {
             worst = (driver / ours, bytes, ours, driver);
         }
-        if !simulated {
-            let others: String = times[2..].iter().map(|t| format!("{:6.2}", driver / t)).collect();
-            println!("{:6} {:9.1} {:6.2} |{others}", bytes / KIB, driver * 1e6, driver / ours);
-        }
+        let others = [staged(false), staged(true)].concat();
+        let times = compare(link, way, host, &others, samples.div_ceil(3))?;
+        let others: String = times[1..].iter().map(|t| format!("{:6.2}", times[0] / t)).collect();
+        table +=
+            &format!("{:6} {:9.1} {:6.2} |{others}\n", bytes / KIB, driver * 1e6, driver / ours);
+    }
+    if bench.sim.is_none() {
+        print!("{table}");
     }
     let (ratio, bytes, ours, driver) = worst;
     let name = format!("Worst size, {way:?} on {threads} threads: {} KiB", bytes / KIB);
@@ -227,19 +233,37 @@ fn sweep(
     Ok(())
 }
 
-fn by_threads(link: &mut Link, way: Way, host: &mut [u8]) -> Result<()> {
-    println!("{way:?}, GB/s on 1, 4, 8, 12, 14 and 16 threads");
-    for (piece, uncached) in
-        [(512 * KIB, false), (2 * MIB, false), (512 * KIB, true), (MIB, true), (2 * MIB, true)]
-    {
-        let mut rates = String::new();
-        for threads in [1, 4, 8, 12, 14, 16] {
-            let host = &mut host[..(64 * MIB * threads).min(512 * MIB)];
-            let route = Route::Staged { piece, threads, uncached };
-            let time = timed(2, || link.by_route(way, host, route))?;
-            rates += &format!("{:6.1}", 2.0 * host.len() as f64 / time.as_secs_f64() / 1e9);
-        }
-        println!("{:5} KiB, uncached {uncached:5}: {rates}", piece / KIB);
+/// Prints how long an upload holds its caller up while the stream is busy.
+fn behind_a_kernel(link: &mut Link, host: &[u8]) -> Result<()> {
+    let kernels = Kernels::load(link.stream.context())?;
+    print!("An upload behind a kernel of {LATE:?} returns after:");
+    for kib in [1, 64, 128, 256, 511, 512, 4096, 65536] {
+        let mut device = link.device.slice_mut(..kib * KIB)?;
+        kernels.delay(&link.stream, LATE)?;
+        let time = timed(1, || link.stream.copy_from_host(&host[..kib * KIB], &mut device))?;
+        link.stream.synchronize()?;
+        print!(" {time:.0?} for {kib} KiB;");
+    }
+    println!();
+    Ok(())
+}
+
+/// Prints whether a large batch would be faster in several calls.
+fn sub_batches(link: &mut Link) -> Result<()> {
+    let (bytes, part) = (256 * MIB, 64 * KIB);
+    let pinned = link.stream.context().alloc_pinned::<u8>(bytes)?;
+    for copies in [4096, 32, 64, 128, 256, 512, 1024, 4096] {
+        let mut queueing = Duration::ZERO;
+        let time = timed(5, || {
+            let mut device = link.device.slice_mut(..bytes)?;
+            let places: Vec<_> = device.chunks_mut(part)?.collect();
+            let mut pairs = pinned.chunks(part)?.zip(places.into_iter().rev());
+            let calls = (bytes / part / copies) as u64;
+            queueing = timed(calls, || link.stream.copy_batch(pairs.by_ref().take(copies)))?;
+            link.stream.synchronize()
+        })?;
+        let rate = gb_s(5 * bytes, time.as_secs_f64());
+        println!("Batches of {copies} copies of 64 KiB: {rate}, queued in {queueing:.1?}");
     }
     Ok(())
 }

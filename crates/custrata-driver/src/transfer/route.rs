@@ -1,12 +1,17 @@
 //! Which way a copy of a slice takes. The `transfer` benchmark measures the alternatives.
 
+use super::ring::SLOT_BYTES;
+
 const KIB: usize = 1 << 10;
-const MIB: usize = 1 << 20;
 
 const UPLOADS_STAGED_FROM: usize = 512 * KIB;
-const DOWNLOADS_STAGED_FROM: usize = 4 * MIB;
-const SMALLEST_PIECE: usize = 256 * KIB;
-const LARGEST_PIECE: usize = MIB;
+const DOWNLOADS_STAGED_FROM: usize = 256 * KIB;
+/// A smaller download is faster through the caches, where its reader will want it anyway.
+const DOWNLOADS_UNCACHED_FROM: usize = 4096 * KIB;
+/// Enough to overlap the CPU's copies with the link's. Each costs some calls, for which the
+/// threads take turns inside the driver.
+const FEWEST_PIECES: usize = 8;
+const SMALLEST_PIECE: usize = 512 * KIB;
 
 /// How a slice of ordinary memory gets to or from the device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,17 +32,20 @@ pub enum Route {
 impl Route {
     /// The fastest way up, given this many threads.
     pub fn up(bytes: usize, threads: usize) -> Self {
-        if bytes < UPLOADS_STAGED_FROM { Self::Direct } else { Self::staged(bytes, threads) }
+        Self::choose(bytes, threads, UPLOADS_STAGED_FROM, true)
     }
 
     /// The fastest way down, given this many threads.
     pub fn down(bytes: usize, threads: usize) -> Self {
-        if bytes < DOWNLOADS_STAGED_FROM { Self::Direct } else { Self::staged(bytes, threads) }
+        Self::choose(bytes, threads, DOWNLOADS_STAGED_FROM, bytes >= DOWNLOADS_UNCACHED_FROM)
     }
 
-    /// Two pieces or more for each thread, so that the CPU's copies overlap the link's.
-    fn staged(bytes: usize, threads: usize) -> Self {
-        let share = (bytes / 2 / threads.max(1)).next_power_of_two();
-        Self::Staged { piece: share.clamp(SMALLEST_PIECE, LARGEST_PIECE), threads, uncached: true }
+    /// One thread alone is no faster than the driver's own staging.
+    fn choose(bytes: usize, threads: usize, staged_from: usize, uncached: bool) -> Self {
+        if bytes < staged_from || threads < 2 {
+            return Self::Direct;
+        }
+        let piece = (bytes / FEWEST_PIECES).next_multiple_of(SMALLEST_PIECE).min(SLOT_BYTES);
+        Self::Staged { piece, threads, uncached }
     }
 }

@@ -41,9 +41,9 @@ impl<'a> Staged<'a> {
 
     pub(super) fn run(mut self, threads: usize) -> Result<()> {
         let stream = self.copy.stream;
-        // Refuses a buffer that is out of reach before any byte moves.
-        stream.submit(&[self.copy.used], |_, _| Ok(()))?;
         if self.copy.direction == Direction::Down {
+            // Waits here for all that the pieces would have to.
+            stream.submit(&[self.copy.used], |_, _| Ok(()))?;
             stream.synchronize()?;
         }
         while self.pieces.left() > 0 {
@@ -62,10 +62,12 @@ impl<'a> Staged<'a> {
     }
 
     fn work(&self) {
-        let outcome = match self.copy.direction {
-            Direction::Up => self.send(),
-            Direction::Down => self.receive(),
-        };
+        // Entered once, the context need not be pushed and popped around each call.
+        let outcome =
+            self.copy.stream.context().enter().and_then(|_entered| match self.copy.direction {
+                Direction::Up => self.send(),
+                Direction::Down => self.receive(),
+            });
         if let Err(error) = outcome {
             self.failure.get_or_init(|| error);
             self.round_over.store(true, Ordering::Relaxed);

@@ -55,7 +55,7 @@ fn an_upload_returns_before_earlier_work_and_no_longer_needs_the_slice(gpu: &Gpu
     for len in [KIB, 2 * MIB] {
         let (mut data, mut buffer) = (pattern(len, 3), stream.alloc::<u8>(len)?);
         let stall = Stall::new(&stream)?;
-        stream.copy_from_host(&data, &mut buffer)?;
+        stream.copy_from_host_by(Route::up(len, 2), &data, &mut buffer)?;
         assert!(!stream.is_idle()?);
         data.fill(0);
         drop(stall);
@@ -175,13 +175,12 @@ fn copies_work_where_no_memory_can_be_pinned() {
 }
 
 #[test]
-fn a_buffer_of_another_context_is_refused_before_anything_is_staged() {
+fn a_buffer_of_another_context_is_refused_on_the_staged_route_too() {
     simulate(Simulator::builder().devices(2), |gpu| {
         let far = gpu.second_context()?.unwrap().new_stream()?;
         let mut buffer = gpu.stream()?.alloc::<u8>(PIECE)?;
         let error = far.copy_from_host_by(SMALL_PIECES, &[0; PIECE], &mut buffer).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::ContextMismatch);
-        assert_eq!(gpu.sim.as_ref().unwrap().calls_to("cuMemHostRegister"), 0);
         Ok(())
     });
 }
