@@ -18,12 +18,21 @@ struct Submission<'a> {
 impl Drop for Submission<'_> {
     #[inline]
     fn drop(&mut self) {
-        let count = self.timeline.count();
-        self.uses.iter().for_each(|used| used.stamp(self.timeline, count));
+        Use::stamp_all(self.uses, self.timeline, self.timeline.count());
         for (index, waited) in &self.superseded {
             self.uses[*index].clear(self.timeline, waited);
         }
     }
+}
+
+/// Gives [`Submission::superseded`]. Out of line, it leaves the usual path short.
+#[inline(never)]
+fn wait_for_conflicts(timeline: &Timeline, uses: &[Use<'_>]) -> Result<Vec<(usize, Pending)>> {
+    let mut superseded = Vec::new();
+    for (index, used) in uses.iter().enumerate().filter(|(_, used)| used.may_conflict(timeline)) {
+        superseded.extend(used.wait(timeline)?.map(|waited| (index, waited)));
+    }
+    Ok(superseded)
 }
 
 impl Stream {
@@ -36,7 +45,8 @@ impl Stream {
         uses: &[Use<'_>],
         work: impl FnOnce(&Driver, CUstream) -> Result<R, CallError>,
     ) -> Result<R> {
-        let _peer_access = self.admit(uses)?;
+        let is_local = uses.iter().all(|used| used.resource.belongs_to(self.context()));
+        let _peer_access = if is_local { None } else { self.admit(uses)? };
         self.submit_unchecked(uses, work)
     }
 
@@ -52,12 +62,9 @@ impl Stream {
         if let Some(capture) = timeline.capture() {
             return capture.submit(timeline, uses, work);
         }
-        let mut superseded = Vec::new();
-        for (index, used) in uses.iter().enumerate() {
-            if let Some(waited) = used.wait(timeline)? {
-                superseded.push((index, waited));
-            }
-        }
+        let may_conflict = uses.iter().any(|used| used.may_conflict(timeline));
+        let superseded =
+            if may_conflict { wait_for_conflicts(timeline, uses)? } else { Vec::new() };
         let _submission = Submission { timeline, uses, superseded };
         work(context.driver(), timeline.raw()).map_err(|error| context.failure(error))
     }

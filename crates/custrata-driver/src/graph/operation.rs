@@ -43,13 +43,14 @@ impl<'a> Operation<'a> {
     }
 
     pub(super) fn launch<M>(
+        context: &Context,
         function: &'a Function,
         config: LaunchConfig,
         arguments: impl Arg<'a, M>,
     ) -> Result<Self> {
         let mut list = ArgList::new();
         list.declare(function.as_use()).push(arguments);
-        let checked = function.check(&config, &list)?;
+        let checked = function.check(context, &config, &list)?;
         if checked.grid.contains(&0) {
             return Ok(Self::empty());
         }
@@ -146,16 +147,16 @@ impl<'a> Operation<'a> {
         graph: CUgraph,
         after: &[Raw<CUgraphNode_st>],
     ) -> Result<CUgraphNode> {
-        let (mut node, mut arguments) = (ptr::null_mut(), self.list.pointers());
+        let mut node = ptr::null_mut();
         let (out, count, owner) = (&raw mut node, after.len(), context.as_raw());
         let after = if after.is_empty() { ptr::null() } else { after.as_ptr().cast() };
         // SAFETY: by the caller's promise. The driver copies the parameters and the arguments.
         context.call_relaxed(|d| unsafe {
             match &self.parameters {
                 Parameters::Empty => d.cuGraphAddEmptyNode(out, graph, after, count),
-                Parameters::Launch(launch) => {
-                    d.cuGraphAddKernelNode(out, graph, after, count, &with(launch, &mut arguments))
-                }
+                Parameters::Launch(launch) => self.list.with_pointers(|arguments| {
+                    d.cuGraphAddKernelNode(out, graph, after, count, &with(launch, arguments))
+                }),
                 Parameters::Copy(p) => d.cuGraphAddMemcpyNode(out, graph, after, count, p, owner),
                 Parameters::Fill(p) => d.cuGraphAddMemsetNode(out, graph, after, count, p, owner),
             }
@@ -171,15 +172,14 @@ impl<'a> Operation<'a> {
         executable: CUgraphExec,
         node: CUgraphNode,
     ) -> Result<()> {
-        let (mut arguments, owner) = (self.list.pointers(), context.as_raw());
+        let owner = context.as_raw();
         // SAFETY: by the caller's promise. The driver copies the parameters and the arguments.
         context.call_relaxed(|d| unsafe {
             match &self.parameters {
                 Parameters::Empty => Ok(()),
-                Parameters::Launch(launch) => {
-                    let launch = with(launch, &mut arguments);
-                    d.cuGraphExecKernelNodeSetParams(executable, node, &launch)
-                }
+                Parameters::Launch(launch) => self.list.with_pointers(|arguments| {
+                    d.cuGraphExecKernelNodeSetParams(executable, node, &with(launch, arguments))
+                }),
                 Parameters::Copy(p) => d.cuGraphExecMemcpyNodeSetParams(executable, node, p, owner),
                 Parameters::Fill(p) => d.cuGraphExecMemsetNodeSetParams(executable, node, p, owner),
             }
@@ -189,7 +189,7 @@ impl<'a> Operation<'a> {
 
 fn with(
     launch: &CUDA_KERNEL_NODE_PARAMS_v2,
-    arguments: &mut [*mut c_void],
+    arguments: *mut *mut c_void,
 ) -> CUDA_KERNEL_NODE_PARAMS_v2 {
-    CUDA_KERNEL_NODE_PARAMS_v2 { kernelParams: arguments.as_mut_ptr(), ..*launch }
+    CUDA_KERNEL_NODE_PARAMS_v2 { kernelParams: arguments, ..*launch }
 }

@@ -1,9 +1,15 @@
 //! Kernel arguments.
 
+use std::ffi::c_void;
+use std::ptr;
+
 use smallvec::SmallVec;
 
 use crate::tracking::Use;
 use crate::{Pod, Slice, SliceMut, View, ViewMut};
+
+/// A launch with up to this many pointers and numbers allocates nothing.
+const INLINE: usize = 16;
 
 /// What a kernel can be given:
 ///
@@ -47,31 +53,34 @@ pub struct Indirect<A>(pub A);
 #[derive(Debug, Default)]
 pub struct ArgList<'a> {
     /// Each value starts on a word.
-    words: SmallVec<[u64; 16]>,
-    sizes: SmallVec<[usize; 16]>,
-    uses: SmallVec<[Use<'a>; 8]>,
+    words: SmallVec<[u64; INLINE]>,
+    sizes: SmallVec<[usize; INLINE]>,
+    uses: SmallVec<[Use<'a>; INLINE]>,
 }
 
 impl<'a> ArgList<'a> {
     /// No arguments.
     #[inline]
     pub fn new() -> Self {
-        Self::default()
+        Self { words: SmallVec::new(), sizes: SmallVec::new(), uses: SmallVec::new() }
     }
 
     /// Appends an argument.
-    #[inline]
+    #[inline(always)]
     pub fn push<M>(&mut self, argument: impl Arg<'a, M>) -> &mut Self {
         argument.append(self, Seal);
         self
     }
 
     /// Appends one parameter, given as its bytes. An empty one is no parameter.
-    #[inline]
+    #[inline(always)]
     pub fn push_bytes(&mut self, bytes: &[u8]) -> &mut Self {
-        for chunk in bytes.chunks(size_of::<u64>()) {
+        // Unlike one loop over chunks, this leaves no call to `memcpy` for a size that is known.
+        let (whole, rest) = bytes.as_chunks();
+        whole.iter().for_each(|&word| self.words.push(u64::from_ne_bytes(word)));
+        if !rest.is_empty() {
             let mut word = [0; size_of::<u64>()];
-            word[..chunk.len()].copy_from_slice(chunk);
+            word.iter_mut().zip(rest).for_each(|(place, &byte)| *place = byte);
             self.words.push(u64::from_ne_bytes(word));
         }
         if !bytes.is_empty() {
@@ -80,7 +89,7 @@ impl<'a> ArgList<'a> {
         self
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn declare(&mut self, used: Use<'a>) -> &mut Self {
         self.uses.push(used);
         self
@@ -96,49 +105,54 @@ impl<'a> ArgList<'a> {
         &self.uses
     }
 
-    /// A pointer to each value, as the driver takes them. It only reads through them.
+    /// Lends a pointer to each value, as the driver takes them. It only reads through them.
     #[inline]
-    pub(crate) fn pointers(&self) -> SmallVec<[*mut std::ffi::c_void; 16]> {
-        let mut pointers = SmallVec::new();
+    pub(crate) fn with_pointers<R>(&self, call: impl FnOnce(*mut *mut c_void) -> R) -> R {
+        let (mut few, mut many) = ([ptr::null_mut(); INLINE], Vec::new());
+        let sizes = self.sizes();
+        let pointers = few.get_mut(..sizes.len()).unwrap_or_else(|| {
+            many.resize(sizes.len(), ptr::null_mut());
+            &mut many
+        });
         let mut next = self.words.as_ptr();
-        for size in self.sizes() {
-            pointers.push(next.cast_mut().cast());
+        for (pointer, size) in pointers.iter_mut().zip(sizes) {
+            *pointer = next.cast_mut().cast();
             next = next.wrapping_add(size.div_ceil(size_of::<u64>()));
         }
-        pointers
+        call(pointers.as_mut_ptr())
     }
 }
 
 impl<'a, T: Pod> Arg<'a, ByValue> for T {
-    #[inline]
+    #[inline(always)]
     fn append(self, list: &mut ArgList<'a>, _: Seal) {
         list.push_bytes(bytemuck::bytes_of(&self));
     }
 }
 
 impl<'a, 'b: 'a, T: Pod> Arg<'a, Tracked> for Slice<'b, T> {
-    #[inline]
+    #[inline(always)]
     fn append(self, list: &mut ArgList<'a>, _: Seal) {
         list.declare(self.as_use()).push(self.address());
     }
 }
 
 impl<'a, 'b: 'a, T: Pod> Arg<'a, Tracked> for SliceMut<'b, T> {
-    #[inline]
+    #[inline(always)]
     fn append(self, list: &mut ArgList<'a>, _: Seal) {
         list.declare(self.as_use()).push(self.address());
     }
 }
 
 impl<'a, 'b: 'a, V: View> Arg<'a, Tracked> for &'b V {
-    #[inline]
+    #[inline(always)]
     fn append(self, list: &mut ArgList<'a>, _: Seal) {
         list.push(self.as_slice());
     }
 }
 
 impl<'a, 'b: 'a, V: ViewMut> Arg<'a, Tracked> for &'b mut V {
-    #[inline]
+    #[inline(always)]
     fn append(self, list: &mut ArgList<'a>, _: Seal) {
         list.push(self.as_slice_mut());
     }
@@ -167,7 +181,7 @@ macro_rules! tuples {
         impl<'a, $first_marker, $first: Arg<'a, $first_marker>, $($marker, $rest: Arg<'a, $marker>),*>
             Arg<'a, ($first_marker, $($marker),*)> for ($first, $($rest),*)
         {
-            #[inline]
+            #[inline(always)]
             #[allow(non_snake_case)]
             fn append(self, list: &mut ArgList<'a>, _: Seal) {
                 let ($first, $($rest),*) = self;

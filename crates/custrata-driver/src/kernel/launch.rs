@@ -7,7 +7,7 @@ use super::config::Shape;
 use crate::device::LaunchLimits;
 use crate::plumbing::sync::Ordering;
 use crate::tracking::{Access, Use};
-use crate::{Arg, ArgList, Error, ErrorKind, Function, LaunchConfig, Result, Stream};
+use crate::{Arg, ArgList, Context, Error, ErrorKind, Function, LaunchConfig, Result, Stream};
 
 /// Enough warps to hide latency, in blocks small enough to pack any multiprocessor.
 const PREFERRED_BLOCK: u32 = 256;
@@ -44,8 +44,14 @@ impl Function {
     }
 
     #[inline]
-    pub(crate) fn check(&self, config: &LaunchConfig, list: &ArgList<'_>) -> Result<Checked> {
-        let limits = &self.context().device().0.limits;
+    pub(crate) fn check(
+        &self,
+        context: &Context,
+        config: &LaunchConfig,
+        list: &ArgList<'_>,
+    ) -> Result<Checked> {
+        // The launch's own context is nearer to hand than the module's, which has to match it.
+        let limits = &context.device().0.limits;
         self.check_arguments(list.sizes())?;
         let (grid, block) = self.check_shape(config.shape, limits)?;
         Ok(Checked {
@@ -147,29 +153,18 @@ impl Stream {
         config: &LaunchConfig,
         list: &ArgList<'_>,
     ) -> Result<()> {
-        let Checked { grid, block, shared_bytes } = function.check(config, list)?;
+        let Checked { grid, block, shared_bytes } = function.check(self.context(), config, list)?;
         if grid.contains(&0) {
             return Ok(());
         }
-        let mut pointers = list.pointers();
         let ([gx, gy, gz], [bx, by, bz], raw) = (grid, block, function.as_raw());
-        // SAFETY: the uses keep the module and the buffers alive, each pointer is to an argument,
-        // and the caller vouches for the kernel.
-        self.submit(list.uses(), |driver, stream| unsafe {
-            let (arguments, extra) = (pointers.as_mut_ptr(), ptr::null_mut());
-            driver.cuLaunchKernel(
-                raw,
-                gx,
-                gy,
-                gz,
-                bx,
-                by,
-                bz,
-                shared_bytes,
-                stream,
-                arguments,
-                extra,
-            )
+        self.submit(list.uses(), |driver, stream| {
+            // SAFETY: the uses keep the module and the buffers alive, each pointer is to an
+            // argument, and the caller vouches for the kernel.
+            list.with_pointers(|arguments| unsafe {
+                let (shared, extra) = (shared_bytes, ptr::null_mut());
+                driver.cuLaunchKernel(raw, gx, gy, gz, bx, by, bz, shared, stream, arguments, extra)
+            })
         })
     }
 }

@@ -8,7 +8,7 @@
 //! A submission goes: wait, submit, count, stamp. A recorder reads the count before it records,
 //! so an event covers at least the count that it is filed under.
 //!
-//! Lock order: a resource's record, then a timeline's lists, then the context's spare events. No
+//! Lock order: a resource's record, then a timeline's locks, then the context's spare events. No
 //! lock here is held across a driver call, except the gates that a graph's replay goes through.
 
 mod point;

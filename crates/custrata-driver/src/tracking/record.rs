@@ -1,4 +1,7 @@
 //! Which streams have read and written one resource.
+//!
+//! Most resources are used by one stream at a time. That stream neither waits nor takes the
+//! record's lock: it stamps two plain counters, under one lock of its own for a whole submission.
 
 use std::mem;
 use std::sync::Arc;
@@ -6,7 +9,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::{Pending, Point, Timeline};
-use crate::plumbing::sync::{AtomicU64, Mutex, Ordering};
+use crate::plumbing::sync::{AtomicU64, Mutex, MutexGuard, Ordering};
 
 /// How work uses a resource.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,12 +31,24 @@ struct Entry {
     last_write: u64,
 }
 
+impl Entry {
+    #[inline]
+    fn raise(&mut self, last_use: u64, last_write: u64) {
+        self.last_use.raise(last_use.max(last_write));
+        self.last_write = self.last_write.max(last_write);
+    }
+}
+
 type Entries = SmallVec<[Entry; 1]>;
 
 #[derive(Debug)]
 pub(super) struct Record {
-    /// The id of the only stream with an entry, which lets that stream skip the lock.
+    /// The id of the only stream with an entry. It changes only under `entries`, and from a
+    /// stream's id only under that stream's stamping lock too.
     sole_user: AtomicU64,
+    /// The sole user's latest use that was not a write, and its latest write, which its entry may
+    /// not show yet. Both are 0 without a sole user.
+    latest: [AtomicU64; 2],
     entries: Mutex<Entries>,
 }
 
@@ -51,13 +66,22 @@ fn written_at(point: Point) -> Entry {
     Entry { last_write: point.count(), last_use: point }
 }
 
+/// Brings the sole user's entry up to date.
+#[inline]
+fn catch_up(entries: &mut Entries, latest: &[AtomicU64; 2]) {
+    if let [only] = entries.as_mut_slice() {
+        only.raise(latest[0].load(Ordering::Acquire), latest[1].load(Ordering::Acquire));
+    }
+}
+
 impl Record {
     /// Every use will wait for `inherited`.
     #[inline]
     pub(super) fn new(inherited: Pending) -> Self {
         let mut entries = Entries::new();
         inherited.into_iter().for_each(|point| entries.push(written_at(point)));
-        Self { sole_user: AtomicU64::new(sole_user(&entries)), entries: Mutex::new(entries) }
+        let sole_user = AtomicU64::new(sole_user(&entries));
+        Self { sole_user, latest: Default::default(), entries: Mutex::new(entries) }
     }
 
     /// Whether no stream but `timeline` has any use on record.
@@ -68,7 +92,8 @@ impl Record {
     }
 
     pub(super) fn conflicts(&self, access: Access) -> Pending {
-        let entries = self.entries.lock();
+        let mut entries = self.entries.lock();
+        catch_up(&mut entries, &self.latest);
         let conflict = |entry: &Entry| match access {
             Access::Hold => None,
             Access::Read => Some(Point::new(entry.last_use.timeline().clone(), entry.last_write)),
@@ -77,54 +102,67 @@ impl Record {
         entries.iter().filter_map(conflict).collect()
     }
 
+    /// Stamps if the stream with this id, whose stamping lock the caller holds, is the sole user.
     #[inline]
-    pub(super) fn stamp(&self, timeline: &Arc<Timeline>, count: u64, access: Access) {
-        let written = if access == Access::Write { count } else { 0 };
-        let mut entries = self.entries.lock();
-        if let [only] = entries.as_mut_slice()
-            && Arc::ptr_eq(only.last_use.timeline(), timeline)
-        {
-            only.last_use.raise(count);
-            only.last_write = only.last_write.max(written);
-            return;
+    pub(super) fn stamp_as_sole_user(
+        &self,
+        (id, _stamping): (u64, &MutexGuard<'_, ()>),
+        count: u64,
+        access: Access,
+    ) -> bool {
+        let is_sole_user = self.sole_user.load(Ordering::Acquire) == id;
+        if is_sole_user {
+            let latest = &self.latest[usize::from(access == Access::Write)];
+            latest.store(latest.load(Ordering::Relaxed).max(count), Ordering::Release);
         }
-        self.stamp_among_others(&mut entries, timeline, count, written);
+        is_sole_user
     }
 
-    fn stamp_among_others(
-        &self,
-        entries: &mut Entries,
-        timeline: &Arc<Timeline>,
-        count: u64,
-        written: u64,
-    ) {
-        let is_own = |entry: &Entry| Arc::ptr_eq(entry.last_use.timeline(), timeline);
-        entries.retain(|entry| is_own(entry) || !entry.last_use.is_known_done());
-        match entries.iter_mut().find(|entry| is_own(entry)) {
-            Some(own) => {
-                own.last_use.raise(count);
-                own.last_write = own.last_write.max(written);
-            }
-            None => {
-                let last_use = Point::new(timeline.clone(), count);
-                entries.push(Entry { last_use, last_write: written });
-            }
+    /// Adds or removes entries, with the sole user kept from stamping meanwhile.
+    fn rearrange(&self, entries: &mut Entries, change: impl FnOnce(&mut Entries)) {
+        if let [only] = entries.as_slice() {
+            let _stamping = only.last_use.timeline().lock_stamping();
+            self.sole_user.store(SEVERAL_STREAMS, Ordering::Release);
         }
+        catch_up(entries, &self.latest);
+        self.latest.iter().for_each(|latest| latest.store(0, Ordering::Relaxed));
+        change(entries);
         self.sole_user.store(sole_user(entries), Ordering::Release);
+    }
+
+    pub(super) fn stamp(&self, timeline: &Arc<Timeline>, count: u64, access: Access) {
+        let written = if access == Access::Write { count } else { 0 };
+        let is_own = |entry: &Entry| Arc::ptr_eq(entry.last_use.timeline(), timeline);
+        let mut entries = self.entries.lock();
+        if let [only] = entries.as_mut_slice()
+            && is_own(only)
+        {
+            return only.raise(count, written);
+        }
+        self.rearrange(&mut entries, |entries| {
+            entries.retain(|entry| is_own(entry) || !entry.last_use.is_known_done());
+            match entries.iter_mut().find(|entry| is_own(entry)) {
+                Some(own) => own.raise(count, written),
+                None => {
+                    let last_use = Point::new(timeline.clone(), count);
+                    entries.push(Entry { last_use, last_write: written });
+                }
+            }
+        });
     }
 
     /// After a write has been stamped, drops the uses that it waited for and now stands for.
     /// Newer ones, by the holder of another sub-slice, stay.
     pub(super) fn clear(&self, timeline: &Timeline, waited: &Pending) {
-        let mut entries = self.entries.lock();
-        entries.retain(|Entry { last_use, .. }| {
-            let covers = |point: &Point| {
-                Arc::ptr_eq(point.timeline(), last_use.timeline())
-                    && point.count() >= last_use.count()
-            };
-            last_use.timeline().id() == timeline.id() || !waited.points().iter().any(covers)
+        self.rearrange(&mut self.entries.lock(), |entries| {
+            entries.retain(|Entry { last_use, .. }| {
+                let covers = |point: &Point| {
+                    Arc::ptr_eq(point.timeline(), last_use.timeline())
+                        && point.count() >= last_use.count()
+                };
+                last_use.timeline().id() == timeline.id() || !waited.points().iter().any(covers)
+            });
         });
-        self.sole_user.store(sole_user(&entries), Ordering::Release);
     }
 
     /// Makes every later use wait for `pending` too.
@@ -140,8 +178,47 @@ impl Record {
         let entries = self.entries.get_mut();
         let mut pending = Pending::new();
         if !entries.is_empty() {
+            catch_up(entries, &self.latest);
             pending.extend(mem::take(entries).into_iter().map(|entry| entry.last_use));
         }
         pending
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::thread;
+
+    use super::*;
+    use crate::tracking::Use;
+    use crate::{Device, Result};
+
+    #[test]
+    fn no_stamp_is_lost_while_streams_take_a_resource_from_each_other() -> Result<()> {
+        let context =
+            Device::new(&custrata_sim::Simulator::new().driver(), 0)?.primary_context()?;
+        let streams = [context.new_stream()?, context.new_stream()?];
+        let buffer = streams[0].alloc::<u8>(1)?;
+        let uses = [Use { resource: buffer.resource(), access: Access::Read }];
+        let use_repeatedly = |timeline: &Arc<Timeline>, synchronize_every| {
+            for round in 0..5000 {
+                let count = timeline.count();
+                Use::stamp_all(&uses, timeline, count);
+                let conflicts = buffer.resource().conflicts(Access::Write);
+                let own = conflicts.points().iter().find(|p| p.timeline().id() == timeline.id());
+                assert!(own.map_or(0, Point::count).max(timeline.completed()) >= count);
+                // A finished entry is dropped, which leaves the other stream as the sole user.
+                if round % synchronize_every == 0 {
+                    timeline.synchronize().unwrap();
+                }
+            }
+        };
+        thread::scope(|scope| {
+            for (stream, synchronize_every) in [(0, 7), (0, 11), (1, 1)] {
+                let timeline = streams[stream].timeline();
+                scope.spawn(move || use_repeatedly(timeline, synchronize_every));
+            }
+        });
+        Ok(())
     }
 }

@@ -143,8 +143,13 @@ impl Resource {
     }
 
     #[inline]
+    pub(crate) fn belongs_to(&self, context: &Context) -> bool {
+        self.memory_id == context.0.memory_id
+    }
+
+    #[inline]
     pub(crate) fn check_reach(&self, from: &Context) -> Result<()> {
-        if self.memory_id == from.0.memory_id || self.owner.reach(from) {
+        if self.belongs_to(from) || self.owner.reach(from) {
             return Ok(());
         }
         Err(self.out_of_reach(from))
@@ -196,21 +201,36 @@ pub struct Use<'a> {
 }
 
 impl Use<'_> {
+    /// Whether another stream may have a use that conflicts.
+    #[inline]
+    pub(crate) fn may_conflict(&self, timeline: &Timeline) -> bool {
+        self.access != Access::Hold && !self.resource.record.is_private_to(timeline)
+    }
+
     /// Makes the stream wait for the uses that conflict, and returns those that a write will
     /// stand for.
-    #[inline]
     pub(crate) fn wait(&self, timeline: &Timeline) -> Result<Option<Pending>> {
-        if self.access == Access::Hold || self.resource.record.is_private_to(timeline) {
-            return Ok(None);
-        }
         let conflicts = self.resource.conflicts(self.access);
         conflicts.points().iter().try_for_each(|point| timeline.follow(point))?;
         Ok((self.access == Access::Write).then_some(conflicts))
     }
 
+    /// Records that the stream's submission `count` has these uses.
     #[inline]
-    pub(crate) fn stamp(&self, timeline: &Arc<Timeline>, count: u64) {
-        self.resource.record.stamp(timeline, count, self.access);
+    pub(crate) fn stamp_all(uses: &[Self], timeline: &Arc<Timeline>, count: u64) {
+        let mut stamping = None;
+        for Use { resource, access } in uses {
+            let (record, id) = (&resource.record, timeline.id());
+            if record.is_private_to(timeline) {
+                let stamping = stamping.get_or_insert_with(|| timeline.lock_stamping());
+                if record.stamp_as_sole_user((id, stamping), count, *access) {
+                    continue;
+                }
+            }
+            // A record's lock comes before a stream's.
+            stamping = None;
+            record.stamp(timeline, count, *access);
+        }
     }
 
     pub(crate) fn clear(&self, timeline: &Timeline, waited: &Pending) {

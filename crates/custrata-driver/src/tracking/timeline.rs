@@ -9,7 +9,7 @@ use custrata_sys::{CUevent_flags, CUevent_st, CUresult, CUstream, CUstream_st, C
 use super::{Pending, Point, Raw, fresh_id};
 use crate::context::persist;
 use crate::graph::Capture;
-use crate::plumbing::sync::{AtomicBool, AtomicU64, Mutex, Ordering};
+use crate::plumbing::sync::{AtomicBool, AtomicU64, Mutex, MutexGuard, Ordering};
 use crate::{Context, Error, ErrorKind, Result};
 
 /// Each time this many more marks are outstanding, the older half is checked and recycled.
@@ -31,6 +31,8 @@ pub struct Timeline {
     /// Others submit to the stream too, so each submission is marked at once.
     shared: AtomicBool,
     submitted: AtomicU64,
+    /// Held to stamp the resources that only this stream uses, and to take one from it.
+    stamping: Mutex<()>,
     /// The highest count known to be done.
     completed: AtomicU64,
     /// By rising count.
@@ -108,6 +110,7 @@ impl Timeline {
             shared: AtomicBool::new(!owned && capture.is_none()),
             capture,
             submitted: AtomicU64::new(0),
+            stamping: Mutex::new(()),
             completed: AtomicU64::new(0),
             marks: Mutex::default(),
             waited: Mutex::default(),
@@ -195,7 +198,13 @@ impl Timeline {
         count
     }
 
+    #[inline]
+    pub(super) fn lock_stamping(&self) -> MutexGuard<'_, ()> {
+        self.stamping.lock()
+    }
+
     /// With no event to stand for the work, the only safe course is to see it finish.
+    #[inline(never)]
     fn mark_at_once(&self) {
         persist(|| self.record().map(drop).or_else(|_| self.synchronize()));
     }
