@@ -25,6 +25,7 @@
 
 mod array;
 mod cleanup;
+mod completion;
 mod context;
 mod device;
 mod error;
@@ -43,6 +44,7 @@ pub use bytemuck::{Pod, Zeroable};
 pub use custrata_sys::{self as sys, Driver};
 
 pub use crate::array::exports::*;
+pub use crate::completion::Completion;
 pub use crate::context::exports::*;
 pub use crate::device::Device;
 pub use crate::error::{Error, ErrorKind, LengthMismatch, Result};
@@ -57,6 +59,7 @@ pub use crate::stream::Stream;
 pub mod plumbing {
     pub use crate::array::plumbing::*;
     pub use crate::cleanup::{Cleanup, in_host_function};
+    pub use crate::completion::Promise;
     pub use crate::memory::plumbing::*;
     pub use crate::tracking::*;
     pub use crate::transfer::plumbing::*;

@@ -1,25 +1,32 @@
-//! What happens after `Drop`, which never waits: each device's two background threads.
+//! What happens after `Drop`, which never waits: each device's background threads.
 //!
 //! The poller only queries events. The worker makes the calls that stall behind running kernels,
-//! such as `cuMemFree`. Each starts on first need, and sleeps while idle.
+//! such as `cuMemFree`. Runners run users' closures. Each starts on first need, and sleeps while idle.
 
 mod inbox;
 mod poller;
+mod runners;
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::{fmt, mem};
+use std::time::{Duration, Instant};
+use std::{fmt, hint, io, mem};
 
 use custrata_sys::process::delaying_exit;
 
 use self::inbox::Inbox;
+pub(crate) use self::poller::Goal;
 use self::poller::Watch;
+use self::runners::Runners;
 use crate::context::persist;
 use crate::plumbing::sync::{Condvar, Mutex};
 use crate::tracking::{Pending, fresh_id};
-use crate::{Driver, Result};
+use crate::{Driver, Error, ErrorKind, Result};
+
+/// A thread that expects news spins this long first, since a sleep takes about as long.
+const SPIN: Duration = Duration::from_micros(100);
 
 thread_local! {
     pub(crate) static IN_HOST_FUNCTION: Cell<bool> = const { Cell::new(false) };
@@ -44,6 +51,23 @@ pub(crate) fn contain_panic(code: impl FnOnce()) {
     }
 }
 
+/// Spins briefly until `condition` holds, and says whether it did.
+pub(crate) fn spin_until(condition: impl Fn() -> bool) -> bool {
+    let start = Instant::now();
+    while !condition() {
+        if start.elapsed() >= SPIN {
+            return false;
+        }
+        hint::spin_loop();
+    }
+    true
+}
+
+fn no_thread(cause: io::Error) -> Error {
+    let message = format!("cannot start a background thread ({cause}); raise the limit on threads");
+    Error::new(ErrorKind::Io, message)
+}
+
 type Job = Box<dyn FnOnce() + Send>;
 
 /// A device's background threads.
@@ -53,6 +77,7 @@ struct Threads {
     driver: Driver,
     jobs: Arc<Inbox<Job>>,
     watches: Arc<Inbox<Watch>>,
+    runners: Arc<Runners>,
     /// The number of unfinished jobs under each ticket.
     unfinished: Mutex<BTreeMap<u64, usize>>,
     finished: Condvar,
@@ -79,6 +104,7 @@ impl Cleanup {
             driver,
             jobs: Inbox::new("custrata-cleanup", work),
             watches: Inbox::new("custrata-poller", poller::run),
+            runners: Arc::default(),
             unfinished: Mutex::default(),
             finished: Condvar::new(),
         }))
@@ -123,6 +149,21 @@ impl Cleanup {
         self.0.watches.send(Watch::new(pending, notify));
     }
 
+    /// As [`Cleanup::when_done`], for a caller to whom every microsecond counts.
+    pub(crate) fn when_reached(
+        &self,
+        goals: Vec<Goal>,
+        notify: impl FnOnce(Result<()>) + Send + 'static,
+    ) -> Result<()> {
+        self.0.watches.start().map_err(no_thread)?;
+        self.0.watches.send(Watch::awaited(goals, notify));
+        Ok(())
+    }
+
+    pub(crate) fn runners(&self) -> &Arc<Runners> {
+        &self.0.runners
+    }
+
     /// Blocks until every job deferred so far has run, with the jobs that those cause.
     pub(crate) fn wait(&self) {
         if TICKET.get().is_some() || in_host_function() || !self.0.driver.is_usable() {
@@ -131,8 +172,8 @@ impl Cleanup {
         let now = fresh_id();
         let mut unfinished = self.0.unfinished.lock();
         while unfinished.range(..now).next().is_some()
-            && self.0.jobs.start()
-            && self.0.watches.start()
+            && self.0.jobs.start_if_needed()
+            && self.0.watches.start_if_needed()
         {
             self.0.finished.wait(&mut unfinished);
         }

@@ -1,26 +1,54 @@
 //! The thread that finds out when work is done.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
+use std::{hint, thread};
 
 use custrata_sys::process::delaying_exit;
 
-use super::contain_panic;
 use super::inbox::Inbox;
+use super::{SPIN, contain_panic};
 use crate::Result;
+use crate::event::Record;
 use crate::tracking::{Pending, Point};
 
-/// After news the poller spins this long, since the shortest sleep takes about as long.
-const SPIN: Duration = Duration::from_micros(100);
+/// After news the poller spins for `SPIN`. While a watch is awaited it stays awake this long, but
+/// lets other threads go first.
+const VIGIL: Duration = Duration::from_millis(1);
 /// Then it sleeps for this fraction of the time that it has waited, up to the longest nap.
-const NAP_FRACTION: u32 = 8;
+const NAP_FRACTION: u32 = 16;
 const LONGEST_NAP: Duration = Duration::from_millis(1);
 /// A query that keeps failing, for a reason other than a fault, fails its watch.
 const MOST_FAILURES: u32 = 8;
 
+/// Something that the GPU will reach.
+pub(crate) enum Goal {
+    Point(Point),
+    Record(Arc<Record>),
+}
+
+impl Goal {
+    /// The id of a line of goals that are reached in order, and this one's place in it.
+    fn place(&self) -> (u64, u64) {
+        match self {
+            Self::Point(point) => (point.timeline().id(), point.count()),
+            Self::Record(record) => (record.id, 0),
+        }
+    }
+
+    fn is_reached(&self) -> Result<bool> {
+        match self {
+            Self::Point(point) => point.is_done(),
+            Self::Record(record) => record.is_done(),
+        }
+    }
+}
+
 pub(super) struct Watch {
     /// Waited for one after another.
-    points: Vec<Point>,
+    goals: Vec<Goal>,
+    is_awaited: bool,
     outcome: Result<()>,
     failures: u32,
     notify: Box<dyn FnOnce(Result<()>) + Send>,
@@ -28,13 +56,20 @@ pub(super) struct Watch {
 
 impl Watch {
     pub(super) fn new(pending: Pending, notify: impl FnOnce(Result<()>) + Send + 'static) -> Self {
-        let points = pending.into_iter().collect();
-        Self { points, outcome: Ok(()), failures: 0, notify: Box::new(notify) }
+        let goals = pending.into_iter().map(Goal::Point).collect();
+        Self { is_awaited: false, ..Self::awaited(goals, notify) }
     }
 
-    /// Whether the last point needs no more waiting for.
+    pub(super) fn awaited(
+        goals: Vec<Goal>,
+        notify: impl FnOnce(Result<()>) + Send + 'static,
+    ) -> Self {
+        Self { goals, is_awaited: true, outcome: Ok(()), failures: 0, notify: Box::new(notify) }
+    }
+
+    /// Whether the last goal needs no more waiting for.
     fn poll(&mut self) -> bool {
-        match self.points.last().map_or(Ok(true), Point::is_done) {
+        match self.goals.last().map_or(Ok(true), Goal::is_reached) {
             Ok(done) => done,
             Err(error) if !error.ends_all_work() && self.failures < MOST_FAILURES => {
                 self.failures += 1;
@@ -51,28 +86,34 @@ impl Watch {
     }
 }
 
-/// For each stream, watches by the count that they wait for. Only the first is ever queried, so
+/// For each line of goals, watches by the place that they wait for. Only the first is ever queried, so
 /// a round costs the same however many there are.
 #[derive(Default)]
 struct Watches {
-    by_stream: BTreeMap<u64, BTreeMap<(u64, u64), Watch>>,
+    by_line: BTreeMap<u64, BTreeMap<(u64, u64), Watch>>,
     arrivals: u64,
+    awaited: usize,
 }
 
 impl Watches {
+    fn add(&mut self, watch: Watch) {
+        self.awaited += usize::from(watch.is_awaited);
+        self.file(watch);
+    }
+
     fn file(&mut self, watch: Watch) {
-        let Some(point) = watch.points.last() else {
+        let Some((line, place)) = watch.goals.last().map(Goal::place) else {
+            self.awaited -= usize::from(watch.is_awaited);
             return contain_panic(|| (watch.notify)(watch.outcome));
         };
         self.arrivals += 1;
-        let key = (point.count(), self.arrivals);
-        self.by_stream.entry(point.timeline().id()).or_default().insert(key, watch);
+        self.by_line.entry(line).or_default().insert((place, self.arrivals), watch);
     }
 
     /// Whether any watch moved on.
     fn poll(&mut self) -> bool {
         let mut advanced = Vec::new();
-        self.by_stream.retain(|_, watches| {
+        self.by_line.retain(|_, watches| {
             while let Some(mut first) = watches.first_entry()
                 && first.get_mut().poll()
             {
@@ -82,7 +123,7 @@ impl Watches {
         });
         let any = !advanced.is_empty();
         for mut watch in advanced {
-            watch.points.pop();
+            watch.goals.pop();
             self.file(watch);
         }
         any
@@ -95,16 +136,20 @@ pub(super) fn run(inbox: &Inbox<Watch>) {
     loop {
         let patience = match last_news.elapsed() {
             quiet if quiet < SPIN => Some(Duration::ZERO),
-            _ if watches.by_stream.is_empty() => None,
+            _ if watches.by_line.is_empty() => None,
+            quiet if quiet < VIGIL && watches.awaited > 0 => {
+                thread::yield_now();
+                Some(Duration::ZERO)
+            }
             quiet => Some((quiet / NAP_FRACTION).min(LONGEST_NAP)),
         };
         let Some(arrived) = inbox.receive(patience) else { return };
         let news = !arrived.is_empty();
-        arrived.into_iter().for_each(|watch| watches.file(watch));
+        arrived.into_iter().for_each(|watch| watches.add(watch));
         if delaying_exit(|| watches.poll()) || news {
             last_news = Instant::now();
         } else {
-            std::hint::spin_loop();
+            hint::spin_loop();
         }
     }
 }

@@ -5,7 +5,6 @@ use std::ptr;
 use custrata_sys::CUipcEventHandle;
 
 use crate::memory::errors::blame_input;
-use crate::tracking::Raw;
 use crate::{Context, Event, Result};
 
 /// Names an event to other processes on this machine. Send its bytes any way you like.
@@ -34,7 +33,7 @@ impl Event {
         let mut raw = CUipcEventHandle::default();
         // SAFETY: the event is alive, and the pointer is to a live local.
         let exported = self
-            .context
+            .context()
             .call_relaxed(|d| unsafe { d.cuIpcGetEventHandle(&raw mut raw, self.as_raw()) });
         exported
             .map_err(blame_input("the event cannot be exported; create it as `INTERPROCESS`"))?;
@@ -58,6 +57,6 @@ impl Context {
             "the event cannot be opened; the handle must be another process's, whose event still \
              lives",
         ))?;
-        Ok(Event { context: self.clone(), raw: Raw::new(raw) })
+        Ok(Event::owning(self, raw))
     }
 }

@@ -1,6 +1,7 @@
 //! Marking a moment on a stream: pooled checkpoints, and the driver's own events.
 
 mod interprocess;
+mod record;
 
 pub(crate) mod exports {
     pub use super::interprocess::EventHandle;
@@ -8,11 +9,14 @@ pub(crate) mod exports {
 }
 
 use std::ptr;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use custrata_sys::{CUdevice_attribute, CUevent, CUevent_flags, CUevent_st};
 
+pub(crate) use self::record::Record;
 use crate::memory::errors::require_feature;
+use crate::plumbing::sync::Mutex;
 use crate::tracking::{Pending, Point, Raw, readiness};
 use crate::{Context, Error, ErrorKind, Result, Stream};
 
@@ -54,9 +58,14 @@ bitflags::bitflags! {
 /// An event of one's own, for timing or for another process. It can be recorded again and again,
 /// and counts as done until it first is.
 #[derive(Debug)]
-pub struct Event {
+pub struct Event(Arc<EventInner>);
+
+#[derive(Debug)]
+struct EventInner {
     context: Context,
     raw: Raw<CUevent_st>,
+    /// The latest record, while anything awaits it.
+    awaited: Mutex<Weak<Record>>,
 }
 
 impl Context {
@@ -69,59 +78,65 @@ impl Context {
         let mut raw = ptr::null_mut();
         // SAFETY: the pointer is to a live local.
         self.call(|driver| unsafe { driver.cuEventCreate(&raw mut raw, flags.bits()) })?;
-        Ok(Event { context: self.clone(), raw: Raw::new(raw) })
+        Ok(Event::owning(self, raw))
     }
 }
 
 impl Event {
+    fn owning(context: &Context, raw: CUevent) -> Self {
+        let (context, raw) = (context.clone(), Raw::new(raw));
+        Self(Arc::new(EventInner { context, raw, awaited: Mutex::default() }))
+    }
+
     /// The event's context.
     pub fn context(&self) -> &Context {
-        &self.context
+        &self.0.context
     }
 
     /// The driver's handle, which is valid while `self` lives.
     pub fn as_raw(&self) -> CUevent {
-        self.raw.get()
+        self.0.raw.get()
     }
 
     /// Whether the work before its last record is done.
     pub fn is_done(&self) -> Result<bool> {
         // SAFETY: the event is alive.
-        self.context.call_relaxed(|driver| readiness(unsafe { driver.cuEventQuery(self.as_raw()) }))
+        self.context()
+            .call_relaxed(|driver| readiness(unsafe { driver.cuEventQuery(self.as_raw()) }))
     }
 
     /// Blocks until the work before its last record is done.
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the event is alive.
-        self.context.call_relaxed(|driver| unsafe { driver.cuEventSynchronize(self.as_raw()) })
+        self.context().call_relaxed(|driver| unsafe { driver.cuEventSynchronize(self.as_raw()) })
     }
 
     /// The GPU time from `start` to this event, or zero if `start` came later. It waits for both,
     /// which must be timed and recorded.
     pub fn elapsed_since(&self, start: &Event) -> Result<Duration> {
-        start.require_context(&self.context)?;
+        start.require_context(self.context())?;
         start.synchronize()?;
         self.synchronize()?;
         let mut milliseconds = 0.0;
         // SAFETY: both events are alive, and the pointer is to a live local.
-        self.context.call_relaxed(|driver| unsafe {
+        self.context().call_relaxed(|driver| unsafe {
             driver.cuEventElapsedTime(&raw mut milliseconds, start.as_raw(), self.as_raw())
         })?;
         Ok(Duration::try_from_secs_f64(f64::from(milliseconds) / 1e3).unwrap_or_default())
     }
 
     fn require_context(&self, context: &Context) -> Result<()> {
-        if self.context == *context { Ok(()) } else { Err(self.mismatch(context)) }
+        if self.context() == context { Ok(()) } else { Err(self.mismatch(context)) }
     }
 
     fn mismatch(&self, context: &Context) -> Error {
         let message =
-            format!("an event of {:?} was used in {context:?}; create one there", self.context);
+            format!("an event of {:?} was used in {context:?}; create one there", self.context());
         Error::new(ErrorKind::ContextMismatch, message)
     }
 }
 
-impl Drop for Event {
+impl Drop for EventInner {
     fn drop(&mut self) {
         let raw = self.raw;
         // SAFETY: nothing else refers to the event; the driver lets pending records finish.
@@ -148,6 +163,9 @@ impl Stream {
     pub fn record(&self, event: &Event) -> Result<()> {
         self.forbid_in_capture("an event", "use `checkpoint` and `wait_for`")?;
         event.require_context(self.context())?;
+        // This fails in a forked child, where the event's lock may be held for ever.
+        let _entered = self.context().enter()?;
+        event.hand_over_record()?;
         // SAFETY: both handles are alive, and of one context.
         self.submit(&[], |driver, stream| unsafe { driver.cuEventRecord(event.as_raw(), stream) })
     }
@@ -155,7 +173,7 @@ impl Stream {
     /// Makes later work wait for the latest record of an event, of any context.
     pub fn wait_for_event(&self, event: &Event) -> Result<()> {
         self.forbid_in_capture("an event", "use `checkpoint` and `wait_for`")?;
-        if event.context.driver() != self.context().driver() {
+        if event.context().driver() != self.context().driver() {
             return Err(event.mismatch(self.context()));
         }
         // The event may take any time, and earlier work must not seem to wait for it too.

@@ -1,0 +1,197 @@
+//! A result that is still to come, from the side that waits and the side that gives it.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{self, Poll, Wake, Waker};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+use std::{fmt, mem};
+
+use custrata_sys::process;
+
+use crate::cleanup::{contain_panic, in_host_function, spin_until};
+use crate::plumbing::sync::{AtomicBool, Mutex, Ordering};
+use crate::{Error, ErrorKind, Result};
+
+/// A result that is still to come: `.await` it on any executor, or [`wait`](Self::wait) for it.
+///
+/// It borrows nothing, and what it stands for goes on whether or not it is polled.
+///
+/// # Cancel safety
+/// Dropping it never waits and cancels no GPU work, and forgetting it only leaks the result. The
+/// method that made it says what else happens. To keep it across a timeout or a `select!`, await
+/// `&mut completion`.
+pub struct Completion<T>(Arc<Shared<T>>);
+
+/// Gives a [`Completion`] its result. Dropping it gives an error, so that no waiter is left.
+pub struct Promise<T>(Arc<Shared<T>>);
+
+struct Shared<T> {
+    /// Differs in a forked child, where no result will come and the lock may be held for ever.
+    epoch: u64,
+    is_done: AtomicBool,
+    slot: Mutex<Slot<T>>,
+}
+
+enum Slot<T> {
+    Waiting(Option<Waker>),
+    Done(Result<T>),
+    Taken,
+}
+
+struct Unpark(Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}
+
+impl<T> Shared<T> {
+    fn is_usable(&self) -> bool {
+        self.epoch == process::epoch()
+    }
+
+    /// Only the first outcome counts. The waker and an unwanted outcome are the user's code, and
+    /// run without the lock.
+    fn settle(&self, outcome: Result<T>) {
+        if !self.is_usable() {
+            return;
+        }
+        let mut slot = self.slot.lock();
+        let Slot::Waiting(waker) = &mut *slot else {
+            drop(slot);
+            return contain_panic(|| drop(outcome));
+        };
+        let waker = waker.take();
+        *slot = Slot::Done(outcome);
+        self.is_done.store(true, Ordering::Release);
+        drop(slot);
+        contain_panic(|| waker.into_iter().for_each(Waker::wake));
+    }
+}
+
+impl<T> Promise<T> {
+    /// A promise, and the completion that it answers.
+    pub fn new() -> (Self, Completion<T>) {
+        let (is_done, slot) = (AtomicBool::new(false), Mutex::new(Slot::Waiting(None)));
+        let shared = Arc::new(Shared { epoch: process::watch(), is_done, slot });
+        (Self(shared.clone()), Completion(shared))
+    }
+
+    /// Whether the completion still lives.
+    pub fn is_wanted(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
+    }
+
+    /// Gives the result, or drops it if nobody wants it.
+    pub fn settle(self, outcome: Result<T>) {
+        self.0.settle(outcome);
+    }
+}
+
+impl<T> Drop for Promise<T> {
+    fn drop(&mut self) {
+        if !self.0.is_done.load(Ordering::Acquire) && self.is_wanted() {
+            let message = "the work was given up before it had a result";
+            self.0.settle(Err(Error::new(ErrorKind::ShutDown, message)));
+        }
+    }
+}
+
+impl<T> Completion<T> {
+    /// One that has its result already.
+    #[doc(hidden)]
+    pub fn ready(outcome: Result<T>) -> Self {
+        let (is_done, slot) = (AtomicBool::new(true), Mutex::new(Slot::Done(outcome)));
+        Self(Arc::new(Shared { epoch: process::watch(), is_done, slot }))
+    }
+
+    /// Whether taking the result would not wait. It makes no driver call.
+    pub fn is_done(&self) -> bool {
+        self.0.is_done.load(Ordering::Acquire) || !self.0.is_usable()
+    }
+
+    /// Blocks until the result is there.
+    ///
+    /// # Errors
+    /// Besides the work's own, [`ErrorKind::NotAllowed`] if it would block a host function, for
+    /// which the work may be waiting.
+    pub fn wait(mut self) -> Result<T> {
+        if in_host_function() && !self.is_done() {
+            let message = "a host function may not wait for a completion; use `Stream::then`";
+            return Err(Error::new(ErrorKind::NotAllowed, message));
+        }
+        while !self.wait_timeout(Duration::MAX) {}
+        self.take()
+    }
+
+    /// Blocks until the result is there or `limit` has passed, and says whether it is there.
+    #[must_use]
+    pub fn wait_timeout(&mut self, limit: Duration) -> bool {
+        let start = Instant::now();
+        if spin_until(|| self.is_done() || start.elapsed() >= limit) {
+            return self.is_done();
+        }
+        let waker = Waker::from(Arc::new(Unpark(thread::current())));
+        while self.is_waiting(&waker) {
+            let Some(left) = limit.checked_sub(start.elapsed()) else { return false };
+            thread::park_timeout(left);
+        }
+        true
+    }
+
+    /// If there is no result yet, `waker` is woken when there is.
+    fn is_waiting(&self, waker: &Waker) -> bool {
+        if self.is_done() {
+            return false;
+        }
+        let mut waker = Some(waker.clone());
+        let mut slot = self.0.slot.lock();
+        let Slot::Waiting(known) = &mut *slot else { return false };
+        mem::swap(known, &mut waker);
+        true
+    }
+
+    fn take(&self) -> Result<T> {
+        if !self.0.is_usable() {
+            let message = "the process is exiting or is a forked child, so no result will come";
+            return Err(Error::new(ErrorKind::ShutDown, message));
+        }
+        let slot = mem::replace(&mut *self.0.slot.lock(), Slot::Taken);
+        let Slot::Done(outcome) = slot else {
+            let message = "the completion has given its result already; await it only once";
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        };
+        outcome
+    }
+}
+
+impl<T> Future for Completion<T> {
+    type Output = Result<T>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Result<T>> {
+        if self.is_waiting(context.waker()) { Poll::Pending } else { Poll::Ready(self.take()) }
+    }
+}
+
+impl<T> Drop for Completion<T> {
+    /// Lets go of the waker now, as it keeps its whole task alive.
+    fn drop(&mut self) {
+        if self.0.is_usable() {
+            let _slot = mem::replace(&mut *self.0.slot.lock(), Slot::Taken);
+        }
+    }
+}
+
+impl<T> fmt::Debug for Completion<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Completion").field("is_done", &self.is_done()).finish()
+    }
+}
+
+impl<T> fmt::Debug for Promise<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Promise").field("is_wanted", &self.is_wanted()).finish()
+    }
+}

@@ -1,0 +1,168 @@
+//! Futures for GPU work, and closures that run after it. Neither holds up a stream.
+
+mod handle;
+mod moment;
+
+pub use self::handle::{Completion, Promise};
+use self::moment::Moment;
+use crate::cleanup::Goal;
+use crate::kind::HostVisible;
+use crate::tracking::Access;
+use crate::{Buffer, Checkpoint, Error, ErrorKind, Event, Pod, Result, Stream, View};
+
+impl Stream {
+    /// Completes when the work so far is done: [`synchronize`](Self::synchronize) as a future.
+    ///
+    /// # Cancel safety
+    /// Dropping it changes nothing: the work goes on.
+    #[must_use = "it only waits if it is awaited"]
+    pub fn done(&self) -> Completion<()> {
+        Moment::done(self.moment())
+    }
+
+    /// Runs `closure` on a background thread once the work so far is done. Later work does not
+    /// wait for it, and it may call CUDA, block or panic without harm to any other.
+    ///
+    /// Closures can run at the same time, so they finish in any order. A panic becomes an
+    /// [`ErrorKind::Other`]. If the work faults, the closure is dropped without being called, and
+    /// the result is the fault.
+    ///
+    /// ```
+    /// # let driver = custrata_sim::Simulator::new().driver();
+    /// # let stream = custrata_driver::Device::new(&driver, 0)?.new_stream()?;
+    /// let mut results = stream.context().alloc_pinned::<u32>(4)?;
+    /// stream.fill(&mut results, 5)?;
+    /// let sum = stream.then(move || results.read().map(|all| all.iter().sum::<u32>()))?;
+    /// assert_eq!(sum.wait()??, 20);
+    /// # Ok::<(), custrata_driver::Error>(())
+    /// ```
+    ///
+    /// # Cancel safety
+    /// If the completion is dropped, the closure still runs, and its result is dropped.
+    pub fn then<T: Send + 'static>(
+        &self,
+        closure: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<Completion<T>> {
+        self.moment()?.then(closure)
+    }
+
+    /// [`download`](Self::download) as a future. It gives the values as they are after the work so
+    /// far, and the buffer may be written or dropped at once.
+    ///
+    /// Until then it holds a copy on the device, from [`alloc`](Self::alloc). To do without,
+    /// [`copy`](Self::copy) into a pinned buffer and await [`Buffer::readable`].
+    ///
+    /// # Cancel safety
+    /// Dropping it loses only the values. They are not fetched, unless that has begun.
+    #[must_use = "the values are lost unless it is awaited"]
+    pub fn download_async<T: Pod + Send>(
+        &self,
+        from: &impl View<Element = T>,
+    ) -> Completion<Vec<T>> {
+        let start = || {
+            self.forbid_in_capture("a download", "copy into a pinned buffer")?;
+            let mut snapshot = self.alloc(from.as_slice().len())?;
+            self.copy(from, &mut snapshot)?;
+            let context = self.context().clone();
+            self.moment()?.run(move |promise| match promise.is_wanted() {
+                // A stream of its own, as this one may have later work by now.
+                true => context.new_stream()?.download(&snapshot),
+                false => Ok(Vec::new()),
+            })
+        };
+        start().unwrap_or_else(|error| Completion::ready(Err(error)))
+    }
+
+    fn moment(&self) -> Result<Moment<'_>> {
+        self.forbid_in_capture("a future or a closure", "ask for it after each replay")?;
+        // Waiters with no work between them share an event, so they never fill the stream's queue.
+        let timeline = self.timeline();
+        let end = || if timeline.is_shared() { self.now() } else { timeline.last_point() };
+        Moment::after(self.context(), || Ok(end().into()))
+    }
+}
+
+impl Checkpoint {
+    /// Completes when the work before it is done.
+    ///
+    /// # Cancel safety
+    /// Dropping it changes nothing: the work goes on.
+    #[must_use = "it only waits if it is awaited"]
+    pub fn done(&self) -> Completion<()> {
+        Moment::done(self.moment())
+    }
+
+    /// As [`Stream::then`], once the work before the checkpoint is done.
+    ///
+    /// # Cancel safety
+    /// If the completion is dropped, the closure still runs, and its result is dropped.
+    pub fn then<T: Send + 'static>(
+        &self,
+        closure: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<Completion<T>> {
+        self.moment()?.then(closure)
+    }
+
+    fn moment(&self) -> Result<Moment<'_>> {
+        let timeline = self.point().timeline();
+        if timeline.capture().is_some() {
+            let message = "a checkpoint of a capture is never reached; make one after the replay";
+            return Err(Error::new(ErrorKind::NotAllowed, message));
+        }
+        Moment::after(timeline.context(), || Ok(self.point().clone().into()))
+    }
+}
+
+impl Event {
+    /// Completes when the work before its latest record is done. The event may be dropped, or
+    /// recorded again by [`Stream::record`], meanwhile. A new record by another library or process
+    /// takes the place of the awaited one.
+    ///
+    /// # Cancel safety
+    /// Dropping it changes nothing: the work goes on.
+    #[must_use = "it only waits if it is awaited"]
+    pub fn done(&self) -> Completion<()> {
+        Moment::done(self.moment())
+    }
+
+    /// As [`Stream::then`], at the moment that [`done`](Self::done) waits for.
+    ///
+    /// # Cancel safety
+    /// If the completion is dropped, the closure still runs, and its result is dropped.
+    pub fn then<T: Send + 'static>(
+        &self,
+        closure: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<Completion<T>> {
+        self.moment()?.then(closure)
+    }
+
+    fn moment(&self) -> Result<Moment<'_>> {
+        Moment::new(self.context(), || Ok(vec![Goal::Record(self.latest_record())]))
+    }
+}
+
+impl<T: Pod, Kind: HostVisible> Buffer<T, Kind> {
+    /// Completes when the writes so far are done, on every stream. [`read`](Self::read) then does
+    /// not block, unless the buffer has been written again.
+    ///
+    /// # Cancel safety
+    /// Dropping it changes nothing: the work goes on, and the buffer stays ordered after it.
+    #[must_use = "it only waits if it is awaited"]
+    pub fn readable(&self) -> Completion<()> {
+        self.accessible(Access::Read)
+    }
+
+    /// Completes when all uses so far are done, on every stream. [`write`](Self::write) then does
+    /// not block, unless the buffer has been used again.
+    ///
+    /// # Cancel safety
+    /// Dropping it changes nothing: the work goes on, and the buffer stays ordered after it.
+    #[must_use = "it only waits if it is awaited"]
+    pub fn writable(&self) -> Completion<()> {
+        self.accessible(Access::Write)
+    }
+
+    fn accessible(&self, access: Access) -> Completion<()> {
+        Moment::done(Moment::after(self.context(), || self.host_conflicts(access)))
+    }
+}

@@ -1,0 +1,94 @@
+//! What every future and closure is made of: a moment on the GPU, and what to do at it.
+
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use super::{Completion, Promise};
+use crate::cleanup::{Goal, contain_panic};
+use crate::tracking::Pending;
+use crate::{Context, Error, ErrorKind, Result};
+
+/// The moment at which some work is done.
+pub(super) struct Moment<'a> {
+    context: &'a Context,
+    goals: Vec<Goal>,
+}
+
+impl<'a> Moment<'a> {
+    /// `goals` is not called where the driver cannot be, or the context is known to be lost.
+    pub(super) fn new(
+        context: &'a Context,
+        goals: impl FnOnce() -> Result<Vec<Goal>>,
+    ) -> Result<Self> {
+        let _entered = context.enter()?;
+        match context.fault() {
+            Some(fault) => Err(fault.clone()),
+            None => Ok(Self { context, goals: goals()? }),
+        }
+    }
+
+    /// It is marked now, so that later work does not put it off.
+    pub(super) fn after(
+        context: &'a Context,
+        work: impl FnOnce() -> Result<Pending>,
+    ) -> Result<Self> {
+        Self::new(context, || {
+            let pending = work()?;
+            pending.mark()?;
+            Ok(pending.into_iter().map(Goal::Point).collect())
+        })
+    }
+
+    /// Completes at the moment, with no thread between the poller and the waiter.
+    pub(super) fn done(moment: Result<Self>) -> Completion<()> {
+        let watch = |Self { context, goals }| {
+            if goals.is_empty() {
+                return Ok(Completion::ready(Ok(())));
+            }
+            let (promise, completion) = Promise::new();
+            context.device().cleanup().when_reached(goals, |outcome| promise.settle(outcome))?;
+            Ok(completion)
+        };
+        moment.and_then(watch).unwrap_or_else(|error| Completion::ready(Err(error)))
+    }
+
+    /// Runs the user's closure, whether or not its result is still wanted.
+    pub(super) fn then<T: Send + 'static>(
+        self,
+        closure: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<Completion<T>> {
+        self.run(|_| Ok(closure()))
+    }
+
+    /// Runs `job` on a runner. It is dropped there too if the work fails, as what it owns may do
+    /// anything when dropped.
+    pub(super) fn run<T: Send + 'static>(
+        self,
+        job: impl FnOnce(&Promise<T>) -> Result<T> + Send + 'static,
+    ) -> Result<Completion<T>> {
+        let cleanup = self.context.device().cleanup();
+        let (runner, (promise, completion)) = (cleanup.runners().reserve()?, Promise::new());
+        cleanup.when_reached(self.goals, move |reached| {
+            runner.run(move || {
+                let outcome = match reached {
+                    Ok(()) => catch_unwind(AssertUnwindSafe(|| job(&promise)))
+                        .unwrap_or_else(|payload| Err(panicked(payload))),
+                    Err(error) => {
+                        contain_panic(|| drop(job));
+                        Err(error)
+                    }
+                };
+                promise.settle(outcome);
+            });
+        })?;
+        Ok(completion)
+    }
+}
+
+fn panicked(payload: Box<dyn Any + Send>) -> Error {
+    let text = payload.downcast_ref::<String>().map(String::as_str);
+    let text = text.or_else(|| payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
+    let error = Error::new(ErrorKind::Other, format!("the closure panicked: {text}"));
+    contain_panic(|| drop(payload));
+    error
+}
