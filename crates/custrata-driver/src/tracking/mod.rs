@@ -11,6 +11,7 @@
 //! Lock order: a resource's record, then a timeline's locks, then the context's spare events. No
 //! lock here is held across a driver call, except the gates that a graph's replay goes through.
 
+mod few;
 mod point;
 mod record;
 mod resource;

@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-
 use super::Timeline;
+use super::few::{Few, Items};
 use crate::Result;
 
 /// The moment at which a stream's first `count` submissions are done.
@@ -64,7 +63,7 @@ impl Point {
 
 /// Work that may still be running: at most one point for each stream.
 #[derive(Clone, Debug, Default)]
-pub struct Pending(SmallVec<[Point; 1]>);
+pub struct Pending(pub(super) Few<Point>);
 
 impl Pending {
     /// No work.
@@ -121,7 +120,7 @@ impl Pending {
 impl From<Point> for Pending {
     #[inline]
     fn from(point: Point) -> Self {
-        Self::from_iter([point])
+        Self(if point.is_known_done() { Few::None } else { Few::One(point) })
     }
 }
 
@@ -143,10 +142,10 @@ impl FromIterator<Point> for Pending {
 
 impl IntoIterator for Pending {
     type Item = Point;
-    type IntoIter = smallvec::IntoIter<[Point; 1]>;
+    type IntoIter = Items<Point>;
 
     #[inline]
     fn into_iter(self) -> Self::IntoIter {
-        self.0.into_iter()
+        self.0.into_items()
     }
 }

@@ -6,8 +6,7 @@
 use std::mem;
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-
+use super::few::Few;
 use super::{Pending, Point, Timeline};
 use crate::plumbing::sync::{AtomicU64, Mutex, MutexGuard, Ordering};
 
@@ -39,7 +38,7 @@ impl Entry {
     }
 }
 
-type Entries = SmallVec<[Entry; 1]>;
+type Entries = Few<Entry>;
 
 #[derive(Debug)]
 pub(super) struct Record {
@@ -54,7 +53,7 @@ pub(super) struct Record {
 
 #[inline]
 fn sole_user(entries: &Entries) -> u64 {
-    match entries.as_slice() {
+    match &**entries {
         [] => NO_STREAM,
         [only] => only.last_use.timeline().id(),
         _ => SEVERAL_STREAMS,
@@ -69,17 +68,16 @@ fn written_at(point: Point) -> Entry {
 /// Brings the sole user's entry up to date.
 #[inline]
 fn catch_up(entries: &mut Entries, latest: &[AtomicU64; 2]) {
-    if let [only] = entries.as_mut_slice() {
+    if let [only] = &mut **entries {
         only.raise(latest[0].load(Ordering::Acquire), latest[1].load(Ordering::Acquire));
     }
 }
 
 impl Record {
     /// Every use will wait for `inherited`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn new(inherited: Pending) -> Self {
-        let mut entries = Entries::new();
-        inherited.into_iter().for_each(|point| entries.push(written_at(point)));
+        let entries = inherited.0.map(written_at);
         let sole_user = AtomicU64::new(sole_user(&entries));
         Self { sole_user, latest: Default::default(), entries: Mutex::new(entries) }
     }
@@ -120,7 +118,7 @@ impl Record {
 
     /// Adds or removes entries, with the sole user kept from stamping meanwhile.
     fn rearrange(&self, entries: &mut Entries, change: impl FnOnce(&mut Entries)) {
-        if let [only] = entries.as_slice() {
+        if let [only] = &**entries {
             let _stamping = only.last_use.timeline().lock_stamping();
             self.sole_user.store(SEVERAL_STREAMS, Ordering::Release);
         }
@@ -134,7 +132,7 @@ impl Record {
         let written = if access == Access::Write { count } else { 0 };
         let is_own = |entry: &Entry| Arc::ptr_eq(entry.last_use.timeline(), timeline);
         let mut entries = self.entries.lock();
-        if let [only] = entries.as_mut_slice()
+        if let [only] = &mut **entries
             && is_own(only)
         {
             return only.raise(count, written);
@@ -173,15 +171,15 @@ impl Record {
     }
 
     /// Every use, for a resource that is going away.
-    #[inline]
+    #[inline(always)]
     pub(super) fn take(&mut self) -> Pending {
         let entries = self.entries.get_mut();
-        let mut pending = Pending::new();
-        if !entries.is_empty() {
-            catch_up(entries, &self.latest);
-            pending.extend(mem::take(entries).into_iter().map(|entry| entry.last_use));
+        catch_up(entries, &self.latest);
+        match mem::replace(entries, Few::None) {
+            Few::None => Pending::new(),
+            Few::One(only) => only.last_use.into(),
+            Few::Many(entries) => entries.into_iter().map(|entry| entry.last_use).collect(),
         }
-        pending
     }
 }
 

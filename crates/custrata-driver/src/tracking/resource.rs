@@ -66,6 +66,17 @@ pub unsafe trait Owner: Any + Send + Sync {
 pub unsafe trait Allocator: Owner {
     /// `bytes` is neither 0 nor above `isize::MAX`. The block's first use waits for the work.
     fn allocate(&self, bytes: usize) -> Result<(Block, Pending)>;
+
+    /// [`Allocator::allocate`] and [`Resource::new`] in one dynamic call, which spares copying the
+    /// block and its work. Leave it as it is.
+    ///
+    /// # Safety
+    /// `this` is `self`.
+    unsafe fn resource(&self, this: Arc<dyn Owner>, bytes: usize) -> Result<Arc<Resource>> {
+        let (block, pending) = self.allocate(bytes)?;
+        // SAFETY: by the allocator's contract.
+        Ok(unsafe { Resource::new(this, block, pending) })
+    }
 }
 
 /// A block, and the record of its uses. Dropping it gives the block back with the work that
@@ -84,26 +95,38 @@ pub struct Resource {
 impl Resource {
     /// # Safety
     /// `owner` can release `block`, and only `pending` uses it.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn new(owner: Arc<dyn Owner>, block: Block, pending: Pending) -> Arc<Self> {
         let memory_id = owner.context().0.memory_id;
+        // `Arc::new` would build it on the stack and copy it.
+        let place = Arc::<Self>::new_uninit();
         let (record, host_views) = (Record::new(pending), AtomicUsize::new(0));
-        Arc::new(Self { record, block, memory_id, host_views, retention: OnceLock::new(), owner })
+        let resource =
+            Self { record, block, memory_id, host_views, retention: OnceLock::new(), owner };
+        // SAFETY: nothing else refers to the new allocation.
+        unsafe { Arc::as_ptr(&place).cast::<Self>().cast_mut().write(resource) };
+        // SAFETY: it was just written.
+        unsafe { place.assume_init() }
     }
 
     /// Allocates `bytes`, which may be 0.
     #[inline]
     pub fn allocate(allocator: &Arc<dyn Allocator>, bytes: usize) -> Result<Arc<Self>> {
-        let (block, pending) = match bytes {
-            0 => Default::default(),
-            _ if bytes > isize::MAX as usize => {
-                let message = format!("{bytes} bytes is more than any allocation can have");
-                return Err(Error::new(ErrorKind::OutOfMemory, message));
-            }
-            _ => allocator.allocate(bytes)?,
-        };
-        // SAFETY: by the allocator's contract; an empty block is never released.
-        Ok(unsafe { Self::new(allocator.clone(), block, pending) })
+        if bytes.wrapping_sub(1) >= isize::MAX as usize {
+            return Self::empty_or_too_large(allocator, bytes);
+        }
+        // SAFETY: both are the same allocator.
+        unsafe { allocator.resource(allocator.clone(), bytes) }
+    }
+
+    #[cold]
+    fn empty_or_too_large(allocator: &Arc<dyn Allocator>, bytes: usize) -> Result<Arc<Self>> {
+        if bytes > 0 {
+            let message = format!("{bytes} bytes is more than any allocation can have");
+            return Err(Error::new(ErrorKind::OutOfMemory, message));
+        }
+        // SAFETY: an empty block is never released.
+        Ok(unsafe { Self::new(allocator.clone(), Block::default(), Pending::new()) })
     }
 
     /// The block.
@@ -166,22 +189,28 @@ impl Resource {
     }
 }
 
+impl Resource {
+    #[cold]
+    fn release_later(&mut self) {
+        let (owner, block, pending) = (self.owner.clone(), self.block, self.record.take());
+        // SAFETY: as in `drop`.
+        let release = move || unsafe { owner.release(block, pending) };
+        self.context().device().cleanup().defer(Pending::new(), release);
+    }
+}
+
 impl Drop for Resource {
     #[inline]
     fn drop(&mut self) {
-        let (block, context) = (self.block, self.owner.context());
-        if (block.bytes == 0 && block.token == 0) || !context.driver().is_usable() {
+        if (self.block.bytes == 0 && self.block.token == 0) || !self.context().driver().is_usable()
+        {
             return;
         }
-        let pending = self.record.take();
         if in_host_function() {
-            let owner = self.owner.clone();
-            // SAFETY: as below.
-            let release = move || unsafe { owner.release(block, pending) };
-            return context.device().cleanup().defer(Pending::new(), release);
+            return self.release_later();
         }
         // SAFETY: the block is this owner's, and the record holds all its uses.
-        unsafe { self.owner.release(block, pending) }
+        unsafe { self.owner.release(self.block, self.record.take()) }
     }
 }
 

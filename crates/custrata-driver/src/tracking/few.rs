@@ -1,0 +1,85 @@
+//! A list that nearly always has no item or one.
+
+use std::ops::{Deref, DerefMut};
+use std::{iter, mem, option, slice, vec};
+
+/// Unlike a small vector, it has no length to index by, so the compiler keeps it in registers.
+/// That nearly halves the cost of a pooled buffer.
+#[derive(Clone, Debug, Default)]
+pub(super) enum Few<T> {
+    #[default]
+    None,
+    One(T),
+    Many(Vec<T>),
+}
+
+impl<T> Few<T> {
+    #[inline]
+    pub(super) fn push(&mut self, item: T) {
+        match self {
+            Self::None => *self = Self::One(item),
+            _ => self.push_another(item),
+        }
+    }
+
+    fn push_another(&mut self, item: T) {
+        let mut items = match mem::replace(self, Self::None) {
+            Self::Many(items) => items,
+            few => few.into_items().collect(),
+        };
+        items.push(item);
+        *self = Self::Many(items);
+    }
+
+    pub(super) fn retain(&mut self, mut keep: impl FnMut(&T) -> bool) {
+        match self {
+            Self::One(only) if !keep(only) => *self = Self::None,
+            Self::Many(items) => items.retain(keep),
+            _ => {}
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn map<U>(self, mut change: impl FnMut(T) -> U) -> Few<U> {
+        match self {
+            Self::None => Few::None,
+            Self::One(only) => Few::One(change(only)),
+            Self::Many(items) => Few::Many(items.into_iter().map(change).collect()),
+        }
+    }
+
+    pub(super) fn into_items(self) -> Items<T> {
+        let (only, many) = match self {
+            Self::None => (None, Vec::new()),
+            Self::One(only) => (Some(only), Vec::new()),
+            Self::Many(items) => (None, items),
+        };
+        only.into_iter().chain(many)
+    }
+}
+
+pub(super) type Items<T> = iter::Chain<option::IntoIter<T>, vec::IntoIter<T>>;
+
+impl<T> Deref for Few<T> {
+    type Target = [T];
+
+    #[inline]
+    fn deref(&self) -> &[T] {
+        match self {
+            Self::None => &[],
+            Self::One(only) => slice::from_ref(only),
+            Self::Many(items) => items,
+        }
+    }
+}
+
+impl<T> DerefMut for Few<T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [T] {
+        match self {
+            Self::None => &mut [],
+            Self::One(only) => slice::from_mut(only),
+            Self::Many(items) => items,
+        }
+    }
+}
