@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use custrata_driver::plumbing::{Allocator, Block, Owner, Pending, Point, Timeline};
-use custrata_driver::{Context, Error, ErrorKind, Result, Stream};
+use custrata_driver::{Context, Driver, Error, ErrorKind, Result, Stream};
 
 use super::heap::{Request, STITCHED};
 use super::lanes::Lane;
@@ -14,7 +14,9 @@ use crate::placement::UNIT;
 pub(super) struct Client {
     pub(super) lane: Arc<Lane>,
     pub(super) pool: Arc<Pool>,
-    timeline: Arc<Timeline>,
+    /// The pool's, kept here to spare a hit three loads.
+    pub(super) driver: Driver,
+    pub(super) timeline: Arc<Timeline>,
     label: u32,
     alignment: u64,
 }
@@ -40,7 +42,8 @@ impl Client {
             return Err(Error::new(ErrorKind::ContextMismatch, message));
         }
         let lane = pool.lanes.lock().open(lane);
-        Ok(Self { pool, lane, timeline: stream.timeline().clone(), label, alignment })
+        let (driver, timeline) = (own.driver().clone(), stream.timeline().clone());
+        Ok(Self { pool, lane, driver, timeline, label, alignment })
     }
 
     /// `bytes` is not 0.
@@ -53,7 +56,7 @@ impl Client {
     /// A block that only the lane's own stream may still use, up to the stamp.
     #[inline(always)]
     pub(super) fn hit(&self, bytes: usize) -> Option<(Block, u64)> {
-        if self.pool.hooks.any() || !self.pool.context.driver().is_usable() {
+        if self.pool.hooks.any() || !self.driver.is_usable() {
             return None;
         }
         let request = self.request(bytes);
@@ -127,6 +130,7 @@ unsafe impl Owner for Client {
         let stamp = match pending.points() {
             [] => Some(0),
             [only] if only.timeline().id() == self.lane.id => Some(only.count()),
+
             _ => None,
         };
         if !stamp.is_some_and(|stamp| self.free_quickly(&block, stamp)) {
@@ -141,6 +145,7 @@ unsafe impl Owner for Client {
 
 // SAFETY: as above; placement aligns every block, and rounds its length up.
 unsafe impl Allocator for Client {
+    #[inline(always)]
     fn allocate(&self, bytes: usize) -> Result<(Block, Pending)> {
         let Some((block, stamp)) = self.hit(bytes) else { return self.miss(bytes) };
         let pending = match stamp {

@@ -165,7 +165,7 @@ impl Heap {
     }
 
     /// Frees a block of one piece that no other stream uses.
-    #[inline]
+    #[inline(always)]
     pub(super) fn free(&mut self, block: &Block, stamp: u64) {
         self.count_out(block.bytes);
         self.placement.free(Slot(block.token as u32), stamp);

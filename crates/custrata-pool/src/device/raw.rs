@@ -84,11 +84,11 @@ impl RawAllocator {
     /// The block came from an allocator of this pool, and no other work uses it, now or later.
     #[inline]
     pub unsafe fn free(&self, block: RawBlock) {
-        if block.len == 0 || !self.client.pool.context.driver().is_usable() {
+        if block.len == 0 || !self.client.driver.is_usable() {
             return;
         }
         // The next count comes after all work so far, whenever someone needs it to be made.
-        let stamp = self.stream.timeline().submitted() + 1;
+        let stamp = self.client.timeline.submitted() + 1;
         let is_private = block.lane == self.client.lane.id && block.other_streams.is_none();
         if !(is_private && self.client.free_quickly(&block.parts(), stamp)) {
             self.free_slowly(block);
@@ -111,7 +111,7 @@ impl RawAllocator {
 
 impl Drop for RawAllocator {
     fn drop(&mut self) {
-        if self.stream.context().driver().is_usable() {
+        if self.client.driver.is_usable() {
             // Makes the count that freed blocks refer to, while the stream is known to be alive.
             self.stream.now();
             let stream = self.client.lane.heap.lock().raw_streams.pop();

@@ -47,12 +47,19 @@ impl Bins {
     }
 
     #[inline]
-    pub(super) fn set_head(&mut self, class: Class, head: Slot) {
+    pub(super) fn fill(&mut self, class: Class, head: Slot) {
         let (level, step) = (class.index() / STEPS, class.index() % STEPS);
         self.heads[class.index()] = head;
-        let steps = self.steps[level] & !(1 << step) | u64::from(head != Slot::NONE) << step;
-        self.steps[level] = steps;
-        self.levels = self.levels & !(1 << level) | u64::from(steps != 0) << level;
+        self.steps[level] |= 1 << step;
+        self.levels |= 1 << level;
+    }
+
+    #[inline]
+    pub(super) fn empty(&mut self, class: Class) {
+        let (level, step) = (class.index() / STEPS, class.index() % STEPS);
+        self.heads[class.index()] = Slot::NONE;
+        self.steps[level] &= !(1 << step);
+        self.levels &= !(u64::from(self.steps[level] == 0) << level);
     }
 
     /// The lowest class above `class` that holds a run.

@@ -144,7 +144,7 @@ impl Default for Placement {
 impl Placement {
     /// Cuts a block from a well-fitting free run. `len` is a positive multiple of [`UNIT`], and
     /// `alignment` a power of two. It can overlook a run that only just fits.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn allocate(&mut self, len: u64, alignment: u64) -> Option<Run> {
         self.search(len, alignment, SEARCH_DEPTH).map(|slot| self.cut_first(slot, len, alignment))
     }
@@ -155,7 +155,7 @@ impl Placement {
     }
 
     /// The request's own class goes first: rounding up at once wastes up to a third.
-    #[inline]
+    #[inline(always)]
     fn search(&self, len: u64, alignment: u64, depth: usize) -> Option<Slot> {
         let mut class = Class::of(len);
         loop {
@@ -179,14 +179,14 @@ impl Placement {
         iter::successors(some(self.bins.head(class)), move |&slot| some(self.nodes[slot].next))
     }
 
-    #[inline]
+    #[inline(always)]
     fn cut_first(&mut self, free: Slot, len: u64, alignment: u64) -> Run {
         let offset = (self.nodes[free].offset + (alignment - 1)) & !(alignment - 1);
         self.cut(free, offset..offset + len)
     }
 
     /// Makes a block of `range`, which lies within the free run.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn cut(&mut self, free: Slot, range: Range<u64>) -> Run {
         let Run { offset, len, stamp, .. } = self.run(free);
         debug_assert!(self.nodes[free].state == State::Free && !range.is_empty());
@@ -209,7 +209,7 @@ impl Placement {
     }
 
     /// Frees a block, and returns the free run that it is now part of.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn free(&mut self, block: Slot, mut stamp: u64) -> Run {
         let Node { offset, len, below, above, state, .. } = self.nodes[block];
         debug_assert_eq!(state, State::Live);
@@ -290,7 +290,7 @@ impl Placement {
     }
 
     /// Moves the ends of a free run.
-    #[inline]
+    #[inline(always)]
     fn resize(&mut self, free: Slot, range: Range<u64>) {
         let class = self.class_of(&range);
         let node = &mut self.nodes[free];
@@ -301,33 +301,33 @@ impl Placement {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn file(&mut self, free: Slot) {
         self.file_under(free, self.class_of(&self.run(free).range()));
     }
 
-    #[inline]
+    #[inline(always)]
     fn file_under(&mut self, free: Slot, class: Class) {
         let next = self.bins.head(class);
         let node = &mut self.nodes[free];
         (node.class, node.previous, node.next) = (class, Slot::NONE, next);
         self.nodes[next].previous = free;
-        self.bins.set_head(class, free);
+        self.bins.fill(class, free);
     }
 
-    #[inline]
+    #[inline(always)]
     fn unfile(&mut self, free: Slot) {
         let Node { previous, next, class, .. } = self.nodes[free];
         self.nodes[next].previous = previous;
-        if previous == Slot::NONE {
-            self.bins.set_head(class, next);
-        } else {
-            self.nodes[previous].next = next;
+        match (previous, next) {
+            (Slot::NONE, Slot::NONE) => self.bins.empty(class),
+            (Slot::NONE, _) => self.bins.fill(class, next),
+            _ => self.nodes[previous].next = next,
         }
     }
 
     /// Makes a node, which is in no class's list.
-    #[inline]
+    #[inline(always)]
     fn insert_below(&mut self, above: Slot, range: Range<u64>, stamp: u64, state: State) -> Slot {
         if self.vacant == Slot::NONE {
             self.add_vacant();
@@ -354,7 +354,7 @@ impl Placement {
     }
 
     /// Drops a node that is in no class's list.
-    #[inline]
+    #[inline(always)]
     fn vacate(&mut self, slot: Slot) {
         let node = &mut self.nodes[slot];
         let (below, above) = (node.below, node.above);
