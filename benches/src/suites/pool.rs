@@ -63,7 +63,7 @@ fn report_speed(
             let baseline = format!("{theirs:.1} {unit} ({peer})");
             bench.report(work, &shown, &baseline, theirs / ours, Goal::AtLeast(times));
         }
-        None => bench.report(work, &shown, "no peer ran", f64::NAN, Goal::None),
+        None => bench.report(work, &shown, "no peer's figure", f64::NAN, Goal::None),
     }
 }
 
@@ -164,7 +164,7 @@ fn warm(bench: &mut Bench, name: &str, trace: &Trace) -> Result<()> {
     let ours = stats.peak_reserved_bytes as f64 / trace.peak_live() as f64;
     let theirs = figure(EXPANDABLE, &format!("{name}/reserved"));
     let baseline =
-        theirs.map_or("no peer ran".into(), |ratio| format!("{ratio:.3} ({EXPANDABLE})"));
+        theirs.map_or("no peer's figure".into(), |ratio| format!("{ratio:.3} ({EXPANDABLE})"));
     let goal =
         theirs.map_or(Goal::None, |ratio| Goal::AtMost(((ratio + 0.01) * 1e4).round() / 1e4));
     bench.report(

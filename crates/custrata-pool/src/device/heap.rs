@@ -200,9 +200,12 @@ impl Heap {
         self.timeline.as_ref().is_some_and(|own| Arc::ptr_eq(own, point.timeline()))
     }
 
-    /// Whether the lane's stream would have to wait for `pending`.
+    /// Whether the lane's stream would need a new wait for `pending`.
     fn is_foreign(&self, pending: &Pending) -> bool {
-        pending.points().iter().any(|point| !point.is_known_done() && !self.is_own(point))
+        !pending.points().iter().all(|point| match &self.timeline {
+            Some(own) => own.follows(point.timeline(), point.count()),
+            None => point.is_known_done(),
+        })
     }
 
     fn unhold(&mut self, piece: Slot, pending: Pending) {
@@ -221,7 +224,7 @@ impl Heap {
         while self.unhold_oldest() {}
     }
 
-    /// Frees the held blocks whose other streams are known to be done with them.
+    /// Frees the held blocks that need no wait any more.
     pub(super) fn unhold_finished(&mut self) {
         for (piece, pending) in std::mem::take(&mut self.held) {
             self.give_back(&[piece], &pending);

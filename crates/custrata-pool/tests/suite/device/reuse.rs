@@ -25,6 +25,22 @@ fn a_block_that_another_stream_reads_is_reused_only_behind_it(gpu: &Gpu) -> Resu
     Ok(())
 }
 
+on_both_drivers!(a_block_whose_other_stream_was_already_waited_for_is_reused_at_once);
+fn a_block_whose_other_stream_was_already_waited_for_is_reused_at_once(gpu: &Gpu) -> Result<()> {
+    let (kernels, pool) = (gpu.kernels()?, DevicePool::new(&gpu.context)?);
+    let (compute, loader) = (pool.new_stream()?, gpu.stream()?);
+    let mut seen = loader.alloc(2 * WORDS)?;
+    kernels.delay(&loader, LATE)?;
+    for round in 0..5 {
+        let mut batch = compute.alloc(2 * WORDS)?;
+        loader.fill(&mut batch, round)?;
+        compute.copy(&batch, &mut seen)?;
+    }
+    assert!(holds(&compute, &seen, 4)?);
+    assert_eq!(pool.stats().peak_reserved_bytes, 2 * MIB);
+    Ok(())
+}
+
 on_both_drivers!(a_new_stream_with_an_old_handle_waits_for_the_old_work);
 fn a_new_stream_with_an_old_handle_waits_for_the_old_work(gpu: &Gpu) -> Result<()> {
     let (kernels, pool, observer) = (gpu.kernels()?, limited(gpu, 2)?, gpu.stream()?);

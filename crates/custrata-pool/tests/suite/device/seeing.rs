@@ -1,11 +1,15 @@
 //! Traces, the layout, leak reports and poison.
 
-use std::{env, fs};
+use std::sync::Mutex;
+use std::{fmt, fs};
 
 use custrata_driver::{Device, ErrorKind, Result};
 use custrata_pool::{DevicePool, RegionState};
-use custrata_sim::Simulator;
-use custrata_testkit::{Gpu, MIB, Stall, child_process, child_role, on_both_drivers};
+use custrata_sim::{CUresult, Simulator};
+use custrata_testkit::{
+    Gpu, MIB, Stall, child_process, child_role, in_own_process, on_both_drivers,
+};
+use tracing::span::{Attributes, Id, Record};
 
 use super::{WORDS, checkerboard, filled, holds};
 
@@ -50,7 +54,6 @@ fn the_variable_records_every_pool_and_gives_a_second_process_its_own_file() -> 
             assert!(child_process("in").output()?.status.success());
         }
         drop((kept, second.new_stream()?.alloc::<u8>(9)?));
-        assert!(env::var_os("CUSTRATA_TRACE").is_some());
         std::process::exit(0);
     }
     let folder = tempfile::tempdir()?;
@@ -110,4 +113,49 @@ fn freed_memory_is_poisoned_after_its_work(gpu: &Gpu) -> Result<()> {
     assert!(holds(&stream, &stream.alloc(6 * WORDS)?, poison)?);
     assert!(holds(&stream, &kept[0], 2)? && holds(&stream, &kept[1], 1)?);
     Ok(())
+}
+
+static EVENTS: Mutex<Vec<String>> = Mutex::new(Vec::new());
+
+/// Keeps each event's message.
+struct Listener;
+
+impl tracing::Subscriber for Listener {
+    fn enabled(&self, _: &tracing::Metadata<'_>) -> bool {
+        true
+    }
+    fn event(&self, event: &tracing::Event<'_>) {
+        event.record(&mut |field: &tracing::field::Field, value: &dyn fmt::Debug| {
+            if field.name() == "message" {
+                EVENTS.lock().unwrap().push(format!("{value:?}"));
+            }
+        });
+    }
+    fn new_span(&self, _: &Attributes<'_>) -> Id {
+        Id::from_u64(1)
+    }
+    fn record(&self, _: &Id, _: &Record<'_>) {}
+    fn record_follows_from(&self, _: &Id, _: &Id) {}
+    fn enter(&self, _: &Id) {}
+    fn exit(&self, _: &Id) {}
+}
+
+#[test]
+fn growth_trimming_and_failures_to_free_are_tracing_events() {
+    in_own_process(|| {
+        tracing::subscriber::set_global_default(Listener).unwrap();
+        let sim = Simulator::new();
+        let context = Device::new(&sim.driver(), 0).unwrap().primary_context().unwrap();
+        let pool = DevicePool::new(&context).unwrap();
+        pool.new_stream().unwrap().alloc::<u8>(1).unwrap();
+        (0..3)
+            .for_each(|skip| sim.fail_function("cuMemRelease", skip, CUresult::CUDA_ERROR_UNKNOWN));
+        pool.trim();
+        let expected = [
+            "the device pool grew",
+            "a GPU resource could not be freed",
+            "the device pool was trimmed",
+        ];
+        assert_eq!(*EVENTS.lock().unwrap(), expected);
+    });
 }
