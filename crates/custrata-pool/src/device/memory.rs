@@ -46,6 +46,12 @@ fn properties(device: &Device) -> CUmemAllocationProp {
     CUmemAllocationProp { type_, location: location(device), ..Default::default() }
 }
 
+/// Whether whole pages would leave much of this limit unused. It is then taken as one plain
+/// allocation.
+pub(super) fn is_too_small_for_pages(limit: u64) -> bool {
+    limit < 4 * PLAIN_PAGE && !limit.is_multiple_of(PLAIN_PAGE)
+}
+
 /// The size of the device's pages, if it can map them.
 fn virtual_page(context: &Context) -> Result<Option<u64>> {
     let supported = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED;
@@ -68,7 +74,8 @@ impl Memory {
         limit: Option<usize>,
     ) -> Result<Self> {
         let page = if prefer_virtual { virtual_page(context)? } else { None };
-        let page = page.filter(|&page| limit.is_none_or(|limit| limit as u64 >= page));
+        let page =
+            page.filter(|_| !limit.is_some_and(|limit| is_too_small_for_pages(limit as u64)));
         Ok(Self {
             context: context.clone(),
             is_virtual: page.is_some(),
@@ -223,15 +230,16 @@ impl Chunk {
         let (mut handle, len) = (0, (home.end - home.start) as usize);
         let properties = properties(memory.context.device());
         // SAFETY: both pointers are to live locals.
-        memory
-            .call(|d| unsafe { d.cuMemCreate(&raw mut handle, len, &raw const properties, 0) })?;
+        memory.call(|driver| unsafe {
+            driver.cuMemCreate(&raw mut handle, len, &raw const properties, 0)
+        })?;
         // SAFETY: the handle is alive, and the addresses are reserved and vacant.
-        memory.call(|d| unsafe { d.cuMemMap(home.start, len, 0, handle, 0) }).inspect_err(
-            |_| {
-                // SAFETY: the handle is ours, and is not used again.
-                memory.undo(|driver| unsafe { driver.cuMemRelease(handle) });
-            },
-        )?;
+        let mapped = memory.call(|d| unsafe { d.cuMemMap(home.start, len, 0, handle, 0) });
+        if let Err(error) = mapped {
+            // SAFETY: the handle is ours, and is not used again.
+            memory.undo(|driver| unsafe { driver.cuMemRelease(handle) });
+            return Err(error);
+        }
         Ok(Self::counted(memory, home, Some(handle)))
     }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use custrata_driver::plumbing::sync::Ordering;
 use custrata_driver::{Context, Error, ErrorKind, Result};
 
-use super::memory::{Chunk, Memory};
+use super::memory::{Chunk, Memory, is_too_small_for_pages};
 use super::stitch::Stitch;
 use crate::placement::UNIT;
 
@@ -127,7 +127,12 @@ impl Supply {
 
     /// Gives no chunk if there is no room.
     fn allocate_chunk(&self, len: u64, step: u64) -> Result<Vec<Chunk>> {
-        let amount = len.next_multiple_of(step).min(self.room());
+        let wanted = if is_too_small_for_pages(self.ceiling()) {
+            u64::MAX
+        } else {
+            len.next_multiple_of(step)
+        };
+        let amount = wanted.min(self.room());
         (amount >= len).then(|| Chunk::plain(&self.memory, amount)).into_iter().collect()
     }
 

@@ -46,13 +46,15 @@ fn an_impossible_size_is_refused_without_growing(gpu: &Gpu) -> Result<()> {
     Ok(())
 }
 
-on_both_drivers!(a_limit_below_one_page_is_usable_in_full);
-fn a_limit_below_one_page_is_usable_in_full(gpu: &Gpu) -> Result<()> {
-    let pool = DevicePool::builder(&gpu.context).limit(128 * KIB).build()?;
-    let stream = pool.new_stream()?;
-    let _halves = (stream.alloc::<u8>(64 * KIB)?, stream.alloc::<u8>(64 * KIB)?);
-    assert_eq!(stream.alloc::<u8>(1).unwrap_err().kind(), ErrorKind::OutOfMemory);
-    assert_eq!(pool.stats().peak_reserved_bytes, 128 * KIB);
+on_both_drivers!(a_small_limit_that_is_not_whole_pages_is_usable_in_full);
+fn a_small_limit_that_is_not_whole_pages_is_usable_in_full(gpu: &Gpu) -> Result<()> {
+    for limit in [128 * KIB, 3 * MIB] {
+        let pool = DevicePool::builder(&gpu.context).limit(limit).build()?;
+        let stream = pool.new_stream()?;
+        let _halves = (stream.alloc::<u8>(limit / 2)?, stream.alloc::<u8>(limit / 2)?);
+        assert_eq!(stream.alloc::<u8>(1).unwrap_err().kind(), ErrorKind::OutOfMemory);
+        assert_eq!(pool.stats().peak_reserved_bytes, limit);
+    }
     Ok(())
 }
 

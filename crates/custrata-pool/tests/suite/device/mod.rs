@@ -1,7 +1,6 @@
 //! The device pool.
 
 mod basics;
-mod capture;
 mod failures;
 mod frugal;
 mod limits;
