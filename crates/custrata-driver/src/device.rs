@@ -8,9 +8,7 @@ use custrata_sys::{CUdevice, CUdevice_attribute, CallError};
 use crate::cleanup::Cleanup;
 use crate::context::{Contexts, forbid_in_host_function};
 use crate::plumbing::sync::Mutex;
-use crate::{
-    Arg, Driver, Error, ErrorKind, Event, EventFlags, Function, LaunchConfig, Result, Stream,
-};
+use crate::{Arg, Driver, Error, Event, EventFlags, Function, LaunchConfig, Result, Stream};
 
 /// Every handle to one device shares its primary context and its background threads.
 static OPEN: Mutex<Vec<Weak<DeviceInner>>> = Mutex::new(Vec::new());
@@ -39,31 +37,19 @@ impl Device {
     /// The number of devices that `CUDA_VISIBLE_DEVICES` leaves visible.
     pub fn count(driver: &Driver) -> Result<usize> {
         forbid_in_host_function()?;
-        let mut count = 0;
-        // SAFETY: the pointer is to a live local.
-        unsafe { driver.cuDeviceGetCount(&raw mut count) }?;
-        Ok(count as usize)
+        Ok(custrata_info::device_count(driver)?)
     }
 
     /// Opens the device with this number, counted from 0.
     pub fn new(driver: &Driver, ordinal: usize) -> Result<Self> {
-        let count = Self::count(driver)?;
-        if ordinal >= count {
-            let message = format!(
-                "there is no device {ordinal}: {count} are visible, counted from 0; check \
-                 CUDA_VISIBLE_DEVICES"
-            );
-            return Err(Error::new(ErrorKind::NotFound, message));
-        }
+        forbid_in_host_function()?;
+        let raw = custrata_info::device_handle(driver, ordinal)?;
         let mut open = OPEN.lock();
         open.retain(|device| device.strong_count() > 0);
         let mut known = open.iter().filter_map(Weak::upgrade);
         if let Some(known) = known.find(|d| d.driver == *driver && d.ordinal == ordinal) {
             return Ok(Self(known));
         }
-        let mut raw = 0;
-        // SAFETY: the pointer is to a live local.
-        unsafe { driver.cuDeviceGet(&raw mut raw, ordinal as i32) }?;
         let device = Arc::new(DeviceInner {
             driver: driver.clone(),
             ordinal,
