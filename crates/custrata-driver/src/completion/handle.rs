@@ -107,6 +107,12 @@ impl<T> Completion<T> {
         Self(Arc::new(Shared { epoch: process::watch(), is_done, slot }))
     }
 
+    /// The one that `start` makes, or one that has its error.
+    #[doc(hidden)]
+    pub fn started_by(start: impl FnOnce() -> Result<Self>) -> Self {
+        start().unwrap_or_else(|error| Self::ready(Err(error)))
+    }
+
     /// Whether taking the result would not wait. It makes no driver call.
     pub fn is_done(&self) -> bool {
         self.0.is_done.load(Ordering::Acquire) || !self.0.is_usable()

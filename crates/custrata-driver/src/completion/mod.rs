@@ -59,7 +59,7 @@ impl Stream {
         &self,
         from: &impl View<Element = T>,
     ) -> Completion<Vec<T>> {
-        let start = || {
+        Completion::started_by(|| {
             self.forbid_in_capture("a download", "copy into a pinned buffer")?;
             let mut snapshot = self.alloc(from.as_slice().len())?;
             self.copy(from, &mut snapshot)?;
@@ -69,8 +69,7 @@ impl Stream {
                 true => context.new_stream()?.download(&snapshot),
                 false => Ok(Vec::new()),
             })
-        };
-        start().unwrap_or_else(|error| Completion::ready(Err(error)))
+        })
     }
 
     fn moment(&self) -> Result<Moment<'_>> {

@@ -41,15 +41,15 @@ impl<'a> Moment<'a> {
 
     /// Completes at the moment, with no thread between the poller and the waiter.
     pub(super) fn done(moment: Result<Self>) -> Completion<()> {
-        let watch = |Self { context, goals }| {
+        Completion::started_by(|| {
+            let Self { context, goals } = moment?;
             if goals.is_empty() {
                 return Ok(Completion::ready(Ok(())));
             }
             let (promise, completion) = Promise::new();
             context.device().cleanup().when_reached(goals, |outcome| promise.settle(outcome))?;
             Ok(completion)
-        };
-        moment.and_then(watch).unwrap_or_else(|error| Completion::ready(Err(error)))
+        })
     }
 
     /// Runs the user's closure, whether or not its result is still wanted.
