@@ -6,6 +6,7 @@ mod hooks;
 mod host;
 mod labels;
 mod placement;
+mod room;
 mod stats;
 
 pub use crate::array::{ArrayPool, ArrayPoolBuilder};

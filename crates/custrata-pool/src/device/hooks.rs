@@ -11,6 +11,7 @@ use super::lanes::Lane;
 use super::recording::Recorder;
 use super::{DevicePool, Pool};
 use crate::hooks::{Reclaim, Reclaimers};
+use crate::room::Room;
 
 const RECORDING: u32 = 1;
 const POISONING: u32 = 1 << 1;
@@ -26,6 +27,7 @@ pub(super) struct Hooks {
     recorders: Mutex<Vec<Arc<Recorder>>>,
     wakers: Mutex<Vec<Waker>>,
     pub(super) reclaimers: Reclaimers,
+    pub(super) room: Arc<Room>,
 }
 
 impl DevicePool {

@@ -7,6 +7,7 @@
 //! Lock order: the supply, the list of lanes, then lanes. Only the holder of the list takes more
 //! than one lane. Only the supply's lock is held across driver calls, none of which wait for work.
 
+mod awaiting;
 mod builder;
 mod client;
 mod hazards;
