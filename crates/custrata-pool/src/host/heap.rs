@@ -14,6 +14,7 @@ use super::arena::{Arena, Memory};
 use super::handle::Settings;
 use super::request::{Options, Request};
 use crate::hooks::{POISON, Reclaimers};
+use crate::room::Room;
 use crate::stats::{LabelUsage, OutOfMemory, Stats};
 
 /// A growing pool keeps at least this much memory that is cached but does not fit.
@@ -57,6 +58,7 @@ pub(super) unsafe trait Source: Send + Sync + 'static {
 pub(super) struct Heap<S: Source> {
     pub(super) source: S,
     pub(super) reclaimers: Reclaimers,
+    pub(super) room: Arc<Room>,
     poison: bool,
     arena: Mutex<Arena<S::Memory>>,
     /// Held while a segment is on its way, so that none is counted twice against the limit.
@@ -73,7 +75,19 @@ enum Idle {
 impl<S: Source> Heap<S> {
     pub(super) fn new(source: S, Settings { limit, poison, .. }: Settings) -> Self {
         let (arena, growth) = (Mutex::new(Arena::new(limit)), Mutex::new(()));
-        Self { source, reclaimers: Reclaimers::default(), poison, arena, growth }
+        Self {
+            source,
+            reclaimers: Reclaimers::default(),
+            room: Arc::default(),
+            poison,
+            arena,
+            growth,
+        }
+    }
+
+    /// A block that is free right now. `bytes` is as for [`Heap::allocate`].
+    pub(super) fn take_free(&self, bytes: usize, options: Options) -> Option<Block> {
+        self.arena.lock().take_free(&Request::new(bytes, options))
     }
 
     /// `bytes` is neither 0 nor above `isize::MAX`.
@@ -229,7 +243,8 @@ impl<S: Source> Heap<S> {
     /// The block came from this heap, is released once, and only `pending` uses it.
     pub(super) unsafe fn release(self: &Arc<Self>, block: Block, pending: Pending) {
         if !self.poison {
-            return self.change(|arena| arena.release(block, pending));
+            self.change(|arena| arena.release(block, pending));
+            return self.room.note_change();
         }
         let heap = self.clone();
         self.source.defer(pending, move || {
@@ -237,6 +252,7 @@ impl<S: Source> Heap<S> {
             // SAFETY: the block is still ours, and its work is done.
             unsafe { start.write_bytes(POISON, block.bytes) };
             heap.change(|arena| arena.release(block, Pending::new()));
+            heap.room.note_change();
         });
     }
 
@@ -279,6 +295,7 @@ impl<S: Source> Heap<S> {
 
     pub(super) fn set_limit(&self, limit: Option<usize>) {
         self.change(|arena| arena.limit = limit);
+        self.room.note_change();
         self.collect_finished();
     }
 }

@@ -4,6 +4,7 @@
 //! an [`arena::Arena`].
 
 mod arena;
+mod awaiting;
 mod handle;
 mod heap;
 mod pageable;

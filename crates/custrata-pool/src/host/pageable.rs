@@ -27,7 +27,7 @@ use super::heap::{Heap, Source};
 /// # Ok::<(), custrata_driver::Error>(())
 /// ```
 #[derive(Clone, Debug)]
-pub struct HostPool(Handle<System>);
+pub struct HostPool(pub(super) Handle<System>);
 
 /// Configures a [`HostPool`].
 #[derive(Clone, Debug)]
@@ -69,7 +69,14 @@ impl HostPool {
             0 => Block::new(align_of::<T>() as u64, 0, 0),
             bytes => self.0.heap().allocate(bytes, self.0.client.options)?.0,
         };
-        Ok(HostBuffer { heap: self.0.client.heap.clone(), block, len, _elements: PhantomData })
+        // SAFETY: the block was just allocated for that many elements.
+        Ok(unsafe { self.wrap(block, len) })
+    }
+
+    /// # Safety
+    /// The block is this pool's, holds `len` elements, and nothing else uses it.
+    pub(super) unsafe fn wrap<T: Pod>(&self, block: Block, len: usize) -> HostBuffer<T> {
+        HostBuffer { heap: self.0.client.heap.clone(), block, len, _elements: PhantomData }
     }
 
     pool_methods!();
@@ -128,7 +135,7 @@ impl<T> fmt::Debug for HostBuffer<T> {
     }
 }
 
-struct System {
+pub(super) struct System {
     /// Tells the process that made the pool from a forked child.
     epoch: u64,
 }

@@ -28,7 +28,7 @@ use super::request::Options;
 /// # Ok::<(), custrata_driver::Error>(())
 /// ```
 #[derive(Clone, Debug)]
-pub struct PinnedPool(Handle<Pinning>);
+pub struct PinnedPool(pub(super) Handle<Pinning>);
 
 /// Configures a [`PinnedPool`].
 #[derive(Clone, Debug)]
@@ -112,7 +112,7 @@ unsafe impl Allocator for Client<Pinning> {
     }
 }
 
-struct Pinning(Context);
+pub(super) struct Pinning(Context);
 
 impl Memory for PinnedPages {
     const SPLIT_OFF: Option<fn(&mut Self, usize) -> Self> = None;
