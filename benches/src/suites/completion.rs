@@ -7,10 +7,10 @@ use std::task::{self, Waker};
 use std::time::{Duration, Instant};
 use std::{hint, ptr, thread};
 
-use custrata::{Completion, Function, LaunchConfig, Result, Runtime, Stream};
+use custrata::{Completion, Function, KIB, LaunchConfig, MIB, Result, Runtime, Stream};
 use custrata_testkit::{Kernels, Stall};
 
-use crate::bench::{Bench, Goal};
+use crate::bench::{Bench, Goal, timed};
 
 const FUTURES: usize = 100_000;
 const LONGEST_START: Duration = Duration::from_millis(10);
@@ -23,6 +23,7 @@ unsafe extern "C" {
 pub fn run(bench: &mut Bench) -> Result<()> {
     let gpu = start(bench)?;
     latency(bench, &gpu)?;
+    downloads(bench, &gpu)?;
     flood(bench, &gpu)?;
     idle(bench, &gpu)?;
     gpu.shutdown()
@@ -133,6 +134,21 @@ fn latency(bench: &mut Bench, gpu: &Runtime) -> Result<()> {
         let ours = listener.median(Listener::closure, pause, length)?;
         let theirs = listener.median(Listener::host_function, pause, length)?;
         report(work, ours, "cuLaunchHostFunc", theirs, Goal::None);
+    }
+    Ok(())
+}
+
+fn downloads(bench: &mut Bench, gpu: &Runtime) -> Result<()> {
+    let stream = gpu.stream();
+    for (name, bytes) in [("4 KiB", 4 * KIB), ("64 MiB", 64 * MIB)] {
+        let values = stream.zeros::<u8>(bench.scaled(bytes))?;
+        let mut awaited =
+            |rounds| timed(rounds, || stream.download_async(&values).wait().map(drop));
+        let mut blocking = |rounds| timed(rounds, || stream.download(&values).map(drop));
+        let work = format!("Awaited download of {name}");
+        let [ours, theirs] = bench.race(&work, [&mut awaited, &mut blocking])?;
+        let baseline = format!("`download` {}", microseconds(theirs));
+        bench.report(&work, &microseconds(ours), &baseline, ours / theirs, Goal::None);
     }
     Ok(())
 }
