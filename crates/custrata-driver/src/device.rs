@@ -31,6 +31,9 @@ pub(crate) struct LaunchLimits {
     pub(crate) block: [u32; 3],
     /// With the opt-in.
     pub(crate) shared_bytes: usize,
+    pub(crate) sm_count: u32,
+    pub(crate) has_cooperative_launch: bool,
+    pub(crate) has_clusters: bool,
 }
 
 impl Device {
@@ -146,6 +149,9 @@ impl LaunchLimits {
             grid: xyz(A::CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X)?,
             block: xyz(A::CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X)?,
             shared_bytes: get(A::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize,
+            sm_count: get(A::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            has_cooperative_launch: get(A::CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH)? != 0,
+            has_clusters: get(A::CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH)? != 0,
         })
     }
 }

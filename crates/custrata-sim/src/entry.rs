@@ -124,16 +124,6 @@ fn admit(call: &mut Call<'_>, function: Function) -> Status {
 
 macro_rules! entry_points {
     ($($name:ident $symbol:ident $version:literal ($($argument:ident: $type:ty),*);)*) => {
-        /// Answers for a function that has no method of its own, which would take precedence.
-        #[allow(dead_code, unused_variables)]
-        trait Unsupported {
-            $(fn $name(self: &mut Self, $($argument: $type),*) -> Status {
-                Err(CUresult::CUDA_ERROR_NOT_SUPPORTED)
-            })*
-        }
-
-        impl Unsupported for Call<'_> {}
-
         $(
             /// # Safety
             /// As for the driver function of this name.

@@ -1,15 +1,16 @@
 //! Kernels as Rust closures.
 
 use std::collections::HashMap;
-use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::{fmt, mem};
 
 use bytemuck::Pod;
 
 use crate::ViolationKind;
 use crate::entry::IN_KERNEL;
-use crate::execution::{Execution, Fault};
+use crate::execution::{Execution, Fault, Piece};
+use crate::handles::Handle;
 
 pub(crate) type Kernel = Arc<dyn Fn(&mut Launch<'_, '_>) -> Result<(), Fault> + Send + Sync>;
 
@@ -33,17 +34,22 @@ pub(crate) struct Request {
     pub(crate) grid: [u32; 3],
     pub(crate) block: [u32; 3],
     pub(crate) shared_bytes: u32,
+    pub(crate) cluster: [u32; 3],
+    pub(crate) starts_early: bool,
+    pub(crate) module: Handle,
     pub(crate) arguments: Vec<Vec<u8>>,
 }
 
 impl Request {
     pub(crate) fn run(&self, execution: &mut Execution<'_>) -> Result<(), Fault> {
         execution.is_kernel = true;
-        let mut launch = Launch { request: self, execution };
+        let mut launch = Launch { request: self, execution, is_early: self.starts_early };
         IN_KERNEL.set(true);
         let outcome = catch_unwind(AssertUnwindSafe(|| (self.kernel)(&mut launch)));
         IN_KERNEL.set(false);
-        outcome.unwrap_or_else(|_| Err(launch.misuse("panicked")))
+        outcome.unwrap_or_else(|_| Err(launch.misuse("panicked")))?;
+        launch.forbid_early("ends");
+        Ok(())
     }
 }
 
@@ -53,6 +59,8 @@ impl Request {
 pub struct Launch<'a, 'b> {
     pub(crate) request: &'a Request,
     pub(crate) execution: &'a mut Execution<'b>,
+    /// Whether the kernel before it may still be running.
+    is_early: bool,
 }
 
 impl Launch<'_, '_> {
@@ -69,6 +77,11 @@ impl Launch<'_, '_> {
     /// Threads of a block in x, y and z.
     pub fn block(&self) -> [u32; 3] {
         self.request.block
+    }
+
+    /// Blocks of a cluster in x, y and z: one, in a launch without clusters.
+    pub fn cluster(&self) -> [u32; 3] {
+        self.request.cluster
     }
 
     /// Threads in the whole grid.
@@ -95,11 +108,41 @@ impl Launch<'_, '_> {
         })
     }
 
+    /// The address of a `__device__` or `__constant__` variable of the kernel's module.
+    pub fn global(&mut self, name: &str) -> Result<u64, Fault> {
+        let found = self.execution.state.global(self.request.module, name);
+        let (address, _) = found.map_err(|status| {
+            self.misuse(&format!("cannot have the variable `{name}`: {status:?}"))
+        })?;
+        Ok(address)
+    }
+
+    /// Stands for `cudaGridDependencySynchronize()`. In a launch that starts early, it is a race
+    /// to end without it, or before it to write or to read what unfinished work writes.
+    pub fn wait_for_previous(&mut self) {
+        self.is_early = false;
+    }
+
+    fn forbid_early(&mut self, action: &str) {
+        if mem::take(&mut self.is_early) {
+            let what = format!("starts early, and {action} before `wait_for_previous`");
+            self.execution.report(ViolationKind::Race, &what);
+        }
+    }
+
     /// Reads `len` elements.
     pub fn read<T: Pod>(&mut self, address: u64, len: usize) -> Result<Vec<T>, Fault> {
         aligned::<T>(address)?;
         // Checked before the vector is made, which a wild length would abort.
-        self.execution.resolve(address, len.saturating_mul(size_of::<T>()))?;
+        let pieces = self.execution.resolve(address, len.saturating_mul(size_of::<T>()))?;
+        let submitted_at = self.execution.operation.stamp.submitted_at;
+        let is_unsettled = |piece: &Piece| {
+            let range = piece.offset..piece.offset + piece.len;
+            piece.physical.shadow.lock().was_being_written(range, submitted_at)
+        };
+        if self.is_early && pieces.iter().any(is_unsettled) {
+            self.forbid_early(&format!("reads {address:#x}"));
+        }
         let mut values = vec![T::zeroed(); len];
         self.execution.read(address, bytemuck::cast_slice_mut(&mut values))?;
         Ok(values)
@@ -108,6 +151,7 @@ impl Launch<'_, '_> {
     /// Writes elements.
     pub fn write<T: Pod>(&mut self, address: u64, values: &[T]) -> Result<(), Fault> {
         aligned::<T>(address)?;
+        self.forbid_early("writes");
         self.execution.write(address, bytemuck::cast_slice(values))
     }
 

@@ -197,6 +197,12 @@ impl GreenContext {
 }
 
 impl Context {
+    /// The SMs that kernels run on: for a green context's stream, only its own.
+    #[doc(hidden)]
+    pub fn sm_count(&self) -> u32 {
+        self.1.as_ref().map_or(self.device().0.limits.sm_count, |green| green.sm_count as u32)
+    }
+
     /// The same context, for streams that belong to no green context.
     pub(super) fn on_all_sms(&self) -> Self {
         Self(self.0.clone(), None)

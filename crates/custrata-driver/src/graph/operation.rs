@@ -48,6 +48,7 @@ impl<'a> Operation<'a> {
         config: LaunchConfig,
         arguments: impl Arg<'a, M>,
     ) -> Result<Self> {
+        config.require_plain()?;
         let mut list = ArgList::new();
         list.declare(function.as_use()).push(arguments);
         let checked = function.check(context, &config, &list)?;

@@ -34,13 +34,31 @@ impl From<Dim3> for [u32; 3] {
     }
 }
 
-/// The grid, the block and the shared memory of a launch. A `usize` converts to
+/// The grid, the block, the shared memory and the scheduling of a launch. A `usize` converts to
 /// [`for_elements`](Self::for_elements).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct LaunchConfig {
     pub(crate) shape: Shape,
     pub(crate) shared_bytes: usize,
+    pub(crate) scheduling: Scheduling,
+}
+
+/// How blocks are placed and when they start, beyond what a plain launch says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Scheduling {
+    pub(crate) cooperative: bool,
+    pub(crate) early_start: bool,
+    pub(crate) cluster: Option<[u32; 3]>,
+}
+
+impl Scheduling {
+    pub(crate) const PLAIN: Self = Self { cooperative: false, early_start: false, cluster: None };
+
+    #[inline]
+    pub(crate) fn is_plain(&self) -> bool {
+        !(self.cooperative | self.early_start | self.cluster.is_some())
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,20 +71,52 @@ impl LaunchConfig {
     /// `grid` blocks of `block` threads each.
     #[inline]
     pub fn new(grid: impl Into<Dim3>, block: impl Into<Dim3>) -> Self {
-        Self { shape: Shape::Exact { grid: grid.into(), block: block.into() }, shared_bytes: 0 }
+        Self::of(Shape::Exact { grid: grid.into(), block: block.into() })
     }
 
-    /// At least one thread in x for each element, with a block size that suits the kernel. The
-    /// kernel must check its index, as the last block may overhang.
+    /// At least one thread in x for each element, in blocks of the kernel's best
+    /// [size](crate::Function::block_size). The kernel must check its index, as the last block or
+    /// cluster may overhang.
     #[inline]
     pub fn for_elements(count: usize) -> Self {
-        Self { shape: Shape::Elements(count), shared_bytes: 0 }
+        Self::of(Shape::Elements(count))
+    }
+
+    #[inline]
+    fn of(shape: Shape) -> Self {
+        Self { shape, shared_bytes: 0, scheduling: Scheduling::PLAIN }
     }
 
     /// Dynamic shared memory for each block. The opt-in above 48 KiB is automatic.
     #[inline]
     pub fn shared_bytes(self, bytes: usize) -> Self {
         Self { shared_bytes: bytes, ..self }
+    }
+
+    /// Runs all blocks at once, so that they can wait for each other. The grid has at most
+    /// [`resident_blocks`](crate::Function::resident_blocks), or fewer in a green context.
+    pub fn cooperative(mut self) -> Self {
+        self.scheduling.cooperative = true;
+        self
+    }
+
+    /// Groups the blocks into clusters, which must divide the grid. The opt-in above 8 blocks is
+    /// automatic. It needs compute capability 9.0.
+    pub fn cluster(mut self, blocks: impl Into<Dim3>) -> Self {
+        self.scheduling.cluster = Some(blocks.into().0);
+        self
+    }
+
+    /// Makes it a programmatic dependent launch: the kernel may start while the kernel before it
+    /// still runs. It needs compute capability 9.0.
+    ///
+    /// This adds a safety condition to the launch. The kernel calls
+    /// `cudaGridDependencySynchronize()` before it ends, and until then it only reads buffers that
+    /// no unfinished work writes. Even a new buffer is not exempt: a pool may have handed out
+    /// memory that the earlier kernel still uses.
+    pub fn early_start(mut self) -> Self {
+        self.scheduling.early_start = true;
+        self
     }
 }
 

@@ -5,12 +5,8 @@ use std::ptr;
 
 use super::config::Shape;
 use crate::device::LaunchLimits;
-use crate::plumbing::sync::Ordering;
 use crate::tracking::{Access, Use};
 use crate::{Arg, ArgList, Context, Error, ErrorKind, Function, LaunchConfig, Result, Stream};
-
-/// Enough warps to hide latency, in blocks small enough to pack any multiprocessor.
-const PREFERRED_BLOCK: u32 = 256;
 
 /// The detail of an [`ErrorKind::InvalidLaunch`] whose arguments do not fit the kernel.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -30,6 +26,7 @@ pub struct ArgumentMismatch {
 }
 
 /// A launch that is within every limit.
+#[derive(Clone, Copy)]
 pub(crate) struct Checked {
     pub(crate) grid: [u32; 3],
     pub(crate) block: [u32; 3],
@@ -50,19 +47,28 @@ impl Function {
         config: &LaunchConfig,
         list: &ArgList<'_>,
     ) -> Result<Checked> {
-        // The launch's own context is nearer to hand than the module's, which has to match it.
-        let limits = &context.device().0.limits;
         self.check_arguments(list.sizes())?;
+        // The launch's own context is nearer to hand than the module's, which has to match it.
+        self.check_config(config, &context.device().0.limits)
+    }
+
+    #[inline]
+    pub(super) fn check_config(
+        &self,
+        config: &LaunchConfig,
+        limits: &LaunchLimits,
+    ) -> Result<Checked> {
         let (grid, block) = self.check_shape(config.shape, limits)?;
-        Ok(Checked {
-            grid,
-            block,
-            shared_bytes: self.check_shared_bytes(config.shared_bytes, limits)?,
-        })
+        let shared_bytes = self.check_shared_bytes(config.shared_bytes, limits)?;
+        let checked = Checked { grid, block, shared_bytes };
+        if self.0.needs_cluster || !config.scheduling.is_plain() {
+            return self.check_scheduling(config, checked);
+        }
+        Ok(checked)
     }
 
     #[cold]
-    fn refusal(&self, problem: Arguments<'_>) -> Error {
+    pub(super) fn refusal(&self, problem: Arguments<'_>) -> Error {
         Error::new(ErrorKind::InvalidLaunch, format!("cannot launch `{}`: {problem}", self.name()))
     }
 
@@ -83,11 +89,11 @@ impl Function {
     /// The grid and the block, if they are within the limits.
     #[inline]
     fn check_shape(&self, shape: Shape, limits: &LaunchLimits) -> Result<([u32; 3], [u32; 3])> {
-        let max_threads = self.0.max_threads;
+        let max_threads = self.0.attributes.max_threads_per_block;
         let (grid, block) = match shape {
             Shape::Exact { grid, block } => (grid.0, block.0),
             Shape::Elements(count) => {
-                let threads = PREFERRED_BLOCK.min(max_threads).max(1);
+                let threads = self.0.block_size;
                 let blocks = u32::try_from(count.div_ceil(threads as usize)).unwrap_or(u32::MAX);
                 ([blocks, 1, 1], [threads, 1, 1])
             }
@@ -109,15 +115,12 @@ impl Function {
 
     #[inline]
     fn check_shared_bytes(&self, dynamic: usize, limits: &LaunchLimits) -> Result<u32> {
-        if dynamic > self.0.max_dynamic_shared_bytes.load(Ordering::Acquire) {
-            let (fixed, most) = (self.0.static_shared_bytes, limits.shared_bytes);
-            if dynamic.saturating_add(fixed) > most {
-                return Err(self.refusal(format_args!(
-                    "{dynamic} dynamic and {fixed} static bytes of shared memory exceed the \
-                     device's {most} for a block; use smaller tiles"
-                )));
-            }
-            self.allow_shared_bytes(dynamic)?;
+        if !self.allow_shared_bytes(dynamic)? {
+            let (fixed, most) = (self.0.attributes.static_shared_bytes, limits.shared_bytes);
+            return Err(self.refusal(format_args!(
+                "{dynamic} dynamic and {fixed} static bytes of shared memory exceed the device's \
+                 {most} for a block; use smaller tiles"
+            )));
         }
         Ok(dynamic as u32)
     }
@@ -126,12 +129,14 @@ impl Function {
 impl Stream {
     /// Launches a kernel, after the work on other streams that its buffers conflict with.
     ///
-    /// The shape and shared memory are checked first, and with a driver for CUDA 12.4 or later so
-    /// are the number and sizes of the [arguments](Arg). A grid of no blocks does nothing.
+    /// The launch is checked against every limit first, and the [arguments](Arg) against the
+    /// [sizes of the parameters](Function::parameter_sizes). A grid of no blocks does nothing.
     ///
     /// # Safety
     /// The arguments have the types that the kernel expects. The kernel touches only the buffers
-    /// among them, within their bounds, and writes only those passed as `&mut`.
+    /// among them, within their bounds, and writes only those passed as `&mut`. A variable of its
+    /// module counts as a buffer if it is ever used as a [`Global`](crate::Global). An
+    /// [early start](LaunchConfig::early_start) has one more condition.
     #[inline]
     pub unsafe fn launch<'a, M>(
         &self,
@@ -153,6 +158,10 @@ impl Stream {
         config: &LaunchConfig,
         list: &ArgList<'_>,
     ) -> Result<()> {
+        if !config.scheduling.is_plain() {
+            // SAFETY: by the caller's promise.
+            return unsafe { self.launch_scheduled(function, config, list) };
+        }
         let Checked { grid, block, shared_bytes } = function.check(self.context(), config, list)?;
         if grid.contains(&0) {
             return Ok(());

@@ -2,12 +2,28 @@
 
 pub(crate) mod args;
 mod config;
+mod function;
+mod global;
+mod image;
+mod jit;
 pub(crate) mod launch;
+mod link;
 mod module;
+#[cfg(feature = "nvrtc")]
+mod nvrtc;
+mod occupancy;
+mod scheduling;
+mod tensor_map;
 
 pub(crate) mod exports {
     pub use super::args::{Arg, ArgList, Indirect};
     pub use super::config::{Dim3, LaunchConfig};
+    pub use super::function::{Function, FunctionAttributes};
+    pub use super::global::Global;
+    pub use super::jit::{CompileError, Compiled, JitOptions};
     pub use super::launch::ArgumentMismatch;
-    pub use super::module::{Function, Module};
+    pub use super::module::Module;
+    #[cfg(feature = "nvrtc")]
+    pub use super::nvrtc::{CudaSource, Nvrtc};
+    pub use super::tensor_map::{TensorElement, TensorLayout, TensorMap};
 }

@@ -13,7 +13,7 @@ mod device;
 pub(crate) mod event;
 pub(crate) mod graph;
 mod host_function;
-mod launch;
+pub(crate) mod launch;
 pub(crate) mod memory;
 pub(crate) mod module;
 pub(crate) mod stream;

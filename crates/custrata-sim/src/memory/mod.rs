@@ -65,6 +65,14 @@ impl Physical {
         Ok(physical)
     }
 
+    /// Gives new, zeroed memory its first bytes.
+    pub(crate) fn initialise(&mut self, bytes: &[u8]) {
+        let start = ptr::with_exposed_provenance_mut::<u8>(self.host_address);
+        // SAFETY: nothing else refers to the memory yet, and the copy stays within it.
+        unsafe { start.copy_from(bytes.as_ptr(), bytes.len().min(self.len)) };
+        *self.shadow.get_mut() = Shadow::initialised(self.len);
+    }
+
     /// The host and other processes write unseen, so only our own device bytes are ever unwritten.
     pub(crate) fn unwritten(&self, range: Range<usize>) -> Vec<Range<usize>> {
         let all_seen = self.device.is_some() && self.segment.get().is_none();

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use crate::schedule::{Operation, Stamp};
 
@@ -41,6 +42,11 @@ pub(crate) struct Shadow(BTreeMap<usize, Run>);
 impl Shadow {
     pub(crate) fn new(len: usize) -> Self {
         Self(BTreeMap::from([(0, Run { end: len, ..Run::default() })]))
+    }
+
+    /// For bytes that have their values from the start.
+    pub(crate) fn initialised(len: usize) -> Self {
+        Self(BTreeMap::from([(0, Run { end: len, written: true, ..Run::default() })]))
     }
 
     /// Makes runs start and end at the ends of `range`.
@@ -94,6 +100,13 @@ impl Shadow {
 
     pub(crate) fn written(&self) -> Vec<Range<usize>> {
         self.0.iter().filter(|(_, run)| run.written).map(|(start, run)| *start..run.end).collect()
+    }
+
+    /// Whether a write to the range may have been unfinished at that time.
+    pub(crate) fn was_being_written(&mut self, range: Range<usize>, time: u64) -> bool {
+        self.cut(&range);
+        let mut writes = self.0.range(range).filter_map(|(_, run)| run.write.as_ref());
+        writes.any(|write| write.observed_at.load(Ordering::Relaxed) > time)
     }
 
     /// An access that the host does not know to be finished.

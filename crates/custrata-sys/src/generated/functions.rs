@@ -94,7 +94,6 @@ macro_rules! with_functions {
         cuDeviceGetDefaultMemPool cuDeviceGetDefaultMemPool 11020 (pool_out: *mut CUmemoryPool, dev: CUdevice_v1);
         cuMemPoolSetAttribute cuMemPoolSetAttribute 11020 (pool: CUmemoryPool, attr: CUmemPool_attribute, value: *mut c_void);
         cuMemPoolGetAttribute cuMemPoolGetAttribute 11020 (pool: CUmemoryPool, attr: CUmemPool_attribute, value: *mut c_void);
-        cuMemPoolSetAccess cuMemPoolSetAccess 11020 (pool: CUmemoryPool, map: *const CUmemAccessDesc_v1, count: usize);
         cuMemPoolTrimTo cuMemPoolTrimTo 11020 (pool: CUmemoryPool, minBytesToKeep: usize);
         cuMemAddressReserve cuMemAddressReserve 10020 (ptr: *mut CUdeviceptr_v2, size: usize, alignment: usize, addr: CUdeviceptr_v2, flags: c_ulonglong);
         cuMemAddressFree cuMemAddressFree 10020 (ptr: CUdeviceptr_v2, size: usize);
@@ -158,7 +157,6 @@ macro_rules! with_functions {
         cuFuncGetParamInfo cuFuncGetParamInfo 12040 (func: CUfunction, paramIndex: usize, paramOffset: *mut usize, paramSize: *mut usize);
         cuLaunchKernel cuLaunchKernel 4000 (f: CUfunction, gridDimX: c_uint, gridDimY: c_uint, gridDimZ: c_uint, blockDimX: c_uint, blockDimY: c_uint, blockDimZ: c_uint, sharedMemBytes: c_uint, hStream: CUstream, kernelParams: *mut *mut c_void, extra: *mut *mut c_void);
         cuLaunchKernelEx cuLaunchKernelEx 11060 (config: *const CUlaunchConfig, f: CUfunction, kernelParams: *mut *mut c_void, extra: *mut *mut c_void);
-        cuLaunchCooperativeKernel cuLaunchCooperativeKernel 9000 (f: CUfunction, gridDimX: c_uint, gridDimY: c_uint, gridDimZ: c_uint, blockDimX: c_uint, blockDimY: c_uint, blockDimZ: c_uint, sharedMemBytes: c_uint, hStream: CUstream, kernelParams: *mut *mut c_void);
         cuOccupancyMaxActiveBlocksPerMultiprocessor cuOccupancyMaxActiveBlocksPerMultiprocessor 6050 (numBlocks: *mut c_int, func: CUfunction, blockSize: c_int, dynamicSMemSize: usize);
         cuOccupancyMaxPotentialBlockSize cuOccupancyMaxPotentialBlockSize 6050 (minGridSize: *mut c_int, blockSize: *mut c_int, func: CUfunction, blockSizeToDynamicSMemSize: CUoccupancyB2DSize, dynamicSMemSize: usize, blockSizeLimit: c_int);
         cuOccupancyMaxActiveClusters cuOccupancyMaxActiveClusters 11070 (numClusters: *mut c_int, func: CUfunction, config: *const CUlaunchConfig);

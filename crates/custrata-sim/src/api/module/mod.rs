@@ -1,85 +1,111 @@
-//! Modules and their functions.
+//! Modules and their variables.
 
+mod function;
 pub(crate) mod link;
+mod occupancy;
+mod tensor_map;
 
 use std::collections::HashMap;
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_uint, c_void};
+use std::ptr;
 use std::sync::Arc;
 
-use custrata_sys::{CUdevice_attribute, CUfunction, CUfunction_attribute, CUmodule, CUresult};
+use custrata_sys::{CUdevice_attribute, CUdeviceptr, CUfunction, CUjit_option, CUmodule, CUresult};
 
+pub(crate) use self::function::Function;
+use self::link::Jit;
 use crate::entry::Out;
 use crate::handles::{Handle, opaque};
-use crate::ptx::{self, Signature};
-use crate::state::{Call, Status, require};
+use crate::image::{self, Variable};
+use crate::memory::Kind;
+use crate::state::{Call, State, Status, require};
 
-/// PTX does not say how many registers a kernel gets.
-const REGISTERS: usize = 32;
+const VARIABLE_ALIGNMENT: usize = 256;
 
 #[derive(Debug)]
 pub(crate) struct Module {
     /// The id of the context.
     pub(crate) context: u64,
+    device: usize,
+    /// In [`State::now`].
+    loaded_at: u64,
     functions: HashMap<Arc<str>, Handle>,
+    variables: HashMap<String, Variable>,
+    /// Of the variables asked for so far, as compilers declare dozens that nothing uses.
+    addresses: HashMap<String, u64>,
 }
 
-#[derive(Clone, Debug)]
-pub(crate) struct Function {
-    /// The id of the context.
-    pub(crate) context: u64,
-    pub(crate) device: usize,
-    pub(crate) signature: Arc<Signature>,
-    pub(crate) max_threads: usize,
-    pub(crate) max_dynamic_shared_bytes: usize,
+impl State {
+    fn compute_capability(&self, device: usize) -> usize {
+        use CUdevice_attribute as A;
+        let get = |attribute| self.devices[device].attribute(attribute);
+        10 * get(A::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
+            + get(A::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)
+    }
+
+    /// The address and the size of a variable.
+    pub(crate) fn global(&mut self, handle: Handle, name: &str) -> Status<(u64, usize)> {
+        let module = self.modules.get(handle).ok_or(CUresult::CUDA_ERROR_INVALID_HANDLE)?;
+        let variable = module.variables.get(name).ok_or(CUresult::CUDA_ERROR_NOT_FOUND)?;
+        if let Some(&address) = module.addresses.get(name) {
+            return Ok((address, variable.bytes));
+        }
+        let (Variable { bytes, initial, .. }, &Module { context, device, loaded_at, .. }) =
+            (variable.clone(), module);
+        let mut physical = self.device_memory(device, bytes)?;
+        physical.initialise(&initial);
+        let address = self.memory.take_addresses(bytes, VARIABLE_ALIGNMENT)?;
+        self.add_region(address, Kind::Plain, Arc::new(physical), Some(context));
+        self.memory.regions.entry(address).and_modify(|region| region.born_at = loaded_at);
+        if let Some(module) = self.modules.get_mut(handle) {
+            module.addresses.insert(name.into(), address);
+        }
+        Ok((address, bytes))
+    }
 }
 
 impl Call<'_> {
-    pub(crate) fn function(&mut self, handle: CUfunction) -> Status<Function> {
-        let function = self.functions.get(handle.addr()).cloned();
-        let function = function.ok_or_else(|| self.stale("a function"))?;
-        self.check_fault(function.context)?;
-        Ok(function)
-    }
-
     pub(crate) unsafe fn cuModuleLoadData(
         &mut self,
         out: Out<CUmodule>,
         image: *const c_void,
     ) -> Status {
-        use CUdevice_attribute as A;
-        let (context, ordinal) = self.current().map(|context| (context.id, context.device))?;
+        // SAFETY: by the caller's promise; there are no options.
+        unsafe { self.cuModuleLoadDataEx(out, image, 0, ptr::null_mut(), ptr::null_mut()) }
+    }
+
+    pub(crate) unsafe fn cuModuleLoadDataEx(
+        &mut self,
+        out: Out<CUmodule>,
+        image: *const c_void,
+        count: c_uint,
+        keys: *mut CUjit_option,
+        values: *mut *mut c_void,
+    ) -> Status {
+        let (context, device) = self.current().map(|context| (context.id, context.device))?;
         require(!image.is_null())?;
         out.set(opaque(0))?;
-        // SAFETY: PTX ends in NUL, and the headers of binary images contain one.
-        let text = unsafe { CStr::from_ptr(image.cast()) }.to_string_lossy();
-        let ptx = ptx::parse(&text).ok_or(match text.contains(".version") {
-            true => CUresult::CUDA_ERROR_INVALID_PTX,
-            false => CUresult::CUDA_ERROR_INVALID_IMAGE,
-        })?;
-        let [major, minor, threads, shared] = [
-            A::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
-            A::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
-            A::CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK,
-            A::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK,
-        ]
-        .map(|attribute| self.devices[ordinal].attribute(attribute));
-        if ptx.target > 10 * major + minor {
-            return Err(CUresult::CUDA_ERROR_INVALID_PTX);
-        }
+        // SAFETY: the caller gives a whole image, and that many options.
+        let (image, jit) = unsafe { (image::at(image.cast()), Jit::new(count, keys, values)?) };
+        let code = image::read(image, self.compute_capability(device));
+        let code =
+            jit.log(code.and_then(|code| code.resolved(CUresult::CUDA_ERROR_INVALID_PTX)))?;
         // Loading waits for running work, as on the hardware.
         self.drain_context(context)?;
-        let functions = ptx.kernels.into_iter().map(|signature| {
-            let function = Function {
-                context,
-                device: ordinal,
-                max_threads: signature.max_threads.unwrap_or(threads).min(threads),
-                max_dynamic_shared_bytes: shared.saturating_sub(signature.static_shared_bytes),
-                signature: Arc::new(signature),
-            };
-            (function.signature.name.clone(), self.functions.insert(function))
-        });
-        let module = Module { context, functions: functions.collect() };
-        out.set(opaque(self.modules.insert(module)))
+        let variables = code.variables.iter().map(|it| (it.name.clone(), it.clone())).collect();
+        let (loaded_at, functions, addresses) = (self.now, HashMap::new(), HashMap::new());
+        let module = Module { context, device, loaded_at, functions, variables, addresses };
+        let handle = self.modules.insert(module);
+        let functions = self.add_functions((handle, context, device), code, &jit);
+        self.module(opaque(handle))?.functions = functions;
+        out.set(opaque(handle))
+    }
+
+    fn module(&mut self, handle: CUmodule) -> Status<&mut Module> {
+        let context = self.modules.get(handle.addr()).map(|module| module.context);
+        let context = context.ok_or_else(|| self.stale("a module"))?;
+        self.check_fault(context)?;
+        self.modules.get_mut(handle.addr()).ok_or(CUresult::CUDA_ERROR_INVALID_HANDLE)
     }
 
     pub(crate) fn cuModuleUnload(&mut self, handle: CUmodule) -> Status {
@@ -89,6 +115,7 @@ impl Call<'_> {
         self.drain_context(context)?;
         let module = self.modules.remove(handle.addr()).ok_or_else(|| self.stale("a module"))?;
         module.functions.into_values().for_each(|function| _ = self.functions.remove(function));
+        module.addresses.into_values().for_each(|address| self.remove_region(address));
         Ok(())
     }
 
@@ -98,62 +125,34 @@ impl Call<'_> {
         module: CUmodule,
         name: *const c_char,
     ) -> Status {
-        require(!name.is_null())?;
         // SAFETY: the caller gives a C string.
-        let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
-        let Some(module) = self.modules.get(module.addr()) else {
-            return Err(self.stale("a module"));
-        };
-        self.check_fault(module.context)?;
-        out.set(opaque(*module.functions.get(&*name).ok_or(CUresult::CUDA_ERROR_NOT_FOUND)?))
+        let name = unsafe { symbol(name) }?;
+        let function = self.module(module)?.functions.get(&*name);
+        out.set(opaque(*function.ok_or(CUresult::CUDA_ERROR_NOT_FOUND)?))
     }
 
-    pub(crate) fn cuFuncGetParamInfo(
+    pub(crate) unsafe fn cuModuleGetGlobal(
         &mut self,
-        function: CUfunction,
-        index: usize,
-        offset: Out<usize>,
-        size: Out<usize>,
+        address: Out<CUdeviceptr>,
+        bytes: Out<usize>,
+        module: CUmodule,
+        name: *const c_char,
     ) -> Status {
-        let parameter = self.function(function)?.signature.parameters.get(index).copied();
-        let parameter = parameter.ok_or(CUresult::CUDA_ERROR_INVALID_VALUE)?;
-        size.set_if_wanted(parameter.1);
-        offset.set(parameter.0)
-    }
-
-    pub(crate) fn cuFuncGetAttribute(
-        &mut self,
-        out: Out<c_int>,
-        attribute: CUfunction_attribute,
-        function: CUfunction,
-    ) -> Status {
-        use CUfunction_attribute as A;
-        let function = self.function(function)?;
-        out.set(match attribute {
-            A::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK => function.max_threads,
-            A::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES => function.signature.static_shared_bytes,
-            A::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES => function.max_dynamic_shared_bytes,
-            A::CU_FUNC_ATTRIBUTE_NUM_REGS => REGISTERS,
-            _ => return Err(CUresult::CUDA_ERROR_INVALID_VALUE),
-        } as c_int)
-    }
-
-    pub(crate) fn cuFuncSetAttribute(
-        &mut self,
-        handle: CUfunction,
-        attribute: CUfunction_attribute,
-        value: c_int,
-    ) -> Status {
-        let function = self.function(handle)?;
-        require(
-            attribute == CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-        )?;
-        let limit = self.devices[function.device]
-            .attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
-        require(value >= 0 && value as usize + function.signature.static_shared_bytes <= limit)?;
-        if let Some(function) = self.functions.get_mut(handle.addr()) {
-            function.max_dynamic_shared_bytes = value as usize;
-        }
+        // SAFETY: the caller gives a C string.
+        let name = unsafe { symbol(name) }?;
+        self.module(module)?;
+        let found = self.global(module.addr(), &name)?;
+        address.set_if_wanted(found.0);
+        bytes.set_if_wanted(found.1);
         Ok(())
     }
+}
+
+/// # Safety
+/// `name` is null or a C string.
+unsafe fn symbol(name: *const c_char) -> Status<String> {
+    require(!name.is_null())?;
+    // SAFETY: by the caller's promise.
+    let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
+    require(!name.is_empty()).map(|()| name.into_owned())
 }

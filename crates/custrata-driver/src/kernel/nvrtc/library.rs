@@ -1,0 +1,117 @@
+//! Finds the NVRTC library, and its functions.
+
+#![allow(non_snake_case)]
+
+use std::env;
+use std::ffi::{c_char, c_int, c_void};
+use std::mem::{self, ManuallyDrop};
+use std::path::{Path, PathBuf};
+
+use custrata_sys::Version;
+
+use crate::{Error, ErrorKind, Result};
+
+const FILE_NAMES: [&str; 2] = ["libnvrtc.so.13", "libnvrtc.so.12"];
+
+pub(super) type Handle = *mut c_void;
+pub(super) type Text = *const c_char;
+
+macro_rules! functions {
+    ($($name:ident($($type:ty),*);)*) => {
+        /// Each answers 0 for success.
+        pub(super) struct Functions {
+            $(pub(super) $name: unsafe extern "C" fn($($type),*) -> c_int),*
+        }
+
+        impl Functions {
+            /// # Safety
+            /// The library's symbols are NVRTC's, and it is never unloaded.
+            unsafe fn find(library: &libloading::Library) -> Result<Self, libloading::Error> {
+                // SAFETY: by the caller's promise; the prototypes are those of `nvrtc.h`.
+                unsafe { Ok(Self { $($name: *library.get(stringify!($name).as_bytes())?),* }) }
+            }
+        }
+    };
+}
+
+functions! {
+    nvrtcVersion(*mut c_int, *mut c_int);
+    nvrtcGetNumSupportedArchs(*mut c_int);
+    nvrtcGetSupportedArchs(*mut u32);
+    nvrtcCreateProgram(*mut Handle, Text, Text, c_int, *const Text, *const Text);
+    nvrtcDestroyProgram(*mut Handle);
+    nvrtcAddNameExpression(Handle, Text);
+    nvrtcCompileProgram(Handle, c_int, *const Text);
+    nvrtcGetLoweredName(Handle, Text, *mut Text);
+    nvrtcGetProgramLogSize(Handle, *mut usize);
+    nvrtcGetProgramLog(Handle, *mut u8);
+    nvrtcGetCUBINSize(Handle, *mut usize);
+    nvrtcGetCUBIN(Handle, *mut u8);
+    nvrtcGetPTXSize(Handle, *mut usize);
+    nvrtcGetPTX(Handle, *mut u8);
+}
+
+pub(super) struct Library {
+    pub(super) functions: Functions,
+    pub(super) version: Version,
+    /// The compute capabilities that it knows, as `10 * major + minor`.
+    pub(super) targets: Vec<u32>,
+}
+
+/// Where an installed library may be, the likeliest first.
+pub(super) fn installed() -> Vec<PathBuf> {
+    let setting = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    if let Some(chosen) = setting("CUSTRATA_NVRTC") {
+        return vec![chosen];
+    }
+    let homes = ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(setting);
+    let folders = homes.flat_map(|home| [home.join("lib64"), home.join("lib")]);
+    // A bare name is sought on the loader's path.
+    let folders = folders.chain(["", "/usr/local/cuda/lib64"].map(PathBuf::from));
+    folders.flat_map(|folder| FILE_NAMES.map(|name| folder.join(name))).collect()
+}
+
+impl Library {
+    /// # Safety
+    /// As for [`Nvrtc::load_from`](super::Nvrtc::load_from), for each path.
+    pub(super) unsafe fn first_of(paths: &[PathBuf]) -> Result<Self> {
+        let mut attempts = String::new();
+        for path in paths {
+            // SAFETY: by the caller's promise.
+            match unsafe { Self::open(path) } {
+                Ok(library) => return Ok(library),
+                Err(error) => attempts += &format!("\n  {error}"),
+            }
+        }
+        let message = format!(
+            "no NVRTC library was found; install the CUDA toolkit or the `nvidia-cuda-nvrtc` \
+             wheel, and name its libnvrtc.so in CUSTRATA_NVRTC if need be. Tried:{attempts}"
+        );
+        Err(Error::new(ErrorKind::Unsupported, message))
+    }
+
+    /// # Safety
+    /// As for [`Library::first_of`].
+    unsafe fn open(path: &Path) -> Result<Self, libloading::Error> {
+        // It registers exit handlers, so it is never unloaded.
+        // SAFETY: by the caller's promise.
+        let library = ManuallyDrop::new(unsafe { libloading::Library::new(path) }?);
+        // SAFETY: by the caller's promise.
+        let functions = unsafe { Functions::find(&library) }?;
+        let (mut major, mut minor, mut count) = (0, 0, 0);
+        // SAFETY: the outputs are live locals, and the list has as many entries as NVRTC writes.
+        let targets = unsafe {
+            (functions.nvrtcVersion)(&raw mut major, &raw mut minor);
+            (functions.nvrtcGetNumSupportedArchs)(&raw mut count);
+            let mut targets = vec![0; count as usize];
+            (functions.nvrtcGetSupportedArchs)(targets.as_mut_ptr());
+            targets
+        };
+        // NVRTC opens this by its bare name, which finds it off the loader's path only once it
+        // is loaded. If it is missing, the log of a compilation says so.
+        let builtins = path.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}"));
+        // SAFETY: by the caller's promise.
+        mem::forget(unsafe { libloading::Library::new(builtins) }.ok());
+        Ok(Self { functions, version: Version::new(major as u32, minor as u32), targets })
+    }
+}

@@ -1,0 +1,181 @@
+//! Compiling CUDA C++ at run time.
+
+mod library;
+mod program;
+
+use std::collections::{HashMap, VecDeque};
+use std::fmt;
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+
+use custrata_sys::{CUdevice_attribute, Version};
+
+use self::library::Library;
+use crate::context::forbid_in_host_function;
+use crate::plumbing::sync::Mutex;
+use crate::{Compiled, Context, Device, Module, Result};
+
+/// What one [`Nvrtc`] remembers of sources and their code.
+const CACHE_BYTES: usize = 64 << 20;
+
+/// CUDA C++, and how to compile it. It converts from text.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[must_use]
+pub struct CudaSource {
+    file_name: String,
+    text: String,
+    /// Names, each with its text.
+    headers: Vec<(String, String)>,
+    options: Vec<String>,
+    exposed: Vec<String>,
+}
+
+impl CudaSource {
+    /// A source with no headers and NVRTC's default options.
+    pub fn new(text: impl Into<String>) -> Self {
+        let (file_name, text) = ("source.cu".into(), text.into());
+        Self { file_name, text, headers: Vec::new(), options: Vec::new(), exposed: Vec::new() }
+    }
+
+    /// What the log and profilers call it.
+    pub fn file_name(self, name: impl Into<String>) -> Self {
+        Self { file_name: name.into(), ..self }
+    }
+
+    /// Makes `#include "name"` give `text`.
+    pub fn header(mut self, name: impl Into<String>, text: impl Into<String>) -> Self {
+        self.headers.push((name.into(), text.into()));
+        self
+    }
+
+    /// Adds one of NVRTC's options, such as `-DTILE=16` or `--use_fast_math`. With `-arch=...`, the
+    /// code is for that architecture instead of the device's.
+    pub fn option(mut self, option: impl Into<String>) -> Self {
+        self.options.push(option.into());
+        self
+    }
+
+    /// Instantiates a kernel or variable that is not `extern "C"`, such as `reduce<float>` or
+    /// `&physics::gravity`, and lets the module find it by this same text.
+    pub fn expose(mut self, name: impl Into<String>) -> Self {
+        self.exposed.push(name.into());
+        self
+    }
+
+    fn bytes(&self) -> usize {
+        self.text.len() + self.headers.iter().map(|(_, text)| text.len()).sum::<usize>()
+    }
+}
+
+impl From<&str> for CudaSource {
+    fn from(text: &str) -> Self {
+        Self::new(text)
+    }
+}
+
+impl From<String> for CudaSource {
+    fn from(text: String) -> Self {
+        Self::new(text)
+    }
+}
+
+/// NVIDIA's run-time compiler. Clones are cheap, and share a cache.
+#[derive(Clone)]
+pub struct Nvrtc(Arc<(Library, Mutex<Cache>)>);
+
+/// A source, and the device's compute capability as `10 * major + minor`.
+type Key = Arc<(CudaSource, u32)>;
+
+#[derive(Default)]
+struct Cache {
+    compiled: HashMap<Key, Compiled>,
+    oldest_first: VecDeque<(Key, usize)>,
+    bytes: usize,
+}
+
+impl Cache {
+    fn insert(&mut self, key: Key, compiled: &Compiled) {
+        let bytes = key.0.bytes() + compiled.image.len() + compiled.log.len();
+        if self.compiled.insert(key.clone(), compiled.clone()).is_none() {
+            self.oldest_first.push_back((key, bytes));
+            self.bytes += bytes;
+        }
+        while self.bytes > CACHE_BYTES
+            && let Some((oldest, bytes)) = self.oldest_first.pop_front()
+        {
+            self.compiled.remove(&oldest);
+            self.bytes -= bytes;
+        }
+    }
+}
+
+impl Nvrtc {
+    /// The installed compiler, which is loaded once for the process.
+    ///
+    /// If `CUSTRATA_NVRTC` is set, it names the only library tried. Otherwise `libnvrtc.so.13` and
+    /// `.12` are sought in `CUDA_HOME`, in `CUDA_PATH`, on the loader's path and in
+    /// `/usr/local/cuda`.
+    ///
+    /// # Errors
+    /// [`Unsupported`](crate::ErrorKind::Unsupported), with each place tried and why it failed.
+    pub fn load() -> Result<Self> {
+        static INSTALLED: OnceLock<Nvrtc> = OnceLock::new();
+        if let Some(installed) = INSTALLED.get() {
+            return Ok(installed.clone());
+        }
+        // SAFETY: whoever set up the machine and the environment vouches for the library, as they
+        // do for everything else on the loader's path.
+        let library = unsafe { Library::first_of(&library::installed()) }?;
+        Ok(INSTALLED.get_or_init(|| Self(Arc::new((library, Mutex::default())))).clone())
+    }
+
+    /// The compiler in the library at `path`, with a cache of its own.
+    ///
+    /// # Safety
+    /// The library, and any `libnvrtc-builtins` beside it, is sound to load, and its `nvrtc*`
+    /// symbols behave as NVIDIA's do.
+    pub unsafe fn load_from(path: impl AsRef<Path>) -> Result<Self> {
+        // SAFETY: by the caller's promise.
+        let library = unsafe { Library::first_of(&[path.as_ref().to_owned()]) }?;
+        Ok(Self(Arc::new((library, Mutex::default()))))
+    }
+
+    /// The CUDA version that it belongs to.
+    pub fn version(&self) -> Version {
+        self.0.0.version
+    }
+
+    /// Compiles a cubin for the device or, if the device is newer than the compiler, PTX.
+    ///
+    /// The last 64 MiB of sources and results are cached. Files that a source includes from disk
+    /// are no part of the key, so a change to them is not noticed.
+    ///
+    /// # Errors
+    /// If the source does not compile, the detail is a [`CompileError`](crate::CompileError).
+    pub fn compile(&self, source: impl Into<CudaSource>, device: &Device) -> Result<Compiled> {
+        use CUdevice_attribute as A;
+        forbid_in_host_function()?;
+        let major = device.raw_attribute(A::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor = device.raw_attribute(A::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let (key, (library, cache)) = ((source.into(), 10 * major + minor), &*self.0);
+        if let Some(known) = cache.lock().compiled.get(&key) {
+            return Ok(known.clone());
+        }
+        let compiled = program::compile(library, &key.0, key.1)?;
+        cache.lock().insert(Arc::new(key), &compiled);
+        Ok(compiled)
+    }
+}
+
+impl Context {
+    /// Compiles CUDA C++ with the [installed compiler](Nvrtc::load), and loads it.
+    pub fn compile(&self, source: impl Into<CudaSource>) -> Result<Module> {
+        Nvrtc::load()?.compile(source, self.device())?.load(self)
+    }
+}
+
+impl fmt::Debug for Nvrtc {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Nvrtc({})", self.version())
+    }
+}

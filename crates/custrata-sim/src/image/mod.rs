@@ -1,0 +1,174 @@
+//! What an image of GPU code declares. Its instructions are not interpreted.
+
+mod cubin;
+mod ptx;
+
+use std::ffi::CStr;
+use std::slice;
+use std::sync::Arc;
+
+use custrata_sys::CUresult;
+
+const ELF: &[u8] = b"\x7fELF";
+const FATBIN: &[u8] = b"\x50\xed\x55\xba";
+const ELF_HEADER_BYTES: usize = 64;
+/// In the identification of an ELF header, where it marks the output of [`pack`].
+const LINKED: &[u8] = b"\x7fELFcustrata-sim";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Signature {
+    pub(crate) name: Arc<str>,
+    /// Offset and size.
+    pub(crate) parameters: Vec<(usize, usize)>,
+    pub(crate) static_shared_bytes: usize,
+    /// From `__launch_bounds__`.
+    pub(crate) max_threads: Option<usize>,
+    /// From `__cluster_dims__`.
+    pub(crate) cluster: Option<[u32; 3]>,
+    pub(crate) needs_cluster: bool,
+}
+
+/// A `__device__` or `__constant__` variable.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Variable {
+    pub(crate) name: String,
+    pub(crate) bytes: usize,
+    /// Its first bytes; the rest are 0.
+    pub(crate) initial: Vec<u8>,
+    pub(crate) is_constant: bool,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Code {
+    /// The lowest compute capability, as `10 * major + minor`.
+    pub(crate) target: usize,
+    pub(crate) kernels: Vec<Signature>,
+    pub(crate) variables: Vec<Variable>,
+    /// The device functions that it defines, and those that it expects of others.
+    defined: Vec<String>,
+    expected: Vec<String>,
+}
+
+/// A status, and the text for the error log.
+pub(crate) type Refusal = (CUresult, String);
+
+fn malformed() -> Refusal {
+    (CUresult::CUDA_ERROR_INVALID_IMAGE, String::new())
+}
+
+/// The product of three extents.
+pub(crate) fn volume(extents: [u32; 3]) -> usize {
+    extents.into_iter().fold(1, |product: usize, extent| product.saturating_mul(extent as usize))
+}
+
+/// A little-endian number.
+fn number(bytes: &[u8], at: usize, width: usize) -> Option<usize> {
+    Some(part(bytes, at, width)?.iter().rfold(0, |high, &low| high << 8 | usize::from(low)))
+}
+
+fn part(bytes: &[u8], at: usize, len: usize) -> Option<&[u8]> {
+    bytes.get(at..)?.get(..len)
+}
+
+/// The image at `start`, as far as its header says or, for text, up to its NUL.
+///
+/// # Safety
+/// It is a whole image, which stays there.
+pub(crate) unsafe fn at<'a>(start: *const u8) -> &'a [u8] {
+    // SAFETY: by the caller's promise, as each length comes from the image. The headers of binary
+    // images contain a NUL too.
+    let (text, first) = unsafe {
+        (CStr::from_ptr(start.cast()).to_bytes(), |len| slice::from_raw_parts(start, len))
+    };
+    let len = if text.starts_with(FATBIN) {
+        number(first(16), 8, 8).and_then(|payload| payload.checked_add(16))
+    } else if text.starts_with(ELF) {
+        cubin::length(first(ELF_HEADER_BYTES))
+    } else {
+        None
+    };
+    len.map_or(text, first)
+}
+
+/// What the linker gives out: its inputs, behind an ELF header that says where they end.
+pub(crate) fn pack(inputs: &[Vec<u8>], device: usize) -> Vec<u8> {
+    let mut image = LINKED.to_vec();
+    image.resize(ELF_HEADER_BYTES, 0);
+    for input in inputs {
+        image.extend((input.len() as u64).to_le_bytes().iter().chain(input));
+    }
+    let end = image.len() as u64;
+    image[18] = cubin::MACHINE;
+    image[40..48].copy_from_slice(&end.to_le_bytes());
+    image[48] = device as u8;
+    image
+}
+
+/// Reads an image for a device of this compute capability.
+pub(crate) fn read(image: &[u8], device: usize) -> Result<Code, Refusal> {
+    if image.starts_with(FATBIN) {
+        return read_fatbin(image, device);
+    }
+    if image.starts_with(ELF) {
+        let code = match image.starts_with(LINKED) {
+            true => read_linked(image, device)?,
+            false => cubin::parse(image).ok_or_else(malformed)?,
+        };
+        let runs = code.target / 10 == device / 10 && code.target <= device;
+        return runs.then_some(code).ok_or((CUresult::CUDA_ERROR_NO_BINARY_FOR_GPU, String::new()));
+    }
+    let (text, invalid) = (String::from_utf8_lossy(image), CUresult::CUDA_ERROR_INVALID_PTX);
+    match ptx::parse(&text) {
+        Some(code) if code.target <= device => Ok(code),
+        Some(code) => Err((invalid, format!("sm_{} is newer than sm_{device}", code.target))),
+        None if text.contains(".version") => Err((invalid, "syntax error in the PTX".into())),
+        None => Err(malformed()),
+    }
+}
+
+fn read_linked(image: &[u8], device: usize) -> Result<Code, Refusal> {
+    let mut whole = Code { target: number(image, 48, 1).ok_or_else(malformed)?, ..Code::default() };
+    let mut rest = image.get(ELF_HEADER_BYTES..).filter(|_| whole.target <= device).unwrap_or(&[]);
+    while !rest.is_empty() {
+        let input = number(rest, 0, 8).and_then(|len| part(rest, 8, len)).ok_or_else(malformed)?;
+        let code = read(input, whole.target)?;
+        whole.kernels.extend(code.kernels);
+        whole.variables.extend(code.variables);
+        whole.defined.extend(code.defined);
+        whole.expected.extend(code.expected);
+        rest = &rest[8 + input.len()..];
+    }
+    Ok(whole)
+}
+
+/// Takes the first entry that suits the device.
+fn read_fatbin(image: &[u8], device: usize) -> Result<Code, Refusal> {
+    let mut rest = image.get(16..).ok_or_else(malformed)?;
+    let mut refusal = (CUresult::CUDA_ERROR_NO_BINARY_FOR_GPU, String::new());
+    while !rest.is_empty() {
+        let header = number(rest, 4, 4).filter(|&bytes| bytes > 0).ok_or_else(malformed)?;
+        let entry = number(rest, 8, 8).and_then(|len| part(rest, header, len));
+        let entry = entry.ok_or_else(malformed)?;
+        if number(rest, 16, 4) != Some(0) {
+            refusal.1 = "the simulator cannot read a compressed fatbin; use --no-compress".into();
+        } else if let Ok(code) = read(entry, device) {
+            return Ok(code);
+        }
+        rest = &rest[header + entry.len()..];
+    }
+    Err(refusal)
+}
+
+impl Code {
+    /// Fails, with `status`, if it calls a function that neither it nor the driver defines.
+    pub(crate) fn resolved(self, status: CUresult) -> Result<Self, Refusal> {
+        let in_driver = |name: &str| {
+            ["vprintf", "malloc", "free"].contains(&name)
+                || ["__", "cuda"].iter().any(|prefix| name.starts_with(prefix))
+        };
+        match self.expected.iter().find(|name| !in_driver(name) && !self.defined.contains(name)) {
+            Some(name) => Err((status, format!("undefined reference to '{name}'"))),
+            None => Ok(self),
+        }
+    }
+}
