@@ -121,7 +121,7 @@ fn a_missing_kernel_is_named(gpu: &Gpu) -> Result<()> {
 }
 
 #[test]
-fn the_oldest_driver_launches_without_checking_arguments() {
+fn the_oldest_driver_launches() {
     simulate(Simulator::builder().version(Version::OLDEST), |gpu| {
         let stream = gpu.stream()?;
         let mut values = stream.zeros::<u32>(3)?;

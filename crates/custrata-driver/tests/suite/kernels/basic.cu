@@ -19,10 +19,13 @@ extern "C" __global__ void tiled(unsigned* out) {
     *out = tile[0];
 }
 
-// Ends only if all blocks run at once.
+// Counts its blocks, and spoils the count unless they all run at once.
 extern "C" __global__ void meet(unsigned* arrived) {
     if (threadIdx.x == 0) {
         atomicAdd(arrived, 1);
-        while (atomicAdd(arrived, 0) < gridDim.x) {}
+        long long deadline = clock64() + 4000000000;
+        while (atomicAdd(arrived, 0) < gridDim.x) {
+            if (clock64() > deadline) atomicOr(arrived, 1u << 31);
+        }
     }
 }

@@ -39,7 +39,8 @@ extern "C" __global__ void move_tile(const __grid_constant__ TensorMap from,
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [%0], [%1, {%2, %3}], [%4];" ::"r"(tile), "l"(&from), "r"(x), "r"(y), "r"(barrier)
         : "memory");
-    for (unsigned done = 0; !done;) {
+    long long deadline = clock64() + 4000000000;
+    for (unsigned done = 0; !done && clock64() < deadline;) {
         asm volatile(
             "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], 0; selp.u32 %0, 1, 0, p; }"
             : "=r"(done) : "r"(barrier) : "memory");

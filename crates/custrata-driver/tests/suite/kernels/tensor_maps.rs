@@ -10,7 +10,7 @@ use super::{load_hopper, refused};
 
 const TILE: [u32; 2] = [4, 2];
 
-on_both_drivers!(a_tensor_map_keeps_and_orders_its_memory);
+on_both_drivers!(isolated a_tensor_map_keeps_and_orders_its_memory);
 fn a_tensor_map_keeps_and_orders_its_memory(gpu: &Gpu) -> Result<()> {
     let (kernels, Some(module)) = (gpu.kernels()?, load_hopper(gpu)?) else { return Ok(()) };
     let (move_tile, writer, mover) = (module.function("move_tile")?, gpu.stream()?, gpu.stream()?);
@@ -28,7 +28,7 @@ fn a_tensor_map_keeps_and_orders_its_memory(gpu: &Gpu) -> Result<()> {
     Ok(())
 }
 
-on_both_drivers!(a_graph_keeps_the_memory_of_its_tensor_maps);
+on_both_drivers!(isolated a_graph_keeps_the_memory_of_its_tensor_maps);
 fn a_graph_keeps_the_memory_of_its_tensor_maps(gpu: &Gpu) -> Result<()> {
     let Some(module) = load_hopper(gpu)? else { return Ok(()) };
     let (move_tile, stream) = (module.function("move_tile")?, gpu.stream()?);
