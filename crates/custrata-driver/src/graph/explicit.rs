@@ -77,10 +77,7 @@ impl GraphBuilder {
         config: impl Into<LaunchConfig>,
         arguments: impl Arg<'a, M>,
     ) -> Result<Node> {
-        self.add(
-            after,
-            Operation::launch(self.source.stream.context(), function, config.into(), arguments)?,
-        )
+        self.add(after, Operation::launch(function, config.into(), arguments)?)
     }
 
     /// Adds a [`Stream::copy`].
@@ -141,7 +138,7 @@ impl Graph {
         config: impl Into<LaunchConfig>,
         arguments: impl Arg<'a, M>,
     ) -> Result<()> {
-        self.set(node, Operation::launch(self.context(), function, config.into(), arguments)?)
+        self.set(node, Operation::launch(function, config.into(), arguments)?)
     }
 
     /// Replaces the buffers of a copy node with others of the same kinds of memory.

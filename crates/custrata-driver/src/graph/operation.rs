@@ -43,7 +43,6 @@ impl<'a> Operation<'a> {
     }
 
     pub(super) fn launch<M>(
-        context: &Context,
         function: &'a Function,
         config: LaunchConfig,
         arguments: impl Arg<'a, M>,
@@ -51,7 +50,7 @@ impl<'a> Operation<'a> {
         config.require_plain()?;
         let mut list = ArgList::new();
         list.declare(function.as_use()).push(arguments);
-        let checked = function.check(context, &config, &list)?;
+        let checked = function.check(&config, &list)?;
         if checked.grid.contains(&0) {
             return Ok(Self::empty());
         }

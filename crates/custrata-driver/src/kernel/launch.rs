@@ -6,7 +6,7 @@ use std::ptr;
 use super::config::Shape;
 use crate::device::LaunchLimits;
 use crate::tracking::{Access, Use};
-use crate::{Arg, ArgList, Context, Error, ErrorKind, Function, LaunchConfig, Result, Stream};
+use crate::{Arg, ArgList, Error, ErrorKind, Function, LaunchConfig, Result, Stream};
 
 /// The detail of an [`ErrorKind::InvalidLaunch`] whose arguments do not fit the kernel.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -40,31 +40,22 @@ impl Function {
         Use { resource: &self.0.module, access: Access::Hold }
     }
 
-    #[inline]
-    pub(crate) fn check(
-        &self,
-        context: &Context,
-        config: &LaunchConfig,
-        list: &ArgList<'_>,
-    ) -> Result<Checked> {
+    /// Every check that does not depend on the stream.
+    pub(crate) fn check(&self, config: &LaunchConfig, list: &ArgList<'_>) -> Result<Checked> {
         self.check_arguments(list.sizes())?;
-        // The launch's own context is nearer to hand than the module's, which has to match it.
-        self.check_config(config, &context.device().0.limits)
+        self.check_scheduling(config)
     }
 
-    #[inline]
-    pub(super) fn check_config(
+    /// All that a plain launch needs of its configuration.
+    #[inline(always)]
+    pub(super) fn check_limits(
         &self,
         config: &LaunchConfig,
         limits: &LaunchLimits,
     ) -> Result<Checked> {
         let (grid, block) = self.check_shape(config.shape, limits)?;
         let shared_bytes = self.check_shared_bytes(config.shared_bytes, limits)?;
-        let checked = Checked { grid, block, shared_bytes };
-        if self.0.needs_cluster || !config.scheduling.is_plain() {
-            return self.check_scheduling(config, checked);
-        }
-        Ok(checked)
+        Ok(Checked { grid, block, shared_bytes })
     }
 
     #[cold]
@@ -72,7 +63,7 @@ impl Function {
         Error::new(ErrorKind::InvalidLaunch, format!("cannot launch `{}`: {problem}", self.name()))
     }
 
-    #[inline]
+    #[inline(always)]
     fn check_arguments(&self, given: &[usize]) -> Result<()> {
         match self.0.parameter_sizes.as_deref() {
             Some(expected) if !expected.iter().eq(given) => {
@@ -87,7 +78,7 @@ impl Function {
     }
 
     /// The grid and the block, if they are within the limits.
-    #[inline]
+    #[inline(always)]
     fn check_shape(&self, shape: Shape, limits: &LaunchLimits) -> Result<([u32; 3], [u32; 3])> {
         let max_threads = self.0.attributes.max_threads_per_block;
         let (grid, block) = match shape {
@@ -113,7 +104,7 @@ impl Function {
         Ok((grid, block))
     }
 
-    #[inline]
+    #[inline(always)]
     fn check_shared_bytes(&self, dynamic: usize, limits: &LaunchLimits) -> Result<u32> {
         if !self.allow_shared_bytes(dynamic)? {
             let (fixed, most) = (self.0.attributes.static_shared_bytes, limits.shared_bytes);
@@ -158,11 +149,14 @@ impl Stream {
         config: &LaunchConfig,
         list: &ArgList<'_>,
     ) -> Result<()> {
-        if !config.scheduling.is_plain() {
+        if function.0.needs_cluster || !config.scheduling.is_plain() {
             // SAFETY: by the caller's promise.
             return unsafe { self.launch_scheduled(function, config, list) };
         }
-        let Checked { grid, block, shared_bytes } = function.check(self.context(), config, list)?;
+        function.check_arguments(list.sizes())?;
+        // The stream's context is nearer to hand than the module's, which has to match it.
+        let limits = &self.context().device().0.limits;
+        let Checked { grid, block, shared_bytes } = function.check_limits(config, limits)?;
         if grid.contains(&0) {
             return Ok(());
         }

@@ -81,7 +81,7 @@ impl Function {
         };
         let no_blocks =
             LaunchConfig { shape: Shape::Exact { grid: [0; 3].into(), block }, ..config };
-        let checked = self.check_config(&no_blocks, &self.context().device().0.limits)?;
+        let checked = self.check_scheduling(&no_blocks)?;
         self.resident(checked, self.cluster(config.scheduling)?, self.device_sms())
     }
 
@@ -131,15 +131,10 @@ impl Function {
         }
     }
 
-    /// The rest of the checks, for a launch that is not plain. A launch over elements gets whole
-    /// clusters.
-    #[cold]
-    pub(super) fn check_scheduling(
-        &self,
-        config: &LaunchConfig,
-        mut checked: Checked,
-    ) -> Result<Checked> {
+    /// Checks a whole configuration. A launch over elements gets whole clusters.
+    pub(super) fn check_scheduling(&self, config: &LaunchConfig) -> Result<Checked> {
         let (scheduling, limits) = (config.scheduling, &self.context().device().0.limits);
+        let mut checked = self.check_limits(config, limits)?;
         let lacking = [
             (scheduling.cooperative && !limits.has_cooperative_launch, "cooperative launches"),
             (scheduling.cluster.is_some() && !limits.has_clusters, "clusters"),
@@ -196,7 +191,7 @@ impl Stream {
         config: &LaunchConfig,
         list: &ArgList<'_>,
     ) -> Result<()> {
-        let checked = function.check(self.context(), config, list)?;
+        let checked = function.check(config, list)?;
         if checked.grid.contains(&0) {
             return Ok(());
         }
