@@ -1,14 +1,13 @@
 //! Setting a storage up.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use custrata_driver::{Error, ErrorKind, Result};
 use custrata_pool::{DevicePool, HostPool, PinnedPool};
 
 use crate::Storage;
 use crate::disk::{self, Folder};
-use crate::manager::{Level, Manager, PINNED};
+use crate::manager::{HOST, Level, Manager, PINNED};
 use crate::transfer::{PIECE, Staging, Target, Transfers};
 
 /// A tier's hard limit, and its soft one.
@@ -144,17 +143,20 @@ impl StorageBuilder {
             Level::new(Target::Disk(None), if has_disk { usize::MAX } else { 0 }, None)?,
         ];
         let options = disk::Options { quota: quota as u64, ..self.disk_options };
+        let host_pool = self.host_pool.unwrap_or_default();
         let transfers = Transfers {
             pinned: self.pinned_pool.frugal_allocator(),
-            host: self.host_pool.unwrap_or_default(),
+            host: host_pool.clone(),
             folder: self.spill_dir.map(|path| Folder::open(&path, options)).transpose()?,
             disk_budget: if has_disk { quota } else { 0 },
             staging: Staging::new(self.staging_piece),
             observer: Default::default(),
         };
-        let manager: Arc<Manager> = Manager::new(driver, transfers, levels);
-        let reclaimer = manager.lock()?.reclaimer(PINNED);
-        self.pinned_pool.add_reclaimer(reclaimer);
+        let manager = Manager::new(driver, transfers, levels);
+        let (pinned, host) =
+            manager.lock().map(|mut it| (it.reclaimer(PINNED), it.reclaimer(HOST)))?;
+        self.pinned_pool.add_reclaimer(pinned);
+        host_pool.add_reclaimer(host);
         Storage::on_device(manager, &self.device_pool, self.device.0, self.device.1)
     }
 }

@@ -16,7 +16,7 @@ pub struct NoRoom {
     pub tier: Tier,
     /// The bytes that had to come in.
     pub requested: usize,
-    /// The tier's hard limit.
+    /// The tier's hard limit. For a set that is too large for the host, that of both host tiers.
     pub budget: usize,
     /// The bytes that were in the tier.
     pub used: usize,

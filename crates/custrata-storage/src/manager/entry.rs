@@ -31,6 +31,11 @@ impl Replica {
         Self { level, data, holds: 0, is_unclaimed: false, replays, is_watched: false }
     }
 
+    fn is_on_faulted_device(&self) -> bool {
+        let is_faulted = |used: &Arc<Resource>| used.context().fault().is_some();
+        self.level > DISK && self.data.resource().is_some_and(is_faulted)
+    }
+
     pub(super) fn is_in_graph(&self) -> bool {
         self.data.resource().is_some_and(|resource| resource.is_in_graph())
     }
@@ -96,7 +101,7 @@ impl Entry {
             PINNED => 0,
             HOST => 1,
             DISK => 3,
-            _ if copy.data.resource().is_some_and(|used| used.context().fault().is_some()) => 4,
+            _ if copy.is_on_faulted_device() => 4,
             _ => 2,
         })
     }
@@ -119,7 +124,9 @@ impl Entry {
     pub(super) fn can_spare(&self, level: LevelId) -> bool {
         let lowest = self.lowest.unwrap_or(Tier::Disk);
         let replayed = self.replayed();
-        let stands_in = |copy: &Replica| copy.level != level && tier_of(copy.level) <= lowest;
+        let stands_in = |copy: &Replica| {
+            copy.level != level && tier_of(copy.level) <= lowest && !copy.is_on_faulted_device()
+        };
         let can_rebuild = match self.origin {
             Origin::Scratch => true,
             Origin::Zeros | Origin::Loader(_) => !self.is_written && replayed.is_none(),

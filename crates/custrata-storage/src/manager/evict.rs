@@ -50,7 +50,9 @@ impl Locked<'_> {
         bytes: usize,
         horizon: u64,
     ) -> Result<Pending> {
-        self.check_budget(level, bytes)?;
+        if bytes > self.levels[level].stats.budget {
+            return Err(self.levels[level].no_room(bytes, None));
+        }
         while let shortfall @ 1.. = self.levels[level].shortfall(bytes) {
             let evicted = self.evict(level, Amount::All(shortfall), horizon);
             if evicted.objects == 0 && self.levels[level].shortfall(bytes) > 0 {
@@ -58,11 +60,6 @@ impl Locked<'_> {
             }
         }
         Ok(self.levels[level].debit(bytes))
-    }
-
-    pub(super) fn check_budget(&self, level: LevelId, bytes: usize) -> Result<()> {
-        let level = &self.levels[level];
-        if bytes > level.stats.budget { Err(level.no_room(bytes, None)) } else { Ok(()) }
     }
 
     pub(super) fn evict(&mut self, level: LevelId, amount: Amount, horizon: u64) -> Evicted {

@@ -2,16 +2,40 @@
 
 use std::cmp::Reverse;
 
-use custrata_driver::{ErrorKind, Result};
+use custrata_driver::{Error, ErrorKind, Result};
+use custrata_pool::OutOfMemory;
 
 use super::evict::{ANYTHING, Amount, ONLY_SPENT};
-use super::{DISK, Detached, HOST, LevelId, Locked, PINNED, Place, State};
+use super::{DISK, Detached, HOST, LevelId, Locked, PINNED, Place, State, tier_of};
 use crate::policy::Id;
 use crate::transfer::{Data, Job, Origin, Target};
+use crate::{NoRoom, TierStats};
+
+fn eviction_may_help(error: &Error) -> bool {
+    let is_too_large =
+        |full: &OutOfMemory| full.limit.is_some_and(|limit| full.asked_bytes > limit);
+    error.kind() == ErrorKind::OutOfMemory && !error.detail().is_some_and(is_too_large)
+}
 
 impl State {
     fn bytes_at(&self, level: LevelId, ids: &[Id]) -> usize {
         ids.iter().fold(0, |sum: usize, &id| sum.saturating_add(self[id].bytes_at(level)))
+    }
+
+    /// Refuses a set that is too large even with nothing else there, resident members included.
+    fn check_fit(&self, ids: &[Id], place: Place) -> Result<()> {
+        let (level, beside) = match place {
+            Place::Device(level) => (level, TierStats::default()),
+            Place::Host => (HOST, self.levels[PINNED].stats),
+        };
+        let (own, requested) = (self.levels[level].stats, self.bytes_at(level, ids));
+        let (budget, used) = (own.budget.saturating_add(beside.budget), own.bytes + beside.bytes);
+        if requested > budget {
+            return Err(
+                NoRoom { tier: tier_of(level), requested, budget, used, cause: None }.into()
+            );
+        }
+        Ok(())
     }
 
     fn job(&self, id: Id) -> Job {
@@ -53,6 +77,7 @@ impl Locked<'_> {
         horizon: u64,
         reuse: u64,
     ) -> Result<()> {
+        self.check_fit(ids, place)?;
         ids.iter().for_each(|&id| self[id].is_moving = true);
         ids.iter().for_each(|&id| self.drop_outdated(id));
         let is_missing = |id: &Id| self.copy_for(*id, place).is_none();
@@ -75,7 +100,6 @@ impl Locked<'_> {
         horizon: u64,
         reuse: u64,
     ) -> Result<()> {
-        self.check_budget(level, self.bytes_at(level, ids))?;
         for &id in ids {
             let horizon = match (self[id].source().map(|copy| copy.level), &self[id].origin) {
                 (Some(DISK), _) => reuse,
@@ -136,7 +160,7 @@ impl Locked<'_> {
             done.iter().zip(made).for_each(|(&id, data)| self.enter_copy(id, level, data));
             match outcome.flatten() {
                 // The pool or the disk is fuller than the budget knows.
-                Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                Err(error) if eviction_may_help(&error) => {
                     let wanted = self.bytes_at(level, &ids[..ids.len().min(1)]);
                     if self.evict(level, Amount::UpTo(wanted), horizon).objects == 0 {
                         break Err(error);

@@ -183,7 +183,7 @@ impl Policy {
         }
         let class = &self.classes[class];
         // With nothing better to go by, an object will stay unused as long as it has been.
-        let idle = |id: Id| (now - self.nodes[id as usize].last_use, id);
+        let idle = |id: Id| (now + 1 - self.nodes[id as usize].last_use, id);
         let unhinted = class.cold.oldest().or(class.hot.oldest()).map(idle);
         // The longer a hint is overdue, the less it is believed.
         let ends = class.hinted.first().into_iter().chain(class.hinted.last());

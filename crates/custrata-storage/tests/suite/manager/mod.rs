@@ -1,6 +1,18 @@
 //! The storage manager, as its users see it.
 
+mod acquiring;
+mod budgets;
+mod failures;
+mod futures;
+mod graphs;
+mod kinds;
+mod model;
+mod on_disk;
 mod scans;
+mod steering;
+
+use std::thread;
+use std::time::{Duration, Instant};
 
 use custrata_driver::{Error, ErrorKind, Result, Stream};
 use custrata_pool::{DevicePool, PinnedPool};
@@ -97,4 +109,14 @@ fn refused<T>(outcome: Result<T>, kind: ErrorKind) -> Error {
     let error = outcome.err().expect("a refusal");
     assert_eq!(error.kind(), kind, "{error}");
     error
+}
+
+/// Waits for something that another thread brings about.
+#[track_caller]
+fn eventually(condition: impl Fn() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < Duration::from_secs(20), "it never came about");
+        thread::sleep(Duration::from_micros(200));
+    }
 }
