@@ -113,7 +113,7 @@ impl Entry {
         self.copies.iter().filter(|copy| copy.level > DISK).find(written).map(|copy| copy.level)
     }
 
-    /// Whether a guard or a graph still uses a copy that a replay has put out of date.
+    /// Whether a guard still lends a copy that a replay has put out of date.
     #[inline]
     pub(super) fn has_outdated_holder(&self) -> bool {
         let is_held = |current| self.copies.iter().any(|c| c.level != current && c.holds > 0);

@@ -132,11 +132,12 @@ impl Locked<'_> {
         let entry = &self[id];
         entry.is_moving
             || entry.has_writer
-            || entry.has_outdated_holder()
             || entry.at(level).is_none_or(|copy| copy.holds > 0)
             || (level > DISK && entry.pins > 0)
             || (level == DISK && entry.keeps_its_file())
             || self.watch_graphs(id, level)
+            // Asked last: once no graph holds the copy, no replay can change the answer.
+            || self[id].has_outdated_holder()
     }
 
     /// Whether a graph holds the copy. It then counts as a holder until the last graph goes.
@@ -170,6 +171,10 @@ impl Locked<'_> {
     /// Drops the copies of a moving object that a graph's replay has put out of date.
     pub(super) fn drop_outdated(&mut self, id: Id) {
         let Some(current) = self[id].replayed() else { return };
+        // The replay came after the caller looked, so the caller's work counts as before it.
+        if self[id].has_outdated_holder() {
+            return;
+        }
         let mut copies = Detached::new();
         self.detach(id, |level| level != current, &mut copies);
         self[id].is_written = true;

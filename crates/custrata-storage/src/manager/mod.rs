@@ -33,8 +33,8 @@ use self::entry::Replica;
 pub use self::lease::{Lease, Want};
 pub(crate) use self::lease::{Leases, Place, Request, Reuse};
 pub(crate) use self::level::{DISK, HOST, Level, LevelId, PINNED, tier_of};
-use self::turn::Turns;
 pub(crate) use self::turn::{Outcome, Patience};
+use self::turn::{Turns, within_a_move};
 use self::workers::Workers;
 use crate::error::contain_panic;
 use crate::policy::Id;
@@ -234,7 +234,7 @@ impl Locked<'_> {
             .map(|(level, bytes, data)| (*level, *bytes, data.conflicts(Access::Write)))
             .collect();
         self.turns.discarding += 1;
-        if let Err(error) = self.outside(|_| drop(copies)) {
+        if let Err(error) = within_a_move(|| self.outside(|_| drop(copies))) {
             tracing::error!(%error, "a stored object could not be dropped");
         }
         self.turns.discarding -= 1;

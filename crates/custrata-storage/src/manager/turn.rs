@@ -18,10 +18,18 @@ thread_local! {
     static IS_MOVING: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Whether the caller is code that a move has called: a loader, or a pool's reclaimer.
+/// Whether the caller is code that a move has called: a loader, a value's `Drop`, a reclaimer.
 #[inline]
 pub(super) fn is_within_a_move() -> bool {
     IS_MOVING.get()
+}
+
+/// `code` does not unwind.
+pub(super) fn within_a_move<R>(code: impl FnOnce() -> R) -> R {
+    let outer = IS_MOVING.replace(true);
+    let outcome = code();
+    IS_MOVING.set(outer);
+    outcome
 }
 
 #[derive(Default)]
@@ -82,9 +90,8 @@ impl Locked<'_> {
         let had_company = self.turns.movers > 0;
         self.turns.movers += 1;
         self.turns.started += 1;
-        let (started, outer) = (self.turns.started, IS_MOVING.replace(true));
-        let outcome = work(self);
-        IS_MOVING.set(outer);
+        let started = self.turns.started;
+        let outcome = within_a_move(|| work(self));
         self.turns.movers -= 1;
         self.manager.changed.notify_all();
         (outcome, had_company || self.turns.started != started || self.turns.discarding > 0)

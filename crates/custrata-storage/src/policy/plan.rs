@@ -51,7 +51,7 @@ impl Plan {
         let step = |(place, &(id, bytes)): (usize, &(Id, usize))| {
             let next = next_place.insert(id, place).unwrap_or(place);
             let keep = next < parts.len() || {
-                earned += bytes as u128 * kept;
+                earned = u128::saturating_add(earned, bytes as u128 * kept);
                 let left =
                     (bytes as u128).checked_mul(total).and_then(|cost| earned.checked_sub(cost));
                 left.map(|left| earned = left).is_some()

@@ -10,7 +10,7 @@ use custrata_storage::Tier;
 use custrata_testkit::{Gpu, Stall, on_both_drivers};
 
 use super::acquiring::await_a_waiter;
-use super::{LEN, Rig, assert_patterns, eventually, pattern, refused};
+use super::{LEN, Rig, assert_patterns, eventually, loading, pattern, refused};
 
 struct Bell(mpsc::Sender<()>);
 
@@ -105,7 +105,7 @@ fn a_cancelled_future_leaves_nothing_held(gpu: &Gpu) -> Result<()> {
     let gate = Mutex::new(gate);
     let slow = rig.storage.lazy(LEN, move |elements| {
         _ = (started.send(()), gate.lock().unwrap().recv());
-        Ok(elements.copy_from_slice(&pattern(1)))
+        loading(pattern(1))(elements)
     })?;
     let parts = [rig.storage.insert(&pattern(0))?, slow];
     let held = parts[0].read(&rig.stream)?;

@@ -7,7 +7,7 @@ use custrata_driver::{DeviceBuffer, Error, ErrorKind, Result, Slice, SliceMut, S
 use custrata_storage::{Storable, Tier};
 use custrata_testkit::{Gpu, on_both_drivers};
 
-use super::{LEN, PART, Rig, pattern, pattern_of, refused};
+use super::{LEN, PART, Rig, loading, pattern, pattern_of, refused};
 
 on_both_drivers!(scratch_is_discarded_instead_of_saved_and_says_so);
 fn scratch_is_discarded_instead_of_saved_and_says_so(gpu: &Gpu) -> Result<()> {
@@ -33,10 +33,9 @@ fn a_lazy_object_is_rebuilt_until_it_is_written(gpu: &Gpu) -> Result<()> {
         let counter = loads.clone();
         let lazy = rig.storage.lazy(LEN, move |elements| {
             counter.fetch_add(1, Ordering::Relaxed);
-            elements.copy_from_slice(&pattern(4));
-            Ok(())
+            loading(pattern(4))(elements)
         })?;
-        let other = rig.storage.lazy(LEN, |elements: &mut [u32]| Ok(elements.fill(0)))?;
+        let other = rig.storage.lazy(LEN, loading(pattern(0)))?;
         for round in 1..=2 {
             assert!(rig.download(&lazy)? == pattern(4) && rig.download(&lazy)? == pattern(4));
             rig.download(&other)?;
@@ -61,7 +60,7 @@ fn a_loader_that_fails_panics_or_acquires_gives_an_error_and_can_be_tried_again(
             0 => Err(Error::new(ErrorKind::NotFound, "no such row")),
             1 => panic!("a bad row"),
             2 => inner.read_host().map(drop),
-            _ => Ok(elements.fill(9)),
+            _ => loading(vec![9; LEN])(elements),
         })?;
     refused(lazy.read(&rig.stream), ErrorKind::NotFound);
     assert!(refused(lazy.read_host(), ErrorKind::Other).to_string().contains("a bad row"));

@@ -96,6 +96,13 @@ fn pattern_of(first: u32, len: usize) -> Vec<u32> {
     (0..len as u32).map(|i| first.wrapping_add(i.wrapping_mul(65_537))).collect()
 }
 
+fn loading(values: Vec<u32>) -> impl Fn(&mut [u32]) -> Result<()> {
+    move |elements| {
+        elements.copy_from_slice(&values);
+        Ok(())
+    }
+}
+
 #[track_caller]
 fn assert_patterns(parts: &[Stored<u32>], increased_by: u32) -> Result<()> {
     for (i, part) in (0..).zip(parts) {

@@ -9,7 +9,7 @@ use custrata_storage::{Priority, Stored, Tier};
 use custrata_testkit::{Gpu, on_both_drivers, simulate};
 
 use super::futures::drive;
-use super::{LEN, PART, Rig, eventually, pattern_of};
+use super::{LEN, PART, Rig, eventually, loading, pattern_of};
 
 const PATIENCE: Duration = Duration::from_secs(20);
 
@@ -35,11 +35,10 @@ impl Program<'_> {
     fn create(&mut self, stream: &Stream) -> Result<()> {
         let (storage, len) = (&self.rig.storage, [0, 1, 100, LEN / 2, LEN][self.below(5)]);
         let values = pattern_of(self.below(1000) as u32, len);
-        let copy = values.clone();
         self.objects.push(match self.seed >> 62 {
             0 => (storage.insert(&values)?, values),
             1 => (storage.adopt(stream.upload(&values)?)?, values),
-            2 => (storage.lazy(len, move |elements| Ok(elements.copy_from_slice(&copy)))?, values),
+            2 => (storage.lazy(len, loading(values.clone()))?, values),
             _ => (storage.zeros(len)?, vec![0; len]),
         });
         Ok(())
