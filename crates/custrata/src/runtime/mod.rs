@@ -32,6 +32,7 @@ struct Inner {
     pinned_pool: PinnedPool,
     host_pool: HostPool,
     array_pool: ArrayPool,
+    builtins: crate::instance::LazyModule,
 }
 
 /// Holds a runtime's [lock](Runtime::lock).
@@ -91,6 +92,7 @@ impl Runtime {
             sequence: Mutex::new(()),
             storage: storage.build()?,
             array_pool: ArrayPool::new(&context),
+            builtins: Default::default(),
             device_pool,
             pinned_pool,
             host_pool,
@@ -118,6 +120,10 @@ impl Runtime {
     pub fn stream(&self) -> Stream {
         let turn = self.0.next_stream.fetch_add(1, Ordering::Relaxed);
         self.0.streams[turn % self.0.streams.len()].clone()
+    }
+
+    pub(crate) fn builtins(&self) -> &crate::instance::LazyModule {
+        &self.0.builtins
     }
 
     /// The storage manager.

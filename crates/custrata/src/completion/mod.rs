@@ -1,3 +1,0 @@
-//! completion.
-
-pub(crate) mod exports {}
