@@ -4,7 +4,7 @@ use std::fs;
 use std::io::ErrorKind;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 
 use serde_json::Value;
 
@@ -48,7 +48,14 @@ pub fn write(folder: &Path) -> Result<()> {
     for (source, name) in &files {
         let target = folder.join(name);
         fs::create_dir_all(target.parent().unwrap_or(folder))?;
-        bytes += fs::copy(source, target)?;
+        bytes += if name.starts_with("tests") {
+            // Each test program has its own copy of the libraries, and they would not fit otherwise.
+            let packed = fs::File::create(target.with_added_extension("gz"))?;
+            run(Command::new("gzip").stdin(fs::File::open(source)?).stdout(packed.try_clone()?))?;
+            packed.metadata()?.len()
+        } else {
+            fs::copy(source, target)?
+        };
     }
     let size = format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20));
     if bytes > MOST_BYTES {
@@ -94,6 +101,6 @@ fn build(profile: &str, targets: &[&str]) -> Result<Vec<(PathBuf, PathBuf)>> {
 }
 
 fn has_gpu_tests(program: &str) -> Result<bool> {
-    let listing = std::process::Command::new(program).args(["--list", "--ignored"]).output()?;
+    let listing = Command::new(program).args(["--list", "--ignored"]).output()?;
     Ok(String::from_utf8_lossy(&listing.stdout).contains(": test"))
 }

@@ -12,9 +12,12 @@ shift
 
 each_test() {
   local status=0 tests
-  for tests in tests/*; do
+  for tests in tests/*.gz; do
+    tests=${tests%.gz}
     echo "== $tests"
-    "${wrapper[@]}" "$tests" --ignored --test-threads 1 --nocapture "$@" || status=1
+    gunzip --keep --force "$tests.gz" && chmod +x "$tests" &&
+      "${wrapper[@]}" "$tests" --ignored --test-threads 1 --nocapture "$@" || status=1
+    rm -f "$tests"
   done
   return $status
 }
