@@ -13,8 +13,7 @@ use crate::bench::{Bench, Goal, gb_s, timed};
 
 /// Longer than the copy threads spin, so that each copy of the sweep has to wake them.
 const PAUSE: Duration = Duration::from_micros(300);
-const SWEPT_KIB: [usize; 13] =
-    [1, 16, 64, 128, 256, 512, 768, 1024, 2048, 4096, 8192, 16384, 65536];
+const SWEPT_KIB: [usize; 12] = [1, 16, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 65536];
 const PIECES: [usize; 4] = [256 * KIB, 512 * KIB, MIB, 2 * MIB];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,7 +87,6 @@ pub fn run(bench: &mut Bench) -> Result<()> {
     }
     if bench.sim.is_none() {
         behind_a_kernel(&mut link, &host)?;
-        sub_batches(&mut link)?;
     }
     Ok(())
 }
@@ -206,9 +204,9 @@ fn sweep(
     let mut worst = (f64::INFINITY, 0, 0.0, 0.0);
     let mut table = format!(
         "{way:?} on {threads} threads: KiB, the driver's us, and how many times faster we are |\n\
-         and would be in pieces of {PIECES:?} bytes, cached and then uncached\n"
+         and would be in pieces of {PIECES:?} bytes\n"
     );
-    let staged = |uncached| PIECES.map(|piece| Route::Staged { piece, threads, uncached });
+    let others = PIECES.map(|piece| Route::Staged { piece, threads });
     for bytes in SWEPT_KIB.map(|kib| bench.scaled(kib * KIB)) {
         let host = &mut host[..bytes];
         let samples = bench.scaled((128 * MIB / bytes).clamp(5, 41));
@@ -217,7 +215,6 @@ fn sweep(
         if driver / ours < worst.0 {
             worst = (driver / ours, bytes, ours, driver);
         }
-        let others = [staged(false), staged(true)].concat();
         let times = compare(link, way, host, &others, samples.div_ceil(3))?;
         let others: String = times[1..].iter().map(|t| format!("{:6.2}", times[0] / t)).collect();
         table +=
@@ -237,7 +234,7 @@ fn sweep(
 fn behind_a_kernel(link: &mut Link, host: &[u8]) -> Result<()> {
     let kernels = Kernels::load(link.stream.context())?;
     print!("An upload behind a kernel of {LATE:?} returns after:");
-    for kib in [1, 64, 128, 256, 511, 512, 4096, 65536] {
+    for kib in [1, 64, 512, 1024, 2047, 2048, 65536] {
         let mut device = link.device.slice_mut(..kib * KIB)?;
         kernels.delay(&link.stream, LATE)?;
         let time = timed(1, || link.stream.copy_from_host(&host[..kib * KIB], &mut device))?;
@@ -245,25 +242,5 @@ fn behind_a_kernel(link: &mut Link, host: &[u8]) -> Result<()> {
         print!(" {time:.0?} for {kib} KiB;");
     }
     println!();
-    Ok(())
-}
-
-/// Prints whether a large batch would be faster in several calls.
-fn sub_batches(link: &mut Link) -> Result<()> {
-    let (bytes, part) = (256 * MIB, 64 * KIB);
-    let pinned = link.stream.context().alloc_pinned::<u8>(bytes)?;
-    for copies in [4096, 32, 64, 128, 256, 512, 1024, 4096] {
-        let mut queueing = Duration::ZERO;
-        let time = timed(5, || {
-            let mut device = link.device.slice_mut(..bytes)?;
-            let places: Vec<_> = device.chunks_mut(part)?.collect();
-            let mut pairs = pinned.chunks(part)?.zip(places.into_iter().rev());
-            let calls = (bytes / part / copies) as u64;
-            queueing = timed(calls, || link.stream.copy_batch(pairs.by_ref().take(copies)))?;
-            link.stream.synchronize()
-        })?;
-        let rate = gb_s(5 * bytes, time.as_secs_f64());
-        println!("Batches of {copies} copies of 64 KiB: {rate}, queued in {queueing:.1?}");
-    }
     Ok(())
 }

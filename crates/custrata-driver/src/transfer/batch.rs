@@ -7,6 +7,10 @@ use custrata_sys::{CUmemcpyAttributes, CUmemcpySrcAccessOrder, CUstream, CallErr
 use crate::tracking::Use;
 use crate::{Driver, LengthMismatch, Pod, Result, Slice, SliceMut, Stream};
 
+/// The driver prepares a whole call before it starts any of it. With several calls, the link
+/// carries one while the next is prepared.
+const COPIES_PER_CALL: usize = 256;
+
 /// One copy of a batch, in the unified address space.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RawCopy {
@@ -49,32 +53,32 @@ impl Stream {
     /// it writes. No destination overlaps another range, or is in use by the host.
     #[doc(hidden)]
     pub unsafe fn copy_raw_batch(&self, uses: &[Use<'_>], copies: &[RawCopy]) -> Result<()> {
-        let copies = || copies.iter().filter(|copy| copy.bytes > 0);
-        let several = copies().nth(1).is_some();
+        let copies: Vec<_> = copies.iter().filter(|copy| copy.bytes > 0).collect();
         self.submit(uses, |driver, stream| {
             let batches = driver.prototypes().cuMemcpyBatchAsync.is_some()
                 && !self.is_capturing()
                 && !self.is_default();
+            let per_call = if batches { COPIES_PER_CALL } else { 1 };
             // SAFETY: by the caller's promise.
-            unsafe {
-                if several && batches {
-                    return submit_batch(driver, stream, copies());
+            copies.chunks(per_call).try_for_each(|copies| unsafe {
+                match copies {
+                    [only] => driver.cuMemcpyAsync(only.to, only.from, only.bytes, stream),
+                    _ => submit_batch(driver, stream, copies),
                 }
-                copies().try_for_each(|c| driver.cuMemcpyAsync(c.to, c.from, c.bytes, stream))
-            }
+            })
         })
     }
 }
 
 /// # Safety
 /// The ranges are valid until the copies are done, and no copy depends on another.
-unsafe fn submit_batch<'a>(
+unsafe fn submit_batch(
     driver: &Driver,
     stream: CUstream,
-    copies: impl Iterator<Item = &'a RawCopy>,
+    copies: &[&RawCopy],
 ) -> Result<(), CallError> {
     let (mut targets, mut sources, mut sizes): (Vec<_>, Vec<_>, Vec<_>) =
-        copies.map(|copy| (copy.to, copy.from, copy.bytes)).collect();
+        copies.iter().map(|copy| (copy.to, copy.from, copy.bytes)).collect();
     let mut attributes = CUmemcpyAttributes {
         srcAccessOrder: CUmemcpySrcAccessOrder::CU_MEMCPY_SRC_ACCESS_ORDER_STREAM,
         ..Default::default()

@@ -132,11 +132,11 @@ impl<'a> SliceCopy<'a> {
         match route {
             _ if self.bytes == 0 => Ok(()),
             // Staging anything else would only add a copy.
-            Route::Staged { piece, threads, uncached }
+            Route::Staged { piece, threads }
                 if self.lies_in(self.slice, PAGEABLE)
                     && self.lies_in(self.buffer, CUmemorytype::CU_MEMORYTYPE_DEVICE) =>
             {
-                Staged::new(self, piece, uncached).run(threads)
+                Staged::new(self, piece).run(threads)
             }
             _ => self.direct(0..self.bytes),
         }
@@ -157,10 +157,11 @@ impl<'a> SliceCopy<'a> {
     /// Has the driver copy part of the slice, and returns once that is no longer needed.
     pub(super) fn direct(&self, part: Range<usize>) -> Result<()> {
         let stream = self.stream;
-        let must_wait = self.direction == Direction::Down || self.gpu_reaches_slice();
         let before = stream.timeline().submitted();
         // SAFETY: the part is within the slice, and we wait below if the GPU may still use it.
         let queued = unsafe { self.queue(self.slice + part.start as u64, part) };
+        // Asked only now, so that the question does not delay the copy.
+        let must_wait = self.direction == Direction::Down || self.gpu_reaches_slice();
         // A failed call may have queued its copy all the same.
         if must_wait && stream.timeline().submitted() != before {
             let wait = || stream.synchronize();

@@ -2,16 +2,15 @@
 
 use super::ring::SLOT_BYTES;
 
-const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
 
-const UPLOADS_STAGED_FROM: usize = 512 * KIB;
-const DOWNLOADS_STAGED_FROM: usize = 256 * KIB;
-/// A smaller download is faster through the caches, where its reader will want it anyway.
-const DOWNLOADS_UNCACHED_FROM: usize = 4096 * KIB;
+/// Below these, staging gains nothing that holds on every host.
+const UPLOADS_STAGED_FROM: usize = 2 * MIB;
+const DOWNLOADS_STAGED_FROM: usize = 4 * MIB;
 /// Enough to overlap the CPU's copies with the link's. Each costs some calls, for which the
 /// threads take turns inside the driver.
 const FEWEST_PIECES: usize = 8;
-const SMALLEST_PIECE: usize = 512 * KIB;
+const SMALLEST_PIECE: usize = MIB / 2;
 
 /// How a slice of ordinary memory gets to or from the device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,28 +23,26 @@ pub enum Route {
         piece: usize,
         /// With the caller's.
         threads: usize,
-        /// Whether the threads write past the CPU's caches.
-        uncached: bool,
     },
 }
 
 impl Route {
     /// The fastest way up, given this many threads.
     pub fn up(bytes: usize, threads: usize) -> Self {
-        Self::choose(bytes, threads, UPLOADS_STAGED_FROM, true)
+        Self::choose(bytes, threads, UPLOADS_STAGED_FROM)
     }
 
     /// The fastest way down, given this many threads.
     pub fn down(bytes: usize, threads: usize) -> Self {
-        Self::choose(bytes, threads, DOWNLOADS_STAGED_FROM, bytes >= DOWNLOADS_UNCACHED_FROM)
+        Self::choose(bytes, threads, DOWNLOADS_STAGED_FROM)
     }
 
     /// One thread alone is no faster than the driver's own staging.
-    fn choose(bytes: usize, threads: usize, staged_from: usize, uncached: bool) -> Self {
+    fn choose(bytes: usize, threads: usize, staged_from: usize) -> Self {
         if bytes < staged_from || threads < 2 {
             return Self::Direct;
         }
         let piece = (bytes / FEWEST_PIECES).next_multiple_of(SMALLEST_PIECE).min(SLOT_BYTES);
-        Self::Staged { piece, threads, uncached }
+        Self::Staged { piece, threads }
     }
 }

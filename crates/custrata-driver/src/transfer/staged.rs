@@ -22,18 +22,16 @@ pub(super) struct Staged<'a> {
     copy: &'a SliceCopy<'a>,
     ring: &'a Ring,
     pieces: Pieces,
-    uncached: bool,
     round_over: AtomicBool,
     failure: OnceLock<Error>,
 }
 
 impl<'a> Staged<'a> {
-    pub(super) fn new(copy: &'a SliceCopy<'a>, piece: usize, uncached: bool) -> Self {
+    pub(super) fn new(copy: &'a SliceCopy<'a>, piece: usize) -> Self {
         Self {
             copy,
             ring: &copy.stream.context().0.ring,
             pieces: Pieces::new(copy.bytes, piece.clamp(1, SLOT_BYTES)),
-            uncached,
             round_over: AtomicBool::new(false),
             failure: OnceLock::new(),
         }
@@ -94,7 +92,7 @@ impl<'a> Staged<'a> {
     fn send(&self) -> Result<()> {
         while let Some((mut slot, piece)) = self.claim()? {
             // SAFETY: the piece is within the slice, and this thread holds the idle slot.
-            unsafe { self.memcpy(self.in_slice(&piece), slot.as_ptr(), piece.len()) };
+            unsafe { copy_past_caches(self.in_slice(&piece), slot.as_ptr(), piece.len()) };
             self.queue(&mut slot, &piece)?;
         }
         Ok(())
@@ -112,20 +110,12 @@ impl<'a> Staged<'a> {
             next = request()?;
             arrived.wait()?;
             // SAFETY: the slot's copy is done, and no other thread has this piece of the slice.
-            unsafe { self.memcpy(slot.as_ptr(), self.in_slice(&piece), piece.len()) };
+            unsafe { copy_past_caches(slot.as_ptr(), self.in_slice(&piece), piece.len()) };
         }
         Ok(())
     }
 
     fn in_slice(&self, piece: &Range<usize>) -> *mut u8 {
         ptr::with_exposed_provenance_mut(self.copy.slice as usize + piece.start)
-    }
-
-    /// # Safety
-    /// As for [`ptr::copy_nonoverlapping`].
-    unsafe fn memcpy(&self, from: *const u8, to: *mut u8, bytes: usize) {
-        let copy = if self.uncached { copy_past_caches } else { ptr::copy_nonoverlapping };
-        // SAFETY: by the caller's promise.
-        unsafe { copy(from, to, bytes) }
     }
 }

@@ -10,19 +10,22 @@ use custrata_testkit::{Gpu, LATE, on_both_drivers, simulate};
 use super::pattern;
 
 const PAGE: usize = 96;
+/// More than go into one call.
+const PAGES: usize = 300;
 const IN_ORDER: CUmemcpySrcAccessOrder = CUmemcpySrcAccessOrder::CU_MEMCPY_SRC_ACCESS_ORDER_STREAM;
 
 on_both_drivers!(a_batch_scatters_pages_up_and_gathers_them_back);
 fn a_batch_scatters_pages_up_and_gathers_them_back(gpu: &Gpu) -> Result<()> {
-    let (stream, data) = (gpu.stream()?, pattern(50 * PAGE, 1));
-    let (mut pinned, mut device) = (gpu.context.alloc_pinned(50 * PAGE)?, stream.alloc(50 * PAGE)?);
+    let (stream, data) = (gpu.stream()?, pattern(PAGES * PAGE, 1));
+    let (mut pinned, mut device) =
+        (gpu.context.alloc_pinned(PAGES * PAGE)?, stream.alloc(PAGES * PAGE)?);
     pinned.write()?.copy_from_slice(&data);
     let reversed: Vec<_> = device.chunks_mut(PAGE)?.collect();
     stream.copy_batch(pinned.chunks(PAGE)?.zip(reversed.into_iter().rev()))?;
     stream.copy_batch(device.chunks(PAGE)?.zip(pinned.chunks_mut(PAGE)?))?;
     assert!(*pinned.read()? == data.rchunks(PAGE).collect::<Vec<_>>().concat());
     if let Some(sim) = gpu.sim.as_ref().filter(|_| gpu.driver().has("cuMemcpyBatchAsync")) {
-        assert_eq!((sim.calls_to("cuMemcpyBatchAsync"), sim.calls_to("cuMemcpyAsync")), (2, 0));
+        assert_eq!((sim.calls_to("cuMemcpyBatchAsync"), sim.calls_to("cuMemcpyAsync")), (4, 0));
     }
     Ok(())
 }

@@ -14,7 +14,7 @@ use super::pattern;
 const RING_SLOTS: usize = 32;
 const PIECE: usize = 4 * KIB;
 /// Goes round the ring with little data.
-const SMALL_PIECES: Route = Route::Staged { piece: PIECE, threads: 4, uncached: true };
+const SMALL_PIECES: Route = Route::Staged { piece: PIECE, threads: 4 };
 
 fn round_trip(stream: &Stream, route: Route, data: &[u8]) -> Result<Vec<u8>> {
     let (mut buffer, mut back) = (stream.alloc(data.len())?, vec![0; data.len()]);
@@ -187,7 +187,7 @@ fn a_buffer_of_another_context_is_refused_on_the_staged_route_too() {
 
 #[test]
 fn whichever_call_fails_the_copy_is_right_or_an_error_and_the_ring_recovers() {
-    let route = Route::Staged { piece: PIECE, threads: 2, uncached: true };
+    let route = Route::Staged { piece: PIECE, threads: 2 };
     let (data, mut reached) = (pattern(2 * PIECE, 9), true);
     for skip in (0..).step_by(3) {
         simulate(Simulator::builder().seed(skip), |gpu| {
