@@ -111,7 +111,10 @@ pub fn run_real(body: impl Fn(&Gpu) -> Result<()>) {
     let open = || Device::new(&Driver::load()?, 0)?.primary_context();
     let context = CONTEXT.get_or_init(open).clone().expect("a GPU");
     body(&Gpu { context: context.clone(), sim: None }).unwrap();
-    context.synchronize().unwrap();
+    // A body that met a fault and still succeeded has caused it on purpose.
+    if context.fault().is_none() {
+        context.synchronize().unwrap();
+    }
     context.device().wait_for_cleanup();
 }
 

@@ -1,6 +1,21 @@
-//! A GPU runtime on the CUDA driver API.
+//! A GPU runtime on the CUDA driver API: safe handles, memory pools and out-of-core storage.
+//!
+//! Start from [`Runtime`]. Work goes onto a [`Stream`], where `&buffer` is a read and
+//! `&mut buffer` a write; uses on different streams are ordered by themselves. [`storage`] runs
+//! data larger than the GPU, and [`pool`] holds the allocators.
+//!
+//! ```
+//! # let driver = custrata_sim::Simulator::new().driver();
+//! // let driver = custrata::Driver::load()?;
+//! let gpu = custrata::Runtime::builder().driver(&driver).build()?;
+//! let values = gpu.stream().upload(&[1_u32, 2, 3])?;
+//! assert_eq!(gpu.stream().download(&values)?, [1, 2, 3]);
+//! # Ok::<(), custrata::Error>(())
+//! ```
 
 mod instance;
+#[cfg(doctest)]
+mod manual;
 pub mod profile;
 mod runtime;
 #[cfg(feature = "sim")]

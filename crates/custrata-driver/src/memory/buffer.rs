@@ -4,7 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use crate::tracking::{ALIGNMENT, Allocator, Resource};
+use crate::tracking::{ALIGNMENT, Allocator, Recycled, Resource};
 use crate::{Context, Error, ErrorKind, Pod, Result, Slice, SliceMut, Stream, View, ViewMut};
 
 /// The kinds of memory that a [`Buffer`] can be in.
@@ -51,7 +51,7 @@ impl Sealed for kind::Managed {
 ///
 /// Dropping it never waits: the memory is given back once the work that uses it is done.
 pub struct Buffer<T, Kind> {
-    resource: Arc<Resource>,
+    resource: Recycled,
     len: usize,
     _elements: PhantomData<(T, Kind)>,
 }
@@ -87,7 +87,7 @@ impl<T: Pod, Kind> Buffer<T, Kind> {
     #[doc(hidden)]
     #[inline]
     pub unsafe fn from_resource(resource: Arc<Resource>, len: usize) -> Self {
-        Self { resource, len, _elements: PhantomData }
+        Self { resource: Recycled::new(resource), len, _elements: PhantomData }
     }
 
     /// # Safety
@@ -112,7 +112,7 @@ impl<T: Pod, Kind> Buffer<T, Kind> {
 
     #[doc(hidden)]
     pub fn into_resource(self) -> Arc<Resource> {
-        self.resource
+        self.resource.into_inner()
     }
 
     /// The context that allocated it.

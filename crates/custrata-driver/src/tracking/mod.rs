@@ -14,12 +14,14 @@
 mod few;
 mod point;
 mod record;
+mod recycle;
 mod resource;
 mod retention;
 mod timeline;
 
 pub use self::point::{Pending, Point};
 pub use self::record::Access;
+pub(crate) use self::recycle::Recycled;
 pub use self::resource::{ALIGNMENT, Allocator, Block, Owner, Resource, Use};
 pub(crate) use self::retention::{Passage, Retained};
 pub use self::timeline::Timeline;

@@ -99,7 +99,7 @@ impl Resource {
     pub unsafe fn new(owner: Arc<dyn Owner>, block: Block, pending: Pending) -> Arc<Self> {
         let memory_id = owner.context().0.memory_id;
         // `Arc::new` would build it on the stack and copy it.
-        let place = Arc::<Self>::new_uninit();
+        let place = super::recycle::place();
         let (record, host_views) = (Record::new(pending), AtomicUsize::new(0));
         let resource =
             Self { record, block, memory_id, host_views, retention: OnceLock::new(), owner };

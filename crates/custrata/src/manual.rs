@@ -1,0 +1,25 @@
+//! Makes doctests of the code in the README and the manual.
+
+macro_rules! pages {
+    ($($module:ident $path:literal)*) => {$(
+        #[doc = include_str!(concat!("../../../", $path))]
+        mod $module {}
+    )*};
+}
+
+pages! {
+    readme "README.md"
+    arrays "docs/arrays.md"
+    completion "docs/async.md"
+    contexts "docs/contexts.md"
+    devices "docs/devices.md"
+    disk_format "docs/disk-format.md"
+    graphs "docs/graphs.md"
+    kernels "docs/kernels.md"
+    memory "docs/memory.md"
+    pools "docs/pools.md"
+    runtime "docs/runtime.md"
+    simulator "docs/simulator.md"
+    storage "docs/storage.md"
+    transfers "docs/transfers.md"
+}
