@@ -123,6 +123,7 @@ impl Device {
 
     #[doc(hidden)]
     pub fn raw_attribute(&self, attribute: CUdevice_attribute) -> Result<u32> {
+        forbid_in_host_function()?;
         query(self.driver(), self.0.raw, attribute)
     }
 

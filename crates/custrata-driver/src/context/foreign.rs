@@ -59,8 +59,9 @@ impl Context {
     /// [`ErrorKind::InvalidInput`] for `CU_STREAM_PER_THREAD`, which names no one stream.
     ///
     /// # Safety
-    /// `raw` is a stream of this driver. It stays alive while the result or a clone of it does,
-    /// and is not being captured while they are used.
+    /// `raw` is a stream of this driver. It stays alive, and is not being captured, while anything
+    /// can submit through the result: its clones and forks, streams of pools attached to it,
+    /// [`Temporaries`](crate::Temporaries) made from it, and updates of graphs captured on it.
     pub unsafe fn borrow_stream(&self, raw: CUstream) -> Result<Stream> {
         if raw.is_null() || raw == LEGACY_STREAM {
             return Ok(self.default_stream());
@@ -105,6 +106,7 @@ impl Stream {
     /// wrap calls that touch our buffers in [`Stream::with_raw`].
     pub fn share_raw(&self) -> Result<CUstream> {
         self.forbid_in_capture("a shared stream", "use `with_raw`")?;
+        forbid_in_host_function()?;
         self.timeline().share();
         Ok(self.timeline().raw())
     }

@@ -15,6 +15,7 @@ use std::time::Duration;
 use custrata_sys::{CUdevice_attribute, CUevent, CUevent_flags, CUevent_st};
 
 pub(crate) use self::record::Record;
+use crate::context::forbid_in_host_function;
 use crate::memory::errors::require_feature;
 use crate::plumbing::sync::Mutex;
 use crate::tracking::{Pending, Point, Raw, readiness};
@@ -149,6 +150,7 @@ impl Drop for EventInner {
 impl Stream {
     /// Marks the end of the work so far.
     pub fn checkpoint(&self) -> Result<Checkpoint> {
+        forbid_in_host_function()?;
         let point = self.now();
         point.mark()?;
         Ok(Checkpoint(point))
@@ -156,6 +158,7 @@ impl Stream {
 
     /// Makes later work wait for a checkpoint, of any context.
     pub fn wait_for(&self, checkpoint: &Checkpoint) -> Result<()> {
+        forbid_in_host_function()?;
         self.follow(&checkpoint.0.clone().into())
     }
 

@@ -20,6 +20,7 @@ use super::handles::Template;
 use super::plan::{Nodes, Plan};
 use super::temporaries::Lender;
 use super::{Graph, Recording, Source};
+use crate::context::forbid_in_host_function;
 use crate::plumbing::sync::{Mutex, MutexGuard};
 use crate::tracking::{Pending, Point, Raw, Timeline, Use};
 use crate::{Driver, Error, ErrorKind, Result, Stream};
@@ -303,6 +304,7 @@ impl Stream {
     /// Makes later work wait for all of `other`'s so far. Buffers need no join: their uses are
     /// ordered without.
     pub fn join(&self, other: &Stream) -> Result<()> {
+        forbid_in_host_function()?;
         self.follow(&other.now().into())
     }
 }

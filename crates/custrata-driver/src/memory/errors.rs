@@ -4,7 +4,6 @@ use std::fmt;
 
 use custrata_sys::CUdevice_attribute;
 
-use crate::context::forbid_in_host_function;
 use crate::{Device, Error, ErrorKind, Result};
 
 /// The error of a call that takes a value, with that value unharmed. `?` turns it into an
@@ -78,7 +77,6 @@ pub(crate) fn require_feature(
     feature: CUdevice_attribute,
     what: &str,
 ) -> Result<()> {
-    forbid_in_host_function()?;
     if device.raw_attribute(feature)? == 0 {
         return Err(Error::new(ErrorKind::Unsupported, format!("{device:?} lacks {what}")));
     }
