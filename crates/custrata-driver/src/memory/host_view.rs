@@ -3,10 +3,11 @@
 use std::ops::{Deref, DerefMut};
 use std::ptr::{self, NonNull};
 
+use crate::cleanup::in_host_function;
 use crate::kind::HostVisible;
 use crate::plumbing::sync::Ordering;
 use crate::tracking::{Access, Pending, Resource, Use};
-use crate::{Buffer, Pod, Result, View, ViewMut};
+use crate::{Buffer, Error, ErrorKind, Pod, Result, View, ViewMut};
 
 /// A buffer's elements as a Rust slice. No GPU work writes them while it lives.
 #[derive(Debug)]
@@ -27,12 +28,27 @@ pub struct HostViewMut<'a, T> {
 pub(super) struct Open<'a>(&'a Resource);
 
 impl<'a> Open<'a> {
-    /// Waits for the work that conflicts with the use.
-    pub(super) fn new(used: Use<'a>) -> Result<Self> {
-        used.resource.host_views().fetch_add(1, Ordering::SeqCst);
-        let open = Self(used.resource);
-        used.resource.wait_for_replay_submissions();
-        used.resource.conflicts(used.access).wait()?;
+    /// Waits for the work that conflicts with the use. A write borrows its buffer uniquely.
+    pub(super) fn new(Use { resource, access }: Use<'a>) -> Result<Self> {
+        if !resource.context().driver().is_usable() {
+            let message = "the process is exiting or is a forked child, where the memory may be \
+                           unmapped; copy the values out earlier";
+            return Err(Error::new(ErrorKind::ShutDown, message));
+        }
+        match access {
+            // Any view that is still counted was forgotten.
+            Access::Write => resource.host_views().store(1, Ordering::SeqCst),
+            _ => _ = resource.host_views().fetch_add(1, Ordering::SeqCst),
+        }
+        let open = Self(resource);
+        // A replay could be stuck in a full queue behind this very function. One of a later graph
+        // finds the view, and goes no further.
+        if in_host_function() && resource.is_in_graph() {
+            let message = "a host function may not view a graph's buffer; use `Stream::then`";
+            return Err(Error::new(ErrorKind::NotAllowed, message));
+        }
+        resource.wait_for_replay_submissions();
+        resource.conflicts(access).wait()?;
         Ok(open)
     }
 }
@@ -52,8 +68,7 @@ pub(super) fn elements_at<T>(address: u64, len: usize) -> *mut [T] {
 impl<T: Pod, Kind: HostVisible> Buffer<T, Kind> {
     /// The work that [`Buffer::read`] or [`Buffer::write`] would block for now, or the error with
     /// which they would be refused.
-    #[doc(hidden)]
-    pub fn host_conflicts(&self, access: Access) -> Result<Pending> {
+    pub(crate) fn host_conflicts(&self, access: Access) -> Result<Pending> {
         Kind::require_host_access(self.resource()).map(|()| self.resource().conflicts(access))
     }
 

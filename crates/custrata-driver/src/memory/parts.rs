@@ -32,8 +32,7 @@ impl Resource {
     }
 
     /// The allocation that it was split from, or else itself.
-    #[doc(hidden)]
-    pub fn whole(&self) -> &Self {
+    pub(super) fn whole(&self) -> &Self {
         self.owner_as::<Whole>().map_or(self, |whole| &whole.0)
     }
 }

@@ -6,4 +6,5 @@ mod graphs;
 mod handles;
 mod kernels;
 mod memory;
+mod soundness;
 mod transfers;

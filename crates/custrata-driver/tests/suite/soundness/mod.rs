@@ -1,0 +1,14 @@
+//! What safe code can try where two features meet.
+
+mod forked;
+mod host_functions;
+mod unruly;
+
+use std::fmt::Debug;
+
+use custrata_driver::{ErrorKind, Result};
+
+#[track_caller]
+fn kind_of(outcome: Result<impl Debug>) -> ErrorKind {
+    outcome.unwrap_err().kind()
+}
