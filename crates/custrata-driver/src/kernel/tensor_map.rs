@@ -167,6 +167,8 @@ impl TensorLayout {
 /// The kernel declares it as `const __grid_constant__ CUtensorMap`.
 pub struct TensorMap<V> {
     raw: CUtensorMap,
+    /// The address and the size of the memory that `raw` describes.
+    described: (u64, usize),
     memory: V,
 }
 
@@ -180,7 +182,6 @@ impl<V: View> TensorMap<V> {
         let (slice, span) = (memory.as_slice(), layout.span()?);
         let (context, address) = (slice.as_use().resource.context(), slice.address());
         let support = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_TENSOR_MAP_ACCESS_SUPPORTED;
-        crate::context::forbid_in_host_function()?;
         if context.device().raw_attribute(support)? == 0 {
             let message = format!("{:?} has no tensor maps; pass the buffer", context.device());
             return Err(Error::new(ErrorKind::Unsupported, message));
@@ -217,7 +218,7 @@ impl<V: View> TensorMap<V> {
                 CUtensorMapFloatOOBfill(layout.fills_with_nan.into()),
             )
         })?;
-        Ok(Self { raw, memory })
+        Ok(Self { raw, described: (address, slice.bytes()), memory })
     }
 
     /// Borrows the memory, for copies and other launches.
@@ -242,15 +243,25 @@ impl<V: View> TensorMap<V> {
 #[derive(Debug)]
 pub enum Mapped {}
 
+/// A user's own view can lend other memory than it did at first, which may be freed by now. The
+/// kernel then gets a blank map, and faults.
+fn push_map(list: &mut ArgList<'_>, raw: CUtensorMap, is_current: bool) {
+    list.push(if is_current { raw } else { CUtensorMap::default() }.opaque);
+}
+
 impl<'a, 'b: 'a, V: View> Arg<'a, Mapped> for &'b TensorMap<V> {
     fn append(self, list: &mut ArgList<'a>, _: Seal) {
-        list.declare(self.memory().as_use()).push(self.raw.opaque);
+        let memory = self.memory();
+        list.declare(memory.as_use());
+        push_map(list, self.raw, self.described == (memory.address(), memory.bytes()));
     }
 }
 
 impl<'a, 'b: 'a, V: ViewMut> Arg<'a, Mapped> for &'b mut TensorMap<V> {
     fn append(self, list: &mut ArgList<'a>, _: Seal) {
-        list.push(self.raw.opaque).declare(self.memory_mut().as_use());
+        let memory = self.memory.as_slice_mut();
+        list.declare(memory.as_use());
+        push_map(list, self.raw, self.described == (memory.address(), memory.bytes()));
     }
 }
 

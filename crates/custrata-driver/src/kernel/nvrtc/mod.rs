@@ -11,7 +11,6 @@ use std::sync::{Arc, OnceLock};
 use custrata_sys::{CUdevice_attribute, Version};
 
 use self::library::Library;
-use crate::context::forbid_in_host_function;
 use crate::plumbing::sync::Mutex;
 use crate::{Compiled, Context, Device, Module, Result};
 
@@ -154,7 +153,6 @@ impl Nvrtc {
     /// If the source does not compile, the detail is a [`CompileError`](crate::CompileError).
     pub fn compile(&self, source: impl Into<CudaSource>, device: &Device) -> Result<Compiled> {
         use CUdevice_attribute as A;
-        forbid_in_host_function()?;
         let major = device.raw_attribute(A::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
         let minor = device.raw_attribute(A::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
         let (key, (library, cache)) = ((source.into(), 10 * major + minor), &*self.0);

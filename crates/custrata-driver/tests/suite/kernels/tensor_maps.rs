@@ -1,8 +1,12 @@
 //! Tensor maps as arguments.
 
+use std::cell::Cell;
+
 use custrata_driver::TensorElement::{F32, U32};
 use custrata_driver::sys::CUdevice_attribute;
-use custrata_driver::{ErrorKind, LaunchConfig, Result, TensorLayout, TensorMap};
+use custrata_driver::{
+    Device, DeviceBuffer, ErrorKind, LaunchConfig, Result, Slice, TensorLayout, TensorMap, View,
+};
 use custrata_sim::Simulator;
 use custrata_testkit::{Gpu, LATE, on_both_drivers, simulate};
 
@@ -90,4 +94,27 @@ fn a_device_without_tensor_maps_says_so() {
         refused(map, ErrorKind::Unsupported, "no tensor maps");
         Ok(())
     });
+}
+
+#[test]
+fn a_map_whose_view_has_moved_on_reaches_no_memory() -> Result<()> {
+    struct Fickle([DeviceBuffer<u32>; 2], Cell<usize>);
+    impl View for Fickle {
+        type Element = u32;
+
+        fn as_slice(&self) -> Slice<'_, u32> {
+            self.0[self.1.replace(1)].as_slice()
+        }
+    }
+    let sim = Simulator::new();
+    let gpu = Gpu { context: Device::new(&sim.driver(), 0)?.primary_context()?, sim: Some(sim) };
+    let (stream, layout) = (gpu.stream()?, TensorLayout::new(U32, [4, 2], TILE));
+    let move_tile = load_hopper(&gpu)?.expect("a simulated H100").function("move_tile")?;
+    let fickle = Fickle([stream.zeros(8)?, stream.zeros(8)?], Cell::new(0));
+    let from = TensorMap::new(fickle, &layout)?;
+    let mut to = TensorMap::new(stream.zeros::<u32>(8)?, &layout)?;
+    // SAFETY: the kernel reads a tile of `from`, and writes one of `to`.
+    unsafe { stream.launch(&move_tile, LaunchConfig::new(1, 1), (&from, &mut to, 0, 0)) }?;
+    assert_eq!(stream.synchronize().unwrap_err().kind(), ErrorKind::DeviceFault);
+    Ok(())
 }
