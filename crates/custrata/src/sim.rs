@@ -4,6 +4,7 @@ use std::str::FromStr;
 
 pub use custrata_sim::*;
 
+pub use crate::instance::twins::register_builtins;
 use crate::{Error, ErrorKind, Result};
 
 /// A program's choice of driver. It parses from `auto`, `cuda` and `sim`.
@@ -49,6 +50,7 @@ impl DriverChoice {
             }
         }
         let simulator = Simulator::new();
+        register_builtins(&simulator);
         Ok(Backend { driver: simulator.driver(), simulator: Some(simulator) })
     }
 }

@@ -210,6 +210,12 @@ impl Context {
 }
 
 impl Stream {
+    /// Whether a [`GreenContext`] made it.
+    #[doc(hidden)]
+    pub fn is_green(&self) -> bool {
+        self.context().1.is_some()
+    }
+
     /// A new stream on the same SMs and with the same priority.
     pub(crate) fn new_sibling(&self) -> Result<Stream> {
         let priority = self.priority()?;

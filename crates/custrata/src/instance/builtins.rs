@@ -1,0 +1,137 @@
+//! Safe launches of the kernels in `builtins.cu`.
+
+use custrata_driver::plumbing::sync::Mutex;
+
+use super::Instance;
+use crate::{Function, Indirect, LaunchConfig, LengthMismatch, Module, Pod, Result, View, ViewMut};
+
+const PTX: &str = include_str!("builtins.ptx");
+/// As in `builtins.cu`.
+const THREADS: u32 = 512;
+const PACK_BYTES: usize = 16;
+
+/// A runtime's built-in kernels, which are loaded on first use.
+pub(crate) type LazyModule = Mutex<Option<Module>>;
+
+/// The element types of the built-in kernels: `i32`, `u32`, `f32` and `f64`. Integers wrap. The
+/// trait is sealed.
+pub trait Number: Pod + Kernels {}
+
+pub trait Kernels {
+    /// What a sum is accumulated in.
+    type Total: Pod;
+    const FILL: &str;
+    const ADD: &str;
+    const SUM: &str;
+}
+
+macro_rules! numbers {
+    ($($number:ty: $kernels:literal, $total:ty;)*) => {$(
+        impl Number for $number {}
+
+        impl Kernels for $number {
+            type Total = $total;
+            const FILL: &str = concat!("custrata_fill_", $kernels);
+            const ADD: &str = concat!("custrata_add_", $kernels);
+            const SUM: &str = concat!("custrata_sum_", $kernels);
+        }
+    )*};
+}
+
+numbers! {
+    i32: "u32", u32;
+    u32: "u32", u32;
+    f32: "f32", f64;
+    f64: "f64", f64;
+}
+
+/// The first of these calls in a runtime loads the kernels, which waits for running ones.
+impl Instance {
+    /// Sets every element to `value`.
+    pub fn fill<T: Number>(&self, out: &mut impl ViewMut<Element = T>, value: T) -> Result<()> {
+        let (kernel, out) = (self.builtin(T::FILL)?, out.as_slice_mut());
+        let len = out.len();
+        // SAFETY: the kernel writes `len` elements of `out`.
+        unsafe { self.stream().launch(&kernel, self.covering::<T>(len), (out, len, value)) }
+    }
+
+    /// Sets `out[i]` to `a[i] + b[i]`. All three must be equally long.
+    pub fn add<T: Number>(
+        &self,
+        a: &impl View<Element = T>,
+        b: &impl View<Element = T>,
+        out: &mut impl ViewMut<Element = T>,
+    ) -> Result<()> {
+        let (a, b, out) = (a.as_slice(), b.as_slice(), out.as_slice_mut());
+        let len = out.len();
+        [a, b].iter().try_for_each(|input| LengthMismatch::check(input.len(), len))?;
+        let kernel = self.builtin(T::ADD)?;
+        // SAFETY: the kernel touches `len` elements of each, and writes only `out`.
+        unsafe { self.stream().launch(&kernel, self.covering::<T>(len), (a, b, out, len)) }
+    }
+
+    /// Adds `b[i]` to `a[i]`. Both must be equally long.
+    pub fn add_assign<T: Number>(
+        &self,
+        a: &mut impl ViewMut<Element = T>,
+        b: &impl View<Element = T>,
+    ) -> Result<()> {
+        let (a, b) = (a.as_slice_mut(), b.as_slice());
+        let (address, len) = (a.address(), a.len());
+        LengthMismatch::check(b.len(), len)?;
+        let (kernel, arguments) = (self.builtin(T::ADD)?, (address, b, address, len, Indirect(a)));
+        // SAFETY: as in `add`; one thread reads and then writes each element.
+        unsafe { self.stream().launch(&kernel, self.covering::<T>(len), arguments) }
+    }
+
+    /// The sum of the elements, blocking until it is known.
+    ///
+    /// Floats are accumulated in `f64`, in an order that depends only on the length, the alignment
+    /// and the instance's concurrency.
+    pub fn sum<T: Number>(&self, values: &impl View<Element = T>) -> Result<T> {
+        self.stream().forbid_in_capture("a sum that the host waits for", "use `sum_into`")?;
+        let mut result = self.pinned_scratch(1)?;
+        self.sum_into(values, &mut result)?;
+        Ok(result.read()?[0])
+    }
+
+    /// As [`sum`](Self::sum), but into `out`, which has one element, and without blocking.
+    pub fn sum_into<T: Number>(
+        &self,
+        values: &impl View<Element = T>,
+        out: &mut impl ViewMut<Element = T>,
+    ) -> Result<()> {
+        let (values, out) = (values.as_slice(), out.as_slice_mut());
+        LengthMismatch::check(1, out.len())?;
+        let (kernel, len) = (self.builtin(T::SUM)?, values.len());
+        let blocks = blocks_for::<T>(len).min(self.limits().resident_blocks(THREADS)).max(1);
+        let (mut totals, mut finished) = (self.scratch::<T::Total>(blocks)?, self.flags(1)?);
+        let shape = LaunchConfig::new(blocks as u32, THREADS);
+        // SAFETY: the kernel reads `len` values, and writes a total a block, a flag and `out[0]`.
+        unsafe {
+            self.stream().launch(&kernel, shape, (values, len, &mut totals, &mut finished, out))
+        }?;
+        finished.left_zeroed();
+        Ok(())
+    }
+
+    fn builtin(&self, name: &str) -> Result<Function> {
+        let mut loaded = self.runtime().builtins().lock();
+        let module = match &mut *loaded {
+            Some(module) => module,
+            // SAFETY: it is PTX.
+            none => none.insert(unsafe { self.runtime().context().load_module(PTX) }?),
+        };
+        module.function(name)
+    }
+
+    /// A thread for each pack. The kernels loop if the grid cannot be that large.
+    fn covering<T>(&self, len: usize) -> LaunchConfig {
+        let blocks = blocks_for::<T>(len).min(self.limits().max_grid[0] as usize);
+        LaunchConfig::new(blocks as u32, THREADS)
+    }
+}
+
+fn blocks_for<T>(len: usize) -> usize {
+    len.div_ceil(PACK_BYTES / size_of::<T>() * THREADS as usize)
+}

@@ -1,0 +1,164 @@
+//! Team scratch: global memory for each thread block.
+
+use std::fmt;
+
+use custrata_driver::plumbing::fresh_id;
+use custrata_driver::plumbing::sync::{AtomicU64, Ordering};
+
+use super::Instance;
+use super::scratch::{STEP, Scratch, Slot};
+use crate::{ArgList, Error, ErrorKind, Indirect, Result, Slice, View, kind};
+
+const SLOTS: usize = 8;
+const HELD: u64 = u64::MAX;
+
+#[derive(Default)]
+pub(super) struct TeamSlots([TeamSlot; SLOTS]);
+
+#[derive(Default)]
+struct TeamSlot {
+    /// Rises with each release, or is `HELD`.
+    released: AtomicU64,
+    memory: Slot<kind::Device>,
+    locks: Slot<kind::Device>,
+}
+
+/// The right to a slot.
+struct Claim<'a> {
+    slot: &'a TeamSlot,
+    index: usize,
+}
+
+impl Drop for Claim<'_> {
+    fn drop(&mut self) {
+        self.slot.released.store(fresh_id(), Ordering::Release);
+    }
+}
+
+impl TeamSlots {
+    pub(super) fn bytes(&self) -> usize {
+        self.0.iter().map(|slot| slot.memory.bytes()).sum()
+    }
+
+    /// The first slot whose launches are done, or else the one released longest ago.
+    fn claim(&self) -> Result<Claim<'_>> {
+        let try_claim = |index: usize| {
+            let slot = &self.0[index];
+            (slot.released.swap(HELD, Ordering::Acquire) != HELD).then(|| Claim { slot, index })
+        };
+        for (index, slot) in self.0.iter().enumerate() {
+            if slot.locks.pending().is_done()?
+                && let Some(claim) = try_claim(index)
+            {
+                return Ok(claim);
+            }
+        }
+        let mut by_age: [_; SLOTS] =
+            std::array::from_fn(|index| (self.0[index].released.load(Ordering::Relaxed), index));
+        by_age.sort_unstable();
+        by_age.into_iter().find_map(|(_, index)| try_claim(index)).ok_or_else(|| {
+            let message = format!(
+                "all {SLOTS} slots of team scratch are held; drop each once its launch is queued"
+            );
+            Error::new(ErrorKind::Busy, message)
+        })
+    }
+}
+
+/// A slot of team scratch: a region of global memory for each resident block, and the table of
+/// locks by which blocks take them.
+///
+/// Dropping it releases the slot in stream order, so drop it once its launches are queued.
+pub struct TeamScratch<'a> {
+    memory: Scratch<'a, u8>,
+    locks: Scratch<'a, u32>,
+    regions: usize,
+    region_bytes: usize,
+    instance: &'a Instance,
+    // Last, so that the slot has its memory back before anyone can claim it.
+    claim: Claim<'a>,
+}
+
+impl Instance {
+    /// Acquires team scratch for launches of up to `blocks` blocks of `block_threads` threads,
+    /// with at least `block_bytes` for each block. The slot grows if it has to. It never waits.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Busy`] if all 8 slots are held.
+    pub fn team_scratch(
+        &self,
+        blocks: usize,
+        block_threads: u32,
+        block_bytes: usize,
+    ) -> Result<TeamScratch<'_>> {
+        let limits = self.limits();
+        let regions = limits.resident_blocks(block_threads).min(blocks.max(1));
+        if regions == 0 {
+            let most = limits.max_block_threads;
+            let message = format!("a block has 1 to {most} threads, not {block_threads}");
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        let (claim, region_bytes) = (self.0.teams.claim()?, region_bytes(block_bytes));
+        let memory =
+            claim.slot.memory.lend_on(self.stream(), regions.saturating_mul(region_bytes))?;
+        let mut locks = claim.slot.locks.lend_zeros(self.stream(), limits.concurrency)?;
+        // Only kernels can write the table, and their blocks unlock what they lock.
+        locks.zeroed = true;
+        Ok(TeamScratch { memory, locks, regions, region_bytes, instance: self, claim })
+    }
+}
+
+/// Too large a size stays too large, for the allocation to refuse.
+fn region_bytes(block_bytes: usize) -> usize {
+    block_bytes.checked_next_multiple_of(STEP).unwrap_or(usize::MAX)
+}
+
+impl TeamScratch<'_> {
+    /// The kernel's `custrata::TeamScratch` parameter. Pass it by reference.
+    pub fn argument(&mut self) -> ArgList<'_> {
+        let (memory, locks) = (self.memory.address(), self.locks.address());
+        let fields = [memory, locks, self.region_bytes as u64, self.regions as u64];
+        let mut list = ArgList::new();
+        list.push((fields, Indirect((&mut self.memory, &mut self.locks))));
+        list
+    }
+
+    /// Grows or shrinks the slot to just `block_bytes` for each block. Queued launches keep the
+    /// old memory. After an error the regions are as they were.
+    pub fn resize(&mut self, block_bytes: usize) -> Result<()> {
+        let (slot, region_bytes) = (&self.claim.slot.memory, region_bytes(block_bytes));
+        slot.empty();
+        self.memory =
+            slot.lend_on(self.instance.stream(), self.regions.saturating_mul(region_bytes))?;
+        self.region_bytes = region_bytes;
+        Ok(())
+    }
+
+    /// Which of the instance's slots it is.
+    pub fn slot(&self) -> usize {
+        self.claim.index
+    }
+
+    /// How many blocks can have a region at once. Any more wait for one.
+    pub fn regions(&self) -> usize {
+        self.regions
+    }
+
+    /// The size of a region, which is a multiple of 128.
+    pub fn region_bytes(&self) -> usize {
+        self.region_bytes
+    }
+
+    /// The table of locks, with an entry for each thread of the instance's concurrency. It is zero
+    /// between launches.
+    pub fn locks(&self) -> Slice<'_, u32> {
+        self.locks.as_slice()
+    }
+}
+
+impl fmt::Debug for TeamScratch<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { regions, region_bytes, .. } = self;
+        write!(f, "TeamScratch({regions} regions of {region_bytes} bytes in slot {})", self.slot())
+    }
+}
