@@ -7,6 +7,7 @@ use custrata::sim::Simulator;
 use custrata::{Context, Device, Driver, Result};
 
 const SAMPLES: usize = 10;
+const CLOSE_ROUNDS: usize = 400;
 /// On the simulator, sizes shrink by this.
 const SIMULATED_SCALE: usize = 256;
 
@@ -35,6 +36,12 @@ pub fn timed(rounds: u64, mut work: impl FnMut() -> Result<()>) -> Result<Durati
     let start = Instant::now();
     (0..rounds).try_for_each(|_| work())?;
     Ok(start.elapsed())
+}
+
+/// In seconds.
+pub fn median(mut times: Vec<Duration>) -> f64 {
+    times.sort_unstable();
+    times[times.len() / 2].as_secs_f64()
 }
 
 impl Bench {
@@ -104,6 +111,22 @@ impl Bench {
             measured.sort_by(|a, b| a[case].total_cmp(&b[case]));
             measured[measured.len() / 2][case]
         }))
+    }
+
+    /// As [`Bench::race`], for cases of about a millisecond that differ by a few percent. The
+    /// figures are the medians of single rounds, in an order that rotates.
+    pub fn close_race<const N: usize>(
+        &mut self,
+        name: &str,
+        cases: [&mut dyn FnMut(u64) -> Result<Duration>; N],
+    ) -> Result<[f64; N]> {
+        self.time(name, &mut *cases[0])?;
+        let mut times = [const { Vec::new() }; N];
+        for turn in 0..self.scaled(CLOSE_ROUNDS) * N {
+            let case = (turn + turn / N) % N;
+            times[case].push(cases[case](1)?);
+        }
+        Ok(times.map(median))
     }
 
     /// Adds a row to the table: our figure, the baseline's, and the ratio that has the goal.

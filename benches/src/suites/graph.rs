@@ -73,7 +73,7 @@ pub fn run(bench: &mut Bench) -> Result<()> {
                 })
             })?
         };
-        let [ours, raw] = bench.race(&format!("replay/{count}"), [&mut ours, &mut raw])?;
+        let [ours, raw] = bench.close_race(&format!("replay/{count}"), [&mut ours, &mut raw])?;
         let work =
             format!("Replay of {KERNELS} kernels over {count} buffers, a kernel, against raw");
         bench.report(&work, &per_kernel(ours), &per_kernel(raw), ours / raw, Goal::AtMost(1.05));

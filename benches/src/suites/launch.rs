@@ -28,6 +28,7 @@ pub fn run(bench: &mut Bench) -> Result<()> {
     let (a, b, mut c) =
         (stream.zeros::<f32>(256)?, stream.zeros::<f32>(256)?, stream.zeros::<f32>(256)?);
     let mut addresses = [a.address(), b.address(), c.address()];
+    let a_address = a.address();
     let mut pointers = addresses.each_mut().map(|address| ptr::from_mut(address).cast::<c_void>());
     let raw_stream = stream.with_raw((), |raw| raw)?;
     let _current = context.make_current()?;
@@ -38,7 +39,7 @@ pub fn run(bench: &mut Bench) -> Result<()> {
             stream.launch(&kernel, LaunchConfig::new(1, 32), (&a, &b, &mut c))
         })
     };
-    let mut raw = |rounds| {
+    let mut raw_launches = |rounds| {
         let (driver, kernel, arguments) =
             (context.driver(), kernel.as_raw(), pointers.as_mut_ptr());
         // SAFETY: the kernel does nothing, its context is current, and the stream is alive.
@@ -58,8 +59,9 @@ pub fn run(bench: &mut Bench) -> Result<()> {
             )?)
         })
     };
-    let [ours, raw] =
-        bench.race("three buffers", [&mut tracked, &mut raw])?.map(|time| time / BURST as f64);
+    let [ours, raw] = bench
+        .close_race("three buffers", [&mut tracked, &mut raw_launches])?
+        .map(|time| time / BURST as f64);
     let baseline = format!("`cuLaunchKernel` {}", nanoseconds(raw));
     bench.report(
         "Launch with three tracked buffers",
@@ -69,10 +71,30 @@ pub fn run(bench: &mut Bench) -> Result<()> {
         Goal::AtMost(1.05),
     );
 
+    // Where the difference comes from.
+    let values = (a_address, a_address, a_address);
+    let mut untracked = |rounds| {
+        // SAFETY: the kernel does nothing.
+        bursts(rounds, &stream, || unsafe {
+            stream.launch(&kernel, LaunchConfig::new(1, 32), values)
+        })
+    };
+    let [ours, raw] = bench
+        .close_race("three values", [&mut untracked, &mut raw_launches])?
+        .map(|time| time / BURST as f64);
+    bench.report(
+        "Launch with three plain values",
+        &nanoseconds(ours),
+        &nanoseconds(raw),
+        ours / raw,
+        Goal::None,
+    );
+
     if bench.sim.is_none() {
         let mut peer = cudarc_launches().map_err(failed)?;
-        let [ours, peer] =
-            bench.race("beside cudarc", [&mut tracked, &mut peer])?.map(|time| time / BURST as f64);
+        let [ours, peer] = bench
+            .close_race("beside cudarc", [&mut tracked, &mut peer])?
+            .map(|time| time / BURST as f64);
         let baseline = format!("cudarc {}", nanoseconds(peer));
         bench.report(
             "The same, times faster",

@@ -12,7 +12,7 @@ use custrata::pool::{DevicePool, RawAllocator};
 use custrata::{Context, ErrorKind, MIB, Result};
 
 use self::workloads::{RECORDED, Random, Trace};
-use crate::bench::{Bench, Goal, nanoseconds, timed};
+use crate::bench::{Bench, Goal, median, nanoseconds, timed};
 use crate::peers::{figure, figures};
 
 const EXPANDABLE: &str = "pytorch-expandable";
@@ -42,11 +42,6 @@ fn fresh(context: &Context, limit: Option<usize>) -> Result<(DevicePool, RawAllo
     let pool = DevicePool::builder(context).limit(limit).build()?;
     let allocator = pool.raw_allocator(&context.new_stream()?)?;
     Ok((pool, allocator))
-}
-
-fn median(mut times: Vec<Duration>) -> f64 {
-    times.sort_unstable();
-    times[times.len() / 2].as_secs_f64()
 }
 
 /// Reports how many times faster than a peer we are. Both figures are in `unit`s of time.
