@@ -1,5 +1,6 @@
 //! Project tasks. See [`USAGE`].
 
+mod capi;
 mod pack;
 
 use std::env;
@@ -9,13 +10,17 @@ use std::process::{Command, ExitCode};
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 const USAGE: &str = "\
-cargo xtask codegen [--check]     regenerate the bindings, the function table and the PTX
+cargo xtask capi DIR [PROFILE]    install the C library, header and pkg-config file under DIR
+cargo xtask codegen [--check]     regenerate the bindings, function table, PTX and C header
 cargo xtask gpu-test [FILTER]...  run the tests on the real driver
 cargo xtask gpu-test --pack DIR   write a folder that runs them on a GPU host without Rust";
 
 fn main() -> ExitCode {
     let arguments: Vec<String> = env::args().skip(1).collect();
     let outcome = match arguments.iter().map(String::as_str).collect::<Vec<_>>().as_slice() {
+        ["capi", prefix, profile @ ..] if profile.len() < 2 && !prefix.starts_with('-') => {
+            capi::install(Path::new(prefix), profile.first().unwrap_or(&"release"))
+        }
         // A crate of its own, so that no other task has to build bindgen.
         ["codegen", flags @ ..] if matches!(flags, [] | ["--check"]) => {
             run(cargo().args(["run", "--quiet", "--package", "xtask-codegen", "--"]).args(flags))

@@ -1,6 +1,7 @@
 //! Regenerates every checked-in generated file. Run it as `cargo xtask codegen [--check]`.
 
 mod bindings;
+mod header;
 mod ptx;
 mod toolkit;
 
@@ -26,6 +27,7 @@ fn run(check: bool) -> Result<()> {
     let toolkit = toolkit::Toolkit::locate(&root)?;
     let mut files: Vec<(PathBuf, String)> = bindings::generate(&root, &toolkit)?;
     files.extend(ptx::generate(&root, &toolkit)?);
+    files.push(header::generate(&root)?);
     files.retain(|(path, text)| fs::read_to_string(path).ok().as_ref() != Some(text));
 
     for (path, text) in &files {

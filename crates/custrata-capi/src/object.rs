@@ -1,0 +1,275 @@
+//! Stored objects.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::ptr;
+use std::sync::Arc;
+use std::thread::{self, ThreadId};
+
+use custrata::plumbing::Access;
+use custrata::plumbing::sync::{AtomicU64, Mutex, Ordering};
+use custrata::storage::{Acquire, Stored, WorkingSet};
+use custrata::{Result, Stream};
+
+use crate::arguments::{In, Out, check_bytes};
+use crate::blocks::{Block, Key, POOLED};
+use crate::handles::{self, Named, custrata_object, custrata_runtime, custrata_stream};
+use crate::memory::{custrata_tier, host_side, tier_of};
+use crate::runtime::Part;
+use crate::status::*;
+
+/// `CUSTRATA_READ` or `CUSTRATA_WRITE`, optionally with `| CUSTRATA_NO_WAIT`.
+pub type custrata_access = c_int;
+
+/// Shared with other readers.
+pub const CUSTRATA_READ: custrata_access = 1;
+/// Reading and writing, with no other holder. It includes `CUSTRATA_READ`.
+pub const CUSTRATA_WRITE: custrata_access = 3;
+/// Fails with `CUSTRATA_ERROR_BUSY` in place of waiting for a holder, for a transfer under way or,
+/// on the host, for the GPU.
+pub const CUSTRATA_NO_WAIT: custrata_access = 4;
+
+/// Stores a copy of at least 1 byte of host memory. If `data` is null it stores zeros, which take
+/// no room until they are acquired.
+#[unsafe(no_mangle)]
+pub extern "C" fn custrata_object_create(
+    runtime: *mut custrata_runtime,
+    data: In<c_void>,
+    bytes: usize,
+    object: Out<*mut custrata_object>,
+) -> custrata_status {
+    let create = || {
+        let state = handles::get(runtime)?;
+        check_bytes(bytes)?;
+        if data.is_null() {
+            return add(runtime, state.gpu.storage().zeros(bytes)?);
+        }
+        let _held = host_side(&state, "data", data.address(), bytes, Access::Read)?;
+        // SAFETY: `bytes` is the size of `data`.
+        add(runtime, state.gpu.storage().insert(unsafe { data.bytes(bytes, "data") }?)?)
+    };
+    boundary(|| object.fill("object", create))
+}
+
+/// Destroys an object that nobody holds, without waiting. What it persisted stays.
+#[unsafe(no_mangle)]
+pub extern "C" fn custrata_object_destroy(object: *mut custrata_object) -> custrata_status {
+    boundary(|| {
+        let part = handles::get(object)?;
+        let mut holds = part.inner.holds.lock();
+        if holds.as_ref().is_some_and(|holds| !holds.is_empty()) {
+            return fail(CUSTRATA_ERROR_BUSY, "the object is acquired; release it first");
+        }
+        *holds = None;
+        handles::remove(object)
+    })
+}
+
+/// The object's size in bytes.
+#[unsafe(no_mangle)]
+pub extern "C" fn custrata_object_size(
+    object: *mut custrata_object,
+    bytes: Out<usize>,
+) -> custrata_status {
+    boundary(|| bytes.fill("bytes", || Ok(handles::get(object)?.inner.stored.len())))
+}
+
+/// Brings the object to the device, and gives a pointer that the stream's work may use until the
+/// release. With a null stream it brings it to the host, and waits for the GPU's work on it.
+///
+/// It waits for holders on other threads as a read-write lock does. A conflict with this thread's
+/// own hold gives `CUSTRATA_ERROR_BUSY`, and a lack of room that only a release could cure gives
+/// `CUSTRATA_ERROR_OUT_OF_MEMORY`.
+#[unsafe(no_mangle)]
+pub extern "C" fn custrata_object_acquire(
+    object: *mut custrata_object,
+    stream: *mut custrata_stream,
+    access: custrata_access,
+    pointer: Out<*mut c_void>,
+) -> custrata_status {
+    static NEXT_HOLD: AtomicU64 = AtomicU64::new(POOLED + 1);
+    let acquire = || {
+        let part = handles::get(object)?;
+        let stream = part.stream_or_host(stream)?;
+        let may_wait = access & CUSTRATA_NO_WAIT == 0;
+        let access = match access & !CUSTRATA_NO_WAIT {
+            CUSTRATA_READ => Access::Read,
+            CUSTRATA_WRITE => Access::Write,
+            _ => return invalid(format!("`access` is {access}; use `CUSTRATA_READ` or `_WRITE`")),
+        };
+        part.refuse_deadlock(access)?;
+        let block = part.lend(stream.as_ref(), access, may_wait)?;
+        let (pointer, mut holds) = (block.pointer(), part.inner.holds.lock());
+        let Some(holds) = &mut *holds else {
+            return fail(CUSTRATA_ERROR_INVALID_HANDLE, "another thread destroyed the object");
+        };
+        let key = part.runtime.blocks.add(block, NEXT_HOLD.fetch_add(1, Ordering::Relaxed));
+        holds.push(Hold { key, stream, access, thread: thread::current().id() });
+        Ok(pointer)
+    };
+    boundary(|| pointer.fill("pointer", acquire))
+}
+
+/// Ends one acquire that named this stream, or null. It does not wait: whatever happens to the
+/// object next follows all work so far on the stream.
+#[unsafe(no_mangle)]
+pub extern "C" fn custrata_object_release(
+    object: *mut custrata_object,
+    stream: *mut custrata_stream,
+) -> custrata_status {
+    boundary(|| {
+        let part = handles::get(object)?;
+        let (stream, me) = (part.stream_or_host(stream)?, thread::current().id());
+        let mut holds = part.inner.holds.lock();
+        let matching = holds.iter().flatten().enumerate().filter(|(_, hold)| hold.stream == stream);
+        let Some((index, hold)) = matching.max_by_key(|(_, hold)| hold.thread == me) else {
+            return invalid("the object is not acquired there; pass the stream of the acquire");
+        };
+        part.runtime
+            .blocks
+            .remove(hold.key, stream.as_ref().map(|stream| (stream, hold.access)))?;
+        holds.iter_mut().for_each(|holds| _ = holds.swap_remove(index));
+        Ok(())
+    })
+}
+
+/// Starts to bring the object to the device, and returns at once. It is only advice.
+#[unsafe(no_mangle)]
+pub extern "C" fn custrata_object_prefetch(
+    object: *mut custrata_object,
+    stream: *mut custrata_stream,
+) -> custrata_status {
+    boundary(|| {
+        let part = handles::get(object)?;
+        Ok(part.inner.stored.prefetch(&part.stream(stream)?)?)
+    })
+}
+
+/// Moves the object down to `tier` from all tiers above it.
+#[unsafe(no_mangle)]
+pub extern "C" fn custrata_object_evict(
+    object: *mut custrata_object,
+    tier: custrata_tier,
+) -> custrata_status {
+    boundary(|| Ok(handles::get(object)?.inner.stored.evict_to(tier_of(tier)?)?))
+}
+
+/// Writes the object to the cache folder under a UTF-8 key, atomically and durably, in place of
+/// whatever the key held. It first waits for a writer, as an acquire does. Call it again to save
+/// later changes.
+#[unsafe(no_mangle)]
+pub extern "C" fn custrata_object_persist(
+    object: *mut custrata_object,
+    key: In<c_char>,
+) -> custrata_status {
+    boundary(|| {
+        let part = handles::get(object)?;
+        part.refuse_deadlock(Access::Read)?;
+        Ok(part.inner.stored.persist(key.text("key")?)?)
+    })
+}
+
+/// Opens what any process persisted under `key`, or gives `CUSTRATA_ERROR_NOT_FOUND`. It is read
+/// when it is first acquired.
+#[unsafe(no_mangle)]
+pub extern "C" fn custrata_object_open(
+    runtime: *mut custrata_runtime,
+    key: In<c_char>,
+    object: Out<*mut custrata_object>,
+) -> custrata_status {
+    let open = || {
+        let (state, key) = (handles::get(runtime)?, key.text("key")?);
+        state.gpu.storage().open(key)?.map_or_else(|| no_key(key), |stored| add(runtime, stored))
+    };
+    boundary(|| object.fill("object", open))
+}
+
+/// Removes a key from the cache folder, or gives `CUSTRATA_ERROR_NOT_FOUND`. Objects that are open
+/// keep their bytes.
+#[unsafe(no_mangle)]
+pub extern "C" fn custrata_object_remove(
+    runtime: *mut custrata_runtime,
+    key: In<c_char>,
+) -> custrata_status {
+    boundary(|| {
+        let (state, key) = (handles::get(runtime)?, key.text("key")?);
+        if state.gpu.storage().remove(key)? { Ok(()) } else { no_key(key) }
+    })
+}
+
+pub(crate) struct ObjectState {
+    stored: Stored<u8>,
+    /// `None` once it is destroyed.
+    holds: Mutex<Option<Vec<Hold>>>,
+}
+
+/// An acquire that has not been released.
+struct Hold {
+    key: Key,
+    stream: Option<Stream>,
+    access: Access,
+    thread: ThreadId,
+}
+
+impl Named for custrata_object {
+    type Value = Part<ObjectState>;
+    const NAME: &str = "object";
+}
+
+fn add(runtime: *mut custrata_runtime, stored: Stored<u8>) -> Outcome<*mut custrata_object> {
+    let inner = ObjectState { stored, holds: Mutex::new(Some(Vec::new())) };
+    Ok(handles::add(Part { inner, runtime: handles::get(runtime)? }, Some(runtime.addr())))
+}
+
+fn no_key<T>(key: &str) -> Outcome<T> {
+    fail(CUSTRATA_ERROR_NOT_FOUND, format!("the cache folder has no key {key:?}"))
+}
+
+fn obtain<W: WorkingSet<P>, P>(request: Acquire<W, P>, may_wait: bool) -> Result<W::Guards> {
+    if may_wait { request.wait() } else { request.try_now() }
+}
+
+impl Part<ObjectState> {
+    fn stream(&self, stream: *mut custrata_stream) -> Outcome<Stream> {
+        let stream = handles::get(stream)?;
+        if !Arc::ptr_eq(&stream.runtime, &self.runtime) {
+            let message = "the stream and the object belong to different runtimes";
+            return fail(CUSTRATA_ERROR_INVALID_HANDLE, message);
+        }
+        Ok(stream.inner.clone())
+    }
+
+    fn stream_or_host(&self, stream: *mut custrata_stream) -> Outcome<Option<Stream>> {
+        (!stream.is_null()).then(|| self.stream(stream)).transpose()
+    }
+
+    fn refuse_deadlock(&self, access: Access) -> Outcome {
+        let me = thread::current().id();
+        let conflicts = |hold: &Hold| hold.thread == me && hold.access.max(access) == Access::Write;
+        if self.inner.holds.lock().iter().flatten().any(conflicts) {
+            return fail(CUSTRATA_ERROR_BUSY, "this thread holds the object; release it first");
+        }
+        Ok(())
+    }
+
+    fn lend(&self, stream: Option<&Stream>, access: Access, may_wait: bool) -> Result<Block> {
+        let (storage, stored) = (self.runtime.gpu.storage(), &self.inner.stored);
+        match (stream, access) {
+            (Some(stream), Access::Write) => {
+                let guard = obtain(storage.acquire(stored.unique(), stream), may_wait)?;
+                Block::on_stream(guard, access, stream)
+            }
+            (Some(stream), _) => {
+                let guard = obtain(storage.acquire(stored.shared(), stream), may_wait)?;
+                Block::on_stream(guard, access, stream)
+            }
+            (None, Access::Write) => {
+                let mut guard = obtain(storage.acquire_on_host(stored.unique()), may_wait)?;
+                Ok(Block::on_host(ptr::from_mut(&mut *guard), access, guard))
+            }
+            (None, _) => {
+                let guard = obtain(storage.acquire_on_host(stored.shared()), may_wait)?;
+                Ok(Block::on_host(ptr::from_ref(&*guard), access, guard))
+            }
+        }
+    }
+}
