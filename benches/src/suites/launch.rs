@@ -10,10 +10,10 @@ use custrata_testkit::Kernels;
 use crate::bench::{Bench, Goal, nanoseconds, timed};
 
 /// Few enough that the queue never fills, which would time the GPU instead of the call.
-const BURST: u64 = 256;
+pub const BURST: u64 = 256;
 
 /// The host's time for `rounds` bursts of launches.
-fn bursts(
+pub fn bursts(
     rounds: u64,
     stream: &Stream,
     mut launch: impl FnMut() -> Result<()>,

@@ -35,6 +35,7 @@ mod host_function;
 mod info;
 mod kernel;
 mod memory;
+mod observe;
 mod stream;
 mod submit;
 mod tracking;
@@ -52,6 +53,7 @@ pub use crate::event::exports::*;
 pub use crate::graph::exports::*;
 pub use crate::kernel::exports::*;
 pub use crate::memory::exports::*;
+pub use crate::observe::KernelFault;
 pub use crate::stream::Stream;
 
 /// What custrata's own crates share. It may change in any release.
@@ -61,6 +63,7 @@ pub mod plumbing {
     pub use crate::cleanup::{Cleanup, in_host_function};
     pub use crate::completion::Promise;
     pub use crate::memory::plumbing::*;
+    pub use crate::observe::{Observer, Submitted, Work};
     pub use crate::tracking::*;
     pub use crate::transfer::plumbing::*;
 

@@ -64,6 +64,10 @@ impl<'a> Area<'a> {
         self.extent.contains(&0) || self.element_bytes == 0
     }
 
+    pub(super) fn bytes(&self) -> usize {
+        self.row_bytes() * self.extent[1] * self.extent[2]
+    }
+
     pub(super) fn row_bytes(&self) -> usize {
         self.extent[0].saturating_mul(self.element_bytes)
     }

@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 use super::area::{Area, Memory, Rows, mismatch};
 use super::raw::RawArray;
 use super::volume;
+use crate::observe::Work;
 use crate::context::persist;
 use crate::plumbing::bytes_of;
 use crate::tracking::Access;
@@ -128,7 +129,9 @@ impl Stream {
         }
         let uses: SmallVec<[_; 2]> = uses.into_iter().flatten().collect();
         let mut started = false;
-        let submitted = self.submit(&uses, |driver, stream| {
+        let bytes = || pairs.iter().map(|(from, _)| from.bytes()).sum();
+        let region = || Work::Copy { name: "copy region", bytes: bytes() };
+        let submitted = self.submit_as(region, &uses, |driver, stream| {
             started = true;
             // SAFETY: by the caller's promise; the uses or the wait below keep the memory alive.
             pairs.iter().try_for_each(|(from, to)| unsafe { copy(driver, stream, from, to) })

@@ -4,6 +4,7 @@ use custrata_sys::{CUstream, CallError};
 
 use super::area::{Area, Rows};
 use super::volume;
+use crate::observe::Work;
 use crate::tracking::Access;
 use crate::{Driver, Pod, Region, RegionViewMut, Result, Stream};
 
@@ -27,8 +28,9 @@ impl Stream {
             && rows.pitch <= MOST_PITCH
             && let Some(word) = repeating_word(bytemuck::bytes_of(&value), &rows)
         {
+            let fill = || Work::Fill { bytes: target.bytes() };
             // SAFETY: the target is borrowed uniquely, the use keeps it alive, and the word suits.
-            return self.submit(&[used], |driver, stream| unsafe {
+            return self.submit_as(fill, &[used], |driver, stream| unsafe {
                 set_rows(driver, stream, &target, &rows, word)
             });
         }

@@ -29,6 +29,7 @@ use self::green::Partition;
 use self::peer::Peers;
 use self::settings::ContextFlags;
 use crate::graph::Activity;
+use crate::observe::Watchers;
 use crate::plumbing::sync::{AtomicUsize, Mutex, Ordering};
 use crate::tracking::{Pending, Raw, Timeline, fresh_id, readiness};
 use crate::transfer::Ring;
@@ -49,6 +50,7 @@ pub(crate) struct ContextInner {
     pub(crate) memory_id: u64,
     pub(crate) spare_events: Mutex<Vec<Raw<CUevent_st>>>,
     pub(crate) ring: Ring,
+    pub(crate) watchers: Watchers,
     origin: Origin,
     fault: OnceLock<Error>,
     default_stream: Mutex<Weak<Timeline>>,
@@ -86,6 +88,7 @@ impl Known {
             memory_id: fresh_id(),
             spare_events: Mutex::default(),
             ring: Ring::default(),
+            watchers: Watchers::default(),
             origin,
             fault: OnceLock::new(),
             default_stream: Mutex::default(),

@@ -8,6 +8,7 @@ use std::sync::{Arc, Weak};
 
 use custrata_sys::{CUdevice_P2PAttribute, CUresult};
 
+use crate::observe::Work;
 use crate::plumbing::sync::{AtomicU64, Mutex, Ordering};
 use crate::tracking::{Block, Owner, Pending, Resource, Timeline, Use};
 use crate::{
@@ -248,11 +249,14 @@ impl Stream {
             let message = "buffers of different drivers cannot be copied; download and upload";
             return Err(Error::new(ErrorKind::ContextMismatch, message));
         }
-        // SAFETY: both ranges hold that many bytes, the borrows keep them apart, and the uses
-        // keep them and their contexts alive.
-        self.submit_unchecked(&uses, |driver, stream| unsafe {
-            let (to, from, bytes) = (to.unified_address(), from.unified_address(), from.bytes());
-            driver.cuMemcpyPeerAsync(to, target.as_raw(), from, source.as_raw(), bytes, stream)
-        })
+        let (to, from, bytes) = (to.unified_address(), from.unified_address(), from.bytes());
+        let copy = || Work::Copy { name: "copy between contexts", bytes };
+        self.submit_unchecked(&uses, |driver, stream| {
+            // SAFETY: both ranges hold that many bytes, the borrows keep them apart, and the uses
+            // keep them and their contexts alive.
+            self.watched(copy, stream, || unsafe {
+                driver.cuMemcpyPeerAsync(to, target.as_raw(), from, source.as_raw(), bytes, stream)
+            })
+        })?
     }
 }

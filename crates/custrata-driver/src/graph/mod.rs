@@ -21,6 +21,7 @@ pub(crate) use self::exclusion::Activity;
 use self::handles::{Executable, Template};
 use self::plan::Plan;
 use self::temporaries::Temporaries;
+use crate::observe::Work;
 use crate::tracking::{Access, Passage, Pending, Use};
 use crate::{Context, Error, Result, Stream};
 
@@ -116,7 +117,7 @@ impl Stream {
         // SAFETY: the uses keep the executable and all that it refers to alive, and its gate
         // keeps other threads from it.
         let outcome =
-            self.submit(&uses, |d, raw| unsafe { d.cuGraphLaunch(executable.raw(), raw) });
+            self.submit_as(|| Work::Replay, &uses, |d, raw| unsafe { d.cuGraphLaunch(executable.raw(), raw) });
         passages.into_iter().for_each(Passage::finish);
         outcome
     }

@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 
 use super::config::{Scheduling, Shape};
 use super::launch::Checked;
+use crate::observe::Work;
 use crate::{ArgList, Error, ErrorKind, Function, LaunchConfig, Result, Stream};
 
 /// The blocks of a cluster that every device with clusters can run.
@@ -212,7 +213,9 @@ impl Stream {
             scheduling.early_start = false;
         }
         let mut attributes = scheduling.attributes();
-        self.submit(list.uses(), |driver, stream| {
+        let Checked { grid, block, shared_bytes } = checked;
+        let launch = || Work::Launch { function, grid, block, shared_bytes };
+        self.submit_as(launch, list.uses(), |driver, stream| {
             let raw = checked.to_raw(stream, &mut attributes);
             // SAFETY: as in a plain launch; the configuration points to live locals.
             list.with_pointers(|arguments| unsafe {

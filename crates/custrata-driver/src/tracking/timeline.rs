@@ -31,6 +31,8 @@ pub struct Timeline {
     /// Others submit to the stream too, so each submission is marked at once.
     shared: AtomicBool,
     submitted: AtomicU64,
+    /// How many waits for other streams have been queued.
+    waits: AtomicU64,
     /// Held to stamp the resources that only this stream uses, and to take one from it.
     stamping: Mutex<()>,
     /// The highest count known to be done.
@@ -110,6 +112,7 @@ impl Timeline {
             shared: AtomicBool::new(!owned && capture.is_none()),
             capture,
             submitted: AtomicU64::new(0),
+            waits: AtomicU64::new(0),
             stamping: Mutex::new(()),
             completed: AtomicU64::new(0),
             marks: Mutex::default(),
@@ -174,6 +177,11 @@ impl Timeline {
     #[inline]
     pub fn submitted(&self) -> u64 {
         self.submitted.load(Ordering::Acquire)
+    }
+
+    /// The number of submissions and of waits for other streams so far.
+    pub fn steps(&self) -> u64 {
+        self.submitted() + self.waits.load(Ordering::Relaxed)
     }
 
     /// The highest count known to be done.
@@ -346,6 +354,7 @@ impl Timeline {
         self.context.call(|driver| unsafe {
             driver.cuStreamWaitEvent(self.raw(), mark.event.raw.get(), 0)
         })?;
+        self.waits.fetch_add(1, Ordering::Relaxed);
         let mut waited = self.waited.lock();
         match waited.iter_mut().find(|(id, _)| *id == other.id) {
             Some((_, count)) => *count = mark.count.max(*count),

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use custrata_sys::{CUmemcpyAttributes, CUmemcpySrcAccessOrder, CUstream, CallError};
 
+use crate::observe::Work;
 use crate::tracking::Use;
 use crate::{Driver, LengthMismatch, Pod, Result, Slice, SliceMut, Stream};
 
@@ -54,7 +55,8 @@ impl Stream {
     #[doc(hidden)]
     pub unsafe fn copy_raw_batch(&self, uses: &[Use<'_>], copies: &[RawCopy]) -> Result<()> {
         let copies: Vec<_> = copies.iter().filter(|copy| copy.bytes > 0).collect();
-        self.submit(uses, |driver, stream| {
+        let batch = || Work::Copy { name: "copy batch", bytes: copies().map(|c| c.bytes).sum() };
+        self.submit_as(batch, uses, |driver, stream| {
             let batches = driver.prototypes().cuMemcpyBatchAsync.is_some()
                 && !self.is_capturing()
                 && !self.is_default();

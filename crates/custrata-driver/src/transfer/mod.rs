@@ -20,6 +20,7 @@ pub(crate) mod plumbing {
 }
 
 pub(crate) use self::ring::Ring;
+use crate::observe::Work;
 use crate::{LengthMismatch, Pod, Result, Stream, View, ViewMut};
 
 impl Stream {
@@ -34,9 +35,10 @@ impl Stream {
         if from.bytes() == 0 {
             return Ok(());
         }
+        let copy = || Work::copy(self.context(), from.unified_address(), to.unified_address(), from.bytes());
         // SAFETY: both ranges hold that many bytes, the borrows keep them apart, and the uses
         // keep them alive.
-        self.submit(&[from.as_use(), to.as_use()], |driver, stream| unsafe {
+        self.submit_as(copy, &[from.as_use(), to.as_use()], |driver, stream| unsafe {
             driver.cuMemcpyAsync(to.unified_address(), from.unified_address(), from.bytes(), stream)
         })
     }
@@ -52,7 +54,7 @@ impl Stream {
         let usable = |width: &usize| (start | pattern.len() as u64).is_multiple_of(*width as u64);
         let repeats = |width: &usize| pattern.chunks(*width).all(|word| word == &pattern[..*width]);
         let widths = [4, 2, 1].into_iter().filter(usable);
-        self.submit(&[target.as_use()], |driver, stream| {
+        self.submit_as(|| Work::Fill { bytes }, &[target.as_use()], |driver, stream| {
             // SAFETY: each call below is for aligned words within the target.
             let set = |address, word: &[u8], count| unsafe {
                 match *word {

@@ -9,10 +9,11 @@ use super::crew::copy_threads;
 use super::os;
 use super::route::Route;
 use super::staged::Staged;
+use crate::observe::Work;
 use crate::context::persist;
 use crate::tracking::Use;
 use crate::{
-    DeviceBuffer, Error, ErrorKind, LengthMismatch, Pod, Result, Slice, Stream, View, ViewMut,
+    Context, DeviceBuffer, Error, ErrorKind, LengthMismatch, Pod, Result, Slice, Stream, View, ViewMut,
 };
 
 /// What the driver answers for memory that it does not know.
@@ -133,25 +134,13 @@ impl<'a> SliceCopy<'a> {
             _ if self.bytes == 0 => Ok(()),
             // Staging anything else would only add a copy.
             Route::Staged { piece, threads }
-                if self.lies_in(self.slice, PAGEABLE)
-                    && self.lies_in(self.buffer, CUmemorytype::CU_MEMORYTYPE_DEVICE) =>
+                if self.stream.context().lies_in(self.slice, PAGEABLE)
+                    && self.stream.context().lies_in(self.buffer, CUmemorytype::CU_MEMORYTYPE_DEVICE) =>
             {
                 Staged::new(self, piece).run(threads)
             }
             _ => self.direct(0..self.bytes),
         }
-    }
-
-    /// False if the driver does not say, which is always the safe course.
-    fn lies_in(&self, address: u64, kind: CUmemorytype) -> bool {
-        let mut attribute = CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
-        let mut found = PAGEABLE;
-        let mut output = (&raw mut found).cast();
-        // SAFETY: there is one attribute and one output, of its type.
-        let asked = self.stream.context().call(|driver| unsafe {
-            driver.cuPointerGetAttributes(1, &raw mut attribute, &raw mut output, address)
-        });
-        asked.is_ok() && found == kind
     }
 
     /// Has the driver copy part of the slice, and returns once that is no longer needed.
@@ -174,7 +163,7 @@ impl<'a> SliceCopy<'a> {
     fn gpu_reaches_slice(&self) -> bool {
         let shares_page_tables =
             CUdevice_attribute::CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES;
-        !self.lies_in(self.slice, PAGEABLE)
+        !self.stream.context().lies_in(self.slice, PAGEABLE)
             || !matches!(self.stream.context().device().raw_attribute(shares_page_tables), Ok(0))
     }
 
@@ -188,9 +177,24 @@ impl<'a> SliceCopy<'a> {
             Direction::Up => (host, buffer),
             Direction::Down => (buffer, host),
         };
+        let copy = || Work::copy(self.stream.context(), from, to, part.len());
         // SAFETY: by the caller's promise; the use keeps the buffer alive.
-        self.stream.submit(&[self.used], |driver, stream| unsafe {
+        self.stream.submit_as(copy, &[self.used], |driver, stream| unsafe {
             driver.cuMemcpyAsync(to, from, part.len(), stream)
         })
+    }
+}
+
+impl Context {
+    /// False if the driver does not say, which is always the safe course.
+    pub(crate) fn lies_in(&self, address: u64, kind: CUmemorytype) -> bool {
+        let mut attribute = CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
+        let mut found = PAGEABLE;
+        let mut output = (&raw mut found).cast();
+        // SAFETY: there is one attribute and one output, of its type.
+        let asked = self.call(|driver| unsafe {
+            driver.cuPointerGetAttributes(1, &raw mut attribute, &raw mut output, address)
+        });
+        asked.is_ok() && found == kind
     }
 }

@@ -3,6 +3,7 @@
 use std::env;
 use std::path::PathBuf;
 
+use super::diagnostics::Diagnostics;
 use super::settings::{DEVICE, HOST, PINNED, Settings};
 use super::{Runtime, machine};
 use crate::{Context, Device, Driver, Result};
@@ -96,10 +97,11 @@ impl RuntimeBuilder {
         let Self { driver, device, context, mut settings } = self;
         settings.add_environment(|name| env::var_os(name))?;
         settings.check()?;
+        let diagnostics = Diagnostics::from_environment(|name| env::var_os(name))?;
         let primary =
             || Device::new(&driver.map_or_else(Driver::load, Ok)?, device)?.primary_context();
         let context = context.map_or_else(primary, Ok)?;
         settings.add_defaults(context.memory_info()?.free, machine::available_memory());
-        Runtime::start(context, settings)
+        Runtime::start(context, settings, diagnostics)
     }
 }

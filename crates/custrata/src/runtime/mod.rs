@@ -1,6 +1,7 @@
 //! The runtime, which ties a context, the pools, storage and some streams together.
 
 mod builder;
+mod diagnostics;
 mod machine;
 mod settings;
 
@@ -10,6 +11,7 @@ use std::sync::Arc;
 use custrata_driver::plumbing::sync::{AtomicUsize, Mutex, MutexGuard, Ordering};
 
 pub use self::builder::RuntimeBuilder;
+use self::diagnostics::{Diagnostics, Session};
 use self::settings::{DEVICE, HOST, PINNED, Settings};
 use crate::pool::{ArrayPool, DevicePool, HostPool, PinnedPool};
 use crate::storage::Storage;
@@ -24,6 +26,7 @@ pub struct Runtime(Arc<Inner>);
 
 struct Inner {
     settings: Settings,
+    _profile: Option<Arc<Session>>,
     streams: Vec<Stream>,
     next_stream: AtomicUsize,
     sequence: Mutex<()>,
@@ -60,7 +63,7 @@ impl Runtime {
         Ok(runtime)
     }
 
-    fn start(context: Context, settings: Settings) -> Result<Self> {
+    fn start(context: Context, settings: Settings, diagnostics: Diagnostics) -> Result<Self> {
         let [device, pinned, host] = [DEVICE, PINNED, HOST].map(|tier| settings.tiers[tier]);
         let device_pool = DevicePool::builder(&context).limit(device.pool_limit).build()?;
         let pinned_pool = PinnedPool::builder(&context).limit(pinned.pool_limit).build()?;
@@ -84,13 +87,16 @@ impl Runtime {
         if let Some(folder) = &settings.cache_dir {
             storage = storage.spill_dir(folder);
         }
+        let storage = storage.build()?;
+        crate::profile::watch_storage(&context, &storage);
         Ok(Self(Arc::new(Inner {
             streams: (0..settings.stream_count())
                 .map(|_| device_pool.new_stream())
                 .collect::<Result<_>>()?,
             next_stream: AtomicUsize::new(0),
             sequence: Mutex::new(()),
-            storage: storage.build()?,
+            _profile: diagnostics.apply(&context)?,
+            storage,
             array_pool: ArrayPool::new(&context),
             builtins: Default::default(),
             device_pool,

@@ -1,0 +1,249 @@
+//! The profiler's thread, which turns finished events into records and hands them out.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::Duration;
+use std::{mem, thread};
+
+use custrata_driver::plumbing::sync::{AtomicBool, Mutex, Ordering};
+use custrata_driver::plumbing::in_host_function;
+
+use super::recorder::{Entry, Recorder, Stamp, What};
+use super::report::Tally;
+use super::{Category, Launch, Record, Report, Sink, Track};
+use crate::sys::process::delaying_exit;
+
+use crate::{Driver, Error, ErrorKind, Function, Result};
+
+/// Between two looks at unfinished work.
+const PERIOD: Duration = Duration::from_millis(10);
+/// The driver gives `f32` milliseconds, which stay finer than 16 ns up to this many.
+const PRECISE_MILLISECONDS: f32 = 250.0;
+
+pub(super) struct Collector {
+    driver: Driver,
+    stopped: AtomicBool,
+    /// Taken at the close, so that the thread keeps no context alive.
+    recorder: Mutex<Option<Arc<Recorder>>>,
+    /// Never held while a sink runs, so that closing need not wait for one.
+    backlog: Mutex<Backlog>,
+    /// Taken before `backlog`.
+    output: Mutex<Output>,
+}
+
+struct Output {
+    tally: Tally,
+    sinks: Vec<Box<dyn Sink>>,
+}
+
+#[derive(Default)]
+struct Backlog {
+    /// By stream: unfinished entries, and the end of the last finished one.
+    lanes: BTreeMap<u64, (VecDeque<Entry>, Duration)>,
+    clock: Clock,
+}
+
+/// Places the GPU's events on the host's time line.
+#[derive(Default)]
+struct Clock {
+    /// A finished event that others are measured from, and its time.
+    anchor: Option<(Arc<Stamp>, i64)>,
+    /// The least shift under which no event was reached before it was queued.
+    to_host: i64,
+}
+
+impl Clock {
+    /// The time of an event, or `None` if it has not been reached.
+    fn read(&mut self, stamp: &Arc<Stamp>, wait: bool) -> Result<Option<i64>> {
+        if let Some(&known) = stamp.reached.get() {
+            return Ok(Some(known));
+        }
+        if wait {
+            stamp.event.synchronize()?;
+        }
+        if !wait && !stamp.event.is_done()? {
+            return Ok(None);
+        }
+        let queued = stamp.queued.as_nanos() as i64;
+        let (anchor, base) = self.anchor.get_or_insert_with(|| (stamp.clone(), queued));
+        let (from, to, mut milliseconds) = (anchor.event.as_raw(), stamp.event.as_raw(), 0.0);
+        // SAFETY: both events are alive, and the pointer is to a live local.
+        stamp.event.context().call_relaxed(|driver| unsafe {
+            driver.cuEventElapsedTime(&raw mut milliseconds, from, to)
+        })?;
+        let time = *base + (f64::from(milliseconds) * 1e6).round() as i64;
+        if milliseconds.abs() > PRECISE_MILLISECONDS {
+            self.anchor = Some((stamp.clone(), time));
+        }
+        self.to_host = self.to_host.max(queued - time);
+        Ok(Some(*stamp.reached.get_or_init(|| time)))
+    }
+
+    fn interval(&mut self, entry: &Entry, wait: bool) -> Result<Option<[Duration; 2]>> {
+        let Some(start) = self.read(&entry.start, wait)? else { return Ok(None) };
+        let Some(end) = self.read(&entry.end, wait)? else { return Ok(None) };
+        Ok(Some([start, end].map(|time| Duration::from_nanos((time + self.to_host).max(0) as u64))))
+    }
+}
+
+/// Names and occupancies, by the kernel's handle, which the kept function stops being reused.
+#[derive(Default)]
+struct Shapes(HashMap<(usize, u32, u32), (Function, Arc<str>, u32)>);
+
+impl Shapes {
+    fn record(&mut self, entry: &Entry, stream: u64, [start, end]: [Duration; 2]) -> Record {
+        let (name, category, bytes, launch) = match entry.what {
+            What::Other { name, category, bytes } => (name.into(), category, bytes, None),
+            What::Launch { ref function, grid, block, shared_bytes } => {
+                let launch = self.launch(function, grid, block, shared_bytes);
+                (launch.kernel.clone(), Category::Launch, 0, Some(launch))
+            }
+        };
+        let (name, track) = (entry.label.clone().unwrap_or(name), Track::Stream(stream));
+        Record { name, category, track, start, duration: end - start, bytes, launch }
+    }
+
+    fn launch(&mut self, function: &Function, grid: [u32; 3], block: [u32; 3], dynamic: u32) -> Launch {
+        let (threads, attributes) = (block.iter().product(), function.attributes());
+        let known = self.0.entry((function.as_raw().addr(), threads, dynamic));
+        let (_, name, blocks_per_sm) = known.or_insert_with(|| {
+            let blocks = function.blocks_per_sm(threads, dynamic as usize).unwrap_or(0);
+            (function.clone(), function.name().into(), blocks)
+        });
+        Launch {
+            kernel: name.clone(),
+            grid,
+            block,
+            registers: attributes.registers,
+            shared_bytes: attributes.static_shared_bytes + dynamic as usize,
+            blocks_per_sm: *blocks_per_sm,
+        }
+    }
+}
+
+impl Backlog {
+    /// The records that have finished, and the number that were lost.
+    fn resolve(&mut self, recorder: &Recorder, wait: bool) -> (Vec<Record>, u64) {
+        let mut queue = recorder.queue.lock();
+        let (new, mut records) = (mem::take(&mut queue.lanes), mem::take(&mut queue.spans));
+        drop(queue);
+        self.lanes.retain(|stream, (entries, _)| !entries.is_empty() || new.contains_key(stream));
+        for (stream, lane) in new {
+            self.lanes.entry(stream).or_default().0.extend(lane.entries);
+        }
+        // Entered once, the context need not be pushed and popped around each call.
+        let _current = recorder.context.make_current();
+        let (mut shapes, mut spare, mut failed) = (Shapes::default(), Vec::new(), 0);
+        for (&stream, (entries, last_end)) in &mut self.lanes {
+            while let Some(entry) = entries.pop_front() {
+                match self.clock.interval(&entry, wait) {
+                    Ok(None) => {
+                        entries.push_front(entry);
+                        break;
+                    }
+                    // Threads that share a stream interleave their events; count no time twice.
+                    Ok(Some([start, end])) => {
+                        let start = start.max(*last_end);
+                        *last_end = end.max(start);
+                        records.push(shapes.record(&entry, stream, [start, *last_end]));
+                    }
+                    Err(_) => failed += 1,
+                }
+                spare.extend([entry.start, entry.end].into_iter().filter(|s| Arc::strong_count(s) == 1));
+            }
+        }
+        let mut queue = recorder.queue.lock();
+        queue.spare.append(&mut spare);
+        queue.waiting -= records.len() + failed;
+        (records, failed as u64 + mem::take(&mut queue.lost))
+    }
+}
+
+impl Collector {
+    pub(super) fn new(recorder: Arc<Recorder>, timeline: usize, sinks: Vec<Box<dyn Sink>>) -> Arc<Self> {
+        Arc::new(Self {
+            driver: recorder.context.driver().clone(),
+            stopped: AtomicBool::new(false),
+            recorder: Mutex::new(Some(recorder)),
+            backlog: Mutex::default(),
+            output: Mutex::new(Output { tally: Tally::new(timeline), sinks }),
+        })
+    }
+
+    fn with_recorder<R>(&self, work: impl FnOnce(&Recorder) -> R) -> Option<R> {
+        self.recorder.lock().as_deref().map(work)
+    }
+
+    pub(super) fn start(self: &Arc<Self>) -> Result<()> {
+        let this = self.clone();
+        let thread = thread::Builder::new().name("custrata-profiler".into());
+        thread.spawn(move || this.run()).map(drop).map_err(|cause| {
+            let message = format!("cannot start the profiler's thread ({cause}); raise the limit on threads");
+            Error::new(ErrorKind::Io, message)
+        })
+    }
+
+    fn run(&self) {
+        self.with_recorder(|recorder| recorder.collector.set(thread::current()));
+        while !self.stopped.load(Ordering::SeqCst) && self.driver.is_usable() {
+            if self.with_recorder(|recorder| recorder.queue.lock().waiting) == Some(0) {
+                thread::park();
+            } else {
+                thread::sleep(PERIOD);
+                self.collect(&mut self.output.lock(), false);
+            }
+        }
+    }
+
+    fn collect(&self, output: &mut Output, wait: bool) {
+        let resolved = delaying_exit(|| {
+            let mut backlog = self.backlog.lock();
+            let recorder = self.recorder.lock().clone()?;
+            Some(backlog.resolve(&recorder, wait))
+        });
+        let Some((records, lost)) = resolved else { return };
+        if !records.is_empty() {
+            output.sinks.retain_mut(|sink| {
+                let deliver = AssertUnwindSafe(|| {
+                    records.iter().for_each(|record| sink.record(record));
+                    sink.flush();
+                });
+                let outcome = catch_unwind(deliver);
+                outcome.inspect_err(|_| tracing::error!("a profiler sink panicked")).is_ok()
+            });
+        }
+        output.tally.add(records, lost);
+    }
+
+    pub(super) fn report(&self, wait: bool) -> Report {
+        // In a forked child the locks may be held for ever, and in a host function by a thread
+        // that waits for it.
+        let output = match self.driver.is_usable() && !in_host_function() {
+            true => Some(self.output.lock()).map(|mut output| {
+                self.collect(&mut output, wait);
+                output
+            }),
+            false => self.output.try_lock(),
+        };
+        output.map_or_else(|| Tally::new(0).report(), |output| output.tally.report())
+    }
+
+    /// Ends the recording. What is queued can still be collected.
+    pub(super) fn stop(&self) {
+        if !self.stopped.swap(true, Ordering::SeqCst) {
+            self.with_recorder(|recorder| {
+                recorder.context.detach_observer();
+                recorder.queue.lock().stopped = true;
+                recorder.wake();
+            });
+        }
+    }
+
+    /// Lets go of every event, kernel and context.
+    pub(super) fn close(&self) {
+        let mut backlog = self.backlog.lock();
+        *backlog = Backlog::default();
+        self.recorder.lock().take();
+    }
+}

@@ -1,0 +1,117 @@
+//! Switching the profiler and debug mode on from the environment.
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::sync::{Arc, Weak};
+
+use custrata_driver::plumbing::sync::Mutex;
+
+use crate::profile::Profiler;
+use crate::{Context, Error, ErrorKind, Result};
+
+/// Runtimes of one context share its session.
+static SESSIONS: Mutex<Vec<Weak<Session>>> = Mutex::new(Vec::new());
+
+/// What the environment asks for.
+#[derive(Debug, Default, PartialEq)]
+pub(super) struct Diagnostics {
+    table: bool,
+    trace: Option<PathBuf>,
+    nvtx: bool,
+    debug: bool,
+}
+
+/// A profiler that reports when the last runtime of its context goes.
+pub(super) struct Session {
+    profiler: Profiler,
+    asked: Diagnostics,
+}
+
+impl Diagnostics {
+    pub(super) fn from_environment(get: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
+        let get = |name| get(name).filter(|v| !v.as_encoded_bytes().trim_ascii().is_empty());
+        let switch = |name| {
+            let Some(text) = get(name) else { return Ok(false) };
+            match text.to_string_lossy().trim().to_ascii_lowercase().as_str() {
+                "1" | "on" | "true" | "yes" => Ok(true),
+                "0" | "off" | "false" | "no" => Ok(false),
+                _ => {
+                    let message = format!("{name} must be 1 or 0, not {text:?}");
+                    Err(Error::new(ErrorKind::InvalidInput, message))
+                }
+            }
+        };
+        Ok(Self {
+            table: switch("CUSTRATA_PROFILE")?,
+            trace: get("CUSTRATA_TRACE").map(PathBuf::from),
+            nvtx: switch("CUSTRATA_NVTX")?,
+            debug: switch("CUSTRATA_DEBUG")?,
+        })
+    }
+
+    pub(super) fn apply(mut self, context: &Context) -> Result<Option<Arc<Session>>> {
+        if self.debug {
+            context.set_debug_mode(true);
+        }
+        if !self.table && !self.nvtx && self.trace.is_none() {
+            return Ok(None);
+        }
+        let mut sessions = SESSIONS.lock();
+        sessions.retain(|session| session.strong_count() > 0);
+        let mut known = sessions.iter().filter_map(Weak::upgrade);
+        if let Some(session) = known.find(|session| session.profiler.context() == context) {
+            return Ok(Some(session));
+        }
+        let profiler = match Profiler::builder(context).nvtx(self.nvtx).start() {
+            // The program has its own, and the program beats the environment.
+            Err(error) if error.kind() == ErrorKind::Busy => return Ok(None),
+            started => started?,
+        };
+        if let Some(path) = &mut self.trace {
+            let ordinal = context.device().ordinal();
+            if ordinal > 0 {
+                path.as_mut_os_string().push(format!(".{ordinal}"));
+            }
+            // A bad path is better found now than after the run.
+            profiler.report().save_trace(path)?;
+        }
+        let session = Arc::new(Session { profiler, asked: self });
+        sessions.push(Arc::downgrade(&session));
+        Ok(Some(session))
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        let context = self.profiler.context();
+        if !context.driver().is_usable() {
+            return;
+        }
+        let report = self.profiler.report();
+        if self.asked.table {
+            _ = write!(io::stderr(), "custrata: profile of {:?}\n{report}", context.device());
+        }
+        if let Some(Err(error)) = self.asked.trace.as_ref().map(|path| report.save_trace(path)) {
+            _ = writeln!(io::stderr(), "custrata: {error}");
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn switches_read_as_people_write_them_and_typos_are_refused_by_name() {
+        let debug = |text: &str| {
+            Diagnostics::from_environment(|name| (name == "CUSTRATA_DEBUG").then(|| text.into()))
+        };
+        for (text, debug_mode) in [("1", true), (" On\r", true), ("FALSE", false), (" ", false)] {
+            let expected = Diagnostics { debug: debug_mode, ..Diagnostics::default() };
+            assert_eq!(debug(text).unwrap(), expected);
+        }
+        let message = debug("ture").unwrap_err().to_string();
+        assert!(message.contains("CUSTRATA_DEBUG") && message.contains("ture"), "{message}");
+    }
+}
