@@ -15,7 +15,8 @@ pub fn run(bench: &mut Bench) -> Result<()> {
     let stream = context.new_stream()?;
     let _current = context.make_current()?;
     // SAFETY: the kernel does nothing.
-    let launch = || unsafe { stream.launch(&kernel, LaunchConfig::new(1, 32), (0_u64, 0_u64, 0_u64)) };
+    let launch =
+        || unsafe { stream.launch(&kernel, LaunchConfig::new(1, 32), (0_u64, 0_u64, 0_u64)) };
     let events = (0..2 * BURST).map(|_| context.new_event(EventFlags::empty()));
     let events = events.collect::<Result<Vec<Event>>>()?;
     let (driver, raw_stream) = (context.driver(), stream.with_raw((), |raw| raw)?);

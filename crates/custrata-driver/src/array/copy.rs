@@ -8,8 +8,8 @@ use smallvec::SmallVec;
 use super::area::{Area, Memory, Rows, mismatch};
 use super::raw::RawArray;
 use super::volume;
-use crate::observe::Work;
 use crate::context::persist;
+use crate::observe::Work;
 use crate::plumbing::bytes_of;
 use crate::tracking::Access;
 use crate::{

@@ -116,8 +116,11 @@ impl Stream {
         }
         // SAFETY: the uses keep the executable and all that it refers to alive, and its gate
         // keeps other threads from it.
-        let outcome =
-            self.submit_as(|| Work::Replay, &uses, |d, raw| unsafe { d.cuGraphLaunch(executable.raw(), raw) });
+        let outcome = self.submit_as(
+            || Work::Replay,
+            &uses,
+            |d, raw| unsafe { d.cuGraphLaunch(executable.raw(), raw) },
+        );
         passages.into_iter().for_each(Passage::finish);
         outcome
     }

@@ -149,7 +149,8 @@ impl Stream {
         config: &LaunchConfig,
         list: &ArgList<'_>,
     ) -> Result<()> {
-        if function.0.needs_cluster || !config.scheduling.is_plain() || self.context().is_watched() {
+        if function.0.needs_cluster || !config.scheduling.is_plain() || self.context().is_watched()
+        {
             // SAFETY: by the caller's promise.
             return unsafe { self.launch_scheduled(function, config, list) };
         }

@@ -55,7 +55,8 @@ impl Stream {
     #[doc(hidden)]
     pub unsafe fn copy_raw_batch(&self, uses: &[Use<'_>], copies: &[RawCopy]) -> Result<()> {
         let copies: Vec<_> = copies.iter().filter(|copy| copy.bytes > 0).collect();
-        let batch = || Work::Copy { name: "copy batch", bytes: copies.iter().map(|c| c.bytes).sum() };
+        let batch =
+            || Work::Copy { name: "copy batch", bytes: copies.iter().map(|c| c.bytes).sum() };
         self.submit_as(batch, uses, |driver, stream| {
             let batches = driver.prototypes().cuMemcpyBatchAsync.is_some()
                 && !self.is_capturing()

@@ -35,7 +35,9 @@ impl Stream {
         if from.bytes() == 0 {
             return Ok(());
         }
-        let copy = || Work::copy(self.context(), from.unified_address(), to.unified_address(), from.bytes());
+        let copy = || {
+            Work::copy(self.context(), from.unified_address(), to.unified_address(), from.bytes())
+        };
         // SAFETY: both ranges hold that many bytes, the borrows keep them apart, and the uses
         // keep them alive.
         self.submit_as(copy, &[from.as_use(), to.as_use()], |driver, stream| unsafe {
@@ -54,37 +56,44 @@ impl Stream {
         let usable = |width: &usize| (start | pattern.len() as u64).is_multiple_of(*width as u64);
         let repeats = |width: &usize| pattern.chunks(*width).all(|word| word == &pattern[..*width]);
         let widths = [4, 2, 1].into_iter().filter(usable);
-        self.submit_as(|| Work::Fill { bytes }, &[target.as_use()], |driver, stream| {
-            // SAFETY: each call below is for aligned words within the target.
-            let set = |address, word: &[u8], count| unsafe {
-                match *word {
-                    [a, b, c, d] => driver.cuMemsetD32Async(
-                        address,
-                        u32::from_ne_bytes([a, b, c, d]),
-                        count,
-                        stream,
-                    ),
-                    [a, b] => {
-                        driver.cuMemsetD16Async(address, u16::from_ne_bytes([a, b]), count, stream)
+        self.submit_as(
+            || Work::Fill { bytes },
+            &[target.as_use()],
+            |driver, stream| {
+                // SAFETY: each call below is for aligned words within the target.
+                let set = |address, word: &[u8], count| unsafe {
+                    match *word {
+                        [a, b, c, d] => driver.cuMemsetD32Async(
+                            address,
+                            u32::from_ne_bytes([a, b, c, d]),
+                            count,
+                            stream,
+                        ),
+                        [a, b] => driver.cuMemsetD16Async(
+                            address,
+                            u16::from_ne_bytes([a, b]),
+                            count,
+                            stream,
+                        ),
+                        _ => driver.cuMemsetD8Async(address, word[0], count, stream),
                     }
-                    _ => driver.cuMemsetD8Async(address, word[0], count, stream),
+                };
+                if let Some(width) = widths.clone().find(repeats) {
+                    return set(start, &pattern[..width], bytes / width);
                 }
-            };
-            if let Some(width) = widths.clone().find(repeats) {
-                return set(start, &pattern[..width], bytes / width);
-            }
-            // The driver has no wider fill: write one element, and double it.
-            let width = widths.max().unwrap_or(1);
-            let mut words = (start..).step_by(width).zip(pattern.chunks(width));
-            words.try_for_each(|(address, word)| set(address, word, 1))?;
-            let mut filled = pattern.len();
-            while filled < bytes {
-                let more = filled.min(bytes - filled);
-                // SAFETY: both ranges lie within the target, and do not overlap.
-                unsafe { driver.cuMemcpyAsync(start + filled as u64, start, more, stream) }?;
-                filled += more;
-            }
-            Ok(())
-        })
+                // The driver has no wider fill: write one element, and double it.
+                let width = widths.max().unwrap_or(1);
+                let mut words = (start..).step_by(width).zip(pattern.chunks(width));
+                words.try_for_each(|(address, word)| set(address, word, 1))?;
+                let mut filled = pattern.len();
+                while filled < bytes {
+                    let more = filled.min(bytes - filled);
+                    // SAFETY: both ranges lie within the target, and do not overlap.
+                    unsafe { driver.cuMemcpyAsync(start + filled as u64, start, more, stream) }?;
+                    filled += more;
+                }
+                Ok(())
+            },
+        )
     }
 }

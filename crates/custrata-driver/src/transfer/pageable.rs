@@ -9,11 +9,12 @@ use super::crew::copy_threads;
 use super::os;
 use super::route::Route;
 use super::staged::Staged;
-use crate::observe::Work;
 use crate::context::persist;
+use crate::observe::Work;
 use crate::tracking::Use;
 use crate::{
-    Context, DeviceBuffer, Error, ErrorKind, LengthMismatch, Pod, Result, Slice, Stream, View, ViewMut,
+    Context, DeviceBuffer, Error, ErrorKind, LengthMismatch, Pod, Result, Slice, Stream, View,
+    ViewMut,
 };
 
 /// What the driver answers for memory that it does not know.
@@ -135,7 +136,10 @@ impl<'a> SliceCopy<'a> {
             // Staging anything else would only add a copy.
             Route::Staged { piece, threads }
                 if self.stream.context().lies_in(self.slice, PAGEABLE)
-                    && self.stream.context().lies_in(self.buffer, CUmemorytype::CU_MEMORYTYPE_DEVICE) =>
+                    && self
+                        .stream
+                        .context()
+                        .lies_in(self.buffer, CUmemorytype::CU_MEMORYTYPE_DEVICE) =>
             {
                 Staged::new(self, piece).run(threads)
             }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{mem, thread};
 
-use custrata_driver::plumbing::sync::{AtomicBool, Mutex, Ordering};
 use custrata_driver::plumbing::in_host_function;
+use custrata_driver::plumbing::sync::{AtomicBool, Mutex, Ordering};
 
 use super::recorder::{Entry, Recorder, Stamp, What};
 use super::report::Tally;
@@ -104,7 +104,13 @@ impl Shapes {
         Record { name, category, track, start, duration: end - start, bytes, launch }
     }
 
-    fn launch(&mut self, function: &Function, grid: [u32; 3], block: [u32; 3], dynamic: u32) -> Launch {
+    fn launch(
+        &mut self,
+        function: &Function,
+        grid: [u32; 3],
+        block: [u32; 3],
+        dynamic: u32,
+    ) -> Launch {
         let (threads, attributes) = (block.iter().product(), function.attributes());
         let known = self.0.entry((function.as_raw().addr(), threads, dynamic));
         let (_, name, blocks_per_sm) = known.or_insert_with(|| {
@@ -150,7 +156,9 @@ impl Backlog {
                     }
                     Err(_) => failed += 1,
                 }
-                spare.extend([entry.start, entry.end].into_iter().filter(|s| Arc::strong_count(s) == 1));
+                spare.extend(
+                    [entry.start, entry.end].into_iter().filter(|s| Arc::strong_count(s) == 1),
+                );
             }
         }
         let mut queue = recorder.queue.lock();
@@ -161,7 +169,11 @@ impl Backlog {
 }
 
 impl Collector {
-    pub(super) fn new(recorder: Arc<Recorder>, timeline: usize, sinks: Vec<Box<dyn Sink>>) -> Arc<Self> {
+    pub(super) fn new(
+        recorder: Arc<Recorder>,
+        timeline: usize,
+        sinks: Vec<Box<dyn Sink>>,
+    ) -> Arc<Self> {
         Arc::new(Self {
             driver: recorder.context.driver().clone(),
             stopped: AtomicBool::new(false),
@@ -179,7 +191,8 @@ impl Collector {
         let this = self.clone();
         let thread = thread::Builder::new().name("custrata-profiler".into());
         thread.spawn(move || this.run()).map(drop).map_err(|cause| {
-            let message = format!("cannot start the profiler's thread ({cause}); raise the limit on threads");
+            let message =
+                format!("cannot start the profiler's thread ({cause}); raise the limit on threads");
             Error::new(ErrorKind::Io, message)
         })
     }

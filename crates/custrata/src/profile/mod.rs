@@ -165,7 +165,8 @@ pub(crate) fn watch_storage(context: &Context, storage: &Storage) {
 }
 
 fn name_of(&Move { from, to, .. }: &Move<'_>) -> String {
-    let depth = |tier| [Tier::Device, Tier::Pinned, Tier::Host].iter().take_while(|&&t| t != tier).count();
+    let depth =
+        |tier| [Tier::Device, Tier::Pinned, Tier::Host].iter().take_while(|&&t| t != tier).count();
     match from {
         Some(from) if depth(from) < depth(to) => format!("spill {from} to {to}"),
         Some(from) => format!("fetch {from} to {to}"),

@@ -134,7 +134,12 @@ impl Recorder {
     }
 
     /// Records an event on `stream`, whose context is current.
-    fn stamp(&self, spare: Option<Arc<Stamp>>, stream: CUstream, now: Duration) -> Option<Arc<Stamp>> {
+    fn stamp(
+        &self,
+        spare: Option<Arc<Stamp>>,
+        stream: CUstream,
+        now: Duration,
+    ) -> Option<Arc<Stamp>> {
         let fresh = || {
             let event = self.context.new_event(EventFlags::empty()).ok()?;
             Some(Arc::new(Stamp { event, queued: now, reached: OnceLock::new() }))
@@ -148,7 +153,12 @@ impl Recorder {
     }
 
     /// The start of the stream's next work, and a spare event for its end.
-    fn begin(&self, stream: &Stream, raw: CUstream, now: Duration) -> Option<(Arc<Stamp>, Option<Arc<Stamp>>)> {
+    fn begin(
+        &self,
+        stream: &Stream,
+        raw: CUstream,
+        now: Duration,
+    ) -> Option<(Arc<Stamp>, Option<Arc<Stamp>>)> {
         let (timeline, mut queue) = (stream.timeline(), self.queue.lock());
         if queue.waiting >= MOST_WAITING {
             return None;

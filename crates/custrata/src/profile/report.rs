@@ -70,7 +70,10 @@ impl fmt::Display for Report {
         for rows in self.rows.chunk_by(|a, b| a.category.is_on_gpu() == b.category.is_on_gpu()) {
             let clock = if rows[0].category.is_on_gpu() { "GPU" } else { "host" };
             let [count, total, min, mean, max] = ["count", "total", "min", "mean", "max"];
-            writeln!(f, "{clock:6} {count:>9} {total:>10} {min:>10} {mean:>10} {max:>10}  share  name")?;
+            writeln!(
+                f,
+                "{clock:6} {count:>9} {total:>10} {min:>10} {mean:>10} {max:>10}  share  name"
+            )?;
             for Row { name, category, count, total, min, mean, max, share, .. } in rows {
                 write!(f, "{category:6} {count:9}")?;
                 [total, min, mean, max].iter().try_for_each(|time| write!(f, " {time:>10.2?}"))?;
@@ -136,7 +139,8 @@ impl Tally {
         for rows in rows.chunk_by_mut(|a, b| on_gpu(a) == on_gpu(b)) {
             let all: Duration = rows.iter().map(|row| row.total).sum();
             for row in rows {
-                row.mean = Duration::from_nanos((row.total.as_nanos() / u128::from(row.count)) as u64);
+                row.mean =
+                    Duration::from_nanos((row.total.as_nanos() / u128::from(row.count)) as u64);
                 row.share = row.total.div_duration_f64(all.max(Duration::from_nanos(1)));
             }
         }

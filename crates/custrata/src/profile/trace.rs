@@ -79,7 +79,9 @@ fn write_record(out: &mut impl Write, line: usize, record: &Record) -> io::Resul
     writeln!(out, ",")?;
     write!(out, r#"{{"ph":"X","name":{name},"cat":"{category}","pid":1,"tid":{line},"#)?;
     write!(out, r#""ts":{start},"dur":{duration},"args":{{"#)?;
-    if let Some(Launch { kernel, grid, block, registers, shared_bytes, blocks_per_sm }) = &record.launch {
+    if let Some(Launch { kernel, grid, block, registers, shared_bytes, blocks_per_sm }) =
+        &record.launch
+    {
         write!(out, r#""kernel":{},"grid":{grid:?},"block":{block:?},"#, Text(kernel))?;
         write!(out, r#""registers":{registers},"shared_bytes":{shared_bytes},"#)?;
         write!(out, r#""blocks_per_sm":{blocks_per_sm}"#)?;

@@ -21,7 +21,10 @@ fn the_environment_gives_one_table_and_timeline_for_a_contexts_runtimes(gpu: &Gp
     let folder = tempfile::tempdir()?;
     let path = folder.path().join("a trace.json");
     let mut child = child_process("profiled");
-    let output = child.envs([("CUSTRATA_PROFILE", "1"), ("CUSTRATA_DEBUG", "on")]).env("CUSTRATA_TRACE", &path).output()?;
+    let output = child
+        .envs([("CUSTRATA_PROFILE", "1"), ("CUSTRATA_DEBUG", "on")])
+        .env("CUSTRATA_TRACE", &path)
+        .output()?;
     let table = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success() && table.contains("\nlaunch         3 "), "{table}");
     assert_eq!(fs::read_to_string(&path)?.matches(r#""name":"empty""#).count(), 3);
@@ -34,9 +37,12 @@ fn a_timeline_that_cannot_be_written_is_refused_at_the_start() {
         let driver = custrata::sim::Simulator::new().driver();
         let error = Runtime::builder().driver(&driver).build().unwrap_err();
         assert!(error.to_string().contains("missing/trace.json"), "{error}");
-        return drop(custrata::profile::Profiler::start(
-            &custrata::Device::new(&driver, 0).unwrap().primary_context().unwrap(),
-        ).unwrap());
+        return drop(
+            custrata::profile::Profiler::start(
+                &custrata::Device::new(&driver, 0).unwrap().primary_context().unwrap(),
+            )
+            .unwrap(),
+        );
     }
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("missing/trace.json");

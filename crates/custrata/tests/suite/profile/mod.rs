@@ -10,7 +10,8 @@ use custrata_testkit::{Gpu, Kernels, LATE, on_both_drivers};
 fn launch_empty(kernels: &Kernels, stream: &Stream, times: usize) -> Result<()> {
     let empty = kernels.module.function("empty")?;
     // SAFETY: the kernel does nothing.
-    let launch = || unsafe { stream.launch(&empty, LaunchConfig::new(1, 32), (0_u64, 0_u64, 0_u64)) };
+    let launch =
+        || unsafe { stream.launch(&empty, LaunchConfig::new(1, 32), (0_u64, 0_u64, 0_u64)) };
     (0..times).try_for_each(|_| launch())
 }
 
@@ -45,7 +46,7 @@ fn debug_mode_names_the_kernel_faulting(gpu: &Gpu) -> Result<()> {
     assert_eq!((&*fault.kernel, fault.grid, fault.block), ("trap", [2, 1, 1], [64, 1, 1]));
     assert!(error.to_string().contains("`trap`") && error.status().is_some(), "{error}");
     gpu.context.synchronize().unwrap_err();
-    end_after_fault(gpu)
+    Ok(())
 }
 
 on_both_drivers!(isolated debug_mode_does_not_blame_the_next_kernel_faulting);
@@ -54,8 +55,11 @@ fn debug_mode_does_not_blame_the_next_kernel_faulting(gpu: &Gpu) -> Result<()> {
     launch_trap(&kernels, &stream)?;
     gpu.context.set_debug_mode(true);
     let error = kernels.delay(&stream, LATE).unwrap_err();
-    assert!(error.kind() == ErrorKind::DeviceFault && error.detail::<KernelFault>().is_none(), "{error}");
-    end_after_fault(gpu)
+    assert!(
+        error.kind() == ErrorKind::DeviceFault && error.detail::<KernelFault>().is_none(),
+        "{error}"
+    );
+    Ok(())
 }
 
 on_both_drivers!(isolated work_that_never_ends_is_counted_as_lost_faulting);
@@ -68,5 +72,5 @@ fn work_that_never_ends_is_counted_as_lost_faulting(gpu: &Gpu) -> Result<()> {
     launch_trap(&kernels, &stream)?;
     let report = profiler.finish();
     assert_eq!((report.records().len(), report.lost()), (2, 1), "{report}");
-    end_after_fault(gpu)
+    Ok(())
 }

@@ -41,7 +41,10 @@ fn the_timeline_is_chrome_json_in_which_labels_stay_text(gpu: &Gpu) -> Result<()
     for record in report.records() {
         let event = events.iter().find(|event| event["name"] == *record.name).unwrap();
         let nanoseconds = |key: &str| (event[key].as_f64().unwrap() * 1e3).round() as u128;
-        assert_eq!(["ts", "dur"].map(nanoseconds), [record.start, record.duration].map(|t| t.as_nanos()));
+        assert_eq!(
+            ["ts", "dur"].map(nanoseconds),
+            [record.start, record.duration].map(|t| t.as_nanos())
+        );
         let line = events.iter().find(|e| e["name"] == "thread_name" && e["tid"] == event["tid"]);
         let (stream, key, value) = match *record.name == *LABEL {
             true => (&first, "block", json!([32, 1, 1])),
@@ -81,7 +84,8 @@ fn nvtx_ranges_enclose_launches_copies_and_fences() {
     };
     assert!(built.success());
     let mut child = child_process("traced");
-    let output = child.env("LD_LIBRARY_PATH", folder.path()).env("CUSTRATA_NVTX", "1").output().unwrap();
+    let output =
+        child.env("LD_LIBRARY_PATH", folder.path()).env("CUSTRATA_NVTX", "1").output().unwrap();
     assert!(output.status.success(), "{output:?}");
     assert_eq!(String::from_utf8_lossy(&output.stderr), "<empty><a %s><copy host to device><done>");
 }

@@ -1,7 +1,7 @@
 //! What is recorded, and what recording must not do.
 
-use std::time::{Duration, Instant};
 use std::thread;
+use std::time::{Duration, Instant};
 
 use custrata::profile::{Category, Profiler, Track, labelled};
 use custrata::{ContextFlags, ErrorKind, KIB, LaunchConfig, Result, Runtime};
@@ -82,7 +82,9 @@ fn the_innermost_label_names_a_launch(gpu: &Gpu) -> Result<()> {
     let (kernels, stream) = (gpu.kernels()?, gpu.stream()?);
     let (profiler, long) = (Profiler::start(&gpu.context)?, "€".repeat(1000));
     let launch = || launch_empty(&kernels, &stream, 1);
-    labelled("outer", || launch().and(labelled("inner", launch)).and(labelled("", launch)).and(launch()))?;
+    labelled("outer", || {
+        launch().and(labelled("inner", launch)).and(labelled("", launch)).and(launch())
+    })?;
     labelled(&long, launch)?;
     launch()?;
     let report = profiler.finish();
@@ -103,7 +105,8 @@ fn copies_and_fills_have_their_direction_and_bytes(gpu: &Gpu) -> Result<()> {
     stream.copy_batch([(b.slice(..5)?, a.slice_mut(..5)?)])?;
     assert_eq!(stream.download(&a.slice(4..6)?)?, [1, 7]);
     let report = profiler.finish();
-    let seen: Vec<_> = report.records().iter().map(|record| (&*record.name, record.bytes)).collect();
+    let seen: Vec<_> =
+        report.records().iter().map(|record| (&*record.name, record.bytes)).collect();
     let expected = [
         ("copy host to device", 400),
         ("copy device to device", 400),
@@ -150,7 +153,10 @@ fn a_capture_is_left_alone_and_its_replays_are_timed(gpu: &Gpu) -> Result<()> {
     labelled("step", || stream.replay(&graph))?;
     let report = profiler.finish();
     let seen: Vec<_> = report.records().iter().map(|r| (&*r.name, r.category)).collect();
-    assert_eq!(seen, [("empty", Category::Launch), ("graph", Category::Replay), ("step", Category::Replay)]);
+    assert_eq!(
+        seen,
+        [("empty", Category::Launch), ("graph", Category::Replay), ("step", Category::Replay)]
+    );
     assert_eq!(stream.download(&values)?, [6; 4]);
     Ok(())
 }
@@ -159,7 +165,9 @@ on_both_drivers!(isolated threads_on_one_stream_lose_nothing_and_never_overlap);
 fn threads_on_one_stream_lose_nothing_and_never_overlap(gpu: &Gpu) -> Result<()> {
     let (kernels, stream) = (gpu.kernels()?, gpu.stream()?);
     let profiler = Profiler::builder(&gpu.context).timeline_limit(150).start()?;
-    thread::scope(|scope| (0..4).for_each(|_| _ = scope.spawn(|| launch_empty(&kernels, &stream, 50).unwrap())));
+    thread::scope(|scope| {
+        (0..4).for_each(|_| _ = scope.spawn(|| launch_empty(&kernels, &stream, 50).unwrap()))
+    });
     let report = profiler.finish();
     assert_eq!((report.rows()[0].count, report.records().len(), report.lost()), (200, 150, 0));
     for [first, second] in report.records().array_windows() {
