@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::{fmt, ptr};
+use std::{fmt, ptr, thread};
 
 use custrata_sys::{CUevent_flags, CUevent_st, CUresult, CUstream, CUstream_st, CallError};
 
@@ -39,6 +39,8 @@ pub struct Timeline {
     completed: AtomicU64,
     /// By rising count.
     marks: Mutex<VecDeque<Mark>>,
+    /// The highest count that should have been marked at once, and could not be.
+    unmarked: AtomicU64,
     /// For other timelines, by id, the highest count that this one has waited for.
     waited: Mutex<VecDeque<(u64, u64)>>,
 }
@@ -116,6 +118,7 @@ impl Timeline {
             stamping: Mutex::new(()),
             completed: AtomicU64::new(0),
             marks: Mutex::default(),
+            unmarked: AtomicU64::new(0),
             waited: Mutex::default(),
         })
     }
@@ -168,7 +171,7 @@ impl Timeline {
     }
 
     /// From now on, code that we cannot see may submit to the stream.
-    pub fn share(&self) {
+    pub(crate) fn share(&self) {
         self.shared.store(true, Ordering::SeqCst);
         self.count();
     }
@@ -201,7 +204,7 @@ impl Timeline {
     pub(crate) fn count(&self) -> u64 {
         let count = self.submitted.fetch_add(1, Ordering::SeqCst) + 1;
         if self.is_shared() {
-            self.mark_at_once();
+            self.mark_at_once(count);
         }
         count
     }
@@ -213,8 +216,10 @@ impl Timeline {
 
     /// With no event to stand for the work, the only safe course is to see it finish.
     #[inline(never)]
-    fn mark_at_once(&self) {
-        persist(|| self.record().map(drop).or_else(|_| self.synchronize()));
+    fn mark_at_once(&self, count: u64) {
+        if !persist(|| self.record().map(drop).or_else(|_| self.synchronize())) {
+            self.unmarked.fetch_max(count, Ordering::Release);
+        }
     }
 
     fn covering(&self, count: u64) -> Option<Mark> {
@@ -244,19 +249,33 @@ impl Timeline {
 
     /// An event that covers `count`, unless that is known to be done.
     fn mark_for(&self, count: u64) -> Result<Option<Mark>> {
-        let mark = self.covering(count);
-        // Marks are dropped after `completed` rises, so this order misses neither.
-        if self.completed() >= count {
-            return Ok(None);
+        loop {
+            let mark = self.covering(count);
+            // Marks are dropped after `completed` rises, so this order misses neither.
+            if self.completed() >= count {
+                return Ok(None);
+            }
+            match mark {
+                Some(mark) => return Ok(Some(mark)),
+                None if self.owned || self.capture.is_some() => return self.record().map(Some),
+                None => self.yield_to_submitter(count)?,
+            }
         }
-        match mark {
-            Some(mark) => Ok(Some(mark)),
-            None if self.owned || self.capture.is_some() => self.record().map(Some),
-            None => Err(self.context.fault().cloned().unwrap_or_else(|| {
-                let message = "no event could be recorded on a borrowed stream; synchronize it";
-                Error::new(ErrorKind::Driver, message)
-            })),
+    }
+
+    /// Only a submitter may touch a borrowed stream, and it marks its count just after taking it.
+    #[cold]
+    fn yield_to_submitter(&self, count: u64) -> Result<()> {
+        // This fails in a forked child and in a host function, where the mark may never come.
+        let _entered = self.context.enter()?;
+        if self.unmarked.load(Ordering::Acquire) < count {
+            thread::yield_now();
+            return Ok(());
         }
+        Err(self.context.fault().cloned().unwrap_or_else(|| {
+            let message = "no event could be recorded on a borrowed stream; synchronize it";
+            Error::new(ErrorKind::Driver, message)
+        }))
     }
 
     pub(super) fn mark(&self, count: u64) -> Result<()> {
