@@ -23,7 +23,8 @@ fn a_launch_has_its_time_shape_and_occupancy(gpu: &Gpu) -> Result<()> {
     let launch = record.launch.as_ref().unwrap();
     assert_eq!((&*record.name, record.track), ("through_shared", Track::Stream(stream.id())));
     assert_eq!((launch.grid, launch.block), ([3, 2, 1], [8, 4, 2]));
-    assert_eq!((launch.registers, launch.shared_bytes), (kernel.attributes().registers, 40 * KIB));
+    assert_eq!(launch.registers, kernel.attributes().registers);
+    assert_eq!(launch.shared_bytes, kernel.attributes().static_shared_bytes + 40 * KIB);
     assert_eq!(launch.blocks_per_sm, kernel.blocks_per_sm(64, 40 * KIB)?);
     assert!(launch.blocks_per_sm < kernel.blocks_per_sm(64, 0)?);
     if gpu.sim.is_none() {
