@@ -28,6 +28,7 @@ pub(crate) use self::builtins::LazyModule;
 use self::limits::InstanceLimits;
 use self::scratch::Slot;
 use self::team::TeamSlots;
+use crate::profile::fence;
 use crate::{Error, ErrorKind, Result, Runtime, Stream, kind};
 
 /// The text of `custrata.cuh`, which gives kernels their state and their team scratch.
@@ -85,7 +86,7 @@ impl Runtime {
     /// Blocks until the work of all instances, and all other work in the context, is done. The
     /// profiler shows the wait under `name`.
     pub fn fence(&self, name: &str) -> Result<()> {
-        fence(name, None, || self.context().synchronize())
+        fence(self.context(), name, || self.context().synchronize())
     }
 }
 
@@ -112,12 +113,8 @@ impl Instance {
 
     /// Blocks until the instance's work is done. The profiler shows the wait under `name`.
     pub fn fence(&self, name: &str) -> Result<()> {
-        fence(name, Some(self.stream()), || self.stream().synchronize())
+        fence(self.stream().context(), name, || self.stream().synchronize())
     }
-}
-
-fn fence(name: &str, stream: Option<&Stream>, wait: impl FnOnce() -> Result<()>) -> Result<()> {
-    tracing::debug_span!("fence", name, ?stream).in_scope(wait)
 }
 
 impl PartialEq for Instance {
