@@ -61,8 +61,9 @@ impl Stream {
     ) -> Completion<Vec<T>> {
         Completion::started_by(|| {
             self.forbid_in_capture("a download", "copy into a pinned buffer")?;
-            let mut snapshot = self.alloc(from.as_slice().len())?;
-            self.copy(from, &mut snapshot)?;
+            let from = from.as_slice();
+            let mut snapshot = self.alloc(from.len())?;
+            self.copy(&from, &mut snapshot)?;
             let context = self.context().clone();
             self.moment()?.run(move |promise| match promise.is_wanted() {
                 // A stream of its own, as this one may have later work by now.
