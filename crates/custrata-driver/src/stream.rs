@@ -1,7 +1,7 @@
 //! Streams.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use crate::memory::plain::PlainDevice;
 use crate::tracking::{Allocator, Timeline};
@@ -20,15 +20,18 @@ struct StreamInner {
 }
 
 /// Lives while anything can submit to the timeline.
-struct Users(Arc<Timeline>);
+struct Users {
+    timeline: Arc<Timeline>,
+    side_stream: OnceLock<Stream>,
+}
 
 impl Drop for Users {
     /// Watches the last work finish. Until that is known, every buffer that the stream used
     /// would keep the stream alive.
     fn drop(&mut self) {
-        let last = self.0.last_point();
-        if !last.is_known_done() && self.0.capture().is_none() {
-            self.0.context().device().cleanup().defer(last.into(), || {});
+        let last = self.timeline.last_point();
+        if !last.is_known_done() && self.timeline.capture().is_none() {
+            self.timeline.context().device().cleanup().defer(last.into(), || {});
         }
     }
 }
@@ -43,8 +46,17 @@ impl Context {
 impl Stream {
     pub(crate) fn on(timeline: Arc<Timeline>) -> Self {
         let allocator = Arc::new(PlainDevice(timeline.context().clone()));
-        let users = Arc::new(Users(timeline.clone()));
+        let users = Arc::new(Users { timeline: timeline.clone(), side_stream: OnceLock::new() });
         Self(Arc::new(StreamInner { timeline, allocator, users }))
+    }
+
+    /// A stream that this one's later work never holds up. It is kept, as making one costs more
+    /// than a small copy.
+    pub(crate) fn side_stream(&self) -> Result<&Self> {
+        let known = &self.0.users.side_stream;
+        known
+            .get()
+            .map_or_else(|| self.context().new_stream().map(|new| known.get_or_init(|| new)), Ok)
     }
 
     /// The stream's context.

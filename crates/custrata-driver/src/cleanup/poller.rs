@@ -17,7 +17,8 @@ use crate::tracking::{Pending, Point};
 /// lets other threads go first.
 const VIGIL: Duration = Duration::from_millis(1);
 /// Then it sleeps for this fraction of the time that it has waited, up to the longest nap.
-const NAP_FRACTION: u32 = 16;
+const NAP_FRACTION: u32 = 8;
+const AWAITED_NAP_FRACTION: u32 = 64;
 const LONGEST_NAP: Duration = Duration::from_millis(1);
 /// A query that keeps failing, for a reason other than a fault, fails its watch.
 const MOST_FAILURES: u32 = 8;
@@ -141,6 +142,7 @@ pub(super) fn run(inbox: &Inbox<Watch>) {
                 thread::yield_now();
                 Some(Duration::ZERO)
             }
+            quiet if watches.awaited > 0 => Some((quiet / AWAITED_NAP_FRACTION).min(LONGEST_NAP)),
             quiet => Some((quiet / NAP_FRACTION).min(LONGEST_NAP)),
         };
         let Some(arrived) = inbox.receive(patience) else { return };

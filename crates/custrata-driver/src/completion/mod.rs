@@ -64,10 +64,9 @@ impl Stream {
             let from = from.as_slice();
             let mut snapshot = self.alloc(from.len())?;
             self.copy(&from, &mut snapshot)?;
-            let context = self.context().clone();
+            let side = self.side_stream()?.clone();
             self.moment()?.run(move |promise| match promise.is_wanted() {
-                // A stream of its own, as this one may have later work by now.
-                true => context.new_stream()?.download(&snapshot),
+                true => side.download(&snapshot),
                 false => Ok(Vec::new()),
             })
         })

@@ -103,6 +103,19 @@ fn a_download_has_the_values_of_its_moment(gpu: &Gpu) -> Result<()> {
     Ok(())
 }
 
+on_both_drivers!(a_download_does_not_wait_for_later_work);
+fn a_download_does_not_wait_for_later_work(gpu: &Gpu) -> Result<()> {
+    let stream = pooled_stream(gpu)?;
+    let (values, first) = (stream.upload(&[4_u32; 3])?, Stall::new(&stream)?);
+    let downloads = [(); 2].map(|()| stream.download_async(&values));
+    let _second = Stall::new(&stream)?;
+    drop(first);
+    for download in downloads {
+        assert_eq!(finish(download)?, [4; 3]);
+    }
+    Ok(())
+}
+
 on_both_drivers!(dropped_and_forgotten_downloads_give_their_memory_back);
 fn dropped_and_forgotten_downloads_give_their_memory_back(gpu: &Gpu) -> Result<()> {
     let pool = DevicePool::builder(&gpu.context).limit(2 * MIB).build()?;
