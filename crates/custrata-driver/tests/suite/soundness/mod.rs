@@ -2,6 +2,8 @@
 
 mod forked;
 mod host_functions;
+mod mixed;
+mod shared_streams;
 mod unruly;
 
 use std::fmt::Debug;

@@ -38,8 +38,9 @@ fn a_view_that_changes_is_taken_at_its_first_word(gpu: &Gpu) -> Result<()> {
         stream.download(&copy)?,
         stream.download_array(&array)?,
         stream.download_region(&Region::in_buffer(short(), [2])?)?,
+        stream.download_async(short()).wait()?,
     ];
-    assert_eq!(results, [[1; 2]; 5]);
+    assert_eq!(results, [[1; 2]; 6]);
     Ok(())
 }
 
