@@ -4,6 +4,7 @@ mod builtins;
 mod limits;
 mod partition;
 mod scratch;
+mod state;
 mod team;
 mod timing;
 #[cfg(feature = "sim")]
@@ -14,6 +15,7 @@ pub(crate) mod exports {
     pub use super::limits::InstanceLimits;
     pub use super::partition::Placement;
     pub use super::scratch::{Scratch, ScratchSizes};
+    pub use super::state::{StateKernel, StateModule, StateRoute};
     pub use super::team::TeamScratch;
     pub use super::timing::Timing;
     pub use super::{DEVICE_HEADER, Instance};

@@ -23,7 +23,7 @@ CUSTRATA_KERNEL(echo, unsigned, (unsigned* out, size_t len), (out, len)) {
 
 struct Table {
     unsigned* out;
-    unsigned words[250];
+    unsigned words[254];
 };
 
 // Takes nothing but its state.

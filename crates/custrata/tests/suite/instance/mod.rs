@@ -4,6 +4,7 @@ mod basics;
 mod builtins;
 mod partition;
 mod scratch;
+mod state;
 mod team;
 
 use custrata::{Module, Result, Runtime};
