@@ -15,6 +15,8 @@ pages! {
     devices "docs/devices.md"
     disk_format "docs/disk-format.md"
     graphs "docs/graphs.md"
+    instances "docs/instances.md"
+    profiling "docs/profiling.md"
     kernels "docs/kernels.md"
     memory "docs/memory.md"
     pools "docs/pools.md"

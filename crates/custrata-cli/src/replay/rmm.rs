@@ -17,12 +17,6 @@ pub struct Log {
     live: HashMap<u64, usize>,
 }
 
-/// Whether a line before any event can only be a header, or what a spreadsheet puts above one.
-pub fn is_preamble(line: &str) -> bool {
-    !line.trim_start().starts_with(['+', '-'])
-        && line.bytes().any(|byte| SEPARATORS.contains(&byte))
-}
-
 fn fields(reader: &mut Reader, line: &str) -> Vec<String> {
     reader.reset();
     let (mut input, mut output, mut len) = (line.as_bytes(), vec![0; line.len() + 1], 0);
@@ -42,23 +36,15 @@ fn fields(reader: &mut Reader, line: &str) -> Vec<String> {
 }
 
 impl Log {
-    /// `None` for a line that precedes the header.
-    pub fn from_header(line: &str) -> Result<Option<Self>, Problem> {
-        let log = SEPARATORS.into_iter().find_map(|separator| {
+    /// `None` if the line is not the header.
+    pub fn from_header(line: &str) -> Option<Self> {
+        SEPARATORS.into_iter().find_map(|separator| {
             let mut reader = ReaderBuilder::new().delimiter(separator).build();
             let names = fields(&mut reader, line);
             let column = |wanted| names.iter().position(|name| name == wanted);
             let columns = [column("action")?, column("pointer")?, column("size")?];
             Some(Self { reader, columns, stream_column: column("stream"), live: HashMap::new() })
-        });
-        let text = line.trim_matches([' ', '"', ',', ';', '\t']);
-        if log.is_some() || text.is_empty() || text.eq_ignore_ascii_case("sep=") {
-            return Ok(log);
-        }
-        Err(format!(
-            "{} is neither an event nor a header with Action, Pointer and Size",
-            excerpt(line)
-        ))
+        })
     }
 
     pub fn read(&mut self, line: &str, trace: &mut Trace) -> Result<(), Problem> {

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::fmt::Display;
 use std::fs::File;
 use std::io::Read;
+use std::iter;
 use std::path::Path;
 
 use custrata::{Error, ErrorKind, Result};
@@ -12,6 +13,7 @@ use super::lines::Lines;
 use super::{native, rmm};
 
 const MOST_LINES: usize = 100_000_000;
+const MOST_TITLE_LINES: usize = 20;
 const MOST_STREAMS: usize = 4096;
 /// More than any GPU can address, and small enough that sums cannot overflow.
 const LARGEST_SIZE: u64 = 1 << 48;
@@ -76,6 +78,20 @@ pub fn excerpt(text: &str) -> String {
     format!("{:?}", text.chars().take(40).collect::<String>())
 }
 
+/// Looks for RMM's header in `first`, and below it, since spreadsheets get titles.
+fn find_header(first: String, lines: &mut Lines<impl Read>) -> Result<rmm::Log, Problem> {
+    let number = lines.number;
+    let below = iter::from_fn(|| Some(String::from_utf8_lossy(lines.next().ok()??).into_owned()));
+    let mut candidates = iter::once(first.clone()).chain(below.take(MOST_TITLE_LINES));
+    candidates.find_map(|line| rmm::Log::from_header(&line)).ok_or_else(|| {
+        lines.number = number;
+        format!(
+            "{} is not an event (+BYTES or -N), and no header with Action, Pointer and Size follows",
+            excerpt(&first)
+        )
+    })
+}
+
 impl Trace {
     pub fn open(path: &Path) -> Result<Self> {
         let unreadable =
@@ -99,8 +115,10 @@ impl Trace {
             }
             if let Some(log) = &mut csv {
                 log.read(&line, &mut trace)?;
-            } else if trace.events.is_empty() && rmm::is_preamble(&line) {
-                csv = rmm::Log::from_header(&line)?;
+            } else if trace.events.is_empty() && !line.trim_start().starts_with(['+', '-']) {
+                let line = line.into_owned();
+                csv = Some(find_header(line, lines)?);
+                trace.line = lines.number as u32;
             } else {
                 native::read(&line, &mut trace)?;
             }

@@ -70,6 +70,8 @@ fn a_fault_in_a_trace_names_its_line() {
     let long = format!("+1\n+1\n+1 #{}", "x".repeat(1 << 17));
     let cases = [
         ("+1\n\nwhat\n", "not an event"),
+        ("\n\nwhat,\n+1\n-0\n", "not an event"),
+        ("Title\nAction,Pointer,Size\nfree,0x20,4\n", "double free"),
         ("+1\r\n\r\n+1.5\r\n", "not an event"),
         ("+1\r+2\r+-3\r", "not an event"),
         ("+1\n+1\né\n", "not an event"),
@@ -120,6 +122,7 @@ fn an_rmm_log_reads_alike_after_a_spreadsheet() {
         RMM_LOG.lines().map(|line| line.rsplit(',').collect::<Vec<_>>().join(" , ") + "\n");
     let variants = [
         RMM_LOG.to_owned(),
+        format!("Memory report\n,,,,,\n{RMM_LOG}"),
         format!(
             "\u{feff}sep=;\r\n{};;;;;\r\n",
             RMM_LOG.replace(',', ";").replace("1048576", "1,048576E+06")
