@@ -1,5 +1,6 @@
 //! What the profiler costs on a launch, and what the driver's timed events do.
 
+use std::cell::Cell;
 use std::time::Duration;
 
 use custrata::profile::Profiler;
@@ -29,32 +30,33 @@ pub fn run(bench: &mut Bench) -> Result<()> {
             events.by_ref().take(records).try_for_each(record)
         })
     };
-    let mut mean = Duration::ZERO;
-    let mut profiled = |rounds| {
-        let profiler = Profiler::start(&context)?;
+    let mean = Cell::new(Duration::ZERO);
+    let profiled = |rounds: u64, time_every| {
+        let profiler = Profiler::builder(&context).time_every(time_every).start()?;
         // The first launches create the events that later ones reuse.
         bursts(16.min(rounds * 4), &stream, launch)?;
         drop(profiler.report());
         let time = bursts(rounds, &stream, launch)?;
         let report = profiler.finish();
         assert_eq!(report.lost(), 0);
-        mean = report.rows()[0].mean;
+        mean.set(report.rows()[0].mean);
         context.device().wait_for_cleanup();
         Ok(time)
     };
-    let [plain, profiled, one, two, alone] = bench
+    let [plain, sampled, profiled, one, two, alone] = bench
         .race(
             "empty launch",
             [
                 &mut |rounds| with_events(rounds, 1, 0),
-                &mut profiled,
+                &mut |rounds| profiled(rounds, 32),
+                &mut |rounds| profiled(rounds, 1),
                 &mut |rounds| with_events(rounds, 1, 1),
                 &mut |rounds| with_events(rounds, 1, 2),
                 &mut |rounds| with_events(rounds, 0, 1),
             ],
         )?
         .map(|time| time / BURST as f64);
-    println!("the profiler gives an empty kernel {mean:?}");
+    println!("the profiler gives an empty kernel {:?}", mean.get());
     stream.synchronize()?;
     let mut milliseconds = 0.0;
     let (first, last) = (events[0].as_raw(), events[1].as_raw());
@@ -63,7 +65,8 @@ pub fn run(bench: &mut Bench) -> Result<()> {
     let read = bench.time("elapsed time", |rounds| timed(rounds, &mut read))?;
     let baseline = format!("plain launch {}", nanoseconds(plain));
     for (work, time, goal) in [
-        ("Empty launch under the profiler", profiled, Goal::AtMost(1.25)),
+        ("Empty launch, profiled", profiled, Goal::AtMost(1.25)),
+        ("The same, timing one in 32", sampled, Goal::AtMost(1.25)),
         ("Launch and one raw timed event", one, Goal::None),
         ("Launch and two raw timed events", two, Goal::None),
         ("A raw timed event alone", alone, Goal::None),

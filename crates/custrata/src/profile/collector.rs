@@ -9,7 +9,7 @@ use std::{mem, thread};
 use custrata_driver::plumbing::in_host_function;
 use custrata_driver::plumbing::sync::{AtomicBool, Mutex, Ordering};
 
-use super::recorder::{Entry, Recorder, Stamp, What};
+use super::recorder::{Entry, Recorder, Stamp, What, unshared};
 use super::report::Tally;
 use super::{Category, Launch, Record, Report, Sink, Track};
 use crate::sys::process::delaying_exit;
@@ -81,8 +81,8 @@ impl Clock {
     }
 
     fn interval(&mut self, entry: &Entry, wait: bool) -> Result<Option<[Duration; 2]>> {
-        let Some(start) = self.read(&entry.start, wait)? else { return Ok(None) };
-        let Some(end) = self.read(&entry.end, wait)? else { return Ok(None) };
+        let Some(start) = self.read(&entry.stamps[0], wait)? else { return Ok(None) };
+        let Some(end) = self.read(&entry.stamps[1], wait)? else { return Ok(None) };
         Ok(Some([start, end].map(|time| Duration::from_nanos((time + self.to_host).max(0) as u64))))
     }
 }
@@ -101,7 +101,8 @@ impl Shapes {
             }
         };
         let (name, track) = (entry.label.clone().unwrap_or(name), Track::Stream(stream));
-        Record { name, category, track, start, duration: end - start, bytes, launch }
+        let timed = entry.untimed.is_none();
+        Record { name, category, track, start, duration: end - start, timed, bytes, launch }
     }
 
     fn launch(
@@ -148,6 +149,10 @@ impl Backlog {
                         entries.push_front(entry);
                         break;
                     }
+                    Ok(Some([start, end])) if let Some(queued) = entry.untimed => {
+                        let estimate = [queued, queued + end.saturating_sub(start)];
+                        records.push(shapes.record(&entry, stream, estimate));
+                    }
                     // Threads that share a stream interleave their events; count no time twice.
                     Ok(Some([start, end])) => {
                         let start = start.max(*last_end);
@@ -156,9 +161,7 @@ impl Backlog {
                     }
                     Err(_) => failed += 1,
                 }
-                spare.extend(
-                    [entry.start, entry.end].into_iter().filter(|s| Arc::strong_count(s) == 1),
-                );
+                spare.extend(unshared(entry.stamps));
             }
         }
         let mut queue = recorder.queue.lock();
@@ -229,12 +232,16 @@ impl Collector {
         output.tally.add(records, lost);
     }
 
-    pub(super) fn report(&self, wait: bool) -> Report {
+    /// The `last` report waits for the work, and drops the sinks.
+    pub(super) fn report(&self, last: bool) -> Report {
         // In a forked child the locks may be held for ever, and in a host function by a thread
         // that waits for it.
         let output = match self.driver.is_usable() && !in_host_function() {
             true => Some(self.output.lock()).map(|mut output| {
-                self.collect(&mut output, wait);
+                self.collect(&mut output, last);
+                if last {
+                    output.sinks.clear();
+                }
                 output
             }),
             false => self.output.try_lock(),

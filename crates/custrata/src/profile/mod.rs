@@ -19,6 +19,7 @@ mod nvtx;
 mod record;
 mod recorder;
 mod report;
+mod sampling;
 mod trace;
 
 use std::fmt;
@@ -49,6 +50,7 @@ pub struct Profiler {
 pub struct ProfilerBuilder {
     context: Context,
     timeline: usize,
+    time_every: u32,
     nvtx: bool,
     sinks: Vec<Box<dyn Sink>>,
 }
@@ -57,6 +59,13 @@ impl ProfilerBuilder {
     /// How many of the latest records the timeline keeps. The default is 100,000.
     pub fn timeline_limit(self, records: usize) -> Self {
         Self { timeline: records, ..self }
+    }
+
+    /// Times only the first of every so many launches with one stream, label, kernel and shape,
+    /// which makes profiling short kernels cheaper. The others are still counted, with that one's
+    /// time, but are left out of the timeline. The default is 1, which times all.
+    pub fn time_every(self, launches: u32) -> Self {
+        Self { time_every: launches, ..self }
     }
 
     /// Whether to put an NVTX range around each call. The library is loaded at the start.
@@ -76,10 +85,17 @@ impl ProfilerBuilder {
     /// [`ErrorKind::Busy`] if the context has a profiler, and [`ErrorKind::NotFound`] if NVTX is
     /// asked for and its library is missing.
     pub fn start(self) -> Result<Profiler> {
-        let Self { context, timeline, nvtx, sinks } = self;
+        let Self { context, timeline, time_every, nvtx, sinks } = self;
+        if time_every == 0 {
+            return Err(Error::new(
+                ErrorKind::InvalidInput,
+                "time_every is 0; 1 times every launch",
+            ));
+        }
         // Refuses a forked child and a host function before any lock is taken.
         context.call(|_| Ok(()))?;
-        let recorder = Arc::new(Recorder::new(&context, nvtx.then(Nvtx::load).transpose()?));
+        let recorder =
+            Arc::new(Recorder::new(&context, time_every, nvtx.then(Nvtx::load).transpose()?));
         if !context.attach_observer(recorder.clone()) {
             let message = format!("{context:?} has a profiler already; finish that one first");
             return Err(Error::new(ErrorKind::Busy, message));
@@ -94,7 +110,13 @@ impl Profiler {
     /// Starts from the defaults.
     pub fn builder(context: &Context) -> ProfilerBuilder {
         let context = context.clone();
-        ProfilerBuilder { context, timeline: DEFAULT_TIMELINE, nvtx: false, sinks: Vec::new() }
+        ProfilerBuilder {
+            context,
+            timeline: DEFAULT_TIMELINE,
+            time_every: 1,
+            nvtx: false,
+            sinks: Vec::new(),
+        }
     }
 
     /// Starts recording, with the default settings.
@@ -118,7 +140,7 @@ impl Profiler {
         self.collector.report(false)
     }
 
-    /// Stops recording, waits for the work that was recorded, and reports it.
+    /// Stops recording, waits for the work that was timed, drops the sinks, and reports.
     pub fn finish(self) -> Report {
         if self.context.driver().is_usable() {
             self.collector.stop();

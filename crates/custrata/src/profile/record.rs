@@ -19,6 +19,9 @@ pub struct Record {
     pub start: Duration,
     /// GPU time on a stream, and host time on a thread.
     pub duration: Duration,
+    /// False for a launch that was [passed over](super::ProfilerBuilder::time_every): it has the
+    /// duration of the last timed one like it, and starts when it was queued.
+    pub timed: bool,
     /// What a copy, a fill or a move wrote; otherwise 0.
     pub bytes: usize,
     /// For a launch, its shape.

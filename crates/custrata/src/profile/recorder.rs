@@ -9,6 +9,7 @@ use custrata_driver::plumbing::sync::{AtomicU64, Mutex, Ordering};
 use custrata_driver::plumbing::{Observer, Submitted, Work};
 
 use super::nvtx::{Nvtx, Range};
+use super::sampling::{Kinds, Samples};
 use super::{Category, Record, Track, label};
 use crate::sys::CUstream;
 use crate::{Context, Event, EventFlags, Function, Stream};
@@ -32,8 +33,19 @@ pub(super) struct Stamp {
 pub(super) struct Entry {
     pub(super) label: Option<Arc<str>>,
     pub(super) what: What,
-    pub(super) start: Arc<Stamp>,
-    pub(super) end: Arc<Stamp>,
+    /// Its start and its end.
+    pub(super) stamps: [Arc<Stamp>; 2],
+    /// When it was queued, if the events are an earlier launch's.
+    pub(super) untimed: Option<Duration>,
+}
+
+enum Timing {
+    /// With a spare event for its end.
+    Own {
+        start: Arc<Stamp>,
+        spare: Option<Arc<Stamp>>,
+    },
+    Reused([Arc<Stamp>; 2]),
 }
 
 pub(super) enum What {
@@ -46,7 +58,7 @@ pub(super) enum What {
 pub(super) struct Lane {
     pub(super) entries: Vec<Entry>,
     /// The stream's steps after the last entry, and the time until which its end is fresh.
-    tail: (u64, Duration),
+    tail: Option<(u64, Duration)>,
 }
 
 #[derive(Default)]
@@ -58,6 +70,7 @@ pub(super) struct Queue {
     pub(super) waiting: usize,
     pub(super) lost: u64,
     pub(super) stopped: bool,
+    samples: Samples,
 }
 
 pub(super) struct Recorder {
@@ -66,6 +79,8 @@ pub(super) struct Recorder {
     /// Is woken when something starts to wait.
     pub(super) collector: OnceLock<std::thread::Thread>,
     epoch: Instant,
+    time_every: u32,
+    kinds: Kinds,
     nvtx: Option<&'static Nvtx>,
 }
 
@@ -91,9 +106,17 @@ impl What {
 }
 
 impl Recorder {
-    pub(super) fn new(context: &Context, nvtx: Option<&'static Nvtx>) -> Self {
+    pub(super) fn new(context: &Context, time_every: u32, nvtx: Option<&'static Nvtx>) -> Self {
         let (context, epoch) = (context.clone(), Instant::now());
-        Self { context, queue: Mutex::default(), collector: OnceLock::new(), epoch, nvtx }
+        Self {
+            context,
+            queue: Mutex::default(),
+            collector: OnceLock::new(),
+            epoch,
+            time_every,
+            kinds: Kinds::new(),
+            nvtx,
+        }
     }
 
     pub(super) fn of(context: &Context) -> Option<Arc<Self>> {
@@ -115,6 +138,7 @@ impl Recorder {
             start: self.epoch.elapsed(),
             duration: Duration::ZERO,
             bytes,
+            timed: true,
             launch: None,
         };
         Span { _range: self.nvtx.map(|nvtx| nvtx.range(name)), record, recorder: self }
@@ -152,31 +176,57 @@ impl Recorder {
         Some(shared)
     }
 
-    /// The start of the stream's next work, and a spare event for its end.
     fn begin(
         &self,
         stream: &Stream,
         raw: CUstream,
+        kind: Option<u64>,
         now: Duration,
-    ) -> Option<(Arc<Stamp>, Option<Arc<Stamp>>)> {
+    ) -> Option<Timing> {
         let (timeline, mut queue) = (stream.timeline(), self.queue.lock());
         if queue.waiting >= MOST_WAITING {
             return None;
         }
-        let for_end = queue.spare.pop();
-        if let Some(Lane { entries, tail: (steps, fresh_until) }) = queue.lanes.get(&stream.id())
-            && let Some(last) = entries.last()
+        if let Some(stamps) = kind.and_then(|kind| queue.samples.reuse(kind)) {
+            return Some(Timing::Reused(stamps));
+        }
+        let spare = queue.spare.pop();
+        if let Some(Lane { entries, tail: Some((steps, fresh_until)) }) =
+            queue.lanes.get(&stream.id())
+            && let Some(Entry { stamps: [_, end], .. }) = entries.last()
             && *steps == timeline.steps()
             && now <= *fresh_until
             && !timeline.is_shared()
         {
-            return Some((last.end.clone(), for_end));
+            return Some(Timing::Own { start: end.clone(), spare });
         }
         let for_start = queue.spare.pop();
         // A record can block on a full queue.
         drop(queue);
-        Some((self.stamp(for_start, raw, now)?, for_end))
+        Some(Timing::Own { start: self.stamp(for_start, raw, now)?, spare })
     }
+
+    fn end(&self, stream: &Stream, kind: Option<u64>, entry: Option<Entry>) {
+        self.admit(|queue| {
+            let entry = entry?;
+            let timed = entry.untimed.is_none();
+            if let Some(kind) = kind.filter(|_| timed) {
+                let replaced = queue.samples.renew(kind, entry.stamps.clone(), self.time_every - 1);
+                queue.spare.extend(replaced.into_iter().flat_map(unshared));
+            }
+            let lane = queue.lanes.entry(stream.id()).or_default();
+            // This submission is counted once we return.
+            lane.tail =
+                timed.then(|| (stream.timeline().steps() + 1, self.epoch.elapsed() + BACK_TO_BACK));
+            lane.entries.push(entry);
+            Some(())
+        });
+    }
+}
+
+/// Those that can be recorded again.
+pub(super) fn unshared(stamps: [Arc<Stamp>; 2]) -> impl Iterator<Item = Arc<Stamp>> {
+    stamps.into_iter().filter(|stamp| Arc::strong_count(stamp) == 1)
 }
 
 impl Observer for Recorder {
@@ -184,24 +234,26 @@ impl Observer for Recorder {
         let takes_label = matches!(work, Work::Launch { .. } | Work::Replay);
         let (label, what) = (takes_label.then(label::current).flatten(), What::of(work));
         let range = self.nvtx.map(|nvtx| nvtx.range(label.as_deref().unwrap_or(what.name())));
-        let now = self.epoch.elapsed();
-        let begun = self.begin(stream, raw, now);
+        let kind = (self.time_every > 1)
+            .then(|| self.kinds.of(stream.id(), label.as_deref(), work))
+            .flatten();
+        let queued = self.epoch.elapsed();
+        let timing = self.begin(stream, raw, kind, queued);
         Box::new(move |accepted| {
             drop(range);
             if !accepted {
                 return;
             }
-            let entry = begun.and_then(|(start, spare)| {
-                Some(Entry { label, what, start, end: self.stamp(spare, raw, now)? })
+            let entry = timing.and_then(|timing| {
+                let (stamps, untimed) = match timing {
+                    Timing::Own { start, spare } => {
+                        ([start, self.stamp(spare, raw, queued)?], None)
+                    }
+                    Timing::Reused(stamps) => (stamps, Some(queued)),
+                };
+                Some(Entry { label, what, stamps, untimed })
             });
-            // This submission is counted once we return.
-            let tail = (stream.timeline().steps() + 1, self.epoch.elapsed() + BACK_TO_BACK);
-            self.admit(|queue| {
-                let (entry, lane) = (entry?, queue.lanes.entry(stream.id()).or_default());
-                lane.entries.push(entry);
-                lane.tail = tail;
-                Some(())
-            });
+            self.end(stream, kind, entry);
         })
     }
 }

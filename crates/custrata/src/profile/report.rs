@@ -21,6 +21,8 @@ pub struct Row {
     pub category: Category,
     /// How many there were.
     pub count: u64,
+    /// How many of them were [timed](Record::timed).
+    pub timed: u64,
     /// Their time together.
     pub total: Duration,
     /// The shortest.
@@ -54,7 +56,7 @@ impl Report {
         self.rows.iter().find(|row| *row.name == *name)
     }
 
-    /// The timeline: the latest records, by start. The rows also count the earlier ones.
+    /// The timeline: the latest timed records, by start. The rows also count the earlier ones.
     pub fn records(&self) -> &[Record] {
         &self.records
     }
@@ -74,11 +76,12 @@ impl fmt::Display for Report {
                 f,
                 "{clock:6} {count:>9} {total:>10} {min:>10} {mean:>10} {max:>10}  share  name"
             )?;
-            for Row { name, category, count, total, min, mean, max, share, .. } in rows {
+            for Row { name, category, count, timed, total, min, mean, max, share, .. } in rows {
                 write!(f, "{category:6} {count:9}")?;
                 [total, min, mean, max].iter().try_for_each(|time| write!(f, " {time:>10.2?}"))?;
                 // A label cannot forge a row, or steer a terminal.
-                writeln!(f, " {:5.1}%  {}", share * 100.0, name.replace(char::is_control, " "))?;
+                write!(f, " {:5.1}%  {}", share * 100.0, name.replace(char::is_control, " "))?;
+                if timed < count { writeln!(f, " (estimated from {timed})") } else { writeln!(f) }?;
             }
         }
         match self.lost {
@@ -113,6 +116,7 @@ impl Tally {
                 name: name.clone(),
                 category: *category,
                 count: 0,
+                timed: 0,
                 total: Duration::ZERO,
                 min: Duration::MAX,
                 mean: Duration::ZERO,
@@ -125,7 +129,8 @@ impl Tally {
             row.min = row.min.min(record.duration);
             row.max = row.max.max(record.duration);
             row.bytes += record.bytes as u64;
-            self.latest.push_back(record);
+            row.timed += u64::from(record.timed);
+            self.latest.extend(record.timed.then_some(record));
             if self.latest.len() > self.most_latest {
                 self.latest.pop_front();
             }
@@ -158,7 +163,16 @@ mod tests {
     fn record(name: &str, category: Category, micros: u64) -> Record {
         let (start, duration) = (Duration::ZERO, Duration::from_micros(micros));
         let track = Track::Stream(1);
-        Record { name: name.into(), category, track, start, duration, bytes: 0, launch: None }
+        Record {
+            name: name.into(),
+            category,
+            track,
+            start,
+            duration,
+            timed: true,
+            bytes: 0,
+            launch: None,
+        }
     }
 
     #[test]

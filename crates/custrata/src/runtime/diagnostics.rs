@@ -1,7 +1,8 @@
 //! Switching the profiler and debug mode on from the environment.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io::{self, Write};
+use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
@@ -18,6 +19,7 @@ static SESSIONS: Mutex<Vec<Weak<Session>>> = Mutex::new(Vec::new());
 pub(super) struct Diagnostics {
     table: bool,
     trace: Option<PathBuf>,
+    time_every: Option<NonZeroU32>,
     nvtx: bool,
     debug: bool,
 }
@@ -28,6 +30,10 @@ pub(super) struct Session {
     asked: Diagnostics,
 }
 
+fn refusal(name: &str, expected: &str, text: &OsStr) -> Error {
+    Error::new(ErrorKind::InvalidInput, format!("{name} must be {expected}, not {text:?}"))
+}
+
 impl Diagnostics {
     pub(super) fn from_environment(get: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
         let get = |name| get(name).filter(|v| !v.as_encoded_bytes().trim_ascii().is_empty());
@@ -36,15 +42,22 @@ impl Diagnostics {
             match text.to_string_lossy().trim().to_ascii_lowercase().as_str() {
                 "1" | "on" | "true" | "yes" => Ok(true),
                 "0" | "off" | "false" | "no" => Ok(false),
-                _ => {
-                    let message = format!("{name} must be 1 or 0, not {text:?}");
-                    Err(Error::new(ErrorKind::InvalidInput, message))
-                }
+                _ => Err(refusal(name, "1 or 0", &text)),
             }
+        };
+        let count = |name| {
+            let parse = |text: OsString| {
+                text.to_string_lossy()
+                    .trim()
+                    .parse()
+                    .map_err(|_| refusal(name, "a whole number above 0", &text))
+            };
+            get(name).map(parse).transpose()
         };
         Ok(Self {
             table: switch("CUSTRATA_PROFILE")?,
             trace: get("CUSTRATA_TRACE").map(PathBuf::from),
+            time_every: count("CUSTRATA_TIME_EVERY")?,
             nvtx: switch("CUSTRATA_NVTX")?,
             debug: switch("CUSTRATA_DEBUG")?,
         })
@@ -63,11 +76,13 @@ impl Diagnostics {
         if let Some(session) = known.find(|session| session.profiler.context() == context) {
             return Ok(Some(session));
         }
-        let profiler = match Profiler::builder(context).nvtx(self.nvtx).start() {
-            // The program has its own, and the program beats the environment.
-            Err(error) if error.kind() == ErrorKind::Busy => return Ok(None),
-            started => started?,
-        };
+        let time_every = self.time_every.map_or(1, NonZeroU32::get);
+        let profiler =
+            match Profiler::builder(context).time_every(time_every).nvtx(self.nvtx).start() {
+                // The program has its own, and the program beats the environment.
+                Err(error) if error.kind() == ErrorKind::Busy => return Ok(None),
+                started => started?,
+            };
         if let Some(path) = &mut self.trace {
             let ordinal = context.device().ordinal();
             if ordinal > 0 {

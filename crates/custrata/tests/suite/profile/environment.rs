@@ -22,12 +22,12 @@ fn the_environment_gives_one_table_and_timeline_for_a_contexts_runtimes(gpu: &Gp
     let path = folder.path().join("a trace.json");
     let mut child = child_process("profiled");
     let output = child
-        .envs([("CUSTRATA_PROFILE", "1"), ("CUSTRATA_DEBUG", "on")])
+        .envs([("CUSTRATA_PROFILE", "1"), ("CUSTRATA_DEBUG", "on"), ("CUSTRATA_TIME_EVERY", "2")])
         .env("CUSTRATA_TRACE", &path)
         .output()?;
     let table = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success() && table.contains("\nlaunch         3 "), "{table}");
-    assert_eq!(fs::read_to_string(&path)?.matches(r#""name":"empty""#).count(), 3);
+    assert_eq!(fs::read_to_string(&path)?.matches(r#""name":"empty""#).count(), 2);
     Ok(())
 }
 

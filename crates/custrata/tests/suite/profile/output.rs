@@ -22,7 +22,8 @@ fn sinks_get_records_unasked_and_a_panicking_one_harms_no_other(gpu: &Gpu) -> Re
         labelled(label, || launch_empty(&kernels, &stream, 1))?;
         assert_eq!(names.recv_timeout(Duration::from_secs(10)).as_deref(), Ok(label));
     }
-    assert_eq!((profiler.finish().records().len(), names.try_iter().count()), (2, 0));
+    assert_eq!(profiler.finish().records().len(), 2);
+    assert_eq!(names.try_recv(), Err(mpsc::TryRecvError::Disconnected));
     Ok(())
 }
 

@@ -177,6 +177,26 @@ fn threads_on_one_stream_lose_nothing_and_never_overlap(gpu: &Gpu) -> Result<()>
     Ok(())
 }
 
+on_both_drivers!(isolated sampling_counts_every_launch_and_times_each_kind);
+fn sampling_counts_every_launch_and_times_each_kind(gpu: &Gpu) -> Result<()> {
+    let (kernels, stream) = (gpu.kernels()?, gpu.stream()?);
+    let sampling = |launches| Profiler::builder(&gpu.context).time_every(launches).start();
+    assert_eq!(sampling(0).unwrap_err().kind(), ErrorKind::InvalidInput);
+    let profiler = sampling(4)?;
+    for _ in 0..9 {
+        kernels.delay(&stream, LATE / 4)?;
+        launch_empty(&kernels, &stream, 1)?;
+    }
+    let report = profiler.finish();
+    let [spin, empty] = ["spin", "empty"].map(|name| report.row(name).unwrap());
+    assert_eq!([spin, empty].map(|row| (row.count, row.timed)), [(9, 3); 2]);
+    assert!(report.records().len() == 6 && report.to_string().contains("spin (estimated from 3)"));
+    if gpu.sim.is_none() {
+        assert!(spin.min > LATE / 5 && spin.max < LATE / 2 && empty.max < LATE / 8, "{report}");
+    }
+    Ok(())
+}
+
 on_both_drivers!(isolated a_stuck_sink_costs_records_and_not_memory);
 fn a_stuck_sink_costs_records_and_not_memory(gpu: &Gpu) -> Result<()> {
     let runtime = Runtime::builder().context(&gpu.context).build()?;
