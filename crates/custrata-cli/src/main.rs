@@ -1,6 +1,7 @@
 //! The `custrata` command.
 
 mod bandwidth;
+mod bench;
 mod info;
 mod occupancy;
 mod options;
@@ -23,6 +24,8 @@ enum Command {
     Replay(replay::Command),
     #[command(subcommand)]
     Store(store::Command),
+    #[command(subcommand)]
+    Bench(bench::Command),
 }
 
 fn main() -> ExitCode {
@@ -32,6 +35,7 @@ fn main() -> ExitCode {
         Command::Bandwidth(command) => command.run(),
         Command::Replay(command) => command.run(),
         Command::Store(command) => command.run(),
+        Command::Bench(command) => command.run(),
     };
     let reader_left = |error: &custrata::Error| {
         error.detail::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)

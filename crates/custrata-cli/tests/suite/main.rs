@@ -1,6 +1,7 @@
 //! Runs the `custrata` command as a user does.
 
 mod bandwidth;
+mod bench;
 mod info;
 mod occupancy;
 mod replay;

@@ -12,7 +12,7 @@ use crate::{driver_flag, example, json_of};
 const TIED: [f32; 10] = [0.0, 7.0, 4.0, 7.0, 2.0, 7.0, 5.0, 7.0, 6.0, 7.0];
 const HEADER: &str = "{'descr': '<f4', 'fortran_order': False, 'shape': (5, 2), }";
 
-fn npy(header: &str, values: &[f32]) -> Vec<u8> {
+pub fn npy(header: &str, values: &[f32]) -> Vec<u8> {
     let len = (header.len() as u16).to_le_bytes();
     [b"\x93NUMPY\x01\x00", &len[..], header.as_bytes(), bytemuck::cast_slice(values)].concat()
 }

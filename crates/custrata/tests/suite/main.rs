@@ -3,6 +3,7 @@
 mod completion;
 mod instance;
 mod kmeans;
+mod knn;
 mod profile;
 mod runtime;
 

@@ -1,0 +1,224 @@
+//! `custrata bench`.
+
+mod pattern;
+mod visit;
+mod workload;
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use clap::value_parser;
+use custrata::sim::Backend;
+use custrata::{Error, ErrorKind, Result, Runtime, format_size, parse_size};
+use indicatif::{ProgressBar, ProgressFinish, ProgressIterator};
+use serde::Serialize;
+
+use self::pattern::{Pattern, Random};
+use self::visit::Visitor;
+use self::workload::{Part, Pass};
+use crate::options::{DriverOption, Format};
+use crate::output::table;
+
+const MOST_PARTS: usize = 1 << 24;
+
+/// Measures a part of the library on this machine.
+#[derive(clap::Subcommand)]
+pub enum Command {
+    Storage(Storage),
+}
+
+/// Runs kernels over stored data under the given budgets, and then checks every byte.
+#[derive(clap::Args)]
+pub struct Storage {
+    /// How much data, like 512MiB or 8GB
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    data: usize,
+    /// The size of each object
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    part: usize,
+    /// GPU memory for the data
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    device_budget: usize,
+    /// Pinned memory for the data [default: 40% of the free memory]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pinned_budget: Option<usize>,
+    /// Pageable memory for the data [default: 30% of the free memory]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    host_budget: Option<usize>,
+    /// A folder for what does not fit in memory
+    #[arg(long, value_name = "DIR")]
+    spill_dir: Option<PathBuf>,
+    /// The order of the accesses
+    #[arg(long, default_value = "loop")]
+    pattern: Pattern,
+    /// A pass has as many accesses as there are parts
+    #[arg(long, value_name = "N", default_value_t = 3, value_parser = value_parser!(u32).range(1..=1_000_000))]
+    passes: u32,
+    /// Change each part that is accessed
+    #[arg(long)]
+    write: bool,
+    /// Acquire parts one by one, instead of telling the storage each pass in advance
+    #[arg(long)]
+    no_hints: bool,
+    /// Threads that share each pass, with a stream each
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=256))]
+    threads: u16,
+    /// Chooses the data and the random accesses
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+    #[command(flatten)]
+    driver: DriverOption,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(Serialize)]
+struct Report {
+    driver: &'static str,
+    parts: usize,
+    /// Of the passes alone, as are the rate and the hit rate.
+    seconds: f64,
+    gb_s: f64,
+    hit_rate: f64,
+    mismatches: u64,
+    peak_bytes: Peaks,
+    uploaded_bytes: Vec<u64>,
+}
+
+#[derive(Serialize)]
+struct Peaks {
+    device: usize,
+    pinned: usize,
+    host: usize,
+    disk: usize,
+}
+
+fn refusal<T>(message: String) -> Result<T> {
+    Err(Error::new(ErrorKind::InvalidInput, message))
+}
+
+fn progress(steps: usize) -> ProgressBar {
+    ProgressBar::new(steps as u64).with_finish(ProgressFinish::AndClear)
+}
+
+impl Command {
+    pub fn run(self) -> Result<()> {
+        let Self::Storage(command) = self;
+        let (parts, backend) = (command.count_parts()?, command.driver.open()?);
+        let gpu = command.runtime(&backend)?;
+        let report = command.measure(&backend, &gpu, parts)?;
+        gpu.shutdown()?;
+        command.format.print(&report, |report| table(report.rows()))?;
+        match report.mismatches {
+            0 => Ok(()),
+            wrong => {
+                Err(Error::new(ErrorKind::Corrupt, format!("kernels met {wrong} wrong bytes")))
+            }
+        }
+    }
+}
+
+impl Storage {
+    fn count_parts(&self) -> Result<usize> {
+        if self.data == 0 || self.part == 0 {
+            return refusal("--data and --part must each be at least 1 byte".into());
+        }
+        let (parts, part) = (self.data.div_ceil(self.part), self.part.min(self.data));
+        if part > self.device_budget {
+            let budget = self.device_budget;
+            return refusal(format!(
+                "a part of {part} bytes does not fit a --device-budget of {budget}; lower --part"
+            ));
+        }
+        if parts > MOST_PARTS {
+            return refusal(format!("{parts} parts are more than {MOST_PARTS}; raise --part"));
+        }
+        Ok(parts)
+    }
+
+    fn runtime(&self, backend: &Backend) -> Result<Runtime> {
+        let mut builder =
+            Runtime::builder().driver(backend.driver()).device_budget(self.device_budget);
+        builder = self.pinned_budget.into_iter().fold(builder, |it, bytes| it.pinned_budget(bytes));
+        builder = self.host_budget.into_iter().fold(builder, |it, bytes| it.host_budget(bytes));
+        let gpu = self.spill_dir.iter().fold(builder, |it, dir| it.cache_dir(dir)).build()?;
+        let stats = gpu.storage().stats();
+        let tiers = [stats.device, stats.pinned, stats.host, stats.disk];
+        let room = tiers.iter().fold(0, |room: usize, tier| room.saturating_add(tier.budget));
+        if self.data > room {
+            let data = self.data;
+            return refusal(format!(
+                "--data is {data} bytes, and the budgets hold {room}; raise them, or give a --spill-dir"
+            ));
+        }
+        Ok(gpu)
+    }
+
+    fn measure(&self, backend: &Backend, gpu: &Runtime, count: usize) -> Result<Report> {
+        let (storage, kernel) = (gpu.storage(), visit::load(backend, gpu.context())?);
+        let visitor = |_| Visitor::new(gpu.device_pool().new_stream()?, &kernel);
+        let mut visitors = (0..self.threads).map(visitor).collect::<Result<Vec<_>>>()?;
+        let mut random = Random(self.seed);
+        let part = |index: usize| {
+            let len = self.part.min(self.data - index * self.part);
+            Part::new(storage, &visitors[0].stream, len, random.bits() as u32)
+        };
+        let parts =
+            (0..count).progress_with(progress(count)).map(part).collect::<Result<Vec<_>>>()?;
+
+        let progress = progress(count * (self.passes as usize + 1));
+        let pass =
+            Pass { storage, progress: &progress, writes: self.write, has_hints: !self.no_hints };
+        let mut accesses = self.pattern.accesses(count, random).map(|index| &parts[index]);
+        let (mut time, mut bytes, mut uploaded_bytes) = (Duration::ZERO, 0.0, Vec::new());
+        for _ in 0..self.passes {
+            let accesses: Vec<_> = accesses.by_ref().take(count).collect();
+            let (before, start) = (storage.stats().uploaded_bytes, Instant::now());
+            pass.run(&accesses, &mut visitors)?;
+            time += start.elapsed();
+            bytes += accesses.iter().map(|part| part.stored.len() as f64).sum::<f64>();
+            uploaded_bytes.push(storage.stats().uploaded_bytes - before);
+        }
+        let hit_rate = storage.stats().device.hit_rate();
+
+        let check = Pass { writes: false, has_hints: true, ..pass };
+        check.run(&Vec::from_iter(&parts), &mut visitors[..1])?;
+        let stats = storage.stats();
+        let [device, pinned, host, disk] =
+            [stats.device, stats.pinned, stats.host, stats.disk].map(|tier| tier.peak_bytes);
+        Ok(Report {
+            driver: backend.name(),
+            parts: count,
+            seconds: time.as_secs_f64(),
+            gb_s: bytes / time.as_secs_f64() / 1e9,
+            hit_rate,
+            mismatches: visitors.iter().map(Visitor::mismatches).sum::<Result<_>>()?,
+            peak_bytes: Peaks { device, pinned, host, disk },
+            uploaded_bytes,
+        })
+    }
+}
+
+impl Report {
+    fn rows(&self) -> Vec<[String; 2]> {
+        let Peaks { device, pinned, host, disk } = self.peak_bytes;
+        let uploaded = self.uploaded_bytes.iter().map(|&bytes| format_size(bytes as usize));
+        let rate = match self.driver {
+            "sim" => "none: the simulator has no timing".to_owned(),
+            _ => format!("{:.1} GB/s over {:.2} s", self.gb_s, self.seconds),
+        };
+        let rows = [
+            ("Driver", self.driver.to_owned()),
+            ("Parts", self.parts.to_string()),
+            ("Rate", rate),
+            ("Hit rate", format!("{:.1}%", self.hit_rate * 100.0)),
+            ("Uploaded, by pass", Vec::from_iter(uploaded).join(", ")),
+            ("Peak on the device", format_size(device)),
+            ("Peak pinned", format_size(pinned)),
+            ("Peak pageable", format_size(host)),
+            ("Peak on disk", format_size(disk)),
+            ("Wrong bytes", self.mismatches.to_string()),
+        ];
+        rows.map(|(name, value)| [name.to_owned(), value]).into()
+    }
+}

@@ -1,0 +1,103 @@
+//! `custrata bench storage`.
+
+use std::path::PathBuf;
+
+use serde_json::Value;
+
+use crate::{Run, custrata};
+
+fn bench(driver: &str, flags: &str) -> Run {
+    custrata(["bench", "storage", "--driver", driver].into_iter().chain(flags.split_whitespace()))
+}
+
+fn report(driver: &str, flags: &str) -> Value {
+    let report = bench(driver, &format!("{flags} --json")).json();
+    assert_eq!(report["mismatches"], 0, "{flags}");
+    report
+}
+
+fn uploads(report: &Value) -> Vec<u64> {
+    serde_json::from_value(report["uploaded_bytes"].clone()).unwrap()
+}
+
+#[test]
+fn a_loop_uploads_little_with_hints_and_without() {
+    for (flag, from_pass, percent) in [("", 1, 40), ("--no-hints", 2, 45)] {
+        let flags = format!("--data 96KiB --part 1KiB --device-budget 64KiB --passes 5 {flag}");
+        let report = report("sim", &flags);
+        let uploads = uploads(&report);
+        assert_eq!((uploads.len(), uploads[0]), (5, 96 << 10));
+        assert!(uploads[from_pass..].iter().all(|it| it * 100 <= percent * (96 << 10)), "{report}");
+        let missed = uploads.iter().sum::<u64>() as f64 / f64::from((5 * 96) << 10);
+        assert!((report["hit_rate"].as_f64().unwrap() + missed - 1.0).abs() < 1e-9, "{report}");
+        assert!(report["gb_s"].as_f64().unwrap() > 0.0);
+    }
+}
+
+fn every_pattern_keeps_its_bytes_and_budgets(driver: &str) {
+    let folder = tempfile::tempdir().unwrap();
+    let cases = [
+        ("loop --write", 8, 8),
+        ("zipf --write --threads 3", 8, 0),
+        ("shift --write --no-hints --threads 6", 0, 8),
+        ("random --threads 6", 0, 0),
+    ];
+    for (flags, pinned, host) in cases {
+        let flags = format!(
+            "--data 60000 --part 2047 --device-budget 8KiB --pinned-budget {pinned}KiB \
+             --host-budget {host}KiB --spill-dir {} --pattern {flags}",
+            folder.path().display()
+        );
+        let report = report(driver, &flags);
+        let peak = |tier: &str| report["peak_bytes"][tier].as_u64().unwrap();
+        assert!(peak("device") <= 8 << 10 && peak("pinned") <= pinned << 10, "{report}");
+        assert!(peak("host") <= host << 10 && peak("disk") > 0, "{report}");
+    }
+    // On the simulator, exit can overtake a background thread, and leave a lock for the next sweep.
+    let sessions = folder.path().read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let left =
+        Vec::from_iter(sessions.flat_map(|it| it.read_dir().unwrap()).map(|it| it.unwrap().path()));
+    let may_stay = |file: &PathBuf| driver == "sim" && file.extension() == Some("lock".as_ref());
+    assert!(left.iter().all(may_stay), "{left:?}");
+}
+
+#[test]
+fn every_pattern_keeps_its_bytes_and_budgets_simulated() {
+    every_pattern_keeps_its_bytes_and_budgets("sim");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_pattern_keeps_its_bytes_and_budgets_real() {
+    every_pattern_keeps_its_bytes_and_budgets("cuda");
+}
+
+#[test]
+fn the_seed_chooses_the_accesses_and_hints_do_no_harm() {
+    let run = |flags: &str| {
+        report("sim", &format!("--data 16KiB --part 64 --device-budget 4KiB --passes 8 {flags}"))
+    };
+    let zipf = |seed| uploads(&run(&format!("--pattern zipf --seed {seed}")));
+    assert!(zipf(1) == zipf(1) && zipf(1) != zipf(2));
+    for pattern in ["zipf", "shift", "random"] {
+        let hit_rate = |flag| run(&format!("--pattern {pattern} {flag}"))["hit_rate"].as_f64();
+        let (with, without) = (hit_rate(""), hit_rate("--no-hints"));
+        assert!(with >= without, "{pattern}: {with:?} against {without:?}");
+    }
+}
+
+#[test]
+fn impossible_settings_are_refused_by_name_and_text_names_the_simulator() {
+    let cases = [
+        ("--data 0 --part 1", "at least 1 byte"),
+        ("--data 1MiB --part 8KiB", "lower --part"),
+        ("--data 1TiB --part 1", "raise --part"),
+        ("--data 1MiB --part 1KiB --pinned-budget 8KiB --host-budget 0", "--spill-dir"),
+    ];
+    for (flags, remedy) in cases {
+        let run = bench("sim", &format!("--device-budget 4KiB {flags}"));
+        assert!(run.error().contains(remedy), "{}", run.stderr);
+    }
+    let text = bench("sim", "--data 3 --part 1GiB --device-budget 3").stdout;
+    assert!(text.contains("no timing") && text.contains("Wrong bytes"), "{text}");
+}

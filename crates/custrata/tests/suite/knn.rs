@@ -1,0 +1,80 @@
+//! The nearest-neighbour example, run as a user runs it.
+
+use std::fs::{self, File};
+use std::time::UNIX_EPOCH;
+
+use custrata::Result;
+use custrata_testkit::{Gpu, on_both_drivers};
+use serde_json::json;
+
+use crate::kmeans::npy;
+use crate::{driver_flag, example, json_of};
+
+const HEADER: &str = "{'descr': '<f4', 'fortran_order': False, 'shape': (900, 4), }";
+const QUERIES: [usize; 3] = [0, 450, 899];
+
+/// Small whole numbers, so that distances are exact and many are tied.
+fn embeddings(seed: u32) -> Vec<f32> {
+    (0..3600_u32).map(|i| ((i * i + seed).wrapping_mul(0x9e37_79b1) >> 29) as f32).collect()
+}
+
+/// The seven nearest, as distances and rows.
+fn by_sorting(values: &[f32], query: usize) -> (Vec<f64>, Vec<usize>) {
+    let distance = |row: &[f32]| {
+        row.iter().zip(&values[query * 4..]).map(|(a, b)| (a - b).powi(2) as u32).sum()
+    };
+    let mut all: Vec<(u32, usize)> = values.chunks(4).map(distance).zip(0..).collect();
+    all.sort_unstable();
+    all[..7].iter().map(|&(distance, row)| (f64::from(distance), row)).unzip()
+}
+
+on_both_drivers!(the_answer_is_exact_cold_and_warm_and_follows_the_file);
+fn the_answer_is_exact_cold_and_warm_and_follows_the_file(gpu: &Gpu) -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let file = folder.path().join("embeddings.npy");
+    for seed in [1, 2] {
+        let values = embeddings(seed);
+        fs::write(&file, npy(HEADER, &values))?;
+        let changed = UNIX_EPOCH + std::time::Duration::from_secs(seed.into());
+        File::options().write(true).open(&file)?.set_modified(changed)?;
+        let (distances, rows): (Vec<_>, Vec<_>) =
+            QUERIES.map(|it| by_sorting(&values, it)).into_iter().unzip();
+
+        for built_parts in [29, 0] {
+            let mut command = example("knn");
+            command
+                .arg(&file)
+                .args(driver_flag(gpu))
+                .arg("--cache-dir")
+                .arg(folder.path().join("cache"));
+            let report =
+                json_of(command.args(["--rows=0,450,899", "--k=7", "--device-budget=4KiB"]))
+                    .unwrap();
+            assert_eq!(
+                (&report["neighbours"], &report["distances"]),
+                (&json!(rows), &json!(distances))
+            );
+            assert_eq!(
+                (&report["parts"], &report["built_parts"]),
+                (&json!(29), &json!(built_parts))
+            );
+            let peaks =
+                ["peak_device_bytes", "peak_host_bytes"].map(|key| report[key].as_u64().unwrap());
+            assert!(peaks.iter().all(|&peak| peak <= 4096), "{report}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn bad_settings_get_their_cause() {
+    let cases =
+        [("--rows=16", "the last is 15"), ("--k=17", "not 16"), ("--host-budget=300", "two")];
+    let folder = tempfile::tempdir().unwrap();
+    for (flag, cause) in cases {
+        let mut command = example("knn");
+        command.args(["--driver=sim", "--generate=4KiB", flag, "--cache-dir"]).arg(folder.path());
+        let message = json_of(&mut command).unwrap_err();
+        assert!(message.contains(cause), "{message}");
+    }
+}
