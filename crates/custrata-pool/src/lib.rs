@@ -14,4 +14,6 @@ pub use crate::device::exports::*;
 #[doc(hidden)]
 pub use crate::hooks::Reclaim;
 pub use crate::host::exports::*;
+#[doc(hidden)]
+pub use crate::stats::format_size;
 pub use crate::stats::{LabelUsage, OutOfMemory, Stats};

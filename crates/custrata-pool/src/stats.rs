@@ -66,7 +66,7 @@ impl fmt::Display for LabelUsage {
             label => write!(f, "{label:?}")?,
         }
         let plural = if self.blocks == 1 { "" } else { "s" };
-        write!(f, " {} in {} block{plural}", Size(self.bytes), self.blocks)
+        write!(f, " {} in {} block{plural}", format_size(self.bytes), self.blocks)
     }
 }
 
@@ -103,19 +103,23 @@ impl OutOfMemory {
 impl fmt::Display for OutOfMemory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { pool, stats, .. } = self;
-        write!(f, "the {pool} pool is out of memory: no room for {}", Size(self.asked_bytes))?;
+        write!(
+            f,
+            "the {pool} pool is out of memory: no room for {}",
+            format_size(self.asked_bytes)
+        )?;
         match self.limit {
-            Some(limit) => write!(f, " under its limit of {}", Size(limit))?,
+            Some(limit) => write!(f, " under its limit of {}", format_size(limit))?,
             None => write!(f, ", and no more {pool} memory is to be had")?,
         }
         write!(
             f,
             "; of {} reserved, {} is live, {} cached and {} pending, and the largest free run is {}",
-            Size(stats.reserved_bytes),
-            Size(stats.requested_bytes),
-            Size(stats.cached_bytes),
-            Size(stats.pending_bytes),
-            Size(stats.largest_free_bytes),
+            format_size(stats.reserved_bytes),
+            format_size(stats.requested_bytes),
+            format_size(stats.cached_bytes),
+            format_size(stats.pending_bytes),
+            format_size(stats.largest_free_bytes),
         )?;
         if self.largest_labels.iter().any(|usage| !usage.label.is_empty()) {
             let labels: Vec<_> = self.largest_labels.iter().map(ToString::to_string).collect();
@@ -130,15 +134,11 @@ impl fmt::Display for OutOfMemory {
 
 impl std::error::Error for OutOfMemory {}
 
-/// Bytes, as people read them.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Size(pub(crate) usize);
-
-impl fmt::Display for Size {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let power = self.0.checked_ilog2().unwrap_or(0) / 10;
-        let unit = ["bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power as usize];
-        let amount = format!("{:.2}", self.0 as f64 / (1_u64 << (10 * power)) as f64);
-        write!(f, "{} {unit}", amount.trim_end_matches('0').trim_end_matches('.'))
-    }
+/// Bytes as people read them, to two decimals at most.
+#[doc(hidden)]
+pub fn format_size(bytes: usize) -> String {
+    const UNITS: [&str; 6] = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"];
+    let power = (bytes.max(1).ilog2() as usize / 10).min(UNITS.len() - 1);
+    let number = (bytes as f64 / 1024_f64.powi(power as i32) * 100.0).round() / 100.0;
+    format!("{number} {}", UNITS[power])
 }

@@ -62,9 +62,7 @@ fn unit_bytes(unit: &str) -> Option<u128> {
 
 /// Writes a size to two decimals at most, such as `1.5 GiB`.
 pub fn format_size(bytes: usize) -> String {
-    let power = (bytes.max(1).ilog2() as usize / 10).min(PREFIXES.len() - 1);
-    let number = (bytes as f64 / 1024_f64.powi(power as i32) * 100.0).round() / 100.0;
-    format!("{number} {}{}B", PREFIXES[power], if power > 0 { "i" } else { "" })
+    custrata_pool::format_size(bytes)
 }
 
 #[cfg(test)]

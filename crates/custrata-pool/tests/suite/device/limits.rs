@@ -23,7 +23,7 @@ fn a_refusal_explains_itself_and_leaves_the_pool_usable(gpu: &Gpu) -> Result<()>
     assert_eq!(
         error.to_string(),
         "the device pool is out of memory: no room for 4 MiB under its limit of 8 MiB; of 6 MiB \
-         reserved, 5 MiB is live, 1 MiB cached and 0 bytes pending, and the largest free run is \
+         reserved, 5 MiB is live, 1 MiB cached and 0 B pending, and the largest free run is \
          1 MiB; the largest labels are \"weights\" 3 MiB in 2 blocks, unlabelled 2 MiB in 1 block; \
          free buffers or raise the limit"
     );
