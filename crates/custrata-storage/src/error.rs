@@ -17,24 +17,27 @@ pub struct NoRoom {
     /// The bytes that had to come in.
     pub requested: usize,
     /// The tier's hard limit. For a set that is too large for the host, that of both host tiers.
+    /// For one that is larger than the device's or the machine's memory, the size of that.
     pub budget: usize,
     /// The bytes that were in the tier.
     pub used: usize,
     /// Why an object could not be moved down.
     #[source]
     pub(crate) cause: Option<Error>,
-}
-
-impl NoRoom {
-    /// Whether there could be room once other objects are released.
-    pub(crate) fn may_pass(&self) -> bool {
-        self.requested <= self.budget && self.cause.is_none()
-    }
+    /// No setting could raise `budget`.
+    pub(crate) is_physical: bool,
 }
 
 impl fmt::Display for NoRoom {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { tier, requested, budget, used, cause } = self;
+        let Self { tier, requested, budget, used, cause, is_physical } = self;
+        if *is_physical {
+            return write!(
+                f,
+                "no room for {requested} bytes in {tier} memory, of which there are {budget} in \
+                 all; use smaller parts"
+            );
+        }
         write!(f, "no room for {requested} bytes in the {tier} budget of {budget}")?;
         match cause {
             _ if requested > budget => write!(f, "; raise it, or use smaller parts"),

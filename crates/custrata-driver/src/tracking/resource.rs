@@ -170,8 +170,9 @@ impl Resource {
         self.memory_id == context.0.memory_id
     }
 
+    /// Fails unless work in `from` may use it.
     #[inline]
-    pub(crate) fn check_reach(&self, from: &Context) -> Result<()> {
+    pub fn check_reach(&self, from: &Context) -> Result<()> {
         if self.belongs_to(from) || self.owner.reach(from) {
             return Ok(());
         }

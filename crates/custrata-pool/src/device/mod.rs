@@ -115,6 +115,13 @@ impl DevicePool {
         Ok(Arc::new(Client::frugal(self, stream)?))
     }
 
+    /// A handle that does not put the leak report off.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn without_leak_report(&self) -> Self {
+        Self { _leak_report: None, ..self.clone() }
+    }
+
     /// The same pool, through a handle whose streams and allocators label their blocks. Labels
     /// show in errors, traces and reports.
     #[must_use]

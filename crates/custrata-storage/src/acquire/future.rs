@@ -82,7 +82,13 @@ impl Task {
         let news = self.news.lock().take();
         let is_from_worker = news.is_some();
         match news.unwrap_or_else(|| self.claim(Patience::Polling))? {
-            Outcome::Done(leases) if self.device.is_some() => return Poll::Ready(Ok(leases)),
+            Outcome::Done(leases) if self.device.is_some() => {
+                return Poll::Ready(if is_from_worker {
+                    self.manager.open(leases)
+                } else {
+                    Ok(leases)
+                });
+            }
             Outcome::Done(leases) if is_from_worker || Lease::pending(&leases).is_empty() => {
                 return Poll::Ready(self.manager.open_on_host(leases, Patience::Blocking));
             }

@@ -1,4 +1,4 @@
-//! Every call that the disk tier makes to the operating system.
+//! Every call that the crate makes to the operating system.
 
 use std::ffi::OsString;
 use std::fs::{self, DirBuilder, Metadata, OpenOptions, TryLockError};
@@ -14,6 +14,14 @@ use super::{ALIGN, Fault, FaultHook, Operation};
 
 /// Below this, waiting for the device costs far more than a copy into the page cache.
 const SMALLEST_DIRECT_FILE: u64 = 64 << 10;
+
+/// The machine's memory in bytes, or `usize::MAX` if that is unknown.
+pub(crate) fn physical_memory() -> usize {
+    // SAFETY: `sysconf` has no preconditions.
+    let figures = [libc::_SC_PHYS_PAGES, libc::_SC_PAGESIZE].map(|it| unsafe { libc::sysconf(it) });
+    let [pages, page] = figures.map(|it| usize::try_from(it).unwrap_or(usize::MAX));
+    pages.saturating_mul(page)
+}
 
 /// The file system, as one folder sees it.
 #[derive(Clone, Debug)]

@@ -23,9 +23,9 @@ impl State {
             .for_each(|copy| self.levels[copy.level].policy.set_priority(id, priority));
     }
 
-    pub(crate) fn pin(&mut self, id: Id) {
+    pub(crate) fn pin(&mut self, id: Id, level: LevelId) {
         self[id].pins += 1;
-        self.holders += 1;
+        self.levels[level].holders += 1;
     }
 
     /// For work that reads the object.
@@ -44,9 +44,9 @@ impl State {
 }
 
 impl Locked<'_> {
-    pub(crate) fn unpin(&mut self, id: Id) {
+    pub(crate) fn unpin(&mut self, id: Id, level: LevelId) {
         self[id].pins -= 1;
-        self.let_go(id);
+        self.let_go(id, level);
     }
 
     pub(crate) fn set_lowest_tier(&mut self, id: Id, tier: Tier) {

@@ -153,11 +153,11 @@ impl Locked<'_> {
             let Some(manager) = manager.upgrade() else { return };
             let Ok(mut state) = manager.lock() else { return };
             state[id].at_mut(level).into_iter().for_each(|copy| copy.is_watched = false);
-            state.let_go(id);
+            state.let_go(id, level);
         };
         copy.is_watched = copy.data.resource().is_some_and(|used| used.when_out_of_graphs(let_go));
         let is_watched = copy.is_watched;
-        self.holders += usize::from(is_watched);
+        self.levels[level].holders += usize::from(is_watched);
         is_watched
     }
 
@@ -192,7 +192,8 @@ impl Locked<'_> {
 
     /// Where it fails, each object is still tried by itself.
     fn save_in_one_batch(&mut self, level: LevelId, victims: &[Id]) {
-        let needs_saving = |id: &Id| level > DISK && !self[*id].can_spare(level);
+        let needs_saving =
+            |id: &Id| level > DISK && !self[*id].can_spare(level) && !self.is_on(*id, PINNED);
         let unsaved: Vec<Id> = victims.iter().copied().filter(needs_saving).collect();
         if unsaved.len() > 1 {
             let horizon = unsaved.iter().map(|&id| self.own_horizon(id)).max();
@@ -234,7 +235,7 @@ impl Locked<'_> {
     ) -> Result<()> {
         let telling = |error: &Error| match error.detail::<NoRoom>() {
             Some(no_room) if no_room.requested > no_room.budget => (0, no_room.budget),
-            Some(no_room) if no_room.may_pass() => (1, 0),
+            Some(no_room) if no_room.cause.is_none() => (1, 0),
             _ => (2, 0),
         };
         let mut failure: Option<Error> = None;

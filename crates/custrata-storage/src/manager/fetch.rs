@@ -9,7 +9,7 @@ use super::evict::{ANYTHING, Amount, ONLY_SPENT};
 use super::{DISK, Detached, HOST, LevelId, Locked, PINNED, Place, State, tier_of};
 use crate::policy::Id;
 use crate::transfer::{Data, Job, Origin, Target};
-use crate::{NoRoom, TierStats};
+use crate::{DiskFull, NoRoom, TierStats};
 
 fn eviction_may_help(error: &Error) -> bool {
     let is_too_large =
@@ -18,6 +18,25 @@ fn eviction_may_help(error: &Error) -> bool {
 }
 
 impl State {
+    /// Whether a holder's release could end this shortage at `level`, or one already may have.
+    pub(super) fn may_pass(&self, error: &Error, level: LevelId, after_a_release: bool) -> bool {
+        let holders = match level {
+            PINNED | HOST => self.levels[PINNED].holders + self.levels[HOST].holders,
+            _ => self.levels[level].holders,
+        };
+        let is_held = holders > 0 || after_a_release;
+        match error.detail::<NoRoom>() {
+            Some(no_room) if no_room.requested > no_room.budget => false,
+            Some(NoRoom { cause: None, .. }) => is_held,
+            Some(NoRoom { cause: Some(cause), .. }) => {
+                // A held object may need no saving, unlike the one that found no room below.
+                (is_held && cause.detail::<DiskFull>().is_none())
+                    || self.may_pass(cause, PINNED, after_a_release)
+            }
+            None => is_held && eviction_may_help(error) && error.detail::<DiskFull>().is_none(),
+        }
+    }
+
     fn bytes_at(&self, level: LevelId, ids: &[Id]) -> usize {
         ids.iter().fold(0, |sum: usize, &id| sum.saturating_add(self[id].bytes_at(level)))
     }
@@ -30,10 +49,11 @@ impl State {
         };
         let (own, requested) = (self.levels[level].stats, self.bytes_at(level, ids));
         let (budget, used) = (own.budget.saturating_add(beside.budget), own.bytes + beside.bytes);
-        if requested > budget {
-            return Err(
-                NoRoom { tier: tier_of(level), requested, budget, used, cause: None }.into()
-            );
+        let capacity = self.levels[level].target.capacity();
+        let is_physical = requested > capacity;
+        if is_physical || requested > budget {
+            let (tier, budget) = (tier_of(level), if is_physical { capacity } else { budget });
+            return Err(NoRoom { tier, requested, budget, used, cause: None, is_physical }.into());
         }
         Ok(())
     }

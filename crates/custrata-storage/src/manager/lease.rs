@@ -78,7 +78,7 @@ impl Drop for Lease {
             true => entry.has_writer = false,
             false => entry.readers -= 1,
         }
-        state.let_go(id);
+        state.let_go(id, self.level);
     }
 }
 
@@ -86,6 +86,10 @@ impl Lease {
     #[inline]
     pub(crate) fn len(&self) -> usize {
         self.handle.len
+    }
+
+    pub(crate) fn level(&self) -> LevelId {
+        self.level
     }
 
     fn access(&self) -> Access {
@@ -135,7 +139,8 @@ impl Manager {
         }
     }
 
-    /// Leases on the host are of use only after [`Self::open_on_host`].
+    /// Leases on the host are of use only after [`Self::open_on_host`], and a worker's on a device
+    /// only after [`Self::open`].
     #[inline]
     pub(crate) fn claim(
         self: &Arc<Self>,
@@ -158,7 +163,8 @@ impl Manager {
         }
         let mut leases = Leases::new();
         wants.iter().for_each(|want| leases.push(state.grant(want, place, reuse)));
-        if device.is_some() {
+        // A worker's future may yet be dropped, which must change nothing.
+        if device.is_some() && patience != Patience::Worker {
             state.begin_writes(&leases);
         }
         Ok(Outcome::Done(leases))
@@ -203,6 +209,11 @@ impl Manager {
             thread::sleep(POLL);
         }
         leases.iter().try_for_each(|lease| lease.data.wait(lease.access()))?;
+        self.open(leases)
+    }
+
+    /// The last step before leases become guards.
+    pub(crate) fn open(self: &Arc<Self>, leases: Leases) -> Result<Leases> {
         if leases.iter().any(|lease| lease.is_unique) {
             self.lock()?.begin_writes(&leases);
         }
@@ -264,7 +275,6 @@ impl State {
     fn grant(&mut self, want: &Want, place: Place, reuse: Option<Reuse>) -> Lease {
         let (id, is_unique) = (want.id(), want.is_unique);
         self.now += 1;
-        self.holders += 1;
         let level = self.copy_for(id, place);
         let entry = &mut self.entries[id as usize];
         entry.stamp = self.now;
@@ -278,6 +288,7 @@ impl State {
         };
         copy.holds += 1;
         let (level, data, books) = (copy.level, copy.data.clone(), &mut self.levels[copy.level]);
+        books.holders += 1;
         if !mem::take(&mut copy.is_unclaimed) {
             books.stats.hits += 1;
             books.policy.touch(id, next_use, self.now);
@@ -317,8 +328,8 @@ impl Locked<'_> {
 
     /// A guard, a pin or a graph no longer holds the object. It may leave the lock.
     #[inline]
-    pub(super) fn let_go(&mut self, id: Id) {
-        self.holders -= 1;
+    pub(super) fn let_go(&mut self, id: Id, level: LevelId) {
+        self.levels[level].holders -= 1;
         self.restore(id);
         self.trim_in_background();
         self.announce_release();

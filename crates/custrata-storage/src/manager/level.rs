@@ -31,6 +31,8 @@ pub(crate) struct Level {
     pub(crate) stats: TierStats,
     pub(crate) policy: Policy,
     pub(crate) is_trimming: bool,
+    /// The guards, pins and graphs that hold its copies.
+    pub(super) holders: usize,
     /// Room that was given up while the GPU still had work on it, oldest first.
     draining: VecDeque<(usize, Pending)>,
     draining_bytes: usize,
@@ -44,6 +46,7 @@ impl Level {
             stats: TierStats { budget, ..TierStats::default() },
             policy: Policy::default(),
             is_trimming: false,
+            holders: 0,
             draining: VecDeque::new(),
             draining_bytes: 0,
         };
@@ -68,10 +71,10 @@ impl Level {
     }
 
     pub(super) fn no_room(&self, requested: usize, cause: Option<Error>) -> Error {
-        let TierStats { budget, bytes: used, .. } = self.stats;
+        let (tier, TierStats { budget, bytes: used, .. }) = (self.target.tier(), self.stats);
         match cause {
             Some(cause) if cause.kind() != ErrorKind::OutOfMemory => cause,
-            cause => NoRoom { tier: self.target.tier(), requested, budget, used, cause }.into(),
+            cause => NoRoom { tier, requested, budget, used, cause, is_physical: false }.into(),
         }
     }
 

@@ -23,7 +23,7 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use custrata_driver::plumbing::sync::{Condvar, Mutex, MutexGuard};
-use custrata_driver::plumbing::{Access, Pending};
+use custrata_driver::plumbing::{Access, Pending, Resource};
 use custrata_driver::{Context, Driver, Error, ErrorKind, Result};
 use custrata_pool::Reclaim;
 
@@ -61,8 +61,6 @@ pub(crate) struct State {
     /// The bytes of those that exist.
     total_bytes: u128,
     turns: Turns,
-    /// The guards, pins and graphs that hold objects.
-    holders: usize,
     /// How often a holder has let go, or room has been freed for good.
     pub(crate) releases: u64,
     /// Futures that wait for the next release.
@@ -188,6 +186,15 @@ impl State {
                 format!("the storage has no budget on {:?}; use `add_device`", context.device());
             Error::new(ErrorKind::ContextMismatch, message)
         })
+    }
+
+    /// The level for a device's resource, which its streams must be able to copy.
+    pub(crate) fn level_for(&self, resource: &Resource) -> Result<LevelId> {
+        let level = self.level_of(resource.context())?;
+        match &self.levels[level].target {
+            Target::Device(link) => resource.check_reach(link.context()).map(|()| level),
+            _ => Ok(level),
+        }
     }
 
     /// Enters a copy whose room has been taken.

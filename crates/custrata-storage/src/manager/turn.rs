@@ -11,7 +11,6 @@ use custrata_driver::plumbing::in_host_function;
 use custrata_driver::{Error, ErrorKind, Result};
 
 use super::{LevelId, Locked, State};
-use crate::NoRoom;
 use crate::policy::Id;
 
 thread_local! {
@@ -142,8 +141,7 @@ impl Locked<'_> {
                 }
             };
             if let Obstacle::Room(error) = &obstacle {
-                let may_pass = error.detail::<NoRoom>().is_some_and(NoRoom::may_pass)
-                    && (self.holders > 0 || self.releases != releases);
+                let may_pass = self.may_pass(error, level, self.releases != releases);
                 if !may_pass || matches!(patience, Patience::None | Patience::Blocking) {
                     return Err(error.clone());
                 }

@@ -55,7 +55,7 @@ impl Storage {
             let (packed, padded) =
                 (descriptor.packed_bytes(), descriptor.padded_bytes(array.context())?);
             let entry = Entry::new(packed, padded, Origin::Value(Arc::new(load)));
-            Ok((entry, 0, self.manager.lock()?.level_of(array.context())?))
+            Ok((entry, 0, self.manager.lock()?.level_for(array.as_array().raw().resource())?))
         };
         let into_data = |array: Array<T>| Data::Value(Arc::new(array.into_raw()));
         self.adopt_as(array, prepare, into_data).map(StoredArray::new)

@@ -44,6 +44,16 @@ fn meta_of<T>() -> Meta {
     Meta { element_size: size_of::<T>() as u32, tag: type_name::<T>().to_owned() }
 }
 
+/// Other types' names change with the compiler and the program, so only numbers are told apart.
+fn is_compatible(found: &Meta, wanted: &Meta) -> bool {
+    let is_number = |meta: &Meta| {
+        meta.tag.strip_prefix(['i', 'u', 'f'])
+            == Some(&(8 * u64::from(meta.element_size)).to_string())
+    };
+    found.element_size == wanted.element_size
+        && (found.tag == wanted.tag || !is_number(found) || !is_number(wanted))
+}
+
 impl Storage {
     fn buffer<T: Pod>(&self, len: usize, origin: Origin) -> Result<Stored<T>> {
         self.create(Object::entry(bytes_of::<T>(len)?, origin), len).map(Stored::new)
@@ -75,7 +85,7 @@ impl Storage {
     ) -> Result<Stored<T>, Rejected<DeviceBuffer<T>>> {
         let prepare = |buffer: &DeviceBuffer<T>| {
             let entry = Object::entry(bytes_of::<T>(buffer.len())?, Origin::Unfilled);
-            Ok((entry, buffer.len(), self.manager.lock()?.level_of(buffer.context())?))
+            Ok((entry, buffer.len(), self.manager.lock()?.level_for(buffer.resource())?))
         };
         self.adopt_as(buffer, prepare, |buffer| Data::Device(buffer.into_resource()))
             .map(Stored::new)
@@ -111,15 +121,18 @@ impl Storage {
 
     /// Opens the value that was last flushed under `key`, if there is one. It is read from the
     /// disk when it is first acquired.
+    ///
+    /// Elements of another size are refused, and so is one kind of number as another, such as
+    /// `f32` as `i32`. Any other type of the same size reinterprets the bytes.
     pub fn open<T: Pod>(&self, key: &str) -> Result<Option<Stored<T>>> {
         let Some(blob) = self.manager.transfers.folder()?.get(key)? else { return Ok(None) };
         let prepare = |blob: &Blob| {
             let (found, wanted) = (blob.meta().cloned().unwrap_or_default(), meta_of::<T>());
             let len = blob.len().checked_div(size_of::<T>()).unwrap_or(0);
-            if found.element_size != wanted.element_size || bytes_of::<T>(len)? != blob.len() {
+            if !is_compatible(&found, &wanted) || bytes_of::<T>(len)? != blob.len() {
                 let message = format!(
-                    "{key:?} holds elements of {} bytes ({:?}), and `{}` has {}; open it as that type",
-                    found.element_size, found.tag, wanted.tag, wanted.element_size
+                    "{key:?} holds elements of {} bytes ({:?}), not `{}`; open it as that type",
+                    found.element_size, found.tag, wanted.tag
                 );
                 return Err(Error::new(ErrorKind::InvalidInput, message));
             }

@@ -78,7 +78,7 @@ macro_rules! guard {
         ///
         /// The object stays where it is while the guard lives. Dropping the guard never waits for
         /// the GPU.
-        pub struct $name<T>($crate::manager::Lease, ::std::marker::PhantomData<T>);
+        pub struct $name<T>($crate::manager::Lease, ::std::marker::PhantomData<(T, fn(T))>);
 
         impl<T> $crate::objects::Guard for $name<T> {
             const IS_UNIQUE: bool = $is_unique;

@@ -5,8 +5,10 @@ use std::sync::Arc;
 
 use custrata_driver::{Result, Stream};
 
-use super::{DeviceGuard, Guard};
-use crate::manager::{Entry, Handle, LevelId, Locked, Patience, Prefetch, Request, Want, tier_of};
+use super::Guard;
+use crate::manager::{
+    Entry, Handle, Lease, LevelId, Locked, Patience, Prefetch, Request, Want, tier_of,
+};
 use crate::policy::Id;
 use crate::transfer::{Data, Origin};
 use crate::{Priority, Rejected, Storage, Tier};
@@ -19,11 +21,11 @@ pub struct Object(pub(crate) Arc<Handle>);
 /// Keeps an object from being evicted from a device, without locking it.
 #[derive(Debug)]
 #[must_use = "the object is pinned only while this lives"]
-pub struct PinGuard(Object);
+pub struct PinGuard(Object, LevelId);
 
 impl Drop for PinGuard {
     fn drop(&mut self) {
-        self.0.with_state(|state, id| state.unpin(id));
+        self.0.with_state(|state, id| state.unpin(id, self.1));
     }
 }
 
@@ -63,9 +65,14 @@ impl Object {
     /// Blocking; on the host if there is no stream.
     #[inline]
     pub(super) fn acquire<G: Guard>(&self, stream: Option<&Stream>) -> Result<G> {
-        let wants = &[Want { handle: &self.0, is_unique: G::IS_UNIQUE }];
+        self.lease(stream, G::IS_UNIQUE).map(G::new)
+    }
+
+    #[inline]
+    fn lease(&self, stream: Option<&Stream>, is_unique: bool) -> Result<Lease> {
+        let wants = &[Want { handle: &self.0, is_unique }];
         let request = Request { wants, device: stream.map(Stream::context), reuse: None };
-        Ok(G::new(self.0.manager.acquire(request, Patience::Blocking)?.swap_remove(0)))
+        Ok(self.0.manager.acquire(request, Patience::Blocking)?.swap_remove(0))
     }
 
     /// Does nothing in a forked child.
@@ -99,11 +106,12 @@ impl Object {
         Ok(())
     }
 
-    /// Brings it to the stream's device, and keeps it there until the result is dropped.
+    /// Brings it to the stream's device, and keeps it from being evicted until the result is
+    /// dropped. Writing it elsewhere still takes it off the device, until it is next acquired there.
     pub fn pin(&self, stream: &Stream) -> Result<PinGuard> {
-        let _held: DeviceGuard<u8> = self.acquire(Some(stream))?;
-        self.0.manager.lock()?.pin(self.0.id);
-        Ok(PinGuard(self.clone()))
+        let held = self.lease(Some(stream), false)?;
+        self.0.manager.lock()?.pin(self.0.id, held.level());
+        Ok(PinGuard(self.clone(), held.level()))
     }
 
     /// Takes it off every device, as a shortage of room would. It fails with

@@ -1,12 +1,13 @@
 //! Users' own kinds of object.
 
-use std::any::Any;
+use std::any::{Any, type_name};
 use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 use custrata_driver::plumbing::Resource;
-use custrata_driver::{Result, Slice, SliceMut, Stream};
+use custrata_driver::plumbing::sync::Mutex;
+use custrata_driver::{Error, ErrorKind, Result, Slice, SliceMut, Stream};
 
 use super::Object;
 use crate::manager::Lease;
@@ -17,16 +18,16 @@ use crate::{Rejected, Storage};
 ///
 /// `save` and `load` may run on any thread, and may not acquire stored objects. They queue their
 /// work on the stream that they are given, and need not wait for it. An error or a panic in either
-/// leaves the object where it was.
+/// leaves the object where it was. Only changes through a unique guard are sure to be saved.
 pub trait Storable: Send + Sync + Sized + 'static {
     /// What `load` needs beside the bytes, such as lengths. It stays in host memory.
     type Layout: Send + Sync + 'static;
 
-    /// The layout. Like the size it is asked for once, when the value is stored, and holds for as
-    /// long as it is.
+    /// The layout. `load` gets the one that the value had when it was saved.
     fn layout(&self) -> Self::Layout;
 
-    /// The bytes that it takes of a budget, and that `save` fills.
+    /// The bytes that `save` fills. The size at which the value is stored is what it takes of a
+    /// budget from then on. It may shrink; while it is larger than that, it cannot be evicted.
     fn size(&self) -> usize;
 
     /// Writes the value into `bytes`.
@@ -54,15 +55,30 @@ guard! {
     ValueGuardMut, unique: true
 }
 
-struct Cell<K>(UnsafeCell<K>);
+/// The layout and the size of the value, as of its last save.
+type Shape<K> = Arc<Mutex<(<K as Storable>::Layout, usize)>>;
+
+struct Cell<K: Storable>(UnsafeCell<K>, Shape<K>);
 
 // SAFETY: the manager grants access to it as a reader-writer lock does.
-unsafe impl<K: Send + Sync> Sync for Cell<K> {}
+unsafe impl<K: Storable> Sync for Cell<K> {}
 
 impl<K: Storable> Value for Cell<K> {
-    unsafe fn save(&self, stream: &Stream, to: SliceMut<'_, u8>) -> Result<()> {
+    unsafe fn save(&self, stream: &Stream, mut to: SliceMut<'_, u8>) -> Result<()> {
         // SAFETY: by the caller's promise.
-        unsafe { &*self.0.get() }.save(stream, to)
+        let value = unsafe { &*self.0.get() };
+        let (layout, size, room) = (value.layout(), value.size(), to.len());
+        if size > room {
+            let message = format!(
+                "a stored `{}` has grown from {room} to {size} bytes, and cannot be saved; store \
+                 the larger value as a new object",
+                type_name::<K>()
+            );
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        value.save(stream, to.slice_mut(..size)?)?;
+        *self.1.lock() = (layout, size);
+        Ok(())
     }
 
     fn resource(&self) -> Option<&Arc<Resource>> {
@@ -70,8 +86,8 @@ impl<K: Storable> Value for Cell<K> {
     }
 }
 
-fn into_data<K: Storable>(value: K) -> Data {
-    Data::Value(Arc::new(Cell(UnsafeCell::new(value))))
+fn into_data<K: Storable>(value: K, shape: &Shape<K>) -> Data {
+    Data::Value(Arc::new(Cell(UnsafeCell::new(value), shape.clone())))
 }
 
 /// The value that a lease on a device lends.
@@ -86,13 +102,16 @@ pub(super) fn leased<V: Value>(lease: &Lease) -> &V {
 impl Storage {
     /// Stores a value that is on this handle's device.
     pub fn adopt_value<K: Storable>(&self, value: K) -> Result<StoredValue<K>, Rejected<K>> {
-        let prepare = |value: &K| {
-            let layout = value.layout();
-            let load =
-                move |to: &Stream, bytes: Slice<u8>| K::load(&layout, to, bytes).map(into_data);
-            Ok((Object::entry(value.size(), Origin::Value(Arc::new(load))), 0, self.device))
+        let size = value.size();
+        let shape: Shape<K> = Arc::new(Mutex::new((value.layout(), size)));
+        let saved = shape.clone();
+        let load = move |to: &Stream, bytes: Slice<u8>| {
+            let (layout, size) = &*saved.lock();
+            K::load(layout, to, bytes.slice(..*size)?).map(|value| into_data(value, &saved))
         };
-        self.adopt_as(value, prepare, into_data).map(StoredValue::new)
+        let entry = Object::entry(size, Origin::Value(Arc::new(load)));
+        let prepare = |_: &K| Ok((entry, 0, self.device));
+        self.adopt_as(value, prepare, |value| into_data(value, &shape)).map(StoredValue::new)
     }
 }
 

@@ -5,17 +5,17 @@ mod data;
 mod staging;
 
 use std::slice;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use custrata_driver::plumbing::sync::Mutex;
 use custrata_driver::plumbing::{Access, Allocator, Pending, Resource, copy_in_parallel};
 use custrata_driver::{Context, Error, ErrorKind, Result, Slice, SliceMut, Stream};
-use custrata_pool::{DevicePool, HostPool};
+use custrata_pool::{DevicePool, HostPool, OutOfMemory};
 
 pub(crate) use self::data::{Data, Origin, Value};
 pub(crate) use self::staging::{PIECE, Staging};
 use crate::Tier;
-use crate::disk::{Folder, Meta};
+use crate::disk::{Folder, Meta, physical_memory};
 
 /// A copy between tiers, as an [`Observer`] sees it.
 #[derive(Clone, Copy, Debug)]
@@ -41,12 +41,26 @@ pub type Observer = dyn for<'a> Fn(&Move<'a>) -> Box<dyn Send> + Send + Sync;
 pub(crate) struct Link {
     up: Stream,
     down: Stream,
+    pool: DevicePool,
+    /// The device's memory.
+    capacity: usize,
 }
 
 impl Link {
     pub(crate) fn new(pool: &DevicePool) -> Result<Self> {
         let (up, down) = (pool.context().new_stream()?, pool.context().new_stream()?);
-        Ok(Self { up: up.with_allocator(pool.frugal_allocator(&up)?), down })
+        let up = up.with_allocator(pool.frugal_allocator(&up)?);
+        let capacity = pool.context().memory_info()?.total;
+        Ok(Self { up, down, pool: pool.without_leak_report(), capacity })
+    }
+
+    /// Arrays come from the driver, which gets the room of evicted buffers only by a trim.
+    fn trimming_on_need(&self, restore: impl Fn() -> Result<Data>) -> Result<Data> {
+        restore().or_else(|error| {
+            let is_the_drivers =
+                error.kind() == ErrorKind::OutOfMemory && error.detail::<OutOfMemory>().is_none();
+            if is_the_drivers && self.pool.trim() > 0 { restore() } else { Err(error) }
+        })
     }
 
     #[inline]
@@ -83,6 +97,16 @@ impl Target {
             Self::Pinned => Tier::Pinned,
             Self::Host => Tier::Host,
             Self::Disk(_) => Tier::Disk,
+        }
+    }
+
+    /// What no budget or eviction could make it exceed.
+    pub(crate) fn capacity(&self) -> usize {
+        static HOST_MEMORY: LazyLock<usize> = LazyLock::new(physical_memory);
+        match self {
+            Self::Device(link) => link.capacity,
+            Self::Pinned | Self::Host => *HOST_MEMORY,
+            Self::Disk(_) => usize::MAX,
         }
     }
 }
@@ -237,7 +261,7 @@ impl Transfers {
             (Data::Pinned(saved), Origin::Value(restore)) => {
                 // A value allocates for itself, and may not reuse memory that is still pending.
                 after.wait()?;
-                restore(stream, job.read(saved))
+                link.trimming_on_need(|| restore(stream, job.read(saved)))
             }
             (_, Origin::Value(_)) | (Data::Nothing, Origin::Loader(_)) => return Ok(None),
             (Data::Nothing, _) => fresh(&|mut to| stream.fill(&mut to, 0)),
@@ -256,6 +280,11 @@ impl Transfers {
         if let (Data::Value(value), Some(link)) = (&job.source, &job.link) {
             // SAFETY: nothing has a job's source uniquely.
             unsafe { value.save(&link.down, job.write(&mut block)) }?;
+            if block.is_in_graph() {
+                // A replay would write them while the host reads them.
+                let message = "`save` captured its bytes in a graph; write them on its stream";
+                return Err(Error::new(ErrorKind::NotAllowed, message));
+            }
             mark(&link.down);
             return Ok(Some(Data::Pinned(block)));
         }

@@ -6,8 +6,10 @@ mod failures;
 mod futures;
 mod graphs;
 mod kinds;
+mod misuse;
 mod model;
 mod on_disk;
+mod room;
 mod scans;
 mod steering;
 
