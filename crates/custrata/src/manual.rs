@@ -20,7 +20,6 @@ pages! {
     kernels "docs/kernels.md"
     memory "docs/memory.md"
     pools "docs/pools.md"
-    profiling "docs/profiling.md"
     runtime "docs/runtime.md"
     simulator "docs/simulator.md"
     storage "docs/storage.md"

@@ -87,9 +87,12 @@ impl Clock {
     }
 }
 
-/// Names and occupancies, by the kernel's handle, which the kept function stops being reused.
+/// A kernel's handle, its threads and its dynamic shared memory.
+type Shape = (usize, u32, u32);
+
+/// Names and occupancies. Keeping the function stops its handle being reused.
 #[derive(Default)]
-struct Shapes(HashMap<(usize, u32, u32), (Function, Arc<str>, u32)>);
+struct Shapes(HashMap<Shape, (Function, Arc<str>, u32)>);
 
 impl Shapes {
     fn record(&mut self, entry: &Entry, stream: u64, [start, end]: [Duration; 2]) -> Record {
