@@ -131,11 +131,18 @@ impl Locked<'_> {
                     self.trim_in_background();
                     match outcome {
                         Ok(()) => return Ok(Outcome::Done(())),
-                        Err(error) if error.kind() != ErrorKind::OutOfMemory => return Err(error),
-                        Err(_) if had_company && (!alone || self.turns.discarding > 0) => {
+                        // A fault in pinned memory may hide that pageable memory was only busy.
+                        Err(error)
+                            if matches!(
+                                error.kind(),
+                                ErrorKind::OutOfMemory | ErrorKind::DeviceFault
+                            ) && had_company
+                                && (!alone || self.turns.discarding > 0) =>
+                        {
                             alone = true;
                             continue;
                         }
+                        Err(error) if error.kind() != ErrorKind::OutOfMemory => return Err(error),
                         Err(error) => Obstacle::Room(error),
                     }
                 }
