@@ -103,7 +103,9 @@ impl<'a, G: Guard> Scan<'a, G> {
     }
 
     fn window_bytes(&self) -> usize {
-        self.window.front().map_or(0, |(_, before)| (self.entered_bytes - before) as usize)
+        self.window
+            .front()
+            .map_or(0, |(_, before)| self.entered_bytes.wrapping_sub(*before) as usize)
     }
 
     fn look_ahead(&mut self) -> Result<()> {
@@ -141,7 +143,7 @@ impl<'a, G: Guard> Scan<'a, G> {
                     break;
                 }
                 self.window.push_back((self.prepared, self.entered_bytes));
-                self.entered_bytes += step.bytes as u64;
+                self.entered_bytes = self.entered_bytes.wrapping_add(step.bytes as u64);
             }
             let needed_in = (self.prepared - self.next + 1) as u64 * self.pace;
             state.expect(part.id, needed_in);
