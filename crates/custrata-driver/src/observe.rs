@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use custrata_sys::{CUmemorytype, CUstream, CallError};
 
+use crate::cleanup::contain_panic;
 use crate::plumbing::sync::{AtomicU32, Ordering, RwLock};
 use crate::tracking::Use;
 use crate::{Context, Driver, Error, ErrorKind, Function, Result, Stream};
@@ -168,7 +169,8 @@ impl Stream {
         let observer = context.observer();
         let submitted = observer.as_ref().map(|observer| observer.before(self, raw, described));
         let outcome = work();
-        submitted.into_iter().for_each(|submitted| submitted(outcome.is_ok()));
+        // Unwinding would skip the wait that ends a copy of a borrowed slice.
+        contain_panic(|| submitted.into_iter().for_each(|submitted| submitted(outcome.is_ok())));
         outcome?;
         Ok(if waits { self.synchronize().map_err(|error| described.blame(error)) } else { Ok(()) })
     }

@@ -47,7 +47,7 @@ pub(crate) fn contain_panic(code: impl FnOnce()) {
         if let Err(again) = catch_unwind(AssertUnwindSafe(|| drop(payload))) {
             mem::forget(again);
         }
-        tracing::error!("a closure panicked on a background thread");
+        tracing::error!("a closure panicked, and had no caller to unwind to");
     }
 }
 

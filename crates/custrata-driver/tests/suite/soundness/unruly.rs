@@ -1,10 +1,14 @@
-//! Safe code that does not play along: forgotten guards, and views that change their minds.
+//! Safe code that does not play along: forgotten guards, panics, and views that change their minds.
 
 use std::cell::Cell;
 use std::mem;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 
-use custrata_driver::{DeviceBuffer, ErrorKind, Region, Result, Slice, View};
-use custrata_testkit::{Gpu, LATE, on_both_drivers};
+use custrata_driver::plumbing::{Observer, Submitted, Work};
+use custrata_driver::sys::CUstream;
+use custrata_driver::{DeviceBuffer, ErrorKind, Region, Result, Slice, Stream, View};
+use custrata_testkit::{Gpu, LATE, on_both_drivers, run_simulated};
 
 use super::kind_of;
 
@@ -59,4 +63,24 @@ fn a_forgotten_host_view_leaves_later_ones_ordered(gpu: &Gpu) -> Result<()> {
     stream.replay(&graph)?;
     assert_eq!(*pinned.read()?, [9; 4]);
     Ok(())
+}
+
+struct Panicky;
+
+impl Observer for Panicky {
+    fn before<'a>(&'a self, _: &'a Stream, _: CUstream, _: Work<'a>) -> Submitted<'a> {
+        Box::new(|_| panic!("on purpose"))
+    }
+}
+
+#[test]
+fn a_panicking_observer_does_not_end_a_borrow_before_its_copy() {
+    run_simulated(|gpu| {
+        let (stream, mut pinned) = (gpu.stream()?, gpu.context.alloc_pinned::<u32>(4)?);
+        let (values, mut view) = (stream.upload(&[3; 4])?, pinned.write()?);
+        gpu.context.attach_observer(Arc::new(Panicky));
+        let copied = catch_unwind(AssertUnwindSafe(|| stream.copy_to_host(&values, &mut view)));
+        assert_eq!(*view, [3; 4]);
+        copied.expect("no panic")
+    });
 }
