@@ -65,7 +65,7 @@ pub fn run(bench: &mut Bench) -> Result<()> {
     let read = bench.time("elapsed time", |rounds| timed(rounds, &mut read))?;
     let baseline = format!("plain launch {}", nanoseconds(plain));
     for (work, time, goal) in [
-        ("Empty launch, profiled", profiled, Goal::AtMost(1.25)),
+        ("Empty launch, profiled, timing each", profiled, Goal::AtMost(1.25)),
         ("The same, timing one in 32", sampled, Goal::AtMost(1.25)),
         ("Launch and one raw timed event", one, Goal::None),
         ("Launch and two raw timed events", two, Goal::None),

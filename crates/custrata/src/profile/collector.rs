@@ -12,9 +12,10 @@ use custrata_driver::plumbing::sync::{AtomicBool, Mutex, Ordering};
 use super::recorder::{Entry, Recorder, Stamp, What, unshared};
 use super::report::Tally;
 use super::{Category, Launch, Record, Report, Sink, Track};
+use crate::sys::CUresult;
 use crate::sys::process::delaying_exit;
 
-use crate::{Driver, Error, ErrorKind, Function, Result};
+use crate::{Driver, Error, ErrorKind, Event, Function, Result};
 
 /// Between two looks at unfinished work.
 const PERIOD: Duration = Duration::from_millis(10);
@@ -53,27 +54,39 @@ struct Clock {
     to_host: i64,
 }
 
+/// Unlike [`Event::elapsed_since`], it does not wait, and can be negative.
+fn milliseconds_between(from: &Event, to: &Event) -> Result<f32> {
+    let mut milliseconds = 0.0;
+    // SAFETY: both events are alive, and the pointer is to a live local.
+    to.context().call_relaxed(|driver| unsafe {
+        driver.cuEventElapsedTime(&raw mut milliseconds, from.as_raw(), to.as_raw())
+    })?;
+    Ok(milliseconds)
+}
+
 impl Clock {
     /// The time of an event, or `None` if it has not been reached.
     fn read(&mut self, stamp: &Arc<Stamp>, wait: bool) -> Result<Option<i64>> {
         if let Some(&known) = stamp.reached.get() {
             return Ok(Some(known));
         }
-        if wait {
-            stamp.event.synchronize()?;
-        }
-        if !wait && !stamp.event.is_done()? {
-            return Ok(None);
-        }
         let queued = stamp.queued.as_nanos() as i64;
-        let (anchor, base) = self.anchor.get_or_insert_with(|| (stamp.clone(), queued));
-        let (from, to, mut milliseconds) = (anchor.event.as_raw(), stamp.event.as_raw(), 0.0);
-        // SAFETY: both events are alive, and the pointer is to a live local.
-        stamp.event.context().call_relaxed(|driver| unsafe {
-            driver.cuEventElapsedTime(&raw mut milliseconds, from, to)
-        })?;
-        let time = *base + (f64::from(milliseconds) * 1e6).round() as i64;
-        if milliseconds.abs() > PRECISE_MILLISECONDS {
+        let (anchor, base) =
+            self.anchor.as_ref().map_or((stamp, queued), |(anchor, base)| (anchor, *base));
+        // Each call takes a lock that launches need, so only an unfinished event is queried.
+        let milliseconds = match milliseconds_between(&anchor.event, &stamp.event) {
+            Err(error) if error.status() == Some(CUresult::CUDA_ERROR_NOT_READY) => {
+                if wait {
+                    stamp.event.synchronize()?;
+                } else if !stamp.event.is_done()? {
+                    return Ok(None);
+                }
+                milliseconds_between(&anchor.event, &stamp.event)?
+            }
+            measured => measured?,
+        };
+        let time = base + (f64::from(milliseconds) * 1e6).round() as i64;
+        if self.anchor.is_none() || milliseconds.abs() > PRECISE_MILLISECONDS {
             self.anchor = Some((stamp.clone(), time));
         }
         self.to_host = self.to_host.max(queued - time);

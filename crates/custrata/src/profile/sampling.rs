@@ -1,4 +1,4 @@
-//! Timing only some of a kernel's launches, since a timed event costs about as much as a launch.
+//! Timing only some of a kernel's launches, since a timed event costs a third of a launch.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
