@@ -131,8 +131,12 @@ impl<'a> SliceCopy<'a> {
 
     fn run(&self, route: Route) -> Result<()> {
         self.stream.forbid_in_capture("a copy of a borrowed slice", "use a pinned buffer")?;
+        if self.bytes == 0 {
+            return Ok(());
+        }
+        // Once for all the calls below, which would each push and pop it.
+        let _entered = self.stream.context().enter()?;
         match route {
-            _ if self.bytes == 0 => Ok(()),
             // Staging anything else would only add a copy.
             Route::Staged { piece, threads }
                 if self.stream.context().lies_in(self.slice, PAGEABLE)
