@@ -5,7 +5,8 @@
 //! - Dropping a handle never waits and never fails. What the GPU still uses is freed later.
 //! - Handles are `Send + Sync`, keep their parents alive, and work from any thread.
 //!
-//! Only running foreign code is `unsafe`: loading a module and launching a kernel.
+//! What is `unsafe` is what foreign code does: loading a module, launching a kernel, and sharing
+//! handles or memory with other libraries and processes.
 //!
 //! ```
 //! use custrata_driver::Device;
@@ -72,7 +73,7 @@ pub mod plumbing {
         pub use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering};
 
         pub use parking_lot::{
-            Condvar, Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard,
+            Condvar, Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard, lock_api,
         };
     }
 }

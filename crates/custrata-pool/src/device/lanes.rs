@@ -4,16 +4,16 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use custrata_driver::plumbing::Timeline;
-use custrata_driver::plumbing::sync::Mutex;
 
 use super::heap::Heap;
+use super::lane_lock::LaneLock;
 
 /// A heap, and the lock that its stream's threads take.
 #[repr(align(128))] // Keeps two streams' locks out of one cache line.
 pub(super) struct Lane {
     /// The stream's, or 0 for the frugal lane.
     pub(super) id: u64,
-    pub(super) heap: Mutex<Heap>,
+    pub(super) heap: LaneLock<Heap>,
 }
 
 impl Lane {
@@ -43,7 +43,7 @@ impl Lanes {
         let id = timeline.map_or(0, |timeline| timeline.id());
         self.find(id).unwrap_or_else(|| {
             self.close_unused();
-            let heap = Mutex::new(Heap { timeline: timeline.cloned(), ..Heap::default() });
+            let heap = LaneLock::new(Heap { timeline: timeline.cloned(), ..Heap::default() });
             let lane = Arc::new(Lane { id, heap });
             self.all.push(lane.clone());
             lane

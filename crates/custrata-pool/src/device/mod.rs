@@ -13,6 +13,7 @@ mod client;
 mod hazards;
 mod heap;
 mod hooks;
+mod lane_lock;
 mod lanes;
 mod memory;
 mod raw;

@@ -3,22 +3,21 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use custrata_driver::plumbing::sync::MutexGuard;
-
 use super::heap::{Heap, LastUse};
+use super::lane_lock::LaneGuard;
 use super::lanes::{Lane, Lanes};
 use crate::placement::{Run, Slot};
 
 /// Holds every lane's lock.
 pub(super) struct Survey<'a> {
     lanes: &'a Lanes,
-    pub(super) heaps: Vec<MutexGuard<'a, Heap>>,
+    pub(super) heaps: Vec<LaneGuard<'a, Heap>>,
     /// By address, each with the index of its lane.
     runs: Vec<(usize, Run)>,
 }
 
 impl Lanes {
-    pub(super) fn lock_all(&self) -> Vec<MutexGuard<'_, Heap>> {
+    pub(super) fn lock_all(&self) -> Vec<LaneGuard<'_, Heap>> {
         self.all.iter().map(|lane| lane.heap.lock()).collect()
     }
 
