@@ -67,22 +67,23 @@ unsafe fn attribute(driver: &Driver, raw: CUfunction, which: Attribute) -> Resul
 unsafe fn parameter_sizes(
     driver: &Driver,
     raw: CUfunction,
+    count: Option<usize>,
 ) -> Result<Option<Box<[usize]>>, CallError> {
-    // The driver has no count of parameters; it refuses the first index past the end.
+    // The driver has no count of parameters; it refuses the first index past the end. That is
+    // the last resort, as compute-sanitizer reports it as an error.
     let mut sizes = Vec::new();
-    loop {
+    while count != Some(sizes.len()) {
         let (mut offset, mut size) = (0, 0);
         // SAFETY: by the caller's promise; the outputs are live locals.
         match unsafe { driver.cuFuncGetParamInfo(raw, sizes.len(), &raw mut offset, &raw mut size) }
         {
             Ok(()) => sizes.push(size),
             Err(error) if error.is_missing() => return Ok(None),
-            Err(error) if error.status() == CUresult::CUDA_ERROR_INVALID_VALUE => {
-                return Ok(Some(sizes.into()));
-            }
+            Err(error) if error.status() == CUresult::CUDA_ERROR_INVALID_VALUE => break,
             Err(error) => return Err(error),
         }
     }
+    Ok(Some(sizes.into()))
 }
 
 impl Function {
@@ -122,7 +123,8 @@ impl Function {
             // SAFETY: as above.
             let (parameter_sizes, block_size) = unsafe {
                 let most = attributes.max_threads_per_block;
-                (parameter_sizes(driver, raw)?, best_block_size(driver, raw, most)?)
+                let count = declared.as_ref().map(|sizes| sizes.len());
+                (parameter_sizes(driver, raw, count)?, best_block_size(driver, raw, most)?)
             };
             Ok(Self(Arc::new(FunctionInner {
                 module: module.clone(),

@@ -24,7 +24,7 @@ pub(super) struct ModuleInner {
     log: String,
     /// C++ names, each with its symbol.
     symbols: Arc<[(String, String)]>,
-    /// Kept only for a driver that cannot describe parameters.
+    /// Says how many parameters a kernel has, and their sizes where the driver cannot.
     ptx: Option<Arc<str>>,
     /// By symbol, so that all of a kernel's handles share one shared-memory opt-in.
     functions: Mutex<HashMap<String, Function>>,
@@ -103,7 +103,7 @@ impl Module {
             resource: unsafe { Resource::new(owner, block, Pending::new()) },
             log: jit.log(),
             symbols,
-            ptx: if context.driver().has("cuFuncGetParamInfo") { None } else { image.ptx() },
+            ptx: image.ptx(),
             functions: Mutex::default(),
             variables: Mutex::default(),
         })))
