@@ -28,7 +28,6 @@ pub fn run(bench: &mut Bench) -> Result<()> {
     let (a, b, mut c) =
         (stream.zeros::<f32>(256)?, stream.zeros::<f32>(256)?, stream.zeros::<f32>(256)?);
     let mut addresses = [a.address(), b.address(), c.address()];
-    let a_address = a.address();
     let mut pointers = addresses.each_mut().map(|address| ptr::from_mut(address).cast::<c_void>());
     let raw_stream = stream.with_raw((), |raw| raw)?;
     let _current = context.make_current()?;
@@ -71,25 +70,6 @@ pub fn run(bench: &mut Bench) -> Result<()> {
         Goal::AtMost(1.05),
     );
 
-    // Where the difference comes from.
-    let values = (a_address, a_address, a_address);
-    let mut untracked = |rounds| {
-        // SAFETY: the kernel does nothing.
-        bursts(rounds, &stream, || unsafe {
-            stream.launch(&kernel, LaunchConfig::new(1, 32), values)
-        })
-    };
-    let [ours, raw] = bench
-        .close_race("three values", [&mut untracked, &mut raw_launches])?
-        .map(|time| time / BURST as f64);
-    bench.report(
-        "Launch with three plain values",
-        &nanoseconds(ours),
-        &nanoseconds(raw),
-        ours / raw,
-        Goal::None,
-    );
-
     if bench.sim.is_none() {
         let mut peer = cudarc_launches().map_err(failed)?;
         let [ours, peer] = bench
@@ -97,7 +77,7 @@ pub fn run(bench: &mut Bench) -> Result<()> {
             .map(|time| time / BURST as f64);
         let baseline = format!("cudarc {}", nanoseconds(peer));
         bench.report(
-            "The same, times faster",
+            "Launch with three tracked buffers, times faster",
             &nanoseconds(ours),
             &baseline,
             peer / ours,

@@ -5,8 +5,9 @@
 
 pub mod kernels;
 
+use std::cell::RefCell;
 use std::process::Command;
-use std::sync::{OnceLock, mpsc};
+use std::sync::{Arc, OnceLock, Weak, mpsc};
 use std::time::Duration;
 use std::{env, thread};
 
@@ -69,13 +70,24 @@ impl Gpu {
 /// streams may be held back too, and freeing plain memory or loading a module blocks.
 #[derive(Debug)]
 pub struct Stall {
-    _release: mpsc::Sender<()>,
+    _release: Arc<mpsc::Sender<()>>,
 }
 
 impl Stall {
     /// Stalls `stream`.
     pub fn new(stream: &Stream) -> Result<Self> {
-        let (_release, released) = mpsc::channel();
+        thread_local!(static STALLS: RefCell<Vec<Weak<mpsc::Sender<()>>>> = RefCell::default());
+        let (release, released) = mpsc::channel();
+        let _release = Arc::new(release);
+        STALLS.with_borrow_mut(|stalls| {
+            stalls.retain(|stall| stall.strong_count() > 0);
+            // A free still queued would wait for the stall inside the driver, and hold up the
+            // test's own calls. Behind an earlier stall, it is too late to wait.
+            if stalls.is_empty() {
+                stream.context().device().wait_for_cleanup();
+            }
+            stalls.push(Arc::downgrade(&_release));
+        });
         // The timeout turns a test that would hang into one that fails.
         stream.host_function(move || _ = released.recv_timeout(Duration::from_secs(10)))?;
         Ok(Self { _release })
