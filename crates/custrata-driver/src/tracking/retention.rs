@@ -53,6 +53,13 @@ impl Resource {
         self.retention.get().map_or(0, |retention| retention.writes.load(Ordering::SeqCst))
     }
 
+    /// Keeps replays that write it from being submitted while the result lives, for a reader that
+    /// no borrow protects from them. Hold one at a time.
+    #[must_use]
+    pub fn hold_off_replays(&self) -> Option<RwLockReadGuard<'_, ()>> {
+        self.retention.get().map(|retention| retention.gate.read())
+    }
+
     /// Waits until any replay that missed a host view, just counted, has stamped its use. Call it
     /// between counting the view and asking for its conflicts.
     pub fn wait_for_replay_submissions(&self) {

@@ -92,8 +92,7 @@ impl ArrayPool {
         Ok(unsafe { Array::from_raw(raw) })
     }
 
-    #[doc(hidden)]
-    pub fn alloc_raw(&self, descriptor: ArrayDescriptor) -> Result<RawArray> {
+    fn alloc_raw(&self, descriptor: ArrayDescriptor) -> Result<RawArray> {
         let reused = self.books.lock().reuse(descriptor, &self.label);
         let (id, memory) = reused.map_or_else(|| self.grow(descriptor), Ok)?;
         self.books.lock().note_peaks();

@@ -178,7 +178,10 @@ impl Transfers {
         after: &Pending,
         made: &mut Vec<Data>,
     ) -> Result<()> {
-        let stream_of = |job: &Job| job.as_plain_copy(target).map(|(stream, _)| stream.id());
+        let stream_of = |job: &Job| {
+            let batchable = job.as_plain_copy(target).filter(|(_, source)| !source.is_in_graph());
+            batchable.map(|(stream, _)| stream.id())
+        };
         let together = |a: &Job, b: &Job| stream_of(a).is_some() && stream_of(a) == stream_of(b);
         let observer = self.observer.lock().clone();
         jobs.chunk_by(together).try_for_each(|batch| {
@@ -191,6 +194,8 @@ impl Transfers {
                     stream: batch[0].stream(target),
                 })
             });
+            // A graph's object goes alone, and is copied as it is between two replays.
+            let _steady = batch[0].source.resource().and_then(|source| source.hold_off_replays());
             self.run_batch(batch, target, after, made)
         })
     }

@@ -1,5 +1,8 @@
 //! Objects that graphs have captured.
 
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::thread;
+
 use custrata_driver::{ErrorKind, Graph, Result};
 use custrata_storage::{Stored, Tier};
 use custrata_testkit::{Gpu, on_both_drivers};
@@ -72,4 +75,32 @@ fn a_graph_outlives_the_object_and_the_storage(gpu: &Gpu) -> Result<()> {
     stream.replay(&graph)?;
     assert!(stream.download(&copy)? == pattern(1));
     Ok(())
+}
+
+on_both_drivers!(host_readers_beside_replays_see_whole_and_recent_values);
+fn host_readers_beside_replays_see_whole_and_recent_values(gpu: &Gpu) -> Result<()> {
+    const REPLAYS: u32 = 40;
+    let (rig, replayed) = (Rig::tiered(gpu, [2, 1, 1])?, AtomicU32::new(0));
+    let parts = rig.parts(3)?;
+    let graph = rig.capture_increase(&parts[0])?;
+    let read = || loop {
+        let least = replayed.load(Ordering::SeqCst);
+        let elements = parts[0].read_host()?;
+        let first = elements[0];
+        thread::yield_now();
+        assert!(first >= least && *elements == pattern(first), "{first} after {least} replays");
+        if least == REPLAYS {
+            return Result::<()>::Ok(());
+        }
+    };
+    thread::scope(|scope| {
+        let readers = [scope.spawn(read), scope.spawn(read)];
+        let outcome = (1..=REPLAYS).try_for_each(|count| {
+            rig.stream.replay(&graph)?;
+            replayed.store(count, Ordering::SeqCst);
+            rig.increase(&parts[1 + count as usize % 2], 0)
+        });
+        replayed.store(REPLAYS, Ordering::SeqCst);
+        readers.into_iter().try_for_each(|reader| reader.join().unwrap()).and(outcome)
+    })
 }
