@@ -48,7 +48,8 @@ fn by_pool(bench: &Bench, blocks: usize, bytes: usize) -> Result<f64> {
     let (pool, mut held) = (PinnedPool::new(&bench.context)?, Vec::new());
     let time = timed(blocks as u64, || pool.alloc::<u8>(bytes).map(|block| held.push(block)))?;
     drop(held);
-    pool.trim().map(|_| time.as_secs_f64())
+    pool.trim();
+    Ok(time.as_secs_f64())
 }
 
 fn growth(bench: &mut Bench) -> Result<()> {

@@ -84,8 +84,8 @@ pub extern "C" fn custrata_trim(
         let gpu = &handles::get(runtime)?.gpu;
         match tier_of(tier)? {
             Tier::Device => gpu.device_pool().trim(),
-            Tier::Pinned => gpu.pinned_pool().trim()?,
-            Tier::Host => gpu.host_pool().trim()?,
+            Tier::Pinned => gpu.pinned_pool().trim(),
+            Tier::Host => gpu.host_pool().trim(),
             _ => return no_pool(),
         };
         Ok(())

@@ -92,7 +92,7 @@ fn pools_free_search_and_trim_during_a_capture(gpu: &Gpu) -> Result<()> {
         drop((older, pinned.alloc::<u8>(8 * MIB)?));
         drop(b.zeros::<u8>(8 * MIB)?);
         pool.trim();
-        pinned.trim()?;
+        pinned.trim();
         assert_eq!(pool.attach(captured).unwrap_err().kind(), ErrorKind::NotAllowed);
         captured.copy(&temporary, &mut result)
     })?;

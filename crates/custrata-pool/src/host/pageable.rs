@@ -83,8 +83,8 @@ impl HostPool {
 
     /// Gives free pages back to the system, and returns their bytes. Up to 256 KiB stays on each
     /// side of a live block.
-    pub fn trim(&self) -> Result<usize> {
-        Ok(self.0.heap().trim())
+    pub fn trim(&self) -> usize {
+        self.0.heap().trim()
     }
 }
 

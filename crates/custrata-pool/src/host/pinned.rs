@@ -73,8 +73,8 @@ impl PinnedPool {
 
     /// Unpins every segment that has no live or pending block, and returns their bytes. The
     /// driver holds this up until running kernels are done.
-    pub fn trim(&self) -> Result<usize> {
-        Ok(self.0.heap().trim())
+    pub fn trim(&self) -> usize {
+        self.0.heap().trim()
     }
 
     #[doc(hidden)]

@@ -67,7 +67,7 @@ proptest! {
                     }
                     Step::Free(_) if live.is_empty() => {}
                     Step::Free(index) => drop(live.swap_remove(index % live.len())),
-                    Step::Trim => _ = pool.trim()?,
+                    Step::Trim => _ = pool.trim(),
                 }
                 check(pool.stats(), live.iter().map(|b| (b.address(), b.len())).collect());
             }
@@ -91,14 +91,14 @@ proptest! {
                 }
                 Step::Free(_) if live.is_empty() => {}
                 Step::Free(index) => drop(live.swap_remove(index % live.len())),
-                Step::Trim => _ = pool.trim()?,
+                Step::Trim => _ = pool.trim(),
             }
             assert!(live.iter().all(|(block, mark)| [block[0], block[block.len() - 1]] == [*mark; 2]));
             let blocks = live.iter().map(|(block, _)| (block.as_ptr().addr() as u64, block.len()));
             check(pool.stats(), blocks.collect());
         }
         drop(live);
-        pool.trim()?;
+        pool.trim();
         assert_eq!(pool.stats().reserved_bytes, 0);
     }
 }

@@ -92,7 +92,7 @@ fn trimming_returns_pages_to_the_system() {
         drop(pool.alloc::<u8>(64 * MIB).unwrap());
         let kept = pool.alloc::<u8>(2 * MIB).unwrap();
         assert!(resident() > before + 60 * MIB);
-        assert_eq!(pool.trim().unwrap(), 62 * MIB);
+        assert_eq!(pool.trim(), 62 * MIB);
         assert!(resident() < before + 8 * MIB && kept.iter().step_by(KIB).all(|&byte| byte == 0));
     });
 }

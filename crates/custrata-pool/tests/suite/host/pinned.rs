@@ -162,7 +162,7 @@ fn trimming_and_a_lower_limit_unpin_only_what_is_idle(gpu: &Gpu) -> Result<()> {
     let (pool, stream) = (PinnedPool::new(&gpu.context)?, gpu.stream()?);
     let [kept, trimmed, late] = [1, 2, 3].map(|value| filled(&pool, 2 * MIB, value).unwrap());
     drop(trimmed);
-    assert_eq!((pool.trim()?, pool.stats().reserved_bytes), (2 * MIB, 4 * MIB));
+    assert_eq!((pool.trim(), pool.stats().reserved_bytes), (2 * MIB, 4 * MIB));
     assert!(gpu.sim.iter().all(|sim| sim.calls_to("cuMemHostUnregister") == 1));
     pool.set_limit(3 * MIB);
     assert_eq!((pool.limit(), pool.stats().reserved_bytes), (Some(3 * MIB), 4 * MIB));
@@ -235,7 +235,7 @@ fn a_failed_unpinning_is_tried_again() {
         let (sim, pool) = (gpu.sim.as_ref().unwrap(), PinnedPool::new(&gpu.context)?);
         drop(pool.alloc::<u8>(1)?);
         sim.fail_function("cuMemHostUnregister", 0, CUresult::CUDA_ERROR_UNKNOWN);
-        pool.trim()?;
+        pool.trim();
         gpu.device().wait_for_cleanup();
         assert_eq!(sim.calls_to("cuMemHostUnregister"), 2);
         Ok(())
