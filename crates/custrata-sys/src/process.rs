@@ -18,15 +18,18 @@ pub fn epoch() -> u64 {
     EPOCH.load(Ordering::Relaxed)
 }
 
-/// Starts to watch for fork, and returns the present epoch.
+/// Starts to watch for fork and exit, and returns the present epoch.
 pub fn watch() -> u64 {
     static REGISTERED: Once = Once::new();
-    // SAFETY: the handler only touches atomics, which is allowed in a forked child.
-    REGISTERED.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(on_fork)) });
+    REGISTERED.call_once(|| {
+        // SAFETY: the handler only touches atomics, which is allowed in a forked child.
+        unsafe { libc::pthread_atfork(None, None, Some(on_fork)) };
+        watch_exit();
+    });
     epoch() & !EXITING
 }
 
-/// Call after `cuInit`: exit handlers run last first, so ours then precedes the driver's.
+/// Call again after each `cuInit`: exit handlers run last first, so ours then precedes the driver's.
 pub(crate) fn watch_exit() {
     // SAFETY: the handler takes nothing, does not unwind, and may run any number of times.
     unsafe { libc::atexit(on_exit) };

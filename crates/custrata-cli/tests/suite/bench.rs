@@ -53,12 +53,10 @@ fn every_pattern_keeps_its_bytes_and_budgets(driver: &str) {
         assert!(peak("device") <= 8 << 10 && peak("pinned") <= pinned << 10, "{report}");
         assert!(peak("host") <= host << 10 && peak("disk") > 0, "{report}");
     }
-    // On the simulator, exit can overtake a background thread, and leave a lock for the next sweep.
     let sessions = folder.path().read_dir().unwrap().map(|entry| entry.unwrap().path());
     let left =
         Vec::from_iter(sessions.flat_map(|it| it.read_dir().unwrap()).map(|it| it.unwrap().path()));
-    let may_stay = |file: &PathBuf| driver == "sim" && file.extension() == Some("lock".as_ref());
-    assert!(left.iter().all(may_stay), "{left:?}");
+    assert_eq!(left, [] as [PathBuf; 0]);
 }
 
 #[test]
