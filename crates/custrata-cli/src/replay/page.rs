@@ -106,9 +106,9 @@ fn layout(regions: &[Region]) -> String {
     for region in regions {
         let end = start + region.bytes;
         if region.state == RegionState::Live {
-            for pixel in start / pixel_bytes..end.div_ceil(pixel_bytes) {
-                live_bytes[pixel] +=
-                    end.min((pixel + 1) * pixel_bytes) - start.max(pixel * pixel_bytes);
+            let pixels = start / pixel_bytes..end.div_ceil(pixel_bytes);
+            for (pixel, live) in pixels.clone().zip(&mut live_bytes[pixels]) {
+                *live += end.min((pixel + 1) * pixel_bytes) - start.max(pixel * pixel_bytes);
             }
         }
         start = end;
