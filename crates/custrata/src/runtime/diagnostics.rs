@@ -56,7 +56,7 @@ impl Diagnostics {
         };
         Ok(Self {
             table: switch("CUSTRATA_PROFILE")?,
-            trace: get("CUSTRATA_TRACE").map(PathBuf::from),
+            trace: get("CUSTRATA_TIMELINE").map(PathBuf::from),
             time_every: count("CUSTRATA_TIME_EVERY")?,
             nvtx: switch("CUSTRATA_NVTX")?,
             debug: switch("CUSTRATA_DEBUG")?,

@@ -23,7 +23,7 @@ fn the_environment_gives_one_table_and_timeline_for_a_contexts_runtimes(gpu: &Gp
     let mut child = child_process("profiled");
     let output = child
         .envs([("CUSTRATA_PROFILE", "1"), ("CUSTRATA_DEBUG", "on"), ("CUSTRATA_TIME_EVERY", "2")])
-        .env("CUSTRATA_TRACE", &path)
+        .env("CUSTRATA_TIMELINE", &path)
         .output()?;
     let table = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success() && table.contains("\nlaunch         3 "), "{table}");
@@ -46,6 +46,6 @@ fn a_timeline_that_cannot_be_written_is_refused_at_the_start() {
     }
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("missing/trace.json");
-    let output = child_process("profiled").env("CUSTRATA_TRACE", path).output().unwrap();
+    let output = child_process("profiled").env("CUSTRATA_TIMELINE", path).output().unwrap();
     assert!(output.status.success(), "{output:?}");
 }
