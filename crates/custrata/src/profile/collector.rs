@@ -1,5 +1,6 @@
 //! The profiler's thread, which turns finished events into records and hands them out.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -22,6 +23,11 @@ const PERIOD: Duration = Duration::from_millis(10);
 /// The driver gives `f32` milliseconds, which stay finer than 16 ns up to this many.
 const PRECISE_MILLISECONDS: f32 = 250.0;
 
+thread_local! {
+    /// Whether this thread is running a sink, and so holds its collector's `sinks`.
+    static IN_SINK: Cell<bool> = const { Cell::new(false) };
+}
+
 pub(super) struct Collector {
     driver: Driver,
     stopped: AtomicBool,
@@ -30,12 +36,24 @@ pub(super) struct Collector {
     /// Never held while a sink runs, so that closing need not wait for one.
     backlog: Mutex<Backlog>,
     /// Taken before `backlog`.
-    output: Mutex<Output>,
+    sinks: Mutex<Sinks>,
+    /// Never held while a sink runs or the driver is called, so that anyone can ask for a report.
+    tally: Mutex<Tally>,
 }
 
-struct Output {
-    tally: Tally,
-    sinks: Vec<Box<dyn Sink>>,
+type Sinks = Vec<Box<dyn Sink>>;
+
+/// Gives the sink back, unless it panicked.
+fn deliver(mut sink: Box<dyn Sink>, records: &[Record]) -> Option<Box<dyn Sink>> {
+    let outcome = catch_unwind(AssertUnwindSafe(|| {
+        records.iter().for_each(|record| sink.record(record));
+        sink.flush();
+    }));
+    let Err(payload) = outcome else { return Some(sink) };
+    tracing::error!("a profiler sink panicked");
+    // What broke it may make it panic again.
+    catch_unwind(AssertUnwindSafe(|| drop((sink, payload)))).unwrap_or_else(mem::forget);
+    None
 }
 
 #[derive(Default)]
@@ -188,17 +206,14 @@ impl Backlog {
 }
 
 impl Collector {
-    pub(super) fn new(
-        recorder: Arc<Recorder>,
-        timeline: usize,
-        sinks: Vec<Box<dyn Sink>>,
-    ) -> Arc<Self> {
+    pub(super) fn new(recorder: Arc<Recorder>, timeline: usize, sinks: Sinks) -> Arc<Self> {
         Arc::new(Self {
             driver: recorder.context.driver().clone(),
             stopped: AtomicBool::new(false),
             recorder: Mutex::new(Some(recorder)),
             backlog: Mutex::default(),
-            output: Mutex::new(Output { tally: Tally::new(timeline), sinks }),
+            sinks: Mutex::new(sinks),
+            tally: Mutex::new(Tally::new(timeline)),
         })
     }
 
@@ -223,12 +238,12 @@ impl Collector {
                 thread::park();
             } else {
                 thread::sleep(PERIOD);
-                self.collect(&mut self.output.lock(), false);
+                self.collect(&mut self.sinks.lock(), false);
             }
         }
     }
 
-    fn collect(&self, output: &mut Output, wait: bool) {
+    fn collect(&self, sinks: &mut Sinks, wait: bool) {
         let resolved = delaying_exit(|| {
             let mut backlog = self.backlog.lock();
             let recorder = self.recorder.lock().clone()?;
@@ -236,33 +251,27 @@ impl Collector {
         });
         let Some((records, lost)) = resolved else { return };
         if !records.is_empty() {
-            output.sinks.retain_mut(|sink| {
-                let deliver = AssertUnwindSafe(|| {
-                    records.iter().for_each(|record| sink.record(record));
-                    sink.flush();
-                });
-                let outcome = catch_unwind(deliver);
-                outcome.inspect_err(|_| tracing::error!("a profiler sink panicked")).is_ok()
-            });
+            IN_SINK.set(true);
+            *sinks = sinks.drain(..).filter_map(|sink| deliver(sink, &records)).collect();
+            IN_SINK.set(false);
         }
-        output.tally.add(records, lost);
+        self.tally.lock().add(records, lost);
     }
 
     /// The `last` report waits for the work, and drops the sinks.
     pub(super) fn report(&self, last: bool) -> Report {
-        // In a forked child the locks may be held for ever, and in a host function by a thread
-        // that waits for it.
-        let output = match self.driver.is_usable() && !in_host_function() {
-            true => Some(self.output.lock()).map(|mut output| {
-                self.collect(&mut output, last);
-                if last {
-                    output.sinks.clear();
-                }
-                output
-            }),
-            false => self.output.try_lock(),
-        };
-        output.map_or_else(|| Tally::new(0).report(), |output| output.tally.report())
+        // In a forked child the locks may be held for ever.
+        if !self.driver.is_usable() {
+            return self.tally.try_lock().map_or_else(|| Tally::new(0).report(), |t| t.report());
+        }
+        // Whoever is collecting may be waiting for this very host function or sink.
+        if !in_host_function() && !IN_SINK.get() {
+            let mut sinks = self.sinks.lock();
+            self.collect(&mut sinks, last);
+            let finished = last.then(|| mem::take(&mut *sinks));
+            drop((sinks, finished));
+        }
+        self.tally.lock().report()
     }
 
     /// Ends the recording. What is queued can still be collected.

@@ -96,8 +96,8 @@ pub struct Launch {
 
 /// Takes a profiler's records. Any `FnMut(&Record)` is one.
 ///
-/// It runs on the profiler's thread, or on one that asks for a report, so it must not ask for one
-/// itself. It may call CUDA. One that panics is removed.
+/// It runs on the profiler's thread, or on one that asks for a report. It may call CUDA, and a
+/// report that it asks for has the earlier batches. One that panics is removed.
 pub trait Sink: Send + 'static {
     /// Called once for each record; for one stream, in the order of the work.
     fn record(&mut self, record: &Record);

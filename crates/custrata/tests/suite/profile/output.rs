@@ -1,10 +1,10 @@
 //! Sinks, the timeline and NVTX.
 
 use std::process::Command;
-use std::sync::mpsc;
+use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Duration;
 
-use custrata::profile::{Profiler, Record, labelled};
+use custrata::profile::{Profiler, Record, Sink, labelled};
 use custrata::{ErrorKind, Result, Runtime};
 use custrata_testkit::{Gpu, child_process, child_role, on_both_drivers};
 use serde_json::{Value, json};
@@ -24,6 +24,48 @@ fn sinks_get_records_unasked_and_a_panicking_one_harms_no_other(gpu: &Gpu) -> Re
     }
     assert_eq!(profiler.finish().records().len(), 2);
     assert_eq!(names.try_recv(), Err(mpsc::TryRecvError::Disconnected));
+    Ok(())
+}
+
+on_both_drivers!(isolated a_sink_that_also_panics_when_dropped_harms_no_other);
+fn a_sink_that_also_panics_when_dropped_harms_no_other(gpu: &Gpu) -> Result<()> {
+    struct Broken;
+
+    impl Sink for Broken {
+        fn record(&mut self, _: &Record) {
+            panic!("on purpose");
+        }
+    }
+
+    impl Drop for Broken {
+        fn drop(&mut self) {
+            panic!("on purpose, again");
+        }
+    }
+
+    let (runtime, (send, seen)) =
+        (Runtime::builder().context(&gpu.context).build()?, mpsc::channel());
+    let sound = move |_: &Record| _ = send.send(());
+    let profiler = Profiler::builder(&gpu.context).sink(Broken).sink(sound).start()?;
+    runtime.fence("only")?;
+    assert_eq!(seen.recv_timeout(Duration::from_secs(5)), Ok(()));
+    assert_eq!(profiler.finish().records().len(), 1);
+    Ok(())
+}
+
+on_both_drivers!(isolated a_sink_may_ask_for_a_report);
+fn a_sink_may_ask_for_a_report(gpu: &Gpu) -> Result<()> {
+    let (runtime, (send, counts)) =
+        (Runtime::builder().context(&gpu.context).build()?, mpsc::channel());
+    let known = Arc::new(OnceLock::<Profiler>::new());
+    let weak = Arc::downgrade(&known);
+    let count = move || Some(weak.upgrade()?.get()?.report().records().len());
+    let sink = move |_: &Record| _ = send.send(count());
+    known.set(Profiler::builder(&gpu.context).sink(sink).start()?).unwrap();
+    for earlier in 0..2 {
+        runtime.fence("one")?;
+        assert_eq!(counts.recv_timeout(Duration::from_secs(5)), Ok(Some(earlier)));
+    }
     Ok(())
 }
 
