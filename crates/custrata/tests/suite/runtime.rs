@@ -102,3 +102,24 @@ fn shutdown_waits_for_work_and_frees_all() -> Result<()> {
     assert_eq!(sim.finish(), []);
     Ok(())
 }
+
+on_both_drivers!(a_guards_texture_is_cached_until_its_array_is_evicted);
+fn a_guards_texture_is_cached_until_its_array_is_evicted(gpu: &Gpu) -> Result<()> {
+    let (runtime, descriptor) = (on(gpu).build()?, custrata::TextureDescriptor::new());
+    let stream = runtime.stream();
+    let stored = runtime.storage().adopt_array(stream.upload_array(&[1_u32; 12], [4, 3])?)?;
+    for round in 1..=2 {
+        for _ in 0..3 {
+            stored.read(&stream)?.texture(&descriptor)?;
+        }
+        stored.evict()?;
+        stream.synchronize()?;
+        gpu.device().wait_for_cleanup();
+        assert_eq!(runtime.storage().stats().device.bytes, 0);
+        if let Some(sim) = &gpu.sim {
+            let calls = ["cuTexObjectCreate", "cuTexObjectDestroy"].map(|name| sim.calls_to(name));
+            assert_eq!(calls, [round; 2]);
+        }
+    }
+    Ok(())
+}
