@@ -5,11 +5,12 @@ mod bench;
 mod info;
 mod occupancy;
 mod options;
+mod os;
 mod output;
 mod replay;
 mod store;
 
-use std::io;
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -42,7 +43,7 @@ fn main() -> ExitCode {
     };
     match outcome {
         Err(error) if !reader_left(&error) => {
-            eprintln!("error: {error}");
+            _ = writeln!(io::stderr(), "error: {error}");
             ExitCode::FAILURE
         }
         _ => ExitCode::SUCCESS,

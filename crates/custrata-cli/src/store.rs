@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::UNIX_EPOCH;
 
-use custrata::storage::disk::inspect;
+use custrata::storage::inspect;
 use custrata::{Error, ErrorKind, Result, format_size};
 use serde::Serialize;
 

@@ -17,6 +17,7 @@ use self::pattern::{Pattern, Random};
 use self::visit::Visitor;
 use self::workload::{Part, Pass};
 use crate::options::{DriverOption, Format};
+use crate::os;
 use crate::output::table;
 
 const MOST_PARTS: usize = 1 << 24;
@@ -142,16 +143,35 @@ impl Storage {
         builder = self.pinned_budget.into_iter().fold(builder, |it, bytes| it.pinned_budget(bytes));
         builder = self.host_budget.into_iter().fold(builder, |it, bytes| it.host_budget(bytes));
         let gpu = self.spill_dir.iter().fold(builder, |it, dir| it.cache_dir(dir)).build()?;
-        let stats = gpu.storage().stats();
-        let tiers = [stats.device, stats.pinned, stats.host, stats.disk];
-        let room = tiers.iter().fold(0, |room: usize, tier| room.saturating_add(tier.budget));
-        if self.data > room {
-            let data = self.data;
+        self.check_room(backend, &gpu)?;
+        Ok(gpu)
+    }
+
+    /// Refuses now what would otherwise fail only after filling the memory or the disk.
+    fn check_room(&self, backend: &Backend, gpu: &Runtime) -> Result<()> {
+        let (data, stats) = (self.data, gpu.storage().stats());
+        let device = stats.device.budget.min(gpu.context().memory_info()?.total);
+        let host = stats.pinned.budget.saturating_add(stats.host.budget);
+        let free_disk = self.spill_dir.as_deref().and_then(os::free_disk_bytes);
+        let disk = stats.disk.budget.min(free_disk.unwrap_or(usize::MAX));
+        if data > device.saturating_add(host).saturating_add(disk) {
+            let [data, device, host, disk] = [data, device, host, disk].map(format_size);
             return refusal(format!(
-                "--data is {data} bytes, and the budgets hold {room}; raise them, or give a --spill-dir"
+                "--data is {data}, with room for {device} on the device, {host} on the host and \
+                 {disk} on disk; lower it, raise the budgets, or give a --spill-dir with room"
             ));
         }
-        Ok(gpu)
+        let simulated = backend.simulator().map_or(0, |_| data.min(device));
+        let needed = data.min(host).saturating_add(simulated);
+        match os::memory_bytes().filter(|&memory| memory < needed) {
+            None => Ok(()),
+            Some(memory) => refusal(format!(
+                "this would take {} of the machine's {} of memory{}; lower --data or the budgets",
+                format_size(needed),
+                format_size(memory),
+                if simulated > 0 { ", which also holds the simulated device's" } else { "" },
+            )),
+        }
     }
 
     fn measure(&self, backend: &Backend, gpu: &Runtime, count: usize) -> Result<Report> {

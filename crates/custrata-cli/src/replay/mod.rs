@@ -7,8 +7,8 @@ mod player;
 mod rmm;
 mod trace;
 
-use std::fs;
 use std::path::PathBuf;
+use std::{env, fs};
 
 use custrata::{Device, Error, ErrorKind, Result, format_size, parse_size};
 use serde::Serialize;
@@ -49,15 +49,22 @@ struct Report {
 }
 
 impl Command {
-    pub fn run(self) -> Result<()> {
-        if let Some(Ok(page)) = self.html.as_ref().map(fs::canonicalize)
-            && fs::canonicalize(&self.file).is_ok_and(|trace| trace == page)
-        {
-            return Err(Error::new(
-                ErrorKind::InvalidInput,
-                "--html would overwrite the trace; name another file",
-            ));
+    fn protect_trace(&self) -> Result<()> {
+        let Ok(trace) = fs::canonicalize(&self.file) else { return Ok(()) };
+        // The variable is often still set from the run that recorded the trace.
+        let recording = env::var_os("CUSTRATA_TRACE").map(PathBuf::from);
+        for (name, output) in [("--html", &self.html), ("CUSTRATA_TRACE", &recording)] {
+            if output.iter().flat_map(fs::canonicalize).any(|output| output == trace) {
+                let message =
+                    format!("{name} would overwrite the trace; leave it out, or name another file");
+                return Err(Error::new(ErrorKind::InvalidInput, message));
+            }
         }
+        Ok(())
+    }
+
+    pub fn run(self) -> Result<()> {
+        self.protect_trace()?;
         let trace = Trace::open(&self.file)?;
         let backend = self.driver.open()?;
         let context = Device::new(backend.driver(), 0)?.primary_context()?;

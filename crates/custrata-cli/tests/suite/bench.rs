@@ -99,3 +99,19 @@ fn impossible_settings_are_refused_by_name_and_text_names_the_simulator() {
     let text = bench("sim", "--data 3 --part 1GiB --device-budget 3").stdout;
     assert!(text.contains("no timing") && text.contains("Wrong bytes"), "{text}");
 }
+
+#[test]
+fn more_than_the_machine_has_is_refused_before_anything_is_stored() {
+    let folder = tempfile::tempdir().unwrap();
+    let on_disk =
+        format!("--host-budget 0 --device-budget 1GiB --spill-dir {}", folder.path().display());
+    let cases = [
+        ("--host-budget 0 --device-budget 8PiB", "GiB on the device"),
+        ("--host-budget 8PiB --device-budget 1GiB", "of the machine's"),
+        (&on_disk, "--spill-dir with room"),
+    ];
+    for (flags, cause) in cases {
+        let run = bench("sim", &format!("--data 4PiB --part 1GiB --pinned-budget 0 {flags}"));
+        assert!(run.error().contains(cause), "{}", run.stderr);
+    }
+}

@@ -58,3 +58,11 @@ fn a_real_device_is_listed_unless_it_is_hidden() {
     );
     assert!(seeing("").error().contains("CUDA_VISIBLE_DEVICES"));
 }
+
+#[test]
+fn a_full_standard_error_does_not_change_the_exit_code() {
+    let mut command = crate::command();
+    command.args(["info", "--driver=cuda"]).env("CUSTRATA_DRIVER", "/nowhere/libcuda.so.1");
+    command.stderr(std::fs::File::options().write(true).open("/dev/full").unwrap());
+    assert_eq!(command.status().unwrap().code(), Some(1));
+}

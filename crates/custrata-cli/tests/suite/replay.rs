@@ -161,10 +161,12 @@ fn the_page_does_not_grow_with_the_trace() {
 }
 
 #[test]
-fn the_page_never_replaces_the_trace() {
+fn no_page_or_recording_replaces_the_trace() {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, "+1\n").unwrap();
     let refused = run(command().arg("replay").arg(file.path()).arg("--html").arg(file.path()));
-    assert!(refused.error().contains("overwrite"));
+    assert!(refused.error().contains("--html would overwrite"));
+    let refused = run(command().arg("replay").arg(file.path()).env("CUSTRATA_TRACE", file.path()));
+    assert!(refused.error().contains("CUSTRATA_TRACE would overwrite"));
     assert_eq!(fs::read_to_string(file).unwrap(), "+1\n");
 }
