@@ -51,10 +51,27 @@ pub fn run(algorithm: Algorithm) -> ExitCode {
     match Options::parse().run(algorithm) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {error}");
+            _ = writeln!(io::stderr(), "error: {error}");
             ExitCode::FAILURE
         }
     }
+}
+
+/// Refuses now what would otherwise fail only after filling the host's memory.
+fn check_room(gpu: &Runtime, bytes: usize) -> Result<()> {
+    let stats = gpu.storage().stats();
+    let room =
+        stats.pinned.budget.saturating_add(stats.host.budget).saturating_add(stats.disk.budget);
+    if bytes <= room {
+        return Ok(());
+    }
+    let message = format!(
+        "the data needs {} on the host, which has room for {}; use less data, or set \
+         CUSTRATA_CACHE_DIR to a folder for the rest",
+        format_size(bytes),
+        format_size(room)
+    );
+    Err(Error::new(ErrorKind::OutOfMemory, message))
 }
 
 impl Options {
@@ -67,17 +84,20 @@ impl Options {
             Some(path) => Matrix::File(NpyFile::open(path)?),
             None => Matrix::generated(self.generate.unwrap_or(budget.saturating_mul(4))),
         };
-        if budget < matrix.row_bytes() {
-            let message = format!(
-                "--device-budget must hold at least one row, of {} bytes",
-                matrix.row_bytes()
-            );
-            return Err(Error::new(ErrorKind::InvalidInput, message));
+        let row = matrix.row_bytes();
+        for (flag, bytes) in [("--device-budget", Some(budget)), ("--generate", self.generate)] {
+            if bytes.is_some_and(|bytes| bytes < row) {
+                let message = format!("{flag} must hold at least one row, of {row} bytes");
+                return Err(Error::new(ErrorKind::InvalidInput, message));
+            }
         }
         let clusters = Clusters::new(&matrix, self.k, self.iterations)?;
-        let part_rows = ((budget / PARTS_IN_BUDGET).min(LARGEST_PART) / matrix.row_bytes()).max(1);
+        let part_rows = ((budget / PARTS_IN_BUDGET).min(LARGEST_PART) / row).max(1);
 
         let gpu = Runtime::builder().driver(backend.driver()).device_budget(budget).build()?;
+        let data = matrix.rows().saturating_mul(row);
+        // A simulated device's memory is the host's too.
+        check_room(&gpu, data.saturating_add(backend.simulator().map_or(0, |_| data.min(budget))))?;
         let outcome = algorithm(&gpu, &matrix, clusters, part_rows)?;
         let (stored, pool) = (gpu.storage().stats(), gpu.device_pool().stats());
         gpu.shutdown()?;
@@ -100,7 +120,7 @@ impl Options {
             let rate = format!(", {:.1} GB/s", stored.uploaded_bytes as f64 / seconds / 1e9);
             let rate = if backend.simulator().is_some() { "" } else { &rate };
             let ending = if outcome.converged { "converged" } else { "not yet converged" };
-            let data = format_size(matrix.rows().saturating_mul(matrix.row_bytes()));
+            let data = format_size(data);
             [
                 format!("driver    {}", backend.name()),
                 format!("data      {} x {}, {data}", matrix.rows(), matrix.columns()),

@@ -11,6 +11,7 @@ mod matrix;
 mod npy;
 mod options;
 
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use custrata::storage::Stored;
@@ -70,7 +71,7 @@ impl Index {
 fn main() -> ExitCode {
     options::run().map_or_else(
         |error| {
-            eprintln!("error: {error}");
+            _ = writeln!(io::stderr(), "error: {error}");
             ExitCode::FAILURE
         },
         |()| ExitCode::SUCCESS,

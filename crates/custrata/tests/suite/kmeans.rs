@@ -91,6 +91,22 @@ fn bad_input_gets_its_cause() {
 }
 
 #[test]
+fn too_little_or_too_much_data_is_refused_before_any_is_made() {
+    let cases = [
+        ("--generate=255", "--generate must hold at least one row"),
+        ("--generate=1PiB", "needs 1 PiB on the host"),
+        ("--device-budget=1PiB", "needs 5 PiB on the host"),
+    ];
+    for (flag, cause) in cases {
+        let mut command = example("kmeans");
+        // Small, so that a run that is not refused soon ends.
+        command.envs([("CUSTRATA_PINNED_BUDGET", "1MiB"), ("CUSTRATA_HOST_BUDGET", "1MiB")]);
+        let message = json_of(command.args(["--driver=sim", flag])).unwrap_err();
+        assert!(message.contains(cause), "{message}");
+    }
+}
+
+#[test]
 fn only_auto_falls_back_to_the_simulator_and_it_says_so() {
     let without_gpu = |driver: &str| {
         let mut command = example("kmeans");
