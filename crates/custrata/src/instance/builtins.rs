@@ -105,7 +105,8 @@ impl Instance {
         LengthMismatch::check(1, out.len())?;
         let (kernel, len) = (self.builtin(T::SUM)?, values.len());
         let blocks = blocks_for::<T>(len).min(self.limits().resident_blocks(THREADS)).max(1);
-        let (mut totals, mut finished) = (self.scratch::<T::Total>(blocks)?, self.flags(1)?);
+        let mut totals = self.scratch::<T::Total>(blocks)?;
+        let mut finished = self.0.sum_flag.lend_zeros(self.stream(), 1)?;
         let shape = LaunchConfig::new(blocks as u32, THREADS);
         // SAFETY: the kernel reads `len` values, and writes a total a block, a flag and `out[0]`.
         unsafe {

@@ -46,6 +46,8 @@ struct Inner {
     limits: InstanceLimits,
     scratch: Slot<kind::Device>,
     flags: Slot<kind::Device>,
+    /// The flag of a sum. It is never lent to callers, so it is surely zero.
+    sum_flag: Slot<kind::Device>,
     pinned: Slot<kind::Pinned>,
     teams: TeamSlots,
     runtime: Runtime,
@@ -79,6 +81,7 @@ impl Runtime {
             stream,
             scratch: Slot::default(),
             flags: Slot::default(),
+            sum_flag: Slot::default(),
             pinned: Slot::default(),
             teams: TeamSlots::default(),
             runtime: self.clone(),

@@ -24,7 +24,7 @@ pub enum StateRoute {
     /// With the launch. The choice below 512 bytes, and possible up to 3 KiB.
     Argument,
     /// Through the module's constant memory, which such launches take turns with. The choice up
-    /// to 32 KiB, and possible up to there.
+    /// to 32 KiB, and possible up to there. In a capture, `Global` takes its place.
     Constant,
     /// Through memory from the device pool. The choice above 32 KiB, and always possible.
     Global,
@@ -116,7 +116,12 @@ impl Instance {
         arguments: impl Arg<'a, M>,
     ) -> Result<()> {
         let (stream, state) = (self.stream(), bytemuck::cast_slice::<S, u8>(state));
-        let (route, config) = (kernel.route(state.len()), config.into());
+        let route = match kernel.route(state.len()) {
+            // A replay takes no turn, so it could come between another's copy and launch.
+            StateRoute::Constant if stream.is_capturing() => StateRoute::Global,
+            route => route,
+        };
+        let config = config.into();
         let mut rest = ArgList::new();
         rest.push(arguments);
         // SAFETY: each caller below passes what its entry point takes for a state, and our own

@@ -48,7 +48,8 @@ fn flags_are_zero_whatever_the_last_borrower_did(gpu: &Gpu) -> Result<()> {
         assert_eq!(instance.stream().download(&flags)?, vec![0; len]);
         instance.fill(&mut flags, 7)?;
         drop(flags);
-        // This leaves the one flag that it uses zero, and must not vouch for the rest unseen.
+        // A short loan that is left zero must not vouch for the rest unseen.
+        instance.flags(1)?.left_zeroed();
         assert_eq!(instance.sum(&instance.stream().upload(&[2_u32; 5000])?)?, 10_000);
     }
     Ok(())
@@ -100,4 +101,29 @@ fn too_much_scratch_is_refused_and_harms_nothing(gpu: &Gpu) -> Result<()> {
     assert_eq!((instance.scratch::<u8>(1)?.len(), instance.scratch_sizes().device), (1, 128));
     // Growth gives the old memory back first.
     [5 * MIB, 6 * MIB].into_iter().try_for_each(|len| instance.scratch::<u8>(len).map(drop))
+}
+
+on_both_drivers!(flags_that_were_not_left_zeroed_cannot_spoil_a_sum);
+fn flags_that_were_not_left_zeroed_cannot_spoil_a_sum(gpu: &Gpu) -> Result<()> {
+    let instance = runtime(gpu)?.instance()?;
+    let mut flags = instance.flags(1)?;
+    instance.fill(&mut flags, 1)?;
+    flags.left_zeroed();
+    assert_eq!(instance.sum(&instance.stream().upload(&[2_u32; 5000])?)?, 10_000);
+    Ok(())
+}
+
+on_both_drivers!(scratch_dropped_during_a_capture_stays_with_the_graph);
+fn scratch_dropped_during_a_capture_stays_with_the_graph(gpu: &Gpu) -> Result<()> {
+    let instance = runtime(gpu)?.instance()?;
+    let (stream, mut flags) = (instance.stream(), instance.flags(4)?);
+    let mut next = None;
+    let graph = gpu.stream()?.capture(|capturing| {
+        capturing.fill(&mut flags, 9)?;
+        drop(flags);
+        instance.flags(4).map(|flags| next = Some(flags))
+    })?;
+    stream.replay(&graph)?;
+    assert_eq!(stream.download(&next.unwrap())?, [0; 4]);
+    Ok(())
 }

@@ -5,7 +5,7 @@ use std::thread;
 use custrata::StateRoute::{Argument, Constant, Global};
 use custrata::sim::{Fault, Launch};
 use custrata::{
-    DeviceBuffer, ErrorKind, Indirect, Instance, KIB, LaunchConfig, Result, StateKernel,
+    DeviceBuffer, ErrorKind, Indirect, Instance, KIB, LaunchConfig, Module, Result, StateKernel,
     StateModule,
 };
 use custrata_testkit::{Gpu, LATE, on_both_drivers};
@@ -29,6 +29,10 @@ where
 }
 
 fn kernels(gpu: &Gpu) -> Result<StateModule> {
+    kernels_in(gpu, &module(gpu)?)
+}
+
+fn kernels_in(gpu: &Gpu, module: &Module) -> Result<StateModule> {
     for (sim, route) in
         gpu.sim.iter().flat_map(|s| ["argument", "constant", "global"].map(|r| (s, r)))
     {
@@ -42,7 +46,7 @@ fn kernels(gpu: &Gpu) -> Result<StateModule> {
             k.write(u64::from(state[0]) | u64::from(state[1]) << 32, &state[2..])
         });
     }
-    StateModule::new(&module(gpu)?)
+    StateModule::new(module)
 }
 
 fn echo(instance: &Instance, kernel: &StateKernel, state: &[u32]) -> Result<DeviceBuffer<u32>> {
@@ -135,4 +139,23 @@ fn a_module_needs_the_header_and_has_one_owner_of_its_state(gpu: &Gpu) -> Result
     assert_eq!(StateModule::new(&module).unwrap_err().kind(), ErrorKind::Busy);
     drop(first);
     StateModule::new(&module).map(drop)
+}
+
+// Another thread can replay between the copy of a state and its launch.
+on_both_drivers!(a_replay_leaves_the_constant_state_of_other_launches_alone);
+fn a_replay_leaves_the_constant_state_of_other_launches_alone(gpu: &Gpu) -> Result<()> {
+    let (runtime, module) = (runtime(gpu)?, module(gpu)?);
+    let (instance, kernel) = (runtime.instance()?, kernels_in(gpu, &module)?.kernel("echo")?);
+    let (stream, mut out) = (instance.stream(), runtime.stream().alloc::<u32>(300)?);
+    let graph = stream.capture(|stream| {
+        let (instance, arguments) = (runtime.instance_on(stream)?, (&mut out, 300_usize));
+        // SAFETY: as in `echo`.
+        unsafe { instance.launch_with_state(&kernel, 300_usize, &[1_u32; 300], arguments) }
+    })?;
+    echo(&instance, &kernel, &[2; 300])?;
+    stream.replay(&graph)?;
+    assert_eq!(stream.download(&out)?, [1; 300]);
+    drop(kernel);
+    assert_eq!(stream.download(&module.global::<u32>("custrata_state")?)?[..300], [2; 300]);
+    Ok(())
 }
