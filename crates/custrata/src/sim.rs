@@ -1,5 +1,6 @@
 //! The simulated driver, and a `--driver` option for programs that can run on it.
 
+use std::io::{self, Write};
 use std::str::FromStr;
 
 pub use custrata_sim::*;
@@ -43,10 +44,14 @@ impl DriverChoice {
             match Driver::load() {
                 Ok(driver) => return Ok(Backend { driver, simulator: None }),
                 Err(error) if self == Self::Cuda => return Err(error.into()),
-                Err(_) => eprintln!(
-                    "note: no usable GPU (`--driver cuda` says why), so this runs on the \
+                // Unlike `eprintln!`, this does not panic if standard error is closed or full.
+                Err(_) => {
+                    _ = writeln!(
+                        io::stderr(),
+                        "note: no usable GPU (`--driver cuda` says why), so this runs on the \
                      simulator, whose timings are not a GPU's"
-                ),
+                    )
+                }
             }
         }
         let simulator = Simulator::new();
