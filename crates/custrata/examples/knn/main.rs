@@ -29,12 +29,18 @@ struct Index {
 
 impl Index {
     /// `name` changes whenever the matrix does. A run that was killed has left whole parts only.
-    fn open(gpu: &Runtime, name: &str, matrix: &Matrix, part_rows: usize) -> Result<Self> {
+    fn open(
+        gpu: &Runtime,
+        name: &str,
+        matrix: &Matrix,
+        part_rows: usize,
+        reuse: bool,
+    ) -> Result<Self> {
         let (storage, columns) = (gpu.storage(), matrix.columns());
         let mut index = Self { parts: Vec::new(), columns, built: 0 };
         for rows in matrix.parts(part_rows) {
             let key = format!("{name}, rows {rows:?}");
-            if let Some(part) = storage.open(&key)? {
+            if reuse && let Some(part) = storage.open(&key)? {
                 index.parts.push(part);
                 continue;
             }

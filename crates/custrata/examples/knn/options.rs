@@ -64,8 +64,11 @@ fn name_of(path: &Path) -> Result<String> {
 impl Options {
     fn queries(&self, matrix: &Matrix) -> Result<Vec<f32>> {
         let (rows, k) = (matrix.rows(), self.k);
-        if !(k.into()..=u32::MAX as usize).contains(&rows) {
-            return Err(refusal(format!("--k {k} needs {k} to {} rows, not {rows}", u32::MAX)));
+        if rows > u32::MAX as usize {
+            return Err(refusal(format!("{rows} rows are more than {}; use less data", u32::MAX)));
+        }
+        if rows < k.into() {
+            return Err(refusal(format!("--k {k} needs at least {k} rows, not {rows}")));
         }
         let mut queries = vec![0.0; self.rows.len() * matrix.columns()];
         for (&row, query) in self.rows.iter().zip(queries.chunks_mut(matrix.columns())) {
@@ -89,12 +92,13 @@ pub fn run() -> Result<()> {
         Some(path) => (Matrix::File(NpyFile::open(path)?), name_of(path)?),
         None => (Matrix::generated(options.generate.unwrap_or(four_times)), "generated".into()),
     };
-    let (queries, k, row_bytes) = (options.queries(&matrix)?, options.k.into(), matrix.row_bytes());
+    let row_bytes = matrix.row_bytes();
     if device.min(host / 2) < row_bytes {
         let message =
             format!("--device-budget must hold a row of {row_bytes} bytes, --host-budget two");
         return Err(refusal(message));
     }
+    let (queries, k) = (options.queries(&matrix)?, options.k.into());
     let part_rows = ((device.min(host) / PARTS_IN_BUDGET).min(LARGEST_PART) / row_bytes).max(1);
     let in_home = || Some(env::home_dir()?.join(".cache/custrata-knn"));
     let folder = options.cache_dir.clone().or_else(in_home);
@@ -104,13 +108,22 @@ pub fn run() -> Result<()> {
     let builder = Runtime::builder().driver(backend.driver()).cache_dir(&folder);
     let gpu =
         builder.device_budget(device).pinned_budget(host / 2).host_budget(host / 2).build()?;
-    let start = Instant::now();
-    let index = Index::open(&gpu, &name, &matrix, part_rows)?;
-    let opening = start.elapsed().as_secs_f64();
-    let found = index.search(&gpu, &queries, k)?;
-    let searching = start.elapsed().as_secs_f64() - opening;
-    let (stats, parts, built) = (gpu.storage().stats(), index.parts.len(), index.built);
-    drop(index);
+    let attempt = |reuse| -> Result<_> {
+        let start = Instant::now();
+        let index = Index::open(&gpu, &name, &matrix, part_rows, reuse)?;
+        let opening = start.elapsed().as_secs_f64();
+        let found = index.search(&gpu, &queries, k)?;
+        let searching = start.elapsed().as_secs_f64() - opening;
+        Ok((found, index.parts.len(), index.built, opening, searching))
+    };
+    let (found, parts, built, opening, searching) = match attempt(true) {
+        Err(error) if error.kind() == ErrorKind::Corrupt => {
+            _ = writeln!(io::stderr(), "note: rebuilding the damaged cache ({error})");
+            attempt(false)?
+        }
+        outcome => outcome?,
+    };
+    let stats = gpu.storage().stats();
     gpu.shutdown()?;
 
     let unpack = |list: &[u64]| list.iter().copied().map(kernel::unpack).unzip();

@@ -78,3 +78,23 @@ fn bad_settings_get_their_cause() {
         assert!(message.contains(cause), "{message}");
     }
 }
+
+#[test]
+fn a_damaged_cache_is_rebuilt() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = || {
+        let mut command = example("knn");
+        command.args(["--driver=sim", "--generate=8KiB", "--device-budget=32KiB", "--cache-dir"]);
+        let report = json_of(command.arg(folder.path())).unwrap();
+        (report["built_parts"].clone(), report["distances"].clone())
+    };
+    let (_, distances) = run();
+    // The header is checked on opening, and the value only during the search.
+    for place in [20, 5000] {
+        let file = folder.path().read_dir().unwrap().next().unwrap().unwrap().path();
+        let mut bytes = fs::read(&file).unwrap();
+        bytes[place] ^= 1;
+        fs::write(file, bytes).unwrap();
+        assert_eq!([run(), run()], [2, 0].map(|built| (json!(built), distances.clone())));
+    }
+}
