@@ -137,7 +137,8 @@ impl Bench {
             Goal::AtMost(most) => format!("at most {most}: {}", verdict(ratio <= most)),
             Goal::None => String::new(),
         };
-        self.rows.push(format!("| {work} | {ours} | {baseline} | {ratio:.3} | {goal} |"));
+        let ratio = if ratio.is_nan() { String::new() } else { format!("{ratio:.3}") };
+        self.rows.push(format!("| {work} | {ours} | {baseline} | {ratio} | {goal} |"));
     }
 
     pub fn print_table(&self) {
