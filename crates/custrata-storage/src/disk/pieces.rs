@@ -14,8 +14,7 @@ pub(super) const LARGEST_PIECE: usize = 4 << 20;
 /// How many bytes one thread moves at a time: a multiple of `chunk`.
 pub(super) fn piece_len(len: usize, chunk: usize, threads: usize) -> usize {
     // A caller that hands over one piece at a time has its own threads.
-    // Otherwise each thread gets two, so that some read while others compute checksums.
-    let share = if len <= LARGEST_PIECE { len } else { len / threads.max(1) / 2 };
+    let share = if len <= LARGEST_PIECE { len } else { len / threads.max(1) };
     share.clamp(SMALLEST_PIECE, LARGEST_PIECE).next_multiple_of(chunk)
 }
 
