@@ -102,7 +102,11 @@ fn versus<S>(
     let state = std::cell::RefCell::new(state);
     let mut ours = |rounds| timed(rounds, || ours(&mut state.borrow_mut()));
     let mut driver = |rounds| timed(rounds, || driver(&mut state.borrow_mut()));
-    let [ours, driver] = bench.race(name, [&mut ours, &mut driver])?;
+    let [ours, driver] = match least {
+        // The same copy on both sides, where the link's drift is larger than the margin.
+        ..1.0 => bench.close_race(name, [&mut ours, &mut driver])?,
+        _ => bench.race(name, [&mut ours, &mut driver])?,
+    };
     bench.report(
         name,
         &gb_s(bytes, ours),
