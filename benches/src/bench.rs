@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use criterion::{Criterion, SamplingMode};
 use custrata::sim::Simulator;
-use custrata::{Context, Device, Driver, Result};
+use custrata::{Context, Device, Driver, Error, ErrorKind, Result};
 
 const SAMPLES: usize = 10;
 const CLOSE_ROUNDS: usize = 400;
@@ -150,6 +150,16 @@ impl Bench {
         );
         self.rows.iter().for_each(|row| println!("{row}"));
     }
+}
+
+/// The memory that the process holds.
+pub fn resident_bytes() -> Result<usize> {
+    let status = std::fs::read_to_string("/proc/self/status")?;
+    let kib =
+        |line: &str| line.strip_prefix("VmRSS:")?.split_whitespace().next()?.parse::<usize>().ok();
+    let kib = status.lines().find_map(kib);
+    kib.map(|kib| kib << 10)
+        .ok_or_else(|| Error::new(ErrorKind::Unsupported, "the system gives no VmRSS"))
 }
 
 /// Seconds as nanoseconds, for the table.

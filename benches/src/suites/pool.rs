@@ -12,7 +12,7 @@ use custrata::pool::{DevicePool, RawAllocator};
 use custrata::{Context, ErrorKind, MIB, Result};
 
 use self::workloads::{RECORDED, Random, Trace};
-use crate::bench::{Bench, Goal, median, nanoseconds, timed};
+use crate::bench::{Bench, Goal, median, nanoseconds, resident_bytes, timed};
 use crate::peers::{figure, figures};
 
 const EXPANDABLE: &str = "pytorch-expandable";
@@ -216,26 +216,19 @@ fn tightest(bench: &mut Bench, name: &str, trace: &Trace) -> Result<()> {
     Ok(())
 }
 
-/// The process's resident memory.
-fn resident_bytes() -> Result<f64> {
-    let status = std::fs::read_to_string("/proc/self/status")?;
-    let kib = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"));
-    Ok(kib.and_then(|kib| kib.trim().parse().ok()).unwrap_or(f64::NAN) * 1024.0)
-}
-
 /// A trace beside a million live blocks, with a million free ones between them.
 fn crowded(bench: &mut Bench, name: &str, trace: &Trace) -> Result<()> {
     let ((_, alone), (_, crowded)) = (fresh(&bench.context, None)?, fresh(&bench.context, None)?);
     let (count, random) = (bench.scaled(2_000_000), &mut Random(2));
     // Filled first, so that the list of blocks is not taken for the pool's own memory.
     let mut blocks = (0..count).map(|_| crowded.allocate(0)).collect::<Result<Vec<_>>>()?;
-    let before = resident_bytes()?;
+    let before = resident_bytes()? as f64;
     for block in &mut blocks {
         *block = crowded.allocate(1 + random.below(2048))?;
     }
     // SAFETY: the blocks are this allocator's, and nothing uses them.
     blocks.drain(..).step_by(2).for_each(|block| unsafe { crowded.free(block) });
-    let each = (resident_bytes()? - before) / count as f64;
+    let each = (resident_bytes()? as f64 - before) / count as f64;
     let shown = format!("{each:.0} bytes");
     bench.report("Bookkeeping for each block", &shown, "", each, Goal::AtMost(128.0));
 

@@ -1,16 +1,16 @@
 //! Data in pageable memory and on disk.
 
-use std::fs::{self, File, OpenOptions};
+use std::fs::{File, OpenOptions};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::time::Duration;
 use std::{io, thread};
 
 use custrata::storage::Stored;
-use custrata::{Error, ErrorKind, MIB, Result};
+use custrata::{MIB, Result};
 use tempfile::TempDir;
 
 use super::Rig;
-use crate::bench::{Bench, Goal, gb_s, timed};
+use crate::bench::{Bench, Goal, gb_s, resident_bytes, timed};
 
 /// What the process may take beyond its host budgets, as the manual states it.
 const OVERHEAD: usize = 256 * MIB;
@@ -112,15 +112,6 @@ pub(super) fn disk(bench: &mut Bench) -> Result<()> {
         );
     }
     Ok(())
-}
-
-fn resident_bytes() -> Result<usize> {
-    let status = fs::read_to_string("/proc/self/status")?;
-    let kib =
-        |line: &str| line.strip_prefix("VmRSS:")?.split_whitespace().next()?.parse::<usize>().ok();
-    let kib = status.lines().find_map(kib);
-    kib.map(|kib| kib << 10)
-        .ok_or_else(|| Error::new(ErrorKind::Unsupported, "the system gives no VmRSS"))
 }
 
 /// The growth of the process while data passes through all tiers, and with ten times the data.
