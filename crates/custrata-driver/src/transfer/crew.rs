@@ -6,17 +6,15 @@ use std::num::NonZero;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, LazyLock};
-use std::time::{Duration, Instant};
-use std::{hint, mem, thread};
+use std::{mem, thread};
 
 use custrata_sys::process;
 
+use crate::cleanup::spin_until;
 use crate::plumbing::sync::{AtomicUsize, Condvar, Mutex, Ordering};
 
 /// More threads than this add no memory bandwidth.
 const MOST_THREADS: usize = 16;
-/// A thread spins this long before it sleeps, since waking it takes about as long.
-const SPIN: Duration = Duration::from_micros(100);
 
 static CREW: LazyLock<Crew> = LazyLock::new(|| Crew {
     epoch: process::watch(),
@@ -130,18 +128,6 @@ impl Drop for Posted<'_> {
     }
 }
 
-/// Whether the condition came true before it was time to sleep.
-fn spin_until(condition: impl Fn() -> bool) -> bool {
-    let start = Instant::now();
-    while !condition() {
-        if start.elapsed() > SPIN {
-            return false;
-        }
-        hint::spin_loop();
-    }
-    true
-}
-
 impl Crew {
     fn post(&'static self, job: &Arc<Job>, helpers: usize) {
         let mut board = self.board.lock();
@@ -206,6 +192,7 @@ impl Crew {
 mod tests {
     use super::*;
     use crate::plumbing::sync::AtomicBool;
+    use std::time::Duration;
 
     fn is_helper() -> bool {
         thread::current().name() == Some("custrata-copy")
