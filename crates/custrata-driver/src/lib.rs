@@ -61,7 +61,7 @@ pub use crate::stream::Stream;
 #[doc(hidden)]
 pub mod plumbing {
     pub use crate::array::plumbing::*;
-    pub use crate::cleanup::{Cleanup, in_host_function};
+    pub use crate::cleanup::{Cleanup, catch_panic, in_host_function};
     pub use crate::completion::Promise;
     pub use crate::memory::plumbing::*;
     pub use crate::observe::{Observer, Submitted, Work};

@@ -1,9 +1,8 @@
 //! The details of this crate's errors.
 
-use std::any::Any;
 use std::fmt;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use custrata_driver::plumbing::catch_panic;
 use custrata_driver::{Error, ErrorKind, Result};
 
 use crate::Tier;
@@ -88,9 +87,5 @@ impl<T> From<Rejected<T>> for Error {
 
 /// Runs code that includes the user's, whose panic must not leave an object half moved.
 pub(crate) fn contain_panic<R>(code: impl FnOnce() -> R) -> Result<R> {
-    catch_unwind(AssertUnwindSafe(code)).map_err(|payload: Box<dyn Any + Send>| {
-        let text = payload.downcast_ref::<String>().map(String::as_str);
-        let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
-        Error::new(ErrorKind::Other, format!("a stored object's own code panicked: {text}"))
-    })
+    catch_panic("a stored object's own code", code)
 }

@@ -51,6 +51,17 @@ pub(crate) fn contain_panic(code: impl FnOnce()) {
     }
 }
 
+/// Runs a user's code, and turns its panic into an error that says whose it was.
+pub fn catch_panic<R>(whose: &str, code: impl FnOnce() -> R) -> Result<R> {
+    catch_unwind(AssertUnwindSafe(code)).map_err(|payload| {
+        let text = payload.downcast_ref::<String>().map(String::as_str);
+        let text = text.or_else(|| payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
+        let error = Error::new(ErrorKind::Other, format!("{whose} panicked: {text}"));
+        contain_panic(|| drop(payload));
+        error
+    })
+}
+
 /// Spins briefly until `condition` holds, and says whether it did.
 pub(crate) fn spin_until(condition: impl Fn() -> bool) -> bool {
     let start = Instant::now();
@@ -210,5 +221,20 @@ impl Drop for Threads {
 impl fmt::Debug for Cleanup {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Cleanup").finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_panic_whose_payload_panics_too_is_still_an_error() {
+        struct Spiteful;
+        impl Drop for Spiteful {
+            fn drop(&mut self) {
+                panic!("again");
+            }
+        }
+        let caught = super::catch_panic::<()>("a loader", || std::panic::panic_any(Spiteful));
+        assert_eq!(caught.unwrap_err().to_string(), "a loader panicked: no message");
     }
 }

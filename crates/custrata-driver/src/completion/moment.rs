@@ -1,12 +1,10 @@
 //! What every future and closure is made of: a moment on the GPU, and what to do at it.
 
-use std::any::Any;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-
 use super::{Completion, Promise};
+use crate::cleanup::catch_panic;
 use crate::cleanup::{Goal, contain_panic};
 use crate::tracking::Pending;
-use crate::{Context, Error, ErrorKind, Result};
+use crate::{Context, Result};
 
 /// The moment at which some work is done.
 pub(super) struct Moment<'a> {
@@ -71,8 +69,7 @@ impl<'a> Moment<'a> {
         cleanup.when_reached(self.goals, move |reached| {
             runner.run(move || {
                 let outcome = match reached {
-                    Ok(()) => catch_unwind(AssertUnwindSafe(|| job(&promise)))
-                        .unwrap_or_else(|payload| Err(panicked(payload))),
+                    Ok(()) => catch_panic("the closure", || job(&promise)).flatten(),
                     Err(error) => {
                         contain_panic(|| drop(job));
                         Err(error)
@@ -83,12 +80,4 @@ impl<'a> Moment<'a> {
         })?;
         Ok(completion)
     }
-}
-
-fn panicked(payload: Box<dyn Any + Send>) -> Error {
-    let text = payload.downcast_ref::<String>().map(String::as_str);
-    let text = text.or_else(|| payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
-    let error = Error::new(ErrorKind::Other, format!("the closure panicked: {text}"));
-    contain_panic(|| drop(payload));
-    error
 }
