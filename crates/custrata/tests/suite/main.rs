@@ -6,6 +6,7 @@ mod kmeans;
 mod knn;
 mod profile;
 mod runtime;
+mod soak;
 
 use std::env;
 use std::path::PathBuf;

@@ -1,0 +1,65 @@
+//! What an object should hold. Two salts differ in every word, and so do two places.
+
+use custrata::sim::Backend;
+use custrata::{Context, DeviceBuffer, Function, Result, Slice, SliceMut, Stream};
+
+fn word(salt: u32, place: usize) -> u32 {
+    let bits = salt.wrapping_add(place as u32).wrapping_mul(0x9e37_79b1);
+    bits ^ (bits >> 15)
+}
+
+pub fn write(words: &mut [u32], salt: u32) {
+    words.iter_mut().enumerate().for_each(|(place, it)| *it = word(salt, place));
+}
+
+pub fn wrong_words(words: &[u32], salt: u32) -> u64 {
+    words.iter().enumerate().map(|(place, &it)| u64::from(it != word(salt, place))).sum()
+}
+
+/// The same on the GPU.
+pub struct Kernels {
+    write: Function,
+    check: Function,
+}
+
+impl Kernels {
+    pub fn load(backend: &Backend, context: &Context) -> Result<Self> {
+        if let Some(sim) = backend.simulator() {
+            sim.register_kernel("write_pattern", |launch| {
+                let (address, mut words) = (launch.arg(0)?, vec![0; launch.arg(1)?]);
+                write(&mut words, launch.arg(2)?);
+                launch.write(address, &words)
+            });
+            sim.register_kernel("check_pattern", |launch| {
+                let (address, len, total) = (launch.arg(0)?, launch.arg(1)?, launch.arg(3)?);
+                let wrong = wrong_words(&launch.read(address, len)?, launch.arg(2)?);
+                launch.update::<u64>(total, 1, |total| total[0] += wrong)
+            });
+        }
+        // SAFETY: it is PTX, which the driver checks.
+        let module = unsafe { context.load_module(include_str!("pattern.ptx")) }?;
+        Ok(Self {
+            write: module.function("write_pattern")?,
+            check: module.function("check_pattern")?,
+        })
+    }
+
+    pub fn write(&self, stream: &Stream, words: SliceMut<u32>, salt: u32) -> Result<()> {
+        let len = words.len();
+        // SAFETY: the kernel writes `len` words.
+        unsafe { stream.launch(&self.write, len, (words, len, salt)) }
+    }
+
+    /// Adds the number of wrong words to `wrong`, which has one element.
+    pub fn check(
+        &self,
+        stream: &Stream,
+        words: Slice<u32>,
+        salt: u32,
+        wrong: &mut DeviceBuffer<u64>,
+    ) -> Result<()> {
+        let len = words.len();
+        // SAFETY: the kernel reads `len` words, and writes only the count.
+        unsafe { stream.launch(&self.check, len, (words, len, salt, wrong.slice_mut(..1)?)) }
+    }
+}

@@ -1,0 +1,64 @@
+//! The figures of a run.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use custrata::format_size;
+use custrata::sim::Backend;
+use custrata::storage::Tier;
+use serde_json::{Map, json};
+
+use crate::gauges::Gauge;
+use crate::workload::Workload;
+
+pub const TIERS: [Tier; 4] = [Tier::Device, Tier::Pinned, Tier::Host, Tier::Disk];
+
+pub fn table(backend: &Backend, workload: &Workload, gauges: &[Gauge]) -> String {
+    let (stats, size) = (workload.gpu.storage().stats(), |bytes: u64| format_size(bytes as usize));
+    let row = |name: &str, [a, b, c]: [&str; 3]| format!("{name:20}{a:>12}{b:>12}{c:>12}");
+    let mut lines = vec![
+        format!("driver   {}", backend.name()),
+        format!("data     {} in {} objects", format_size(workload.bytes()), workload.objects()),
+        format!(
+            "checked  {} in {} steps; {} words were wrong\n",
+            size(workload.checked_bytes.load(Relaxed)),
+            workload.steps.load(Relaxed),
+            workload.wrong_words.load(Relaxed),
+        ),
+        row("tier", ["peak", "in", "out"]),
+    ];
+    lines.extend(TIERS.map(|tier| {
+        let it = stats.tier(tier);
+        row(
+            &tier.to_string(),
+            [&format_size(it.peak_bytes), &size(it.bytes_in), &size(it.bytes_out)],
+        )
+    }));
+    lines.extend([String::new(), row("", ["warm", "at the end", "may grow"])]);
+    lines.extend(gauges.iter().map(|gauge| {
+        let [warm, end] = gauge.levels().map(gauge.show);
+        row(gauge.name, [&warm, &end, &(gauge.show)(gauge.slack)])
+    }));
+    lines.join("\n")
+}
+
+pub fn json(backend: &Backend, workload: &Workload, gauges: &[Gauge]) -> String {
+    let stats = workload.gpu.storage().stats();
+    let tiers = TIERS.map(|tier| {
+        let it = stats.tier(tier);
+        let figures =
+            json!({"peak_bytes": it.peak_bytes, "bytes_in": it.bytes_in, "bytes_out": it.bytes_out});
+        (tier.to_string(), figures)
+    });
+    let samples = gauges.iter().map(|gauge| (gauge.name.to_owned(), json!(gauge.samples)));
+    let report = json!({
+        "driver": backend.name(),
+        "data_bytes": workload.bytes(),
+        "objects": workload.objects(),
+        "steps": workload.steps,
+        "checked_bytes": workload.checked_bytes,
+        "wrong_words": workload.wrong_words,
+        "tiers": Map::from_iter(tiers),
+        "samples": Map::from_iter(samples),
+    });
+    report.to_string()
+}
