@@ -2,6 +2,7 @@
 
 mod bandwidth;
 mod bench;
+mod completions;
 mod info;
 mod occupancy;
 mod options;
@@ -13,7 +14,7 @@ mod store;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 /// Inspects GPUs, memory traces and stored data.
 #[derive(Parser)]
@@ -27,6 +28,7 @@ enum Command {
     Store(store::Command),
     #[command(subcommand)]
     Bench(bench::Command),
+    Completions(completions::Command),
 }
 
 fn main() -> ExitCode {
@@ -37,6 +39,7 @@ fn main() -> ExitCode {
         Command::Replay(command) => command.run(),
         Command::Store(command) => command.run(),
         Command::Bench(command) => command.run(),
+        Command::Completions(command) => command.run(Command::command()),
     };
     let reader_left = |error: &custrata::Error| {
         error.detail::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)

@@ -1,13 +1,19 @@
 //! Options that several commands share.
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use custrata::Result;
 use custrata::sim::{Backend, DriverChoice};
 
 #[derive(clap::Args)]
 pub struct DriverOption {
-    /// `cuda`, `sim`, or `auto`, which is the simulator only when there is no GPU
-    #[arg(long, default_value = "auto")]
+    /// `auto` is the simulator only when there is no GPU
+    #[arg(long, default_value = "auto", ignore_case = true, value_parser = driver_choices())]
     driver: DriverChoice,
+}
+
+/// Naming the choices lets shells complete them.
+fn driver_choices() -> impl TypedValueParser<Value = DriverChoice> {
+    PossibleValuesParser::new(["auto", "cuda", "sim"]).try_map(|name| name.parse())
 }
 
 impl DriverOption {

@@ -2,6 +2,7 @@
 
 mod bandwidth;
 mod bench;
+mod completions;
 mod info;
 mod occupancy;
 mod replay;
