@@ -19,6 +19,7 @@
 mod api;
 mod devices;
 mod entry;
+mod environment;
 mod execution;
 mod faults;
 mod handles;
@@ -32,7 +33,15 @@ mod state;
 mod violation;
 
 pub use custrata_sys::{CUresult, Driver, Version};
+pub use environment::SettingError;
 pub use execution::Fault;
 pub use kernel::Launch;
 pub use simulator::{Builder, Simulator};
 pub use violation::{Violation, ViolationKind};
+
+/// For the shared library. It is outside the compatibility promise.
+#[doc(hidden)]
+pub mod plumbing {
+    pub use crate::api::stream::with_per_thread_stream;
+    pub use crate::environment::number as number_in_environment;
+}

@@ -17,7 +17,7 @@ use crate::state::{Shared, State};
 use crate::{Fault, Launch, Violation, ViolationKind};
 
 /// Access to a mapping is one bit for each device.
-const MOST_DEVICES: usize = 64;
+pub(crate) const MOST_DEVICES: usize = 64;
 /// How long background threads may stay silent before what they hold counts as leaked.
 const CLEANUP_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -293,10 +293,7 @@ impl Simulator {
 }
 
 fn known(name: &str) -> &'static str {
-    let mut names = Function::ALL.iter().map(|function| function.name());
-    names
-        .find(|known| *known == name)
-        .unwrap_or_else(|| panic!("no driver function is named {name}"))
+    Function::named(name).unwrap_or_else(|| panic!("no driver function is named {name}")).name()
 }
 
 impl fmt::Debug for Simulator {

@@ -120,8 +120,7 @@ impl Driver {
 
     /// Whether the driver has the function of this name, such as `cuMemcpyBatchAsync`.
     pub fn has(&self, name: &str) -> bool {
-        let mut named = Function::ALL.iter().filter(|function| function.name() == name);
-        named.any(|&function| !self.0.prototypes.address(function).is_null())
+        Function::named(name).is_some_and(|function| !self.0.prototypes.address(function).is_null())
     }
 
     /// False in a forked child, and once the driver or the process has begun to shut down.

@@ -80,6 +80,11 @@ macro_rules! table {
 crate::with_functions!(table);
 
 impl Function {
+    /// The entry with this [`Function::name`].
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.iter().copied().find(|function| function.name() == name)
+    }
+
     /// The version from which the name means another prototype than ours.
     pub fn superseded(self) -> Option<Version> {
         let found = crate::functions::SUPERSEDED.iter().find(|(name, _)| *name == self.name());

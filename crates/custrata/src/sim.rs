@@ -39,6 +39,7 @@ impl FromStr for DriverChoice {
 
 impl DriverChoice {
     /// Opens the driver. If `Auto` falls back to the simulator, it says so on standard error.
+    /// The simulator is configured by [`Builder::with_environment`].
     pub fn open(self) -> Result<Backend> {
         if self != Self::Sim {
             match Driver::load() {
@@ -54,7 +55,8 @@ impl DriverChoice {
                 }
             }
         }
-        let simulator = Simulator::new();
+        let settings = Simulator::builder().with_environment();
+        let simulator = settings.map_err(|e| Error::new(ErrorKind::InvalidInput, e))?.build();
         register_builtins(&simulator);
         Ok(Backend { driver: simulator.driver(), simulator: Some(simulator) })
     }

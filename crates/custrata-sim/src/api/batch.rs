@@ -15,8 +15,6 @@ const IN_STREAM_ORDER: CUmemcpySrcAccessOrder =
 const DURING_THE_CALL: CUmemcpySrcAccessOrder =
     CUmemcpySrcAccessOrder::CU_MEMCPY_SRC_ACCESS_ORDER_DURING_API_CALL;
 const AT_ANY_TIME: CUmemcpySrcAccessOrder = CUmemcpySrcAccessOrder::CU_MEMCPY_SRC_ACCESS_ORDER_ANY;
-/// Null and `CU_STREAM_LEGACY`.
-const LEGACY_STREAMS: [usize; 2] = [0, 1];
 
 #[derive(Clone, Copy)]
 struct Entry {
@@ -64,8 +62,8 @@ impl Call<'_> {
         handle: CUstream,
     ) -> Status {
         failed.set_if_wanted(usize::MAX);
-        require(!LEGACY_STREAMS.contains(&handle.addr()))?;
         let stream = self.current_stream(handle)?;
+        require(!self.is_legacy(stream))?;
         // SAFETY: the caller gives arrays of these lengths.
         let (targets, sources, sizes, attributes, firsts) = unsafe {
             (

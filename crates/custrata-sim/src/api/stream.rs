@@ -1,20 +1,33 @@
 //! Streams, and submitting work to them.
 
+use std::cell::Cell;
 use std::ffi::{c_int, c_uint, c_ulonglong};
 use std::sync::Arc;
 
 use custrata_sys::{CUcontext, CUresult, CUstream, CUstream_flags};
 
+use crate::api::context::thread_id;
 use crate::entry::Out;
 use crate::handles::opaque;
 use crate::schedule::{Clock, Work};
 use crate::state::{Call, Status, require};
 
 const NON_BLOCKING: c_uint = CUstream_flags::CU_STREAM_NON_BLOCKING.0;
-/// Null, and the handles that name the legacy and the per-thread default streams.
-const DEFAULT_STREAMS: std::ops::RangeInclusive<usize> = 0..=2;
+/// The handles of the two default streams. Null stands for one of them.
+const LEGACY: usize = 1;
+const PER_THREAD: usize = 2;
 /// The most and the least urgent.
 pub(crate) const PRIORITIES: (c_int, c_int) = (-5, 0);
+
+thread_local!(static NULL_STREAM: Cell<usize> = const { Cell::new(LEGACY) });
+
+/// Runs driver calls as the `_ptsz` and `_ptds` variants do: the null stream is the thread's own.
+pub fn with_per_thread_stream<R>(calls: impl FnOnce() -> R) -> R {
+    let outer = NULL_STREAM.replace(PER_THREAD);
+    let outcome = calls();
+    NULL_STREAM.set(outer);
+    outcome
+}
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Stream {
@@ -35,19 +48,31 @@ impl Stream {
 impl Call<'_> {
     /// Looks a stream up. Fails if its context has faulted.
     pub(crate) fn stream(&mut self, handle: CUstream) -> Status<Stream> {
-        if DEFAULT_STREAMS.contains(&handle.addr()) {
-            let context = self.current()?;
-            return Ok(Stream {
-                lane: context.default_lane,
-                context: context.id,
-                flags: 0,
-                priority: 0,
-            });
+        let named = if handle.is_null() { NULL_STREAM.get() } else { handle.addr() };
+        if named == LEGACY || named == PER_THREAD {
+            let (context, legacy) = self.current().map(|c| (c.id, c.default_lane))?;
+            let lane = if named == LEGACY { legacy } else { self.thread_lane()? };
+            return Ok(Stream { lane, context, flags: 0, priority: 0 });
         }
         let stream =
             self.streams.get(handle.addr()).copied().ok_or_else(|| self.stale("a stream"))?;
         self.check_fault(stream.context)?;
         Ok(stream)
+    }
+
+    fn thread_lane(&mut self) -> Status<u64> {
+        let context = self.current()?;
+        if let Some(&lane) = context.thread_lanes.get(&thread_id()) {
+            return Ok(lane);
+        }
+        let context = context.id;
+        let lane = self.open_lane(context);
+        self.current()?.thread_lanes.insert(thread_id(), lane);
+        Ok(lane)
+    }
+
+    pub(crate) fn is_legacy(&self, stream: Stream) -> bool {
+        self.context_by_id(stream.context).is_some_and(|c| c.default_lane == stream.lane)
     }
 
     /// As [`Call::stream`], for a submission, which needs the stream's context to be current.
@@ -60,11 +85,13 @@ impl Call<'_> {
     /// All that the stream's next operation would follow. The default stream and blocking
     /// streams wait for each other.
     pub(crate) fn end_of_stream(&mut self, stream: Stream) -> Clock {
-        let default = self.context_by_id(stream.context).map_or(0, |context| context.default_lane);
+        let context = self.context_by_id(stream.context);
+        let default = context.map_or(0, |context| context.default_lane);
         let mut lanes = vec![stream.lane];
         if stream.lane == default {
             let siblings = self.streams.iter().filter(|(_, other)| other.context == stream.context);
             lanes.extend(siblings.filter(|(_, s)| s.is_blocking()).map(|(_, s)| s.lane));
+            lanes.extend(context.iter().flat_map(|context| context.thread_lanes.values()));
         } else if stream.is_blocking() {
             lanes.push(default);
         }

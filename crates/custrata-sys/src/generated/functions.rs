@@ -187,6 +187,55 @@ macro_rules! with_functions {
     } };
 }
 
+/// Likewise, the variants in which the null stream is the thread's own.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! with_per_thread_functions {
+    ($with:ident) => { $with! {
+        cuStreamGetPriority cuStreamGetPriority_ptsz 7000 (hStream: CUstream, priority: *mut c_int);
+        cuStreamGetFlags cuStreamGetFlags_ptsz 7000 (hStream: CUstream, flags: *mut c_uint);
+        cuStreamGetId cuStreamGetId_ptsz 12000 (hStream: CUstream, streamId: *mut c_ulonglong);
+        cuStreamGetCtx cuStreamGetCtx_ptsz 9020 (hStream: CUstream, pctx: *mut CUcontext);
+        cuStreamWaitEvent cuStreamWaitEvent_ptsz 7000 (hStream: CUstream, hEvent: CUevent, Flags: c_uint);
+        cuStreamQuery cuStreamQuery_ptsz 7000 (hStream: CUstream);
+        cuStreamSynchronize cuStreamSynchronize_ptsz 7000 (hStream: CUstream);
+        cuStreamAttachMemAsync cuStreamAttachMemAsync_ptsz 7000 (hStream: CUstream, dptr: CUdeviceptr_v2, length: usize, flags: c_uint);
+        cuLaunchHostFunc cuLaunchHostFunc_ptsz 10000 (hStream: CUstream, fn_: CUhostFn, userData: *mut c_void);
+        cuEventRecord cuEventRecord_ptsz 7000 (hEvent: CUevent, hStream: CUstream);
+        cuMemPrefetchAsync cuMemPrefetchAsync_ptsz 8000 (devPtr: CUdeviceptr_v2, count: usize, dstDevice: CUdevice_v1, hStream: CUstream);
+        cuMemAllocAsync cuMemAllocAsync_ptsz 11020 (dptr: *mut CUdeviceptr_v2, bytesize: usize, hStream: CUstream);
+        cuMemFreeAsync cuMemFreeAsync_ptsz 11020 (dptr: CUdeviceptr_v2, hStream: CUstream);
+        cuMemcpy cuMemcpy_ptds 7000 (dst: CUdeviceptr_v2, src: CUdeviceptr_v2, ByteCount: usize);
+        cuMemcpyAsync cuMemcpyAsync_ptsz 7000 (dst: CUdeviceptr_v2, src: CUdeviceptr_v2, ByteCount: usize, hStream: CUstream);
+        cuMemcpyHtoD cuMemcpyHtoD_v2_ptds 7000 (dstDevice: CUdeviceptr_v2, srcHost: *const c_void, ByteCount: usize);
+        cuMemcpyDtoH cuMemcpyDtoH_v2_ptds 7000 (dstHost: *mut c_void, srcDevice: CUdeviceptr_v2, ByteCount: usize);
+        cuMemcpyDtoD cuMemcpyDtoD_v2_ptds 7000 (dstDevice: CUdeviceptr_v2, srcDevice: CUdeviceptr_v2, ByteCount: usize);
+        cuMemcpyHtoDAsync cuMemcpyHtoDAsync_v2_ptsz 7000 (dstDevice: CUdeviceptr_v2, srcHost: *const c_void, ByteCount: usize, hStream: CUstream);
+        cuMemcpyDtoHAsync cuMemcpyDtoHAsync_v2_ptsz 7000 (dstHost: *mut c_void, srcDevice: CUdeviceptr_v2, ByteCount: usize, hStream: CUstream);
+        cuMemcpyDtoDAsync cuMemcpyDtoDAsync_v2_ptsz 7000 (dstDevice: CUdeviceptr_v2, srcDevice: CUdeviceptr_v2, ByteCount: usize, hStream: CUstream);
+        cuMemcpyPeerAsync cuMemcpyPeerAsync_ptsz 7000 (dstDevice: CUdeviceptr_v2, dstContext: CUcontext, srcDevice: CUdeviceptr_v2, srcContext: CUcontext, ByteCount: usize, hStream: CUstream);
+        cuMemcpy2DAsync cuMemcpy2DAsync_v2_ptsz 7000 (pCopy: *const CUDA_MEMCPY2D_v2, hStream: CUstream);
+        cuMemcpy3DAsync cuMemcpy3DAsync_v2_ptsz 7000 (pCopy: *const CUDA_MEMCPY3D_v2, hStream: CUstream);
+        cuMemcpyBatchAsync cuMemcpyBatchAsync_ptsz 12080 (dsts: *mut CUdeviceptr_v2, srcs: *mut CUdeviceptr_v2, sizes: *mut usize, count: usize, attrs: *mut CUmemcpyAttributes_v1, attrIdxs: *mut usize, numAttrs: usize, failIdx: *mut usize, hStream: CUstream);
+        cuMemsetD8 cuMemsetD8_v2_ptds 7000 (dstDevice: CUdeviceptr_v2, uc: c_uchar, N: usize);
+        cuMemsetD8Async cuMemsetD8Async_ptsz 7000 (dstDevice: CUdeviceptr_v2, uc: c_uchar, N: usize, hStream: CUstream);
+        cuMemsetD16Async cuMemsetD16Async_ptsz 7000 (dstDevice: CUdeviceptr_v2, us: c_ushort, N: usize, hStream: CUstream);
+        cuMemsetD32Async cuMemsetD32Async_ptsz 7000 (dstDevice: CUdeviceptr_v2, ui: c_uint, N: usize, hStream: CUstream);
+        cuMemsetD2D8Async cuMemsetD2D8Async_ptsz 7000 (dstDevice: CUdeviceptr_v2, dstPitch: usize, uc: c_uchar, Width: usize, Height: usize, hStream: CUstream);
+        cuMemsetD2D16Async cuMemsetD2D16Async_ptsz 7000 (dstDevice: CUdeviceptr_v2, dstPitch: usize, us: c_ushort, Width: usize, Height: usize, hStream: CUstream);
+        cuMemsetD2D32Async cuMemsetD2D32Async_ptsz 7000 (dstDevice: CUdeviceptr_v2, dstPitch: usize, ui: c_uint, Width: usize, Height: usize, hStream: CUstream);
+        cuLaunchKernel cuLaunchKernel_ptsz 7000 (f: CUfunction, gridDimX: c_uint, gridDimY: c_uint, gridDimZ: c_uint, blockDimX: c_uint, blockDimY: c_uint, blockDimZ: c_uint, sharedMemBytes: c_uint, hStream: CUstream, kernelParams: *mut *mut c_void, extra: *mut *mut c_void);
+        cuLaunchKernelEx cuLaunchKernelEx_ptsz 11060 (config: *const CUlaunchConfig, f: CUfunction, kernelParams: *mut *mut c_void, extra: *mut *mut c_void);
+        cuStreamBeginCapture cuStreamBeginCapture_v2_ptsz 10010 (hStream: CUstream, mode: CUstreamCaptureMode);
+        cuStreamEndCapture cuStreamEndCapture_ptsz 10000 (hStream: CUstream, phGraph: *mut CUgraph);
+        cuStreamIsCapturing cuStreamIsCapturing_ptsz 10000 (hStream: CUstream, captureStatus: *mut CUstreamCaptureStatus);
+        cuStreamGetCaptureInfo cuStreamGetCaptureInfo_v2_ptsz 11030 (hStream: CUstream, captureStatus_out: *mut CUstreamCaptureStatus, id_out: *mut cuuint64_t, graph_out: *mut CUgraph, dependencies_out: *mut *const CUgraphNode, numDependencies_out: *mut usize);
+        cuStreamUpdateCaptureDependencies cuStreamUpdateCaptureDependencies_ptsz 11030 (hStream: CUstream, dependencies: *mut CUgraphNode, numDependencies: usize, flags: c_uint);
+        cuGraphUpload cuGraphUpload_ptsz 11010 (hGraph: CUgraphExec, hStream: CUstream);
+        cuGraphLaunch cuGraphLaunch_ptsz 10000 (hGraph: CUgraphExec, hStream: CUstream);
+    } };
+}
+
 /// Names that mean another prototype from this version on.
 pub(crate) const SUPERSEDED: &[(&str, u32)] = &[
     ("cuCtxCreate", 11040),

@@ -6,6 +6,7 @@ mod peer;
 mod settings;
 
 use std::cell::Cell;
+use std::collections::HashMap;
 use std::ffi::c_ulonglong;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -25,6 +26,8 @@ pub(crate) struct Context {
     pub(crate) fault: Option<CUresult>,
     /// The lane of the legacy default stream.
     pub(crate) default_lane: u64,
+    /// By thread, the lane of its own default stream.
+    pub(crate) thread_lanes: HashMap<u64, u64>,
     /// The ids of the contexts whose plain memory its kernels may touch.
     pub(crate) peers: Vec<u64>,
     /// If this only stands for a green context, the primary context behind it.

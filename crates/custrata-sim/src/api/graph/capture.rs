@@ -103,8 +103,6 @@ fn is_unsafe(function: Function) -> bool {
             | F::cuMemHostUnregister
             | F::cuArray3DCreate
             | F::cuArrayDestroy
-            | F::cuEventQuery
-            | F::cuEventSynchronize
             | F::cuStreamQuery
             | F::cuStreamSynchronize
     )
@@ -120,8 +118,13 @@ impl Call<'_> {
             let context = self.current()?.id;
             return self.graphs.captures.ruin(UNSUPPORTED, |_, c| c.origin.context == context);
         }
+        if is_unsafe(function) { self.refuse_by_mode() } else { Ok(()) }
+    }
+
+    /// For a call that the capture modes govern.
+    fn refuse_by_mode(&mut self) -> Status {
         let (mode, thread) = (self.thread().capture_mode, thread_id());
-        if mode == RELAXED || !is_unsafe(function) {
+        if mode == RELAXED {
             return Ok(());
         }
         self.graphs.captures.ruin(UNSUPPORTED, |_, capture| match capture.thread == thread {
@@ -130,13 +133,9 @@ impl Call<'_> {
         })
     }
 
-    fn is_default(&self, stream: Stream) -> bool {
-        self.context_by_id(stream.context).is_some_and(|c| c.default_lane == stream.lane)
-    }
-
     /// The default stream would wait for a blocking stream that captures.
     fn refuse_implicit(&mut self, stream: Stream) -> Status {
-        if self.graphs.captures.open.is_empty() || !self.is_default(stream) {
+        if self.graphs.captures.open.is_empty() || !self.is_legacy(stream) {
             return Ok(());
         }
         let harmed = |_, c: &Capture| c.blocks_default && c.origin.context == stream.context;
@@ -183,7 +182,7 @@ impl Call<'_> {
 
     /// Sees every wait first, and says whether a capture took it.
     pub(crate) fn capture_wait(&mut self, stream: Stream, event: CUevent) -> Status<bool> {
-        let is_default = self.is_default(stream);
+        let is_legacy = self.is_legacy(stream);
         let captures = &mut self.graphs.captures;
         let own = captures.position(stream)?.map(|position| position.capture);
         let Some(recorded) = captures.events.get(&event.addr()).cloned() else {
@@ -192,7 +191,7 @@ impl Call<'_> {
         };
         let id = recorded.capture;
         require(captures.open.contains_key(&id))?;
-        if is_default {
+        if is_legacy {
             captures.ruin(IMPLICIT, |other, _| other == id)?;
         }
         if own.is_some_and(|own| own != id) {
@@ -208,11 +207,11 @@ impl Call<'_> {
         Ok(true)
     }
 
-    /// Fails for an event that was last recorded in a capture.
+    /// Fails for an event that was last recorded in a capture, or else as the modes say.
     pub(crate) fn refuse_captured(&mut self, event: CUevent) -> Status {
         let captures = &mut self.graphs.captures;
         let Some(own) = captures.events.get(&event.addr()).map(|at| at.capture) else {
-            return Ok(());
+            return self.refuse_by_mode();
         };
         captures.ruin(CUresult::CUDA_ERROR_CAPTURED_EVENT, |id, _| id == own)?;
         Err(CUresult::CUDA_ERROR_INVALID_VALUE)
@@ -241,7 +240,7 @@ impl Call<'_> {
     ) -> Status {
         let origin = self.stream(stream)?;
         require(mode.0 <= RELAXED)?;
-        if self.is_default(origin) {
+        if self.is_legacy(origin) {
             return Err(UNSUPPORTED);
         }
         if self.graphs.captures.streams.contains_key(&origin.lane) {
@@ -297,7 +296,7 @@ impl Call<'_> {
         use CUstreamCaptureStatus as S;
         let stream = self.stream(stream)?;
         let blocks = |c: &Capture| c.blocks_default && c.origin.context == stream.context;
-        if self.is_default(stream) && self.graphs.captures.open.values().any(blocks) {
+        if self.is_legacy(stream) && self.graphs.captures.open.values().any(blocks) {
             return Err(IMPLICIT);
         }
         status.set(match self.graphs.captures.position(stream) {

@@ -4,8 +4,8 @@ use std::ffi::c_ulonglong;
 
 use custrata_sys::{
     CUDA_KERNEL_NODE_PARAMS_v2, CUDA_MEMCPY3D_v2, CUDA_MEMSET_NODE_PARAMS_v1, CUcontext, CUgraph,
-    CUgraphExec, CUgraphExecUpdateResult, CUgraphExecUpdateResultInfo, CUgraphNode, CUresult,
-    CUstream,
+    CUgraphExec, CUgraphExecUpdateResult, CUgraphExecUpdateResultInfo, CUgraphInstantiate_flags,
+    CUgraphNode, CUresult, CUstream,
 };
 
 use super::{Node, Task};
@@ -58,8 +58,13 @@ impl Call<'_> {
         &mut self,
         out: Out<CUgraphExec>,
         graph: CUgraph,
-        _flags: c_ulonglong,
+        flags: c_ulonglong,
     ) -> Status {
+        use CUgraphInstantiate_flags as F;
+        let exclusive = F::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH.0
+            | F::CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH.0;
+        let rest = flags & !u64::from(F::CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY.0);
+        require(rest & !u64::from(exclusive) == 0 && rest.count_ones() <= 1)?;
         let context = self.current()?.id;
         let (template, nodes) = self.template(graph).map(|t| (t.id, t.nodes.clone()))?;
         out.set(opaque(0))?;

@@ -204,7 +204,7 @@ impl Call<'_> {
         flags: c_uint,
     ) -> Status {
         let stream = self.current_stream(handle)?;
-        let is_legacy = self.current()?.default_lane == stream.lane;
+        let is_legacy = self.is_legacy(stream);
         let wanted = match CUmemAttach_flags(flags) {
             CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL => Attachment::Global,
             CUmemAttach_flags::CU_MEM_ATTACH_HOST => Attachment::Host,

@@ -1,35 +1,14 @@
-//! The loader, against real shared libraries. Each case runs in a process of its own, as the
-//! environment and loaded libraries belong to the process.
+//! The loader, against real shared libraries.
 
 use std::os::unix::fs::symlink;
-use std::path::{Path, PathBuf};
-use std::{env, fs, ptr};
+use std::path::Path;
+use std::{fs, ptr};
 
 use custrata_driver::{Device, ErrorKind};
 use custrata_sys::{CUresult, Driver, LoadError, Problem, Version, load_from_candidates};
-use custrata_testkit::{MIB, child_process, child_role};
+use custrata_testkit::MIB;
 
-fn simulator_library() -> PathBuf {
-    env::current_exe().unwrap().with_file_name("libcustrata_sim_dylib.so")
-}
-
-/// Runs `body` in a child whose driver is the simulator's library, unless `variables` say else.
-fn with_environment(variables: &[(&str, &str)], body: impl FnOnce()) {
-    let role = format!("{variables:?}");
-    match child_role() {
-        Some(given) if given == role => body(),
-        Some(_) => {}
-        None => {
-            let mut child = child_process(&role);
-            child.env("CUSTRATA_DRIVER", simulator_library()).envs(variables.iter().copied());
-            let output = child.output().unwrap();
-            let text =
-                String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-            assert!(output.status.success() && text.contains("1 passed"), "{text}");
-            assert!(!text.contains("custrata-sim:"), "{text}");
-        }
-    }
-}
+use crate::{simulator_library, with_environment};
 
 fn load_from(candidates: &[&Path]) -> Result<Driver, LoadError> {
     // SAFETY: the only libraries named are the simulator and the C library.
@@ -55,8 +34,7 @@ fn custrata_driver_names_the_library_and_one_library_is_one_driver() {
 }
 
 #[test]
-fn each_function_is_asked_for_at_its_own_version() {
-    // The library refuses versions at which a function has another prototype.
+fn the_library_has_every_function_of_the_table() {
     with_environment(&[], || {
         let driver = Driver::load().unwrap();
         let names = custrata_sys::Function::ALL.iter().map(|function| function.name());

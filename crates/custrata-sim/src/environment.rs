@@ -1,0 +1,77 @@
+//! Settings from environment variables, for programs that do not build their own simulator.
+
+use std::ops::RangeInclusive;
+use std::{env, fmt};
+
+use custrata_sys::{Function, Version};
+
+use crate::Builder;
+use crate::simulator::MOST_DEVICES;
+
+/// An environment variable with a value that the simulator cannot use.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SettingError(String);
+
+impl fmt::Display for SettingError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for SettingError {}
+
+fn text(name: &str) -> String {
+    env::var_os(name).unwrap_or_default().to_string_lossy().trim().to_owned()
+}
+
+/// The number in a variable, unless it is unset or blank.
+pub fn number(name: &str, range: RangeInclusive<u64>) -> Result<Option<u64>, SettingError> {
+    let text = text(name);
+    let number = text.parse().ok().filter(|number| range.contains(number));
+    if number.is_some() || text.is_empty() {
+        return Ok(number);
+    }
+    let (least, most) = range.into_inner();
+    Err(SettingError(format!("{name} must be a whole number from {least} to {most}, not {text:?}")))
+}
+
+impl Builder {
+    /// Applies those of these variables that are set.
+    ///
+    /// | Variable | Meaning |
+    /// | --- | --- |
+    /// | `CUSTRATA_SIM_DEVICES` | [`devices`](Self::devices) |
+    /// | `CUDA_VISIBLE_DEVICES` | [`visible_devices`](Self::visible_devices), only with `CUSTRATA_SIM_DEVICES`: alone, it is meant for real GPUs |
+    /// | `CUSTRATA_SIM_MEMORY` | [`device_memory`](Self::device_memory), in bytes |
+    /// | `CUSTRATA_SIM_SEED` | [`seed`](Self::seed) |
+    /// | `CUSTRATA_SIM_VERSION` | [`version`](Self::version), as `12080` for 12.8 |
+    /// | `CUSTRATA_SIM_WITHOUT` | [`without_function`](Self::without_function), with commas between the names |
+    pub fn with_environment(mut self) -> Result<Self, SettingError> {
+        if let Some(count) = number("CUSTRATA_SIM_DEVICES", 0..=MOST_DEVICES as u64)? {
+            self = self.devices(count as usize);
+            if let Ok(list) = env::var("CUDA_VISIBLE_DEVICES") {
+                self = self.visible_devices(&list);
+            }
+        }
+        if let Some(bytes) = number("CUSTRATA_SIM_MEMORY", 0..=usize::MAX as u64)? {
+            self = self.device_memory(bytes as usize);
+        }
+        if let Some(seed) = number("CUSTRATA_SIM_SEED", 0..=u64::MAX)? {
+            self = self.seed(seed);
+        }
+        if let Some(raw) = number("CUSTRATA_SIM_VERSION", 10_000..=99_990)? {
+            self = self.version(Version::from_raw(raw as u32));
+        }
+        let missing = text("CUSTRATA_SIM_WITHOUT");
+        for name in missing.split(',').map(str::trim).filter(|name| !name.is_empty()) {
+            if Function::named(name).is_none() {
+                return Err(SettingError(format!(
+                    "CUSTRATA_SIM_WITHOUT lists {name:?}, which the simulator does not have; name \
+                     functions with no `_v2`, like cuMemCreate"
+                )));
+            }
+            self = self.without_function(name);
+        }
+        Ok(self)
+    }
+}
