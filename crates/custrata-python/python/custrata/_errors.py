@@ -1,0 +1,33 @@
+"""The exceptions. Each message names the cause and the remedy."""
+
+
+class Error(Exception):
+    """The base of custrata's exceptions."""
+
+
+class NoDriverError(Error):
+    """No usable CUDA driver was found."""
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """There is no room, in the hardware or under a limit. Nothing was harmed."""
+
+
+class DeviceFaultError(Error):
+    """GPU work faulted. The context is lost, and later calls report this first fault."""
+
+
+class InvalidInputError(Error, ValueError):
+    """An argument or a setting is invalid."""
+
+
+class BusyError(Error):
+    """A view holds the object. The same call works once the view is gone."""
+
+
+class DiskError(Error, OSError):
+    """The operating system failed a request, or a stored file is damaged."""
+
+
+class ShutDownError(Error):
+    """The process is a forked child, or is exiting."""

@@ -1,0 +1,46 @@
+//! Turning errors into exceptions.
+
+use custrata::{Error, ErrorKind, Result};
+use pyo3::prelude::*;
+
+mod exceptions {
+    pyo3::import_exception!(custrata._errors, BusyError);
+    pyo3::import_exception!(custrata._errors, DeviceFaultError);
+    pyo3::import_exception!(custrata._errors, DiskError);
+    pyo3::import_exception!(custrata._errors, Error);
+    pyo3::import_exception!(custrata._errors, InvalidInputError);
+    pyo3::import_exception!(custrata._errors, NoDriverError);
+    pyo3::import_exception!(custrata._errors, OutOfMemoryError);
+    pyo3::import_exception!(custrata._errors, ShutDownError);
+}
+
+/// The exception for an error. It needs no GIL.
+pub(crate) fn raise(error: Error) -> PyErr {
+    use ErrorKind::*;
+    let message = error.to_string();
+    match error.kind() {
+        NoDriver => exceptions::NoDriverError::new_err(message),
+        OutOfMemory => exceptions::OutOfMemoryError::new_err(message),
+        DeviceFault => exceptions::DeviceFaultError::new_err(message),
+        Busy => exceptions::BusyError::new_err(message),
+        Io | Corrupt => exceptions::DiskError::new_err(message),
+        ShutDown => exceptions::ShutDownError::new_err(message),
+        ContextMismatch | LengthMismatch | OutOfBounds | InvalidInput | NotFound => {
+            invalid(message)
+        }
+        _ => exceptions::Error::new_err(message),
+    }
+}
+
+/// An `InvalidInputError`.
+pub(crate) fn invalid(message: impl Into<String>) -> PyErr {
+    exceptions::InvalidInputError::new_err(message.into())
+}
+
+/// Runs `work` without the GIL.
+pub(crate) fn detached<T: Send>(
+    py: Python<'_>,
+    work: impl FnOnce() -> Result<T> + Send,
+) -> PyResult<T> {
+    py.detach(work).map_err(raise)
+}

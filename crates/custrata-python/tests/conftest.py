@@ -1,0 +1,37 @@
+"""Every test runs on the simulator, or with `--driver cuda` on the installed driver."""
+
+import gc
+import zlib
+
+import pytest
+
+import custrata
+from custrata import _native
+
+
+def pytest_addoption(parser):
+    parser.addoption("--driver", choices=["sim", "cuda"], default="sim")
+    parser.addoption("--seed", type=int, default=0, help="varies the simulator's order of work")
+
+
+@pytest.fixture(scope="session")
+def driver(request):
+    return request.config.getoption("--driver")
+
+
+@pytest.fixture(scope="session")
+def real_gpu(driver):
+    """For tests of PyTorch, CuPy and JAX, which cannot run on the simulator."""
+    if driver != "cuda":
+        pytest.skip("needs a GPU: run with --driver cuda")
+
+
+@pytest.fixture
+def make_runtime(driver, request):
+    """Makes runtimes. On the simulator, the test must end with no violation or leak."""
+    seed = zlib.crc32(request.node.name.encode()) + request.config.getoption("--seed")
+    _native._restart_simulator(seed, devices=2)
+    yield lambda *device, **settings: custrata.Runtime(*device, driver=driver, **settings)
+    request.node.funcargs.clear()
+    gc.collect()
+    assert _native._restart_simulator(0) == []
