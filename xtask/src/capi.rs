@@ -2,11 +2,10 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
 
 use serde_json::Value;
 
-use crate::{Result, cargo, root};
+use crate::{Result, cargo, output, root};
 
 pub fn install(prefix: &Path, profile: &str) -> Result<()> {
     let package = root().join("crates/custrata-capi");
@@ -33,15 +32,10 @@ pub fn install(prefix: &Path, profile: &str) -> Result<()> {
 
 fn build(profile: &str) -> Result<Vec<PathBuf>> {
     // Without the rlib, which only tests need, the libraries get link-time optimisation.
-    let output = cargo()
-        .args(["rustc", "--package", "custrata-capi", "--lib", "--profile", profile])
-        .args(["--crate-type", "cdylib,staticlib", "--message-format", "json-render-diagnostics"])
-        .stderr(Stdio::inherit())
-        .output()?;
-    if !output.status.success() {
-        return Err(format!("the build ended with {}", output.status).into());
-    }
-    for line in String::from_utf8(output.stdout)?.lines() {
+    let mut build = cargo();
+    build.args(["rustc", "--package", "custrata-capi", "--lib", "--profile", profile]);
+    build.args(["--crate-type", "cdylib,staticlib", "--message-format", "json-render-diagnostics"]);
+    for line in output(&mut build)?.lines() {
         let artifact: Value = serde_json::from_str(line)?;
         if artifact["target"]["name"] == "custrata_capi" {
             return Ok(serde_json::from_value(artifact["filenames"].clone())?);

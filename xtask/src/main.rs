@@ -1,16 +1,26 @@
 //! Project tasks. See [`USAGE`].
 
 mod capi;
+mod chart;
+mod dist;
+mod folder;
+mod installs;
 mod pack;
+mod python;
+mod tests;
 
 use std::env;
-use std::path::Path;
-use std::process::{Command, ExitCode};
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode, Stdio};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 const USAGE: &str = "\
+cargo xtask test [SUITE]...       run the tests on the simulator: rust, loom, python
+cargo xtask dist [DIR]            build the crate packages, the wheel and the C library
+cargo xtask check-installs        install in each way outside the checkout, and run a program
 cargo xtask capi DIR [PROFILE]    install the C library, header and pkg-config file under DIR
+cargo xtask chart FILE            draw the README's chart from the benchmarks' output
 cargo xtask codegen [--check]     regenerate the bindings, function table, PTX and C header
 cargo xtask gpu-test [FILTER]...  run the tests on the real driver
 cargo xtask gpu-test --pack DIR   write a folder that runs them on a GPU host without Rust";
@@ -18,6 +28,11 @@ cargo xtask gpu-test --pack DIR   write a folder that runs them on a GPU host wi
 fn main() -> ExitCode {
     let arguments: Vec<String> = env::args().skip(1).collect();
     let outcome = match arguments.iter().map(String::as_str).collect::<Vec<_>>().as_slice() {
+        ["test", suites @ ..] => tests::on_simulator(suites),
+        ["dist"] => dist::write(&target_dir().join("dist"), "release"),
+        ["dist", folder] if !folder.starts_with('-') => dist::write(Path::new(folder), "release"),
+        ["chart", table] => chart::write(Path::new(table)),
+        ["check-installs"] => installs::check(),
         ["capi", prefix, profile @ ..] if profile.len() < 2 && !prefix.starts_with('-') => {
             capi::install(Path::new(prefix), profile.first().unwrap_or(&"release"))
         }
@@ -26,7 +41,7 @@ fn main() -> ExitCode {
             run(cargo().args(["run", "--quiet", "--package", "xtask-codegen", "--"]).args(flags))
         }
         ["gpu-test", "--pack", folder] => pack::write(Path::new(folder)),
-        ["gpu-test", filters @ ..] if !filters.contains(&"--pack") => gpu_test(filters),
+        ["gpu-test", filters @ ..] if !filters.contains(&"--pack") => tests::on_gpu(filters),
         [] | ["help" | "--help" | "-h"] => {
             println!("{USAGE}");
             Ok(())
@@ -42,19 +57,6 @@ fn main() -> ExitCode {
     )
 }
 
-fn gpu_test(filters: &[&str]) -> Result<()> {
-    let driver = custrata_sys::Driver::load().map_err(|error| {
-        format!("{error}\ngpu-test needs a GPU; without one, `cargo test` uses the simulator")
-    })?;
-    eprintln!("testing on {driver:?}");
-    // One at a time: tests share the context, and some stall it.
-    let harness = ["--ignored", "--test-threads", "1"];
-    run(cargo()
-        .args(["test", "--release", "--tests", "--no-fail-fast", "--"])
-        .args(harness)
-        .args(filters))
-}
-
 fn root() -> &'static Path {
     Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))
 }
@@ -65,7 +67,27 @@ fn cargo() -> Command {
     cargo
 }
 
+fn target_dir() -> PathBuf {
+    root().join(env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into()))
+}
+
+/// Builds the simulator's stand-in for `libcuda`.
+fn simulator_library() -> Result<PathBuf> {
+    run(cargo().args(["build", "--quiet", "--package", "custrata-sim-dylib"]))?;
+    Ok(target_dir().join("debug/libcustrata_sim_dylib.so"))
+}
+
 fn run(command: &mut Command) -> Result<()> {
-    let status = command.status()?;
-    if status.success() { Ok(()) } else { Err(format!("the task ended with {status}").into()) }
+    output(command.stdout(Stdio::inherit())).map(drop)
+}
+
+/// What a command that has to succeed prints on standard output.
+fn output(command: &mut Command) -> Result<String> {
+    let program = command.get_program().display().to_string();
+    let finished = command.stderr(Stdio::inherit()).output();
+    let finished = finished.map_err(|error| format!("cannot run {program}: {error}"))?;
+    match finished.status.success() {
+        true => Ok(String::from_utf8(finished.stdout)?),
+        false => Err(format!("{program} ended with {}", finished.status).into()),
+    }
 }

@@ -1,62 +1,58 @@
-//! A self-contained folder of tests, examples, benchmarks and the CLI, for a GPU host.
+//! A self-contained folder of tests, examples, benchmarks, the CLI and the wheel, for a GPU host.
 
 use std::fs;
-use std::io::ErrorKind;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use serde_json::Value;
 
+use crate::folder::claim;
+use crate::python::Venv;
 use crate::{Result, cargo, root, run};
 
 const RUN_SCRIPT: &str = include_str!("run.sh");
 const MOST_BYTES: u64 = 40 << 20;
-/// Marks a folder as ours to replace.
-const MARKER: &str = ".custrata-pack";
+/// What the tests and benchmarks read from the checkout.
+const SOURCES: [&str; 7] = [
+    "benches/peers",
+    "benches/python",
+    "benches/traces",
+    "crates/custrata-python/examples",
+    "crates/custrata-python/pyproject.toml",
+    "crates/custrata-python/tests",
+    "docs",
+];
 
 pub fn write(folder: &Path) -> Result<()> {
-    let foreign = match fs::read_dir(folder) {
-        Ok(mut entries) => entries.next().is_some() && !folder.join(MARKER).exists(),
-        Err(error) => error.kind() != ErrorKind::NotFound,
-    };
-    if foreign {
-        let folder = folder.display();
-        return Err(
-            format!("{folder} is in use for something else; name a new or empty folder").into()
-        );
-    }
+    claim(folder)?;
     // Unit tests need no GPU, so only the integration tests are built.
     let mut files = build("pack-tests", &["--test", "*"])?;
     files.retain(|(_, name)| name.starts_with("tests"));
     files.extend(build("pack", &["--bins", "--examples", "--bench", "targets"])?);
-    for data in ["benches/peers", "benches/traces"] {
-        for entry in fs::read_dir(root().join(data))? {
-            let entry = entry?;
-            files.push((entry.path(), Path::new(data).join(entry.file_name())));
-        }
+    let staging = tempfile::tempdir()?;
+    for (source, name) in files {
+        let target = staging.path().join(name);
+        fs::create_dir_all(target.parent().unwrap_or(folder))?;
+        fs::copy(source, target)?;
     }
+    Venv::for_development()?.build_wheel(staging.path(), "pack")?;
 
-    if folder.exists() {
-        fs::remove_dir_all(folder)?;
-    }
-    fs::create_dir_all(folder)?;
-    fs::write(folder.join(MARKER), "")?;
+    // Each program has its own copy of the libraries, which a large dictionary stores once.
+    let archive = folder.join("contents.tar.xz");
+    let mut tar = Command::new("tar");
+    tar.env("XZ_OPT", "--lzma2=preset=1,dict=64MiB").args(["--exclude=__pycache__", "-cJf"]);
+    run(tar
+        .arg(&archive)
+        .arg("-C")
+        .arg(staging.path())
+        .args([".", "-C"])
+        .arg(root())
+        .args(SOURCES))?;
     fs::write(folder.join("run"), RUN_SCRIPT)?;
     fs::set_permissions(folder.join("run"), fs::Permissions::from_mode(0o755))?;
-    let mut bytes = 0;
-    for (source, name) in &files {
-        let target = folder.join(name);
-        fs::create_dir_all(target.parent().unwrap_or(folder))?;
-        bytes += if name.starts_with("tests") {
-            // Each test program has its own copy of the libraries, and they would not fit otherwise.
-            let packed = fs::File::create(target.with_added_extension("gz"))?;
-            run(Command::new("gzip").stdin(fs::File::open(source)?).stdout(packed.try_clone()?))?;
-            packed.metadata()?.len()
-        } else {
-            fs::copy(source, target)?
-        };
-    }
+
+    let bytes = fs::metadata(archive)?.len();
     let size = format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20));
     if bytes > MOST_BYTES {
         return Err(
@@ -70,8 +66,8 @@ pub fn write(folder: &Path) -> Result<()> {
 /// Builds some targets, and returns each program with its name in the pack.
 fn build(profile: &str, targets: &[&str]) -> Result<Vec<(PathBuf, PathBuf)>> {
     let mut build = cargo();
-    build.args(["build", "--profile", profile, "--workspace", "--exclude", "xtask*"]);
-    build.arg("--all-features").args(targets);
+    build.args(["build", "--profile", profile, "--workspace", "--exclude=xtask*"]);
+    build.args(["--exclude=custrata-python", "--all-features"]).args(targets);
     run(&mut build)?;
     let listing =
         build.args(["--quiet", "--message-format", "json"]).stderr(Stdio::null()).output()?;

@@ -1,0 +1,142 @@
+//! Installs the project in each documented way, outside the checkout, and runs the manual's
+//! programs there on the simulator.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::folder::files_in;
+use crate::python::Venv;
+use crate::{Result, cargo, dist, output, root, run, simulator_library, target_dir};
+
+struct Outside {
+    folder: PathBuf,
+    simulator: PathBuf,
+}
+
+pub fn check() -> Result<()> {
+    let temporary = tempfile::tempdir()?;
+    let outside = Outside { folder: temporary.path().into(), simulator: simulator_library()? };
+    let dist = outside.folder.join("dist");
+    dist::write(&dist, "dev")?;
+    let url = outside.repository()?;
+
+    let (whole, layer) = (program("README.md", "rust", 0)?, program("README.md", "rust", 1)?);
+    let from_git = ["--git", url.as_str()];
+    let with_sim = ["custrata", "--features", "sim"];
+    outside.run_crate("from-git", &[with_sim.as_slice(), &from_git].concat(), &whole)?;
+    outside.run_crate("one-layer", &["custrata-driver", "--git", &url], &layer)?;
+    outside.run_packaged(&dist.join("crates"), &whole)?;
+    outside.run_command(&url)?;
+    outside.run_wheel(&dist)?;
+    outside.run_c(&dist.join("c"))?;
+    eprintln!("every install works");
+    Ok(())
+}
+
+/// The `index`th block of code in `language` on a page.
+fn program(page: &str, language: &str, index: usize) -> Result<String> {
+    let text = fs::read_to_string(root().join(page))?;
+    let blocks = text.split("```").skip(1).step_by(2).filter_map(|block| block.split_once('\n'));
+    let mut blocks = blocks.filter(|(tags, _)| tags.trim().split(',').next() == Some(language));
+    let (_, code) = blocks.nth(index).ok_or(format!("{page} has too few {language} programs"))?;
+    Ok(code.to_owned())
+}
+
+impl Outside {
+    fn prepare(&self, mut command: Command) -> Command {
+        command.current_dir(&self.folder).env("CUSTRATA_DRIVER", &self.simulator);
+        command
+    }
+
+    fn command(&self, program: impl AsRef<Path>) -> Command {
+        self.prepare(Command::new(program.as_ref()))
+    }
+
+    fn cargo(&self) -> Command {
+        let mut cargo = self.prepare(cargo());
+        // Shared, so that other people's crates are built once.
+        cargo.env("CARGO_TARGET_DIR", target_dir().join("installs")).arg("--quiet");
+        cargo
+    }
+
+    /// Commits the working tree to a new repository, and returns its address.
+    fn repository(&self) -> Result<String> {
+        let repository = self.folder.join("custrata.git");
+        run(self.command("git").args(["init", "--quiet", "--bare"]).arg(&repository))?;
+        for step in [["add", "--all", "."], ["commit", "--quiet", "--message=Snapshot"]] {
+            let mut git = Command::new("git");
+            git.current_dir(root()).env("GIT_DIR", &repository).env("GIT_WORK_TREE", ".");
+            // The user's hooks and signing have no part in this.
+            git.env("GIT_CONFIG_GLOBAL", "/dev/null");
+            run(git.args(["-c", "user.name=xtask", "-c", "user.email="]).args(step))?;
+        }
+        Ok(format!("file://{}", repository.display()))
+    }
+
+    /// Makes a crate of `source`, and returns its manifest.
+    fn new_crate(&self, name: &str, source: &str) -> Result<PathBuf> {
+        eprintln!("checking {name}");
+        run(self.cargo().args(["new", "--vcs=none", name]))?;
+        fs::write(self.folder.join(name).join("src/main.rs"), source)?;
+        Ok(self.folder.join(name).join("Cargo.toml"))
+    }
+
+    fn run_crate(&self, name: &str, dependency: &[&str], source: &str) -> Result<()> {
+        let manifest = self.new_crate(name, source)?;
+        run(self.cargo().arg("add").args(dependency).arg("--manifest-path").arg(&manifest))?;
+        self.run_manifest(&manifest)
+    }
+
+    fn run_manifest(&self, manifest: &Path) -> Result<()> {
+        run(self.cargo().arg("run").arg("--manifest-path").arg(manifest))
+    }
+
+    fn run_packaged(&self, packages: &Path, source: &str) -> Result<()> {
+        let manifest = self.new_crate("from-packages", source)?;
+        let mut text = fs::read_to_string(&manifest)?;
+        text += "custrata = { version = '*', features = ['sim'] }\n[patch.crates-io]\n";
+        for package in files_in(packages, "crate")? {
+            run(self.command("tar").arg("-xzf").arg(&package))?;
+            let folder = package.file_stem().unwrap_or_default().to_string_lossy();
+            let (name, _version) = folder.rsplit_once('-').unwrap_or_default();
+            text += &format!("{name}.path = '../{folder}'\n");
+        }
+        fs::write(&manifest, text)?;
+        self.run_manifest(&manifest)
+    }
+
+    fn run_command(&self, url: &str) -> Result<()> {
+        eprintln!("checking the command");
+        run(self.cargo().args(["install", "--debug", "--root=.", "--git", url, "custrata-cli"]))?;
+        let command = || self.command(self.folder.join("bin/custrata"));
+        expect(command().args(["info", "--driver", "cuda"]), "H100")?;
+        expect(command().args(["completions", "bash"]), "complete -F")
+    }
+
+    fn run_wheel(&self, dist: &Path) -> Result<()> {
+        eprintln!("checking the wheel");
+        let venv = Venv::create(&self.folder.join("venv"))?;
+        run(venv.pip_install().args(files_in(dist, "whl")?).arg("numpy"))?;
+        run(self.prepare(venv.python()).arg("-c").arg(program("docs/python.md", "python", 0)?))
+    }
+
+    fn run_c(&self, prefix: &Path) -> Result<()> {
+        eprintln!("checking the C library");
+        fs::write(self.folder.join("main.c"), program("docs/c.md", "c", 0)?)?;
+        let mut pkg_config = self.command("pkg-config");
+        pkg_config.env("PKG_CONFIG_PATH", prefix.join("lib/pkgconfig"));
+        let flags = output(pkg_config.args(["--cflags", "--libs", "custrata"]))?;
+        run(self.command("cc").args(["main.c", "-o", "main"]).args(flags.split_whitespace()))?;
+        let mut main = self.command(self.folder.join("main"));
+        expect(main.env("LD_LIBRARY_PATH", prefix.join("lib")), "part 40")
+    }
+}
+
+fn expect(command: &mut Command, wanted: &str) -> Result<()> {
+    let text = output(command)?;
+    match text.contains(wanted) {
+        true => Ok(()),
+        false => Err(format!("{command:?} should print {wanted:?}, and printed {text:?}").into()),
+    }
+}

@@ -1,0 +1,49 @@
+//! Virtual environments, and the wheel.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::{Result, root, run, target_dir};
+
+pub fn package() -> PathBuf {
+    root().join("crates/custrata-python")
+}
+
+pub struct Venv(PathBuf);
+
+impl Venv {
+    pub fn create(folder: &Path) -> Result<Self> {
+        run(Command::new("python3").args(["-m", "venv", "--clear"]).arg(folder)).map_err(
+            |error| format!("{error}\ninstall Python 3.11 or later, with its `venv` module"),
+        )?;
+        Ok(Self(folder.into()))
+    }
+
+    /// `target/venv`, with the pinned tools and test dependencies.
+    pub fn for_development() -> Result<Self> {
+        let (folder, pins) = (target_dir().join("venv"), package().join("requirements-test.txt"));
+        let installed = folder.join("installed.txt");
+        if fs::read(&installed).ok() != Some(fs::read(&pins)?) {
+            run(Self::create(&folder)?.pip_install().arg("--requirement").arg(&pins))?;
+            fs::copy(pins, installed)?;
+        }
+        Ok(Self(folder))
+    }
+
+    pub fn python(&self) -> Command {
+        Command::new(self.0.join("bin/python"))
+    }
+
+    pub fn pip_install(&self) -> Command {
+        let mut pip = self.python();
+        pip.args(["-m", "pip", "install", "--quiet", "--disable-pip-version-check"]);
+        pip
+    }
+
+    pub fn build_wheel(&self, folder: &Path, profile: &str) -> Result<()> {
+        let mut maturin = Command::new(self.0.join("bin/maturin"));
+        maturin.current_dir(package()).args(["build", "--strip", "--profile", profile]);
+        run(maturin.arg("--out").arg(std::path::absolute(folder)?))
+    }
+}

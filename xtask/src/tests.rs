@@ -1,0 +1,48 @@
+//! The test suites, on the simulator and on a GPU.
+
+use crate::folder::{claim, files_in};
+use crate::python::{self, Venv};
+use crate::{Result, cargo, run, target_dir};
+
+type Suite = (&'static str, fn() -> Result<()>);
+
+const SUITES: &[Suite] = &[("rust", rust), ("python", python)];
+
+/// Runs the named suites on the simulator, or all of them.
+pub fn on_simulator(names: &[&str]) -> Result<()> {
+    let known: Vec<_> = SUITES.iter().map(|(name, _)| *name).collect();
+    if let Some(name) = names.iter().find(|name| !known.contains(name)) {
+        return Err(format!("there is no suite {name:?}; choose from {}", known.join(", ")).into());
+    }
+    let chosen = SUITES.iter().filter(|(name, _)| names.is_empty() || names.contains(name));
+    chosen.into_iter().try_for_each(|(_, suite)| suite())
+}
+
+fn rust() -> Result<()> {
+    run(cargo().args(["test", "--all-features"]))
+}
+
+/// Tests the wheel as it is installed, not the source tree.
+fn python() -> Result<()> {
+    let (venv, wheels) = (Venv::for_development()?, target_dir().join("test-wheel"));
+    claim(&wheels)?;
+    venv.build_wheel(&wheels, "dev")?;
+    run(venv
+        .pip_install()
+        .args(["--force-reinstall", "--no-deps"])
+        .args(files_in(&wheels, "whl")?))?;
+    run(venv.python().current_dir(python::package()).args(["-m", "pytest"]))
+}
+
+pub fn on_gpu(filters: &[&str]) -> Result<()> {
+    let driver = custrata_sys::Driver::load().map_err(|error| {
+        format!("{error}\ngpu-test needs a GPU; without one, `cargo test` uses the simulator")
+    })?;
+    eprintln!("testing on {driver:?}");
+    // One at a time: tests share the context, and some stall it.
+    let harness = ["--ignored", "--test-threads", "1"];
+    run(cargo()
+        .args(["test", "--release", "--all-features", "--tests", "--no-fail-fast", "--"])
+        .args(harness)
+        .args(filters))
+}
