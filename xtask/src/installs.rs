@@ -21,12 +21,20 @@ pub fn check() -> Result<()> {
     dist::write(&dist, "dev")?;
     let url = outside.repository()?;
 
+    eprintln!("checking the crates");
     let (whole, layer) = (program("README.md", "rust", 0)?, program("README.md", "rust", 1)?);
-    let from_git = ["--git", url.as_str()];
-    let with_sim = ["custrata", "--features", "sim"];
-    outside.run_crate("from-git", &[with_sim.as_slice(), &from_git].concat(), &whole)?;
-    outside.run_crate("one-layer", &["custrata-driver", "--git", &url], &layer)?;
-    outside.run_packaged(&dist.join("crates"), &whole)?;
+    let from_git = outside.new_crate("from-git", &whole)?;
+    run(outside.cargo_in(&from_git).args(["add", "custrata", "--git", &url, "--features=sim"]))?;
+    let from_packages = outside.new_crate("from-packages", &whole)?;
+    outside.add_packages(&from_packages, &dist.join("crates"))?;
+    for folder in [from_git, from_packages] {
+        // This program brings its own simulator, which has the built-in kernels.
+        run(outside.cargo_in(&folder).arg("run").env_remove("CUSTRATA_DRIVER"))?;
+    }
+    let one_layer = outside.new_crate("one-layer", &layer)?;
+    run(outside.cargo_in(&one_layer).args(["add", "custrata-driver", "--git", &url]))?;
+    run(outside.cargo_in(&one_layer).arg("run"))?;
+
     outside.run_command(&url)?;
     outside.run_wheel(&dist)?;
     outside.run_c(&dist.join("c"))?;
@@ -53,8 +61,9 @@ impl Outside {
         self.prepare(Command::new(program.as_ref()))
     }
 
-    fn cargo(&self) -> Command {
+    fn cargo_in(&self, folder: &Path) -> Command {
         let mut cargo = self.prepare(cargo());
+        cargo.current_dir(folder);
         // Shared, so that other people's crates are built once.
         cargo.env("CARGO_TARGET_DIR", target_dir().join("installs")).arg("--quiet");
         cargo
@@ -74,26 +83,15 @@ impl Outside {
         Ok(format!("file://{}", repository.display()))
     }
 
-    /// Makes a crate of `source`, and returns its manifest.
+    /// Makes a crate of `source`, and returns its folder.
     fn new_crate(&self, name: &str, source: &str) -> Result<PathBuf> {
-        eprintln!("checking {name}");
-        run(self.cargo().args(["new", "--vcs=none", name]))?;
+        run(self.cargo_in(&self.folder).args(["new", "--vcs=none", name]))?;
         fs::write(self.folder.join(name).join("src/main.rs"), source)?;
-        Ok(self.folder.join(name).join("Cargo.toml"))
+        Ok(self.folder.join(name))
     }
 
-    fn run_crate(&self, name: &str, dependency: &[&str], source: &str) -> Result<()> {
-        let manifest = self.new_crate(name, source)?;
-        run(self.cargo().arg("add").args(dependency).arg("--manifest-path").arg(&manifest))?;
-        self.run_manifest(&manifest)
-    }
-
-    fn run_manifest(&self, manifest: &Path) -> Result<()> {
-        run(self.cargo().arg("run").arg("--manifest-path").arg(manifest))
-    }
-
-    fn run_packaged(&self, packages: &Path, source: &str) -> Result<()> {
-        let manifest = self.new_crate("from-packages", source)?;
+    fn add_packages(&self, to: &Path, packages: &Path) -> Result<()> {
+        let manifest = to.join("Cargo.toml");
         let mut text = fs::read_to_string(&manifest)?;
         text += "custrata = { version = '*', features = ['sim'] }\n[patch.crates-io]\n";
         for package in files_in(packages, "crate")? {
@@ -102,13 +100,19 @@ impl Outside {
             let (name, _version) = folder.rsplit_once('-').unwrap_or_default();
             text += &format!("{name}.path = '../{folder}'\n");
         }
-        fs::write(&manifest, text)?;
-        self.run_manifest(&manifest)
+        Ok(fs::write(manifest, text)?)
     }
 
     fn run_command(&self, url: &str) -> Result<()> {
         eprintln!("checking the command");
-        run(self.cargo().args(["install", "--debug", "--root=.", "--git", url, "custrata-cli"]))?;
+        run(self.cargo_in(&self.folder).args([
+            "install",
+            "--debug",
+            "--root=.",
+            "--git",
+            url,
+            "custrata-cli",
+        ]))?;
         let command = || self.command(self.folder.join("bin/custrata"));
         expect(command().args(["info", "--driver", "cuda"]), "H100")?;
         expect(command().args(["completions", "bash"]), "complete -F")
