@@ -4,6 +4,7 @@
 //! `::real`, which is ignored unless asked for and fails without a GPU.
 
 pub mod kernels;
+pub mod seeds;
 
 use std::cell::RefCell;
 use std::process::Command;

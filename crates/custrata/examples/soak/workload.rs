@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use custrata::storage::{Stored, Tier};
-use custrata::{DeviceBuffer, Result, Runtime, Slice, SliceMut, Stream, View, ViewMut};
+use custrata::{DeviceBuffer, ErrorKind, Result, Runtime, Slice, SliceMut, Stream, View, ViewMut};
 use fastrand::Rng;
 
 use crate::pattern::{self, Kernels};
@@ -162,7 +162,13 @@ impl<'a> Worker<'a> {
                 let slot = self.some_slot();
                 self.replace(slot)
             }
-            28 => words.evict_to([Tier::Pinned, Tier::Host, Tier::Disk][self.random.usize(..3)]),
+            28 => match words
+                .evict_to([Tier::Pinned, Tier::Host, Tier::Disk][self.random.usize(..3)])
+            {
+                // Another thread has it.
+                Err(error) if error.kind() == ErrorKind::Busy => Ok(()),
+                outcome => outcome,
+            },
             29 => words.prefetch(&stream),
             _ => self.scan(),
         }

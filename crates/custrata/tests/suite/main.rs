@@ -4,6 +4,7 @@ mod completion;
 mod instance;
 mod kmeans;
 mod knn;
+mod model;
 mod profile;
 mod runtime;
 mod soak;

@@ -8,8 +8,8 @@ use custrata_driver::{
     Context, DeviceBuffer, Graph, GreenContext, GrowableBuffer, ManagedBuffer, PinnedBuffer,
     Result, Slice, SliceMut, Stream, Temporaries, View, ViewMut,
 };
-use custrata_sim::Simulator;
-use custrata_testkit::{Gpu, Kernels, on_both_drivers, simulate};
+use custrata_testkit::seeds::simulate_each_seed;
+use custrata_testkit::{Gpu, Kernels, seeded_on_both_drivers};
 
 const LEN: usize = 8;
 const SLOTS: usize = 4;
@@ -187,7 +187,7 @@ fn run(gpu: &Gpu, seed: u64, steps: usize) -> Result<()> {
             (2, _) => {
                 let (memory, place) = &mut program.slots[slot];
                 let old = memory.exchange(&stream, step)?;
-                assert_eq!(old, program.expected[*place], "seed {seed}, step {step}");
+                assert_eq!(old, program.expected[*place], "step {step}");
                 program.expected[*place] = [step; LEN];
             }
             (way @ (3 | 4), _) => {
@@ -209,27 +209,25 @@ fn run(gpu: &Gpu, seed: u64, steps: usize) -> Result<()> {
         }
     }
     for (memory, place) in &program.slots {
-        assert_eq!(streams[0].download(memory)?, program.expected[*place], "seed {seed}");
+        assert_eq!(streams[0].download(memory)?, program.expected[*place]);
     }
     Ok(())
 }
 
-on_both_drivers!(isolated random_programs_give_what_their_order_says);
-fn random_programs_give_what_their_order_says(gpu: &Gpu) -> Result<()> {
-    (0..3).try_for_each(|seed| run(gpu, seed, 150))
+seeded_on_both_drivers!(random_programs_give_what_their_order_says, 9);
+fn random_programs_give_what_their_order_says(gpu: &Gpu, seed: u64) -> Result<()> {
+    run(gpu, seed, 150)
 }
 
 #[test]
 fn a_failure_anywhere_in_a_random_program_harms_and_leaks_nothing() {
-    for seed in (0..1200).step_by(61) {
-        simulate(Simulator::builder().seed(seed), |gpu| {
-            let sim = gpu.sim.as_ref().expect("a simulator");
-            sim.fail_call(seed as _, CUresult::CUDA_ERROR_UNKNOWN);
-            // The program stops at the failure, unless a cleanup meets it and tries again.
-            match run(gpu, seed, 100) {
-                Err(error) if error.status() == Some(CUresult::CUDA_ERROR_UNKNOWN) => Ok(()),
-                outcome => outcome,
-            }
-        });
-    }
+    simulate_each_seed(20, |gpu, seed| {
+        let sim = gpu.sim.as_ref().expect("a simulator");
+        sim.fail_call((seed * 61 % 1200) as _, CUresult::CUDA_ERROR_UNKNOWN);
+        // The program stops at the failure, unless a cleanup meets it and tries again.
+        match run(gpu, seed, 100) {
+            Err(error) if error.status() == Some(CUresult::CUDA_ERROR_UNKNOWN) => Ok(()),
+            outcome => outcome,
+        }
+    });
 }

@@ -5,7 +5,7 @@ use std::thread;
 
 use custrata_driver::{DeviceBuffer, ErrorKind, Result, Stream};
 use custrata_pool::{DevicePool, RegionState};
-use custrata_testkit::{Gpu, MIB, on_both_drivers};
+use custrata_testkit::{Gpu, MIB, seeded_on_both_drivers};
 
 use super::workloads::Random;
 use super::{WORDS, limited};
@@ -70,23 +70,24 @@ fn check_empty(pool: &DevicePool) -> Result<()> {
     Ok(())
 }
 
-on_both_drivers!(blocks_never_share_memory_in_a_pool_that_keeps_running_out);
-fn blocks_never_share_memory_in_a_pool_that_keeps_running_out(gpu: &Gpu) -> Result<()> {
-    for (seed, virtual_memory) in [(1, true), (2, true), (3, false)] {
-        let builder = DevicePool::builder(&gpu.context).virtual_memory(virtual_memory);
-        let pool = builder.limit(32 * MIB).build()?;
-        assert!(run(&pool, seed, 400, 32 * MIB)? > 0);
-        check_empty(&pool)?;
-    }
-    Ok(())
+seeded_on_both_drivers!(blocks_never_share_memory_in_a_pool_that_keeps_running_out, 9);
+fn blocks_never_share_memory_in_a_pool_that_keeps_running_out(gpu: &Gpu, seed: u64) -> Result<()> {
+    let builder = DevicePool::builder(&gpu.context).virtual_memory(seed % 3 < 2);
+    let pool = builder.limit(32 * MIB).build()?;
+    // Not every program runs out.
+    assert!((0..4).any(|more| run(&pool, seed * 4 + more, 400, 32 * MIB).unwrap() > 0));
+    check_empty(&pool)
 }
 
-on_both_drivers!(threads_take_each_others_memory_and_are_never_refused_with_room_left);
-fn threads_take_each_others_memory_and_are_never_refused_with_room_left(gpu: &Gpu) -> Result<()> {
+seeded_on_both_drivers!(threads_take_each_others_memory_and_are_never_refused_with_room_left, 3);
+fn threads_take_each_others_memory_and_are_never_refused_with_room_left(
+    gpu: &Gpu,
+    seed: u64,
+) -> Result<()> {
     let pool = limited(gpu, 96)?;
     thread::scope(|scope| {
-        let pool = &pool;
-        let threads = [1, 2, 3, 4].map(|seed| scope.spawn(move || run(pool, seed, 200, 10 * MIB)));
+        let (pool, seeds) = (&pool, [1, 2, 3, 4].map(|thread| seed * 4 + thread));
+        let threads = seeds.map(|seed| scope.spawn(move || run(pool, seed, 200, 10 * MIB)));
         threads.map(|thread| assert_eq!(thread.join().unwrap().unwrap(), 0))
     });
     check_empty(&pool)

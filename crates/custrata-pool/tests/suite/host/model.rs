@@ -2,26 +2,28 @@
 
 use custrata_driver::{ErrorKind, Result};
 use custrata_pool::{HostPool, PinnedPool, Stats};
-use custrata_sim::Simulator;
-use custrata_testkit::{KIB, MIB, simulate};
-use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
+use custrata_testkit::seeds::for_each_seed;
+use custrata_testkit::{Gpu, KIB, MIB, seeded_on_both_drivers};
+use fastrand::Rng;
 
 const LIMIT: usize = 2 * MIB;
 
-#[derive(Clone, Debug)]
 enum Step {
     Allocate { bytes: usize, alignment: usize },
     Free(usize),
     Trim,
 }
 
-fn steps() -> impl Strategy<Value = Vec<Step>> {
-    let bytes = prop_oneof![1..4 * KIB, 60 * KIB..70 * KIB, 1..MIB];
-    let allocate = (bytes, 0..15)
-        .prop_map(|(bytes, power)| Step::Allocate { bytes, alignment: 1_usize << power });
-    let step = prop_oneof![12 => allocate, 10 => (0..100_usize).prop_map(Step::Free), 1 => Just(Step::Trim)];
-    prop::collection::vec(step, 0..60)
+fn steps(seed: u64) -> impl Iterator<Item = Step> {
+    let mut random = Rng::with_seed(seed);
+    (0..random.usize(..60)).map(move |_| match random.u8(..23) {
+        0..12 => {
+            let sizes = random.choice([1..4 * KIB, 60 * KIB..70 * KIB, 1..MIB]).unwrap();
+            Step::Allocate { bytes: random.usize(sizes), alignment: 1 << random.u8(..15) }
+        }
+        12..22 => Step::Free(random.usize(..)),
+        _ => Step::Trim,
+    })
 }
 
 /// `blocks` are the addresses and sizes of the live ones.
@@ -40,51 +42,44 @@ fn unless_full<T>(outcome: Result<T>) -> Option<T> {
     outcome.inspect_err(|error| assert_eq!(error.kind(), ErrorKind::OutOfMemory)).ok()
 }
 
-proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 40,
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
-
-    /// Each block is filled on one of three streams, so the simulator reports any reuse that is
-    /// not ordered after the earlier owner's work.
-    #[test]
-    fn the_pinned_pool_keeps_its_books_and_orders_all_reuse(steps in steps(), seed: u64) {
-        simulate(Simulator::builder().seed(seed), |gpu| {
-            let pool = PinnedPool::builder(&gpu.context).limit(LIMIT).build()?;
-            let (streams, mut live) = ([gpu.stream()?, gpu.stream()?, gpu.stream()?], Vec::new());
-            drop(pool.alloc::<u8>(LIMIT / 2)?);
-            for (step, stream) in steps.iter().zip(streams.iter().cycle()) {
-                match *step {
-                    Step::Allocate { bytes, alignment } => {
-                        if let Some(mut block) = unless_full(pool.aligned(alignment)?.alloc(bytes)) {
-                            assert!(block.address().is_multiple_of(alignment as u64));
-                            stream.fill(&mut block, 1_u8)?;
-                            live.push(block);
-                        }
-                    }
-                    Step::Free(_) if live.is_empty() => {}
-                    Step::Free(index) => drop(live.swap_remove(index % live.len())),
-                    Step::Trim => _ = pool.trim(),
+seeded_on_both_drivers!(the_pinned_pool_keeps_its_books_and_orders_all_reuse, 40);
+/// Each block is filled on one of three streams, so the simulator reports any reuse that is
+/// not ordered after the earlier owner's work.
+fn the_pinned_pool_keeps_its_books_and_orders_all_reuse(gpu: &Gpu, seed: u64) -> Result<()> {
+    let pool = PinnedPool::builder(&gpu.context).limit(LIMIT).build()?;
+    let (streams, mut live) = ([gpu.stream()?, gpu.stream()?, gpu.stream()?], Vec::new());
+    drop(pool.alloc::<u8>(LIMIT / 2)?);
+    for (step, stream) in steps(seed).zip(streams.iter().cycle()) {
+        match step {
+            Step::Allocate { bytes, alignment } => {
+                if let Some(mut block) = unless_full(pool.aligned(alignment)?.alloc(bytes)) {
+                    assert!(block.address().is_multiple_of(alignment as u64));
+                    stream.fill(&mut block, 1_u8)?;
+                    live.push(block);
                 }
-                check(pool.stats(), live.iter().map(|b| (b.address(), b.len())).collect());
             }
-            drop(live);
-            assert_eq!(pool.alloc::<u8>(LIMIT)?.len(), LIMIT);
-            Ok(())
-        });
+            Step::Free(_) if live.is_empty() => {}
+            Step::Free(index) => drop(live.swap_remove(index % live.len())),
+            Step::Trim => _ = pool.trim(),
+        }
+        check(pool.stats(), live.iter().map(|b| (b.address(), b.len())).collect());
     }
+    drop(live);
+    assert_eq!(pool.alloc::<u8>(LIMIT)?.len(), LIMIT);
+    Ok(())
+}
 
-    #[test]
-    fn the_host_pool_keeps_its_books_and_its_live_pages(steps in steps()) {
+#[test]
+fn the_host_pool_keeps_its_books_and_its_live_pages() {
+    for_each_seed(40, |seed| {
         let (pool, mut live) = (HostPool::builder().limit(LIMIT).build(), Vec::new());
-        drop(pool.alloc::<u8>(LIMIT)?);
-        for (mark, step) in (1_u8..).zip(steps) {
+        drop(pool.alloc::<u8>(LIMIT).unwrap());
+        for (mark, step) in (1_u8..).zip(steps(seed)) {
             match step {
                 Step::Allocate { bytes, alignment } => {
-                    if let Some(mut block) = unless_full(pool.aligned(alignment)?.alloc(bytes)) {
+                    if let Some(mut block) =
+                        unless_full(pool.aligned(alignment).unwrap().alloc(bytes))
+                    {
                         block.fill(mark);
                         live.push((block, mark));
                     }
@@ -93,12 +88,14 @@ proptest! {
                 Step::Free(index) => drop(live.swap_remove(index % live.len())),
                 Step::Trim => _ = pool.trim(),
             }
-            assert!(live.iter().all(|(block, mark)| [block[0], block[block.len() - 1]] == [*mark; 2]));
+            assert!(
+                live.iter().all(|(block, mark)| [block[0], block[block.len() - 1]] == [*mark; 2])
+            );
             let blocks = live.iter().map(|(block, _)| (block.as_ptr().addr() as u64, block.len()));
             check(pool.stats(), blocks.collect());
         }
         drop(live);
         pool.trim();
         assert_eq!(pool.stats().reserved_bytes, 0);
-    }
+    });
 }

@@ -4,9 +4,8 @@ use std::thread;
 use std::time::Duration;
 
 use custrata_driver::{ErrorKind, Result, Stream};
-use custrata_sim::Simulator;
 use custrata_storage::{Priority, Stored, Tier};
-use custrata_testkit::{Gpu, on_both_drivers, simulate};
+use custrata_testkit::{Gpu, seeded_on_both_drivers};
 
 use super::futures::drive;
 use super::{LEN, PART, Rig, eventually, loading, pattern_of};
@@ -117,7 +116,6 @@ impl Program<'_> {
 }
 
 fn run_programs(gpu: &Gpu, seed: u64, threads: u64) -> Result<()> {
-    println!("programs of seed {seed}");
     let [device, pinned, host] =
         [[2, 1, 1], [3, 4, 2], [6, 2, 8]][seed as usize % 3].map(|parts| parts * PART);
     let rig = Rig::with(gpu, |builder| {
@@ -143,25 +141,12 @@ fn run_programs(gpu: &Gpu, seed: u64, threads: u64) -> Result<()> {
     Ok(())
 }
 
-/// `CUSTRATA_TEST_SEEDS` asks for more.
-fn for_each_seed(threads: u64) {
-    let seeds = std::env::var("CUSTRATA_TEST_SEEDS").map_or(12, |seeds| seeds.parse().unwrap());
-    for seed in 0..seeds {
-        simulate(Simulator::builder().seed(seed), |gpu| run_programs(gpu, seed, threads));
-    }
+seeded_on_both_drivers!(a_random_program_matches_the_model, 12);
+fn a_random_program_matches_the_model(gpu: &Gpu, seed: u64) -> Result<()> {
+    run_programs(gpu, seed, 1)
 }
 
-#[test]
-fn a_random_program_matches_the_model() {
-    for_each_seed(1);
-}
-
-#[test]
-fn random_programs_on_four_threads_match_the_model() {
-    for_each_seed(4);
-}
-
-on_both_drivers!(random_programs_match_the_model_on_this_driver);
-fn random_programs_match_the_model_on_this_driver(gpu: &Gpu) -> Result<()> {
-    run_programs(gpu, 1000, 1).and(run_programs(gpu, 1001, 3))
+seeded_on_both_drivers!(random_programs_on_four_threads_match_the_model, 12);
+fn random_programs_on_four_threads_match_the_model(gpu: &Gpu, seed: u64) -> Result<()> {
+    run_programs(gpu, seed, 4)
 }
