@@ -15,6 +15,7 @@ pages! {
     devices "docs/devices.md"
     disk_format "docs/disk-format.md"
     graphs "docs/graphs.md"
+    guide "docs/guide.md"
     instances "docs/instances.md"
     profiling "docs/profiling.md"
     kernels "docs/kernels.md"
