@@ -39,6 +39,10 @@ pub(crate) struct Stream {
 }
 
 impl Stream {
+    pub(crate) fn non_blocking(lane: u64, context: u64) -> Self {
+        Self { lane, context, flags: NON_BLOCKING, priority: 0 }
+    }
+
     /// Whether it and the default stream wait for each other.
     pub(crate) fn is_blocking(self) -> bool {
         self.flags != NON_BLOCKING

@@ -69,6 +69,7 @@ macro_rules! with_functions {
         cuEventCreate cuEventCreate 2000 (phEvent: *mut CUevent, Flags: c_uint);
         cuEventDestroy cuEventDestroy_v2 4000 (hEvent: CUevent);
         cuEventRecord cuEventRecord 2000 (hEvent: CUevent, hStream: CUstream);
+        cuCtxRecordEvent cuCtxRecordEvent 12050 (hCtx: CUcontext, hEvent: CUevent);
         cuEventQuery cuEventQuery 2000 (hEvent: CUevent);
         cuEventSynchronize cuEventSynchronize 2000 (hEvent: CUevent);
         cuEventElapsedTime cuEventElapsedTime 2000 (pMilliseconds: *mut f32, hStart: CUevent, hEnd: CUevent);
@@ -176,6 +177,9 @@ macro_rules! with_functions {
         cuGraphAddDependencies cuGraphAddDependencies 10000 (hGraph: CUgraph, from: *const CUgraphNode, to: *const CUgraphNode, numDependencies: usize);
         cuGraphGetNodes cuGraphGetNodes 10000 (hGraph: CUgraph, nodes: *mut CUgraphNode, numNodes: *mut usize);
         cuGraphNodeGetType cuGraphNodeGetType 10000 (hNode: CUgraphNode, type_: *mut CUgraphNodeType);
+        cuUserObjectCreate cuUserObjectCreate 11030 (object_out: *mut CUuserObject, ptr: *mut c_void, destroy: CUhostFn, initialRefcount: c_uint, flags: c_uint);
+        cuUserObjectRelease cuUserObjectRelease 11030 (object: CUuserObject, count: c_uint);
+        cuGraphRetainUserObject cuGraphRetainUserObject 11030 (graph: CUgraph, object: CUuserObject, count: c_uint, flags: c_uint);
         cuGraphInstantiateWithFlags cuGraphInstantiateWithFlags 11040 (phGraphExec: *mut CUgraphExec, hGraph: CUgraph, flags: c_ulonglong);
         cuGraphUpload cuGraphUpload 11010 (hGraph: CUgraphExec, hStream: CUstream);
         cuGraphLaunch cuGraphLaunch 10000 (hGraph: CUgraphExec, hStream: CUstream);

@@ -111,6 +111,12 @@ impl Call<'_> {
         context.fault.map_or(Ok(context), Err)
     }
 
+    /// The id and the device of a living context.
+    pub(crate) fn named_context(&mut self, context: CUcontext) -> Status<(u64, usize)> {
+        let handle = self.known_context(context)?;
+        self.living(handle).map(|context| (context.id, context.device))
+    }
+
     /// Requires the context with this id to be current.
     pub(crate) fn require_current(&mut self, id: u64, what: &str) -> Status {
         if self.current()?.id == id {

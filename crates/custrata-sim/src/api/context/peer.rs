@@ -16,12 +16,6 @@ impl Call<'_> {
         from != to && !self.devices[from].out_of_reach.contains(&self.devices[to].installed_as)
     }
 
-    /// The id and the device of a living context.
-    fn peer(&mut self, context: CUcontext) -> Status<(u64, usize)> {
-        let handle = self.known_context(context)?;
-        self.living(handle).map(|context| (context.id, context.device))
-    }
-
     pub(crate) fn cuDeviceCanAccessPeer(
         &mut self,
         can: Out<c_int>,
@@ -55,7 +49,7 @@ impl Call<'_> {
 
     pub(crate) fn cuCtxEnablePeerAccess(&mut self, peer: CUcontext, flags: c_uint) -> Status {
         require(flags == 0)?;
-        let ((peer, peer_device), device) = (self.peer(peer)?, self.current()?.device);
+        let ((peer, peer_device), device) = (self.named_context(peer)?, self.current()?.device);
         if !self.can_access(device, peer_device) {
             return Err(CUresult::CUDA_ERROR_PEER_ACCESS_UNSUPPORTED);
         }
@@ -74,7 +68,7 @@ impl Call<'_> {
 
     /// Queued work is not waited for, and faults if it relied on the access.
     pub(crate) fn cuCtxDisablePeerAccess(&mut self, peer: CUcontext) -> Status {
-        let (peer, _) = self.peer(peer)?;
+        let (peer, _) = self.named_context(peer)?;
         let peers = &mut self.current()?.peers;
         let place = peers.iter().position(|&id| id == peer);
         peers.remove(place.ok_or(CUresult::CUDA_ERROR_PEER_ACCESS_NOT_ENABLED)?);
@@ -91,7 +85,7 @@ impl Call<'_> {
         stream: CUstream,
     ) -> Status {
         for (address, context) in [(to, target), (from, source)] {
-            let (named, _) = self.peer(context)?;
+            let (named, _) = self.named_context(context)?;
             let owner = self.memory.region_at(address).and_then(|region| region.context);
             if owner.is_some_and(|owner| owner != named) {
                 let why = format!("was given {address:#x} with another context than its own");

@@ -6,9 +6,10 @@ use std::ffi::c_uint;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use custrata_sys::{CUevent, CUevent_flags, CUresult, CUstream};
+use custrata_sys::{CUcontext, CUevent, CUevent_flags, CUresult, CUstream};
 use parking_lot::MutexGuard;
 
+use crate::api::stream::Stream;
 use crate::entry::Out;
 use crate::handles::opaque;
 use crate::memory::Segment;
@@ -58,10 +59,29 @@ impl Call<'_> {
         let stream = self.current_stream(stream)?;
         let event = self.event(handle)?;
         self.require_current(event.context, "an event")?;
+        self.record(handle, &event, stream)
+    }
+
+    pub(crate) fn cuCtxRecordEvent(&mut self, context: CUcontext, handle: CUevent) -> Status {
+        let ((context, _), event) = (self.named_context(context)?, self.event(handle)?);
+        if event.context != context {
+            return Err(CUresult::CUDA_ERROR_INVALID_HANDLE);
+        }
+        self.refuse_capturing_context(context)?;
+        // The record has a lane of its own, so that it holds up no stream.
+        let everything = self.schedule.end_of(|_, lane| lane.context == context);
+        let lane = self.open_lane(context);
+        self.follow(lane, &everything);
+        let outcome = self.record(handle, &event, Stream::non_blocking(lane, context));
+        self.schedule.lanes.entry(lane).and_modify(|lane| lane.closed = true);
+        outcome
+    }
+
+    fn record(&mut self, handle: CUevent, event: &Event, stream: Stream) -> Status {
         if self.capture_record(handle, stream)? {
             return Ok(());
         }
-        self.publish_record(&event, stream)?;
+        self.publish_record(event, stream)?;
         let time = Arc::new(OnceLock::new());
         let reached = time.clone();
         let work = Work::device(move |_| {

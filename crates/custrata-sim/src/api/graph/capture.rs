@@ -116,9 +116,14 @@ impl Call<'_> {
         }
         if matches!(function, Function::cuCtxSynchronize) {
             let context = self.current()?.id;
-            return self.graphs.captures.ruin(UNSUPPORTED, |_, c| c.origin.context == context);
+            return self.refuse_capturing_context(context);
         }
         if is_unsafe(function) { self.refuse_by_mode() } else { Ok(()) }
+    }
+
+    /// For a call about all the work of the context with this id.
+    pub(crate) fn refuse_capturing_context(&mut self, context: u64) -> Status {
+        self.graphs.captures.ruin(UNSUPPORTED, |_, capture| capture.origin.context == context)
     }
 
     /// For a call that the capture modes govern.

@@ -1,6 +1,7 @@
 //! Executable graphs. Unrelated nodes run on different lanes, so a missing edge shows as a race.
 
 use std::ffi::c_ulonglong;
+use std::sync::Arc;
 
 use custrata_sys::{
     CUDA_KERNEL_NODE_PARAMS_v2, CUDA_MEMCPY3D_v2, CUDA_MEMSET_NODE_PARAMS_v1, CUcontext, CUgraph,
@@ -8,7 +9,7 @@ use custrata_sys::{
     CUgraphNode, CUresult, CUstream,
 };
 
-use super::{Node, Task};
+use super::{Node, Task, UserObject};
 use crate::entry::{In, Out};
 use crate::handles::opaque;
 use crate::schedule::{Clock, Work};
@@ -21,6 +22,7 @@ pub(super) struct Executable {
     /// The id of the graph whose nodes name its own.
     template: u64,
     nodes: Vec<Node>,
+    objects: Vec<Arc<UserObject>>,
     /// Each node's place and lane, after those that it follows.
     order: Vec<(usize, u64)>,
     /// Launches never overlap.
@@ -66,7 +68,8 @@ impl Call<'_> {
         let rest = flags & !u64::from(F::CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY.0);
         require(rest & !u64::from(exclusive) == 0 && rest.count_ones() <= 1)?;
         let context = self.current()?.id;
-        let (template, nodes) = self.template(graph).map(|t| (t.id, t.nodes.clone()))?;
+        let (template, nodes, objects) =
+            self.template(graph).map(|t| (t.id, t.nodes.clone(), t.objects.clone()))?;
         out.set(opaque(0))?;
         // A node takes over the lane of one that it follows, unless another already has.
         let mut vacant: Vec<Option<u64>> = vec![None; nodes.len()];
@@ -78,7 +81,7 @@ impl Call<'_> {
             order.push((place, lane));
         }
         let last_launch = Clock::default();
-        let executable = Executable { context, template, nodes, order, last_launch };
+        let executable = Executable { context, template, nodes, objects, order, last_launch };
         out.set(opaque(self.graphs.executables.insert(executable)))
     }
 
@@ -99,7 +102,7 @@ impl Call<'_> {
     pub(crate) fn cuGraphLaunch(&mut self, handle: CUgraphExec, stream: CUstream) -> Status {
         let stream = self.current_stream(stream)?;
         self.refuse_capturing(stream)?;
-        let Executable { context, nodes, order, last_launch, .. } =
+        let Executable { context, nodes, objects, order, last_launch, .. } =
             self.executable(handle)?.clone();
         self.require_current(context, "an executable graph")?;
         let mut start = self.end_of_stream(stream);
@@ -117,8 +120,12 @@ impl Call<'_> {
         }
         self.follow(stream.lane, &end);
         self.executable(handle)?.last_launch = end;
-        // The whole launch takes one place in the stream's queue.
-        self.submit(stream, Task::empty().work).map(drop)
+        // The whole launch takes one place in the stream's queue, and holds the user objects.
+        let ending = Work::device(move |_| {
+            let _held = &objects;
+            Ok(())
+        });
+        self.submit(stream, ending).map(drop)
     }
 
     pub(crate) fn cuGraphExecUpdate(
@@ -128,7 +135,7 @@ impl Call<'_> {
         out: Out<CUgraphExecUpdateResultInfo>,
     ) -> Status {
         use CUgraphExecUpdateResult as R;
-        let new = self.template(graph)?.nodes.clone();
+        let (new, objects) = self.template(graph).map(|t| (t.nodes.clone(), t.objects.clone()))?;
         let old = &mut self.executable(handle)?.nodes;
         let differ =
             |same: fn(&Node, &Node) -> bool| !old.iter().zip(&new).all(|(a, b)| same(a, b));
@@ -144,6 +151,7 @@ impl Call<'_> {
             return Err(CUresult::CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE);
         }
         old.iter_mut().zip(new).for_each(|(old, new)| old.task = new.task);
+        self.executable(handle)?.objects = objects;
         Ok(())
     }
 

@@ -2,6 +2,7 @@
 
 mod capture;
 mod executable;
+mod user_object;
 
 use std::ffi::c_uint;
 use std::sync::Arc;
@@ -14,6 +15,7 @@ use custrata_sys::{
 
 use self::capture::Captures;
 use self::executable::Executable;
+use self::user_object::{References, UserObject};
 use crate::entry::{In, Out};
 use crate::handles::{Handle, Table, opaque};
 use crate::schedule::Work;
@@ -25,6 +27,7 @@ pub(crate) struct Graphs {
     /// Each node's graph, and its place there.
     nodes: Table<(Handle, usize), 21>,
     executables: Table<Executable, 22>,
+    user_objects: Table<References, 23>,
     captures: Captures,
     /// While it is `Some`, a submission lands here instead of on its stream.
     intercepted: Option<Vec<Task>>,
@@ -37,6 +40,7 @@ struct Template {
     /// The id of the context that was current when it was made.
     context: Option<u64>,
     nodes: Vec<Node>,
+    objects: Vec<Arc<UserObject>>,
 }
 
 #[derive(Clone)]
@@ -75,7 +79,12 @@ impl Subsystem for Graphs {
     fn resources(&self) -> Vec<(Option<u64>, String)> {
         let templates = self.templates.iter().map(|(_, graph)| (graph.context, "a graph"));
         let executables = self.executables.iter().map(|(_, e)| (Some(e.context), "an executable"));
-        templates.chain(executables).map(|(context, what)| (context, what.to_owned())).collect()
+        let objects = self.user_objects.iter().map(|_| (None, "a user object"));
+        templates
+            .chain(executables)
+            .chain(objects)
+            .map(|(context, what)| (context, what.to_owned()))
+            .collect()
     }
 
     fn destroy_context(&mut self, context: u64) {
@@ -127,7 +136,7 @@ unsafe fn handles(nodes: *const CUgraphNode, len: usize) -> Status<Vec<Handle>> 
 impl Call<'_> {
     fn new_template(&mut self, context: Option<u64>) -> Handle {
         let id = self.fresh_id();
-        self.graphs.templates.insert(Template { id, context, nodes: Vec::new() })
+        self.graphs.templates.insert(Template { id, context, ..Template::default() })
     }
 
     fn template(&mut self, graph: CUgraph) -> Status<&mut Template> {
