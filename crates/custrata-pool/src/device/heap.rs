@@ -8,6 +8,7 @@ use custrata_driver::Stream;
 use custrata_driver::plumbing::{Block, Pending, Point, Timeline};
 use smallvec::{SmallVec, smallvec};
 
+use super::fenced::Withheld;
 use super::hazards::Hazards;
 use super::stitch::Stitch;
 use crate::placement::{Placement, Run, Slot};
@@ -118,8 +119,10 @@ pub(super) struct Heap {
     pub(super) held: VecDeque<(Slot, Pending)>,
     /// By address.
     pub(super) stitched: HashMap<u64, Stitched>,
-    /// One for each raw allocator. Only while there is one can a stamp be ahead of the timeline.
+    /// One for each raw allocator, whose stamps can be ahead of the timeline.
     pub(super) raw_streams: Vec<Stream>,
+    /// A fenced allocator's stamps can be too, and only it can bring the timeline up to them.
+    pub(super) withheld: Option<Box<Withheld>>,
 }
 
 impl Heap {
@@ -177,6 +180,9 @@ impl Heap {
         let pieces = match self.stitched.remove(&block.address) {
             Some(Stitched { stitch, pieces, .. }) => {
                 stitch.note_use(pending);
+                if let Some(withheld) = &mut self.withheld {
+                    withheld.keep_mapped(stitch);
+                }
                 pieces
             }
             None => smallvec![Slot(block.token as u32)],
@@ -212,7 +218,7 @@ impl Heap {
         let own = pending.points().iter().find(|point| self.is_own(point)).map_or(0, Point::count);
         let foreign = pending.into_iter().filter(|point| !self.is_own(point)).collect();
         self.hazards.add(self.placement.run(piece).range(), foreign);
-        self.placement.free(piece, own);
+        self.placement.free(piece, self.withheld.as_mut().map_or(own, |withheld| withheld.stamp()));
     }
 
     /// Frees the oldest held block, so that its next user will wait. False if there is none.
@@ -275,6 +281,11 @@ impl Heap {
             _ => self.placement.free_runs().map(|run| run.stamp).max().unwrap_or(0),
         };
         self.last_use(&(0..u64::MAX), stamp).pending
+    }
+
+    /// Whether a free run is for this lane alone, as nothing stands for its work yet.
+    pub(super) fn withholds(&self, run: &Run) -> bool {
+        self.withheld.is_some() && self.timeline.as_ref().is_some_and(|t| run.stamp > t.submitted())
     }
 
     /// Whether all work on a free run is known to be done.

@@ -75,6 +75,10 @@ impl Hooks {
         before & flag != 0
     }
 
+    pub(super) fn is_poisoning(&self) -> bool {
+        self.has(POISONING)
+    }
+
     pub(super) fn is_over_limit(&self) -> bool {
         self.has(OVER_LIMIT)
     }

@@ -10,6 +10,7 @@
 mod awaiting;
 mod builder;
 mod client;
+mod fenced;
 mod hazards;
 mod heap;
 mod hooks;
@@ -28,7 +29,8 @@ mod trim;
 pub(crate) mod exports {
     pub use super::DevicePool;
     pub use super::builder::DevicePoolBuilder;
-
+    #[doc(hidden)]
+    pub use super::fenced::FencedAllocator;
     pub use super::raw::{RawAllocator, RawBlock};
     pub use super::recording::TraceRecording;
     pub use super::report::{Region, RegionState};

@@ -91,6 +91,7 @@ impl Pool {
         if own.is_some() {
             return Ok(own);
         }
+        self.publish_for(Some(lane));
         self.poll(lane, request);
         let supply = &mut *self.supply.lock();
         if request.len > supply.ceiling() {
@@ -171,7 +172,9 @@ impl Pool {
             lanes.all.iter().for_each(|lane| lane.heap.lock().unhold_all());
         }
         let mut survey = lanes.survey(|other, heap| match accept {
-            Accept::Pending => candidates(heap, request, usize::MAX).collect(),
+            Accept::Pending => candidates(heap, request, usize::MAX)
+                .filter(|run| other.id == lane.id || !heap.withholds(run))
+                .collect(),
             Accept::Finished if other.id == lane.id => heap.placement.outer_runs().collect(),
             Accept::Finished => candidates(heap, request, RUNS_CHECKED)
                 .filter(|run| heap.is_finished(run))
@@ -220,7 +223,7 @@ impl Pool {
             return Ok(Step::Lacks(request.len));
         }
         let lanes = self.lanes.lock();
-        let mut survey = lanes.survey_all(self.memory.page / SMALLEST_PIECE_FRACTION);
+        let mut survey = lanes.survey_all(self.memory.page / SMALLEST_PIECE_FRACTION, Some(lane));
         let free = survey.extents();
         let (stitch, mut window) = match supply.reuse_stitch(&free, request) {
             Some((stitch, window)) => (Ok(stitch), window),

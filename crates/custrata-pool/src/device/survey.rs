@@ -33,11 +33,14 @@ impl Lanes {
         Survey { lanes: self, heaps, runs }
     }
 
-    /// Frees all held blocks, and surveys every run that is or could be part of `len` free bytes.
-    pub(super) fn survey_all(&self, len: u64) -> Survey<'_> {
+    /// Frees all held blocks, and surveys every run that is or could be part of `len` free bytes,
+    /// for `seeker` or with none for a trim.
+    pub(super) fn survey_all(&self, len: u64, seeker: Option<&Lane>) -> Survey<'_> {
         self.all.iter().for_each(|lane| lane.heap.lock().unhold_all());
-        self.survey(|_, heap| {
-            heap.placement.outer_runs().chain(heap.placement.long_runs(len)).collect()
+        self.survey(|lane, heap| {
+            let is_own = seeker.is_some_and(|seeker| seeker.id == lane.id);
+            let runs = heap.placement.outer_runs().chain(heap.placement.long_runs(len));
+            runs.filter(|run| is_own || !heap.withholds(run)).collect()
         })
     }
 }

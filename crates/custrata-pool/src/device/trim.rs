@@ -48,6 +48,7 @@ impl Pool {
         if !self.context.driver().is_usable() {
             return 0;
         }
+        self.publish_for(None);
         let mut supply = self.supply.lock();
         let before: u64 = supply.chunks.values().map(|chunk| chunk.len()).sum();
         let mut lanes = self.lanes.lock();
@@ -55,7 +56,7 @@ impl Pool {
         let mut chunks = Vec::new();
         if left > keep {
             let smallest = supply.chunks.values().map(|chunk| chunk.len()).min().unwrap_or(0);
-            let mut survey = lanes.survey_all(smallest);
+            let mut survey = lanes.survey_all(smallest, None);
             // These would stay reserved, and be of use to no one.
             let busy = supply.stitches.iter().filter(|stitch| !stitch.is_idle());
             let pinned: HashSet<_> = busy.flat_map(|s| &s.chunks).map(|c| c.home.start).collect();

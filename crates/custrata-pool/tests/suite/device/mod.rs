@@ -2,6 +2,7 @@
 
 mod basics;
 mod failures;
+mod fenced;
 mod frugal;
 mod limits;
 mod model;

@@ -1,0 +1,88 @@
+//! The allocator for streams that the pool may not touch.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use custrata_driver::plumbing::Block;
+use custrata_driver::{ErrorKind, EventFlags, Result, Stream};
+use custrata_pool::{DevicePool, FencedAllocator};
+use custrata_testkit::{Gpu, MIB, on_both_drivers};
+
+use super::{WORDS, filled, holds, limited};
+
+/// A framework's stream, whose fence can be switched off.
+struct Framework {
+    allocator: FencedAllocator,
+    stream: Stream,
+    can_fence: Arc<AtomicBool>,
+}
+
+impl Framework {
+    fn new(pool: &DevicePool) -> Result<Self> {
+        let (stream, can_fence) = (pool.context().new_stream()?, Arc::new(AtomicBool::new(true)));
+        let (fenced, allowed) = (stream.clone(), can_fence.clone());
+        let fence = move |proxy| {
+            let event = fenced.context().new_event(EventFlags::DISABLE_TIMING)?;
+            fenced.record(&event)?;
+            // SAFETY: both handles are alive.
+            fenced.context().call(|d| unsafe { d.cuStreamWaitEvent(proxy, event.as_raw(), 0) })
+        };
+        // SAFETY: only `stream` uses the blocks, and the fence follows it.
+        let allocator = unsafe {
+            pool.fenced_allocator(move |to| allowed.load(Ordering::SeqCst) && fence(to).is_ok())
+        }?;
+        Ok(Self { allocator, stream, can_fence })
+    }
+
+    fn written(&self, mib: usize) -> Result<Block> {
+        let block = self.allocator.miss(mib * MIB, |others| self.stream.follow(others))?;
+        // SAFETY: the block is live.
+        self.stream.submit(&[], |driver, raw| unsafe {
+            driver.cuMemsetD8Async(block.address, 1, block.bytes, raw)
+        })?;
+        Ok(block)
+    }
+
+    fn free(&self, block: &Block) {
+        // SAFETY: only the fenced stream uses the block.
+        unsafe { self.allocator.free(block) };
+    }
+}
+
+on_both_drivers!(freed_memory_reaches_the_rest_of_the_pool_only_behind_a_fence);
+fn freed_memory_reaches_the_rest_of_the_pool_only_behind_a_fence(gpu: &Gpu) -> Result<()> {
+    let pool = limited(gpu, 4)?;
+    let (framework, other) = (Framework::new(&pool)?, pool.new_stream()?);
+    drop(filled(&other, 4 * WORDS, 3)?);
+    framework.can_fence.store(false, Ordering::SeqCst);
+    let first = framework.written(4)?;
+    framework.free(&first);
+    assert_eq!(other.alloc::<u8>(1).unwrap_err().kind(), ErrorKind::OutOfMemory);
+    assert_eq!(other.alloc::<u8>(4 * MIB).unwrap_err().kind(), ErrorKind::OutOfMemory);
+    assert_eq!((pool.trim(), framework.allocator.publish()), (0, false));
+
+    let again = framework.written(4)?;
+    assert_eq!(again.address, first.address);
+    framework.free(&again);
+    framework.can_fence.store(true, Ordering::SeqCst);
+    let taken = filled(&other, 4 * WORDS, 2)?;
+    framework.stream.synchronize()?;
+    assert!(holds(&other, &taken, 2)?);
+    Ok(())
+}
+
+on_both_drivers!(a_stitch_stays_mapped_until_its_work_is_fenced_and_done);
+fn a_stitch_stays_mapped_until_its_work_is_fenced_and_done(gpu: &Gpu) -> Result<()> {
+    let pool = limited(gpu, 6)?;
+    let framework = Framework::new(&pool)?;
+    let [low, middle, high] = [(); 3].map(|()| framework.written(2));
+    framework.free(&low?);
+    framework.free(&high?);
+    framework.can_fence.store(false, Ordering::SeqCst);
+    framework.free(&framework.written(4)?);
+    framework.free(&middle?);
+    assert_eq!(pool.trim(), 0);
+    framework.can_fence.store(true, Ordering::SeqCst);
+    assert_eq!(pool.trim(), 6 * MIB);
+    Ok(())
+}
