@@ -3,6 +3,7 @@
 //! No lock of ours is ever taken with the GIL held and then waited on for long, and nothing that
 //! holds one of our locks needs the GIL: work runs inside [`error::detached`].
 
+mod allocator;
 mod arguments;
 mod driver;
 mod error;
@@ -18,5 +19,5 @@ fn native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(driver::device_count, module)?)?;
     module.add_function(wrap_pyfunction!(driver::_restart_simulator, module)?)?;
     module.add_function(wrap_pyfunction!(driver::_driver_function, module)?)?;
-    Ok(())
+    allocator::register(module)
 }

@@ -1,0 +1,44 @@
+"""What `custrata.torch` and `custrata.cupy` have in common."""
+
+from typing import SupportsIndex, TypedDict
+
+from custrata._errors import InvalidInputError
+from custrata._native import Runtime, _Allocator
+
+Limit = SupportsIndex | str | None
+
+
+class PoolStats(TypedDict):
+    """What a framework uses on one device, and what the whole pool has reserved there."""
+
+    used_bytes: int
+    peak_used_bytes: int
+    reserved_bytes: int
+    peak_reserved_bytes: int
+    blocks: int
+
+
+def configure(current: _Allocator | None, limit: Limit, runtime: Runtime | None) -> _Allocator:
+    """`current`, unless `runtime` asks for another pool."""
+    if current is None or runtime not in (None, current.runtime):
+        current = _Allocator(runtime)
+    if limit is not None:
+        current.set_limit(limit)
+    return current
+
+
+def require(current: _Allocator | None, module: str) -> _Allocator:
+    if current is None:
+        raise InvalidInputError(f"the pool is not in use; call {module}.install() first")
+    return current
+
+
+def pool_stats(allocator: _Allocator, device: int) -> PoolStats:
+    figures = allocator.figures(device)
+    return {
+        "used_bytes": figures["used_bytes"]["current"],
+        "peak_used_bytes": figures["used_bytes"]["peak"],
+        "reserved_bytes": figures["reserved_bytes"]["current"],
+        "peak_reserved_bytes": figures["reserved_bytes"]["peak"],
+        "blocks": figures["blocks"]["current"],
+    }

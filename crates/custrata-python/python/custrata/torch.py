@@ -1,0 +1,100 @@
+"""custrata's device pool as PyTorch's allocator."""
+
+from typing import Any
+
+import torch
+
+from custrata._allocator import Limit, configure
+from custrata._errors import Error, InvalidInputError
+from custrata._native import Runtime, _Allocator
+
+__all__ = ["install"]
+
+_installed: _Allocator | None = None
+
+
+def install(*, limit: Limit = None, runtime: Runtime | None = None) -> None:
+    """Makes PyTorch allocate from custrata's pool, on all devices. Call it before using CUDA.
+
+    `limit` caps what the pool reserves on each device, in bytes or as text like "8GiB". With
+    `runtime`, its device uses its pool, so that its stored objects spill when PyTorch needs room.
+    A later call can only change the limit.
+    """
+    global _installed
+    if _installed is not None:
+        if runtime not in (None, _installed.runtime):
+            raise InvalidInputError("PyTorch cannot change pools; name `runtime` in the first call")
+        configure(_installed, limit, runtime)
+        return
+    if not hasattr(torch._C, "_cuda_customAllocator") or torch.version.cuda is None:
+        raise Error("this PyTorch was built without CUDA; install a build with it")
+    if torch.cuda.is_initialized():
+        raise Error(
+            "PyTorch has started CUDA with its own allocator, and cannot change it; call "
+            "custrata.torch.install() earlier, before any CUDA tensor, stream or device query"
+        )
+    allocator = configure(None, limit, runtime)
+    hooks = allocator.serve_torch(torch._C.__file__)
+    plugged = torch._C._cuda_customAllocator(hooks.pop("allocate"), hooks.pop("free"))
+    for setter, address in hooks.items():
+        getattr(plugged, setter)(address)
+    torch._C._cuda_changeCurrentAllocator(plugged)
+    allocator.answer_cache_info()
+    _answer_queries(allocator)
+    _installed = allocator
+
+
+def _answer_queries(allocator: _Allocator) -> None:
+    """Replaces the functions that have no hook, and would raise or ask the idle allocator."""
+
+    def memory_stats(device: int) -> dict[str, Any]:
+        return _as_torch_stats(allocator.figures(device))
+
+    def memory_fraction(device: int) -> float:
+        limit, total = allocator.limit(device), torch.cuda.mem_get_info(device)[1]
+        return 1.0 if limit is None else min(float(limit / total), 1.0)
+
+    answers = {
+        "_cuda_memoryStats": memory_stats,
+        "_cuda_resetPeakMemoryStats": allocator.reset_peaks,
+        "_cuda_resetAccumulatedMemoryStats": allocator.reset_sums,
+        "_cuda_getMemoryFraction": memory_fraction,
+        "_accelerator_isAllocatorInitialized": torch.cuda.is_initialized,
+        "_accelerator_emptyCache": torch.cuda.empty_cache,
+        "_accelerator_getDeviceStats": memory_stats,
+        "_accelerator_resetPeakStats": allocator.reset_peaks,
+        "_accelerator_resetAccumulatedStats": allocator.reset_sums,
+    }
+    for name, answer in answers.items():
+        if hasattr(torch._C, name):
+            setattr(torch._C, name, answer)
+
+
+def _as_torch_stats(figures: dict[str, Any]) -> dict[str, Any]:
+    """All of PyTorch's keys. Those about its segments and its two size classes are 0."""
+    zero = {"current": 0, "peak": 0, "allocated": 0, "freed": 0}
+    totals = {
+        "allocation": figures["blocks"],
+        "active": figures["blocks"],
+        "allocated_bytes": figures["used_bytes"],
+        "active_bytes": figures["used_bytes"],
+        "requested_bytes": figures["requested_bytes"],
+        "reserved_bytes": figures["reserved_bytes"],
+        "segment": zero,
+        "inactive_split": zero,
+        "inactive_split_bytes": zero,
+    }
+    return {
+        **{
+            name: {"all": dict(total), "small_pool": dict(zero), "large_pool": dict(zero)}
+            for name, total in totals.items()
+        },
+        "oversize_allocations": dict(zero),
+        "oversize_segments": dict(zero),
+        "num_alloc_retries": figures["retries"],
+        "num_ooms": figures["refusals"],
+        "num_sync_all_streams": 0,
+        "num_device_alloc": 0,
+        "num_device_free": 0,
+        "max_split_size": -1,
+    }

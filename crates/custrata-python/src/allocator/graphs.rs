@@ -1,0 +1,108 @@
+//! Tying the memory that is allocated during a capture to the life of its graph.
+//!
+//! The graph gets a *user object*, which the driver destroys once the graph, its executables and
+//! their replays are all over. So this needs no word from the framework, and CuPy gives none.
+
+use std::collections::HashMap;
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::{Arc, Weak};
+
+use custrata::plumbing::sync::Mutex;
+use custrata::sys::{CUuserObject_flags, CUuserObjectRetain_flags};
+use custrata::{Context, Result};
+
+use super::streams::{Capture, Handle, capture_of};
+
+/// PyTorch's name for memory that several graphs share.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(C)]
+pub(super) struct PoolId(u64, u64);
+
+/// Some graphs that share their memory. Each of them holds one count.
+#[derive(Clone, Debug)]
+pub(super) struct Graphs(Weak<()>);
+
+impl Graphs {
+    /// It is not used again while `self` lives.
+    pub(super) fn id(&self) -> usize {
+        self.0.as_ptr().addr()
+    }
+
+    pub(super) fn are_gone(&self) -> bool {
+        self.0.strong_count() == 0
+    }
+}
+
+/// A device's captures.
+#[derive(Default)]
+pub(super) struct Captures(Mutex<Known>);
+
+#[derive(Default)]
+struct Known {
+    by_capture: HashMap<u64, Graphs>,
+    by_pool: HashMap<PoolId, Graphs>,
+    /// By the stream that begins them, the captures that PyTorch has announced.
+    announced: HashMap<Handle, PoolId>,
+}
+
+impl Captures {
+    /// The capture that `origin` begins next shares the memory of `pool`.
+    ///
+    /// # Safety
+    /// The stream lives until [`Captures::end`].
+    pub(super) unsafe fn announce(&self, origin: Handle, pool: PoolId) {
+        self.0.lock().announced.insert(origin, pool);
+    }
+
+    pub(super) fn end(&self, pool: PoolId) {
+        self.0.lock().announced.retain(|_, announced| *announced != pool);
+    }
+
+    pub(super) fn any_announced(&self) -> bool {
+        !self.0.lock().announced.is_empty()
+    }
+
+    /// The graphs whose memory a capture uses.
+    pub(super) fn graphs_of(&self, context: &Context, capture: &Capture) -> Result<Graphs> {
+        let known = &mut *self.0.lock();
+        if let Some(graphs) = known.by_capture.get(&capture.id) {
+            return Ok(graphs.clone());
+        }
+        known.by_capture.retain(|_, graphs| !graphs.are_gone());
+        known.by_pool.retain(|_, graphs| !graphs.are_gone());
+        let pool = known.announced.iter().find_map(|(&origin, &pool)| {
+            // SAFETY: an announced stream is alive.
+            let begun = unsafe { capture_of(context, origin) }.ok()??;
+            (begun.id == capture.id).then_some(pool)
+        });
+        let count = pool.and_then(|pool| known.by_pool.get(&pool)?.0.upgrade());
+        let count = count.unwrap_or_else(|| Arc::new(()));
+        let graphs = Graphs(Arc::downgrade(&count));
+        give_to_graph(context, capture, count)?;
+        known.by_capture.insert(capture.id, graphs.clone());
+        known.by_pool.extend(pool.map(|pool| (pool, graphs.clone())));
+        Ok(graphs)
+    }
+}
+
+fn give_to_graph(context: &Context, capture: &Capture, count: Arc<()>) -> Result<()> {
+    unsafe extern "C" fn release(count: *mut c_void) {
+        // SAFETY: it is the count that the user object was given, which is destroyed once.
+        drop(unsafe { Arc::from_raw(count.cast::<()>()) });
+    }
+    let (mut object, count) = (ptr::null_mut(), Arc::into_raw(count).cast_mut().cast());
+    let unsynchronized = CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC.0;
+    // SAFETY: the pointer is to a live local, and the destructor calls no driver function.
+    let created = context.call_relaxed(|driver| unsafe {
+        driver.cuUserObjectCreate(&raw mut object, count, Some(release), 1, unsynchronized)
+    });
+    // SAFETY: no object took the count.
+    created.inspect_err(|_| unsafe { release(count) })?;
+    let moved = CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE.0;
+    // SAFETY: the graph lives during its capture, and the object's one reference is ours.
+    context.call_relaxed(|driver| unsafe {
+        let retained = driver.cuGraphRetainUserObject(capture.graph, object, 1, moved);
+        retained.inspect_err(|_| _ = driver.cuUserObjectRelease(object, 1))
+    })
+}

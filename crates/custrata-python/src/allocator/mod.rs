@@ -1,0 +1,148 @@
+//! The device pool as the allocator of PyTorch or CuPy.
+//!
+//! A framework names a stream with each allocation and says nothing else about its work. Each of
+//! its streams gets a lane of the pool, whose freed blocks serve that stream at once and the rest
+//! of the pool behind a fence.
+
+mod class;
+mod device;
+mod figures;
+mod graphs;
+mod lanes;
+mod streams;
+mod torch;
+mod waiting;
+
+use std::sync::{Arc, OnceLock, Weak};
+
+use custrata::plumbing::sync::Mutex;
+use custrata::pool::DevicePool;
+use custrata::{Device, Driver, Error, ErrorKind, Result, Runtime};
+
+pub(crate) use self::class::register;
+use self::device::OnDevice;
+use self::streams::{ForeignStream, Handle};
+
+/// The pools that belong to no runtime. Frameworks in one process share them.
+static POOLS: Mutex<Vec<Weak<DevicePool>>> = Mutex::new(Vec::new());
+
+/// One framework's allocator, for all devices. It leaves the driver alone until it is first used,
+/// so that a process can still fork, or choose its devices.
+struct Allocator {
+    /// Its pool serves its device.
+    runtime: Option<Runtime>,
+    /// For each pool. Held while a device is opened.
+    limit: Mutex<Option<usize>>,
+    devices: OnceLock<(Driver, Box<[OnceLock<OnDevice>]>)>,
+}
+
+impl Allocator {
+    fn new(runtime: Option<Runtime>) -> Self {
+        Self { runtime, limit: Mutex::new(None), devices: OnceLock::new() }
+    }
+
+    /// False in a forked child and during exit, where no lock may be taken.
+    #[inline]
+    fn is_usable(&self) -> bool {
+        self.devices.get().is_none_or(|(driver, _)| driver.is_usable())
+    }
+
+    fn require_usable(&self) -> Result<()> {
+        let message = "the process is exiting or is a forked child, and cannot use the GPU";
+        if self.is_usable() { Ok(()) } else { Err(Error::new(ErrorKind::ShutDown, message)) }
+    }
+
+    /// A device that has been used, while the driver can be.
+    #[inline]
+    fn opened(&self, ordinal: usize) -> Option<&OnDevice> {
+        self.devices.get().filter(|(driver, _)| driver.is_usable())?.1.get(ordinal)?.get()
+    }
+
+    fn all_opened(&self) -> impl Iterator<Item = &OnDevice> {
+        let count = self.devices.get().map_or(0, |(_, devices)| devices.len());
+        (0..count).filter_map(|ordinal| self.opened(ordinal))
+    }
+
+    fn open(&self, ordinal: usize) -> Result<&OnDevice> {
+        if let Some(opened) = self.opened(ordinal) {
+            return Ok(opened);
+        }
+        self.require_usable()?;
+        let limit = self.limit.lock();
+        let driver = match &self.runtime {
+            Some(runtime) => runtime.driver().clone(),
+            None => Driver::load()?,
+        };
+        let (device, count) = (Device::new(&driver, ordinal)?, Device::count(&driver)?);
+        let slots = || (driver, (0..count).map(|_| OnceLock::new()).collect());
+        let slot = &self.devices.get_or_init(slots).1[ordinal];
+        if let Some(opened) = slot.get() {
+            return Ok(opened);
+        }
+        let new = OnDevice::new(self.pool_of(&device)?)?;
+        if limit.is_some() {
+            new.pool().set_limit(*limit);
+        }
+        self.all_opened().try_for_each(|other| connect(new.pool(), other.pool()))?;
+        Ok(slot.get_or_init(|| new))
+    }
+
+    fn pool_of(&self, device: &Device) -> Result<Arc<DevicePool>> {
+        if let Some(runtime) = self.runtime.as_ref().filter(|runtime| runtime.device() == device) {
+            return Ok(Arc::new(runtime.device_pool().clone()));
+        }
+        let mut pools = POOLS.lock();
+        pools.retain(|pool| pool.strong_count() > 0);
+        let known = pools.iter().filter_map(Weak::upgrade).find(|p| p.context().device() == device);
+        if let Some(known) = known {
+            return Ok(known);
+        }
+        let pool = Arc::new(DevicePool::new(&device.primary_context()?)?);
+        pools.push(Arc::downgrade(&pool));
+        Ok(pool)
+    }
+
+    /// Limits every pool, now or when its device is first used.
+    fn set_limit(&self, bytes: usize) -> Result<()> {
+        self.require_usable()?;
+        let mut limit = self.limit.lock();
+        *limit = Some(bytes);
+        self.all_opened().for_each(|device| device.pool().set_limit(bytes));
+        self.runtime.iter().for_each(|runtime| runtime.device_pool().set_limit(bytes));
+        Ok(())
+    }
+
+    /// Notes that a stream also uses the block at `address`, if that is one of ours.
+    ///
+    /// # Safety
+    /// The stream lives until the block is freed, and until any capture at that time is over.
+    unsafe fn record_stream(&self, address: u64, handle: Handle) -> Option<()> {
+        let home = self.all_opened().find(|device| device.size_of(address).is_some())?;
+        let on = |device: &OnDevice| ForeignStream::new(device.context(), handle);
+        if handle.is_default() {
+            // The handle does not say which device's default stream is meant.
+            self.all_opened().for_each(|device| home.record_stream(address, on(device)));
+        } else {
+            let mut others = self.all_opened().filter(|device| device.context() != home.context());
+            // SAFETY: by the caller's promise.
+            let owner = others.find(|device| unsafe { on(device).is_in_its_context() });
+            home.record_stream(address, on(owner.unwrap_or(home)));
+        }
+        Some(())
+    }
+
+    /// Gives all idle memory back to the driver, and returns its size.
+    fn trim(&self) -> usize {
+        self.all_opened().map(OnDevice::trim).sum()
+    }
+}
+
+/// The frameworks turn on the driver's peer access, which does not cover mapped memory.
+fn connect(a: &DevicePool, b: &DevicePool) -> Result<()> {
+    for (pool, peer) in [(a, b.context()), (b, a.context())] {
+        if peer.device().can_access(pool.context().device())? {
+            pool.allow_peer(peer)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,144 @@
+"""CuPy's allocator, called as CuPy calls it. The simulator reports any race that results."""
+
+import gc
+import weakref
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from allocator_support import MIB, PER_THREAD, Cuda, eventually, imported_over
+
+import custrata
+
+
+class Stream:
+    def __init__(self, ptr, device_id=-1):
+        self.ptr, self.device_id = ptr, device_id
+
+
+class CupyOutOfMemoryError(MemoryError):
+    pass
+
+
+class Cupy:
+    """Plays CuPy."""
+
+    def __init__(self):
+        self.current = Stream(0)
+        self.cuda = SimpleNamespace(
+            Stream=Stream,
+            MemoryPointer=lambda memory, offset: memory,
+            UnownedMemory=lambda ptr, size, owner, device: SimpleNamespace(ptr=ptr, owner=owner),
+            get_current_stream=lambda device: self.current,
+            set_allocator=lambda malloc: setattr(self, "malloc", malloc),
+            memory=SimpleNamespace(OutOfMemoryError=CupyOutOfMemoryError),
+        )
+        self.get_default_memory_pool = lambda: SimpleNamespace(free_all_blocks=lambda: None)
+        inner = {"cupy.cuda": self.cuda, "cupy.cuda.runtime": SimpleNamespace(getDevice=lambda: 0)}
+        self.pool = imported_over("custrata.cupy", cupy=self, **inner)
+
+    def stream(self):
+        """As CuPy's, it is blocking, and is destroyed with its object."""
+        stream = Stream(self.driver.stream(blocking=True), device_id=0)
+        weakref.finalize(stream, self.driver.destroy, stream.ptr)
+        return stream
+
+    def full(self, size, stream, value=1):
+        self.current = stream
+        try:
+            memory = self.malloc(size)
+        finally:
+            self.current = None
+        self.driver.write(stream.ptr, memory.ptr, size, value)
+        return memory
+
+
+@pytest.fixture
+def cupy(make_runtime):
+    """Its pool has 8 MiB, so that memory has to be used again."""
+    cupy = Cupy()
+    cupy.runtime = make_runtime(device_pool_limit="8MiB")
+    cupy.pool.install(runtime=cupy.runtime)
+    cupy.driver = Cuda(cupy.runtime)
+    yield cupy
+    gc.collect()
+    eventually(lambda: cupy.pool.trim() == cupy.pool.stats()["reserved_bytes"] == 0)
+    assert cupy.driver.streams == []
+    cupy.driver.close()
+    vars(cupy).clear()
+
+
+def test_memory_passes_between_streams_behind_their_work(cupy):
+    external = Stream(cupy.driver.stream())
+    for stream in [Stream(0), cupy.stream(), Stream(PER_THREAD), external, cupy.stream()] * 2:
+        cupy.full(8 * MIB, stream)
+    cupy.driver.destroy(external.ptr)
+
+
+def test_streams_that_come_and_go_are_let_go_and_their_arrays_stay_valid(cupy):
+    kept = cupy.full(MIB, cupy.stream(), 7)
+    for value in range(100):
+        cupy.full(MIB // 4, cupy.stream(), value)
+        assert len(cupy.driver.streams) <= 34
+    assert cupy.driver.read(0, kept.ptr) == 7
+
+
+def test_a_graph_keeps_its_temporaries_though_nothing_announces_the_capture(cupy):
+    stream = cupy.stream()
+    result = cupy.full(2 * MIB, stream)
+    cupy.full(6 * MIB, Stream(0))
+    cupy.pool.trim()
+    with cupy.driver.capture(stream.ptr) as graph:
+        for value in range(10):
+            temporary = cupy.full(4 * MIB, stream, value)
+            cupy.driver.copy(stream.ptr, temporary.ptr, result.ptr, 2 * MIB)
+            del temporary
+    with pytest.raises(CupyOutOfMemoryError):
+        cupy.full(4 * MIB, stream)
+    graph.replay(stream.ptr)
+    assert cupy.driver.read(stream.ptr, result.ptr) == 9
+    graph.destroy()
+
+
+def test_a_capture_of_a_blocking_stream_is_not_ruined_by_fencing_the_default_stream(cupy):
+    stream = cupy.stream()
+    cupy.full(2 * MIB, Stream(0))
+    with cupy.driver.capture(stream.ptr) as graph:
+        cupy.full(4 * MIB, stream)
+    graph.replay(stream.ptr)
+    graph.destroy()
+
+
+def test_running_out_collects_garbage_and_then_raises_cupys_error(cupy):
+    cycle = [cupy.full(6 * MIB, Stream(0))]
+    cycle.append(cycle)
+    del cycle
+    kept = cupy.full(6 * MIB - 1, Stream(0))
+    with pytest.raises(CupyOutOfMemoryError) as raised:
+        cupy.full(4 * MIB, Stream(0))
+    assert raised.value.args == (4 * MIB, 6 * MIB, 8 * MIB)
+    assert isinstance(raised.value.__cause__, custrata.OutOfMemoryError)
+    assert cupy.pool.stats() == {
+        "used_bytes": 6 * MIB,
+        "peak_used_bytes": 6 * MIB,
+        "reserved_bytes": 6 * MIB,
+        "peak_reserved_bytes": 6 * MIB,
+        "blocks": 1,
+    }
+    assert cupy.driver.read(0, kept.ptr) == 1
+
+
+def test_stored_objects_and_arrays_make_room_for_each_other(cupy):
+    stream, values = cupy.stream(), np.arange(MIB, dtype="uint32")
+    stored = cupy.runtime.store(values)
+    for _ in range(2):
+        stored.read()
+        assert stored.is_in("device")
+        cupy.full(8 * MIB, stream)
+        assert not stored.is_in("device")
+    assert (stored.read().numpy() == values).all()
+
+
+def test_figures_need_the_pool_to_be_installed():
+    with pytest.raises(custrata.InvalidInputError, match=r"custrata\.cupy\.install"):
+        Cupy().pool.stats()

@@ -1,0 +1,333 @@
+"""PyTorch's hooks, called as PyTorch calls them. The simulator reports any race that results."""
+
+import contextlib
+import ctypes
+import os
+import subprocess
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import CFUNCTYPE, c_double, c_int, c_size_t, c_void_p
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from allocator_support import MIB, PER_THREAD, Cuda, eventually, imported_over
+
+import custrata
+from custrata import _native
+
+SIGNATURES = {
+    "free": (None, c_void_p, c_size_t, c_int, c_void_p),
+    "set_record_stream_fn": (None, c_void_p, c_void_p),
+    "set_reset_fn": (None,),
+    "set_memory_fraction_fn": (None, c_double, c_int),
+    "set_base_alloc_fn": (c_void_p, c_void_p, c_void_p),
+    "set_begin_allocate_to_pool": (None, c_int, c_size_t, c_size_t, c_void_p),
+    "set_end_allocate_to_pool_fn": (None, c_int, c_size_t, c_size_t),
+}
+REPLACED = ["memoryStats", "resetPeakMemoryStats", "resetAccumulatedMemoryStats"]
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    path = tmp_path_factory.mktemp("torch") / "caller.so"
+    source = Path(__file__).with_name("torch_allocator_caller.cpp")
+    subprocess.run(["g++", "-std=c++17", "-shared", "-fPIC", "-o", path, source], check=True)
+    library = ctypes.CDLL(str(path))
+    library.allocate.restype = library.largest_workspace.restype = c_size_t
+    library.last_caught.restype = ctypes.c_char_p
+    return library
+
+
+class CaughtError(Exception):
+    """What the C++ caller caught."""
+
+
+class Torch:
+    """Plays PyTorch."""
+
+    def __init__(self, library):
+        self.library, self.hooks, self.external, self.is_initialized = library, {}, set(), False
+        self.version = SimpleNamespace(cuda="13.0")
+        self.cuda = SimpleNamespace(
+            is_initialized=lambda: self.is_initialized, empty_cache=self.empty_cache
+        )
+        self._C = SimpleNamespace(
+            __file__=library._name,
+            _cuda_customAllocator=self._plug,
+            _cuda_changeCurrentAllocator=lambda _: library.change_allocator(),
+            **{f"_cuda_{name}": None for name in REPLACED},
+        )
+        self.install = imported_over("custrata.torch", torch=self).install
+
+    def _plug(self, allocate, free):
+        self.hooks.update(allocate=allocate, free=free)
+        setters = {name: lambda at, name=name: self.hooks.update({name: at}) for name in SIGNATURES}
+        return SimpleNamespace(**setters)
+
+    def hook(self, name, *arguments):
+        return CFUNCTYPE(*SIGNATURES[name])(self.hooks[name])(*arguments)
+
+    def use(self, stream):
+        self.library.set_current_stream(c_void_p(stream), stream in self.external)
+
+    def allocate(self, size, stream=0, device=0):
+        self.use(stream)
+        address = self.library.allocate(c_void_p(self.hooks["allocate"]), c_size_t(size), device)
+        if caught := self.library.last_caught():
+            raise CaughtError(caught.decode())
+        return address
+
+    def written(self, size, stream=0, value=1):
+        address = self.allocate(size, stream)
+        self.driver.write(stream, address, size, value)
+        return address
+
+    def free(self, *addresses, device=0):
+        for address in addresses:
+            self.hook("free", address, 0, device, None)
+
+    def record_stream(self, address, stream):
+        self.hook("set_record_stream_fn", address, stream)
+
+    def empty_cache(self):
+        self.hook("set_reset_fn")
+
+    def figure(self, name, which="current"):
+        return self._C._cuda_memoryStats(0)[name]["all"][which]
+
+    def is_empty(self):
+        self.empty_cache()
+        return self.figure("reserved_bytes") == 0
+
+    @contextlib.contextmanager
+    def graph(self, stream, pool):
+        self.use(stream)
+        self.hook("set_begin_allocate_to_pool", 0, 0, pool, None)
+        with self.driver.capture(stream) as graph:
+            yield graph
+        self.hook("set_end_allocate_to_pool_fn", 0, 0, pool)
+
+
+@pytest.fixture
+def torch(library, make_runtime):
+    """Its pool has 8 MiB, so that memory has to be used again."""
+    torch = Torch(library)
+    torch.runtime = make_runtime()
+    torch.install(limit="8MiB", runtime=torch.runtime)
+    torch.driver = Cuda(torch.runtime)
+    yield torch
+    eventually(torch.is_empty)
+    _native._Allocator.stop_serving_torch()
+    torch.driver.close()
+    vars(torch).clear()
+
+
+def test_a_stream_gets_its_freed_block_again_at_once(torch):
+    for stream in (0, PER_THREAD, torch.driver.stream()):
+        first = torch.written(1000, stream)
+        torch.free(first)
+        again, beside = torch.written(1000, stream), torch.written(1, stream)
+        assert again == first and first % 512 == beside % 512 == 0
+        torch.free(again, beside)
+    assert torch.allocate(0) == 0
+    torch.free(0)
+
+
+def test_memory_passes_between_streams_behind_their_work(torch):
+    streams = [0, torch.driver.stream(), PER_THREAD, torch.driver.stream(), torch.driver.stream()]
+    torch.external.add(streams[-1])
+    for value, stream in enumerate(streams * 2):
+        block = torch.written(8 * MIB, stream, value)
+        assert torch.driver.read(stream, block) == value
+        torch.driver.write(stream, block, 8 * MIB)
+        torch.free(block)
+
+
+def test_a_destroyed_external_stream_is_never_touched_nor_taken_for_its_successor(torch):
+    for value in range(40):
+        stream = torch.driver.stream()
+        torch.external.add(stream)
+        block = torch.written(MIB // 8, stream, value)
+        torch.driver.destroy(stream)
+        torch.free(block)
+    torch.free(torch.written(8 * MIB))
+
+
+@pytest.mark.parametrize("size", [MIB, 8 * MIB])
+def test_a_block_is_not_used_again_before_its_recorded_stream_is_done(torch, size):
+    side = torch.driver.stream()
+    for _ in range(5):
+        block = torch.written(size)
+        torch.driver.order(0, side)
+        torch.driver.write(side, block, size, 2)
+        torch.record_stream(block, side)
+        torch.free(block)
+    torch.record_stream(12345, side)  # memory of another library
+
+
+def test_running_out_throws_pytorchs_type_and_harms_nothing(torch):
+    kept = torch.written(6 * MIB, value=7)
+    for size in (4 * MIB, 1 << 50, (1 << 64) - 1):
+        with pytest.raises(CaughtError, match=r"^OutOfMemoryError: CUDA out of memory.*no room"):
+            torch.allocate(size)
+    with pytest.raises(CaughtError, match=r"^RuntimeError: custrata: .*99"):
+        torch.allocate(1, device=99)
+    assert torch.driver.read(0, kept) == 7
+    assert torch._C._cuda_memoryStats(0)["num_ooms"] == 3
+    torch.free(kept, torch.written(2 * MIB))
+
+
+def test_a_graph_keeps_its_temporaries_until_it_is_gone(torch):
+    origin, elsewhere = torch.driver.stream(), torch.driver.stream()
+    torch.free(torch.written(8 * MIB))
+    result = torch.allocate(2 * MIB, elsewhere)
+    with torch.graph(origin, pool=1) as graph:
+        for value in range(10):
+            temporary = torch.written(4 * MIB, origin, value)
+            torch.driver.copy(origin, temporary, result, 2 * MIB)
+            torch.free(temporary)
+    torch.empty_cache()
+    for stream in (0, origin):
+        with pytest.raises(CaughtError, match="OutOfMemoryError"):
+            torch.allocate(4 * MIB, stream)
+    graph.replay(elsewhere)
+    torch.free(torch.written(2 * MIB, origin))
+    assert torch.driver.read(elsewhere, result) == 9
+    graph.replay(elsewhere)
+    torch.free(result)
+    graph.destroy()
+
+
+def test_a_capture_survives_other_threads_side_streams_and_frees(torch):
+    origin, side, idle = (torch.driver.stream() for _ in range(3))
+    older = [torch.written(MIB, stream) for stream in (0, origin, side)]
+    torch.record_stream(older[0], side)
+    torch.free(torch.written(5 * MIB, origin))
+
+    def backward():
+        cuda = Cuda(torch.runtime)
+        shared = torch.written(MIB, origin)
+        cuda.order(origin, side)
+        torch.record_stream(shared, side)
+        own = torch.allocate(MIB, side)
+        cuda.copy(side, shared, own, MIB)
+        torch.free(shared, own, *older)
+        torch.free(torch.written(MIB, origin), torch.written(MIB, idle))
+        torch.empty_cache()
+        cuda.order(side, origin)
+        cuda.close(wait=False)
+
+    torch.empty_cache()
+    with torch.graph(origin, pool=1) as graph, ThreadPoolExecutor(1) as autograd:
+        autograd.submit(backward).result()
+    graph.replay(origin)
+    graph.destroy()
+
+
+def test_graphs_share_memory_only_if_they_name_one_pool(torch):
+    origin, graphs, places = torch.driver.stream(), [], []
+    for pool in (1, 2, 1):
+        with torch.graph(origin, pool) as graph:
+            places.append(torch.written(4 * MIB, origin))
+            torch.free(places[-1])
+        graphs.append(graph)
+    assert places[0] == places[2] != places[1]
+    graphs[0].destroy()
+    graphs[1].destroy()
+    eventually(lambda: not torch.is_empty() and torch.figure("reserved_bytes") == 4 * MIB)
+    graphs[2].replay(0)
+    graphs[2].destroy()
+
+
+def test_a_graphs_result_outlives_it_and_may_be_read_on_the_default_stream(torch):
+    origin, other = torch.driver.stream(), torch.driver.stream()
+    with torch.graph(origin, pool=1) as graph:
+        result = torch.written(8 * MIB, origin, 5)
+    graph.replay(0)
+    graph.destroy()
+    assert not torch.is_empty() and torch.driver.read(0, result) == 5
+    torch.driver.write(0, result, 8 * MIB)
+    torch.free(result)
+
+    def is_used_again():
+        with contextlib.suppress(CaughtError):
+            torch.free(torch.written(8 * MIB, other))
+            return True
+
+    eventually(is_used_again)
+
+
+def test_statistics_and_limits_are_what_pytorch_asks_for(torch):
+    torch.free(torch.allocate(3 * MIB))
+    block, size = torch.allocate(1000), c_size_t()
+    assert (torch.figure("allocated_bytes"), torch.figure("requested_bytes")) == (1024, 1000)
+    assert (torch.figure("allocated_bytes", "peak"), torch.figure("allocation")) == (3 * MIB, 1)
+    assert torch.hook("set_base_alloc_fn", block, ctypes.byref(size)) == block
+    assert (size.value, torch.library.largest_workspace(0)) == (1024, 8 * MIB - 1024)
+    torch.empty_cache()
+    assert torch.figure("reserved_bytes", "peak") == 4 * MIB
+    torch._C._cuda_resetPeakMemoryStats(0)
+    assert torch.figure("reserved_bytes", "peak") == torch.figure("reserved_bytes") == 2 * MIB
+    torch.install(limit=4 * MIB)
+    assert torch.library.largest_workspace(0) == 4 * MIB - 1024
+    torch.hook("set_memory_fraction_fn", 1.0, 0)
+    torch.free(block, torch.allocate(16 * MIB))
+    torch.hook("set_memory_fraction_fn", 0.0, 0)
+    with pytest.raises(CaughtError, match="limit of 0 B"):
+        torch.allocate(1)
+
+
+def test_each_device_has_a_pool_that_its_peers_can_reach(torch, make_runtime, driver):
+    if custrata.device_count(driver) < 2:
+        pytest.skip("needs two GPUs")
+    near = torch.written(8 * MIB, value=3)
+    torch.driver.call("cuCtxSynchronize")
+    second = Cuda(make_runtime(1))
+    stream = second.stream()
+    far = torch.allocate(8 * MIB, stream, device=1)
+    with pytest.raises(CaughtError, match="limit of 8 MiB"):
+        torch.allocate(1, stream, device=1)
+    second.copy(stream, near, far, 8 * MIB)
+    second.write(stream, near, 8 * MIB)
+    torch.record_stream(near, stream)
+    torch.free(near)
+    torch.free(torch.allocate(8 * MIB))
+    assert second.read(stream, far) == 3
+    torch.free(far, device=1)
+    torch.empty_cache()
+    second.close()
+
+
+def test_a_forked_child_is_refused_and_frees_nothing(torch):
+    block = torch.allocate(1)
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        child = os.fork()
+    if child == 0:
+        try:
+            torch.free(block)
+            torch.allocate(1)
+        except CaughtError as error:
+            os._exit("forked child" not in str(error))
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+    torch.free(block)
+
+
+def test_a_call_that_cannot_work_says_why(library, make_runtime):
+    torch = Torch(library)
+    with pytest.raises(custrata.InvalidInputError):
+        torch.install(limit="plenty")
+    torch.is_initialized = True
+    with pytest.raises(custrata.Error, match=r"install\(\) earlier"):
+        torch.install()
+    torch.version.cuda = None
+    with pytest.raises(custrata.Error, match="without CUDA"):
+        torch.install()
+    assert torch.hooks == {}
+
+
+def test_the_pool_cannot_be_changed_later(torch, make_runtime):
+    with pytest.raises(custrata.InvalidInputError, match="in the first call"):
+        torch.install(runtime=make_runtime())
