@@ -17,9 +17,10 @@ use crate::state::{Call, Shared, Status, require};
 
 thread_local! {
     static SELECTED: Cell<*const Shared> = const { Cell::new(ptr::null()) };
-    /// What the thread is doing, while that forbids driver calls.
+    /// Driver calls are forbidden there.
     pub(crate) static IN_HOST_FUNCTION: Cell<bool> = const { Cell::new(false) };
-    pub(crate) static IN_KERNEL: Cell<bool> = const { Cell::new(false) };
+    /// While a user's closure runs under the simulator's lock.
+    pub(crate) static HOLDS_LOCK: Cell<bool> = const { Cell::new(false) };
 }
 
 pub(crate) struct Selector(pub(crate) Arc<Shared>);
@@ -85,7 +86,7 @@ impl<T> FromRaw<*const T> for In<T> {
 
 fn dispatch(function: Function, body: impl FnOnce(&mut Call<'_>) -> Status) -> CUresult {
     // A kernel's closure runs under the lock, which its thread must not take again.
-    if SELECTED.get().is_null() || IN_KERNEL.get() {
+    if SELECTED.get().is_null() || HOLDS_LOCK.get() {
         return CUresult::CUDA_ERROR_NOT_PERMITTED;
     }
     // SAFETY: the `Driver` that makes this call has just selected its simulator, and holds a
@@ -106,7 +107,10 @@ fn dispatch(function: Function, body: impl FnOnce(&mut Call<'_>) -> Status) -> C
 
 fn admit(call: &mut Call<'_>, function: Function) -> Status {
     let planned = call.faults.admit(function);
-    if call.shut_down {
+    if planned == Some(CUresult::CUDA_ERROR_DEINITIALIZED) {
+        call.shut_down();
+    }
+    if call.is_shut_down {
         return Err(CUresult::CUDA_ERROR_DEINITIALIZED);
     }
     if IN_HOST_FUNCTION.get() {

@@ -1,7 +1,7 @@
 //! One operation as it runs: its checked view of memory.
 
-use std::ptr;
 use std::sync::Arc;
+use std::{fmt, ptr};
 
 use custrata_sys::CUresult;
 
@@ -20,6 +20,14 @@ impl Fault {
     pub(crate) const ILLEGAL_ADDRESS: Self = Self(CUresult::CUDA_ERROR_ILLEGAL_ADDRESS);
     pub(crate) const MISALIGNED: Self = Self(CUresult::CUDA_ERROR_MISALIGNED_ADDRESS);
 }
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the kernel faulted with {}", self.0)
+    }
+}
+
+impl std::error::Error for Fault {}
 
 /// A checked run of bytes within one allocation.
 pub(crate) struct Piece {

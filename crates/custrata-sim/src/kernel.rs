@@ -8,11 +8,14 @@ use std::{fmt, mem};
 use bytemuck::Pod;
 
 use crate::ViolationKind;
-use crate::entry::IN_KERNEL;
+use crate::entry::HOLDS_LOCK;
 use crate::execution::{Execution, Fault, Piece};
 use crate::handles::Handle;
 
-pub(crate) type Kernel = Arc<dyn Fn(&mut Launch<'_, '_>) -> Result<(), Fault> + Send + Sync>;
+/// Safe code launches custrata's own kernels, so it must not be able to say what they do.
+pub(crate) const RESERVED_PREFIX: &str = "custrata_";
+
+pub(crate) type Kernel = Arc<dyn Fn(&mut Launch<'_>) -> Result<(), Fault> + Send + Sync>;
 
 #[derive(Default)]
 pub(crate) struct Kernels {
@@ -22,7 +25,8 @@ pub(crate) struct Kernels {
 
 impl Kernels {
     pub(crate) fn find(&self, name: &str) -> Option<Kernel> {
-        self.by_name.get(name).or(self.fallback.as_ref()).cloned()
+        let fallback = self.fallback.as_ref().filter(|_| !name.starts_with(RESERVED_PREFIX));
+        self.by_name.get(name).or(fallback).cloned()
     }
 }
 
@@ -42,11 +46,11 @@ pub(crate) struct Request {
 
 impl Request {
     pub(crate) fn run(&self, execution: &mut Execution<'_>) -> Result<(), Fault> {
-        execution.is_kernel = true;
+        let execution = Execution { state: execution.state, is_kernel: true, ..*execution };
         let mut launch = Launch { request: self, execution, is_early: self.starts_early };
-        IN_KERNEL.set(true);
+        HOLDS_LOCK.set(true);
         let outcome = catch_unwind(AssertUnwindSafe(|| (self.kernel)(&mut launch)));
-        IN_KERNEL.set(false);
+        HOLDS_LOCK.set(false);
         outcome.unwrap_or_else(|_| Err(launch.misuse("panicked")))?;
         launch.forbid_early("ends");
         Ok(())
@@ -55,15 +59,16 @@ impl Request {
 
 /// What a kernel's closure sees. It is called once for the whole grid, and must not call the
 /// driver or the simulator. Every access is checked, and a bad one returns the [`Fault`] that the
-/// closure should pass on.
-pub struct Launch<'a, 'b> {
+/// closure should pass on. The closure is the kernel, so the promise that a launch's `unsafe`
+/// block makes is about it.
+pub struct Launch<'a> {
     pub(crate) request: &'a Request,
-    pub(crate) execution: &'a mut Execution<'b>,
+    pub(crate) execution: Execution<'a>,
     /// Whether the kernel before it may still be running.
     is_early: bool,
 }
 
-impl Launch<'_, '_> {
+impl Launch<'_> {
     /// The kernel's name.
     pub fn name(&self) -> &str {
         &self.request.name
@@ -177,7 +182,7 @@ fn aligned<T>(address: u64) -> Result<(), Fault> {
     if address.is_multiple_of(align_of::<T>() as u64) { Ok(()) } else { Err(Fault::MISALIGNED) }
 }
 
-impl fmt::Debug for Launch<'_, '_> {
+impl fmt::Debug for Launch<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}<<<{:?}, {:?}>>>", self.name(), self.grid(), self.block())
     }

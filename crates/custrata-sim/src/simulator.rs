@@ -11,9 +11,11 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::api::context::Context;
 use crate::devices::{self, Device};
-use crate::entry::{self, Selector};
+use crate::entry::{self, HOLDS_LOCK, Selector};
 use crate::faults::Planned;
+use crate::kernel::RESERVED_PREFIX;
 use crate::state::{Shared, State};
+use crate::violation::Listener;
 use crate::{Fault, Launch, Violation, ViolationKind};
 
 /// Access to a mapping is one bit for each device.
@@ -32,15 +34,19 @@ pub struct Builder {
     attributes: HashMap<u32, i32>,
     seed: u64,
     version: Version,
-    missing: Vec<String>,
+    missing: Vec<&'static str>,
     allow_unwritten_reads: bool,
-    on_violation: Option<fn(&Violation)>,
+    on_violation: Option<Listener>,
 }
 
 impl Builder {
-    /// The number of devices, at most 64. The default is 1.
+    /// The number of devices. The default is 1.
+    ///
+    /// # Panics
+    /// If it is over 64.
     pub fn devices(self, count: usize) -> Self {
-        Self { devices: count.min(MOST_DEVICES), ..self }
+        assert!(count <= MOST_DEVICES, "at most {MOST_DEVICES} devices can be simulated");
+        Self { devices: count, ..self }
     }
 
     /// Hides and renumbers devices as this value of `CUDA_VISIBLE_DEVICES` would: numbers or
@@ -80,8 +86,11 @@ impl Builder {
     }
 
     /// Leaves out one function, named like `cuMemcpyBatchAsync`.
+    ///
+    /// # Panics
+    /// If no function has that name, so that a misspelt test cannot pass.
     pub fn without_function(mut self, name: &str) -> Self {
-        self.missing.push(name.to_owned());
+        self.missing.push(known(name));
         self
     }
 
@@ -90,9 +99,10 @@ impl Builder {
         Self { allow_unwritten_reads: true, ..self }
     }
 
-    /// Calls `notify` at each violation as it happens. It must not call the simulator.
-    pub fn on_violation(self, notify: fn(&Violation)) -> Self {
-        Self { on_violation: Some(notify), ..self }
+    /// Calls `notify` at each violation as it happens. It must not call the driver or the
+    /// simulator.
+    pub fn on_violation(self, notify: impl Fn(&Violation) + Send + Sync + 'static) -> Self {
+        Self { on_violation: Some(Listener(Arc::new(notify))), ..self }
     }
 
     /// Starts the simulator.
@@ -125,7 +135,7 @@ impl Builder {
         let shared =
             Arc::new(Shared { state: Mutex::new(state), progress: Condvar::new(), version });
         let prototypes = entry::prototypes(|function| {
-            function.version() <= version && !self.missing.iter().any(|m| m == function.name())
+            function.version() <= version && !self.missing.contains(&function.name())
         });
         let selector = Box::new(Selector(shared.clone()));
         // SAFETY: the entry points keep the driver's contracts, and the selector keeps their
@@ -174,6 +184,8 @@ impl Simulator {
     }
 
     pub(crate) fn state(&self) -> MutexGuard<'_, State> {
+        // This thread holds the lock, and would wait for ever.
+        assert!(!HOLDS_LOCK.get(), "a closure that the simulator runs cannot call the simulator");
         self.shared.state.lock()
     }
 
@@ -183,19 +195,36 @@ impl Simulator {
     }
 
     /// Runs `kernel` for each launch of the kernel with this name.
+    ///
+    /// # Panics
+    /// If the name starts with `custrata_`: safe code relies on what those kernels do.
     pub fn register_kernel(
         &self,
         name: &str,
-        kernel: impl Fn(&mut Launch<'_, '_>) -> Result<(), Fault> + Send + Sync + 'static,
+        kernel: impl Fn(&mut Launch<'_>) -> Result<(), Fault> + Send + Sync + 'static,
+    ) {
+        assert!(!name.starts_with(RESERVED_PREFIX), "names like `{name}` are reserved");
+        // SAFETY: the name is not reserved.
+        unsafe { self.register_reserved_kernel(name, kernel) }
+    }
+
+    /// # Safety
+    /// If the name is reserved, the closure touches only what the real kernel does.
+    #[doc(hidden)]
+    pub unsafe fn register_reserved_kernel(
+        &self,
+        name: &str,
+        kernel: impl Fn(&mut Launch<'_>) -> Result<(), Fault> + Send + Sync + 'static,
     ) {
         let replaced = self.state().kernels.by_name.insert(name.to_owned(), Arc::new(kernel));
         drop(replaced);
     }
 
     /// Runs `kernel` for launches of kernels with no closure of their own, which otherwise fail.
+    /// It never stands in for custrata's own kernels.
     pub fn register_fallback(
         &self,
-        kernel: impl Fn(&mut Launch<'_, '_>) -> Result<(), Fault> + Send + Sync + 'static,
+        kernel: impl Fn(&mut Launch<'_>) -> Result<(), Fault> + Send + Sync + 'static,
     ) {
         let replaced = self.state().kernels.fallback.replace(Arc::new(kernel));
         drop(replaced);
@@ -203,17 +232,24 @@ impl Simulator {
 
     /// Lets `skip` more driver calls through, and fails the next with `status`. A sticky status
     /// instead faults every context at that moment, which most calls then report.
+    ///
+    /// # Panics
+    /// If `status` is success: a call that did nothing must not claim it.
     pub fn fail_call(&self, skip: u64, status: CUresult) {
-        self.state().faults.planned.push(Planned { function: None, skip, status });
+        self.plan(Planned { function: None, skip, status });
     }
 
     /// As [`Simulator::fail_call`], counting only calls of one function, such as `cuMemCreate`.
     ///
     /// # Panics
-    /// If no function has that name, so that a misspelt test cannot pass.
+    /// As there, or if no function has that name.
     pub fn fail_function(&self, name: &str, skip: u64, status: CUresult) {
-        let function = Some(known(name));
-        self.state().faults.planned.push(Planned { function, skip, status });
+        self.plan(Planned { function: Some(known(name)), skip, status });
+    }
+
+    fn plan(&self, failure: Planned) {
+        assert!(failure.status != CUresult::CUDA_SUCCESS, "a call cannot fail with success");
+        self.state().faults.planned.push(failure);
     }
 
     /// Drops the failures that have not happened yet, and says how many there were.
@@ -221,9 +257,9 @@ impl Simulator {
         self.state().faults.planned.drain(..).count()
     }
 
-    /// From now on answers as a driver does while the process exits.
+    /// From now on answers as a driver does while the process exits. Queued work never runs.
     pub fn shut_down(&self) {
-        self.state().shut_down = true;
+        self.state().shut_down();
     }
 
     /// Sets how much of each device's memory other processes hold.
@@ -282,7 +318,7 @@ impl Simulator {
 
     fn leaks(&self) -> Vec<String> {
         let state = self.state();
-        if state.shut_down {
+        if state.is_shut_down {
             return Vec::new();
         }
         let contexts = state.contexts.iter().filter(|(_, context)| context.is_active());

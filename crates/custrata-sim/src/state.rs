@@ -21,6 +21,7 @@ use crate::handles::Table;
 use crate::kernel::Kernels;
 use crate::memory::AddressSpace;
 use crate::schedule::Schedule;
+use crate::violation::Listener;
 use crate::{Violation, ViolationKind};
 
 /// What a driver function answers.
@@ -63,9 +64,9 @@ pub(crate) struct State {
     pub(crate) kernels: Kernels,
     pub(crate) faults: Faults,
     pub(crate) violations: Vec<Violation>,
-    pub(crate) on_violation: Option<fn(&Violation)>,
+    pub(crate) on_violation: Option<Listener>,
     pub(crate) allow_unwritten_reads: bool,
-    pub(crate) shut_down: bool,
+    pub(crate) is_shut_down: bool,
     /// Grows with every call, and orders what the host did.
     pub(crate) now: u64,
     last_id: u64,
@@ -81,9 +82,15 @@ impl State {
     pub(crate) fn report(&mut self, kind: ViolationKind, message: String) {
         if self.violations.len() < MOST_VIOLATIONS {
             let violation = Violation { kind, message };
-            self.on_violation.inspect(|notify| notify(&violation));
+            self.on_violation.iter().for_each(|listener| listener.notify(&violation));
             self.violations.push(violation);
         }
+    }
+
+    /// Queued work dies too: the program may now free the host memory that it would touch.
+    pub(crate) fn shut_down(&mut self) {
+        self.is_shut_down = true;
+        self.fault_every_context(CUresult::CUDA_ERROR_DEINITIALIZED);
     }
 
     /// Destroys what belongs to a context, and describes each thing.

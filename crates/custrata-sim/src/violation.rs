@@ -1,6 +1,10 @@
 //! Mistakes that the simulator reports.
 
 use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use crate::entry::HOLDS_LOCK;
 
 /// A mistake in the program under test, which real hardware might have let pass.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,6 +26,25 @@ impl fmt::Display for Violation {
     }
 }
 
+/// Hears of each violation as it happens.
+#[derive(Clone)]
+pub(crate) struct Listener(pub(crate) Arc<dyn Fn(&Violation) + Send + Sync>);
+
+impl Listener {
+    /// The simulator is locked and in mid-change, so the closure can neither call in nor unwind.
+    pub(crate) fn notify(&self, violation: &Violation) {
+        let was_inside = HOLDS_LOCK.replace(true);
+        _ = catch_unwind(AssertUnwindSafe(|| (self.0)(violation)));
+        HOLDS_LOCK.set(was_inside);
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Listener")
+    }
+}
+
 /// The sorts of [`Violation`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -40,7 +63,7 @@ pub enum ViolationKind {
     StaleHandle,
     /// A resource was never destroyed.
     Leak,
-    /// A driver call was made from a host function, or after the driver shut down.
+    /// A driver call was made from a host function.
     ForbiddenCall,
     /// A kernel has no closure, or its closure panicked or misread its arguments.
     BadKernel,

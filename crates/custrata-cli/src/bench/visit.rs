@@ -26,7 +26,7 @@ pub fn fill(salt: u32, bytes: &mut [u8]) {
     words.iter_mut().enumerate().for_each(|(index, word)| *word = pattern(salt, index));
 }
 
-fn twin(launch: &mut Launch<'_, '_>) -> Result<(), Fault> {
+fn twin(launch: &mut Launch<'_>) -> Result<(), Fault> {
     let (address, len, salt) = (launch.arg(0)?, launch.arg(1)?, launch.arg(2)?);
     let (writes, increase) = (launch.arg::<u32>(3)? as u8, launch.arg::<u32>(4)?);
     let (mismatches, mut found) = (launch.arg(5)?, launch.read::<u8>(address, len)?);

@@ -10,7 +10,7 @@ use custrata_sys::{
 use crate::ViolationKind;
 use crate::entry::In;
 use crate::image::volume;
-use crate::kernel::Request;
+use crate::kernel::{RESERVED_PREFIX, Request};
 use crate::schedule::Work;
 use crate::state::{Call, Status, require};
 
@@ -106,7 +106,9 @@ impl Call<'_> {
                 .to_vec()
         });
         let Some(kernel) = self.kernels.find(&name) else {
-            let why = format!("launches `{name}`, which has no closure; use `register_kernel`");
+            let is_ours = name.starts_with(RESERVED_PREFIX);
+            let remedy = if is_ours { "register_builtins" } else { "register_kernel" };
+            let why = format!("launches `{name}`, which has no closure; use `{remedy}`");
             return Err(self.refuse(
                 ViolationKind::BadKernel,
                 &why,

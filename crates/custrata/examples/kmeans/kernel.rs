@@ -4,7 +4,7 @@ use custrata::sim::{Fault, Launch};
 
 pub const PTX: &str = include_str!("kernel.ptx");
 
-pub fn assign(launch: &mut Launch<'_, '_>) -> Result<(), Fault> {
+pub fn assign(launch: &mut Launch<'_>) -> Result<(), Fault> {
     let (data, rows, columns) = (launch.arg(0)?, launch.arg::<usize>(1)?, launch.arg::<usize>(2)?);
     let (centres, k, totals) = (launch.arg(3)?, launch.arg::<usize>(4)?, launch.arg(5)?);
     let data = launch.read::<f32>(data, rows * columns)?;

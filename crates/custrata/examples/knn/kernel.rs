@@ -9,7 +9,7 @@ pub fn unpack(neighbour: u64) -> (u32, f32) {
     (neighbour as u32, f32::from_bits((neighbour >> 32) as u32))
 }
 
-pub fn nearest(launch: &mut Launch<'_, '_>) -> Result<(), Fault> {
+pub fn nearest(launch: &mut Launch<'_>) -> Result<(), Fault> {
     let (data, rows, first_row) = (launch.arg(0)?, launch.arg::<usize>(1)?, launch.arg::<u64>(2)?);
     let (columns, queries) = (launch.arg::<usize>(3)?, launch.arg(4)?);
     let (count, k, lists) = (launch.arg::<usize>(5)?, launch.arg::<usize>(6)?, launch.arg(7)?);

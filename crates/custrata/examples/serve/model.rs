@@ -23,7 +23,7 @@ pub fn on_cpu(weights: &[Row], input: &Row) -> Row {
 }
 
 /// The kernel's twin for the simulator.
-pub fn dense(launch: &mut Launch<'_, '_>) -> Result<(), Fault> {
+pub fn dense(launch: &mut Launch<'_>) -> Result<(), Fault> {
     let (weights, inputs, outputs) = (launch.arg(0)?, launch.arg(1)?, launch.arg(2)?);
     let rows = launch.arg::<usize>(4)? / WIDTH;
     let (weights, inputs) = (launch.read::<Row>(weights, WIDTH)?, launch.read(inputs, rows)?);

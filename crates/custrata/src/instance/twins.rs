@@ -2,7 +2,7 @@
 
 use std::ops::Add;
 
-use custrata_sim::{Fault, Simulator};
+use custrata_sim::{Fault, Launch, Simulator};
 
 use super::builtins::Number;
 
@@ -26,16 +26,16 @@ pub fn register_builtins(simulator: &Simulator) {
 type Sum<T> = fn(&[T]) -> (<T as super::builtins::Kernels>::Total, T);
 
 fn register<T: Number>(simulator: &Simulator, add: fn(T, T) -> T, sum: Sum<T>) {
-    simulator.register_kernel(T::FILL, |k| {
+    give(simulator, T::FILL, |k| {
         let (out, len, value) = (k.arg(0)?, k.arg(1)?, k.arg::<T>(2)?);
         k.write(out, &vec![value; len])
     });
-    simulator.register_kernel(T::ADD, move |k| {
+    give(simulator, T::ADD, move |k| {
         let (a, b, out, len) = (k.arg(0)?, k.arg(1)?, k.arg(2)?, k.arg(3)?);
         let pairs = k.read(a, len)?.into_iter().zip(k.read(b, len)?);
         k.write(out, &pairs.map(|(a, b)| add(a, b)).collect::<Vec<_>>())
     });
-    simulator.register_kernel(T::SUM, move |k| {
+    give(simulator, T::SUM, move |k| {
         let (values, len, totals, finished) = (k.arg(0)?, k.arg(1)?, k.arg(2)?, k.arg(3)?);
         let ((total, result), out) = (sum(&k.read(values, len)?), k.arg(4)?);
         // On a GPU, no block could tell that it is the last.
@@ -47,4 +47,13 @@ fn register<T: Number>(simulator: &Simulator, add: fn(T, T) -> T, sum: Sum<T>) {
         k.write(finished, &[0_u32])?;
         k.write(out, &[result])
     });
+}
+
+fn give(
+    simulator: &Simulator,
+    name: &str,
+    twin: impl Fn(&mut Launch<'_>) -> Result<(), Fault> + Send + Sync + 'static,
+) {
+    // SAFETY: each twin touches only what its kernel does.
+    unsafe { simulator.register_reserved_kernel(name, twin) }
 }

@@ -16,12 +16,12 @@ pub enum Form {
     Levels,
 }
 
-fn form(k: &mut Launch<'_, '_>) -> Result<Form, Fault> {
+fn form(k: &mut Launch<'_>) -> Result<Form, Fault> {
     use Form::*;
     Ok([Line, Plane, Volume, Lines, Planes, Levels][k.arg::<u32>(1)? as usize])
 }
 
-fn sample(k: &mut Launch<'_, '_>) -> Result<(), Fault> {
+fn sample(k: &mut Launch<'_>) -> Result<(), Fault> {
     let (texture, form, at, out, len) = (k.arg(0)?, form(k)?, k.arg(2)?, k.arg(3)?, k.arg(4)?);
     let points = k.read::<[f32; 4]>(at, len)?;
     let values = points.iter().map(|at| match form {

@@ -19,7 +19,7 @@ const BASIC: &str = include_str!("basic.ptx");
 const HOPPER: &str = include_str!("hopper.ptx");
 
 fn register(sim: &Simulator) {
-    fn update_word(k: &mut Launch<'_, '_>, at: u64, to: impl Fn(u32) -> u32) -> Result<(), Fault> {
+    fn update_word(k: &mut Launch<'_>, at: u64, to: impl Fn(u32) -> u32) -> Result<(), Fault> {
         k.update::<u32>(at, 1, |word| word[0] = to(word[0]))
     }
     sim.register_kernel("scale", |k| {

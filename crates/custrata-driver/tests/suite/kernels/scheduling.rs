@@ -158,7 +158,7 @@ fn what_the_device_lacks_is_unsupported() {
 
 #[test]
 fn the_simulator_reports_a_kernel_that_does_not_wait_for_the_previous() -> Result<()> {
-    type Early = fn(&mut Launch<'_, '_>, u64) -> Result<(), Fault>;
+    type Early = fn(&mut Launch<'_>, u64) -> Result<(), Fault>;
     let read: Early = |k, at| k.read::<u32>(at, 1).map(|_| k.wait_for_previous());
     let write: Early = |k, at| k.write(at, &[1_u32]).map(|()| k.wait_for_previous());
     let end: Early = |_, _| Ok(());

@@ -188,7 +188,7 @@ pub(super) enum ObjectKind {
     Surface,
 }
 
-impl Launch<'_, '_> {
+impl Launch<'_> {
     /// Looks an object up for a kernel, and records the use.
     pub(super) fn source(&mut self, kind: ObjectKind, handle: u64) -> Result<Source, Fault> {
         let (state, stamp) = (&mut *self.execution.state, &self.execution.operation.stamp);

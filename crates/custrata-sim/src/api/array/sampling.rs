@@ -16,7 +16,7 @@ type Tap = (Option<usize>, f32);
 
 const LINEAR: CUfilter_mode = CUfilter_mode::CU_TR_FILTER_MODE_LINEAR;
 
-impl Launch<'_, '_> {
+impl Launch<'_> {
     /// Samples a texture, as `tex1D`, `tex2D`, `tex3D` or `tex1Dfetch` does. A layered texture
     /// takes the layer as one more coordinate.
     ///

@@ -88,7 +88,7 @@ impl Call<'_> {
     }
 }
 
-impl Launch<'_, '_> {
+impl Launch<'_> {
     /// The address of each element of a tile, or `None` beyond the tensor's edge; and whether the
     /// map fills with NaN.
     fn tile<T>(&mut self, index: usize, origin: &[i32]) -> Result<(Vec<Option<u64>>, bool), Fault> {

@@ -16,7 +16,7 @@ use super::{module, runtime};
 const TABLE: usize = 256;
 
 /// The first `len` words of a launch's state, where the argument has `N`.
-fn state_of<const N: usize>(k: &mut Launch<'_, '_>, len: usize) -> Result<Vec<u32>, Fault>
+fn state_of<const N: usize>(k: &mut Launch<'_>, len: usize) -> Result<Vec<u32>, Fault>
 where
     [u32; N]: custrata::Pod,
 {

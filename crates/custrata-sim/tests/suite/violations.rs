@@ -1,18 +1,16 @@
 //! The simulator can fail: each mistake, made with raw calls, is caught, and its correction is not.
 
-#![allow(clippy::undocumented_unsafe_blocks, reason = "the simulator checks every raw call")]
-
 use std::collections::BTreeSet;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex};
 
-use custrata_sim::{CUresult, Simulator, ViolationKind};
+use custrata_sim::{Builder, CUresult, Simulator, ViolationKind};
 use custrata_sys::*;
 
 type Outcome<T = ()> = Result<T, CallError>;
 
 const GRANULE: usize = 2 << 20;
-const PTX: &str = ".version 8.0\n.target sm_70\n.entry touch(.param .u64 address) { ret; }\0";
 
 /// A program written on raw calls.
 struct Program {
@@ -22,7 +20,11 @@ struct Program {
 
 impl Program {
     fn new(seed: u64) -> Self {
-        let sim = Simulator::builder().devices(2).seed(seed).build();
+        Self::on(Simulator::builder().devices(2).seed(seed))
+    }
+
+    fn on(builder: Builder) -> Self {
+        let sim = builder.build();
         let program = Self { cu: sim.driver(), sim };
         program.enter(0);
         program
@@ -56,26 +58,30 @@ impl Program {
             .map(|()| byte)
     }
 
-    fn touch(&self, mut address: u64, stream: CUstream) -> Outcome {
+    /// One that takes an address.
+    fn kernel(&self, name: &str) -> Outcome<CUfunction> {
+        let text = format!(".version 8.0 .target sm_70 .entry {name}(.param .u64 at) {{ ret; }}\0");
         let (mut module, mut kernel) = (null_mut(), null_mut());
-        let mut arguments = [(&raw mut address).cast()];
         unsafe {
-            self.cu.cuModuleLoadData(&mut module, PTX.as_ptr().cast())?;
-            self.cu.cuModuleGetFunction(&mut kernel, module, c"touch".as_ptr())?;
-            self.cu.cuLaunchKernel(
-                kernel,
-                1,
-                1,
-                1,
-                1,
-                1,
-                1,
-                0,
-                stream,
-                arguments.as_mut_ptr(),
-                null_mut(),
-            )
+            self.cu.cuModuleLoadData(&mut module, text.as_ptr().cast())?;
+            self.cu.cuModuleGetFunction(
+                &mut kernel,
+                module,
+                format!("{name}\0").as_ptr().cast(),
+            )?;
         }
+        Ok(kernel)
+    }
+
+    fn launch(&self, kernel: CUfunction, mut address: u64, stream: CUstream) -> Outcome {
+        let arguments = &mut (&raw mut address).cast();
+        unsafe {
+            self.cu.cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, stream, arguments, null_mut())
+        }
+    }
+
+    fn touch(&self, address: u64, stream: CUstream) -> Outcome {
+        self.launch(self.kernel("touch")?, address, stream)
     }
 
     fn with_writing_kernel(self) -> Self {
@@ -137,29 +143,10 @@ fn unordered_work_runs_in_an_order_that_the_seed_decides() -> Outcome {
         let (p, order) = (Program::new(seed), Arc::new(Mutex::new(Vec::new())));
         let log = order.clone();
         p.sim.register_fallback(move |k| k.arg::<u64>(0).map(|id| log.lock().unwrap().push(id)));
-        let (mut module, mut kernel) = (null_mut(), null_mut());
-        unsafe {
-            p.cu.cuModuleLoadData(&mut module, PTX.as_ptr().cast())?;
-            p.cu.cuModuleGetFunction(&mut kernel, module, c"touch".as_ptr())?;
-            for mut id in 0..3_u64 {
-                let mut arguments = [(&raw mut id).cast()];
-                p.cu.cuLaunchKernel(
-                    kernel,
-                    1,
-                    1,
-                    1,
-                    1,
-                    1,
-                    1,
-                    0,
-                    p.stream()?,
-                    arguments.as_mut_ptr(),
-                    null_mut(),
-                )?;
-            }
-            assert!(order.lock().unwrap().is_empty(), "work runs late");
-            p.cu.cuCtxSynchronize()?;
-        }
+        let kernel = p.kernel("any")?;
+        (0..3).try_for_each(|id| p.launch(kernel, id, p.stream()?))?;
+        assert!(order.lock().unwrap().is_empty(), "work runs late");
+        unsafe { p.cu.cuCtxSynchronize() }?;
         Outcome::Ok(order.lock().unwrap().clone())
     };
     assert_eq!(order(5)?, order(5)?);
@@ -288,5 +275,62 @@ fn a_device_has_an_h100s_memory_without_committing_it() -> Outcome {
     unsafe { p.cu.cuMemGetInfo(&mut free, &mut total) }?;
     assert_eq!((free, total), (85_017_493_504 - (79 << 30), 85_017_493_504));
     assert_eq!(p.alloc(1 << 30).unwrap_err().status(), CUresult::CUDA_ERROR_OUT_OF_MEMORY);
+    Ok(())
+}
+
+#[test]
+fn the_controls_refuse_what_would_mislead_safe_code_or_a_test() {
+    let sim = Simulator::new();
+    let misuses: [&dyn Fn(); _] = [
+        &|| sim.fail_call(0, CUresult::CUDA_SUCCESS),
+        &|| sim.fail_function("cuMemHostAlloc", 0, CUresult::CUDA_SUCCESS),
+        &|| sim.register_kernel("custrata_fill_u32", |_| Ok(())),
+        &|| _ = sim.calls_to("cuMemAlloc_v2"),
+        &|| _ = Simulator::builder().without_function("cuMemAloc"),
+        &|| _ = Simulator::builder().devices(65),
+    ];
+    assert_eq!(misuses.map(|misuse| catch_unwind(AssertUnwindSafe(misuse)).is_err()), [true; 6]);
+}
+
+#[test]
+fn the_fallback_never_stands_in_for_custratas_own_kernels() -> Outcome {
+    let p = Program::new(0);
+    p.sim.register_fallback(|_| Ok(()));
+    let launch = |name| p.launch(p.kernel(name)?, 0, p.stream()?);
+    assert!(launch("anything").is_ok() && launch("custrata_anything").is_err());
+    assert_eq!(p.caught(), [ViolationKind::BadKernel]);
+    Ok(())
+}
+
+#[test]
+fn queued_work_dies_when_the_driver_shuts_down() -> Outcome {
+    for is_injected in [false, true] {
+        let (p, mut bytes) = (Program::new(0), [0_u8; 16]);
+        let start = bytes.as_mut_ptr();
+        unsafe { p.cu.cuMemHostRegister(start.cast(), 16, 0) }?;
+        p.fill(start.addr() as u64, 1, p.stream()?)?;
+        match is_injected {
+            true => p.sim.fail_call(0, CUresult::CUDA_ERROR_DEINITIALIZED),
+            false => p.sim.shut_down(),
+        }
+        assert!(unsafe { p.cu.cuMemHostUnregister(start.cast()) }.is_err());
+        assert_eq!((p.sim.finish(), bytes), (vec![], [0; 16]));
+    }
+    Ok(())
+}
+
+#[test]
+fn a_closure_that_calls_the_simulator_fails_instead_of_hanging() -> Outcome {
+    let heard = Arc::new(Mutex::new(Vec::new()));
+    let log = heard.clone();
+    let p = Program::on(Simulator::builder().on_violation(move |violation| {
+        log.lock().unwrap().push(violation.kind());
+        _ = Simulator::new().calls();
+    }));
+    let sim = p.sim.clone();
+    p.sim.register_kernel("touch", move |_| Ok(_ = sim.calls()));
+    p.touch(0, p.stream()?)?;
+    assert_eq!(p.caught(), [ViolationKind::BadKernel]);
+    assert_eq!(*heard.lock().unwrap(), [ViolationKind::BadKernel]);
     Ok(())
 }
