@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use custrata_driver::plumbing::sync::Mutex;
+use custrata_driver::plumbing::sync::{Mutex, RwLock};
 use custrata_driver::{Context, Result};
 
 use super::hooks::Hooks;
@@ -72,6 +72,7 @@ impl DevicePoolBuilder {
         let pool = Arc::new(Pool {
             hooks: Hooks::new(self.poison.then(|| context.new_stream()).transpose()?),
             supply: Mutex::new(Supply::new(memory.clone(), limit)),
+            trimming: RwLock::default(),
             lanes: Mutex::default(),
             labels: Mutex::default(),
             memory,

@@ -40,7 +40,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use custrata_driver::plumbing::Allocator;
-use custrata_driver::plumbing::sync::Mutex;
+use custrata_driver::plumbing::sync::{Mutex, RwLock};
 use custrata_driver::{Context, Error, ErrorKind, Result, Stream};
 
 use self::client::Client;
@@ -86,6 +86,8 @@ struct Pool {
     hooks: Hooks,
     memory: Arc<Memory>,
     supply: Mutex<Supply>,
+    /// Shared by trims, whose chunks are reserved but unlisted until they end.
+    trimming: RwLock<()>,
     lanes: Mutex<Lanes>,
     labels: Mutex<Labels>,
 }

@@ -74,7 +74,7 @@ impl Pool {
                 // Idle plain allocations can only be joined by way of the driver.
                 self.trim(0);
             }
-            self.context.device().wait_for_cleanup();
+            self.wait_for_returns();
             if let Some(found) = self.find(lane, request)? {
                 return Ok(found);
             }

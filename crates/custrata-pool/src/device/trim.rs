@@ -49,6 +49,8 @@ impl Pool {
             return 0;
         }
         self.publish_for(None);
+        // Recursive, so that no trim waits for one that is stalled in the driver.
+        let _trimming = self.trimming.read_recursive();
         let mut supply = self.supply.lock();
         let before: u64 = supply.chunks.values().map(|chunk| chunk.len()).sum();
         let mut lanes = self.lanes.lock();
@@ -92,6 +94,14 @@ impl Pool {
             tracing::debug!(bytes = before - left, reserved = left, "the device pool was trimmed");
         }
         before - left
+    }
+
+    /// Blocks until the memory that is on its way back to the driver is there.
+    pub(super) fn wait_for_returns(&self) {
+        if !in_host_function() {
+            drop(self.trimming.write());
+        }
+        self.context.device().wait_for_cleanup();
     }
 
     fn dismiss(&self, (leaving, pending): Leaving) {
