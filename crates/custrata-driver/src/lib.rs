@@ -39,6 +39,7 @@ mod memory;
 mod observe;
 mod stream;
 mod submit;
+mod sync;
 mod tracking;
 mod transfer;
 
@@ -65,15 +66,7 @@ pub mod plumbing {
     pub use crate::completion::Promise;
     pub use crate::memory::plumbing::*;
     pub use crate::observe::{Observer, Submitted, Work};
+    pub use crate::sync::exports as sync;
     pub use crate::tracking::*;
     pub use crate::transfer::plumbing::*;
-
-    /// The one place that locks and atomics come from, so that a model checker can replace them.
-    pub mod sync {
-        pub use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering};
-
-        pub use parking_lot::{
-            Condvar, Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard, lock_api,
-        };
-    }
 }

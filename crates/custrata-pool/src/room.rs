@@ -6,11 +6,10 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::Wake;
-use std::thread;
 use std::time::Duration;
 
 use custrata_driver::plumbing::Promise;
-use custrata_driver::plumbing::sync::{AtomicBool, Condvar, Mutex, MutexGuard, Ordering};
+use custrata_driver::plumbing::sync::{AtomicBool, Condvar, Mutex, MutexGuard, Ordering, thread};
 use custrata_driver::sys::process;
 use custrata_driver::{Completion, Error, ErrorKind, Result};
 

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 use std::time::Duration;
-use std::{io, mem, thread};
+use std::{io, mem};
 
-use crate::plumbing::sync::{AtomicBool, Condvar, Mutex, Ordering};
+use crate::plumbing::sync::{AtomicBool, Condvar, Mutex, Ordering, thread};
 
 pub(super) struct Inbox<T> {
     state: Mutex<State<T>>,

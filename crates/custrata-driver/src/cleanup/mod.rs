@@ -11,8 +11,8 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
-use std::{fmt, hint, io, mem};
+use std::time::Duration;
+use std::{fmt, io, mem};
 
 use custrata_sys::process::delaying_exit;
 
@@ -21,7 +21,7 @@ pub(crate) use self::poller::Goal;
 use self::poller::Watch;
 use self::runners::Runners;
 use crate::context::persist;
-use crate::plumbing::sync::{Condvar, Mutex};
+use crate::plumbing::sync::{Condvar, Instant, Mutex, hint, thread_local};
 use crate::tracking::{Pending, fresh_id};
 use crate::{Driver, Error, ErrorKind, Result};
 
@@ -30,6 +30,7 @@ const SPIN: Duration = Duration::from_micros(100);
 
 thread_local! {
     pub(crate) static IN_HOST_FUNCTION: Cell<bool> = const { Cell::new(false) };
+    static IS_POLLER: Cell<bool> = const { Cell::new(false) };
     /// On a worker, the ticket of the running job; jobs that it causes share it.
     static TICKET: Cell<Option<u64>> = const { Cell::new(None) };
 }
@@ -38,6 +39,12 @@ thread_local! {
 #[inline]
 pub fn in_host_function() -> bool {
     IN_HOST_FUNCTION.get()
+}
+
+/// Whether completions and cleanup may be waiting for the calling thread, which therefore must not
+/// wait for them: it runs a host function, or a waker on the poller.
+pub(crate) fn holds_up_work() -> bool {
+    in_host_function() || IS_POLLER.get()
 }
 
 /// Runs code that has no caller to unwind to.
@@ -177,7 +184,7 @@ impl Cleanup {
 
     /// Blocks until every job deferred so far has run, with the jobs that those cause.
     pub(crate) fn wait(&self) {
-        if TICKET.get().is_some() || in_host_function() || !self.0.driver.is_usable() {
+        if TICKET.get().is_some() || holds_up_work() || !self.0.driver.is_usable() {
             return;
         }
         let now = fresh_id();

@@ -2,15 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
-use std::{hint, thread};
+use std::time::Duration;
 
 use custrata_sys::process::delaying_exit;
 
 use super::inbox::Inbox;
-use super::{SPIN, contain_panic};
+use super::{IS_POLLER, SPIN, contain_panic};
 use crate::Result;
 use crate::event::Record;
+use crate::plumbing::sync::{Instant, hint, thread};
 use crate::tracking::{Pending, Point};
 
 /// After news the poller spins for `SPIN`. While a watch is awaited it stays awake this long, but
@@ -132,6 +132,7 @@ impl Watches {
 }
 
 pub(super) fn run(inbox: &Inbox<Watch>) {
+    IS_POLLER.set(true);
     let mut watches = Watches::default();
     let mut last_news = Instant::now();
     loop {

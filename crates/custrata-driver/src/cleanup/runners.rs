@@ -4,15 +4,15 @@
 //! takes a job and leaves others behind summons the next.
 
 use std::collections::VecDeque;
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{io, thread};
 
 use custrata_sys::process::delaying_exit;
 
 use super::{Job, contain_panic, no_thread, spin_until};
 use crate::Result;
-use crate::plumbing::sync::{AtomicBool, Condvar, Mutex, MutexGuard, Ordering};
+use crate::plumbing::sync::{AtomicBool, Condvar, Mutex, MutexGuard, Ordering, thread};
 
 /// Beyond this many busy runners, another joins only if the queue stands still for `PATIENCE`.
 /// So a flood of quick closures takes few threads, and blocked ones each get their own.

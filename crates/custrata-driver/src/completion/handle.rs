@@ -3,14 +3,14 @@
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{self, Poll, Wake, Waker};
-use std::thread::{self, Thread};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{fmt, mem};
 
 use custrata_sys::process;
 
-use crate::cleanup::{contain_panic, in_host_function, spin_until};
-use crate::plumbing::sync::{AtomicBool, Mutex, Ordering};
+use crate::cleanup::{contain_panic, holds_up_work, spin_until};
+use crate::plumbing::sync::thread::{self, Thread};
+use crate::plumbing::sync::{AtomicBool, Instant, Mutex, Ordering};
 use crate::{Error, ErrorKind, Result};
 
 /// A result that is still to come: `.await` it on any executor, or [`wait`](Self::wait) for it.
@@ -121,11 +121,12 @@ impl<T> Completion<T> {
     /// Blocks until the result is there.
     ///
     /// # Errors
-    /// Besides the work's own, [`ErrorKind::NotAllowed`] if it would block a host function, for
-    /// which the work may be waiting.
+    /// Besides the work's own, [`ErrorKind::NotAllowed`] if it would block a host function, or
+    /// a waker that a completion has called. The result may be waiting for either.
     pub fn wait(mut self) -> Result<T> {
-        if in_host_function() && !self.is_done() {
-            let message = "a host function may not wait for a completion; use `Stream::then`";
+        if holds_up_work() && !self.is_done() {
+            let message =
+                "a host function or a waker may not wait for a completion; use `Stream::then`";
             return Err(Error::new(ErrorKind::NotAllowed, message));
         }
         while !self.wait_timeout(Duration::MAX) {}
@@ -133,9 +134,10 @@ impl<T> Completion<T> {
     }
 
     /// Blocks until the result is there or `limit` has passed, and says whether it is there.
+    /// Where [`wait`](Self::wait) is not allowed to block, it answers at once.
     #[must_use]
     pub fn wait_timeout(&mut self, limit: Duration) -> bool {
-        let start = Instant::now();
+        let (start, limit) = (Instant::now(), if holds_up_work() { Duration::ZERO } else { limit });
         if spin_until(|| self.is_done() || start.elapsed() >= limit) {
             return self.is_done();
         }

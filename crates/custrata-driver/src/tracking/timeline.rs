@@ -2,14 +2,14 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::{fmt, ptr, thread};
+use std::{fmt, ptr};
 
 use custrata_sys::{CUevent_flags, CUevent_st, CUresult, CUstream, CUstream_st, CallError};
 
 use super::{Pending, Point, Raw, fresh_id};
 use crate::context::persist;
 use crate::graph::Capture;
-use crate::plumbing::sync::{AtomicBool, AtomicU64, Mutex, MutexGuard, Ordering};
+use crate::plumbing::sync::{AtomicBool, AtomicU64, Mutex, MutexGuard, Ordering, thread};
 use crate::{Context, Error, ErrorKind, Result};
 
 /// Each time this many more marks are outstanding, the older half is checked and recycled.

@@ -45,7 +45,7 @@ impl<'a> Staged<'a> {
             stream.synchronize()?;
         }
         while self.pieces.left() > 0 {
-            *self.round_over.get_mut() = false;
+            self.round_over = AtomicBool::new(false);
             crew::run(threads.min(self.pieces.left()), &|| self.work());
             self.failure.take().map_or(Ok(()), Err)?;
             // Where other streams hold the whole ring, the driver takes a piece.

@@ -4,24 +4,48 @@
 //! a warm allocation. This one unlocks with a plain store, so a waiter has to poll. That is rare:
 //! other threads come only when their own stream has no block, and hold it across no driver call.
 
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
 use std::time::Duration;
-use std::{hint, thread};
 
-use custrata_driver::plumbing::sync::{AtomicBool, Ordering, lock_api};
+use custrata_driver::plumbing::sync::{AtomicBool, Ordering, UnsafeCell, hint, thread};
 
 const SPINS: u32 = 100;
 const YIELDS: u32 = 10;
 const NAP: Duration = Duration::from_micros(50);
 
-pub(super) type LaneLock<T> = lock_api::Mutex<Polled, T>;
-pub(super) type LaneGuard<'a, T> = lock_api::MutexGuard<'a, Polled, T>;
+pub(super) struct LaneLock<T> {
+    is_held: AtomicBool,
+    value: UnsafeCell<T>,
+}
 
-pub(super) struct Polled(AtomicBool);
+/// The marker lets threads share it only if they may share a `T`.
+pub(super) struct LaneGuard<'a, T>(&'a LaneLock<T>, PhantomData<&'a mut T>);
 
-impl Polled {
+// SAFETY: only the thread whose exchange turns the flag on reaches the value, and its release is
+// ordered before the next holder's acquire.
+unsafe impl<T: Send> Sync for LaneLock<T> {}
+
+impl<T> LaneLock<T> {
+    pub(super) fn new(value: T) -> Self {
+        Self { is_held: AtomicBool::new(false), value: UnsafeCell::new(value) }
+    }
+
+    #[inline]
+    pub(super) fn lock(&self) -> LaneGuard<'_, T> {
+        while self.is_held.swap(true, Ordering::Acquire) {
+            self.wait_until_free();
+        }
+        LaneGuard(self, PhantomData)
+    }
+
+    pub(super) fn get_mut(&mut self) -> &mut T {
+        self.value.get_mut()
+    }
+
     #[cold]
     fn wait_until_free(&self) {
-        for attempt in (0_u32..).take_while(|_| self.0.load(Ordering::Relaxed)) {
+        for attempt in (0_u32..).take_while(|_| self.is_held.load(Ordering::Relaxed)) {
             match attempt.checked_sub(SPINS) {
                 None => hint::spin_loop(),
                 Some(..YIELDS) => thread::yield_now(),
@@ -32,26 +56,27 @@ impl Polled {
     }
 }
 
-// SAFETY: only the thread whose exchange turns the flag on holds the lock, and its release is
-// ordered before the next holder's acquire.
-unsafe impl lock_api::RawMutex for Polled {
-    const INIT: Self = Self(AtomicBool::new(false));
-    type GuardMarker = lock_api::GuardNoSend;
+impl<T> Deref for LaneGuard<'_, T> {
+    type Target = T;
 
     #[inline]
-    fn lock(&self) {
-        while !self.try_lock() {
-            self.wait_until_free();
-        }
+    fn deref(&self) -> &T {
+        // SAFETY: the guard holds the lock.
+        unsafe { &*self.0.value.get() }
     }
+}
 
+impl<T> DerefMut for LaneGuard<'_, T> {
     #[inline]
-    fn try_lock(&self) -> bool {
-        !self.0.swap(true, Ordering::Acquire)
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: the guard holds the lock, and is borrowed uniquely.
+        unsafe { &mut *self.0.value.get() }
     }
+}
 
+impl<T> Drop for LaneGuard<'_, T> {
     #[inline]
-    unsafe fn unlock(&self) {
-        self.0.store(false, Ordering::Release);
+    fn drop(&mut self) {
+        self.0.is_held.store(false, Ordering::Release);
     }
 }

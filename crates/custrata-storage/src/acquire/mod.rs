@@ -6,8 +6,9 @@ mod working_set;
 
 use std::marker::PhantomData;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use custrata_driver::plumbing::sync::Instant;
 use custrata_driver::{Context, Result, Stream};
 
 pub use self::future::Acquiring;

@@ -1,9 +1,10 @@
 //! Acquiring and releasing.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
-use std::{fmt, mem, thread};
+use std::time::Duration;
+use std::{fmt, mem};
 
+use custrata_driver::plumbing::sync::{Instant, thread};
 use custrata_driver::plumbing::{Access, Pending};
 use custrata_driver::{Context, Error, ErrorKind, Result};
 use smallvec::SmallVec;

@@ -5,9 +5,9 @@
 //! merely because others are half way. It then tries again alone, and that answer is final.
 
 use std::cell::Cell;
-use std::time::Instant;
 
 use custrata_driver::plumbing::in_host_function;
+use custrata_driver::plumbing::sync::{Instant, thread_local};
 use custrata_driver::{Error, ErrorKind, Result};
 
 use super::{LevelId, Locked, State};

@@ -2,9 +2,8 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::thread;
 
-use custrata_driver::plumbing::sync::{Condvar, Mutex, MutexGuard};
+use custrata_driver::plumbing::sync::{Condvar, Mutex, MutexGuard, thread};
 use custrata_driver::sys::process::delaying_exit;
 use custrata_driver::{Driver, Result};
 

@@ -1,13 +1,15 @@
 //! Faults, refusals, fork, and what an idle runtime costs.
 
-use std::sync::mpsc;
+use std::pin::Pin;
+use std::sync::{Arc, mpsc};
+use std::task::{self, Wake, Waker};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use custrata::pool::{DevicePool, PinnedPool};
 use custrata::sim::Simulator;
 use custrata::sys::CUresult;
-use custrata::{ErrorKind, EventFlags, Result};
+use custrata::{Completion, ErrorKind, EventFlags, Result};
 use custrata_testkit::{Gpu, MIB, Stall, in_own_process, on_both_drivers, simulate};
 
 use super::{PATIENCE, assert_fails, assert_pending, finish, pooled_stream};
@@ -66,12 +68,36 @@ on_both_drivers!(a_host_function_cannot_wait_for_the_work_that_it_holds_up);
 fn a_host_function_cannot_wait_for_the_work_that_it_holds_up(gpu: &Gpu) -> Result<()> {
     let stream = gpu.stream()?;
     let ((give, given), (tell, told)) = (mpsc::channel(), mpsc::channel());
-    stream
-        .host_function(move || tell.send(given.recv().map(custrata::Completion::wait)).unwrap())?;
+    stream.host_function(move || tell.send(given.recv().map(wait_in_both_ways)).unwrap())?;
     give.send(stream.done()).unwrap();
     finish(stream.done())?;
     assert_fails(told.recv().unwrap().unwrap(), ErrorKind::NotAllowed);
     Ok(())
+}
+
+fn wait_in_both_ways(mut completion: Completion<()>) -> Result<()> {
+    assert!(!completion.wait_timeout(Duration::MAX));
+    completion.wait()
+}
+
+on_both_drivers!(a_waker_cannot_wait_for_the_poller_that_calls_it);
+fn a_waker_cannot_wait_for_the_poller_that_calls_it(gpu: &Gpu) -> Result<()> {
+    struct Waiting(custrata::Stream, mpsc::Sender<Result<()>>);
+    impl Wake for Waiting {
+        fn wake(self: Arc<Self>) {
+            let Self(stream, tell) = &*self;
+            drop(stream.zeros::<u8>(8));
+            stream.context().device().wait_for_cleanup();
+            tell.send(wait_in_both_ways(stream.done())).unwrap();
+        }
+    }
+    let (stream, (tell, told)) = (gpu.stream()?, mpsc::channel());
+    let (stall, mut done) = (Stall::new(&stream)?, stream.done());
+    let waker = Waker::from(Arc::new(Waiting(stream.clone(), tell)));
+    assert!(Pin::new(&mut done).poll(&mut task::Context::from_waker(&waker)).is_pending());
+    drop(stall);
+    assert_fails(told.recv_timeout(PATIENCE).unwrap(), ErrorKind::NotAllowed);
+    finish(stream.done())
 }
 
 #[test]

@@ -1,0 +1,17 @@
+//! The one place that locks, atomics, background threads and their clock come from, so that
+//! `--cfg custrata_loom` can hand them all to the model checker.
+
+#[cfg(custrata_loom)]
+#[path = "modelled/mod.rs"]
+pub mod exports;
+
+/// Locks, atomics, threads and time.
+#[cfg(not(custrata_loom))]
+pub mod exports {
+    pub use std::cell::UnsafeCell;
+    pub use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering, fence};
+    pub use std::time::Instant;
+    pub use std::{hint, thread, thread_local};
+
+    pub use parking_lot::{Condvar, Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard};
+}

@@ -1,0 +1,166 @@
+//! The storage's state machine: acquires against evictions, drops, prefetches and failed moves.
+
+use std::time::Duration;
+
+use custrata_driver::plumbing::sync::thread;
+use custrata_driver::sys::CUresult;
+use custrata_driver::{ErrorKind, Result, Stream};
+use custrata_pool::{DevicePool, PinnedPool};
+use custrata_storage::{Storage, Stored, Tier};
+
+use crate::harness::{Gpu, block_on, explore, model, poll_once, race};
+
+const LEN: usize = 64;
+const PART: usize = LEN * size_of::<u32>();
+/// Small pools are quick to set up.
+const POOL: usize = 16 * PART;
+
+/// A storage with room for one part on the device. Part `i` holds `i`, and starts on the host.
+#[derive(Clone)]
+struct Rig {
+    storage: Storage,
+    stream: Stream,
+}
+
+impl Rig {
+    fn new<const N: usize>(gpu: &Gpu) -> Result<(Self, [Stored<u32>; N])> {
+        let pool = DevicePool::builder(&gpu.context).limit(POOL).build()?;
+        let pinned = PinnedPool::builder(&gpu.context).limit(POOL).build()?;
+        let storage = Storage::builder(&pool, &pinned).device_budget(PART).build()?;
+        let parts = std::array::from_fn(|i| storage.insert(&[i as u32; LEN]).unwrap());
+        Ok((Self { storage, stream: pool.new_stream()? }, parts))
+    }
+
+    fn fill(&self, part: &Stored<u32>, value: u32) -> Result<()> {
+        self.stream.fill(&mut part.write(&self.stream)?, value)
+    }
+
+    /// Waits for holders and for room, however long it takes.
+    fn hold(&self, part: &Stored<u32>) -> Result<()> {
+        self.storage.acquire(part.shared(), &self.stream).timeout(Duration::MAX).map(drop)
+    }
+
+    /// These are all the objects, with these values. Nothing is left held, and no budget was broken.
+    #[track_caller]
+    fn assert_has(&self, expected: &[(&Stored<u32>, u32)]) -> Result<()> {
+        for (part, value) in expected {
+            let guard = self.storage.acquire(part.unique(), &self.stream).wait()?;
+            assert_eq!(self.stream.download(&guard)?, [*value; LEN]);
+        }
+        let stats = self.storage.stats();
+        assert_eq!(stats.objects, expected.len());
+        assert_eq!([stats.device.bytes, stats.device.peak_bytes], [PART; 2]);
+        assert_eq!(stats.pinned.bytes + stats.host.bytes, (expected.len() - 1) * PART);
+        Ok(())
+    }
+}
+
+#[test]
+fn a_write_is_not_lost_to_an_eviction() {
+    model(3, |gpu| {
+        let (rig, [part]) = Rig::new(gpu)?;
+        rig.fill(&part, 1)?;
+        let evicted = part.clone();
+        let ((), eviction) = race(|| rig.fill(&part, 2), move || Ok(evicted.evict()))?;
+        assert!(eviction.err().is_none_or(|error| error.kind() == ErrorKind::Busy));
+        rig.assert_has(&[(&part, 2)])
+    });
+}
+
+#[test]
+fn two_acquires_take_turns_at_the_only_room() {
+    model(3, |gpu| {
+        let (rig, [first, second]) = Rig::new(gpu)?;
+        let (other, wanted) = (rig.clone(), second.clone());
+        race(|| rig.hold(&first), move || other.hold(&wanted))?;
+        rig.assert_has(&[(&first, 0), (&second, 1)])
+    });
+}
+
+#[test]
+fn a_writer_on_the_host_and_one_on_the_device_exclude_each_other() {
+    model(3, |gpu| {
+        let (rig, [part]) = Rig::new(gpu)?;
+        let shared = part.clone();
+        let on_device = || {
+            let mut guard = part.write(&rig.stream)?;
+            let seen = rig.stream.download(&guard)?[0];
+            rig.stream.fill(&mut guard, seen + 1)
+        };
+        race(on_device, move || Ok(shared.write_host()?.iter_mut().for_each(|x| *x += 1)))?;
+        rig.assert_has(&[(&part, 2)])
+    });
+}
+
+#[test]
+fn an_object_that_is_dropped_while_it_is_evicted_leaves_nothing_behind() {
+    model(3, |gpu| {
+        let (rig, [victim, wanted]) = Rig::new(gpu)?;
+        rig.fill(&victim, 2)?;
+        race(|| wanted.read(&rig.stream).map(drop), move || Ok(drop(victim)))?;
+        rig.assert_has(&[(&wanted, 1)])
+    });
+}
+
+#[test]
+fn a_prefetch_never_brings_values_that_a_write_has_replaced() {
+    model(3, |gpu| {
+        let (rig, [part]) = Rig::new(gpu)?;
+        let (stream, fetched) = (rig.stream.clone(), part.clone());
+        race(|| Ok(part.write_host()?.fill(2)), move || fetched.prefetch(&stream))?;
+        rig.assert_has(&[(&part, 2)])
+    });
+}
+
+#[test]
+fn a_failed_move_fails_one_acquire_and_lets_the_other_through() {
+    model(3, |gpu| {
+        let (rig, [part]) = Rig::new(gpu)?;
+        let (other, shared) = (rig.clone(), part.clone());
+        gpu.sim.fail_function("cuMemcpyAsync", 0, CUresult::CUDA_ERROR_INVALID_VALUE);
+        let (first, second) = race(|| Ok(rig.hold(&part)), move || Ok(other.hold(&shared)))?;
+        assert!(first.is_ok() != second.is_ok(), "{first:?} and {second:?}");
+        rig.assert_has(&[(&part, 0)])
+    });
+}
+
+#[test]
+fn a_release_wakes_a_future_that_waits_for_room() {
+    model(2, |gpu| {
+        let (rig, [held, wanted]) = Rig::new(gpu)?;
+        let guard = held.read(&rig.stream)?;
+        let acquire = rig.storage.acquire(wanted.shared(), &rig.stream);
+        race(|| block_on(acquire).map(drop), move || Ok(drop(guard)))?;
+        rig.assert_has(&[(&held, 0), (&wanted, 1)])
+    });
+}
+
+#[test]
+fn a_future_that_is_dropped_during_its_move_holds_nothing() {
+    model(4, |gpu| {
+        let (rig, [part]) = Rig::new(gpu)?;
+        let mut future = rig.storage.acquire(part.unique(), &rig.stream).into_future();
+        explore(|| {
+            assert!(poll_once(&mut future).is_pending());
+            drop(future);
+            part.write_host().map(|mut values| values.fill(2))
+        })?;
+        rig.assert_has(&[(&part, 2)])
+    });
+}
+
+#[test]
+fn a_release_during_a_background_trim_is_not_missed() {
+    model(4, |gpu| {
+        let (rig, [part]) = Rig::new(gpu)?;
+        let guard = part.read(&rig.stream)?;
+        explore(|| {
+            rig.storage.set_soft_limit(Tier::Device, 0)?;
+            drop(guard);
+            thread::sleep(Duration::from_secs(1));
+            Result::<()>::Ok(())
+        })?;
+        assert_eq!(part.tier(), Some(Tier::Pinned));
+        Ok(())
+    });
+}
