@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use custrata_sys::{CUstream, CallError};
 
-use crate::tracking::{Pending, Point, Timeline, Use};
+use crate::tracking::{Passage, Pending, Point, Timeline, Use};
 use crate::{Arg, ArgList, Driver, Result, Stream};
 
 /// Counts and stamps when dropped: work that failed or panicked may have been queued in part.
@@ -45,12 +45,33 @@ impl Stream {
         uses: &[Use<'_>],
         work: impl FnOnce(&Driver, CUstream) -> Result<R, CallError>,
     ) -> Result<R> {
+        let _passages = self.pass_gates(uses)?;
+        self.submit_ungated(uses, work)
+    }
+
+    /// Keeps other threads' conflicting replays from being submitted while the result lives.
+    #[inline]
+    pub(crate) fn pass_gates<'a>(&self, uses: &[Use<'a>]) -> Result<Vec<Passage<'a>>> {
+        if !uses.iter().any(Use::may_meet_replay) || self.is_capturing() {
+            return Ok(Vec::new());
+        }
+        // No gate is taken in a forked child or a host function, where this fails.
+        self.context().enter().map(|_entered| Use::pass_gates(uses))
+    }
+
+    /// As [`Stream::submit`], for a caller that has passed the gates, or whose work may pass them.
+    #[inline]
+    pub(crate) fn submit_ungated<R>(
+        &self,
+        uses: &[Use<'_>],
+        work: impl FnOnce(&Driver, CUstream) -> Result<R, CallError>,
+    ) -> Result<R> {
         let is_local = uses.iter().all(|used| used.resource.belongs_to(self.context()));
         let _peer_access = if is_local { None } else { self.admit(uses)? };
         self.submit_unchecked(uses, work)
     }
 
-    /// As [`Stream::submit`], for work that needs no access to its resources' contexts.
+    /// As [`Stream::submit_ungated`], for work that needs no access to its resources' contexts.
     #[inline]
     pub(crate) fn submit_unchecked<R>(
         &self,
@@ -73,7 +94,8 @@ impl Stream {
     /// meanwhile.
     ///
     /// Name every buffer that the work touches in `buffers`, as in a launch: `&x` is a read and
-    /// `&mut x` a write. The work is then ordered like our own. The handle must not be kept.
+    /// `&mut x` a write. The work is then ordered like our own, except against a replay that
+    /// another thread submits while `work` runs. The handle must not be kept.
     pub fn with_raw<'a, M, R>(
         &self,
         buffers: impl Arg<'a, M>,
@@ -81,7 +103,7 @@ impl Stream {
     ) -> Result<R> {
         let mut list = ArgList::new();
         list.push(buffers);
-        self.submit(list.uses(), |_, raw| Ok(work(raw)))
+        self.submit_ungated(list.uses(), |_, raw| Ok(work(raw)))
     }
 
     /// Makes the stream's later work wait for `pending`.

@@ -251,6 +251,7 @@ impl Stream {
         }
         let (to, from, bytes) = (to.unified_address(), from.unified_address(), from.bytes());
         let copy = || Work::Copy { name: "copy between contexts", bytes };
+        let _passages = self.pass_gates(&uses)?;
         self.submit_unchecked(&uses, |driver, stream| {
             // SAFETY: both ranges hold that many bytes, the borrows keep them apart, and the uses
             // keep them and their contexts alive.

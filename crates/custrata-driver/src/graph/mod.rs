@@ -98,8 +98,8 @@ impl fmt::Debug for Graph {
 }
 
 impl Stream {
-    /// Runs a graph, as one submission that reads and writes all that its work does. Replays from
-    /// several threads, of one graph or of graphs that share buffers, are ordered too.
+    /// Runs a graph, as one submission that reads and writes all that its work does. It is ordered
+    /// against other threads' replays, copies and launches too.
     ///
     /// # Errors
     /// [`Busy`](crate::ErrorKind::Busy) while the host has a view of one of its buffers.
@@ -114,14 +114,13 @@ impl Stream {
             passages.push(retained.enter(access)?);
             uses.push(Use { resource: retained.resource(), access });
         }
-        // SAFETY: the uses keep the executable and all that it refers to alive, and its gate
-        // keeps other threads from it.
-        let outcome = self.submit_as(
-            || Work::Replay,
-            &uses,
-            |d, raw| unsafe { d.cuGraphLaunch(executable.raw(), raw) },
-        );
+        let outcome = self.submit_ungated(&uses, |driver, raw| {
+            // SAFETY: the uses keep the executable and all that it refers to alive, and its gate
+            // keeps other threads from it.
+            let launch = || unsafe { driver.cuGraphLaunch(executable.raw(), raw) };
+            self.watched(|| Work::Replay, raw, launch)
+        });
         passages.into_iter().for_each(Passage::finish);
-        outcome
+        outcome?
     }
 }

@@ -3,7 +3,6 @@
 use std::ops::{Deref, DerefMut};
 use std::ptr::{self, NonNull};
 
-use crate::cleanup::in_host_function;
 use crate::kind::HostVisible;
 use crate::plumbing::sync::Ordering;
 use crate::tracking::{Access, Pending, Resource, Use};
@@ -41,13 +40,7 @@ impl<'a> Open<'a> {
             _ => _ = resource.host_views().fetch_add(1, Ordering::SeqCst),
         }
         let open = Self(resource);
-        // A replay could be stuck in a full queue behind this very function. One of a later graph
-        // finds the view, and goes no further.
-        if in_host_function() && resource.is_in_graph() {
-            let message = "a host function may not view a graph's buffer; use `Stream::then`";
-            return Err(Error::new(ErrorKind::NotAllowed, message));
-        }
-        resource.wait_for_replay_submissions();
+        resource.wait_for_replay_submissions()?;
         resource.conflicts(access).wait()?;
         Ok(open)
     }

@@ -9,7 +9,7 @@
 //! so an event covers at least the count that it is filed under.
 //!
 //! Lock order: a resource's record, then a timeline's locks, then the context's spare events. No
-//! lock here is held across a driver call, except the gates that a graph's replay goes through.
+//! lock here is held across a driver call, except the gates of resources that are in graphs.
 
 mod few;
 mod point;

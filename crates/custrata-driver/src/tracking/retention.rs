@@ -1,22 +1,27 @@
 //! What a resource knows of the graphs that refer to it.
 //!
 //! A replay holds no borrow of its buffers, so a gate does the borrow checker's job: it keeps
-//! conflicting replays, and the opening of a host view, out of a replay's wait, submit and stamp.
+//! conflicting submissions, and the opening of a host view, out of a replay's wait, submit and
+//! stamp. Gates are taken in the order of their resources' addresses.
 
+use std::cmp::Reverse;
 use std::mem;
 use std::sync::Arc;
-use std::sync::atomic::fence;
 
-use super::{Access, Resource};
-use crate::cleanup::contain_panic;
+use smallvec::SmallVec;
+
+use super::{Access, Resource, Use};
+use crate::cleanup::{contain_panic, in_host_function};
 use crate::plumbing::sync::{
-    AtomicU64, Mutex, Ordering, RwLock, RwLockReadGuard, RwLockWriteGuard,
+    AtomicU64, AtomicUsize, Mutex, Ordering, RwLock, RwLockReadGuard, RwLockWriteGuard, fence,
 };
 use crate::{Driver, Error, ErrorKind, Result};
 
 #[derive(Default)]
 pub(super) struct Retention {
     gate: RwLock<()>,
+    /// The readers that hold the gate across their own submissions.
+    steady_readers: AtomicUsize,
     writes: AtomicU64,
     holders: Mutex<Holders>,
 }
@@ -31,7 +36,7 @@ impl Resource {
     /// Whether a graph, or a capture in progress, refers to it. It must then stay at its address
     /// and be reached through this `Resource` alone, as a replay may use it at any time.
     pub fn is_in_graph(&self) -> bool {
-        self.retention.get().is_some_and(|retention| retention.holders.lock().count > 0)
+        self.retention_in_use().is_some()
     }
 
     /// Calls `notify` when the last graph has let go. If none holds it, the answer is false and
@@ -56,16 +61,73 @@ impl Resource {
     /// Keeps replays that write it from being submitted while the result lives, for a reader that
     /// no borrow protects from them. Hold one at a time.
     #[must_use]
-    pub fn hold_off_replays(&self) -> Option<RwLockReadGuard<'_, ()>> {
-        self.retention.get().map(|retention| retention.gate.read())
+    pub fn hold_off_replays(&self) -> Option<impl Sized> {
+        let retention = &**self.retention.get()?;
+        let _shared = retention.gate.read();
+        retention.steady_readers.fetch_add(1, Ordering::Relaxed);
+        Some(SteadyReader { _shared, retention })
     }
 
     /// Waits until any replay that missed a host view, just counted, has stamped its use. Call it
     /// between counting the view and asking for its conflicts.
-    pub fn wait_for_replay_submissions(&self) {
+    pub(crate) fn wait_for_replay_submissions(&self) -> Result<()> {
         fence(Ordering::SeqCst);
-        if let Some(retention) = self.retention.get() {
-            drop(retention.gate.write());
+        // A replay of a later graph finds the view, and goes no further.
+        let Some(retention) = self.retention_in_use() else { return Ok(()) };
+        // A replay could be stuck in a full queue behind this very function.
+        if in_host_function() {
+            let message = "a host function may not view a graph's buffer; use `Stream::then`";
+            return Err(Error::new(ErrorKind::NotAllowed, message));
+        }
+        drop(retention.gate.write());
+        Ok(())
+    }
+
+    fn retention_in_use(&self) -> Option<&Retention> {
+        self.retention.get().map(Arc::as_ref).filter(|it| it.holders.lock().count > 0)
+    }
+}
+
+struct SteadyReader<'a> {
+    _shared: RwLockReadGuard<'a, ()>,
+    retention: &'a Retention,
+}
+
+impl Drop for SteadyReader<'_> {
+    fn drop(&mut self) {
+        self.retention.steady_readers.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+impl<'a> Use<'a> {
+    /// Whether a replay, which no borrow keeps away, may conflict with it.
+    #[inline]
+    pub(crate) fn may_meet_replay(&self) -> bool {
+        self.access != Access::Hold && self.resource.retention.get().is_some()
+    }
+
+    /// Goes through the gate of each resource that is in a graph.
+    pub(crate) fn pass_gates(uses: &[Self]) -> Vec<Passage<'a>> {
+        let mut gated: SmallVec<[Self; 8]> =
+            uses.iter().copied().filter(Self::may_meet_replay).collect();
+        gated.sort_unstable_by_key(|used| (Arc::as_ptr(used.resource), Reverse(used.access)));
+        gated.dedup_by_key(|used| Arc::as_ptr(used.resource));
+        let pass = |used: Self| Some(used.resource.retention_in_use()?.pass(used.access));
+        gated.into_iter().filter_map(pass).collect()
+    }
+}
+
+impl Retention {
+    fn pass(&self, access: Access) -> Passage<'_> {
+        // A steady reader's own copies must not queue behind a writer that waits for it.
+        let share = || match self.steady_readers.load(Ordering::Relaxed) {
+            0 => self.gate.read(),
+            _ => self.gate.read_recursive(),
+        };
+        Passage {
+            _shared: (access == Access::Read).then(share),
+            exclusive: (access == Access::Write).then(|| self.gate.write()),
+            retention: self,
         }
     }
 }
@@ -79,7 +141,7 @@ pub(crate) struct Retained {
 
 struct Holder(Arc<Retention>, Driver);
 
-/// Lives while a replay is being submitted.
+/// Lives while a replay, or work that may conflict with one, is being submitted.
 pub(crate) struct Passage<'a> {
     _shared: Option<RwLockReadGuard<'a, ()>>,
     exclusive: Option<RwLockWriteGuard<'a, ()>>,
@@ -100,15 +162,9 @@ impl Retained {
         &self.resource
     }
 
-    /// Goes through the gate, unless the host has a view. Gates are taken in the order of their
-    /// resources' addresses.
+    /// Goes through the gate, unless the host has a view.
     pub(crate) fn enter(&self, access: Access) -> Result<Passage<'_>> {
-        let retention = &*self.holder.0;
-        let passage = Passage {
-            _shared: (access == Access::Read).then(|| retention.gate.read()),
-            exclusive: (access == Access::Write).then(|| retention.gate.write()),
-            retention,
-        };
+        let passage = self.holder.0.pass(access);
         if access != Access::Hold && self.resource.has_host_view() {
             let message = format!(
                 "the graph uses {:?}, of which the host has a view; drop the view, then replay",
