@@ -1,6 +1,6 @@
 //! `custrata info`.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::iter::once;
 
 use custrata::info::{self, DeviceInfo, Version};
@@ -32,45 +32,8 @@ struct Report {
     driver_origin: String,
     driver_version: String,
     bindings_version: String,
-    devices: Vec<Device>,
+    devices: Vec<DeviceInfo>,
     peer_matrix: Vec<Vec<bool>>,
-}
-
-#[derive(Serialize)]
-struct Device {
-    ordinal: usize,
-    name: String,
-    uuid: String,
-    pci_bus_id: String,
-    total_memory_bytes: usize,
-    compute_capability: String,
-    sm_name: String,
-    multiprocessors: u32,
-    cores: Option<u32>,
-    warp_size: u32,
-    theoretical_bandwidth_gb_s: f64,
-    theoretical_bandwidth_gib_s: f64,
-    attributes: BTreeMap<&'static str, i32>,
-}
-
-impl From<DeviceInfo> for Device {
-    fn from(info: DeviceInfo) -> Self {
-        Self {
-            ordinal: info.ordinal,
-            name: info.name,
-            uuid: info.uuid.to_string(),
-            pci_bus_id: info.pci_bus_id,
-            total_memory_bytes: info.total_memory,
-            compute_capability: info.compute_capability.to_string(),
-            sm_name: info.compute_capability.sm_name(),
-            multiprocessors: info.multiprocessors,
-            cores: info.cores,
-            warp_size: info.warp_size,
-            theoretical_bandwidth_gb_s: info.theoretical_bandwidth.gb_s(),
-            theoretical_bandwidth_gib_s: info.theoretical_bandwidth.gib_s(),
-            attributes: info.attributes,
-        }
-    }
 }
 
 impl Report {
@@ -80,7 +43,7 @@ impl Report {
             driver_origin: driver.origin().to_owned(),
             driver_version: driver.version().to_string(),
             bindings_version: Version::BINDINGS.to_string(),
-            devices: info::devices(driver)?.into_iter().map(Device::from).collect(),
+            devices: info::devices(driver)?,
             peer_matrix: info::peer_matrix(driver)?,
         })
     }
@@ -94,7 +57,7 @@ impl Report {
             return versions + "\nno device is visible; check CUDA_VISIBLE_DEVICES";
         }
         let mut sections = vec![versions];
-        sections.extend(self.devices.iter().map(Device::text));
+        sections.extend(self.devices.iter().map(describe));
         sections.extend([self.peers(), self.attributes()]);
         sections.join("\n")
     }
@@ -121,26 +84,25 @@ impl Report {
         table(once(heading).chain(rows))
     }
 
-    fn row(&self, label: &str, cell: impl Fn(&Device) -> String) -> Vec<String> {
+    fn row(&self, label: &str, cell: impl Fn(&DeviceInfo) -> String) -> Vec<String> {
         once(label.to_owned()).chain(self.devices.iter().map(cell)).collect()
     }
 }
 
-impl Device {
-    fn text(&self) -> String {
-        let (gb_s, gib_s) = (self.theoretical_bandwidth_gb_s, self.theoretical_bandwidth_gib_s);
-        table([
-            [&format!("device {}", self.ordinal), self.name.as_str()],
-            ["UUID", &self.uuid],
-            ["PCI id", &self.pci_bus_id],
-            ["compute capability", &format!("{} ({})", self.compute_capability, self.sm_name)],
-            ["SMs", &self.multiprocessors.to_string()],
-            ["cores", &self.cores.map_or("unknown".into(), |cores| cores.to_string())],
-            ["warp size", &self.warp_size.to_string()],
-            ["memory", &format_size(self.total_memory_bytes)],
-            ["theoretical bandwidth", &format!("{gb_s:.1} GB/s ({gib_s:.1} GiB/s)")],
-        ])
-    }
+fn describe(device: &DeviceInfo) -> String {
+    let (capability, bandwidth) = (device.compute_capability, device.theoretical_bandwidth);
+    let (gb_s, gib_s) = (bandwidth.gb_s(), bandwidth.gib_s());
+    table([
+        [&format!("device {}", device.ordinal), device.name.as_str()],
+        ["UUID", &device.uuid.to_string()],
+        ["PCI id", &device.pci_bus_id],
+        ["compute capability", &format!("{capability} ({})", capability.sm_name())],
+        ["SMs", &device.multiprocessors.to_string()],
+        ["cores", &device.cores.map_or("unknown".into(), |cores| cores.to_string())],
+        ["warp size", &device.warp_size.to_string()],
+        ["memory", &format_size(device.total_memory)],
+        ["theoretical bandwidth", &format!("{gb_s:.1} GB/s ({gib_s:.1} GiB/s)")],
+    ])
 }
 
 #[cfg(test)]

@@ -52,7 +52,7 @@ pub enum ErrorKind {
     Io,
     /// Stored data is damaged.
     Corrupt,
-    /// The driver failed in another way. The detail is a [`CallError`].
+    /// The driver failed in another way. For a call of ours, the detail is a [`CallError`].
     Driver,
     /// An error from the user's own code.
     Other,
@@ -80,7 +80,8 @@ impl Error {
 
     /// The driver's status, if a driver call failed.
     pub fn status(&self) -> Option<CUresult> {
-        self.detail::<CallError>().map(CallError::status)
+        let foreign = || self.detail::<ForeignFailure>().map(|failure| failure.status);
+        self.detail::<CallError>().map(CallError::status).or_else(foreign)
     }
 
     /// Whether the context's work will never run again, so that nothing need wait for it.
@@ -109,21 +110,34 @@ impl StdError for Error {
     }
 }
 
-impl From<CallError> for Error {
-    fn from(error: CallError) -> Self {
-        let kind = match error.status() {
-            status if status.is_sticky() => ErrorKind::DeviceFault,
-            CUresult::CUDA_ERROR_OUT_OF_MEMORY => ErrorKind::OutOfMemory,
+impl ErrorKind {
+    pub(crate) fn of_status(status: CUresult) -> Self {
+        match status {
+            _ if status.is_sticky() => Self::DeviceFault,
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY => Self::OutOfMemory,
             CUresult::CUDA_ERROR_NOT_SUPPORTED
             | CUresult::CUDA_ERROR_UNSUPPORTED_LIMIT
-            | CUresult::CUDA_ERROR_PEER_ACCESS_UNSUPPORTED => ErrorKind::Unsupported,
+            | CUresult::CUDA_ERROR_PEER_ACCESS_UNSUPPORTED => Self::Unsupported,
             CUresult::CUDA_ERROR_DEINITIALIZED | CUresult::CUDA_ERROR_NOT_INITIALIZED => {
-                ErrorKind::ShutDown
+                Self::ShutDown
             }
-            _ => ErrorKind::Driver,
-        };
-        Self::new(kind, error)
+            _ => Self::Driver,
+        }
     }
+}
+
+impl From<CallError> for Error {
+    fn from(error: CallError) -> Self {
+        Self::new(ErrorKind::of_status(error.status()), error)
+    }
+}
+
+/// A driver call that another library made.
+#[derive(Debug, thiserror::Error)]
+#[error("{call} failed with {status}; see this status in the CUDA driver API reference")]
+pub(crate) struct ForeignFailure {
+    pub(crate) call: &'static str,
+    pub(crate) status: CUresult,
 }
 
 impl From<LoadError> for Error {

@@ -34,6 +34,8 @@ mod event;
 mod graph;
 mod host_function;
 mod info;
+#[cfg(any(feature = "cuda-driver-sys", feature = "cudarc"))]
+pub mod interop;
 mod kernel;
 mod memory;
 mod observe;

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
+use crate::context::Owner;
 use crate::memory::plain::PlainDevice;
 use crate::tracking::{Allocator, Timeline};
 use crate::{Context, Error, ErrorKind, Result, StreamFlags};
@@ -23,6 +24,8 @@ struct StreamInner {
 struct Users {
     timeline: Arc<Timeline>,
     side_stream: OnceLock<Stream>,
+    /// Keeps a borrowed stream alive.
+    owner: Owner,
 }
 
 impl Drop for Users {
@@ -30,8 +33,9 @@ impl Drop for Users {
     /// would keep the stream alive.
     fn drop(&mut self) {
         let last = self.timeline.last_point();
-        if !last.is_known_done() && self.timeline.capture().is_none() {
-            self.timeline.context().device().cleanup().defer(last.into(), || {});
+        let owner = self.owner.take();
+        if owner.is_some() || (!last.is_known_done() && self.timeline.capture().is_none()) {
+            self.timeline.context().device().cleanup().defer(last.into(), || drop(owner));
         }
     }
 }
@@ -46,8 +50,15 @@ impl Context {
 impl Stream {
     pub(crate) fn on(timeline: Arc<Timeline>) -> Self {
         let allocator = Arc::new(PlainDevice(timeline.context().clone()));
-        let users = Arc::new(Users { timeline: timeline.clone(), side_stream: OnceLock::new() });
+        let (side_stream, owner) = Default::default();
+        let users = Arc::new(Users { timeline: timeline.clone(), side_stream, owner });
         Self(Arc::new(StreamInner { timeline, allocator, users }))
+    }
+
+    /// Drops `owner` in the background once nothing can submit any more, and the work is done.
+    #[cfg(feature = "cudarc")]
+    pub(crate) fn keep(&self, owner: impl Send + Sync + 'static) {
+        _ = self.0.users.owner.set(Box::new(owner));
     }
 
     /// A stream that this one's later work never holds up. It is kept, as making one costs more

@@ -58,7 +58,6 @@ pub fn device_handle(driver: &Driver, ordinal: usize) -> Result<CUdevice> {
 
 /// The facts of one device, as they were when it was queried.
 #[derive(Clone, Debug, PartialEq)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct DeviceInfo {
     /// Its number among the visible devices, counted from 0.

@@ -25,6 +25,8 @@ mod bandwidth;
 mod capability;
 mod device;
 mod error;
+#[cfg(feature = "serde")]
+mod interop;
 mod occupancy;
 
 pub use custrata_sys::{Driver, Version};
@@ -37,19 +39,3 @@ pub use crate::device::device_handle;
 pub use crate::device::{DeviceInfo, Uuid, device_count, devices, is_available, peer_matrix};
 pub use crate::error::{Error, Result};
 pub use crate::occupancy::{Bounds, KernelUsage, Limiter, Occupancy};
-
-/// Serializes types as the text that they display.
-macro_rules! serialize_as_text {
-    ($type:ty) => {
-        #[cfg(feature = "serde")]
-        impl serde::Serialize for $type {
-            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-                serializer.collect_str(self)
-            }
-        }
-    };
-}
-
-serialize_as_text!(ComputeCapability);
-serialize_as_text!(Limiter);
-serialize_as_text!(Uuid);

@@ -9,6 +9,7 @@ const LABELS_NAMED: usize = 5;
 
 /// A pool's figures at one moment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct Stats {
     /// What the live blocks asked for.
@@ -33,6 +34,7 @@ pub struct Stats {
 
 /// The live blocks that share a label.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct LabelUsage {
     /// Empty for the blocks that have none.

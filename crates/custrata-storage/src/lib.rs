@@ -28,6 +28,8 @@ mod builder;
 #[doc(hidden)]
 pub mod disk;
 mod error;
+#[cfg(feature = "serde")]
+mod interop;
 mod manager;
 mod objects;
 mod policy;

@@ -4,6 +4,7 @@ use std::fmt;
 
 /// Where an object's bytes can be, from the fastest to the slowest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize), serde(rename_all = "snake_case"))]
 #[non_exhaustive]
 pub enum Tier {
     /// A GPU's own memory.
@@ -29,6 +30,7 @@ impl fmt::Display for Tier {
 
 /// One tier's counters.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct TierStats {
     /// What counts against the budget now, with objects that are on their way in.
@@ -60,6 +62,7 @@ impl TierStats {
 
 /// The counters of a [`Storage`](crate::Storage), as they were at one moment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct Stats {
     /// The device of the handle that was asked.

@@ -17,6 +17,8 @@ pages! {
     graphs "docs/graphs.md"
     guide "docs/guide.md"
     instances "docs/instances.md"
+    interop "docs/interop.md"
+    migrating "docs/migrating.md"
     profiling "docs/profiling.md"
     kernels "docs/kernels.md"
     memory "docs/memory.md"

@@ -5,7 +5,7 @@ use custrata_sys::CUarray_format as Format;
 use crate::{Pod, Zeroable};
 
 /// An element of an array or a texture: `u8`, `i8`, `u16`, `i16`, `u32`, `i32`, [`HalfBits`] or
-/// `f32`, alone or as `[_; 2]` or `[_; 4]`. The trait is sealed.
+/// `f32`, alone or as `[_; 2]` or `[_; 4]`. The `half` feature adds `f16`. The trait is sealed.
 ///
 /// CUDA has no arrays of three channels:
 ///
@@ -86,4 +86,9 @@ texels! {
     i32 => CU_AD_FORMAT_SIGNED_INT32,
     HalfBits => CU_AD_FORMAT_HALF,
     f32 => CU_AD_FORMAT_FLOAT,
+}
+
+#[cfg(feature = "half")]
+texels! {
+    half::f16 => CU_AD_FORMAT_HALF,
 }

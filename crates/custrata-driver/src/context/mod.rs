@@ -51,11 +51,16 @@ pub(crate) struct ContextInner {
     pub(crate) spare_events: Mutex<Vec<Raw<CUevent_st>>>,
     pub(crate) ring: Ring,
     pub(crate) watchers: Watchers,
+    /// Keeps a borrowed context alive.
+    pub(crate) owner: Owner,
     origin: Origin,
     fault: OnceLock<Error>,
     default_stream: Mutex<Weak<Timeline>>,
     peers: Peers,
 }
+
+/// Another library's object, which destroys a handle that we borrow.
+pub(crate) type Owner = OnceLock<Box<dyn Send + Sync>>;
 
 /// Where a context came from, which decides how it ends.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -89,6 +94,7 @@ impl Known {
             spare_events: Mutex::default(),
             ring: Ring::default(),
             watchers: Watchers::default(),
+            owner: Owner::new(),
             origin,
             fault: OnceLock::new(),
             default_stream: Mutex::default(),
@@ -102,6 +108,7 @@ impl Known {
 
 /// A device's memory, in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct MemoryInfo {
     /// What no process has allocated.
@@ -250,7 +257,7 @@ impl Drop for ContextInner {
     fn drop(&mut self) {
         let (device, raw, origin) = (self.device.clone(), self.raw, self.origin);
         let events = mem::take(self.spare_events.get_mut());
-        let ring = mem::take(&mut self.ring);
+        let (ring, owner) = (mem::take(&mut self.ring), self.owner.take());
         self.device.cleanup().defer(Pending::new(), move || {
             let driver = device.driver();
             for event in events {
@@ -275,7 +282,7 @@ impl Drop for ContextInner {
                 }
                 // SAFETY: the context is ours, and every resource of ours is gone.
                 Origin::Created => _ = persist(|| Ok(unsafe { driver.cuCtxDestroy(raw.get()) }?)),
-                Origin::Borrowed => {}
+                Origin::Borrowed => drop(owner),
             }
         });
     }

@@ -17,6 +17,7 @@ use crate::{
 
 /// What the link from one device to another can do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct PeerLink {
     /// Whether access can be enabled.

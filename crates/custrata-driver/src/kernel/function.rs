@@ -34,6 +34,7 @@ pub(super) struct FunctionInner {
 
 /// What the compiler decided about a kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct FunctionAttributes {
     /// The largest block, given its registers and its `__launch_bounds__`.

@@ -22,6 +22,7 @@ pub struct DriverPool {
 
 /// What a [`DriverPool`] holds, in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct DriverPoolUsage {
     /// Allocated and not yet freed.

@@ -9,6 +9,7 @@ use crate::{Context, Result};
 
 /// The kinds of memory that the driver tells apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize), serde(rename_all = "snake_case"))]
 #[non_exhaustive]
 pub enum MemoryKind {
     /// A GPU's own memory.
@@ -21,6 +22,7 @@ pub enum MemoryKind {
 
 /// The attributes of an address, from [`Context::pointer_info`].
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct PointerInfo {
     /// The kind of memory.

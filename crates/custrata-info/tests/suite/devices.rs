@@ -188,6 +188,7 @@ fn a_device_serializes() {
     let value = serde_json::to_value(&info).unwrap();
     assert_eq!(value["compute_capability"], "9.0");
     assert_eq!(value["uuid"], info.uuid.to_string());
-    assert_eq!(value["theoretical_bandwidth"], json!({ "bytes_per_second": 3352.32e9 }));
+    assert_eq!(value["theoretical_bandwidth_gb_s"], 3352.32);
+    assert_eq!(json!(info.theoretical_bandwidth), json!({ "bytes_per_second": 3352.32e9 }));
     assert_eq!(value["attributes"]["WARP_SIZE"], 32);
 }

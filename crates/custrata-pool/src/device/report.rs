@@ -13,6 +13,7 @@ use crate::{LabelUsage, OutOfMemory, Stats};
 
 /// A stretch of a pool's addresses.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct Region {
     /// Where it starts.
@@ -27,6 +28,7 @@ pub struct Region {
 
 /// What a [`Region`] holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize), serde(rename_all = "snake_case"))]
 #[non_exhaustive]
 pub enum RegionState {
     /// A block, or one piece of a block that was put together from scattered memory.

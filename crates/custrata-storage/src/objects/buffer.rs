@@ -46,12 +46,14 @@ fn meta_of<T>() -> Meta {
 
 /// Other types' names change with the compiler and the program, so only numbers are told apart.
 fn is_compatible(found: &Meta, wanted: &Meta) -> bool {
-    let is_number = |meta: &Meta| {
-        meta.tag.strip_prefix(['i', 'u', 'f'])
-            == Some(&(8 * u64::from(meta.element_size)).to_string())
-    };
+    /// The letters of `u8`, `f32` or `half::bfloat::bf16`.
+    fn number(meta: &Meta) -> Option<&str> {
+        let name = meta.tag.rsplit("::").next()?;
+        let letters = name.strip_suffix(&(8 * u64::from(meta.element_size)).to_string())?;
+        ["i", "u", "f", "bf"].contains(&letters).then_some(letters)
+    }
     found.element_size == wanted.element_size
-        && (found.tag == wanted.tag || !is_number(found) || !is_number(wanted))
+        && number(found).zip(number(wanted)).is_none_or(|(found, wanted)| found == wanted)
 }
 
 impl Storage {

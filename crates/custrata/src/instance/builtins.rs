@@ -1,36 +1,43 @@
-//! Safe launches of the kernels in `builtins.cu`.
+//! Safe launches of the kernels in `builtins.cuh`.
 
 use custrata_driver::plumbing::sync::Mutex;
 
 use super::Instance;
 use crate::{Function, Indirect, LaunchConfig, LengthMismatch, Module, Pod, Result, View, ViewMut};
 
-const PTX: &str = include_str!("builtins.ptx");
-/// As in `builtins.cu`.
+const MODULES: &[&str] = &[
+    include_str!("builtins.ptx"),
+    #[cfg(feature = "half")]
+    include_str!("builtins_half.ptx"),
+];
+/// As in `builtins.cuh`.
 const THREADS: u32 = 512;
 const PACK_BYTES: usize = 16;
 
 /// A runtime's built-in kernels, which are loaded on first use.
-pub(crate) type LazyModule = Mutex<Option<Module>>;
+pub(crate) type LazyModules = Mutex<[Option<Module>; MODULES.len()]>;
 
 /// The element types of the built-in kernels: `i32`, `u32`, `f32` and `f64`. Integers wrap. The
-/// trait is sealed.
+/// `half` feature adds `f16` and `bf16`. The trait is sealed.
 pub trait Number: Pod + Kernels {}
 
 pub trait Kernels {
     /// What a sum is accumulated in.
     type Total: Pod;
+    /// Which of the modules has them.
+    const MODULE: usize;
     const FILL: &str;
     const ADD: &str;
     const SUM: &str;
 }
 
 macro_rules! numbers {
-    ($($number:ty: $kernels:literal, $total:ty;)*) => {$(
+    (in module $module:literal: $($number:ty: $kernels:literal, $total:ty;)*) => {$(
         impl Number for $number {}
 
         impl Kernels for $number {
             type Total = $total;
+            const MODULE: usize = $module;
             const FILL: &str = concat!("custrata_fill_", $kernels);
             const ADD: &str = concat!("custrata_add_", $kernels);
             const SUM: &str = concat!("custrata_sum_", $kernels);
@@ -39,17 +46,25 @@ macro_rules! numbers {
 }
 
 numbers! {
+    in module 0:
     i32: "u32", u32;
     u32: "u32", u32;
     f32: "f32", f64;
     f64: "f64", f64;
 }
 
+#[cfg(feature = "half")]
+numbers! {
+    in module 1:
+    half::f16: "f16", f64;
+    half::bf16: "bf16", f64;
+}
+
 /// The first of these calls in a runtime loads the kernels, which waits for running ones.
 impl Instance {
     /// Sets every element to `value`.
     pub fn fill<T: Number>(&self, out: &mut impl ViewMut<Element = T>, value: T) -> Result<()> {
-        let (kernel, out) = (self.builtin(T::FILL)?, out.as_slice_mut());
+        let (kernel, out) = (self.builtin::<T>(T::FILL)?, out.as_slice_mut());
         let len = out.len();
         // SAFETY: the kernel writes `len` elements of `out`.
         unsafe { self.stream().launch(&kernel, self.covering::<T>(len), (out, len, value)) }
@@ -65,7 +80,7 @@ impl Instance {
         let (a, b, out) = (a.as_slice(), b.as_slice(), out.as_slice_mut());
         let len = out.len();
         [a, b].iter().try_for_each(|input| LengthMismatch::check(input.len(), len))?;
-        let kernel = self.builtin(T::ADD)?;
+        let kernel = self.builtin::<T>(T::ADD)?;
         // SAFETY: the kernel touches `len` elements of each, and writes only `out`.
         unsafe { self.stream().launch(&kernel, self.covering::<T>(len), (a, b, out, len)) }
     }
@@ -79,7 +94,8 @@ impl Instance {
         let (a, b) = (a.as_slice_mut(), b.as_slice());
         let (address, len) = (a.address(), a.len());
         LengthMismatch::check(b.len(), len)?;
-        let (kernel, arguments) = (self.builtin(T::ADD)?, (address, b, address, len, Indirect(a)));
+        let (kernel, arguments) =
+            (self.builtin::<T>(T::ADD)?, (address, b, address, len, Indirect(a)));
         // SAFETY: as in `add`; one thread reads and then writes each element.
         unsafe { self.stream().launch(&kernel, self.covering::<T>(len), arguments) }
     }
@@ -103,7 +119,7 @@ impl Instance {
     ) -> Result<()> {
         let (values, out) = (values.as_slice(), out.as_slice_mut());
         LengthMismatch::check(1, out.len())?;
-        let (kernel, len) = (self.builtin(T::SUM)?, values.len());
+        let (kernel, len) = (self.builtin::<T>(T::SUM)?, values.len());
         let blocks = blocks_for::<T>(len).min(self.limits().resident_blocks(THREADS)).max(1);
         let mut totals = self.scratch::<T::Total>(blocks)?;
         let mut finished = self.0.sum_flag.lend_zeros(self.stream(), 1)?;
@@ -116,12 +132,14 @@ impl Instance {
         Ok(())
     }
 
-    fn builtin(&self, name: &str) -> Result<Function> {
+    fn builtin<T: Number>(&self, name: &str) -> Result<Function> {
         let mut loaded = self.runtime().builtins().lock();
-        let module = match &mut *loaded {
+        let module = match &mut loaded[T::MODULE] {
             Some(module) => module,
-            // SAFETY: it is PTX.
-            none => none.insert(unsafe { self.runtime().context().load_module(PTX) }?),
+            none => {
+                // SAFETY: it is PTX.
+                none.insert(unsafe { self.runtime().context().load_module(MODULES[T::MODULE]) }?)
+            }
         };
         module.function(name)
     }

@@ -5,6 +5,7 @@ use crate::{Error, Result, Stream};
 
 /// An instance's concurrency, and the largest launch. A kernel's own limits may be lower.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct InstanceLimits {
     /// The multiprocessors (SMs) that its kernels run on.
@@ -21,7 +22,9 @@ pub struct InstanceLimits {
     pub max_grid: [u32; 3],
     /// The most shared memory for a block, static and dynamic together.
     pub max_shared_bytes: usize,
+    #[cfg_attr(feature = "serde", serde(skip))]
     threads_per_sm: u32,
+    #[cfg_attr(feature = "serde", serde(skip))]
     blocks_per_sm: u32,
 }
 

@@ -26,7 +26,7 @@ use std::sync::Arc;
 
 use custrata_driver::plumbing::fresh_id;
 
-pub(crate) use self::builtins::LazyModule;
+pub(crate) use self::builtins::LazyModules;
 use self::limits::InstanceLimits;
 use self::scratch::Slot;
 use self::team::TeamSlots;

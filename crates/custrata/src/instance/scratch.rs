@@ -169,6 +169,7 @@ impl<T: Pod, Kind> fmt::Debug for Scratch<'_, T, Kind> {
 
 /// The bytes that an instance's scratch memory has grown to.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct ScratchSizes {
     /// For [`Instance::scratch`].

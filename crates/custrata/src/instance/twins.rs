@@ -13,14 +13,21 @@ pub fn register_builtins(simulator: &Simulator) {
         let total = values.iter().copied().fold(0, u32::wrapping_add);
         (total, total)
     });
-    register::<f32>(simulator, f32::add, |values| {
-        let total = values.iter().copied().map(f64::from).fold(0.0, f64::add);
-        (total, total as f32)
-    });
-    register::<f64>(simulator, f64::add, |values| {
-        let total = values.iter().copied().fold(0.0, f64::add);
-        (total, total)
-    });
+    register::<f32>(simulator, f32::add, |values| sum_of_floats(values, |total| total as f32));
+    register::<f64>(simulator, f64::add, |values| sum_of_floats(values, |total| total));
+    #[cfg(feature = "half")]
+    {
+        use half::{bf16, f16};
+        register(simulator, f16::add, |values| sum_of_floats(values, |t| f16::from_f32(t as f32)));
+        register(simulator, bf16::add, |values| {
+            sum_of_floats(values, |t| bf16::from_f32(t as f32))
+        });
+    }
+}
+
+fn sum_of_floats<T: Copy + Into<f64>>(values: &[T], round: fn(f64) -> T) -> (f64, T) {
+    let total = values.iter().copied().map(T::into).fold(0.0, f64::add);
+    (total, round(total))
 }
 
 type Sum<T> = fn(&[T]) -> (<T as super::builtins::Kernels>::Total, T);

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 /// One finished launch, copy, move or fence.
 #[derive(Clone, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct Record {
     /// The [caller's label](super::labelled), else the name of the kernel, the fence or the sort
@@ -16,8 +17,10 @@ pub struct Record {
     /// Where it ran.
     pub track: Track,
     /// Since the profiler started.
+    #[cfg_attr(feature = "serde", serde(rename = "start_seconds", serialize_with = "seconds"))]
     pub start: Duration,
     /// GPU time on a stream, and host time on a thread.
+    #[cfg_attr(feature = "serde", serde(rename = "duration_seconds", serialize_with = "seconds"))]
     pub duration: Duration,
     /// False for a launch that was [passed over](super::ProfilerBuilder::time_every): it has the
     /// duration of the last timed one like it, and starts when it was queued.
@@ -28,8 +31,14 @@ pub struct Record {
     pub launch: Option<Launch>,
 }
 
+#[cfg(feature = "serde")]
+pub(super) fn seconds<S: serde::Serializer>(time: &Duration, to: S) -> Result<S::Ok, S::Error> {
+    to.serialize_f64(time.as_secs_f64())
+}
+
 /// The sorts of [`Record`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize), serde(rename_all = "snake_case"))]
 #[non_exhaustive]
 pub enum Category {
     /// A kernel.
@@ -68,6 +77,7 @@ impl fmt::Display for Category {
 
 /// A line of the timeline.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize), serde(rename_all = "snake_case"))]
 #[non_exhaustive]
 pub enum Track {
     /// The stream with this [id](crate::Stream::id).
@@ -78,6 +88,7 @@ pub enum Track {
 
 /// A launch's shape, and what it takes of an SM.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct Launch {
     /// The kernel's own name.

@@ -5,6 +5,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+#[cfg(feature = "serde")]
+use super::record::seconds;
 use super::{Category, Record};
 
 /// Further names share one row for each category.
@@ -13,6 +15,7 @@ const OTHER_NAMES: &str = "(other names)";
 
 /// All records of one name and category.
 #[derive(Clone, Debug, PartialEq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct Row {
     /// The records' name.
@@ -24,12 +27,16 @@ pub struct Row {
     /// How many of them were [timed](Record::timed).
     pub timed: u64,
     /// Their time together.
+    #[cfg_attr(feature = "serde", serde(rename = "total_seconds", serialize_with = "seconds"))]
     pub total: Duration,
     /// The shortest.
+    #[cfg_attr(feature = "serde", serde(rename = "min_seconds", serialize_with = "seconds"))]
     pub min: Duration,
     /// The average.
+    #[cfg_attr(feature = "serde", serde(rename = "mean_seconds", serialize_with = "seconds"))]
     pub mean: Duration,
     /// The longest.
+    #[cfg_attr(feature = "serde", serde(rename = "max_seconds", serialize_with = "seconds"))]
     pub max: Duration,
     /// From 0 to 1: of all GPU time, or of all host time for moves and fences.
     pub share: f64,
@@ -39,6 +46,7 @@ pub struct Row {
 
 /// What a profiler has seen. It prints as a table.
 #[derive(Clone, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 pub struct Report {
     rows: Vec<Row>,
     records: Vec<Record>,

@@ -4,6 +4,7 @@ mod builder;
 mod diagnostics;
 mod machine;
 mod settings;
+mod stats;
 
 use std::fmt;
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use custrata_driver::plumbing::sync::{AtomicUsize, Mutex, MutexGuard, Ordering};
 pub use self::builder::RuntimeBuilder;
 use self::diagnostics::{Diagnostics, Session};
 use self::settings::{DEVICE, HOST, PINNED, Settings};
+pub use self::stats::RuntimeStats;
 use crate::pool::{ArrayPool, DevicePool, HostPool, PinnedPool};
 use crate::storage::Storage;
 use crate::{Context, Device, Driver, Result, Stream};
@@ -35,7 +37,7 @@ struct Inner {
     pinned_pool: PinnedPool,
     host_pool: HostPool,
     array_pool: ArrayPool,
-    builtins: crate::instance::LazyModule,
+    builtins: crate::instance::LazyModules,
 }
 
 /// Holds a runtime's [lock](Runtime::lock).
@@ -128,7 +130,7 @@ impl Runtime {
         self.0.streams[turn % self.0.streams.len()].clone()
     }
 
-    pub(crate) fn builtins(&self) -> &crate::instance::LazyModule {
+    pub(crate) fn builtins(&self) -> &crate::instance::LazyModules {
         &self.0.builtins
     }
 

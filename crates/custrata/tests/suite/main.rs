@@ -2,6 +2,7 @@
 
 mod completion;
 mod instance;
+mod interop;
 mod kmeans;
 mod knn;
 mod model;

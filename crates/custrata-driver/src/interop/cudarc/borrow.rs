@@ -1,0 +1,140 @@
+//! cudarc's memory in our copies and launches.
+
+use std::sync::{Arc, OnceLock};
+
+use cudarc::driver::sys::CUdeviceptr;
+use cudarc::driver::{
+    CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice,
+};
+
+use super::{Kept, SharedStream, require_context};
+use crate::context::persist;
+use crate::plumbing::sync::Ordering;
+use crate::tracking::Access;
+use crate::{DeviceBuffer, Error, ErrorKind, Pod, Refused, Result, Slice, SliceMut, View, ViewMut};
+
+/// A buffer over cudarc's memory. Dropping it orders cudarc's streams after all its uses.
+struct Borrowed<'a, T: Pod> {
+    buffer: DeviceBuffer<T>,
+    shared: &'a SharedStream,
+    /// Where cudarc frees the memory.
+    home: &'a Arc<CudaStream>,
+}
+
+impl<T: Pod> Drop for Borrowed<'_, T> {
+    fn drop(&mut self) {
+        let resource = self.buffer.resource();
+        if !resource.context().driver().is_usable() {
+            return;
+        }
+        // A host view that never ends keeps any graph from being replayed.
+        resource.host_views().fetch_add(1, Ordering::SeqCst);
+        resource.wait_for_replay_submissions();
+        let uses = resource.conflicts(Access::Write);
+        let followed = self.shared.stream().follow(&uses);
+        if followed.and_then(|()| join(self.home, self.shared.cudarc())).is_err() {
+            persist(|| uses.wait());
+        }
+    }
+}
+
+/// cudarc's events order a slice only in some of its modes, so its own stream is joined too.
+fn join(later: &CudaStream, earlier: &CudaStream) -> Result<()> {
+    if later == earlier { Ok(()) } else { Ok(later.join(earlier)?) }
+}
+
+impl SharedStream {
+    /// Lends a view of cudarc's to our copies and launches, on any of our streams. They follow
+    /// cudarc's earlier writes, and its later ones follow them. Nothing blocks.
+    ///
+    /// # Errors
+    /// [`ErrorKind::NotAllowed`] if a graph still uses the view when `work` ends. That graph can
+    /// never be replayed again; [adopt](Self::adopt) the slice instead.
+    pub fn borrow<T: Pod, R>(
+        &self,
+        view: CudaView<'_, T>,
+        work: impl FnOnce(Slice<'_, T>) -> Result<R>,
+    ) -> Result<R> {
+        require_context(self.stream().context(), view.stream().context())?;
+        let (address, _record) = view.device_ptr(self.cudarc());
+        // SAFETY: the view is borrowed throughout, and is only read.
+        unsafe { self.with_buffer(view.stream(), address, view.len(), |it| work(it.as_slice())) }
+    }
+
+    /// As [`borrow`](Self::borrow), for writing.
+    pub fn borrow_mut<T: Pod, R>(
+        &self,
+        mut view: CudaViewMut<'_, T>,
+        work: impl FnOnce(SliceMut<'_, T>) -> Result<R>,
+    ) -> Result<R> {
+        let (home, len) = (view.stream().clone(), view.len());
+        require_context(self.stream().context(), home.context())?;
+        let (address, _record) = view.device_ptr_mut(self.cudarc());
+        // SAFETY: the view is borrowed uniquely throughout.
+        unsafe { self.with_buffer(&home, address, len, |it| work(it.as_slice_mut())) }
+    }
+
+    /// Makes a buffer of ours of a slice of cudarc's, with no copy. Its uses follow cudarc's.
+    pub fn adopt<T: Pod>(
+        &self,
+        mut slice: CudaSlice<T>,
+    ) -> Result<DeviceBuffer<T>, Refused<CudaSlice<T>>> {
+        let (context, home, len) = (self.stream().context(), slice.stream().clone(), slice.len());
+        if let Err(error) = require_context(context, home.context()) {
+            return Err(Refused::new(error, slice));
+        }
+        let address = slice.device_ptr_mut(self.cudarc()).0;
+        // The slice goes in last, so that a failure can give it back.
+        let owner = Arc::new(OnceLock::new());
+        // SAFETY: `owner` keeps the memory of a buffer that is returned, and nothing else has it.
+        match unsafe { self.buffer(&home, address, len, owner.clone()) } {
+            Ok(buffer) => {
+                owner.get_or_init(|| Kept(context.clone(), Some(slice)));
+                Ok(buffer)
+            }
+            Err(error) => Err(Refused::new(error, slice)),
+        }
+    }
+
+    /// # Safety
+    /// As for [`Self::buffer`], until this returns.
+    unsafe fn with_buffer<T: Pod, R>(
+        &self,
+        home: &Arc<CudaStream>,
+        address: CUdeviceptr,
+        len: usize,
+        work: impl FnOnce(&mut DeviceBuffer<T>) -> Result<R>,
+    ) -> Result<R> {
+        // SAFETY: by the caller's promise; `Borrowed` orders what follows, and stops graphs.
+        let buffer = unsafe { self.buffer(home, address, len, ()) }?;
+        let mut borrowed = Borrowed { buffer, shared: self, home };
+        let result = work(&mut borrowed.buffer)?;
+        if borrowed.buffer.resource().is_in_graph() {
+            let message = "a graph cannot keep a view that is borrowed from cudarc; `adopt` it";
+            return Err(Error::new(ErrorKind::NotAllowed, message));
+        }
+        Ok(result)
+    }
+
+    /// A buffer whose uses follow the work on this stream and on `home`.
+    ///
+    /// # Safety
+    /// The elements are in this context and live as long as `owner`. cudarc has given their
+    /// address for this stream, and starts no use that conflicts with the buffer's.
+    unsafe fn buffer<T: Pod>(
+        &self,
+        home: &CudaStream,
+        address: CUdeviceptr,
+        len: usize,
+        owner: impl Send + 'static,
+    ) -> Result<DeviceBuffer<T>> {
+        // That is where cudarc notes a wait that failed.
+        self.cudarc().context().check_err()?;
+        join(self.cudarc(), home)?;
+        // SAFETY: by the caller's promise.
+        let mut buffer =
+            unsafe { DeviceBuffer::from_raw(self.stream().context(), address, len, owner) }?;
+        self.stream().with_raw(&mut buffer, |_| ())?;
+        Ok(buffer)
+    }
+}

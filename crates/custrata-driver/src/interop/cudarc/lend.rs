@@ -1,0 +1,232 @@
+//! Our memory in cudarc's calls.
+//!
+//! A loan is one submission that spans a closure, so it owes nothing to cudarc's `SyncOnDrop`,
+//! which can be forgotten and has no hook for us.
+
+use std::marker::PhantomData;
+use std::sync::{Arc, OnceLock};
+
+use cudarc::driver::sys::CUdeviceptr;
+use cudarc::driver::{
+    CudaContext, CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, LaunchArgs, PushKernelArg,
+    SyncOnDrop,
+};
+
+use super::{SharedStream, borrow_context};
+use crate::context::persist;
+use crate::plumbing::sync::Mutex;
+use crate::tracking::Use;
+use crate::{Error, Pod, Result, Slice, SliceMut, View, ViewMut};
+
+/// Elements of ours that cudarc can read: a `DevicePtr`, and by `&` a kernel's argument.
+#[derive(Debug)]
+pub struct Lent<'s, T> {
+    address: CUdeviceptr,
+    len: usize,
+    scope: &'s Scope,
+    _elements: PhantomData<T>,
+}
+
+/// Elements of ours that cudarc can write: a `DevicePtrMut`, and by `&mut` a kernel's argument.
+#[derive(Debug)]
+pub struct LentMut<'s, T>(Lent<'s, T>);
+
+/// What [`SharedStream::lend`] takes. The trait is sealed.
+///
+/// | Given | The closure gets |
+/// | --- | --- |
+/// | `&buffer`, `&guard` or a [`Slice`] | a [`Lent`] |
+/// | `&mut buffer`, `&mut guard` or a [`SliceMut`] | a [`LentMut`] |
+/// | a tuple of up to 8, or a `Vec` | the same of those |
+pub trait Loan<'a> {
+    /// What the closure gets.
+    type Lent<'s>;
+
+    #[doc(hidden)]
+    fn lend<'s>(self, scope: &'s Scope, uses: &mut Vec<Use<'a>>) -> Self::Lent<'s>;
+}
+
+/// One call of [`SharedStream::lend`]. It cannot be named outside this crate.
+#[derive(Debug)]
+pub struct Scope {
+    shared: SharedStream,
+    /// Once another stream has been given a pointer: its context, and ours. The stream itself may
+    /// be gone by the time that we would ask it.
+    strayed: Mutex<Vec<Arc<CudaContext>>>,
+    failure: OnceLock<Error>,
+}
+
+impl Scope {
+    /// Orders `stream`'s next call after all earlier uses of what is lent.
+    fn admit(&self, stream: &CudaStream) {
+        let home = self.shared.cudarc();
+        if stream != &**home {
+            let mut strayed = self.strayed.lock();
+            for context in [home.context(), stream.context()] {
+                if !strayed.contains(context) {
+                    strayed.push(context.clone());
+                }
+            }
+        }
+        self.settle();
+    }
+
+    /// Waits for the work that may be on other streams.
+    fn settle(&self) {
+        let driver = self.shared.stream().context().driver();
+        for theirs in self.strayed.lock().iter() {
+            // SAFETY: sharing the stream has checked the driver.
+            let synchronize = || unsafe { borrow_context(driver, theirs) }?.synchronize();
+            if let Err(error) = synchronize()
+                && !persist(synchronize)
+            {
+                _ = self.failure.set(error);
+            }
+        }
+    }
+}
+
+/// Settles even if the closure panics.
+struct Settle<'s>(&'s Scope);
+
+impl Drop for Settle<'_> {
+    fn drop(&mut self) {
+        self.0.settle();
+    }
+}
+
+impl SharedStream {
+    /// Lends our memory to the calls of cudarc that `work` makes. As in a launch, `&x` is a read
+    /// and `&mut x` a write. The calls are ordered like our own work, and the context is current.
+    ///
+    /// On this stream nothing blocks. A call on any other is ordered too, but by waiting for the
+    /// whole context before and after it; share that stream instead.
+    pub fn lend<'a, L: Loan<'a>, R>(
+        &self,
+        loan: L,
+        work: impl for<'s> FnOnce(L::Lent<'s>) -> R,
+    ) -> Result<R> {
+        let (strayed, failure, mut uses) = Default::default();
+        let scope = Scope { shared: self.clone(), strayed, failure };
+        let lent = loan.lend(&scope, &mut uses);
+        let result = self.stream().submit(&uses, |_, _| {
+            let _settle = Settle(&scope);
+            Ok(work(lent))
+        })?;
+        scope.failure.get().cloned().map_or(Ok(result), Err)
+    }
+}
+
+impl<'a, T: Pod> Loan<'a> for Slice<'a, T> {
+    type Lent<'s> = Lent<'s, T>;
+
+    fn lend<'s>(self, scope: &'s Scope, uses: &mut Vec<Use<'a>>) -> Lent<'s, T> {
+        uses.push(self.as_use());
+        Lent { address: self.address(), len: self.len(), scope, _elements: PhantomData }
+    }
+}
+
+impl<'a, T: Pod> Loan<'a> for SliceMut<'a, T> {
+    type Lent<'s> = LentMut<'s, T>;
+
+    fn lend<'s>(self, scope: &'s Scope, uses: &mut Vec<Use<'a>>) -> LentMut<'s, T> {
+        uses.push(self.as_use());
+        LentMut(Lent { address: self.address(), len: self.len(), scope, _elements: PhantomData })
+    }
+}
+
+impl<'a, V: View> Loan<'a> for &'a V {
+    type Lent<'s> = Lent<'s, V::Element>;
+
+    fn lend<'s>(self, scope: &'s Scope, uses: &mut Vec<Use<'a>>) -> Self::Lent<'s> {
+        self.as_slice().lend(scope, uses)
+    }
+}
+
+impl<'a, V: ViewMut> Loan<'a> for &'a mut V {
+    type Lent<'s> = LentMut<'s, V::Element>;
+
+    fn lend<'s>(self, scope: &'s Scope, uses: &mut Vec<Use<'a>>) -> Self::Lent<'s> {
+        self.as_slice_mut().lend(scope, uses)
+    }
+}
+
+impl<'a, L: Loan<'a>> Loan<'a> for Vec<L> {
+    type Lent<'s> = Vec<L::Lent<'s>>;
+
+    fn lend<'s>(self, scope: &'s Scope, uses: &mut Vec<Use<'a>>) -> Self::Lent<'s> {
+        self.into_iter().map(|loan| loan.lend(scope, uses)).collect()
+    }
+}
+
+macro_rules! tuples {
+    () => {};
+    ($first:ident $($rest:ident)*) => {
+        impl<'a, $first: Loan<'a>, $($rest: Loan<'a>),*> Loan<'a> for ($first, $($rest),*) {
+            type Lent<'s> = ($first::Lent<'s>, $($rest::Lent<'s>),*);
+
+            #[allow(non_snake_case)]
+            fn lend<'s>(self, scope: &'s Scope, uses: &mut Vec<Use<'a>>) -> Self::Lent<'s> {
+                let ($first, $($rest),*) = self;
+                ($first.lend(scope, uses), $($rest.lend(scope, uses)),*)
+            }
+        }
+        tuples!($($rest)*);
+    };
+}
+
+tuples!(A B C D E F G H);
+
+impl<T> DeviceSlice<T> for Lent<'_, T> {
+    fn len(&self) -> usize {
+        self.len
+    }
+
+    fn stream(&self) -> &Arc<CudaStream> {
+        self.scope.shared.cudarc()
+    }
+}
+
+impl<T> DevicePtr<T> for Lent<'_, T> {
+    fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
+        self.scope.admit(stream);
+        (self.address, SyncOnDrop::Sync(None))
+    }
+}
+
+impl<T> DeviceSlice<T> for LentMut<'_, T> {
+    fn len(&self) -> usize {
+        self.0.len
+    }
+
+    fn stream(&self) -> &Arc<CudaStream> {
+        self.0.stream()
+    }
+}
+
+impl<T> DevicePtr<T> for LentMut<'_, T> {
+    fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
+        self.0.device_ptr(stream)
+    }
+}
+
+impl<T> DevicePtrMut<T> for LentMut<'_, T> {
+    fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
+        self.0.device_ptr(stream)
+    }
+}
+
+// SAFETY: the argument is the address, which is borrowed until the launch.
+unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b Lent<'_, T>> for LaunchArgs<'a> {
+    fn arg(&mut self, lent: &'b Lent<'_, T>) -> &mut Self {
+        lent.scope.settle();
+        self.arg(&lent.address)
+    }
+}
+
+// SAFETY: as for `Lent`.
+unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b mut LentMut<'_, T>> for LaunchArgs<'a> {
+    fn arg(&mut self, lent: &'b mut LentMut<'_, T>) -> &mut Self {
+        self.arg(&lent.0)
+    }
+}

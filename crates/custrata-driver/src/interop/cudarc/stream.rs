@@ -1,0 +1,115 @@
+//! One stream with a handle in each crate.
+
+use std::sync::{Arc, LazyLock, Weak};
+
+use cudarc::driver::{CudaContext, CudaStream};
+
+use super::{Kept, require_context};
+use crate::graph::Activity;
+use crate::plumbing::sync::Mutex;
+use crate::tracking::Timeline;
+use crate::{Context, Driver, Result, Stream};
+
+/// A stream that both crates submit to. Clones are cheap.
+///
+/// Each handle keeps the stream alive, and may outlive this. As on any
+/// [shared stream](Stream::share_raw), each of our submissions also records an event.
+#[derive(Clone, Debug)]
+pub struct SharedStream {
+    ours: Stream,
+    theirs: Arc<CudaStream>,
+    // Last, so that it finds `theirs` gone.
+    _sweeper: Sweeper,
+}
+
+/// Our streams that cudarc has handles to. Nothing tells us when the last of those is dropped.
+static EXPORTS: LazyLock<Mutex<Vec<Export>>> = LazyLock::new(Mutex::default);
+
+struct Export {
+    theirs: Weak<CudaStream>,
+    _timeline: Arc<Timeline>,
+    /// cudarc orders its slices across streams only while a stream that it created exists.
+    _witness: Stream,
+}
+
+/// When dropped, lets go of the exports that cudarc has finished with.
+#[derive(Clone, Debug)]
+struct Sweeper(Driver);
+
+impl Drop for Sweeper {
+    fn drop(&mut self) {
+        // In a forked child the lock may be held for ever.
+        if self.0.is_usable() {
+            let is_unused = |export: &mut Export| export.theirs.strong_count() == 0;
+            let _unused: Vec<_> = EXPORTS.lock().extract_if(.., is_unused).collect();
+        }
+    }
+}
+
+impl SharedStream {
+    /// Shares a stream of cudarc's. `context` is its context, from
+    /// [`import_context`](super::import_context) or a `Runtime`.
+    ///
+    /// # Errors
+    /// As [`Context::borrow_stream`].
+    ///
+    /// # Safety
+    /// cudarc does not tell us of the following, so none may happen:
+    /// - It captures a graph on this stream while we can submit to it.
+    /// - A [loan](Self::lend) goes to another stream while any graph is being captured in the
+    ///   context, or as an argument of `launch_builder`.
+    /// - A loan is the source of `memcpy_dtod` or `clone_dtod` in another context.
+    pub unsafe fn import(context: &Context, theirs: &Arc<CudaStream>) -> Result<Self> {
+        require_context(context, theirs.context())?;
+        // SAFETY: by the caller's promise.
+        unsafe { borrow(context, theirs) }.map(|ours| Self::new(ours, theirs.clone()))
+    }
+
+    /// Shares a stream of ours. `context` is its context, from
+    /// [`export_context`](super::export_context) or `CudaContext::new`. cudarc waits for all work
+    /// in the context if it had only its default stream so far.
+    ///
+    /// If cudarc's handle outlives the result, the stream is destroyed only when both that handle
+    /// and some later `SharedStream` have been dropped.
+    ///
+    /// # Safety
+    /// As for [`import`](Self::import).
+    pub unsafe fn export(ours: &Stream, context: &Arc<CudaContext>) -> Result<Self> {
+        require_context(ours.context(), context)?;
+        let raw = ours.share_raw()?;
+        let witness = {
+            let _no_capture = Activity::synchronize(ours.context())?;
+            context.new_stream()?
+        };
+        // SAFETY: nothing is ever submitted to it.
+        let _witness = unsafe { borrow(ours.context(), &witness) }?;
+        // SAFETY: the stream is of this context, and `EXPORTS` keeps it while cudarc has a handle.
+        let theirs = unsafe { context.wrap_borrowed_stream(raw.cast()) };
+        let _timeline = ours.timeline().clone();
+        EXPORTS.lock().push(Export { theirs: Arc::downgrade(&theirs), _timeline, _witness });
+        Ok(Self::new(ours.clone(), theirs))
+    }
+
+    fn new(ours: Stream, theirs: Arc<CudaStream>) -> Self {
+        Self { _sweeper: Sweeper(ours.context().driver().clone()), ours, theirs }
+    }
+
+    /// Our handle.
+    pub fn stream(&self) -> &Stream {
+        &self.ours
+    }
+
+    /// cudarc's handle.
+    pub fn cudarc(&self) -> &Arc<CudaStream> {
+        &self.theirs
+    }
+}
+
+/// # Safety
+/// The stream is of `context`'s driver, and is not captured while the result can submit.
+unsafe fn borrow(context: &Context, theirs: &Arc<CudaStream>) -> Result<Stream> {
+    // SAFETY: by the caller's promise, and as the result keeps the stream.
+    let ours = unsafe { context.borrow_stream(theirs.cu_stream().cast()) }?;
+    ours.keep(Kept(context.clone(), Some(theirs.clone())));
+    Ok(ours)
+}
