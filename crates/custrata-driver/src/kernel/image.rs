@@ -1,9 +1,11 @@
 //! What can be told of an image of GPU code without the driver.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use custrata_sys::CUjitInputType;
 
+use super::cubin;
 use crate::{Error, ErrorKind, Result};
 
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
@@ -18,7 +20,7 @@ pub(super) struct Image {
 }
 
 /// A little-endian number in a header, or the largest one if the header ends before it.
-fn field(bytes: &[u8], at: usize, width: usize) -> u64 {
+pub(super) fn field(bytes: &[u8], at: usize, width: usize) -> u64 {
     let number = |digits: &[u8]| digits.iter().rfold(0, |high, &low| high << 8 | u64::from(low));
     bytes.get(at..at + width).map_or(u64::MAX, number)
 }
@@ -55,8 +57,17 @@ impl Image {
         Ok(Self { bytes: [bytes, end].concat(), kind })
     }
 
+    pub(super) fn signatures(&self) -> Option<Signatures> {
+        match self.kind {
+            CUjitInputType::CU_JIT_INPUT_CUBIN => {
+                cubin::parameter_sizes(&self.bytes).map(Signatures::Cubin)
+            }
+            _ => self.ptx().map(Signatures::Ptx),
+        }
+    }
+
     /// The text without its line comments, if it is PTX.
-    pub(super) fn ptx(&self) -> Option<Arc<str>> {
+    fn ptx(&self) -> Option<Arc<str>> {
         let text = (self.kind == CUjitInputType::CU_JIT_INPUT_PTX).then_some(&self.bytes)?;
         let text = String::from_utf8_lossy(text);
         let code = text.lines().flat_map(|line| [line.split("//").next().unwrap_or(line), "\n"]);
@@ -65,8 +76,23 @@ impl Image {
     }
 }
 
-/// The sizes of a kernel's parameters, unless they are declared in some unusual way.
-pub(super) fn parameter_sizes(ptx: &str, kernel: &str) -> Option<Box<[usize]>> {
+/// What an image says of its kernels' parameters.
+pub(super) enum Signatures {
+    Ptx(Arc<str>),
+    Cubin(HashMap<String, Box<[usize]>>),
+}
+
+impl Signatures {
+    /// Their sizes, unless they are declared in some unusual way.
+    pub(super) fn parameter_sizes(&self, kernel: &str) -> Option<Box<[usize]>> {
+        match self {
+            Self::Ptx(text) => parameter_sizes(text, kernel),
+            Self::Cubin(kernels) => kernels.get(kernel).cloned(),
+        }
+    }
+}
+
+fn parameter_sizes(ptx: &str, kernel: &str) -> Option<Box<[usize]>> {
     let mut entries = ptx.split(".entry").skip(1);
     let list = entries.find_map(|entry| {
         entry.trim_start().strip_prefix(kernel)?.trim_start().strip_prefix('(')

@@ -2,6 +2,7 @@
 
 pub(crate) mod args;
 mod config;
+mod cubin;
 mod function;
 mod global;
 mod image;

@@ -8,7 +8,7 @@ use std::{fmt, ptr};
 use custrata_sys::{CUmodule, CUresult, CallError};
 
 use super::global::Variable;
-use super::image::{Image, parameter_sizes};
+use super::image::{Image, Signatures};
 use super::jit::Jit;
 use crate::plumbing::sync::Mutex;
 use crate::tracking::{Block, Owner, Pending, Resource};
@@ -25,7 +25,7 @@ pub(super) struct ModuleInner {
     /// C++ names, each with its symbol.
     symbols: Arc<[(String, String)]>,
     /// Says how many parameters a kernel has, and their sizes where the driver cannot.
-    ptx: Option<Arc<str>>,
+    signatures: Option<Signatures>,
     /// By symbol, so that all of a kernel's handles share one shared-memory opt-in.
     functions: Mutex<HashMap<String, Function>>,
     /// By address.
@@ -103,7 +103,7 @@ impl Module {
             resource: unsafe { Resource::new(owner, block, Pending::new()) },
             log: jit.log(),
             symbols,
-            ptx: image.ptx(),
+            signatures: image.signatures(),
             functions: Mutex::default(),
             variables: Mutex::default(),
         })))
@@ -135,7 +135,7 @@ impl Module {
         self.look_up("kernel", name, |driver, symbol| unsafe {
             driver.cuModuleGetFunction(&raw mut raw, self.as_raw(), symbol)
         })?;
-        let declared = self.0.ptx.as_ref().and_then(|ptx| parameter_sizes(ptx, symbol));
+        let declared = self.0.signatures.as_ref().and_then(|all| all.parameter_sizes(symbol));
         // SAFETY: the function is this module's.
         let function = unsafe { Function::describe(&self.0.resource, raw, name, declared) }?;
         Ok(self.0.functions.lock().entry(symbol.to_owned()).or_insert(function).clone())

@@ -43,6 +43,8 @@ fn templates_are_found_by_their_cpp_names(gpu: &Gpu) -> Result<()> {
     let source = source.expose("set<short>").expose("&n::total");
     let module = nvrtc.compile(source, gpu.device())?.load(&gpu.context)?;
     assert_eq!(module.function("set<short>")?.parameter_sizes(), Some(&[8, 2][..]));
+    // Asking past the last parameter is an error, which compute-sanitizer would report.
+    assert!(gpu.sim.as_ref().is_none_or(|sim| sim.calls_to("cuFuncGetParamInfo") == 2));
     assert_eq!(gpu.stream()?.download(&module.global::<i32>("&n::total")?)?, [42]);
     refused(module.function("set<long>"), ErrorKind::NotFound, "set<long>");
     Ok(())
