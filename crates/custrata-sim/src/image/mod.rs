@@ -3,6 +3,7 @@
 mod cubin;
 mod ptx;
 
+use std::collections::HashSet;
 use std::ffi::CStr;
 use std::slice;
 use std::sync::Arc;
@@ -12,6 +13,8 @@ use custrata_sys::CUresult;
 const ELF: &[u8] = b"\x7fELF";
 const FATBIN: &[u8] = b"\x50\xed\x55\xba";
 const ELF_HEADER_BYTES: usize = 64;
+/// How deep fatbins and linked images may lie within each other.
+const DEEPEST_NESTING: usize = 16;
 /// In the identification of an ELF header, where it marks the output of [`pack`].
 const LINKED: &[u8] = b"\x7fELFcustrata-sim";
 
@@ -106,12 +109,20 @@ pub(crate) fn pack(inputs: &[Vec<u8>], device: usize) -> Vec<u8> {
 
 /// Reads an image for a device of this compute capability.
 pub(crate) fn read(image: &[u8], device: usize) -> Result<Code, Refusal> {
+    read_nested(image, device, 0)
+}
+
+fn read_nested(image: &[u8], device: usize, depth: usize) -> Result<Code, Refusal> {
+    if depth > DEEPEST_NESTING {
+        let log = format!("its images are nested more than {DEEPEST_NESTING} deep");
+        return Err((CUresult::CUDA_ERROR_INVALID_IMAGE, log));
+    }
     if image.starts_with(FATBIN) {
-        return read_fatbin(image, device);
+        return read_fatbin(image, device, depth);
     }
     if image.starts_with(ELF) {
         let code = match image.starts_with(LINKED) {
-            true => read_linked(image, device)?,
+            true => read_linked(image, device, depth)?,
             false => cubin::parse(image).ok_or_else(malformed)?,
         };
         let runs = code.target / 10 == device / 10 && code.target <= device;
@@ -126,12 +137,12 @@ pub(crate) fn read(image: &[u8], device: usize) -> Result<Code, Refusal> {
     }
 }
 
-fn read_linked(image: &[u8], device: usize) -> Result<Code, Refusal> {
+fn read_linked(image: &[u8], device: usize, depth: usize) -> Result<Code, Refusal> {
     let mut whole = Code { target: number(image, 48, 1).ok_or_else(malformed)?, ..Code::default() };
     let mut rest = image.get(ELF_HEADER_BYTES..).filter(|_| whole.target <= device).unwrap_or(&[]);
     while !rest.is_empty() {
         let input = number(rest, 0, 8).and_then(|len| part(rest, 8, len)).ok_or_else(malformed)?;
-        let code = read(input, whole.target)?;
+        let code = read_nested(input, whole.target, depth + 1)?;
         whole.kernels.extend(code.kernels);
         whole.variables.extend(code.variables);
         whole.defined.extend(code.defined);
@@ -142,7 +153,7 @@ fn read_linked(image: &[u8], device: usize) -> Result<Code, Refusal> {
 }
 
 /// Takes the first entry that suits the device.
-fn read_fatbin(image: &[u8], device: usize) -> Result<Code, Refusal> {
+fn read_fatbin(image: &[u8], device: usize, depth: usize) -> Result<Code, Refusal> {
     let mut rest = image.get(16..).ok_or_else(malformed)?;
     let mut refusal = (CUresult::CUDA_ERROR_NO_BINARY_FOR_GPU, String::new());
     while !rest.is_empty() {
@@ -151,8 +162,12 @@ fn read_fatbin(image: &[u8], device: usize) -> Result<Code, Refusal> {
         let entry = entry.ok_or_else(malformed)?;
         if number(rest, 16, 4) != Some(0) {
             refusal.1 = "the simulator cannot read a compressed fatbin; use --no-compress".into();
-        } else if let Ok(code) = read(entry, device) {
-            return Ok(code);
+        } else {
+            match read_nested(entry, device, depth + 1) {
+                Ok(code) => return Ok(code),
+                Err((_, log)) if !log.is_empty() => refusal.1 = log,
+                Err(_) => {}
+            }
         }
         rest = &rest[header + entry.len()..];
     }
@@ -166,7 +181,8 @@ impl Code {
             ["vprintf", "malloc", "free"].contains(&name)
                 || ["__", "cuda"].iter().any(|prefix| name.starts_with(prefix))
         };
-        match self.expected.iter().find(|name| !in_driver(name) && !self.defined.contains(name)) {
+        let defined: HashSet<_> = self.defined.iter().collect();
+        match self.expected.iter().find(|name| !in_driver(name) && !defined.contains(name)) {
             Some(name) => Err((status, format!("undefined reference to '{name}'"))),
             None => Ok(self),
         }

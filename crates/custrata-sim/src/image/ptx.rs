@@ -4,7 +4,9 @@ use std::iter::Peekable;
 
 use super::{Code, Signature, Variable, volume};
 
-const PUNCTUATION: [char; 9] = ['=', '(', ')', '{', '}', '[', ']', ',', ';'];
+fn ends_word(c: char) -> bool {
+    matches!(c, '=' | '(' | ')' | '{' | '}' | '[' | ']' | ',' | ';' | '/') || c.is_whitespace()
+}
 
 /// Words and punctuation marks, without comments and strings.
 struct Tokens<'a>(&'a str);
@@ -15,17 +17,15 @@ impl<'a> Iterator for Tokens<'a> {
     fn next(&mut self) -> Option<&'a str> {
         loop {
             self.0 = self.0.trim_start();
-            let skipped =
-                [("//", "\n"), ("/*", "*/"), ("\"", "\"")].into_iter().find_map(|(open, close)| {
-                    Some(self.0.strip_prefix(open)?.split_once(close).unzip().1)
-                });
-            match skipped {
-                Some(rest) => self.0 = rest?,
-                None => break,
-            }
+            let (open, close) = match self.0.as_bytes() {
+                [b'/', b'/', ..] => (2, "\n"),
+                [b'/', b'*', ..] => (2, "*/"),
+                [b'"', ..] => (1, "\""),
+                _ => break,
+            };
+            self.0 = self.0[open..].split_once(close)?.1;
         }
         let first = self.0.chars().next()?;
-        let ends_word = |c: char| c.is_whitespace() || c == '/' || PUNCTUATION.contains(&c);
         let len = match ends_word(first) {
             true => first.len_utf8(),
             false => self.0.find(ends_word).unwrap_or(self.0.len()),
@@ -85,6 +85,7 @@ fn variable(tokens: &mut Cursor<'_>, is_constant: bool) -> Option<Variable> {
         }
     }
     let bytes = if size == 0 { initial.len() } else { size };
+    initial.truncate(bytes);
     Some(Variable { name: name.into(), bytes, initial, is_constant })
 }
 
