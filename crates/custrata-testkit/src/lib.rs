@@ -148,9 +148,26 @@ pub fn in_own_process(body: impl FnOnce()) {
     if child_role().is_some() {
         return body();
     }
-    let output = child_process("alone").output().expect("a child process");
+    passing_output(&mut child_process("alone"));
+}
+
+/// Runs `body` in a process of its own with these variables, and gives what that printed. A test
+/// may do so several times, with different variables.
+pub fn in_own_environment(variables: &[(&str, &str)], body: impl FnOnce()) -> String {
+    let role = format!("{variables:?}");
+    match child_role() {
+        None => return passing_output(child_process(&role).envs(variables.iter().copied())),
+        Some(given) if given == role => body(),
+        Some(_) => {}
+    }
+    String::new()
+}
+
+fn passing_output(child: &mut Command) -> String {
+    let output = child.output().expect("a child process");
     let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
     assert!(output.status.success() && text.contains("1 passed"), "{}\n{text}", output.status);
+    text
 }
 
 /// Makes `NAME::simulated` and `NAME::real` of `fn NAME(gpu: &Gpu) -> Result<()>`. After

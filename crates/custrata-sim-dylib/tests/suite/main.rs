@@ -7,7 +7,7 @@ mod loader;
 use std::env;
 use std::path::PathBuf;
 
-use custrata_testkit::{child_process, child_role};
+use custrata_testkit::in_own_environment;
 
 fn simulator_library() -> PathBuf {
     env::current_exe().unwrap().with_file_name("libcustrata_sim_dylib.so")
@@ -15,18 +15,8 @@ fn simulator_library() -> PathBuf {
 
 /// Runs `body` in a child whose driver is the simulator's library, unless `variables` say else.
 fn with_environment(variables: &[(&str, &str)], body: impl FnOnce()) {
-    let role = format!("{variables:?}");
-    match child_role() {
-        Some(given) if given == role => body(),
-        Some(_) => {}
-        None => {
-            let mut child = child_process(&role);
-            child.env("CUSTRATA_DRIVER", simulator_library()).envs(variables.iter().copied());
-            let output = child.output().unwrap();
-            let text =
-                String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-            assert!(output.status.success() && text.contains("1 passed"), "{text}");
-            assert!(!text.contains("custrata-sim:"), "{text}");
-        }
-    }
+    let library = simulator_library();
+    let variables = [&[("CUSTRATA_DRIVER", library.to_str().unwrap())], variables].concat();
+    let text = in_own_environment(&variables, body);
+    assert!(!text.contains("custrata-sim:"), "{text}");
 }
