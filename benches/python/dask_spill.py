@@ -1,15 +1,16 @@
 """A CuPy-backed `dask.array` job four times the device budget, under three stores.
 
-    python benches/python/dask_spill.py [--budget 1GiB] [--dask-cuda-site DIR]
+    python benches/python/dask_spill.py [--budget 1GiB]
 
-Each store runs in a process of its own, on one worker with one thread and no disk.
+Each store runs in a process of its own, on one worker with one thread and no disk. dask-cuda
+is left out unless it is installed.
 """
 
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import json
-import os
 import subprocess
 import sys
 import time
@@ -21,7 +22,7 @@ import numpy as np
 
 STORES = ("custrata", "asnumpy", "dask-cuda")
 COLUMNS = 4096
-TARGET = 3.0
+TARGET = 3
 
 
 class AsnumpyStore(MutableMapping[Hashable, Any]):
@@ -157,7 +158,6 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--budget", type=parse_bytes, default="1GiB", help="on the device")
     parser.add_argument("--runs", type=int, default=2)
-    parser.add_argument("--dask-cuda-site", help="a `pip install --target` folder with dask-cuda")
     parser.add_argument("--only", choices=STORES, help="prints this store's seconds as JSON")
     args = parser.parse_args()
     if args.budget < 16 << 20 or args.runs < 1:
@@ -166,28 +166,30 @@ def main() -> int:
         print(json.dumps(measure(args.only, args.budget, args.runs)))
         return 0
 
-    print(f"{format_bytes(4 * args.budget)} under a budget of {format_bytes(args.budget)}")
-    results: dict[str, list[float]] = {}
+    seconds: dict[str, list[float] | None] = {}
     for store in STORES:
-        environment = dict(os.environ)
-        if store == "dask-cuda" and args.dask_cuda_site:
-            environment["PYTHONPATH"] = args.dask_cuda_site
-        command = [sys.executable, __file__, *sys.argv[1:], "--only", store]
-        child = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=False)
-        if child.returncode:
-            print(f"{store:10} did not finish", flush=True)
-            continue
-        seconds = results[store] = json.loads(child.stdout.splitlines()[-1])
-        print(f"{store:10} first run {seconds[0]:6.2f} s, best {min(seconds):6.2f} s", flush=True)
+        if store != "dask-cuda" or importlib.util.find_spec("dask_cuda"):
+            command = [sys.executable, __file__, *sys.argv[1:], "--only", store]
+            child = subprocess.run(command, stdout=subprocess.PIPE, check=False)
+            if child.returncode == 0:
+                seconds[store] = json.loads(child.stdout.splitlines()[-1])
+            else:
+                print(f"the job failed with {store}", file=sys.stderr)
+                seconds[store] = None
+    report(f"Dask job of {format_bytes(4 * args.budget)}, 4 times the budget", seconds)
+    return 0 if all(seconds.values()) else 1
 
-    ours = results.pop("custrata", None)
-    if ours is None or "asnumpy" not in results:
-        return 1
-    for store, theirs in results.items():
-        first, best = theirs[0] / ours[0], min(theirs) / min(ours)
-        target = f" (target: at least {TARGET:g})" if store == "asnumpy" else ""
-        print(f"{store} / custrata: first run {first:.2f}, best {best:.2f}{target}")
-    return 0 if min(results["asnumpy"]) >= TARGET * min(ours) else 1
+
+def report(work: str, seconds: dict[str, list[float] | None]) -> None:
+    print("| Work | custrata | Baseline | Ratio | Target |\n| --- | --- | --- | --- | --- |")
+    ours = seconds["custrata"]
+    for store, theirs in seconds.items():
+        if store == "custrata" or not ours or not theirs:
+            continue
+        for run, a, b in (("first run", ours[0], theirs[0]), ("best run", min(ours), min(theirs))):
+            verdict = "met" if b >= TARGET * a else "MISSED"
+            target = f"at least {TARGET}: {verdict}" if store == "asnumpy" else ""
+            print(f"| {work}, {run} | {a:.2f} s | {store} {b:.2f} s | {b / a:.2f} | {target} |")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,89 @@
+"""A cluster on this machine, with a worker for each GPU."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+import distributed
+
+from custrata import InvalidInputError, device_count
+from custrata.dask._worker import Worker
+
+
+class LocalCluster(distributed.LocalCluster):
+    """A `distributed.LocalCluster` with a `Worker` process for each GPU, on loopback.
+
+    `devices` picks GPUs by their numbers among the visible ones; each entry is one worker. Other
+    arguments are `distributed.LocalCluster`'s, and `Worker`'s, which apply to each worker.
+    """
+
+    def __init__(
+        self,
+        *,
+        devices: Iterable[int] | None = None,
+        n_workers: int | None = None,
+        threads_per_worker: int = 1,
+        dashboard_address: str | None = "127.0.0.1:8787",
+        driver: Literal["cuda", "sim"] = "cuda",
+        **kwargs: Any,
+    ) -> None:
+        self._gpus = _name_gpus(devices, device_count(driver))
+        if n_workers is None:
+            n_workers = len(self._gpus)
+        self._check_size(n_workers)
+        if kwargs.pop("processes", None) is False or "worker_class" in kwargs:
+            raise InvalidInputError(
+                "each GPU gets a custrata Worker in a process of its own; "
+                "leave out `processes` and `worker_class`"
+            )
+        # A share for every GPU, since the cluster may be scaled up to them.
+        kwargs.setdefault("memory_limit", distributed.system.MEMORY_LIMIT // len(self._gpus))
+        super().__init__(  # type: ignore[no-untyped-call]
+            n_workers=n_workers,
+            threads_per_worker=threads_per_worker,
+            dashboard_address=dashboard_address,
+            worker_class=_GpuNanny,
+            gpus=self._gpus,
+            driver=driver,
+            **kwargs,
+        )
+
+    def new_worker_spec(self) -> dict[int, Any]:
+        """Names a new worker after the first free entry of `devices`."""
+        self._check_size(len(self.worker_spec) + 1)
+        return {min(set(range(len(self._gpus))) - set(self.worker_spec)): self.new_spec}
+
+    def _check_size(self, workers: int) -> None:
+        if not 0 <= workers <= len(self._gpus):
+            raise InvalidInputError(
+                f"cannot run {workers} workers on {len(self._gpus)} GPUs; "
+                "to share a GPU, repeat it in `devices` and give a `device_budget`"
+            )
+
+
+class _GpuNanny(distributed.Nanny):
+    """Shows its worker one GPU, which is then the current one in every thread and library."""
+
+    def __init__(
+        self,
+        *args: Any,
+        name: int,
+        gpus: list[str],
+        env: Mapping[str, str] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        env = {**(env or {}), "CUDA_VISIBLE_DEVICES": gpus[name]}
+        super().__init__(*args, name=name, env=env, worker_class=Worker, **kwargs)
+
+
+def _name_gpus(devices: Iterable[int] | None, count: int) -> list[str]:
+    """What CUDA_VISIBLE_DEVICES must be to show each of `devices` alone."""
+    chosen = list(range(count) if devices is None else devices)
+    if not chosen or any(device not in range(count) for device in chosen):
+        raise InvalidInputError(
+            f"`devices` must list numbers below {count}, the number of visible GPUs, "
+            f"and is {chosen}"
+        )
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = visible.split(",") if visible else range(count)
+    return [str(names[device]).strip() for device in chosen]

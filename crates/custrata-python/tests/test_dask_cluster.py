@@ -1,0 +1,203 @@
+"""Real clusters of worker processes, on loopback."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import dask
+import dask.array as da
+import distributed
+import numpy as np
+import pytest
+from dask_support import KIB, LOOPBACK, MIB, wait_until
+from distributed import Client, wait
+
+import custrata
+from custrata.dask import LocalCluster, Worker
+
+TESTS = Path(__file__).parent
+
+
+@pytest.fixture(autouse=True)
+def patient_dask(tmp_path):
+    """Also restores the environment, which a nanny changes."""
+    environment = dict(os.environ)
+    settings = {
+        "temporary-directory": str(tmp_path),
+        "distributed.comm.timeouts.connect": "10s",
+        "distributed.admin.tick.limit": "60s",
+    }
+    with dask.config.set(settings):
+        yield
+    os.environ.clear()
+    os.environ.update(environment)
+
+
+def stats(dask_worker):
+    return dask_worker.runtime.stats()
+
+
+def noise(shape, block_id):
+    return np.random.default_rng(block_id).integers(1000, size=shape)
+
+
+def transposed_once_open(block, gate):
+    wait_until(gate.exists)
+    return block.T
+
+
+def test_data_four_times_the_budgets_survives_a_killed_worker(driver, tmp_path):
+    if driver == "sim":
+        os.environ.update(CUSTRATA_SIM_DEVICES="3", CUDA_VISIBLE_DEVICES="2,0")
+    # The driver reads the environment once, and this process has started it already.
+    script = "import sys, test_dask_cluster as t; t.kill_a_worker_midway(*sys.argv[1:])"
+    run_python("-c", script, driver, str(tmp_path))
+
+
+def kill_a_worker_midway(driver, folder):
+    folder = Path(folder)
+    budgets = {"device_budget": MIB, "pinned_budget": 2 * MIB, "host_budget": MIB}
+    devices = None if driver == "sim" else [0, 0]
+    dask.config.set({"distributed.comm.timeouts.connect": "5s"})
+    cluster = LocalCluster(
+        devices=devices, driver=driver, local_directory=folder, **budgets, **LOOPBACK
+    )
+    with cluster, Client(cluster) as client:
+        gpus = client.run(os.getenv, "CUDA_VISIBLE_DEVICES")
+        assert len(gpus) == 2
+        assert driver != "sim" or sorted(gpus.values()) == ["0", "2"]
+
+        side, blocks = 256, 8
+        chunks = ((side,) * blocks,) * 2
+        x = da.map_blocks(noise, (side, side), chunks=chunks, meta=np.empty((0, 0), int)).persist()
+        assert x.nbytes == 4 * 2 * sum(budgets.values())
+        wait(x)
+        before = client.run(stats)
+        for tiers in before.values():
+            assert 0 < tiers["pinned"]["peak_stored_bytes"] <= 2 * MIB
+            assert tiers["host"]["peak_stored_bytes"] <= MIB
+        assert sum(tiers["disk"]["stored_bytes"] for tiers in before.values()) >= 24 * MIB
+        wait_until(lambda: cluster.scheduler.memory.spilled >= 24 * MIB)
+
+        victim = max(before, key=lambda address: before[address]["disk"]["stored_bytes"])
+        where = client.run(lambda dask_worker: (os.getpid(), dask_worker.local_directory))
+        pid, directory = where[victim]
+        assert any(Path(directory).rglob("*.spill"))
+
+        gate = folder / "gate"
+        held_up = x.map_blocks(transposed_once_open, gate, meta=x._meta)
+        answer = client.compute((x.T + 2 * held_up).sum(axis=0))
+        wait_until(lambda: client.run(executing, workers=[victim])[victim])
+        os.kill(pid, signal.SIGKILL)
+        gate.touch()
+
+        parts = [[noise((side, side), (i, j)) for j in range(blocks)] for i in range(blocks)]
+        expected = np.block(parts).T + 2 * np.block([[part.T for part in row] for row in parts])
+        np.testing.assert_array_equal(answer.result(timeout=90), expected.sum(axis=0))
+
+        wait_until(lambda: len(cluster.scheduler.workers.keys() - {victim}) == 2)
+        after = client.run(os.getenv, "CUDA_VISIBLE_DEVICES")
+        assert sorted(after.values()) == sorted(gpus.values())
+        assert not Path(directory).exists()
+        assert any(tiers["disk"]["bytes_out"] for tiers in client.run(stats).values())
+    assert not any(folder.rglob("*.spill"))
+
+
+def executing(dask_worker):
+    return dask_worker.state.executing_count
+
+
+def run_python(*arguments):
+    command = [sys.executable, *arguments]
+    done = subprocess.run(command, cwd=TESTS, capture_output=True, text=True, timeout=110)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_dask_worker_joins_a_scheduler_and_obeys_its_memory_monitor(driver, tmp_path):
+    worker_class = "dask_support.SimulatedWorker" if driver == "sim" else "custrata.dask.Worker"
+    scheduler = distributed.LocalCluster(n_workers=0, processes=True, **LOOPBACK)
+    with scheduler, Client(scheduler) as client:
+        command = [sys.executable, "-m", "dask", "worker", scheduler.scheduler_address]
+        command += ["--worker-class", worker_class, "--nthreads", "1", "--memory-limit", "2GB"]
+        command += ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+        command += ["--local-directory", str(tmp_path)]
+        environment = os.environ | {"CUSTRATA_DEVICE_BUDGET": "3MiB", "CUSTRATA_HOST_BUDGET": "0"}
+        with subprocess.Popen(command, cwd=TESTS, env=environment) as process:
+            try:
+                client.wait_for_workers(1, timeout=60)
+                check_the_monitor(client)
+            finally:
+                process.terminate()
+    assert not any(tmp_path.rglob("*.spill"))
+
+
+def check_the_monitor(client):
+    def tiers():
+        (figures,) = client.run(stats).values()
+        return figures
+
+    budgets = [figures["budget"] for figures in tiers().values()]
+    assert budgets == [3 * MIB, 800_000_000, 0, None]
+    arrays, text = client.map(np.full, [16 * KIB] * 8, range(8)), client.submit(str, "a" * 999)
+    wait([*arrays, text])
+    assert tiers()["pinned"]["stored_bytes"] == MIB
+
+    def report_high_memory(dask_worker):
+        dask_worker.monitor.get_process_memory = lambda: 1_500_000_000
+
+    client.run(report_high_memory)
+    wait_until(lambda: not any(client.run(lambda dask_worker: dask_worker.data.fast).values()))
+    assert tiers()["disk"]["stored_bytes"] == MIB
+    assert tiers()["pinned"]["pool_reserved_bytes"] == 0
+    wait_until(lambda: client.cluster.scheduler.memory.spilled > MIB)
+    assert [array[-1] for array in client.gather(arrays)] == list(range(8))
+    assert text.result() == "a" * 999
+
+
+def test_scaling_gives_each_gpu_at_most_one_worker(driver):
+    with LocalCluster(devices=[0, 0], n_workers=0, driver=driver, **LOOPBACK) as cluster:
+        specs = cluster.worker_spec = {1: cluster.new_spec}
+        specs.update(cluster.new_worker_spec())
+        assert sorted(specs) == [0, 1]
+        with pytest.raises(custrata.InvalidInputError, match="3 workers on 2 GPUs"):
+            cluster.scale(3)
+        specs.clear()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"devices": []}, "`devices` must list"),
+        ({"devices": [-1]}, "`devices` must list"),
+        ({"devices": [99]}, "`devices` must list"),
+        ({"devices": "0"}, "`devices` must list"),
+        ({"n_workers": 99}, "cannot run 99 workers"),
+        ({"processes": False}, "leave out"),
+        ({"worker_class": distributed.Worker}, "leave out"),
+    ],
+)
+def test_impossible_clusters_are_refused(driver, options, message):
+    with pytest.raises(custrata.InvalidInputError, match=message):
+        LocalCluster(driver=driver, **options, **LOOPBACK)
+
+
+def test_a_bad_budget_reaches_the_caller(driver):
+    with pytest.raises(RuntimeError) as raised:
+        LocalCluster(devices=[0], device_budget="lots", driver=driver, **LOOPBACK)
+    assert isinstance(raised.value.__cause__, custrata.InvalidInputError)
+    assert "lots" in str(raised.value.__cause__)
+
+
+def test_a_worker_refuses_a_gpu_that_was_chosen_too_late(make_runtime):
+    os.environ["CUDA_VISIBLE_DEVICES"] = "1"
+    with pytest.raises(custrata.InvalidInputError, match="__main__"):
+        Worker("tcp://127.0.0.1:1", host="127.0.0.1", driver="sim")
+
+
+def test_the_example(driver):
+    output = run_python(str(TESTS.parent / "examples" / "dask_cluster.py"), "--driver", driver)
+    assert "MiB correctly" in output
+    assert "'disk': 0}" not in output
