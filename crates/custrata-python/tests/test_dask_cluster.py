@@ -194,7 +194,7 @@ def test_a_bad_budget_reaches_the_caller(driver):
 def test_a_worker_refuses_a_gpu_that_was_chosen_too_late(make_runtime):
     os.environ["CUDA_VISIBLE_DEVICES"] = "1"
     with pytest.raises(custrata.InvalidInputError, match="__main__"):
-        Worker("tcp://127.0.0.1:1", host="127.0.0.1", driver="sim")
+        Worker(host="127.0.0.1", driver="sim")
 
 
 def test_the_example(driver):

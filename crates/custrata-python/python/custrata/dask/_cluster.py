@@ -66,14 +66,15 @@ class _GpuNanny(distributed.Nanny):
 
     def __init__(
         self,
-        *args: Any,
+        scheduler: str,
+        *,
         name: int,
         gpus: list[str],
         env: Mapping[str, str] | None = None,
         **kwargs: Any,
     ) -> None:
         env = {**(env or {}), "CUDA_VISIBLE_DEVICES": gpus[name]}
-        super().__init__(*args, name=name, env=env, worker_class=Worker, **kwargs)
+        super().__init__(scheduler, name=name, env=env, worker_class=Worker, **kwargs)
 
 
 def _name_gpus(devices: Iterable[int] | None, count: int) -> list[str]:

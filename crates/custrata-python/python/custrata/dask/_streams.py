@@ -15,14 +15,14 @@ class OrderedThreadPoolExecutor(ThreadPoolExecutor):
         super().__init__(threads, thread_name_prefix="Dask-Default-Threads")  # type: ignore[no-untyped-call]
         self._cuda = cupy.cuda
 
-    def submit(self, task: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+    def submit(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Future[Any]:
         inputs_ready = self._record()
 
         def run() -> Any:
             # The task may pick any stream, so only the host can wait for it.
             inputs_ready.synchronize()
             try:
-                return task(*args, **kwargs)
+                return fn(*args, **kwargs)
             finally:
                 self._cuda.Stream.null.wait_event(self._record())
 
