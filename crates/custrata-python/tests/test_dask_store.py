@@ -125,10 +125,12 @@ def test_other_values_spill_as_in_dasks_own_store(make_store, tmp_path):
     store.update(values)
     assert all(store[key] is value for key, value in values.items())
     assert runtime.stats()["pinned"]["peak_stored_bytes"] == 0
-    expected = {key: repr(values.pop(key)) for key in list(values)}
+    dasks_own = SpillBuffer(str(tmp_path / "own"), target=64 * MIB)
+    dasks_own.update(values)
     spill_all(store)
-    assert store.spilled_total.disk > CHUNK
-    assert {key: repr(store[key]) for key in store} == expected
+    spill_all(dasks_own)
+    assert store.spilled_total == dasks_own.spilled_total > (CHUNK, CHUNK)
+    assert all(repr(store[key]) == repr(dasks_own[key]) for key in values)
 
 
 def test_it_is_a_mapping_whatever_a_key_held_before(make_store):
