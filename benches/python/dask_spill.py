@@ -1,6 +1,6 @@
 """A CuPy-backed `dask.array` job four times the device budget, under three stores.
 
-    python benches/python/dask_spill.py [--budget 1GiB]
+    python benches/python/dask_spill.py [--budget 768MiB]
 
 Each store runs in a process of its own, on one worker with one thread and no disk. dask-cuda
 is left out unless it is installed.
@@ -136,46 +136,54 @@ def job(size: int, chunk: int) -> float:
     return seconds
 
 
-def measure(store: str, budget: int, runs: int) -> list[float]:
+def measure(store: str, budget: int, runs: int) -> None:
+    """Prints a line when it is warm, waits for its input to close, and prints the seconds."""
     from distributed import Client
 
     chunk = budget // 8
     with start_cluster(store, budget) as cluster, Client(cluster) as client:
         # Compiles the kernels; nothing spills yet.
-        job(5 * (chunk // 16), chunk // 16)
         job(2 * chunk, chunk)
+        print(flush=True)
+        sys.stdin.read()
         seconds = []
         for _ in range(runs):
             while any(client.has_what().values()):
                 time.sleep(0.01)
             seconds.append(job(4 * budget, chunk))
-        return seconds
+        print(json.dumps(seconds), flush=True)
 
 
 def main() -> int:
     from dask.utils import format_bytes, parse_bytes
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--budget", type=parse_bytes, default="1GiB", help="on the device")
+    parser.add_argument("--budget", type=parse_bytes, default="768MiB", help="on the device")
     parser.add_argument("--runs", type=int, default=2)
-    parser.add_argument("--only", choices=STORES, help="prints this store's seconds as JSON")
+    parser.add_argument("--only", choices=STORES, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.budget < 16 << 20 or args.runs < 1:
         parser.error("--budget must be at least 16MiB, and --runs at least 1")
     if args.only:
-        print(json.dumps(measure(args.only, args.budget, args.runs)))
+        measure(args.only, args.budget, args.runs)
         return 0
 
+    # The clusters start together, and are timed one at a time.
+    command = [sys.executable, __file__, *sys.argv[1:], "--only"]
+    children = {
+        store: subprocess.Popen([*command, store], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        for store in STORES
+        if store != "dask-cuda" or importlib.util.find_spec("dask_cuda")
+    }
+    for child in children.values():
+        assert child.stdout
+        child.stdout.readline()
     seconds: dict[str, list[float] | None] = {}
-    for store in STORES:
-        if store != "dask-cuda" or importlib.util.find_spec("dask_cuda"):
-            command = [sys.executable, __file__, *sys.argv[1:], "--only", store]
-            child = subprocess.run(command, stdout=subprocess.PIPE, check=False)
-            if child.returncode == 0:
-                seconds[store] = json.loads(child.stdout.splitlines()[-1])
-            else:
-                print(f"the job failed with {store}", file=sys.stderr)
-                seconds[store] = None
+    for store, child in children.items():
+        output, _ = child.communicate()
+        seconds[store] = None if child.returncode else json.loads(output.splitlines()[-1])
+        if child.returncode:
+            print(f"the job failed with {store}", file=sys.stderr)
     report(f"Dask job of {format_bytes(4 * args.budget)}, 4 times the budget", seconds)
     return 0 if all(seconds.values()) else 1
 
