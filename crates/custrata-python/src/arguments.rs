@@ -6,8 +6,9 @@ use pyo3::prelude::*;
 use pyo3::types::PyString;
 
 use crate::error::{invalid, raise};
+use crate::layout::MOST_DIMENSIONS;
 
-pub(crate) const TIERS: [Tier; 4] = [Tier::Device, Tier::Pinned, Tier::Host, Tier::Disk];
+const TIERS: [Tier; 4] = [Tier::Device, Tier::Pinned, Tier::Host, Tier::Disk];
 
 /// An integer from 0 to `isize::MAX`.
 #[derive(Clone, Copy, Debug)]
@@ -38,4 +39,29 @@ impl FromPyObject<'_, '_> for Size {
             Err(_) => value.extract().map(|Count(bytes)| Self(bytes)),
         }
     }
+}
+
+/// An integer, or a sequence of them.
+#[derive(Clone, Debug)]
+pub(crate) struct Shape(pub(crate) Vec<usize>);
+
+impl FromPyObject<'_, '_> for Shape {
+    type Error = PyErr;
+
+    fn extract(value: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        let length = |value: &Bound<'_, PyAny>| value.extract().map(|Count(len)| len);
+        let Ok(lengths) = value.try_iter() else { return Ok(Self(vec![length(&value)?])) };
+        // One more than the most is enough to be refused.
+        lengths
+            .take(MOST_DIMENSIONS + 1)
+            .map(|len| length(&len?))
+            .collect::<PyResult<_>>()
+            .map(Self)
+    }
+}
+
+pub(crate) fn tier_named(name: &str) -> PyResult<Tier> {
+    TIERS.into_iter().find(|tier| tier.to_string() == name).ok_or_else(|| {
+        invalid(format!("there is no tier {name:?}; choose device, pinned, host or disk"))
+    })
 }

@@ -1,7 +1,7 @@
 //! The choice of driver, and the process's simulator.
 
 use custrata::plumbing::sync::Mutex;
-use custrata::sim::Simulator;
+use custrata::sim::{Builder, Simulator};
 use custrata::sys::{Function, Version};
 use custrata::{Device, Driver, Error, ErrorKind, Result};
 use pyo3::prelude::*;
@@ -12,11 +12,25 @@ use crate::runtime::Runtime;
 /// One for the process, so that runtimes share its devices as they would share real ones.
 static SIMULATOR: Mutex<Option<Simulator>> = Mutex::new(None);
 
+fn start(builder: Builder) -> Simulator {
+    let simulator = builder.build();
+    crate::gather::register_twin(&simulator);
+    simulator
+}
+
 /// Opens `cuda` or `sim`.
 pub(crate) fn open(name: &str) -> Result<Driver> {
     match name {
         "cuda" => Ok(Driver::load()?),
-        "sim" => Ok(SIMULATOR.lock().get_or_insert_with(Simulator::new).driver()),
+        "sim" => match &mut *SIMULATOR.lock() {
+            Some(known) => Ok(known.driver()),
+            vacant => {
+                let builder = Simulator::builder().with_environment();
+                let builder =
+                    builder.map_err(|error| Error::new(ErrorKind::InvalidInput, error))?;
+                Ok(vacant.insert(start(builder)).driver())
+            }
+        },
         _ => {
             let message = format!("there is no driver {name:?}; choose \"cuda\" or \"sim\"");
             Err(Error::new(ErrorKind::InvalidInput, message))
@@ -42,7 +56,7 @@ pub(crate) fn _restart_simulator(
 ) -> Vec<String> {
     py.detach(|| {
         let new = Simulator::builder().seed(seed).devices(devices);
-        let old = SIMULATOR.lock().replace(new.version(Version::from_raw(version)).build());
+        let old = SIMULATOR.lock().replace(start(new.version(Version::from_raw(version))));
         old.iter().flat_map(Simulator::finish).map(|found| found.to_string()).collect()
     })
 }

@@ -1,13 +1,26 @@
 //! `custrata._native`, the module behind the Python package.
 //!
-//! No lock of ours is ever taken with the GIL held and then waited on for long, and nothing that
-//! holds one of our locks needs the GIL: work runs inside [`error::detached`].
+//! Nothing that holds one of our locks ever needs the GIL, and whatever can wait runs without it,
+//! in [`gpu::Gpu::run`]. So the two cannot deadlock.
 
 mod allocator;
 mod arguments;
+mod buffer;
+mod dlpack;
 mod driver;
 mod error;
+mod gather;
+mod gpu;
+mod host;
+mod interface;
+mod layout;
+mod memory;
+mod owner;
 mod runtime;
+mod scan;
+mod source;
+mod stored;
+mod stream;
 
 use pyo3::prelude::*;
 
@@ -15,9 +28,13 @@ use pyo3::prelude::*;
 #[pyo3(name = "_native")]
 fn native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<buffer::Buffer>()?;
     module.add_class::<runtime::Runtime>()?;
+    module.add_class::<stored::Stored>()?;
+    module.add_class::<stream::Stream>()?;
     module.add_function(wrap_pyfunction!(driver::device_count, module)?)?;
     module.add_function(wrap_pyfunction!(driver::_restart_simulator, module)?)?;
     module.add_function(wrap_pyfunction!(driver::_driver_function, module)?)?;
-    allocator::register(module)
+    allocator::register(module)?;
+    owner::watch_exit_and_fork(module.py())
 }

@@ -1,14 +1,20 @@
 //! `custrata.Runtime`.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use custrata::storage::Tier;
-use custrata::{Error, ErrorKind, Result, RuntimeBuilder};
+use custrata::{Error, ErrorKind, RuntimeBuilder};
 use pyo3::prelude::*;
-use pyo3::types::{IntoPyDict, PyDict};
 
-use crate::arguments::{Count, Size, TIERS};
+use crate::arguments::{Count, Shape, Size};
+use crate::buffer::Buffer;
 use crate::error::detached;
+use crate::gpu::Gpu;
+use crate::layout::{Dtype, FLOAT32, Layout};
+use crate::scan::Scan;
+use crate::source::Source;
+use crate::stored::Stored;
+use crate::stream::{Order, Stream};
 
 /// One device's memory pools, storage manager and streams.
 ///
@@ -16,23 +22,14 @@ use crate::error::detached;
 /// variable of its name, such as CUSTRATA_DEVICE_BUDGET, or has a default. `driver` is "cuda", or
 /// "sim" for the simulator; neither falls back to the other.
 #[pyclass(frozen, weakref, module = "custrata")]
-#[derive(Debug)]
 pub(crate) struct Runtime {
-    inner: custrata::Runtime,
+    gpu: Arc<Gpu>,
     driver: String,
 }
 
 impl Runtime {
     pub(crate) fn inner(&self) -> &custrata::Runtime {
-        &self.inner
-    }
-
-    /// Runs `work` without the GIL, unless this is a forked child, where a lock may be held for ever.
-    fn run<T: Send>(&self, py: Python<'_>, work: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
-        detached(py, || match self.inner.driver().is_usable() {
-            true => work(),
-            false => Err(Error::new(ErrorKind::ShutDown, "this is a forked child")),
-        })
+        &self.gpu.runtime
     }
 }
 
@@ -45,6 +42,10 @@ impl Runtime {
         device_soft_limit = None, pinned_soft_limit = None, host_soft_limit = None,
         device_pool_limit = None, pinned_pool_limit = None, host_pool_limit = None, streams = None,
     ))]
+    #[pyo3(text_signature = "(device=0, *, driver='cuda', cache_dir=None, device_budget=None, \
+        pinned_budget=None, host_budget=None, disk_budget=None, device_soft_limit=None, \
+        pinned_soft_limit=None, host_soft_limit=None, device_pool_limit=None, \
+        pinned_pool_limit=None, host_pool_limit=None, streams=None)")]
     #[expect(clippy::too_many_arguments)]
     fn new(
         py: Python<'_>,
@@ -78,14 +79,15 @@ impl Runtime {
         if let Some(folder) = cache_dir {
             builder = builder.cache_dir(folder);
         }
-        let inner = detached(py, || builder.driver(&crate::driver::open(driver)?).build())?;
-        Ok(Self { inner, driver: driver.to_owned() })
+        let gpu =
+            detached(py, || Gpu::new(builder.driver(&crate::driver::open(driver)?).build()?))?;
+        Ok(Self { gpu, driver: driver.to_owned() })
     }
 
     /// The device's number.
     #[getter]
     fn device(&self) -> usize {
-        self.inner.device().ordinal()
+        self.inner().device().ordinal()
     }
 
     /// "cuda" or "sim".
@@ -96,48 +98,112 @@ impl Runtime {
 
     /// The configuration, a setting a line.
     fn describe(&self) -> String {
-        self.inner.describe()
+        self.inner().describe()
     }
 
-    /// Each tier's figures. It walks the pools, so keep it out of inner loops.
-    fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        let gpu = &self.inner;
-        let pool_of = |tier| match tier {
-            Tier::Device => gpu.device_pool().stats(),
-            Tier::Pinned => gpu.pinned_pool().stats(),
-            Tier::Host => gpu.host_pool().stats(),
-            _ => Default::default(),
-        };
-        let (storage, pools) = self.run(py, || Ok((gpu.storage().stats(), TIERS.map(pool_of))))?;
-        let all = PyDict::new(py);
-        for (tier, pool) in TIERS.into_iter().zip(pools) {
-            let stored = storage.tier(tier);
-            let figures = [
-                ("stored_bytes", stored.bytes as u64),
-                ("peak_stored_bytes", stored.peak_bytes as u64),
-                ("hits", stored.hits),
-                ("misses", stored.misses),
-                ("evictions", stored.evictions),
-                ("bytes_in", stored.bytes_in),
-                ("bytes_out", stored.bytes_out),
-                ("pool_used_bytes", pool.requested_bytes as u64),
-                ("pool_peak_used_bytes", pool.peak_requested_bytes as u64),
-                ("pool_reserved_bytes", pool.reserved_bytes as u64),
-                ("pool_peak_reserved_bytes", pool.peak_reserved_bytes as u64),
-            ];
-            let figures = figures.into_py_dict(py)?;
-            figures.set_item("budget", Some(stored.budget).filter(|&bytes| bytes < usize::MAX))?;
-            all.set_item(tier.to_string(), figures)?;
-        }
-        Ok(all)
+    /// The figures of the pools and the storage, as plain dictionaries. It walks the pools, so keep
+    /// it out of inner loops.
+    fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let json = self.gpu.run(py, || {
+            let json = serde_json::to_string(&self.inner().stats());
+            json.map_err(|error| Error::new(ErrorKind::Other, error))
+        })?;
+        py.import("json")?.call_method1("loads", (json,))
     }
 
     /// Gives the pools' idle memory back to the driver and the system, and returns its bytes.
     fn trim(&self, py: Python<'_>) -> PyResult<usize> {
-        let gpu = &self.inner;
-        self.run(py, || {
+        let gpu = self.inner();
+        self.gpu.run(py, || {
             Ok(gpu.device_pool().trim() + gpu.pinned_pool().trim() + gpu.host_pool().trim())
         })
+    }
+
+    /// Waits for all work on the device, other libraries' too.
+    fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
+        self.gpu.wait(py, || self.gpu.fence(&[]))
+    }
+
+    /// The next of the runtime's streams, in turn. None of them waits for the default stream.
+    fn stream(&self) -> Stream {
+        Stream { gpu: self.gpu.clone(), inner: self.inner().stream() }
+    }
+
+    /// A new buffer of zeros.
+    #[pyo3(signature = (shape, dtype = FLOAT32), text_signature = "($self, shape, dtype='float32')")]
+    fn zeros(&self, py: Python<'_>, shape: Shape, dtype: Dtype) -> PyResult<Buffer> {
+        Buffer::zeros(py, &self.gpu, Layout::new(dtype, shape.0)?)
+    }
+
+    /// Copies any array, on the host or the device, into a new buffer.
+    ///
+    /// It returns once `source` may be changed. With a `stream`, a copy from the device is only
+    /// queued there.
+    #[pyo3(signature = (source, *, stream = None))]
+    fn array(
+        &self,
+        source: &Bound<'_, PyAny>,
+        stream: Option<Bound<'_, PyAny>>,
+    ) -> PyResult<Buffer> {
+        let order = Order::new(&self.gpu, stream.as_ref())?;
+        Buffer::copy_of(source.py(), &Source::new(source, &order)?, &order)
+    }
+
+    /// A buffer over another library's array, which it keeps alive.
+    ///
+    /// An array that is on the host or not in C order is copied, or with `copy=False` refused.
+    #[pyo3(signature = (source, /, *, copy = None))]
+    #[expect(clippy::wrong_self_convention)]
+    fn from_dlpack(&self, source: &Bound<'_, PyAny>, copy: Option<bool>) -> PyResult<Buffer> {
+        Buffer::import(source, &Order::new(&self.gpu, None)?, copy)
+    }
+
+    /// Stores a copy of any array: in host memory if it is on the host, and else on the device.
+    ///
+    /// It returns once `source` may be changed. With a `stream`, a copy from the device is only
+    /// queued there.
+    #[pyo3(signature = (source, *, stream = None))]
+    fn store(
+        &self,
+        source: &Bound<'_, PyAny>,
+        stream: Option<Bound<'_, PyAny>>,
+    ) -> PyResult<Stored> {
+        let order = Order::new(&self.gpu, stream.as_ref())?;
+        Stored::copy_of(source.py(), &Source::new(source, &order)?, &order)
+    }
+
+    /// Stores zeros, which take no room until they are used.
+    #[pyo3(signature = (shape, dtype = FLOAT32), text_signature = "($self, shape, dtype='float32')")]
+    fn store_zeros(&self, py: Python<'_>, shape: Shape, dtype: Dtype) -> PyResult<Stored> {
+        let layout = Layout::new(dtype, shape.0)?;
+        let bytes = self.gpu.run(py, || self.inner().storage().zeros(layout.nbytes))?;
+        Ok(Stored::new(&self.gpu, bytes, layout))
+    }
+
+    /// Gives a view of each part in turn, with the next ones already on their way to the device.
+    #[pyo3(signature = (parts, *, write = false, passes = Count(1)))]
+    #[pyo3(text_signature = "($self, parts, *, write=False, passes=1)")]
+    fn scan(&self, parts: &Bound<'_, PyAny>, write: bool, passes: Count) -> PyResult<Scan> {
+        Scan::new(&self.gpu, parts, write, passes.0)
+    }
+
+    /// The object that was persisted under `key`, or None. It is read when it is first used.
+    fn open(&self, py: Python<'_>, key: &str) -> PyResult<Option<Stored>> {
+        let found = self.gpu.run(py, || self.inner().storage().open_bytes(key))?;
+        Ok(found.map(|(bytes, meta)| {
+            let layout = Layout::from_meta(&meta, bytes.len());
+            Stored::new(&self.gpu, bytes, layout)
+        }))
+    }
+
+    /// The keys of the persistent objects in the cache folder, in order.
+    fn keys(&self, py: Python<'_>) -> PyResult<Vec<String>> {
+        self.gpu.run(py, || self.inner().storage().keys())
+    }
+
+    /// Removes a key for good, and says whether it was there. Open objects keep their values.
+    fn remove(&self, py: Python<'_>, key: &str) -> PyResult<bool> {
+        self.gpu.run(py, || self.inner().storage().remove(key))
     }
 
     fn __repr__(&self) -> String {

@@ -4,6 +4,7 @@ import gc
 import zlib
 
 import pytest
+from foreign import Library
 
 import custrata
 from custrata import _native
@@ -35,3 +36,17 @@ def make_runtime(driver, request):
     request.node.funcargs.clear()
     gc.collect()
     assert _native._restart_simulator(0) == []
+
+
+@pytest.fixture
+def gpu(make_runtime, tmp_path):
+    """Each memory tier has room for four parts of 64 KiB, above a disk."""
+    budgets = dict.fromkeys(["device_budget", "pinned_budget", "host_budget"], "256KiB")
+    return make_runtime(cache_dir=tmp_path / "cache", **budgets)
+
+
+@pytest.fixture
+def library(gpu):
+    library = Library(gpu)
+    yield library
+    library.close()

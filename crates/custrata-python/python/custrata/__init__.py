@@ -10,10 +10,11 @@ from custrata._errors import (
     OutOfMemoryError,
     ShutDownError,
 )
-from custrata._native import Runtime, __version__, device_count
-from custrata._types import Tier, TierStats
+from custrata._native import Buffer, Runtime, Stored, Stream, __version__, device_count
+from custrata._types import Tier
 
 __all__ = [
+    "Buffer",
     "BusyError",
     "DeviceFaultError",
     "DiskError",
@@ -23,8 +24,9 @@ __all__ = [
     "OutOfMemoryError",
     "Runtime",
     "ShutDownError",
+    "Stored",
+    "Stream",
     "Tier",
-    "TierStats",
     "__version__",
     "device_count",
 ]

@@ -44,11 +44,16 @@ fn meta_of<T>() -> Meta {
     Meta { element_size: size_of::<T>() as u32, tag: type_name::<T>().to_owned() }
 }
 
+/// The tag without a shape or a path: the `f32` of `f32[2,3]`.
+fn element_of(meta: &Meta) -> &str {
+    meta.tag.split('[').next().and_then(|path| path.rsplit("::").next()).unwrap_or_default()
+}
+
 /// Other types' names change with the compiler and the program, so only numbers are told apart.
 fn is_compatible(found: &Meta, wanted: &Meta) -> bool {
     /// The letters of `u8`, `f32` or `half::bfloat::bf16`.
     fn number(meta: &Meta) -> Option<&str> {
-        let name = meta.tag.rsplit("::").next()?;
+        let name = element_of(meta);
         let letters = name.strip_suffix(&(8 * u64::from(meta.element_size)).to_string())?;
         ["i", "u", "f", "bf"].contains(&letters).then_some(letters)
     }
@@ -128,21 +133,41 @@ impl Storage {
     /// `f32` as `i32`. Any other type of the same size reinterprets the bytes.
     pub fn open<T: Pod>(&self, key: &str) -> Result<Option<Stored<T>>> {
         let Some(blob) = self.manager.transfers.folder()?.get(key)? else { return Ok(None) };
+        let (found, wanted) = (blob.meta().cloned().unwrap_or_default(), meta_of::<T>());
+        let len = blob.len().checked_div(size_of::<T>()).unwrap_or(0);
+        if !is_compatible(&found, &wanted) || bytes_of::<T>(len)? != blob.len() {
+            let message = format!(
+                "{key:?} holds elements of {} bytes ({:?}), not `{}`; open it as that type",
+                found.element_size, found.tag, wanted.tag
+            );
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        // A flush keeps the shape that another language gave it.
+        let meta = if element_of(&found) == element_of(&wanted) { found } else { wanted };
+        self.adopt_blob(key, blob, meta, len).map(Some)
+    }
+
+    /// As [`open`](Self::open), whatever the elements, with what the file says of them.
+    #[doc(hidden)]
+    pub fn open_bytes(&self, key: &str) -> Result<Option<(Stored<u8>, Meta)>> {
+        let Some(blob) = self.manager.transfers.folder()?.get(key)? else { return Ok(None) };
+        let (meta, len) = (blob.meta().cloned().unwrap_or_default(), blob.len());
+        Ok(Some((self.adopt_blob(key, blob, meta.clone(), len)?, meta)))
+    }
+
+    fn adopt_blob<T: Pod>(
+        &self,
+        key: &str,
+        blob: Blob,
+        meta: Meta,
+        len: usize,
+    ) -> Result<Stored<T>> {
         let prepare = |blob: &Blob| {
-            let (found, wanted) = (blob.meta().cloned().unwrap_or_default(), meta_of::<T>());
-            let len = blob.len().checked_div(size_of::<T>()).unwrap_or(0);
-            if !is_compatible(&found, &wanted) || bytes_of::<T>(len)? != blob.len() {
-                let message = format!(
-                    "{key:?} holds elements of {} bytes ({:?}), not `{}`; open it as that type",
-                    found.element_size, found.tag, wanted.tag
-                );
-                return Err(Error::new(ErrorKind::InvalidInput, message));
-            }
             let mut entry = Object::entry(blob.len(), Origin::Unfilled);
-            entry.key = Some(Arc::new((key.to_owned(), wanted)));
+            entry.key = Some(Arc::new((key.to_owned(), meta)));
             Ok((entry, len, DISK))
         };
-        Ok(Some(Stored::new(self.adopt_as(blob, prepare, |blob| Data::Disk(Arc::new(blob)))?)))
+        Ok(Stored::new(self.adopt_as(blob, prepare, |blob| Data::Disk(Arc::new(blob)))?))
     }
 }
 
@@ -171,8 +196,14 @@ impl<T: Pod> Stored<T> {
     /// Makes it persistent under `key`, which is any text, and flushes it there in place of
     /// whatever the key held. [`Storage::open`] finds it, after a restart too.
     pub fn persist(&self, key: &str) -> Result<()> {
+        self.persist_as(key, meta_of::<T>())
+    }
+
+    /// As [`persist`](Self::persist), for elements that another language describes.
+    #[doc(hidden)]
+    pub fn persist_as(&self, key: &str, meta: Meta) -> Result<()> {
         check_key(key)?;
-        let key = Arc::new((key.to_owned(), meta_of::<T>()));
+        let key = Arc::new((key.to_owned(), meta));
         self.0.0.manager.lock()?.flush(self.0.0.id, Some(key))
     }
 

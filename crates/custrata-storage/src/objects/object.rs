@@ -110,8 +110,19 @@ impl Object {
     /// dropped. Writing it elsewhere still takes it off the device, until it is next acquired there.
     pub fn pin(&self, stream: &Stream) -> Result<PinGuard> {
         let held = self.lease(Some(stream), false)?;
-        self.0.manager.lock()?.pin(self.0.id, held.level());
-        Ok(PinGuard(self.clone(), held.level()))
+        self.pin_at(held.level())
+    }
+
+    /// As [`pin`](Self::pin), while the caller has a guard on that device. It counts as no use.
+    #[doc(hidden)]
+    pub fn pin_held(&self, stream: &Stream) -> Result<PinGuard> {
+        let level = self.0.manager.lock()?.level_of(stream.context())?;
+        self.pin_at(level)
+    }
+
+    fn pin_at(&self, level: LevelId) -> Result<PinGuard> {
+        self.0.manager.lock()?.pin(self.0.id, level);
+        Ok(PinGuard(self.clone(), level))
     }
 
     /// Takes it off every device, as a shortage of room would. It fails with

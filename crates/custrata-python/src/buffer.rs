@@ -1,0 +1,188 @@
+//! `custrata.Buffer`.
+
+use std::sync::{Arc, OnceLock};
+
+use custrata::plumbing::Access;
+use pyo3::prelude::*;
+use pyo3::types::{PyCapsule, PyDict, PyTuple};
+
+use crate::dlpack::{self, Request};
+use crate::error::invalid;
+use crate::gpu::Gpu;
+use crate::layout::Layout;
+use crate::memory::{Loan, Memory};
+use crate::source::{Place, Source};
+use crate::stored::Stored;
+use crate::stream::Order;
+use crate::{host, interface};
+
+/// An array on the device, in C order, which other libraries can use with no copy.
+#[pyclass(frozen, weakref, module = "custrata")]
+pub(crate) struct Buffer {
+    pub(crate) memory: Arc<Memory>,
+    pub(crate) layout: Layout,
+    pub(crate) is_readonly: bool,
+    /// Whoever reads `__cuda_array_interface__` may use the memory while this object lives.
+    described: OnceLock<Loan>,
+}
+
+impl Buffer {
+    pub(crate) fn new(memory: Arc<Memory>, layout: Layout, is_readonly: bool) -> Self {
+        Self { memory, layout, is_readonly, described: OnceLock::new() }
+    }
+
+    pub(crate) fn zeros(py: Python<'_>, gpu: &Arc<Gpu>, layout: Layout) -> PyResult<Self> {
+        gpu.run(py, || {
+            let memory = Memory::allocate(gpu, layout.nbytes)?;
+            gpu.work.fill(&mut memory.slice_mut(), 0)?;
+            Ok(Self::new(memory, layout, false))
+        })
+    }
+
+    pub(crate) fn copy_of(py: Python<'_>, source: &Source, order: &Order) -> PyResult<Self> {
+        let memory = order.gpu.run(py, || {
+            let memory = Memory::allocate(&order.gpu, source.layout.nbytes)?;
+            source.copy_to(memory.slice_mut(), order).map(|()| memory)
+        })?;
+        source.finish(py, None, order)?;
+        Ok(Self::new(memory, source.layout.clone(), false))
+    }
+
+    pub(crate) fn import(
+        array: &Bound<'_, PyAny>,
+        order: &Order,
+        copy: Option<bool>,
+    ) -> PyResult<Self> {
+        let source = match array.cast::<Stored>() {
+            Ok(stored) if copy != Some(true) => Source::of(&stored.get().write(array.py())?, order),
+            _ => Source::new(array, order),
+        }?;
+        match source.place {
+            Place::Device(array) if array.strides.is_packed() && copy != Some(true) => {
+                Ok(Self::new(array.memory, source.layout, array.is_readonly))
+            }
+            _ if copy == Some(false) => Err(invalid(
+                "the array is on the host or not in C order, so it must be copied; leave `copy` out",
+            )),
+            _ => Self::copy_of(array.py(), &source, order),
+        }
+    }
+
+    pub(crate) fn access(&self) -> Access {
+        if self.is_readonly { Access::Read } else { Access::Write }
+    }
+
+    fn overlaps(&self, source: &Source) -> bool {
+        let Place::Device(array) = &source.place else { return false };
+        let (ours, theirs) = (self.memory.range(), array.memory.range());
+        ours.start < theirs.end && theirs.start < ours.end
+    }
+}
+
+#[pymethods]
+impl Buffer {
+    /// The length of each dimension.
+    #[getter]
+    fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        self.layout.shape_tuple(py)
+    }
+
+    /// The name of the elements' type, such as "float32".
+    #[getter]
+    fn dtype(&self) -> &'static str {
+        self.layout.dtype.name
+    }
+
+    /// The size in bytes.
+    #[getter]
+    fn nbytes(&self) -> usize {
+        self.layout.nbytes
+    }
+
+    /// Whether it may only be read.
+    #[getter]
+    fn readonly(&self) -> bool {
+        self.is_readonly
+    }
+
+    /// A copy on the host, made after all work so far that writes the buffer.
+    fn numpy<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        host::new_array(py, &self.layout, |to| self.memory.download(py, to))
+    }
+
+    /// Overwrites it with any array of the same shape and type.
+    ///
+    /// It returns once `source` may be changed and views see the new values. With a `stream`, that
+    /// holds only for later work on the stream.
+    #[pyo3(signature = (source, *, stream = None))]
+    fn copy_from(
+        &self,
+        source: &Bound<'_, PyAny>,
+        stream: Option<Bound<'_, PyAny>>,
+    ) -> PyResult<()> {
+        if self.is_readonly {
+            return Err(invalid(
+                "the buffer is read-only; write to a copy, or to `stored.write()`",
+            ));
+        }
+        let (py, order) = (source.py(), Order::new(&self.memory.gpu, stream.as_ref())?);
+        let mut source = Source::new(source, &order)?;
+        if source.layout != self.layout {
+            let (from, to) = (&source.layout, &self.layout);
+            return Err(invalid(format!(
+                "cannot copy {from} into {to}; convert or reshape it first"
+            )));
+        }
+        if self.overlaps(&source) {
+            source = Source::of(&Self::copy_of(py, &source, &order)?, &order)?;
+        }
+        order.gpu.run(py, || {
+            self.memory.catch_up(Access::Write)?;
+            source.copy_to(self.memory.slice_mut(), &order)
+        })?;
+        source.finish(py, Some(&self.memory), &order)
+    }
+
+    #[pyo3(signature = (dtype = None, copy = None))]
+    fn __array__<'py>(
+        &self,
+        py: Python<'py>,
+        dtype: Option<Bound<'py, PyAny>>,
+        copy: Option<bool>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        host::convert_copy(dtype, copy, || self.numpy(py))
+    }
+
+    #[pyo3(signature = (*, stream = None, max_version = None, dl_device = None, copy = None))]
+    fn __dlpack__<'py>(
+        &self,
+        py: Python<'py>,
+        stream: Option<isize>,
+        max_version: Option<(i64, i64)>,
+        dl_device: Option<(i32, i32)>,
+        copy: Option<bool>,
+    ) -> PyResult<Bound<'py, PyCapsule>> {
+        let request = Request::new(&self.memory.gpu, stream, max_version, dl_device, copy)?;
+        if request.is_for_host() {
+            return request.export_to_host(py, &self.layout, |to| self.memory.download(py, to));
+        }
+        request.export(py, self)
+    }
+
+    fn __dlpack_device__(&self) -> (i32, i32) {
+        dlpack::device_of(&self.memory.gpu)
+    }
+
+    /// Version 3. Reading it waits for the work that uses the buffer.
+    #[getter]
+    fn __cuda_array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let described = interface::describe(py, self)?;
+        self.memory.gpu.wait(py, || self.memory.catch_up(self.access()))?;
+        self.described.get_or_init(|| self.memory.lend(self.access()));
+        Ok(described)
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<custrata.Buffer {}>", self.layout)
+    }
+}

@@ -1,0 +1,170 @@
+//! `__dlpack__`.
+
+use std::any::Any;
+use std::ptr::NonNull;
+
+use custrata::plumbing::catch_panic;
+use pyo3::exceptions::PyMemoryError;
+use pyo3::prelude::*;
+use pyo3::types::PyCapsule;
+
+use super::{
+    CPU, CUDA, IS_COPIED, Legacy, Managed, READ_ONLY, Tensor, Versioned, capsule_of, refusal,
+};
+use crate::buffer::Buffer;
+use crate::error::invalid;
+use crate::gpu::Gpu;
+use crate::layout::Layout;
+use crate::source::Source;
+use crate::stream::{self, Order};
+
+const NO_STREAM: isize = -1;
+
+pub(crate) fn device_of(gpu: &Gpu) -> (i32, i32) {
+    (CUDA, gpu.runtime.device().ordinal() as i32)
+}
+
+/// The arguments of `__dlpack__`.
+pub(crate) struct Request {
+    /// `None` if the consumer wants no ordering.
+    stream: Option<usize>,
+    is_versioned: bool,
+    device: (i32, i32),
+    pub(crate) wants_copy: bool,
+}
+
+/// A managed tensor, with all that it points to.
+#[repr(C)]
+struct Exported<M> {
+    managed: M,
+    _shape_and_strides: Vec<i64>,
+    _keeper: Box<dyn Any + Send>,
+}
+
+/// It needs no GIL and never waits, so any thread may call it, during exit too.
+unsafe extern "C" fn delete<M>(managed: *mut M) {
+    // SAFETY: the tensor is the first field of a boxed `Exported`, and is deleted once.
+    _ = catch_panic("a DLPack deleter", || {
+        drop(unsafe { Box::from_raw(managed.cast::<Exported<M>>()) })
+    });
+}
+
+impl Request {
+    pub(crate) fn new(
+        gpu: &Gpu,
+        stream: Option<isize>,
+        max_version: Option<(i64, i64)>,
+        device: Option<(i32, i32)>,
+        copy: Option<bool>,
+    ) -> PyResult<Self> {
+        let ours = device_of(gpu);
+        let device = device.unwrap_or(ours);
+        if device != ours && (device != (CPU, 0) || copy == Some(false)) {
+            return Err(refusal(format!(
+                "the array is on DLPack device {ours:?}, not {device:?}, and can only be copied to \
+                 the CPU"
+            )));
+        }
+        let stream = match stream.unwrap_or(1) {
+            NO_STREAM => None,
+            handle @ 1.. => Some(handle.cast_unsigned()),
+            other => {
+                let message = format!("DLPack has no stream {other}; pass a handle, 1, 2 or -1");
+                return Err(invalid(message));
+            }
+        };
+        let is_versioned = max_version.is_some_and(|(major, _)| major >= 1);
+        Ok(Self { stream, is_versioned, device, wants_copy: copy == Some(true) || device != ours })
+    }
+
+    pub(crate) fn is_for_host(&self) -> bool {
+        self.device.0 == CPU
+    }
+
+    /// Gives a copy, which `fill` writes.
+    pub(crate) fn export_to_host<'py>(
+        &self,
+        py: Python<'py>,
+        layout: &Layout,
+        fill: impl FnOnce(&mut [u8]) -> PyResult<()>,
+    ) -> PyResult<Bound<'py, PyCapsule>> {
+        const ALIGNMENT: usize = 256;
+        let (mut room, len) = (Vec::<u8>::new(), layout.nbytes + ALIGNMENT);
+        room.try_reserve_exact(len).map_err(|error| PyMemoryError::new_err(error.to_string()))?;
+        py.detach(|| room.resize(len, 0));
+        let start = room.as_ptr().addr().wrapping_neg() % ALIGNMENT;
+        fill(&mut room[start..][..layout.nbytes])?;
+        let address = room[start..].as_mut_ptr().expose_provenance() as u64;
+        self.capsule(py, layout, address, 0, room)
+    }
+
+    pub(crate) fn export<'py>(
+        &self,
+        py: Python<'py>,
+        buffer: &Buffer,
+    ) -> PyResult<Bound<'py, PyCapsule>> {
+        let gpu = &buffer.memory.gpu;
+        let copy;
+        let buffer = if self.wants_copy {
+            let order = Order::new(gpu, None)?;
+            copy = Buffer::copy_of(py, &Source::of(buffer, &order)?, &order)?;
+            &copy
+        } else {
+            buffer
+        };
+        if buffer.is_readonly && !self.is_versioned {
+            return Err(refusal(
+                "DLPack before 1.0 cannot say that an array is read-only; pass a writable one, \
+                 such as `stored.write()`",
+            ));
+        }
+        let loan = gpu.run(py, || {
+            if let Some(handle) = self.stream {
+                stream::borrow(gpu, handle)?.follow(&buffer.memory.catch_up(buffer.access())?)?;
+            }
+            Ok(buffer.memory.lend(buffer.access()))
+        })?;
+        let flags = if buffer.is_readonly { READ_ONLY } else { 0 };
+        self.capsule(py, &buffer.layout, buffer.memory.range().start, flags, loan)
+    }
+
+    fn capsule<'py>(
+        &self,
+        py: Python<'py>,
+        layout: &Layout,
+        data: u64,
+        flags: u64,
+        keeper: impl Any + Send,
+    ) -> PyResult<Bound<'py, PyCapsule>> {
+        let numbers: Vec<_> =
+            layout.shape.iter().map(|&len| len as i64).chain(layout.strides()).collect();
+        let tensor = Tensor {
+            data,
+            device_type: self.device.0,
+            device_id: self.device.1,
+            ndim: layout.shape.len() as i32,
+            code: layout.dtype.code,
+            bits: (8 * layout.dtype.size) as u8,
+            lanes: 1,
+            shape: numbers.as_ptr(),
+            strides: numbers[layout.shape.len()..].as_ptr(),
+            byte_offset: 0,
+        };
+        let flags = flags | if self.wants_copy { IS_COPIED } else { 0 };
+        let wrap = if self.is_versioned { wrap::<Versioned> } else { wrap::<Legacy> };
+        wrap(py, tensor, flags, numbers, Box::new(keeper))
+    }
+}
+
+fn wrap<M: Managed>(
+    py: Python<'_>,
+    tensor: Tensor,
+    flags: u64,
+    _shape_and_strides: Vec<i64>,
+    _keeper: Box<dyn Any + Send>,
+) -> PyResult<Bound<'_, PyCapsule>> {
+    let managed = M::new(tensor, flags, Some(delete::<M>));
+    let exported = Box::leak(Box::new(Exported { managed, _shape_and_strides, _keeper }));
+    // SAFETY: the tensor is new, and is the first field.
+    unsafe { capsule_of::<M>(py, NonNull::from(exported).cast()) }
+}

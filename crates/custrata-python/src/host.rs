@@ -1,0 +1,129 @@
+//! NumPy arrays, in and out.
+
+use std::any::Any;
+use std::{ptr, slice};
+
+use pyo3::buffer::PyBuffer;
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::{IntoPyDict, PyDict};
+
+use crate::error::invalid;
+use crate::layout::Layout;
+
+/// The bytes of a NumPy array in C order, which cannot be freed or resized meanwhile.
+pub(crate) struct HostBytes(PyBuffer<u8>);
+
+impl HostBytes {
+    /// Copies the array only if it is not in C order.
+    pub(crate) fn of(array: &Bound<'_, PyAny>, layout: &Layout) -> PyResult<Self> {
+        let buffer = PyBuffer::get(&array.call_method0("ravel")?.call_method1("view", ("u1",))?)?;
+        if !buffer.is_c_contiguous() || buffer.len_bytes() != layout.nbytes {
+            return Err(invalid("the array changed its shape during the call"));
+        }
+        Ok(Self(buffer))
+    }
+
+    /// Anything that `numpy.asarray` takes, in the host's byte order.
+    pub(crate) fn convert(source: &Bound<'_, PyAny>) -> PyResult<(Layout, Self)> {
+        let numpy = source.py().import("numpy")?;
+        let array = numpy.call_method1("asarray", (source,))?;
+        let dtype = array.getattr("dtype")?;
+        let layout = Layout::new(dtype.extract()?, array.getattr("shape")?.extract()?)?;
+        let native = dtype.call_method1("newbyteorder", ("=",))?;
+        let bytes = Self::of(&numpy.call_method1("asarray", (array, native, "C"))?, &layout)?;
+        Ok((layout, bytes))
+    }
+
+    fn as_ptr(&self) -> *mut u8 {
+        if self.0.len_bytes() == 0 { ptr::dangling_mut() } else { self.0.buf_ptr().cast() }
+    }
+
+    pub(crate) fn as_slice(&self) -> &[u8] {
+        // SAFETY: the buffer is that many adjacent bytes, which are only ever copied.
+        unsafe { slice::from_raw_parts(self.as_ptr(), self.0.len_bytes()) }
+    }
+}
+
+fn numpy_dtype<'py>(py: Python<'py>, layout: &Layout) -> PyResult<Bound<'py, PyAny>> {
+    let (numpy, name) = (py.import("numpy")?, layout.dtype.name);
+    if layout.dtype.kind.is_some() {
+        return numpy.call_method1("dtype", (name,));
+    }
+    let extra = py.import("ml_dtypes").and_then(|module| module.getattr(name)).map_err(|_| {
+        PyTypeError::new_err(format!("NumPy has no {name}; install ml_dtypes, or use DLPack"))
+    })?;
+    numpy.call_method1("dtype", (extra,))
+}
+
+/// A new array, which `fill` writes.
+pub(crate) fn new_array<'py>(
+    py: Python<'py>,
+    layout: &Layout,
+    fill: impl FnOnce(&mut [u8]) -> PyResult<()>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let arguments = (layout.shape_tuple(py)?, numpy_dtype(py, layout)?);
+    let array = py.import("numpy")?.call_method1("empty", arguments)?;
+    let bytes = HostBytes::of(&array, layout)?;
+    // SAFETY: the array is new, so it is writable and nothing else uses it.
+    fill(unsafe { slice::from_raw_parts_mut(bytes.as_ptr(), layout.nbytes) })?;
+    Ok(array)
+}
+
+/// `__array__`, for what can only be copied to the host.
+pub(crate) fn convert_copy<'py>(
+    dtype: Option<Bound<'py, PyAny>>,
+    copy: Option<bool>,
+    make: impl FnOnce() -> PyResult<Bound<'py, PyAny>>,
+) -> PyResult<Bound<'py, PyAny>> {
+    if copy == Some(false) {
+        return Err(invalid("NumPy can only be given a copy; leave `copy` out"));
+    }
+    let array = make()?;
+    array.py().import("numpy")?.call_method1("asarray", (array, dtype))
+}
+
+/// Shows host memory to NumPy, and keeps it alive.
+#[pyclass(frozen, module = "custrata._native")]
+struct HostMemory {
+    address: usize,
+    layout: Layout,
+    strides: Option<Vec<i64>>,
+    _owner: Box<dyn Any + Send + Sync>,
+}
+
+#[pymethods]
+impl HostMemory {
+    #[getter]
+    fn __array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let interface = [("version", 3)].into_py_dict(py)?;
+        interface.set_item("data", (self.address, true))?;
+        interface.set_item("typestr", format!("|V{}", self.layout.dtype.size))?;
+        interface.set_item("shape", self.layout.shape_tuple(py)?)?;
+        let strides = self.strides.as_ref().map(|strides| pyo3::types::PyTuple::new(py, strides));
+        interface.set_item("strides", strides.transpose()?)?;
+        Ok(interface)
+    }
+}
+
+/// A read-only array of untyped elements, with no copy. `strides` is in bytes.
+///
+/// # Safety
+/// The elements can be read while `owner` lives.
+pub(crate) unsafe fn view_raw<'py>(
+    py: Python<'py>,
+    address: usize,
+    layout: &Layout,
+    strides: Option<Vec<i64>>,
+    owner: impl Any + Send + Sync,
+) -> PyResult<Bound<'py, PyAny>> {
+    // NumPy takes a null address to mean that there is no array.
+    let address = if layout.nbytes == 0 { align_of::<u128>() } else { address };
+    let memory = HostMemory { address, layout: layout.clone(), strides, _owner: Box::new(owner) };
+    py.import("numpy")?.call_method1("asarray", (memory,))
+}
+
+/// Gives the result of [`view_raw`] its type.
+pub(crate) fn typed<'py>(raw: &Bound<'py, PyAny>, layout: &Layout) -> PyResult<Bound<'py, PyAny>> {
+    raw.call_method1("view", (numpy_dtype(raw.py(), layout)?,))
+}

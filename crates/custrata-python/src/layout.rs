@@ -1,0 +1,162 @@
+//! Element types and shapes.
+
+use std::fmt;
+
+use custrata::storage::disk::Meta;
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+
+use crate::error::invalid;
+
+/// As in NumPy.
+pub(crate) const MOST_DIMENSIONS: usize = 64;
+
+/// An element type that DLPack can name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Dtype {
+    /// As NumPy, `ml_dtypes` and PyTorch spell it.
+    pub(crate) name: &'static str,
+    /// DLPack's `DLDataTypeCode`.
+    pub(crate) code: u8,
+    pub(crate) size: usize,
+    /// Its letter in an array interface, if NumPy has the type.
+    pub(crate) kind: Option<char>,
+}
+
+const fn dtype(name: &'static str, code: u8, size: usize, kind: Option<char>) -> Dtype {
+    Dtype { name, code, size, kind }
+}
+
+pub(crate) const FLOAT32: Dtype = dtype("float32", 2, 4, Some('f'));
+const UINT8: Dtype = dtype("uint8", 1, 1, Some('u'));
+
+const DTYPES: &[Dtype] = &[
+    dtype("int8", 0, 1, Some('i')),
+    dtype("int16", 0, 2, Some('i')),
+    dtype("int32", 0, 4, Some('i')),
+    dtype("int64", 0, 8, Some('i')),
+    UINT8,
+    dtype("uint16", 1, 2, Some('u')),
+    dtype("uint32", 1, 4, Some('u')),
+    dtype("uint64", 1, 8, Some('u')),
+    dtype("float16", 2, 2, Some('f')),
+    FLOAT32,
+    dtype("float64", 2, 8, Some('f')),
+    dtype("bfloat16", 4, 2, None),
+    dtype("complex32", 5, 4, None),
+    dtype("complex64", 5, 8, Some('c')),
+    dtype("complex128", 5, 16, Some('c')),
+    dtype("bool", 6, 1, Some('b')),
+    dtype("float8_e3m4", 7, 1, None),
+    dtype("float8_e4m3", 8, 1, None),
+    dtype("float8_e4m3b11fnuz", 9, 1, None),
+    dtype("float8_e4m3fn", 10, 1, None),
+    dtype("float8_e4m3fnuz", 11, 1, None),
+    dtype("float8_e5m2", 12, 1, None),
+    dtype("float8_e5m2fnuz", 13, 1, None),
+    dtype("float8_e8m0fnu", 14, 1, None),
+];
+
+impl Dtype {
+    pub(crate) fn find(is_it: impl Fn(&Self) -> bool) -> Option<Self> {
+        DTYPES.iter().copied().find(is_it)
+    }
+
+    /// As the array interfaces write it. Every host that CUDA runs on is little-endian.
+    pub(crate) fn typestr(&self) -> Option<String> {
+        let order = if self.size == 1 { '|' } else { '<' };
+        self.kind.map(|kind| format!("{order}{kind}{}", self.size))
+    }
+
+    /// Its name in a stored file, which for integers and floats is Rust's.
+    fn tag(&self) -> String {
+        match self.kind {
+            Some(kind @ ('i' | 'u' | 'f')) => format!("{kind}{}", 8 * self.size),
+            _ => self.name.replace("bfloat", "bf"),
+        }
+    }
+}
+
+/// A name from the table, or anything that `numpy.dtype` takes.
+impl FromPyObject<'_, '_> for Dtype {
+    type Error = PyErr;
+
+    fn extract(value: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        let named = |name: &str| Self::find(|dtype| dtype.name == name);
+        if let Some(dtype) = value.extract().ok().and_then(named) {
+            return Ok(dtype);
+        }
+        let dtype = value.py().import("numpy")?.call_method1("dtype", (value,))?;
+        named(dtype.getattr("name")?.extract()?).ok_or_else(|| {
+            PyTypeError::new_err(format!(
+                "elements of type {dtype} are not supported; use numbers or bools, or view the \
+                 array as uint8"
+            ))
+        })
+    }
+}
+
+/// The type and shape of an array in C order.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Layout {
+    pub(crate) dtype: Dtype,
+    pub(crate) shape: Vec<usize>,
+    pub(crate) nbytes: usize,
+}
+
+impl Layout {
+    pub(crate) fn new(dtype: Dtype, shape: Vec<usize>) -> PyResult<Self> {
+        if shape.len() > MOST_DIMENSIONS {
+            return Err(invalid(format!("an array has at most {MOST_DIMENSIONS} dimensions")));
+        }
+        // Without the zeros, so that the strides of an empty array fit too.
+        let bytes = shape.iter().try_fold(dtype.size, |bytes, &len| bytes.checked_mul(len.max(1)));
+        let Some(bytes) = bytes.filter(|&bytes| isize::try_from(bytes).is_ok()) else {
+            return Err(invalid(format!("the shape {shape:?} is too large for any array")));
+        };
+        Ok(Self { dtype, nbytes: if shape.contains(&0) { 0 } else { bytes }, shape })
+    }
+
+    /// In elements.
+    pub(crate) fn strides(&self) -> Vec<i64> {
+        let after = |axis: usize| self.shape[axis + 1..].iter().map(|&len| len.max(1) as i64);
+        (0..self.shape.len()).map(|axis| after(axis).product()).collect()
+    }
+
+    pub(crate) fn shape_tuple<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        PyTuple::new(py, &self.shape)
+    }
+
+    /// Its description in a stored file: `f32` for one dimension, and otherwise as in `f32[2,3]`.
+    pub(crate) fn to_meta(&self) -> Meta {
+        let mut tag = self.dtype.tag();
+        if self.shape.len() != 1 {
+            tag += &format!("{:?}", self.shape).replace(' ', "");
+        }
+        Meta { element_size: self.dtype.size as u32, tag }
+    }
+
+    /// Elements of an unknown type are read as bytes.
+    pub(crate) fn from_meta(meta: &Meta, nbytes: usize) -> Self {
+        let described = || {
+            let (element, shape) = meta.tag.split_at(meta.tag.find('[').unwrap_or(meta.tag.len()));
+            let dtype = Dtype::find(|dtype| Some(&*dtype.tag()) == element.rsplit("::").next())?;
+            let shape = match shape.strip_prefix('[') {
+                None => vec![nbytes / dtype.size],
+                Some(rest) => {
+                    let lens = rest.strip_suffix(']')?.split_terminator(',');
+                    lens.map(|len| len.parse().ok()).collect::<Option<_>>()?
+                }
+            };
+            Self::new(dtype, shape).ok().filter(|layout| layout.nbytes == nbytes)
+        };
+        described().unwrap_or(Self { dtype: UINT8, shape: vec![nbytes], nbytes })
+    }
+}
+
+impl fmt::Display for Layout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{:?}", self.dtype.name, self.shape)
+    }
+}

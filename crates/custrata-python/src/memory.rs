@@ -1,0 +1,166 @@
+//! Device memory that other libraries can see, and the order between their work and ours.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use custrata::plumbing::sync::{AtomicBool, AtomicUsize, Ordering};
+use custrata::plumbing::{Access, Pending, Resource, Use};
+use custrata::storage::PinGuard;
+use custrata::{DeviceBuffer, Result, Slice, SliceMut, View};
+use pyo3::prelude::*;
+
+use crate::gpu::Gpu;
+use crate::owner;
+
+/// Bytes on the device. Any thread may use them at any time, as with a NumPy array.
+pub(crate) struct Memory {
+    pub(crate) gpu: Arc<Gpu>,
+    /// Dropped before the pin, or an eviction would free nothing.
+    resource: Arc<Resource>,
+    len: usize,
+    keeper: Keeper,
+    /// The loans that may read, and those that may also write.
+    loans: [AtomicUsize; 2],
+    was_lent: AtomicBool,
+}
+
+/// What keeps the bytes where they are.
+pub(crate) enum Keeper {
+    /// The resource itself.
+    Pool,
+    Storage {
+        _pin: PinGuard,
+    },
+    /// Another library's object. That library may use the bytes at any time.
+    Foreign(Option<Py<PyAny>>),
+}
+
+impl Memory {
+    /// `whole` is all of a buffer or of a stored object, which nothing else will write.
+    pub(crate) fn new(gpu: &Arc<Gpu>, whole: Slice<'_, u8>, keeper: Keeper) -> Arc<Self> {
+        let (resource, len) = (whole.as_use().resource.clone(), whole.len());
+        let (loans, was_lent) = Default::default();
+        Arc::new(Self { gpu: gpu.clone(), resource, len, keeper, loans, was_lent })
+    }
+
+    /// From the pool, with unspecified values.
+    pub(crate) fn allocate(gpu: &Arc<Gpu>, len: usize) -> Result<Arc<Self>> {
+        Ok(Self::new(gpu, gpu.work.alloc(len)?.as_slice(), Keeper::Pool))
+    }
+
+    /// # Safety
+    /// The device can reach `range` while `owner` lives.
+    pub(crate) unsafe fn borrow(
+        gpu: &Arc<Gpu>,
+        range: Range<u64>,
+        owner: Py<PyAny>,
+    ) -> Result<Arc<Self>> {
+        let len = (range.end - range.start) as usize;
+        // SAFETY: `drop` keeps the owner until our work is done, and `catch_up` orders the rest.
+        let buffer = unsafe { DeviceBuffer::from_raw(gpu.context(), range.start, len, ()) }?;
+        Ok(Self::new(gpu, buffer.as_slice(), Keeper::Foreign(Some(owner))))
+    }
+
+    pub(crate) fn slice(&self) -> Slice<'_, u8> {
+        // SAFETY: the resource holds `len` bytes. The host never refers to them, so a race between
+        // Python threads only leaves their values unspecified.
+        unsafe { Slice::from_resource(&self.resource, 0, self.len) }
+    }
+
+    pub(crate) fn slice_mut(&self) -> SliceMut<'_, u8> {
+        // SAFETY: as in `slice`.
+        unsafe { SliceMut::from_resource(&self.resource, 0, self.len) }
+    }
+
+    pub(crate) fn range(&self) -> Range<u64> {
+        let start = if self.len == 0 { 0 } else { self.slice().address() };
+        start..start + self.len as u64
+    }
+
+    pub(crate) fn as_use(&self, access: Access) -> Use<'_> {
+        Use { resource: &self.resource, access }
+    }
+
+    fn loans(&self, access: Access) -> &AtomicUsize {
+        &self.loans[usize::from(access == Access::Write)]
+    }
+
+    /// The access by another library that could conflict with this one of ours.
+    fn rival(&self, access: Access) -> Option<Access> {
+        let is_lent = |access| self.loans(access).load(Ordering::SeqCst) > 0;
+        if is_lent(Access::Write) || matches!(self.keeper, Keeper::Foreign(_)) {
+            return Some(Access::Write);
+        }
+        Some(Access::Read).filter(|&read| access == Access::Write && is_lent(read))
+    }
+
+    /// Makes a use of ours follow what other libraries have queued, and returns all that it follows.
+    pub(crate) fn catch_up(&self, access: Access) -> Result<Pending> {
+        if let Some(theirs) = self.rival(access) {
+            self.gpu.fence(&[self.as_use(theirs)])?;
+        }
+        Ok(self.resource.conflicts(access))
+    }
+
+    /// After a use of ours, the work that other libraries would not know to wait for.
+    pub(crate) fn unannounced(&self, access: Access) -> Pending {
+        self.rival(access).map(|theirs| self.resource.conflicts(theirs)).unwrap_or_default()
+    }
+
+    /// Copies the bytes to the host.
+    pub(crate) fn download(&self, py: Python<'_>, to: &mut [u8]) -> PyResult<()> {
+        self.gpu.wait(py, || self.catch_up(Access::Read))?;
+        self.gpu.run(py, || self.gpu.downloads.copy_to_host(&self.slice(), to))
+    }
+
+    pub(crate) fn lend(self: &Arc<Self>, access: Access) -> Loan {
+        self.loans(access).fetch_add(1, Ordering::SeqCst);
+        self.was_lent.store(true, Ordering::SeqCst);
+        Loan(Some(Claim { memory: self.clone(), access }))
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        let Keeper::Foreign(owner) = &mut self.keeper else { return };
+        if !self.gpu.is_usable() {
+            return;
+        }
+        let pending = self.resource.conflicts(Access::Write);
+        // Unless it was lent, this is a Python thread, which can let go of the owner itself.
+        if self.was_lent.load(Ordering::SeqCst) || !matches!(pending.is_done(), Ok(true)) {
+            owner::release_after(&self.gpu, pending, owner.take());
+        }
+    }
+}
+
+/// Another library's right to use the memory. It may be dropped on any thread, at any time.
+pub(crate) struct Loan(Option<Claim>);
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        if let Some(claim) = self.0.take() {
+            claim.memory.gpu.clone().take_back(claim);
+        }
+    }
+}
+
+/// Keeps lent memory until the borrower's work is accounted for.
+pub(crate) struct Claim {
+    memory: Arc<Memory>,
+    access: Access,
+}
+
+impl Claim {
+    /// Accounts for the borrower's work, and says whether the claim may go.
+    pub(crate) fn cover(&self) -> bool {
+        let fenced = self.memory.gpu.fence(&[self.memory.as_use(self.access)]);
+        fenced.err().is_none_or(|error| error.ends_all_work())
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.memory.loans(self.access).fetch_sub(1, Ordering::SeqCst);
+    }
+}

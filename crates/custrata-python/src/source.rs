@@ -1,0 +1,144 @@
+//! Any array that can be copied from: ours, another library's, or NumPy's.
+
+use std::sync::Arc;
+
+use custrata::plumbing::{Access, Pending};
+use custrata::{MemoryKind, Result, SliceMut};
+use pyo3::prelude::*;
+
+use crate::buffer::Buffer;
+use crate::error::invalid;
+use crate::gather::Strides;
+use crate::host::HostBytes;
+use crate::layout::Layout;
+use crate::memory::Memory;
+use crate::stored::Stored;
+use crate::stream::Order;
+use crate::{dlpack, interface};
+
+pub(crate) struct Source {
+    pub(crate) layout: Layout,
+    pub(crate) place: Place,
+}
+
+pub(crate) enum Place {
+    Host(HostBytes),
+    Device(DeviceArray),
+}
+
+pub(crate) struct DeviceArray {
+    pub(crate) memory: Arc<Memory>,
+    pub(crate) strides: Strides,
+    pub(crate) is_readonly: bool,
+    /// Its producer has just made it ready, so no other work of theirs matters.
+    is_handed_over: bool,
+}
+
+/// Another library's description of an array.
+pub(crate) struct Foreign {
+    pub(crate) layout: Layout,
+    pub(crate) address: u64,
+    /// In bytes; `None` for C order.
+    pub(crate) strides: Option<Vec<i64>>,
+    pub(crate) is_readonly: bool,
+    pub(crate) owner: Py<PyAny>,
+}
+
+impl Source {
+    pub(crate) fn new(source: &Bound<'_, PyAny>, order: &Order) -> PyResult<Self> {
+        let py = source.py();
+        if let Ok(buffer) = source.cast::<Buffer>() {
+            return Self::of(buffer.get(), order);
+        }
+        if let Ok(stored) = source.cast::<Stored>() {
+            return Self::of(&stored.get().read(py)?, order);
+        }
+        // NumPy's own DLPack refuses some of its arrays.
+        if !source.is_instance(&py.import("numpy")?.getattr("ndarray")?)? {
+            if source.hasattr("__dlpack__")? {
+                return dlpack::import(source, order);
+            }
+            if let Some(described) = source.getattr_opt("__cuda_array_interface__")? {
+                return interface::import(source, &described, order);
+            }
+        }
+        HostBytes::convert(source).map(|(layout, bytes)| Self { layout, place: Place::Host(bytes) })
+    }
+
+    pub(crate) fn of(buffer: &Buffer, order: &Order) -> PyResult<Self> {
+        if buffer.memory.gpu.context() != order.gpu.context() {
+            return Err(elsewhere());
+        }
+        let array = DeviceArray {
+            memory: buffer.memory.clone(),
+            strides: Strides::new(&buffer.layout, None),
+            is_readonly: buffer.is_readonly,
+            is_handed_over: false,
+        };
+        Ok(Self { layout: buffer.layout.clone(), place: Place::Device(array) })
+    }
+
+    /// An array on the device, which is ready for work on `ready_on`.
+    pub(crate) fn on_device(
+        py: Python<'_>,
+        Foreign { layout, address, strides, is_readonly, owner }: Foreign,
+        order: &Order,
+        ready_on: &custrata::Stream,
+    ) -> PyResult<Self> {
+        let (gpu, strides) = (&order.gpu, Strides::new(&layout, strides.as_deref()));
+        let unreachable = || invalid(format!("the array at {address:#x} is not in GPU memory"));
+        let span = strides.span(address).ok_or_else(unreachable)?;
+        for end in [span.start, span.end.wrapping_sub(1)].into_iter().filter(|_| !span.is_empty()) {
+            let info = gpu.run(py, || gpu.context().pointer_info(end))?.ok_or_else(unreachable)?;
+            if info.kind == MemoryKind::Device && info.device != gpu.runtime.device().ordinal() {
+                return Err(elsewhere());
+            }
+        }
+        let memory = gpu.run(py, || {
+            // SAFETY: the producer vouches for its array, and both ends of it are in reach.
+            let memory = unsafe { Memory::borrow(gpu, span, owner) }?;
+            ready_on.submit(&[memory.as_use(Access::Write)], |_, _| Ok(()))?;
+            Ok(memory)
+        })?;
+        let array = DeviceArray { memory, strides, is_readonly, is_handed_over: true };
+        Ok(Self { layout, place: Place::Device(array) })
+    }
+
+    /// Queues a copy. Follow it with [`Self::finish`].
+    pub(crate) fn copy_to(&self, mut to: SliceMut<'_, u8>, order: &Order) -> Result<()> {
+        match &self.place {
+            Place::Host(bytes) => order.stream().copy_from_host(bytes.as_slice(), &mut to),
+            Place::Device(DeviceArray { memory, strides, is_handed_over, .. }) => {
+                if !is_handed_over {
+                    memory.catch_up(Access::Read)?;
+                }
+                strides.pack(&order.gpu, order.stream(), memory.slice(), to)
+            }
+        }
+    }
+
+    /// Unless the caller named a stream, waits until other libraries may change the source, and
+    /// use `target`.
+    pub(crate) fn finish(
+        &self,
+        py: Python<'_>,
+        target: Option<&Memory>,
+        order: &Order,
+    ) -> PyResult<()> {
+        if order.named.is_some() {
+            return Ok(());
+        }
+        order.gpu.wait(py, || {
+            let mut pending = Pending::new();
+            if let Place::Device(array) = &self.place {
+                pending.extend(array.memory.unannounced(Access::Read));
+            }
+            pending.extend(target.into_iter().flat_map(|memory| memory.unannounced(Access::Write)));
+            Ok(pending)
+        })
+    }
+}
+
+pub(crate) fn elsewhere() -> PyErr {
+    invalid("the array is on another device than the runtime; use that device's runtime")
+}

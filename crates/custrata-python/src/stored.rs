@@ -1,0 +1,256 @@
+//! `custrata.Stored`.
+//!
+//! Views on the device share one pin and hold no guard, so any number may live at once and none
+//! can deadlock with another. The storage does not see their writes: while one may write, the
+//! object has no copy in a lower tier.
+
+use std::sync::{Arc, Weak};
+
+use custrata::plumbing::sync::Mutex;
+use custrata::plumbing::{Access, copy_in_parallel};
+use custrata::storage::{self, HostGuard, Tier};
+use custrata::{Error, ErrorKind, Result, View, ViewMut};
+use pyo3::prelude::*;
+use pyo3::types::{PyCapsule, PyTuple};
+
+use crate::arguments::tier_named;
+use crate::buffer::Buffer;
+use crate::dlpack::{self, Request};
+use crate::gpu::Gpu;
+use crate::host;
+use crate::layout::Layout;
+use crate::memory::{Keeper, Memory};
+use crate::source::{Place, Source};
+use crate::stream::Order;
+
+/// An array that lives in whichever tier has room: device, pinned, host or disk.
+///
+/// `read()`, `write()` and DLPack bring it to the device, and keep it there until the last view
+/// goes. Exporting the object itself exports `write()`.
+#[pyclass(frozen, weakref, module = "custrata")]
+pub(crate) struct Stored {
+    pub(crate) gpu: Arc<Gpu>,
+    pub(crate) bytes: storage::Stored<u8>,
+    layout: Layout,
+    views: Mutex<Views>,
+}
+
+#[derive(Default)]
+struct Views {
+    device: Weak<Memory>,
+    /// Whether a view of `device` was ever given for writing.
+    may_write: bool,
+    host: Weak<HostGuard<u8>>,
+}
+
+impl Views {
+    fn writer(&self) -> Option<Arc<Memory>> {
+        self.device.upgrade().filter(|_| self.may_write)
+    }
+}
+
+impl Stored {
+    pub(crate) fn new(gpu: &Arc<Gpu>, bytes: storage::Stored<u8>, layout: Layout) -> Self {
+        Self { gpu: gpu.clone(), bytes, layout, views: Mutex::default() }
+    }
+
+    pub(crate) fn copy_of(py: Python<'_>, source: &Source, order: &Order) -> PyResult<Self> {
+        let (storage, len) = (order.gpu.runtime.storage(), source.layout.nbytes);
+        let bytes = order.gpu.run(py, || match &source.place {
+            Place::Host(from) => {
+                storage.insert_with(len, |to| copy_in_parallel(from.as_slice(), to))
+            }
+            Place::Device(_) => {
+                // Unlike adopting a copy, this evicts before it allocates.
+                let bytes = storage.zeros(len)?;
+                source.copy_to(bytes.write(order.stream())?.as_slice_mut(), order)?;
+                Ok(bytes)
+            }
+        })?;
+        source.finish(py, None, order)?;
+        Ok(Self::new(&order.gpu, bytes, source.layout.clone()))
+    }
+
+    /// A view on the device. `acquire` gives a guard of this object, a unique one for writing.
+    pub(crate) fn view<G: View<Element = u8>>(
+        &self,
+        access: Access,
+        acquire: impl FnOnce() -> Result<G>,
+    ) -> Result<Buffer> {
+        let (mut views, may_write) = (self.views.lock(), access == Access::Write);
+        if may_write && views.host.strong_count() > 0 {
+            let message = "a NumPy view holds the object on the host; drop it before writing";
+            return Err(Error::new(ErrorKind::Busy, message));
+        }
+        // Taken first, so that it is of the same copy as the guard.
+        let known = views.device.upgrade();
+        let guard = acquire()?;
+        views.may_write = may_write || (known.is_some() && views.may_write);
+        let pin = || -> Result<_> {
+            let keeper = Keeper::Storage { _pin: self.bytes.pin_held(&self.gpu.work)? };
+            Ok(Memory::new(&self.gpu, guard.as_slice(), keeper))
+        };
+        let memory = known.map_or_else(pin, Ok)?;
+        views.device = Arc::downgrade(&memory);
+        Ok(Buffer::new(memory, self.layout.clone(), !may_write))
+    }
+
+    /// Copies it to the host from wherever it is.
+    fn download(&self, py: Python<'_>, to: &mut [u8]) -> PyResult<()> {
+        let is_done = self.gpu.run(py, || {
+            let views = self.views.lock();
+            let [device, pinned, host] =
+                [Tier::Device, Tier::Pinned, Tier::Host].map(|tier| self.bytes.is_in(tier));
+            if device && !pinned && !host {
+                return Ok(false);
+            }
+            let guard = self.bytes.read_host();
+            drop(views);
+            match guard {
+                // The device may have room where the host tiers have none.
+                Err(error) if error.kind() == ErrorKind::OutOfMemory => Ok(false),
+                guard => copy_in_parallel(&guard?, to).map(|()| true),
+            }
+        })?;
+        if is_done { Ok(()) } else { self.read(py)?.memory.download(py, to) }
+    }
+}
+
+#[pymethods]
+impl Stored {
+    /// The length of each dimension.
+    #[getter]
+    fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        self.layout.shape_tuple(py)
+    }
+
+    /// The name of the elements' type, such as "float32".
+    #[getter]
+    fn dtype(&self) -> &'static str {
+        self.layout.dtype.name
+    }
+
+    /// The size in bytes.
+    #[getter]
+    fn nbytes(&self) -> usize {
+        self.layout.nbytes
+    }
+
+    /// The fastest tier that has it; None for zeros that take no room.
+    #[getter]
+    fn tier(&self, py: Python<'_>) -> PyResult<Option<String>> {
+        self.gpu.run(py, || Ok(self.bytes.tier().map(|tier| tier.to_string())))
+    }
+
+    /// Whether `tier` has a copy of it.
+    fn is_in(&self, py: Python<'_>, tier: &str) -> PyResult<bool> {
+        let tier = tier_named(tier)?;
+        self.gpu.run(py, || Ok(self.bytes.is_in(tier)))
+    }
+
+    /// A read-only view on the device. Copies in lower tiers stay valid, so evicting it is free.
+    pub(crate) fn read(&self, py: Python<'_>) -> PyResult<Buffer> {
+        self.gpu.run(py, || self.view(Access::Read, || self.bytes.read(&self.gpu.work)))
+    }
+
+    /// A writable view on the device.
+    pub(crate) fn write(&self, py: Python<'_>) -> PyResult<Buffer> {
+        self.gpu.run(py, || self.view(Access::Write, || self.bytes.write(&self.gpu.work)))
+    }
+
+    /// A copy on the host, which needs no room on the device.
+    ///
+    /// With `copy=False` it is a read-only view, which keeps the object in host memory and from
+    /// being written.
+    #[pyo3(signature = (*, copy = true))]
+    fn numpy<'py>(&self, py: Python<'py>, copy: bool) -> PyResult<Bound<'py, PyAny>> {
+        if copy {
+            return host::new_array(py, &self.layout, |to| self.download(py, to));
+        }
+        let guard = self.gpu.run(py, || {
+            let mut views = self.views.lock();
+            if views.writer().is_some() {
+                let message = "a writable view holds the object on the device; drop it, or copy";
+                return Err(Error::new(ErrorKind::Busy, message));
+            }
+            let guard =
+                views.host.upgrade().map_or_else(|| self.bytes.read_host().map(Arc::new), Ok)?;
+            views.host = Arc::downgrade(&guard);
+            Ok(guard)
+        })?;
+        let address = guard.as_ptr().expose_provenance();
+        // SAFETY: the guard keeps the elements there.
+        host::typed(
+            &unsafe { host::view_raw(py, address, &self.layout, None, guard) }?,
+            &self.layout,
+        )
+    }
+
+    /// Starts to bring it to the device, and returns at once. It is only advice.
+    fn prefetch(&self, py: Python<'_>) -> PyResult<()> {
+        self.gpu.run(py, || self.bytes.prefetch(&self.gpu.work))
+    }
+
+    /// Takes it off the device, or out of all tiers above `to`. A view there makes it a BusyError.
+    #[pyo3(signature = (to = None))]
+    fn evict(&self, py: Python<'_>, to: Option<&str>) -> PyResult<()> {
+        let tier = to.map(tier_named).transpose()?;
+        self.gpu.run(py, || {
+            let evicted = tier.map_or_else(|| self.bytes.evict(), |tier| self.bytes.evict_to(tier));
+            evicted.map_err(|error| match error.kind() {
+                ErrorKind::Busy => {
+                    Error::new(ErrorKind::Busy, "a view holds the object; drop it first")
+                }
+                _ => error,
+            })
+        })
+    }
+
+    /// Writes it to the cache folder under `key`, atomically and durably, with its shape and type.
+    /// Call it again to save later changes.
+    fn persist(&self, py: Python<'_>, key: &str) -> PyResult<()> {
+        self.gpu.run(py, || {
+            let views = self.views.lock();
+            let persist = || self.bytes.persist_as(key, self.layout.to_meta());
+            let Some(writer) = views.writer() else { return persist() };
+            writer.catch_up(Access::Read)?;
+            let persisted = persist();
+            // The view may write again, so the storage must not count on the file.
+            self.bytes.write(&self.gpu.work).and(persisted)
+        })
+    }
+
+    #[pyo3(signature = (dtype = None, copy = None))]
+    fn __array__<'py>(
+        &self,
+        py: Python<'py>,
+        dtype: Option<Bound<'py, PyAny>>,
+        copy: Option<bool>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        host::convert_copy(dtype, copy, || self.numpy(py, true))
+    }
+
+    #[pyo3(signature = (*, stream = None, max_version = None, dl_device = None, copy = None))]
+    fn __dlpack__<'py>(
+        &self,
+        py: Python<'py>,
+        stream: Option<isize>,
+        max_version: Option<(i64, i64)>,
+        dl_device: Option<(i32, i32)>,
+        copy: Option<bool>,
+    ) -> PyResult<Bound<'py, PyCapsule>> {
+        let request = Request::new(&self.gpu, stream, max_version, dl_device, copy)?;
+        if request.is_for_host() {
+            return request.export_to_host(py, &self.layout, |to| self.download(py, to));
+        }
+        request.export(py, &if request.wants_copy { self.read(py) } else { self.write(py) }?)
+    }
+
+    fn __dlpack_device__(&self) -> (i32, i32) {
+        dlpack::device_of(&self.gpu)
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<custrata.Stored {}>", self.layout)
+    }
+}
