@@ -63,12 +63,12 @@ handles!(CUgraph CUgraphExec CUgraphNode);
 macro_rules! __checked_cuda_call {
     (@inferred $argument:expr) => { _ };
     ($($function:ident)::+ ($($argument:expr),* $(,)?)) => {{
-        use $crate::interop::cuda_driver_sys::plumbing;
         let function: unsafe extern "C" fn(
             $($crate::__checked_cuda_call!(@inferred $argument)),*
         ) -> _ = $($function)::+;
-        let status = plumbing::Function::open(function)($($argument),*);
-        plumbing::check(stringify!($($function)::+), status)
+        let function = $crate::interop::cuda_driver_sys::plumbing::Function::open(function);
+        let status = function($($argument),*);
+        $crate::interop::cuda_driver_sys::plumbing::check(stringify!($($function)::+), status)
     }};
 }
 

@@ -19,7 +19,7 @@ pub struct SharedStream {
     ours: Stream,
     theirs: Arc<CudaStream>,
     // Last, so that it finds `theirs` gone.
-    _sweeper: Sweeper,
+    _sweeper: Arc<Sweeper>,
 }
 
 /// Our streams that cudarc has handles to. Nothing tells us when the last of those is dropped.
@@ -33,7 +33,7 @@ struct Export {
 }
 
 /// When dropped, lets go of the exports that cudarc has finished with.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 struct Sweeper(Driver);
 
 impl Drop for Sweeper {
@@ -91,7 +91,7 @@ impl SharedStream {
     }
 
     fn new(ours: Stream, theirs: Arc<CudaStream>) -> Self {
-        Self { _sweeper: Sweeper(ours.context().driver().clone()), ours, theirs }
+        Self { _sweeper: Arc::new(Sweeper(ours.context().driver().clone())), ours, theirs }
     }
 
     /// Our handle.
