@@ -7,7 +7,7 @@ use std::process::Command;
 
 use crate::folder::files_in;
 use crate::python::Venv;
-use crate::{Result, cargo, dist, output, root, run, simulator_library, target_dir};
+use crate::{Result, cargo, dist, output, root, run, simulator, target_dir};
 
 struct Outside {
     folder: PathBuf,
@@ -16,7 +16,7 @@ struct Outside {
 
 pub fn check() -> Result<()> {
     let temporary = tempfile::tempdir()?;
-    let outside = Outside { folder: temporary.path().into(), simulator: simulator_library()? };
+    let outside = Outside { folder: temporary.path().into(), simulator: simulator::library()? };
     let dist = outside.folder.join("dist");
     dist::write(&dist, "dev")?;
     let url = outside.repository()?;

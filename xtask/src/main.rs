@@ -7,6 +7,7 @@ mod folder;
 mod installs;
 mod pack;
 mod python;
+mod simulator;
 mod tests;
 
 use std::env;
@@ -69,12 +70,6 @@ fn cargo() -> Command {
 
 fn target_dir() -> PathBuf {
     root().join(env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into()))
-}
-
-/// Builds the simulator's stand-in for `libcuda`.
-fn simulator_library() -> Result<PathBuf> {
-    run(cargo().args(["build", "--quiet", "--package", "custrata-sim-dylib"]))?;
-    Ok(target_dir().join("debug/libcustrata_sim_dylib.so"))
 }
 
 fn run(command: &mut Command) -> Result<()> {

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::folder::claim;
 use crate::python::Venv;
-use crate::{Result, cargo, root, run};
+use crate::{Result, cargo, root, run, simulator};
 
 const RUN_SCRIPT: &str = include_str!("run.sh");
 const MOST_BYTES: u64 = 40 << 20;
@@ -68,7 +68,7 @@ fn build(profile: &str, targets: &[&str]) -> Result<Vec<(PathBuf, PathBuf)>> {
     let mut build = cargo();
     build.args(["build", "--profile", profile, "--workspace", "--exclude=xtask*"]);
     build.args(["--exclude=custrata-python", "--all-features"]).args(targets);
-    run(&mut build)?;
+    run(build.env("CUDA_LIBRARY_PATH", simulator::toolkit()?))?;
     let listing =
         build.args(["--quiet", "--message-format", "json"]).stderr(Stdio::null()).output()?;
 

@@ -10,6 +10,8 @@
 set -u
 cd "$(dirname "$0")" || exit
 export CUSTRATA_PACK=$PWD PYTHON=${PYTHON:-python3} wrapper=
+# For cuBLAS.
+export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}${CUDA_HOME:-/usr/local/cuda}/lib64
 task=${1:-test}
 shift
 [ -x custrata ] || tar -xJf contents.tar.xz || exit

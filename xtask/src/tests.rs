@@ -2,7 +2,7 @@
 
 use crate::folder::{claim, files_in};
 use crate::python::{self, Venv};
-use crate::{Result, cargo, run, target_dir};
+use crate::{Result, cargo, run, simulator, target_dir};
 
 type Suite = (&'static str, fn() -> Result<()>);
 
@@ -19,7 +19,25 @@ pub fn on_simulator(names: &[&str]) -> Result<()> {
 }
 
 fn rust() -> Result<()> {
-    run(cargo().args(["test", "--all-features"]))
+    let toolkit = simulator::toolkit()?;
+    let test = || {
+        let mut test = cargo();
+        test.env("CUDA_LIBRARY_PATH", &toolkit).args(["test", "--all-features"]);
+        test
+    };
+    run(&mut test())?;
+    run(test().args(["--test", "interop_linked"]).env("LD_LIBRARY_PATH", toolkit.join("lib64")))?;
+    run(cargo().args(["test", "--package", "xtask"]))?;
+    // The benchmarks run too, so that they keep working. Their figures mean nothing here.
+    run(cargo().args([
+        "test",
+        "--package",
+        "custrata-benches",
+        "--bench",
+        "targets",
+        "--",
+        "--sim",
+    ]))
 }
 
 /// Tests the wheel as it is installed, not the source tree.
