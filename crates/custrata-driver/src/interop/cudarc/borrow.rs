@@ -29,7 +29,8 @@ impl<T: Pod> Drop for Borrowed<'_, T> {
         }
         // A host view that never ends keeps any graph from being replayed.
         resource.host_views().fetch_add(1, Ordering::SeqCst);
-        resource.wait_for_replay_submissions();
+        // It fails only in a host function, where nothing can be borrowed.
+        _ = resource.wait_for_replay_submissions();
         let uses = resource.conflicts(Access::Write);
         let followed = self.shared.stream().follow(&uses);
         if followed.and_then(|()| join(self.home, self.shared.cudarc())).is_err() {
