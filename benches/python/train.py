@@ -15,9 +15,9 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 
 OURS, DEFAULT, EXPANDABLE = ALLOCATORS = ("custrata", "PyTorch", "expandable segments")
-CAPS = (1.005, 1.01, 1.02, 1.03, 1.05, 1.075, 1.1, 1.15, 1.2, 1.3, 1.5, 2.0)
+CAPS = (1.005, 1.01, 1.02, 1.03, 1.05, 1.075, 1.1, 1.15, 1.2, 1.25, 1.3, 1.4, 1.5, 2.0)
 ROUNDS = 3
-# The steps are bound by the GPU, whose times repeat to about this.
+# Allocating is a small part of a step, whose time repeats to about this.
 NOISE = 1.01
 GIB = 1 << 30
 
@@ -102,8 +102,10 @@ def main() -> int:
     searches = {name: worker.submit(run_under_lowest_cap, live) for name, worker in workers.items()}
     lowest = {name: future.result() for name, future in searches.items()}
     caps = {name: cap for name, (cap, _) in lowest.items()}
-    roomy = int(max(caps.values()) * live)
-    capped = {name: [worker.submit(run, True, roomy).result()] for name, worker in workers.items()}
+    capped = {
+        name: [worker.submit(run, True, int(caps[name] * live)).result()]
+        for name, worker in workers.items()
+    }
     for worker in workers.values():
         worker.shutdown(wait=False)
 
@@ -122,7 +124,7 @@ def main() -> int:
     step = {name: milliseconds(runs) for name, runs in warm.items()}
     is_no_slower = step[OURS] <= NOISE * step[DEFAULT]
     report("GPT-2 training step", step, " ms", (f"at most 1, within {NOISE - 1:.0%}", is_no_slower))
-    for work, runs in (("from an empty allocator", cold), ("under a cap that all fit", capped)):
+    for work, runs in (("from an empty allocator", cold), ("under each one's lowest cap", capped)):
         report(f"The same {work}", {name: milliseconds(runs[name]) for name in runs}, " ms", None)
     reserved = {name: runs[0].peak_reserved / live for name, runs in cold.items()}
     report("Reserved over live, no cap", reserved, "", None)

@@ -105,6 +105,11 @@ def eventually(holds):
         time.sleep(0.005)
 
 
+def allow_simulator(monkeypatch):
+    """The stand-ins for the frameworks can use its memory, unlike the real ones."""
+    monkeypatch.setattr("custrata._allocator._refuse_simulator", lambda runtime: None)
+
+
 def imported_over(name, **stand_ins):
     """A fresh copy of one of our modules, which imports the stand-ins."""
     with pytest.MonkeyPatch.context() as patch:

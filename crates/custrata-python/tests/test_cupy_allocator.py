@@ -47,7 +47,7 @@ def test_running_out_raises_cupys_error(cupy):
     kept = cupy.ones(32 * MIB, dtype="uint8")
     with pytest.raises(cupy.cuda.memory.OutOfMemoryError, match="limit set to: 67,108,864"):
         cupy.empty(48 * MIB, dtype="uint8")
-    assert custrata.cupy.stats()["used_bytes"] == 32 * MIB
+    assert custrata.cupy.stats()["requested_bytes"] == 32 * MIB
     assert cupy.get_default_memory_pool().total_bytes() == 0
     assert cupy.empty(0).size == 0 and kept[-1] == 1
     assert cupy.sort(cupy.arange(1000)[::-1]).tolist() == list(range(1000))

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from allocator_support import MIB, PER_THREAD, Cuda, eventually, imported_over
+from allocator_support import MIB, PER_THREAD, Cuda, allow_simulator, eventually, imported_over
 
 import custrata
 
@@ -54,8 +54,9 @@ class Cupy:
 
 
 @pytest.fixture
-def cupy(make_runtime):
+def cupy(make_runtime, monkeypatch):
     """Its pool has 8 MiB, so that memory has to be used again."""
+    allow_simulator(monkeypatch)
     cupy = Cupy()
     cupy.runtime = make_runtime(device_pool_limit="8MiB")
     cupy.pool.install(runtime=cupy.runtime)
@@ -113,17 +114,17 @@ def test_running_out_collects_garbage_and_then_raises_cupys_error(cupy):
     cycle = [cupy.full(6 * MIB, Stream(0))]
     cycle.append(cycle)
     del cycle
-    kept = cupy.full(6 * MIB - 1, Stream(0))
+    kept = cupy.full(6 * MIB, Stream(0))
     with pytest.raises(CupyOutOfMemoryError) as raised:
         cupy.full(4 * MIB, Stream(0))
     assert raised.value.args == (4 * MIB, 6 * MIB, 8 * MIB)
     assert isinstance(raised.value.__cause__, custrata.OutOfMemoryError)
     assert cupy.pool.stats() == {
-        "used_bytes": 6 * MIB,
-        "peak_used_bytes": 6 * MIB,
+        "requested_bytes": 6 * MIB,
+        "peak_requested_bytes": 6 * MIB,
         "reserved_bytes": 6 * MIB,
         "peak_reserved_bytes": 6 * MIB,
-        "blocks": 1,
+        "live_blocks": 1,
     }
     assert cupy.driver.read(0, kept.ptr) == 1
 

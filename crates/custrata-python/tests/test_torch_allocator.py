@@ -110,7 +110,7 @@ def test_convolutions_work_in_cudnns_benchmark_mode(torch):
 def test_a_graph_keeps_its_temporaries_and_gives_them_back(torch):
     custrata.torch.install()
     inputs, side = torch.ones(4 * MIB, device="cuda"), torch.cuda.Stream()
-    graphs, results = [torch.cuda.CUDAGraph() for _ in range(2)], []
+    graphs, results, reserved = [torch.cuda.CUDAGraph() for _ in range(2)], [], []
     for graph in graphs:
         with torch.cuda.graph(graph, pool=graphs[0].pool() if results else None):
             x = inputs
@@ -122,7 +122,9 @@ def test_a_graph_keeps_its_temporaries_and_gives_them_back(torch):
             torch.cuda.current_stream().wait_stream(side)
             results.append(doubled[:4] + x[:4])
             del x, doubled
-    assert torch.cuda.memory_reserved() < 5 * inputs.nbytes
+        reserved.append(torch.cuda.memory_reserved() / inputs.nbytes)
+    # Each graph needs three temporaries at once. The first one's result splits one of them.
+    assert reserved[0] < 5 and reserved[1] - reserved[0] < 1.5, reserved
     torch.cuda.empty_cache()
     with torch.cuda.stream(torch.cuda.graph.default_capture_stream):
         bystanders = [torch.zeros_like(inputs) for _ in range(8)]

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from allocator_support import MIB, PER_THREAD, Cuda, eventually, imported_over
+from allocator_support import MIB, PER_THREAD, Cuda, allow_simulator, eventually, imported_over
 
 import custrata
 from custrata import _native
@@ -110,8 +110,9 @@ class Torch:
 
 
 @pytest.fixture
-def torch(library, make_runtime):
+def torch(library, make_runtime, monkeypatch):
     """Its pool has 8 MiB, so that memory has to be used again."""
+    allow_simulator(monkeypatch)
     torch = Torch(library)
     torch.runtime = make_runtime()
     torch.install(limit="8MiB", runtime=torch.runtime)
@@ -225,12 +226,16 @@ def test_a_capture_survives_other_threads_side_streams_and_frees(torch):
     graph.destroy()
 
 
-def test_graphs_share_memory_only_if_they_name_one_pool(torch):
-    origin, graphs, places = torch.driver.stream(), [], []
+@pytest.mark.parametrize("on_side_stream", [False, True])
+def test_graphs_share_memory_only_if_they_name_one_pool(torch, on_side_stream):
+    origin, side, graphs, places = torch.driver.stream(), torch.driver.stream(), [], []
+    stream = side if on_side_stream else origin
     for pool in (1, 2, 1):
         with torch.graph(origin, pool) as graph:
-            places.append(torch.written(4 * MIB, origin))
+            torch.driver.order(origin, side)
+            places.append(torch.written(4 * MIB, stream))
             torch.free(places[-1])
+            torch.driver.order(side, origin)
         graphs.append(graph)
     assert places[0] == places[2] != places[1]
     graphs[0].destroy()
@@ -315,8 +320,10 @@ def test_a_forked_child_is_refused_and_frees_nothing(torch):
     torch.free(block)
 
 
-def test_a_call_that_cannot_work_says_why(library, make_runtime):
+def test_a_call_that_cannot_work_says_why(library):
     torch = Torch(library)
+    with pytest.raises(custrata.InvalidInputError, match="simulated memory"):
+        torch.install(runtime=custrata.Runtime(driver="sim"))
     with pytest.raises(custrata.InvalidInputError):
         torch.install(limit="plenty")
     torch.is_initialized = True

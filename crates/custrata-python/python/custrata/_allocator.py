@@ -11,20 +11,26 @@ Limit = SupportsIndex | str | None
 class PoolStats(TypedDict):
     """What a framework uses on one device, and what the whole pool has reserved there."""
 
-    used_bytes: int
-    peak_used_bytes: int
+    requested_bytes: int
+    peak_requested_bytes: int
     reserved_bytes: int
     peak_reserved_bytes: int
-    blocks: int
+    live_blocks: int
 
 
 def configure(current: _Allocator | None, limit: Limit, runtime: Runtime | None) -> _Allocator:
     """`current`, unless `runtime` asks for another pool."""
     if current is None or runtime not in (None, current.runtime):
         current = _Allocator(runtime)
+        _refuse_simulator(runtime)
     if limit is not None:
         current.set_limit(limit)
     return current
+
+
+def _refuse_simulator(runtime: Runtime | None) -> None:
+    if runtime is not None and runtime.driver == "sim":
+        raise InvalidInputError('a GPU cannot use simulated memory; use a runtime on "cuda"')
 
 
 def require(current: _Allocator | None, module: str) -> _Allocator:
@@ -36,9 +42,9 @@ def require(current: _Allocator | None, module: str) -> _Allocator:
 def pool_stats(allocator: _Allocator, device: int) -> PoolStats:
     figures = allocator.figures(device)
     return {
-        "used_bytes": figures["used_bytes"]["current"],
-        "peak_used_bytes": figures["used_bytes"]["peak"],
+        "requested_bytes": figures["requested_bytes"]["current"],
+        "peak_requested_bytes": figures["requested_bytes"]["peak"],
         "reserved_bytes": figures["reserved_bytes"]["current"],
         "peak_reserved_bytes": figures["reserved_bytes"]["peak"],
-        "blocks": figures["blocks"]["current"],
+        "live_blocks": figures["blocks"]["current"],
     }

@@ -10,7 +10,7 @@ from custrata._allocator import Limit, PoolStats, configure, pool_stats, require
 from custrata._errors import OutOfMemoryError
 from custrata._native import Runtime, _Allocation, _Allocator
 
-__all__ = ["install", "stats", "trim"]
+__all__ = ["PoolStats", "install", "stats", "trim"]
 
 _installed: _Allocator | None = None
 
@@ -50,7 +50,7 @@ def _collect_and_allocate(
     try:
         return allocator.allocate(size, device, stream, keeper)
     except OutOfMemoryError as error:
-        used = pool_stats(allocator, device)["used_bytes"]
+        used = pool_stats(allocator, device)["requested_bytes"]
         limit = allocator.limit(device) or 0
         raise cupy.cuda.memory.OutOfMemoryError(size, used, limit) from error
 

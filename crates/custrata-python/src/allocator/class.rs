@@ -11,7 +11,7 @@ use pyo3::types::{IntoPyDict, PyDict};
 use super::figures::Figures;
 use super::streams::{Handle, Keeper};
 use super::{Allocator, torch};
-use crate::arguments::Size;
+use crate::arguments::{Count, Size};
 use crate::error::detached;
 use crate::runtime::Runtime;
 
@@ -90,8 +90,8 @@ impl PyAllocator {
         py.detach(|| self.inner.trim())
     }
 
-    fn figures(&self, device: usize) -> Figures {
-        self.inner.opened(device).map(|d| d.with_figures(|figures| *figures)).unwrap_or_default()
+    fn figures(&self, device: Count) -> Figures {
+        self.inner.opened(device.0).map(|d| d.with_figures(|figures| *figures)).unwrap_or_default()
     }
 
     fn reset_peaks(&self, device: usize) {

@@ -42,21 +42,27 @@ pub(super) struct Captures(Mutex<Known>);
 struct Known {
     by_capture: HashMap<u64, Graphs>,
     by_pool: HashMap<PoolId, Graphs>,
-    /// By the stream that begins them, the captures that PyTorch has announced.
-    announced: HashMap<Handle, PoolId>,
+    /// By the stream that begins them, the captures that PyTorch has announced. One that fails
+    /// may never be ended, and so outlive its stream.
+    announced: HashMap<Handle, Announcement>,
+}
+
+struct Announcement {
+    pool: PoolId,
+    origin_lasts: bool,
 }
 
 impl Captures {
     /// The capture that `origin` begins next shares the memory of `pool`.
     ///
     /// # Safety
-    /// The stream lives until [`Captures::end`].
-    pub(super) unsafe fn announce(&self, origin: Handle, pool: PoolId) {
-        self.0.lock().announced.insert(origin, pool);
+    /// With `origin_lasts`, the stream is never destroyed.
+    pub(super) unsafe fn announce(&self, origin: Handle, origin_lasts: bool, pool: PoolId) {
+        self.0.lock().announced.insert(origin, Announcement { pool, origin_lasts });
     }
 
     pub(super) fn end(&self, pool: PoolId) {
-        self.0.lock().announced.retain(|_, announced| *announced != pool);
+        self.0.lock().announced.retain(|_, announced| announced.pool != pool);
     }
 
     pub(super) fn any_announced(&self) -> bool {
@@ -71,11 +77,14 @@ impl Captures {
         }
         known.by_capture.retain(|_, graphs| !graphs.are_gone());
         known.by_pool.retain(|_, graphs| !graphs.are_gone());
-        let pool = known.announced.iter().find_map(|(&origin, &pool)| {
-            // SAFETY: an announced stream is alive.
-            let begun = unsafe { capture_of(context, origin) }.ok()??;
-            (begun.id == capture.id).then_some(pool)
-        });
+        let begins_it = |origin, lasts| {
+            // SAFETY: only a stream that lasts is asked.
+            let begun = || unsafe { capture_of(context, origin) }.ok().flatten();
+            origin == capture.stream || lasts && begun().is_some_and(|begun| begun.id == capture.id)
+        };
+        let mut announced = known.announced.iter();
+        let pool =
+            announced.find(|(origin, a)| begins_it(**origin, a.origin_lasts)).map(|(_, a)| a.pool);
         let count = pool.and_then(|pool| known.by_pool.get(&pool)?.0.upgrade());
         let count = count.unwrap_or_else(|| Arc::new(()));
         let graphs = Graphs(Arc::downgrade(&count));

@@ -35,6 +35,8 @@ impl Handle {
 pub(super) struct Capture {
     pub(super) id: u64,
     pub(super) graph: CUgraph,
+    /// The one that it was found through.
+    pub(super) stream: Handle,
 }
 
 /// A stream that may have been destroyed.
@@ -60,7 +62,7 @@ pub(super) unsafe fn capture_of(context: &Context, stream: Handle) -> Result<Opt
     })?;
     match status {
         Status::CU_STREAM_CAPTURE_STATUS_NONE => Ok(None),
-        Status::CU_STREAM_CAPTURE_STATUS_ACTIVE => Ok(Some(Capture { id, graph })),
+        Status::CU_STREAM_CAPTURE_STATUS_ACTIVE => Ok(Some(Capture { id, graph, stream })),
         _ => {
             let message = "the stream's graph capture has failed earlier; end the capture";
             Err(Error::new(ErrorKind::NotAllowed, message))
@@ -115,10 +117,9 @@ impl ForeignStream {
         let is_running = || unsafe { self.is_running() };
         let event =
             is_running().then(|| self.context.new_event(EventFlags::DISABLE_TIMING))?.ok()?;
+        let stream = self.handle.raw();
         // SAFETY: both handles are alive.
-        self.context
-            .call(|d| unsafe { d.cuEventRecord(event.as_raw(), self.handle.raw()) })
-            .ok()?;
+        self.context.call(|driver| unsafe { driver.cuEventRecord(event.as_raw(), stream) }).ok()?;
         // Another thread may have begun a capture meanwhile, which using the event would ruin.
         is_running().then_some(event)
     }

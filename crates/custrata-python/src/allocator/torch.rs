@@ -129,9 +129,9 @@ unsafe extern "C" fn allocate(
 }
 
 unsafe extern "C" fn free(address: u64, _bytes: usize, device: c_int, _stream: usize) {
-    // SAFETY: PyTorch frees a block after its last use, and has recorded its other streams.
     serving_quietly(|allocator| {
-        allocator.opened(device as usize).map(|d| unsafe { d.free(address) })
+        // SAFETY: PyTorch frees a block after its last use, and has recorded its other streams.
+        allocator.opened(device as usize).map(|device| unsafe { device.free(address) })
     });
 }
 
@@ -171,12 +171,12 @@ extern "C" fn base_allocation(address: *mut c_void, size: Option<&mut usize>) ->
 
 /// It is called just before the current stream begins a capture. PyTorch's filter, which comes
 /// third, is left alone: it can dangle after a failed capture.
-unsafe extern "C" fn begin_capture(device: c_int, pool: PoolId) {
+extern "C" fn begin_capture(device: c_int, pool: PoolId) {
     serving_quietly(|allocator| {
         let origin = Some(custrata_shim_current_stream(device)).filter(|stream| stream.is_known)?;
         let captures = &allocator.open(device as usize).ok()?.captures;
-        // SAFETY: a stream outlives its capture.
-        unsafe { captures.announce(Handle::new(origin.handle), pool) };
+        // SAFETY: PyTorch's own streams last.
+        unsafe { captures.announce(Handle::new(origin.handle), origin.is_torchs_own, pool) };
         Some(())
     });
 }
