@@ -158,6 +158,7 @@ impl Function {
         let name = match context.call(|d| unsafe { d.cuFuncGetName(&raw mut name, raw) }) {
             // SAFETY: the driver's string lives as long as the function.
             Ok(()) if !name.is_null() => unsafe { CStr::from_ptr(name) }.to_string_lossy(),
+            Err(error) if error.kind() != ErrorKind::Unsupported => return Err(error),
             _ => format!("{raw:p}").into(),
         };
         // SAFETY: by the caller's promise.

@@ -11,10 +11,13 @@ use crate::{Error, ErrorKind, Result};
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 /// In an ELF header's `e_machine`.
 const CUDA_MACHINE: u64 = 190;
+const ELF_HEADER_BYTES: u64 = 64;
+const FATBIN_HEADER_BYTES: u64 = 16;
 
 /// A copy of an image, as the driver takes it.
 pub(super) struct Image {
-    /// Text has to end in NUL, as the driver takes no length.
+    /// They end in a NUL of ours: the driver takes no length, and reads what it does not recognise
+    /// as text.
     pub(super) bytes: Vec<u8>,
     pub(super) kind: CUjitInputType,
 }
@@ -39,11 +42,11 @@ impl Image {
                 let is_cubin = field(bytes, 18, 2) == CUDA_MACHINE;
                 let kind =
                     if is_cubin { Kind::CU_JIT_INPUT_CUBIN } else { Kind::CU_JIT_INPUT_OBJECT };
-                (kind, table_end(32, 54).max(table_end(40, 58)))
+                (kind, table_end(32, 54).max(table_end(40, 58)).max(ELF_HEADER_BYTES))
             }
             [0x50, 0xed, 0x55, 0xba, ..] => (
                 Kind::CU_JIT_INPUT_FATBINARY,
-                field(bytes, 6, 2).saturating_add(field(bytes, 8, 8)),
+                field(bytes, 6, 2).max(FATBIN_HEADER_BYTES).saturating_add(field(bytes, 8, 8)),
             ),
             _ if bytes.starts_with(b"!<arch>\n") => (Kind::CU_JIT_INPUT_LIBRARY, 1),
             _ => (Kind::CU_JIT_INPUT_PTX, 1),
@@ -53,8 +56,7 @@ impl Image {
                 format!("{name} is cut short after {} bytes; build or save it again", bytes.len());
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
-        let end: &[u8] = if kind == Kind::CU_JIT_INPUT_PTX { &[0] } else { &[] };
-        Ok(Self { bytes: [bytes, end].concat(), kind })
+        Ok(Self { bytes: [bytes, &[0]].concat(), kind })
     }
 
     pub(super) fn signatures(&self) -> Option<Signatures> {

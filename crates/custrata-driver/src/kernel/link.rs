@@ -4,7 +4,7 @@ use std::ffi::CString;
 use std::sync::Arc;
 use std::{ptr, slice};
 
-use custrata_sys::CUlinkState;
+use custrata_sys::{CUjitInputType, CUlinkState};
 
 use super::image::Image;
 use super::jit::Jit;
@@ -51,7 +51,9 @@ impl Context {
         for (Image { bytes, kind }, name) in &mut images {
             // Quoting has escaped any NUL.
             let label = CString::new(name.trim_matches('"')).unwrap_or_default();
-            let (start, len) = (bytes.as_mut_ptr().cast(), bytes.len());
+            // Only text counts its NUL.
+            let padding = usize::from(*kind != CUjitInputType::CU_JIT_INPUT_PTX);
+            let (start, len) = (bytes.as_mut_ptr().cast(), bytes.len() - padding);
             // SAFETY: the linker is alive, the bytes are ours, and the caller vouches for them.
             let added = self.call_relaxed(|driver| unsafe {
                 let (keys, values) = (ptr::null_mut(), ptr::null_mut());

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use custrata_sys::CUdevice_attribute;
+use custrata_sys::{CUdevice_attribute, CUresult, CallError};
 
 use crate::{Device, Error, ErrorKind, Result};
 
@@ -61,10 +61,14 @@ pub(super) struct Explained {
 }
 
 /// For a call whose only unchecked input is the user's: says what the driver's refusal means.
-/// Faults and errors with a kind of their own pass unchanged.
+/// Faults, errors with a kind of their own and the driver's own failures pass unchanged.
 pub(crate) fn blame_input(message: &str) -> impl FnOnce(Error) -> Error {
+    let saw_input = |call: &CallError| {
+        let enters = ["cuCtx", "cuThread"].iter().any(|it| call.function().starts_with(it));
+        !enters && call.status() != CUresult::CUDA_ERROR_UNKNOWN
+    };
     move |source| match source.kind() {
-        ErrorKind::Driver => {
+        ErrorKind::Driver if source.detail().is_some_and(saw_input) => {
             Error::new(ErrorKind::InvalidInput, Explained { message: message.to_owned(), source })
         }
         _ => source,
