@@ -4,11 +4,16 @@ use std::collections::HashMap;
 
 use custrata_sys::{CUresult, Function};
 
-#[derive(Debug, Default)]
+use crate::Simulator;
+
+type Hook = Box<dyn FnMut(&'static str) -> Option<CUresult> + Send>;
+
+#[derive(Default)]
 pub(crate) struct Faults {
     pub(crate) total_calls: u64,
     pub(crate) calls: HashMap<&'static str, u64>,
     pub(crate) planned: Vec<Planned>,
+    hook: Option<Hook>,
 }
 
 #[derive(Debug)]
@@ -38,6 +43,15 @@ impl Faults {
             plan.skip = plan.skip.saturating_sub(1);
             true
         });
-        failure
+        failure.or_else(|| self.hook.as_mut()?(name))
+    }
+}
+
+impl Simulator {
+    /// Shows each call's function to `decide`, on the calling thread, and fails the call as
+    /// [`Simulator::fail_call`] does if it gives a status. It must not call the simulator.
+    #[doc(hidden)]
+    pub fn fail_when(&self, decide: impl FnMut(&'static str) -> Option<CUresult> + Send + 'static) {
+        self.state().faults.hook = Some(Box::new(decide));
     }
 }

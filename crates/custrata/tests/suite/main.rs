@@ -1,6 +1,7 @@
 //! One binary, so that it links once and packs small.
 
 mod completion;
+mod failures;
 mod instance;
 mod interop;
 mod kmeans;

@@ -1,0 +1,210 @@
+//! Stored objects. However a run ends, each of them is then checked against a plain copy.
+
+use std::fs;
+use std::path::Path;
+
+use custrata::pool::{DevicePool, PinnedPool};
+use custrata::sim::Simulator;
+use custrata::storage::disk::{FaultHook, Options};
+use custrata::storage::{Storable, Storage, Stored, Tier};
+use custrata::{Context, Device, DeviceBuffer, ErrorKind, KIB, Result, Slice, SliceMut, Stream};
+use tempfile::TempDir;
+
+use super::Stage;
+
+const LEN: usize = 256;
+
+fn pattern(seed: u32, len: usize) -> Vec<u32> {
+    let mut values = vec![seed; len];
+    values[len - 1] = !seed;
+    values
+}
+
+/// With room for this many parts of `LEN` on the device, in pinned and in pageable memory.
+fn open(
+    context: &Context,
+    folder: &Path,
+    parts: [usize; 3],
+    faults: Option<FaultHook>,
+) -> Result<Storage> {
+    let [device, pinned, host] = parts.map(|parts| parts * LEN * size_of::<u32>());
+    // A small limit keeps the pool from clearing huge pages in every run.
+    let pinned_pool = ok!(PinnedPool::builder(context).limit(1024 * KIB).build());
+    let builder = Storage::builder(&ok!(DevicePool::new(context)), &pinned_pool);
+    let builder = builder.device_budget(device).pinned_budget(pinned).host_budget(host);
+    let builder = builder.spill_dir(folder).staging_piece(256 * KIB);
+    Ok(ok!(builder
+        .clone()
+        .disk_options(Options { faults: faults.clone(), ..Options::default() })
+        .build()))
+}
+
+struct Ledger {
+    storage: Storage,
+    stream: Stream,
+    objects: Vec<Stored<u32>>,
+    /// What each object holds, by the writes that were accepted.
+    values: Vec<Vec<u32>>,
+    /// What the key may hold: two things while a change is under way, or if it failed.
+    persisted: Vec<Option<Vec<u32>>>,
+}
+
+const KEY: &str = "key";
+
+impl Ledger {
+    fn add(&mut self, object: Stored<u32>, values: Vec<u32>) {
+        self.objects.push(object);
+        self.values.push(values);
+    }
+
+    fn insert(&mut self, values: Vec<u32>) -> Result<()> {
+        let object = ok!(self.storage.insert(&values));
+        self.add(object, values);
+        Ok(())
+    }
+
+    fn write(&mut self, index: usize, value: u32) -> Result<()> {
+        let mut guard = ok!(self.objects[index].write(&self.stream));
+        ok!(self.stream.fill(&mut guard.slice_mut(..2)?, value));
+        self.values[index][..2].fill(value);
+        Ok(())
+    }
+
+    fn change_key(
+        &mut self,
+        to: Option<usize>,
+        change: impl Fn(&Self) -> Result<()>,
+    ) -> Result<()> {
+        self.persisted.push(to.map(|index| self.values[index].clone()));
+        ok!(change(self));
+        self.persisted.remove(0);
+        Ok(())
+    }
+
+    /// After a fault, only what had no copy off the device may be lost, and never silently.
+    fn audit(&self, has_faulted: bool) {
+        let lower = |it: &Stored<u32>| it.is_in(Tier::Host) || it.is_in(Tier::Disk);
+        let is_safe = Vec::from_iter(self.objects.iter().map(|it| !has_faulted || lower(it)));
+        for (index, object) in self.objects.iter().enumerate() {
+            match object.read_host() {
+                Ok(values) => assert!(*values == self.values[index], "object {index} changed"),
+                Err(error) if !is_safe[index] && error.kind() == ErrorKind::DeviceFault => {}
+                Err(error) => panic!("object {index} is lost: {error:?}"),
+            }
+        }
+        let stats = self.storage.stats();
+        for tier in [stats.device, stats.pinned, stats.host] {
+            assert!(tier.peak_bytes <= tier.budget, "{stats:#?}");
+        }
+    }
+}
+
+fn audited(stage: &Stage, parts: [usize; 3], work: fn(&mut Ledger) -> Result<()>) -> Result<()> {
+    let root = TempDir::new_in("/dev/shm").or_else(|_| TempDir::new())?;
+    let (folder, injector) = (root.path().join("cache"), &stage.injector);
+    let mut ledger = Ledger {
+        storage: open(&stage.context, &folder, parts, Some(injector.file_hook()))?,
+        stream: ok!(stage.stream()),
+        objects: Vec::new(),
+        values: Vec::new(),
+        persisted: vec![None],
+    };
+    let outcome = work(&mut ledger);
+    injector.paused(|| ledger.audit(injector.has_faulted()));
+    let persisted = std::mem::take(&mut ledger.persisted);
+    drop(ledger);
+    wait_until_closed(&folder);
+
+    // As the next process finds it. It removes any file whose removal was the call that failed.
+    let context = Device::new(&Simulator::new().driver(), 0)?.primary_context()?;
+    let next = open(&context, &folder, [0, 0, 1024], None)?;
+    let value = next.open::<u32>(KEY)?.map(|object| object.read_host().unwrap().to_vec());
+    assert!(persisted.contains(&value), "the key holds something else");
+    assert_eq!(fs::read_dir(&folder)?.count(), 1 + usize::from(value.is_some()), "a file is left");
+    outcome
+}
+
+/// A background thread may be the last to let go of the folder.
+fn wait_until_closed(folder: &Path) {
+    while custrata::storage::inspect::list(folder).unwrap().in_use.sessions > 0 {
+        std::thread::yield_now();
+    }
+}
+
+pub fn tiers(stage: &Stage) -> Result<()> {
+    audited(stage, [2, 1, 1], |ledger| {
+        (0..5).try_for_each(|seed| ledger.insert(pattern(seed, LEN)))?;
+        let Ledger { storage, stream, objects, values, .. } = ledger;
+        for (index, guard) in storage.scan_mut(&*objects, stream).enumerate() {
+            let mut scanned = Some(guard);
+            let mut guard = ok!(scanned.take().unwrap_or_else(|| objects[index].write(stream)));
+            ok!(stream.fill(&mut guard.slice_mut(..2)?, 77));
+            values[index][..2].fill(77);
+        }
+        ok!(objects[4].evict_to(Tier::Disk));
+        ok!(objects[3].write_host())[9] = 5;
+        values[3][9] = 5;
+        let set = || [objects[0].shared(), objects[4].shared()];
+        let executor = tokio::runtime::Builder::new_current_thread().build()?;
+        let [_, last] = ok!(executor.block_on(storage.acquire(set(), stream).into_future()));
+        assert!(ok!(stream.download(&last)) == values[4]);
+        Ok(())
+    })
+}
+
+struct Row(DeviceBuffer<u32>);
+
+impl Storable for Row {
+    type Layout = ();
+
+    fn layout(&self) {}
+
+    fn size(&self) -> usize {
+        self.0.len() * size_of::<u32>()
+    }
+
+    fn save(&self, stream: &Stream, bytes: SliceMut<'_, u8>) -> Result<()> {
+        stream.copy(&self.0, &mut bytes.cast()?)
+    }
+
+    fn load((): &(), stream: &Stream, bytes: Slice<'_, u8>) -> Result<Self> {
+        let saved = bytes.cast()?;
+        let mut row = stream.alloc(saved.len())?;
+        stream.copy(&saved, &mut row).map(|()| Self(row))
+    }
+}
+
+pub fn kinds(stage: &Stage) -> Result<()> {
+    audited(stage, [4096, 1, 0], |ledger| {
+        let (storage, stream) = (ledger.storage.clone(), ledger.stream.clone());
+        let load = |values: &mut [u32]| Ok(values.copy_from_slice(&pattern(1, LEN)));
+        ledger.add(ok!(storage.lazy(LEN, load)), pattern(1, LEN));
+        ledger.add(ok!(storage.zeros(LEN)), vec![0; LEN]);
+        ledger.add(ok!(storage.adopt(ok!(stream.upload(&pattern(2, LEN))))), pattern(2, LEN));
+        (0..2).try_for_each(|index| ledger.write(index, 8))?;
+
+        let array = ok!(storage.adopt_array(ok!(stream.upload_array(&[3_u32; 4], [2, 2]))));
+        let row = ok!(storage.adopt_value(Row(ok!(stream.upload(&[4; 2])))));
+        ok!(array.evict_to(Tier::Disk));
+        ok!(row.evict());
+        assert_eq!(ok!(stream.download_array(&ok!(array.read(&stream)))), [3; 4]);
+        assert_eq!(ok!(stream.download(&ok!(row.read(&stream)).0)), [4; 2]);
+        Ok(())
+    })
+}
+
+pub fn persistence(stage: &Stage) -> Result<()> {
+    audited(stage, [128, 0, 128], |ledger| {
+        // Large enough for direct I/O.
+        ledger.insert(pattern(1, 64 * LEN))?;
+        ledger.change_key(Some(0), |ledger| ledger.objects[0].persist(KEY))?;
+        ledger.write(0, 2)?;
+        ledger.change_key(Some(0), |ledger| ledger.objects[0].flush())?;
+        let opened = ok!(ledger.storage.open(KEY)).expect("the key");
+        ledger.add(opened, ledger.values[0].clone());
+        assert_eq!(ok!(ledger.storage.keys()), [KEY]);
+        ledger.change_key(None, |ledger| ledger.storage.remove(KEY).map(drop))?;
+        ledger.write(1, 3)?;
+        ledger.change_key(Some(1), |ledger| ledger.objects[1].persist(KEY))
+    })
+}
