@@ -86,10 +86,13 @@ fn pools_free_search_and_trim_during_a_capture(gpu: &Gpu) -> Result<()> {
     let (pool, pinned) = (DevicePool::new(&gpu.context)?, PinnedPool::new(&gpu.context)?);
     let (a, b) = (pool.new_stream()?, pool.new_stream()?);
     let (older, mut result) = (a.zeros::<u8>(8 * MIB)?, pinned.alloc::<u8>(KIB)?);
+    let mut read_here = a.alloc::<u8>(8 * MIB)?;
+    a.fill(&mut read_here.slice_mut(..1)?, PATTERN)?;
     let graph = a.capture(|captured| {
         let mut temporary = captured.alloc::<u8>(KIB)?;
         captured.fill(&mut temporary, PATTERN)?;
-        drop((older, pinned.alloc::<u8>(8 * MIB)?));
+        captured.copy(&read_here.slice(..1)?, &mut temporary.slice_mut(..1)?)?;
+        drop((older, read_here, pinned.alloc::<u8>(8 * MIB)?));
         drop(b.zeros::<u8>(8 * MIB)?);
         pool.trim();
         pinned.trim();

@@ -2,11 +2,26 @@
 
 use std::ptr;
 
-use custrata_driver::{ContextFlags, Device, ErrorKind, EventFlags, Result};
+use custrata_driver::{
+    ContextFlags, Device, ErrorKind, EventFlags, GreenContext, Result, Stream, TextureDescriptor,
+};
 use custrata_sim::{CUresult, Simulator};
 use custrata_testkit::{Kernels, MIB};
 
 use super::{release_raw, retain_raw};
+
+fn live_the_slower_kinds(stream: &Stream) -> Result<()> {
+    let context = stream.context();
+    drop(context.alloc_array::<u8>([2, 2])?.texture(&TextureDescriptor::new())?);
+    drop((context.alloc_managed::<u8>(64)?, context.alloc_pitched::<u8, 2>([2, 2])?));
+    context.reserve::<u8>(64)?.grow_to(64)?;
+    drop(context.driver_pool()?.attach(stream)?.alloc::<u8>(64)?);
+    drop(stream.capture(|stream| stream.zeros::<u8>(64).map(drop))?);
+    drop(GreenContext::new(&context.device().split_sms(8)?.groups()[..1])?.new_stream()?);
+    assert!(context.alloc_array::<u8>([1 << 30, 1 << 30]).is_err());
+    assert!(stream.capture(Stream::synchronize).is_err());
+    Ok(())
+}
 
 /// Whether the context is active, and our counts of it, once cleanup is over.
 fn settled(device: &Device) -> Result<(bool, usize)> {
@@ -52,6 +67,10 @@ fn a_thousand_lives_leave_only_the_other_librarys_count(
         drop(unsafe { context.load_module(".version 8.0\n.target sm_70\n.address_size 64\n") }?);
         // SAFETY: it is text.
         assert!(unsafe { context.load_module("no PTX") }.is_err());
+        // These take a GPU milliseconds each.
+        if sim.is_some() || round % 50 == 0 {
+            live_the_slower_kinds(&stream)?;
+        }
         if round % 10 == 0 {
             assert_eq!(stream.alloc::<u8>(1 << 46).unwrap_err().kind(), ErrorKind::OutOfMemory);
             drop(stream);

@@ -51,6 +51,37 @@ fn a_forked_child_drops_the_pool_and_harms_nothing_real() {
     in_own_process(|| run_real(a_forked_child_drops_the_pool_and_harms_nothing));
 }
 
+#[test]
+fn a_warm_pool_holds_off_a_reset_simulated() -> Result<()> {
+    let sim = Simulator::new();
+    a_warm_pool_holds_off_a_reset(&sim.driver()).map(|()| assert_eq!(sim.finish(), []))
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_warm_pool_holds_off_a_reset_real() {
+    in_own_process(|| a_warm_pool_holds_off_a_reset(&Driver::load().unwrap()).unwrap());
+}
+
+fn a_warm_pool_holds_off_a_reset(driver: &Driver) -> Result<()> {
+    let device = Device::new(driver, 0)?;
+    // SAFETY: no other library uses the device.
+    let reset = || unsafe { device.reset_primary_context() }.map_err(|error| error.kind());
+    let work = |pool: &DevicePool| {
+        let stream = pool.new_stream()?;
+        holds(&stream, &filled(&stream, 10, 3)?, 3).map(|holds| assert!(holds))
+    };
+    for _ in 0..2 {
+        let pool = DevicePool::new(&device.primary_context()?)?;
+        work(&pool)?;
+        assert_eq!(reset(), Err(ErrorKind::Busy));
+        work(&pool)?;
+        drop(pool);
+        assert_eq!(reset(), Ok(()));
+    }
+    Ok(())
+}
+
 type Held = (DevicePool, Stream, DeviceBuffer<u32>);
 
 static GLOBAL: Mutex<Option<Held>> = Mutex::new(None);
@@ -86,7 +117,7 @@ fn exit_with_pools(rounds: usize, driver: impl Fn() -> Driver) {
 
 #[test]
 fn pools_may_outlive_the_driver_simulated() {
-    exit_with_pools(20, || Simulator::new().driver());
+    exit_with_pools(100, || Simulator::new().driver());
 }
 
 #[test]

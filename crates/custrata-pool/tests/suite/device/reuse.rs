@@ -48,10 +48,33 @@ fn a_new_stream_with_an_old_handle_waits_for_the_old_work(gpu: &Gpu) -> Result<(
     let first = filled(&old, 2 * WORDS, 1)?;
     kernels.delay(&old, LATE)?;
     old.copy(&first, &mut seen)?;
+    let handle = old.with_raw((), |raw| raw)?;
     drop((first, old));
     let new = pool.new_stream()?;
+    assert_ne!(new.with_raw((), |raw| raw)?, handle, "the pending block keeps its stream");
     let second = filled(&new, 2 * WORDS, 2)?;
     assert!(holds(&new, &second, 2)? && holds(&observer, &seen, 1)?);
+
+    // Another library destroys its stream whenever it likes, and then the handle does come round.
+    let (mut raw, mut handles) = (std::ptr::null_mut(), Vec::new());
+    let mut blocks = vec![second];
+    let mut seen = [observer.alloc(4)?, observer.alloc(4)?];
+    for (value, seen) in (3..).zip(&mut seen) {
+        // SAFETY: the output is a live local, and the stream is destroyed after its handle.
+        unsafe {
+            gpu.context.call(|driver| driver.cuStreamCreate(&raw mut raw, 1))?;
+            let theirs = pool.attach(&gpu.context.borrow_stream(raw)?)?;
+            blocks.clear();
+            blocks.push(filled(&theirs, 2 * WORDS, value)?);
+            kernels.delay(&theirs, LATE)?;
+            theirs.copy(&blocks[0].slice(..4)?, seen)?;
+            drop(theirs);
+            gpu.context.call(|driver| driver.cuStreamDestroy(raw))?;
+        }
+        handles.push(raw);
+    }
+    assert!(handles[0] == handles[1] || gpu.sim.is_none());
+    assert!(holds(&observer, &seen[0], 3)? && holds(&observer, &seen[1], 4)?);
     Ok(())
 }
 

@@ -2,28 +2,83 @@
 
 use std::io::Write;
 use std::os::unix::process::ExitStatusExt;
-use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use custrata_driver::ErrorKind;
+use custrata_driver::{Device, ErrorKind, Stream};
+use custrata_pool::{DevicePool, PinnedPool};
+use custrata_sim::Simulator;
+use custrata_storage::Storage;
 use custrata_storage::disk::{CHUNK, inspect};
+use custrata_testkit::{child_process, child_role};
 
 use super::*;
 
 const KEYS: [&str; 3] = ["a", "b", "c"];
-/// Holds a victim's first version, the operation that it dies at, and its folder.
-const ORDERS: &str = "CUSTRATA_TEST_VICTIM";
 
-fn version(number: usize) -> Vec<u8> {
-    pattern(number, if number.is_multiple_of(16) { CHUNK + number } else { number * 997 % 9000 })
+/// A way to keep values under keys.
+trait Store: Sized {
+    /// Kills fall on each of a process's first so many file operations.
+    const OPERATIONS: usize;
+
+    fn open(path: &Path, options: Options) -> Result<Self>;
+    fn put(&self, key: &str, bytes: &[u8]) -> Result<()>;
+    fn value(&self, key: &str) -> Result<Option<Vec<u8>>>;
 }
 
-/// Writes versions in turn, and prints a `#` when each is durable.
-fn victim(orders: &str) -> Result<()> {
+impl Store for Folder {
+    const OPERATIONS: usize = 83;
+
+    fn open(path: &Path, options: Options) -> Result<Self> {
+        Self::open(path, options)
+    }
+
+    fn put(&self, key: &str, bytes: &[u8]) -> Result<()> {
+        put(self, key, bytes).map(drop)
+    }
+
+    fn value(&self, key: &str) -> Result<Option<Vec<u8>>> {
+        value(self, key)
+    }
+}
+
+impl Store for (Storage, Stream) {
+    const OPERATIONS: usize = 101;
+
+    fn open(path: &Path, options: Options) -> Result<Self> {
+        let context = Device::new(&Simulator::new().driver(), 0)?.primary_context()?;
+        let pinned = PinnedPool::builder(&context).limit(MIB).build()?;
+        let builder = Storage::builder(&DevicePool::new(&context)?, &pinned).staging_piece(CHUNK);
+        Ok((builder.spill_dir(path).disk_options(options).build()?, context.new_stream()?))
+    }
+
+    /// Changes the key's object on the device, or replaces it if its length differs.
+    fn put(&self, key: &str, bytes: &[u8]) -> Result<()> {
+        let (storage, stream) = self;
+        let Some(object) = storage.open(key)?.filter(|it| it.len() == bytes.len()) else {
+            return storage.insert(bytes)?.persist(key);
+        };
+        stream.copy_from_host(bytes, &mut object.write(stream)?)?;
+        object.flush()
+    }
+
+    fn value(&self, key: &str) -> Result<Option<Vec<u8>>> {
+        self.0.open(key)?.map(|object| Ok(object.read_host()?.to_vec())).transpose()
+    }
+}
+
+/// A key's values come in pairs of one length.
+fn version(number: usize) -> Vec<u8> {
+    let pair = number / (2 * KEYS.len());
+    pattern(number, if pair.is_multiple_of(16) { CHUNK + pair } else { 8 + pair * 997 % 9000 })
+}
+
+/// Writes versions in turn, and prints a `#` when each is durable. Its orders are its first
+/// version, the operation that it dies at, and its folder.
+fn victim<S: Store>(orders: &str) -> Result<()> {
     let [first, last_call, path] = orders.splitn(3, ' ').collect::<Vec<_>>().try_into().unwrap();
     let (first, last_call): (usize, usize) = (first.parse().unwrap(), last_call.parse().unwrap());
     let calls = AtomicUsize::new(0);
-    let folder = open_with_faults(path.as_ref(), move |_| {
+    let faults = Some(FaultHook::new(move |_| {
         let call = calls.fetch_add(1, Relaxed);
         if call == last_call {
             // SAFETY: `raise` takes an integer.
@@ -31,30 +86,25 @@ fn victim(orders: &str) -> Result<()> {
         }
         // Tears the last write, if that is what comes before the kill.
         (call + 1 == last_call).then_some(Fault::Short(40))
-    })?;
+    }));
+    let store = S::open(path.as_ref(), Options { faults, ..Options::default() })?;
     (first..).try_for_each(|number| {
-        put(&folder, KEYS[number % KEYS.len()], &version(number))?;
+        store.put(KEYS[number % KEYS.len()], &version(number))?;
         Ok(std::io::stderr().write_all(b"#")?)
     })
 }
 
-#[test]
-fn a_kill_at_any_of_1000_points_leaves_each_key_whole() -> Result<()> {
-    if let Ok(orders) = std::env::var(ORDERS) {
-        return victim(&orders);
+fn kill_1000_times<S: Store>() -> Result<()> {
+    if let Some(orders) = child_role() {
+        return victim::<S>(&orders);
     }
     let root = folder_in_memory()?;
-    let folder = Folder::open(root.path(), Options::default())?;
+    let store = S::open(root.path(), Options::default())?;
     let mut held = KEYS.map(|_| None);
     let (mut next, mut kept_old, mut took_new, mut swept) = (0, 0, 0, 0);
     for point in 0..1000 {
-        let output = Command::new(std::env::current_exe()?)
-            .args([
-                "--exact",
-                "disk::processes::a_kill_at_any_of_1000_points_leaves_each_key_whole",
-            ])
-            .env(ORDERS, format!("{next} {} {}", point % 83, root.path().display()))
-            .output()?;
+        let orders = format!("{next} {} {}", point % S::OPERATIONS, root.path().display());
+        let output = child_process(&orders).output()?;
         assert_eq!(output.status.signal(), Some(libc::SIGKILL), "{output:?}");
         for _ in output.stderr.iter().filter(|&&byte| byte == b'#') {
             held[next % KEYS.len()] = Some(version(next));
@@ -62,7 +112,7 @@ fn a_kill_at_any_of_1000_points_leaves_each_key_whole() -> Result<()> {
         }
 
         let (interrupted, new) = (next % KEYS.len(), Some(version(next)));
-        if value(&folder, KEYS[interrupted])? == new {
+        if store.value(KEYS[interrupted])? == new {
             held[interrupted] = new;
             took_new += 1;
         } else {
@@ -70,7 +120,7 @@ fn a_kill_at_any_of_1000_points_leaves_each_key_whole() -> Result<()> {
         }
         next += 1;
         for (key, expected) in KEYS.iter().zip(&held) {
-            assert!(value(&folder, key)? == *expected, "key {key} after kill {point}");
+            assert!(store.value(key)? == *expected, "key {key} after kill {point}");
         }
         // At other times the next victim sweeps, and may die doing so.
         if point % 3 == 0 {
@@ -80,6 +130,16 @@ fn a_kill_at_any_of_1000_points_leaves_each_key_whole() -> Result<()> {
     }
     assert!(kept_old > 50 && took_new > 50 && swept > 50, "{kept_old} {took_new} {swept}");
     Ok(())
+}
+
+#[test]
+fn a_kill_at_any_of_1000_points_leaves_each_key_whole() -> Result<()> {
+    kill_1000_times::<Folder>()
+}
+
+#[test]
+fn a_kill_at_any_of_1000_points_leaves_each_flushed_object_whole() -> Result<()> {
+    kill_1000_times::<(Storage, Stream)>()
 }
 
 #[test]
