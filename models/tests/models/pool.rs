@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use custrata_driver::plumbing::sync::Instant;
+use custrata_driver::plumbing::sync::{Instant, thread};
 use custrata_driver::{DeviceBuffer, ErrorKind, Result, Stream};
 use custrata_pool::DevicePool;
 
@@ -83,12 +83,33 @@ fn a_block_that_another_stream_still_reads_is_reused_behind_a_wait() {
 }
 
 #[test]
+fn a_thief_follows_the_uncounted_work_on_a_raw_block() {
+    model(1, |gpu| {
+        let (pool, [owner, thief]) = pool_of(gpu, 1)?;
+        let (allocator, raw) = (pool.raw_allocator(&owner)?, owner.with_raw((), |raw| raw)?);
+        let block = allocator.allocate(BLOCK)?;
+        owner.synchronize()?;
+        // SAFETY: the block has that many bytes, and is freed in this stream's order.
+        unsafe { gpu.context.driver().cuMemsetD8Async(block.address(), 1, BLOCK, raw) }?;
+        let free = move || {
+            // SAFETY: it is this allocator's, and has no later use.
+            unsafe { allocator.free(block) };
+            Ok(allocator)
+        };
+        let (stolen, _allocator) = race(|| unless_full(filled(&thief, 2)), free)?;
+        assert_holds(&thief, &stolen.map_or_else(|| filled(&thief, 2), Ok)?, 2);
+        Ok(())
+    });
+}
+
+#[test]
 fn two_lanes_that_miss_at_once_keep_the_limit_and_both_get_a_block() {
     model(1, |gpu| {
         let (pool, [one, other]) = pool_of(gpu, 2)?;
         let (first, second) = race(|| filled(&one, 1), move || filled(&other, 2))?;
         assert_holds(&one, &first, 1);
         assert_holds(&one, &second, 2);
+        drop((first, second));
         let stats = pool.stats();
         assert_eq!([stats.peak_requested_bytes, stats.peak_reserved_bytes], [2 * BLOCK; 2]);
         Ok(())
@@ -104,6 +125,18 @@ fn a_trim_never_takes_the_memory_of_a_hit() {
         let (new, _) = race(|| filled(&stream, 2), move || Ok(trimmed.trim()))?;
         assert_holds(&stream, &new, 2);
         assert_eq!(pool.stats().peak_reserved_bytes, BLOCK);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_block_that_is_freed_as_the_limit_is_lowered_goes_back() {
+    model(1, |gpu| {
+        let (pool, [stream, _]) = pool_of(gpu, 1)?;
+        let held = stream.alloc::<u32>(LEN)?;
+        race(|| Ok(pool.set_limit(0)), move || Ok(drop(held)))?;
+        thread::sleep(Duration::from_secs(1));
+        assert_eq!(pool.stats().reserved_bytes, 0);
         Ok(())
     });
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use custrata_driver::plumbing::sync::thread;
 use custrata_driver::sys::CUresult;
-use custrata_driver::{ErrorKind, Result, Stream};
+use custrata_driver::{ErrorKind, Graph, Result, Stream};
 use custrata_pool::{DevicePool, PinnedPool};
 use custrata_storage::{Storage, Stored, Tier};
 
@@ -24,15 +24,31 @@ struct Rig {
 
 impl Rig {
     fn new<const N: usize>(gpu: &Gpu) -> Result<(Self, [Stored<u32>; N])> {
-        let pool = DevicePool::builder(&gpu.context).limit(POOL).build()?;
+        Self::with(gpu, POOL, usize::MAX)
+    }
+
+    fn with<const N: usize>(
+        gpu: &Gpu,
+        pool_limit: usize,
+        pinned_budget: usize,
+    ) -> Result<(Self, [Stored<u32>; N])> {
+        let pool = DevicePool::builder(&gpu.context).limit(pool_limit).build()?;
         let pinned = PinnedPool::builder(&gpu.context).limit(POOL).build()?;
-        let storage = Storage::builder(&pool, &pinned).device_budget(PART).build()?;
+        let storage = Storage::builder(&pool, &pinned)
+            .device_budget(PART)
+            .pinned_budget(pinned_budget)
+            .build()?;
         let parts = std::array::from_fn(|i| storage.insert(&[i as u32; LEN]).unwrap());
         Ok((Self { storage, stream: pool.new_stream()? }, parts))
     }
 
     fn fill(&self, part: &Stored<u32>, value: u32) -> Result<()> {
         self.stream.fill(&mut part.write(&self.stream)?, value)
+    }
+
+    fn capture_fill(&self, part: &Stored<u32>, value: u32) -> Result<Graph> {
+        let mut guard = part.write(&self.stream)?;
+        self.stream.capture(|stream| stream.fill(&mut guard, value))
     }
 
     /// Waits for holders and for room, however long it takes.
@@ -50,6 +66,7 @@ impl Rig {
         let stats = self.storage.stats();
         assert_eq!(stats.objects, expected.len());
         assert_eq!([stats.device.bytes, stats.device.peak_bytes], [PART; 2]);
+        assert!(stats.pinned.peak_bytes <= stats.pinned.budget);
         assert_eq!(stats.pinned.bytes + stats.host.bytes, (expected.len() - 1) * PART);
         Ok(())
     }
@@ -142,6 +159,8 @@ fn a_future_that_is_dropped_during_its_move_holds_nothing() {
         let mut future = rig.storage.acquire(part.unique(), &rig.stream).into_future();
         explore(|| {
             assert!(poll_once(&mut future).is_pending());
+            // loom does not see reference counts, so the worker needs a head start.
+            thread::yield_now();
             drop(future);
             part.write_host().map(|mut values| values.fill(2))
         })?;
@@ -162,5 +181,53 @@ fn a_release_during_a_background_trim_is_not_missed() {
         })?;
         assert_eq!(part.tier(), Some(Tier::Pinned));
         Ok(())
+    });
+}
+
+#[test]
+fn evictions_that_cascade_from_two_threads_lose_nothing() {
+    model(2, |gpu| {
+        let (rig, [pinned, pageable, resident]) = Rig::with(gpu, POOL, PART)?;
+        rig.fill(&resident, 3)?;
+        let shared = pinned.clone();
+        race(|| rig.fill(&pageable, 4), move || Ok(shared.write_host()?.fill(5)))?;
+        rig.assert_has(&[(&pinned, 5), (&pageable, 4), (&resident, 3)])
+    });
+}
+
+#[test]
+fn an_allocation_gets_the_room_that_another_thread_is_evicting() {
+    model(2, |gpu| {
+        let (rig, [part]) = Rig::with(gpu, PART, usize::MAX)?;
+        rig.fill(&part, 2)?;
+        rig.stream.synchronize()?;
+        let evicted = part.clone();
+        race(|| rig.stream.zeros::<u32>(LEN), move || evicted.evict())?;
+        rig.assert_has(&[(&part, 2)])
+    });
+}
+
+#[test]
+fn dropping_a_graph_wakes_an_acquire_that_waits_for_its_room() {
+    model(3, |gpu| {
+        let (rig, [captured, wanted]) = Rig::new(gpu)?;
+        let graph = rig.capture_fill(&captured, 2)?;
+        rig.stream.replay(&graph)?;
+        race(|| rig.hold(&wanted), move || Ok(drop(graph)))?;
+        rig.assert_has(&[(&captured, 2), (&wanted, 1)])
+    });
+}
+
+#[test]
+fn a_replay_during_a_download_is_not_lost() {
+    model(2, |gpu| {
+        let (rig, [part]) = Rig::new(gpu)?;
+        let (graph, stream) = (rig.capture_fill(&part, 2)?, rig.stream.clone());
+        let (seen, graph) =
+            race(|| Ok(part.read_host()?[0]), move || stream.replay(&graph).map(|()| graph))?;
+        assert!(seen == 0 || seen == 2);
+        assert_eq!(*part.read_host()?, [2; LEN]);
+        drop(graph);
+        rig.assert_has(&[(&part, 2)])
     });
 }

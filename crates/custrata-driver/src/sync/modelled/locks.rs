@@ -146,67 +146,74 @@ impl Condvar {
     }
 }
 
-/// A waiting writer does not hold new readers back.
+/// A waiting writer holds new readers back, unless they are recursive and others still read.
 pub struct RawRwLock {
-    /// The number of readers, or [`WRITER`].
-    holders: Mutex<isize>,
+    counts: Mutex<Counts>,
     released: Condvar,
 }
 
-const WRITER: isize = -1;
+struct Counts {
+    readers: usize,
+    /// With one that waits for the readers to go.
+    has_writer: bool,
+}
 
 impl RawRwLock {
-    fn acquire(&self, step: isize, patience: Duration) -> bool {
-        let is_taken = |holders: &mut isize| *holders == WRITER || (step == WRITER && *holders > 0);
-        let mut holders = self.holders.lock();
-        let is_free = !self.released.wait_while_for(&mut holders, is_taken, patience).timed_out();
-        *holders += if is_free { step } else { 0 };
-        is_free
+    fn share_when(&self, is_free: fn(&Counts) -> bool) {
+        let mut counts = self.counts.lock();
+        self.released.wait_while(&mut counts, |counts| !is_free(counts));
+        counts.readers += 1;
     }
 
-    fn release(&self, step: isize) {
-        *self.holders.lock() -= step;
+    fn release(&self, change: fn(&mut Counts)) {
+        change(&mut self.counts.lock());
         self.released.notify_all();
     }
 }
 
-// SAFETY: the count admits one writer or any number of readers.
+// SAFETY: a writer goes on only with no reader, and no reader starts then. A try always fails.
 unsafe impl lock_api::RawRwLock for RawRwLock {
-    const INIT: Self = Self { holders: Mutex::new(0), released: Condvar::new() };
+    const INIT: Self = Self {
+        counts: Mutex::new(Counts { readers: 0, has_writer: false }),
+        released: Condvar::new(),
+    };
     type GuardMarker = GuardNoSend;
 
     fn lock_shared(&self) {
-        self.acquire(1, Duration::MAX);
+        self.share_when(|counts| !counts.has_writer);
     }
 
     fn try_lock_shared(&self) -> bool {
-        self.acquire(1, Duration::ZERO)
+        false
     }
 
     unsafe fn unlock_shared(&self) {
-        self.release(1);
+        self.release(|counts| counts.readers -= 1);
     }
 
     fn lock_exclusive(&self) {
-        self.acquire(WRITER, Duration::MAX);
+        let mut counts = self.counts.lock();
+        self.released.wait_while(&mut counts, |counts| counts.has_writer);
+        counts.has_writer = true;
+        self.released.wait_while(&mut counts, |counts| counts.readers > 0);
     }
 
     fn try_lock_exclusive(&self) -> bool {
-        self.acquire(WRITER, Duration::ZERO)
+        false
     }
 
     unsafe fn unlock_exclusive(&self) {
-        self.release(WRITER);
+        self.release(|counts| counts.has_writer = false);
     }
 }
 
-// SAFETY: as above; every read lock is recursive already.
+// SAFETY: as above.
 unsafe impl lock_api::RawRwLockRecursive for RawRwLock {
     fn lock_shared_recursive(&self) {
-        self.acquire(1, Duration::MAX);
+        self.share_when(|counts| !counts.has_writer || counts.readers > 0);
     }
 
     fn try_lock_shared_recursive(&self) -> bool {
-        self.acquire(1, Duration::ZERO)
+        false
     }
 }
