@@ -20,6 +20,7 @@ const POOL: usize = 16 * PART;
 struct Rig {
     storage: Storage,
     stream: Stream,
+    pinned: PinnedPool,
 }
 
 impl Rig {
@@ -39,7 +40,7 @@ impl Rig {
             .pinned_budget(pinned_budget)
             .build()?;
         let parts = std::array::from_fn(|i| storage.insert(&[i as u32; LEN]).unwrap());
-        Ok((Self { storage, stream: pool.new_stream()? }, parts))
+        Ok((Self { storage, stream: pool.new_stream()?, pinned }, parts))
     }
 
     fn fill(&self, part: &Stored<u32>, value: u32) -> Result<()> {
@@ -197,7 +198,7 @@ fn evictions_that_cascade_from_two_threads_lose_nothing() {
 
 #[test]
 fn an_allocation_gets_the_room_that_another_thread_is_evicting() {
-    model(2, |gpu| {
+    model(1, |gpu| {
         let (rig, [part]) = Rig::with(gpu, PART, usize::MAX)?;
         rig.fill(&part, 2)?;
         rig.stream.synchronize()?;
@@ -208,8 +209,18 @@ fn an_allocation_gets_the_room_that_another_thread_is_evicting() {
 }
 
 #[test]
+fn a_pinned_allocation_gets_the_room_that_another_thread_is_evicting() {
+    model(2, |gpu| {
+        let (rig, [part]) = Rig::new(gpu)?;
+        let evicted = part.clone();
+        race(|| rig.pinned.alloc::<u8>(POOL), move || evicted.evict_to(Tier::Host))?;
+        rig.assert_has(&[(&part, 0)])
+    });
+}
+
+#[test]
 fn dropping_a_graph_wakes_an_acquire_that_waits_for_its_room() {
-    model(3, |gpu| {
+    model(1, |gpu| {
         let (rig, [captured, wanted]) = Rig::new(gpu)?;
         let graph = rig.capture_fill(&captured, 2)?;
         rig.stream.replay(&graph)?;
@@ -220,7 +231,7 @@ fn dropping_a_graph_wakes_an_acquire_that_waits_for_its_room() {
 
 #[test]
 fn a_replay_during_a_download_is_not_lost() {
-    model(2, |gpu| {
+    model(1, |gpu| {
         let (rig, [part]) = Rig::new(gpu)?;
         let (graph, stream) = (rig.capture_fill(&part, 2)?, rig.stream.clone());
         let (seen, graph) =

@@ -78,8 +78,12 @@ impl Pool {
             if let Some(found) = self.find(lane, request)? {
                 return Ok(found);
             }
-            if lane.is_frugal() || !self.hooks.reclaimers.reclaim(request.bytes) {
+            if lane.is_frugal() {
                 return Err(self.out_of_memory(request));
+            }
+            if !self.hooks.reclaimers.reclaim(request.bytes) {
+                // Another thread may have just spilled what the reclaimers had.
+                return self.find(lane, request)?.ok_or_else(|| self.out_of_memory(request));
             }
         }
     }

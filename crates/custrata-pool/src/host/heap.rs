@@ -106,8 +106,12 @@ impl<S: Source> Heap<S> {
             }
             if !has_waited {
                 self.source.wait_for_deferred();
-            } else if options.frugal || !self.reclaimers.reclaim(bytes) {
+            } else if options.frugal {
                 return Err(self.out_of_memory(&request));
+            } else if !self.reclaimers.reclaim(bytes) {
+                // Another thread may have just spilled what the reclaimers had.
+                let found = self.find_room(&request, false)?;
+                return found.ok_or_else(|| self.out_of_memory(&request));
             }
             has_waited = !has_waited;
         }
