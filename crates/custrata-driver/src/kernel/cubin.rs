@@ -7,6 +7,8 @@ use std::ffi::CStr;
 use super::image::field;
 
 const SECTION_HEADER_BYTES: usize = 64;
+/// A cubin whose sections come to more than this many times its size is not believed.
+const MOST_READINGS: usize = 8;
 
 // The attributes in a kernel's `.nv.info` section.
 const PARAMETER: u8 = 0x17;
@@ -21,12 +23,18 @@ pub(super) fn parameter_sizes(image: &[u8]) -> Option<HashMap<String, Box<[usize
     let contents = |header| image.get(number(header, 24, 8)..)?.get(..number(header, 32, 8));
     let headers = image.get(number(image, 40, 8)..)?.chunks_exact(SECTION_HEADER_BYTES);
     let names = contents(headers.clone().nth(number(image, 62, 2))?)?;
-    let kernel = |header| {
+    // Sections can all point at the same bytes, so what is read is added up.
+    let (mut kernels, mut allowance) = (HashMap::new(), MOST_READINGS * image.len());
+    for header in headers.take(number(image, 60, 2)) {
         let name = CStr::from_bytes_until_nul(names.get(number(header, 0, 4)..)?).ok()?;
-        let symbol = name.to_str().ok()?.strip_prefix(".nv.info.")?;
-        Some((symbol.to_owned(), declared(contents(header)?)?))
-    };
-    Some(headers.take(number(image, 60, 2)).filter_map(kernel).collect())
+        allowance = allowance.checked_sub(name.count_bytes())?;
+        let symbol = name.to_str().ok().and_then(|name| name.strip_prefix(".nv.info."));
+        if let Some((symbol, attributes)) = symbol.zip(contents(header)) {
+            allowance = allowance.checked_sub(attributes.len())?;
+            kernels.extend(declared(attributes).map(|sizes| (symbol.to_owned(), sizes)));
+        }
+    }
+    Some(kernels)
 }
 
 fn declared(mut attributes: &[u8]) -> Option<Box<[usize]>> {
