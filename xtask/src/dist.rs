@@ -27,6 +27,7 @@ fn packages(folder: &Path) -> Result<()> {
         "--workspace",
         "--exclude=xtask*",
         "--exclude=custrata-benches",
+        "--exclude=custrata-fuzz",
         "--exclude=custrata-python",
         "--exclude=custrata-testkit",
     ]))?;

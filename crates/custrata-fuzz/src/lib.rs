@@ -1,0 +1,147 @@
+//! One function for each parser. It gives `Err` if the parser refuses the bytes, and panics if
+//! what the parser accepts breaks one of its promises.
+//!
+//! Parsers that are private to their crates are compiled in from their own source files.
+
+#[path = "../../custrata-driver/src/kernel/cubin.rs"]
+mod cubin;
+#[path = "../../custrata-driver/src/kernel/image.rs"]
+mod image;
+#[path = "../../custrata/examples/kmeans/npy.rs"]
+mod npy;
+#[path = "../../custrata-cli/src/replay"]
+#[allow(dead_code)]
+mod replay {
+    pub mod lines;
+    mod native;
+    mod rmm;
+    pub mod trace;
+}
+
+use std::fs;
+
+use custrata::sim::Simulator;
+use custrata::storage::disk::{Folder, Options};
+use custrata::storage::inspect;
+use custrata::{Device, Error, ErrorKind, JitOptions, Result};
+use tempfile::TempDir;
+
+/// Takes any bytes.
+pub type Target = fn(&[u8]) -> Result<()>;
+
+/// By the names of their programs and their folders of seeds.
+pub const TARGETS: [(&str, Target); 6] = [
+    ("disk_object", disk_object),
+    ("image", image),
+    ("npy", npy),
+    ("parameters", parameters),
+    ("size", size),
+    ("trace", trace),
+];
+
+fn folder_with(name: &str, bytes: &[u8]) -> TempDir {
+    let folder = TempDir::new_in("/dev/shm").or_else(|_| TempDir::new()).unwrap();
+    fs::write(folder.path().join(name), bytes).unwrap();
+    folder
+}
+
+/// Gives a header the checksums that its other bytes call for, which no fuzzer would find.
+fn reseal(file: &mut [u8]) -> Option<()> {
+    let word = |at: usize| Some(u32::from_le_bytes(*file.get(at..)?.first_chunk()?) as usize);
+    let chunks = word(16)?.div_ceil(word(32)?.max(1));
+    let end = (64 + word(40)? + word(44)? + word(48)? + 4 * chunks).next_multiple_of(4096);
+    let body = crc32fast::hash(file.get(64..end.min(file.len()))?);
+    file[56..60].copy_from_slice(&body.to_le_bytes());
+    let fixed = crc32fast::hash(&file[..60]);
+    file[60..64].copy_from_slice(&fixed.to_le_bytes());
+    Some(())
+}
+
+/// The file of the persistent object `squares`.
+pub fn disk_object(bytes: &[u8]) -> Result<()> {
+    let mut bytes = bytes.to_vec();
+    // The reserved field lets some inputs keep their wrong checksums.
+    if bytes.get(52) == Some(&0) {
+        reseal(&mut bytes);
+    }
+    let root = folder_with("b4a9942bd84ff78df787f74c0fe6c5f7-a3e21b9c.object", &bytes);
+    let folder = Folder::open(root.path(), Options::default()).unwrap();
+    let outcome = folder.get("squares").and_then(|blob| {
+        let blob = blob.expect("the file is there");
+        assert!(blob.len() < bytes.len());
+        blob.read_at(0, &mut vec![0; blob.len()])
+    });
+    let verified = inspect::verify(&root).unwrap();
+    assert_eq!(verified.objects[0].error.is_none(), outcome.is_ok());
+    outcome.inspect_err(|error| {
+        assert!(matches!(error.kind(), ErrorKind::Corrupt | ErrorKind::Unsupported), "{error:?}");
+    })
+}
+
+/// PTX, a cubin or a fatbin, through the library's checks and the simulator's reader.
+pub fn image(bytes: &[u8]) -> Result<()> {
+    let sim = Simulator::builder().device_memory(64 << 20).build();
+    let context = Device::new(&sim.driver(), 0)?.primary_context()?;
+    // SAFETY: the simulator trusts nothing of an image but its length, which the library checks.
+    let (loaded, linked) =
+        unsafe { (context.load_module(bytes), context.link([("it", bytes)], &JitOptions::new())) };
+    let used = loaded.map(|module| {
+        // The seeds have a kernel `k` and a variable `v`.
+        let outcomes = [module.function("k").map(drop), module.global::<u8>("v").map(drop)];
+        outcomes.into_iter().for_each(no_simulator_panic);
+    });
+    no_simulator_panic(linked.and_then(|linked| linked.load(&context)).map(drop));
+    no_simulator_panic(used.clone());
+    used
+}
+
+/// A panic in the simulator comes out as the driver's own failure.
+fn no_simulator_panic(outcome: Result<()>) {
+    assert!(!outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Driver), "{outcome:?}");
+}
+
+/// PTX or a cubin, as the library reads the kernel `k` where the driver cannot describe it.
+pub fn parameters(bytes: &[u8]) -> Result<()> {
+    let signatures = image::Image::new("it", bytes)?.signatures();
+    let sizes = signatures.and_then(|signatures| signatures.parameter_sizes("k"));
+    sizes.map(drop).ok_or_else(|| Error::new(ErrorKind::NotFound, "no signature"))
+}
+
+/// A matrix, as the examples read it.
+pub fn npy(bytes: &[u8]) -> Result<()> {
+    let folder = folder_with("it.npy", bytes);
+    let file = npy::NpyFile::open(&folder.path().join("it.npy"))?;
+    assert!(file.rows * file.columns * size_of::<f32>() < bytes.len());
+    let mut values = vec![0.0; file.rows * file.columns];
+    file.read(0, &mut values)?;
+    let mut last_row = vec![0.0; file.columns];
+    file.read(file.rows - 1, &mut last_row).unwrap();
+    assert!(values.ends_with(&last_row));
+    Ok(())
+}
+
+/// A size, such as `512MiB`.
+pub fn size(bytes: &[u8]) -> Result<()> {
+    let text = String::from_utf8_lossy(bytes);
+    let size = custrata::parse_size(&text)?;
+    assert_eq!(custrata::parse_size(&text.to_ascii_lowercase()).unwrap(), size);
+    assert_eq!(custrata::parse_size(&size.to_string()).unwrap(), size);
+    Ok(())
+}
+
+/// A memory trace, ours or RMM's.
+pub fn trace(bytes: &[u8]) -> Result<()> {
+    let trace = replay::trace::Trace::read(&mut replay::lines::Lines::new(bytes));
+    let trace = trace.map_err(|problem| Error::new(ErrorKind::InvalidInput, problem))?;
+    let (mut is_live, mut live, mut peak) = (vec![false; trace.blocks.len()], 0, 0);
+    for event in &trace.events {
+        let (index, block) = (event.block as usize, &trace.blocks[event.block as usize]);
+        assert_ne!(std::mem::replace(&mut is_live[index], event.allocates), event.allocates);
+        assert!(usize::from(event.stream) < trace.streams.texts.len());
+        assert!((block.label as usize) < trace.labels.texts.len());
+        live = if event.allocates { live + block.bytes } else { live - block.bytes };
+        peak = peak.max(live);
+    }
+    assert_eq!(peak, trace.peak_live_bytes);
+    Ok(())
+}
