@@ -1,70 +1,34 @@
 """What the allocator's tests share: raw driver calls, and a process for each real program."""
 
 import contextlib
-import ctypes
 import functools
 import importlib.util
 import multiprocessing
-import subprocess
 import sys
-import time
 from concurrent.futures import ProcessPoolExecutor
-from ctypes import byref, c_int, c_size_t, c_void_p
+from ctypes import byref, c_void_p
 from pathlib import Path
 
 import pytest
-
-from custrata import _native
+from foreign import Library
+from support import run_python
 
 MIB = 1 << 20
 PER_THREAD = 2
 
 
-class Cuda:
+class Cuda(Library):
     """Calls the driver as a framework does, unseen by custrata."""
 
-    def __init__(self, runtime):
-        self.runtime, self.streams, self.context = runtime, [], c_void_p()
-        self.call("cuDevicePrimaryCtxRetain", byref(self.context), runtime.device)
-        self.call("cuCtxPushCurrent", self.context)
-
-    def close(self, wait=True):
-        if wait:
-            self.call("cuCtxSynchronize")
-        for stream in self.streams:
-            self.call("cuStreamDestroy", stream)
-        self.call("cuCtxPopCurrent", None)
-        self.call("cuDevicePrimaryCtxRelease", self.runtime.device)
-
-    def call(self, name, *arguments):
-        function = ctypes.CFUNCTYPE(c_int, *[c_void_p] * len(arguments))
-        status = function(_native._driver_function(self.runtime, name))(*arguments)
-        assert status == 0, f"{name} gave {status}"
-
-    def make(self, name, *arguments):
-        made = c_size_t()
-        self.call(name, byref(made), *arguments)
-        return made.value
-
-    def stream(self, blocking=False):
-        self.streams.append(self.make("cuStreamCreate", int(not blocking)))
+    def blocking_stream(self):
+        self.streams.append(self.make("cuStreamCreate", 0))
         return self.streams[-1]
-
-    def destroy(self, stream):
-        self.streams.remove(stream)
-        self.call("cuStreamDestroy", stream)
 
     def write(self, stream, address, size, value=1):
         self.call("cuMemsetD8Async", address, value, size, stream)
 
-    def copy(self, stream, source, target, size):
-        self.call("cuMemcpyAsync", target, source, size, stream)
-
-    def read(self, stream, address):
-        value = ctypes.c_uint8()
-        self.call("cuMemcpyAsync", byref(value), address, 1, stream)
-        self.call("cuStreamSynchronize", stream)
-        return value.value
+    def first_byte(self, stream, address):
+        return self.read(address, 1, stream)[0]
 
     def order(self, first, then):
         event = self.make("cuEventCreate", 2)
@@ -97,14 +61,6 @@ class Graph:
         self.cuda.call("cuCtxSynchronize")
 
 
-def eventually(holds):
-    """The driver tells of a graph's end a moment later, on a thread of its own."""
-    deadline = time.monotonic() + 10
-    while not holds():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
-
-
 def allow_simulator(monkeypatch):
     """The stand-ins for the frameworks can use its memory, unlike the real ones."""
     monkeypatch.setattr("custrata._allocator._refuse_simulator", lambda runtime: None)
@@ -127,8 +83,7 @@ def in_own_process(framework):
     def decorate(test):
         @functools.wraps(test)
         def run(real_gpu):
-            if importlib.util.find_spec(framework) is None:
-                pytest.skip(f"needs {framework}")
+            _require(framework)
             server = multiprocessing.get_context("forkserver")
             server.set_forkserver_preload(["torch", "cupy"])
             with ProcessPoolExecutor(1, server) as process:
@@ -146,8 +101,12 @@ def _run_body(module, name, framework):
 
 
 def run_example(name, framework):
+    _require(framework)
+    example = Path(__file__).parents[1] / "examples" / name
+    run_python("import runpy, sys; runpy.run_path(sys.argv[1])", example)
+
+
+def _require(framework):
+    """It is not imported here, where it could start CUDA."""
     if importlib.util.find_spec(framework) is None:
         pytest.skip(f"needs {framework}")
-    example = Path(__file__).parents[1] / "examples" / name
-    done = subprocess.run([sys.executable, example], capture_output=True, text=True, timeout=100)
-    assert (done.returncode, done.stderr) == (0, "")

@@ -3,7 +3,8 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from allocator_support import MIB, eventually, in_own_process, run_example
+from allocator_support import MIB, in_own_process, run_example
+from support import eventually
 
 import custrata
 

@@ -6,7 +6,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from allocator_support import MIB, PER_THREAD, Cuda, allow_simulator, eventually, imported_over
+from allocator_support import MIB, PER_THREAD, Cuda, allow_simulator, imported_over
+from support import eventually
 
 import custrata
 
@@ -39,7 +40,7 @@ class Cupy:
 
     def stream(self):
         """As CuPy's, it is blocking, and is destroyed with its object."""
-        stream = Stream(self.driver.stream(blocking=True), device_id=0)
+        stream = Stream(self.driver.blocking_stream(), device_id=0)
         weakref.finalize(stream, self.driver.destroy, stream.ptr)
         return stream
 
@@ -81,7 +82,7 @@ def test_streams_that_come_and_go_are_let_go_and_their_arrays_stay_valid(cupy):
     for value in range(100):
         cupy.full(MIB // 4, cupy.stream(), value)
         assert len(cupy.driver.streams) <= 34
-    assert cupy.driver.read(0, kept.ptr) == 7
+    assert cupy.driver.first_byte(0, kept.ptr) == 7
 
 
 def test_a_graph_keeps_its_temporaries_though_nothing_announces_the_capture(cupy):
@@ -92,12 +93,12 @@ def test_a_graph_keeps_its_temporaries_though_nothing_announces_the_capture(cupy
     with cupy.driver.capture(stream.ptr) as graph:
         for value in range(10):
             temporary = cupy.full(4 * MIB, stream, value)
-            cupy.driver.copy(stream.ptr, temporary.ptr, result.ptr, 2 * MIB)
+            cupy.driver.copy(result.ptr, temporary.ptr, 2 * MIB, stream.ptr)
             del temporary
     with pytest.raises(CupyOutOfMemoryError):
         cupy.full(4 * MIB, stream)
     graph.replay(stream.ptr)
-    assert cupy.driver.read(stream.ptr, result.ptr) == 9
+    assert cupy.driver.first_byte(stream.ptr, result.ptr) == 9
     graph.destroy()
 
 
@@ -126,7 +127,7 @@ def test_running_out_collects_garbage_and_then_raises_cupys_error(cupy):
         "peak_reserved_bytes": 6 * MIB,
         "live_blocks": 1,
     }
-    assert cupy.driver.read(0, kept.ptr) == 1
+    assert cupy.driver.first_byte(0, kept.ptr) == 1
 
 
 def test_stored_objects_and_arrays_make_room_for_each_other(cupy):

@@ -4,7 +4,8 @@ import copy
 
 import numpy as np
 import pytest
-from allocator_support import MIB, eventually, in_own_process, run_example
+from allocator_support import MIB, in_own_process, run_example
+from support import eventually
 
 import custrata
 

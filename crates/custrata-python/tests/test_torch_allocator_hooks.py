@@ -11,7 +11,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from allocator_support import MIB, PER_THREAD, Cuda, allow_simulator, eventually, imported_over
+from allocator_support import MIB, PER_THREAD, Cuda, allow_simulator, imported_over
+from support import eventually
 
 import custrata
 from custrata import _native
@@ -140,7 +141,7 @@ def test_memory_passes_between_streams_behind_their_work(torch):
     torch.external.add(streams[-1])
     for value, stream in enumerate(streams * 2):
         block = torch.written(8 * MIB, stream, value)
-        assert torch.driver.read(stream, block) == value
+        assert torch.driver.first_byte(stream, block) == value
         torch.driver.write(stream, block, 8 * MIB)
         torch.free(block)
 
@@ -174,7 +175,7 @@ def test_running_out_throws_pytorchs_type_and_harms_nothing(torch):
             torch.allocate(size)
     with pytest.raises(CaughtError, match=r"^RuntimeError: custrata: .*99"):
         torch.allocate(1, device=99)
-    assert torch.driver.read(0, kept) == 7
+    assert torch.driver.first_byte(0, kept) == 7
     assert torch._C._cuda_memoryStats(0)["num_ooms"] == 3
     torch.free(kept, torch.written(2 * MIB))
 
@@ -186,7 +187,7 @@ def test_a_graph_keeps_its_temporaries_until_it_is_gone(torch):
     with torch.graph(origin, pool=1) as graph:
         for value in range(10):
             temporary = torch.written(4 * MIB, origin, value)
-            torch.driver.copy(origin, temporary, result, 2 * MIB)
+            torch.driver.copy(result, temporary, 2 * MIB, origin)
             torch.free(temporary)
     torch.empty_cache()
     for stream in (0, origin):
@@ -194,8 +195,20 @@ def test_a_graph_keeps_its_temporaries_until_it_is_gone(torch):
             torch.allocate(4 * MIB, stream)
     graph.replay(elsewhere)
     torch.free(torch.written(2 * MIB, origin))
-    assert torch.driver.read(elsewhere, result) == 9
+    assert torch.driver.first_byte(elsewhere, result) == 9
     graph.replay(elsewhere)
+    torch.free(result)
+    graph.destroy()
+
+
+def test_a_graph_gets_memory_only_when_its_earlier_work_is_done(torch):
+    origin = torch.driver.stream()
+    torch.driver.stall(0, 0.1)
+    torch.free(torch.written(8 * MIB))
+    with torch.graph(origin, pool=1) as graph:
+        result = torch.written(8 * MIB, origin, 4)
+    graph.replay(origin)
+    assert torch.driver.first_byte(origin, result) == 4
     torch.free(result)
     graph.destroy()
 
@@ -207,17 +220,16 @@ def test_a_capture_survives_other_threads_side_streams_and_frees(torch):
     torch.free(torch.written(5 * MIB, origin))
 
     def backward():
-        cuda = Cuda(torch.runtime)
+        cuda = torch.driver
         shared = torch.written(MIB, origin)
         cuda.order(origin, side)
         torch.record_stream(shared, side)
         own = torch.allocate(MIB, side)
-        cuda.copy(side, shared, own, MIB)
+        cuda.copy(own, shared, MIB, side)
         torch.free(shared, own, *older)
         torch.free(torch.written(MIB, origin), torch.written(MIB, idle))
         torch.empty_cache()
         cuda.order(side, origin)
-        cuda.close(wait=False)
 
     torch.empty_cache()
     with torch.graph(origin, pool=1) as graph, ThreadPoolExecutor(1) as autograd:
@@ -251,7 +263,7 @@ def test_a_graphs_result_outlives_it_and_may_be_read_on_the_default_stream(torch
         result = torch.written(8 * MIB, origin, 5)
     graph.replay(0)
     graph.destroy()
-    assert not torch.is_empty() and torch.driver.read(0, result) == 5
+    assert not torch.is_empty() and torch.driver.first_byte(0, result) == 5
     torch.driver.write(0, result, 8 * MIB)
     torch.free(result)
 
@@ -290,15 +302,18 @@ def test_each_device_has_a_pool_that_its_peers_can_reach(torch, make_runtime, dr
     torch.driver.call("cuCtxSynchronize")
     second = Cuda(make_runtime(1))
     stream = second.stream()
+    calls = torch.runtime.stats()["device_pool"]["driver_calls"]
     far = torch.allocate(8 * MIB, stream, device=1)
+    # Only a kernel would notice the missing access, so look for the calls that grant it.
+    assert torch.runtime.stats()["device_pool"]["driver_calls"] > calls
     with pytest.raises(CaughtError, match="limit of 8 MiB"):
         torch.allocate(1, stream, device=1)
-    second.copy(stream, near, far, 8 * MIB)
+    second.copy(far, near, 8 * MIB, stream)
     second.write(stream, near, 8 * MIB)
     torch.record_stream(near, stream)
     torch.free(near)
     torch.free(torch.allocate(8 * MIB))
-    assert second.read(stream, far) == 3
+    assert second.first_byte(stream, far) == 3
     torch.free(far, device=1)
     torch.empty_cache()
     second.close()
