@@ -83,7 +83,7 @@ class AsnumpyStore(MutableMapping[Hashable, Any]):
 
 
 def start_cluster(store: str, budget: int) -> Any:
-    options = {
+    options: dict[str, Any] = {
         "n_workers": 1,
         "threads_per_worker": 1,
         "memory_limit": max(32 * budget, 16 << 30),

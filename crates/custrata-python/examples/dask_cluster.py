@@ -19,8 +19,8 @@ COLUMNS = 1024
 
 
 def peak_mib(dask_worker: Worker) -> dict[str, int]:
-    stats = dask_worker.runtime.stats()
-    return {tier: figures["peak_stored_bytes"] // MIB for tier, figures in stats.items()}
+    stats = dask_worker.runtime.stats()["storage"]
+    return {tier: stats[tier]["peak_bytes"] // MIB for tier in ("device", "pinned", "disk")}
 
 
 def main() -> None:
@@ -38,7 +38,7 @@ def main() -> None:
         driver=driver,
         dashboard_address=None,
     )
-    with cluster, Client(cluster) as client:  # type: ignore[no-untyped-call]
+    with cluster, Client(cluster) as client:
         rows = 4 * len(cluster.workers) * budget // (8 * COLUMNS)
         column = da.arange(rows, dtype=float, chunks=budget // 8 // (8 * COLUMNS))
         column = column[:, None].map_blocks(xp.asarray)

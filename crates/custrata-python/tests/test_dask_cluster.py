@@ -36,7 +36,7 @@ def patient_dask(tmp_path):
 
 
 def stats(dask_worker):
-    return dask_worker.runtime.stats()
+    return dask_worker.runtime.stats()["storage"]
 
 
 def noise(shape, block_id):
@@ -76,12 +76,12 @@ def kill_a_worker_midway(driver, folder):
         wait(x)
         before = client.run(stats)
         for tiers in before.values():
-            assert 0 < tiers["pinned"]["peak_stored_bytes"] <= 2 * MIB
-            assert tiers["host"]["peak_stored_bytes"] <= MIB
-        assert sum(tiers["disk"]["stored_bytes"] for tiers in before.values()) >= 24 * MIB
+            assert 0 < tiers["pinned"]["peak_bytes"] <= 2 * MIB
+            assert tiers["host"]["peak_bytes"] <= MIB
+        assert sum(tiers["disk"]["bytes"] for tiers in before.values()) >= 24 * MIB
         wait_until(lambda: cluster.scheduler.memory.spilled >= 24 * MIB)
 
-        victim = max(before, key=lambda address: before[address]["disk"]["stored_bytes"])
+        victim = max(before, key=lambda address: before[address]["disk"]["bytes"])
         where = client.run(lambda dask_worker: (os.getpid(), dask_worker.local_directory))
         pid, directory = where[victim]
         assert any(Path(directory).rglob("*.spill"))
@@ -139,19 +139,20 @@ def check_the_monitor(client):
         (figures,) = client.run(stats).values()
         return figures
 
-    budgets = [figures["budget"] for figures in tiers().values()]
+    budgets = [tiers()[tier]["budget"] for tier in ("device", "pinned", "host", "disk")]
     assert budgets == [3 * MIB, 800_000_000, 0, None]
     arrays, text = client.map(np.full, [16 * KIB] * 8, range(8)), client.submit(str, "a" * 999)
     wait([*arrays, text])
-    assert tiers()["pinned"]["stored_bytes"] == MIB
+    assert tiers()["pinned"]["bytes"] == MIB
 
     def report_high_memory(dask_worker):
         dask_worker.monitor.get_process_memory = lambda: 1_500_000_000
 
     client.run(report_high_memory)
     wait_until(lambda: not any(client.run(lambda dask_worker: dask_worker.data.fast).values()))
-    assert tiers()["disk"]["stored_bytes"] == MIB
-    assert tiers()["pinned"]["pool_reserved_bytes"] == 0
+    assert tiers()["disk"]["bytes"] == MIB
+    (all_stats,) = client.run(lambda dask_worker: dask_worker.runtime.stats()).values()
+    assert all_stats["pinned_pool"]["reserved_bytes"] == 0
     wait_until(lambda: client.cluster.scheduler.memory.spilled > MIB)
     assert [array[-1] for array in client.gather(arrays)] == list(range(8))
     assert text.result() == "a" * 999

@@ -27,7 +27,7 @@ def client(cupy):
 
 
 def stats(dask_worker):
-    return dask_worker.runtime.stats()
+    return dask_worker.runtime.stats()["storage"]
 
 
 def test_chunks_spill_to_the_disk_and_cross_between_workers(client, cupy):
@@ -35,7 +35,7 @@ def test_chunks_spill_to_the_disk_and_cross_between_workers(client, cupy):
     count = 96 * LENGTH
     x = da.arange(count, chunks=LENGTH, like=cupy.empty(0)).persist()
     wait(x)
-    assert any(tiers["disk"]["stored_bytes"] for tiers in client.run(stats).values())
+    assert any(tiers["disk"]["bytes"] for tiers in client.run(stats).values())
     assert int((x + x[::-1] != count - 1).sum().compute()) == 0
 
     source, target = client.run(stats)
@@ -83,8 +83,8 @@ def test_a_large_temporary_makes_results_spill(client, cupy):
     here = {"workers": [worker], "pure": False}
     arrays = client.map(cupy.full, [LENGTH] * 7, range(7), **here)
     wait(arrays)
-    assert client.run(stats)[worker]["device"]["stored_bytes"] > BUDGET // 2
+    assert client.run(stats)[worker]["device"]["bytes"] > BUDGET // 2
     size = 3 * BUDGET // 2
     assert client.submit(lambda: cupy.empty(size, "u1").nbytes, **here).result() == size
-    assert client.run(stats)[worker]["device"]["stored_bytes"] <= BUDGET // 2
+    assert client.run(stats)[worker]["device"]["bytes"] <= BUDGET // 2
     assert client.gather(client.map(lambda array: int(array[-1]), arrays, **here)) == [*range(7)]

@@ -53,14 +53,14 @@ def test_arrays_spill_through_the_tiers_within_the_budgets(make_store, library):
         assert type(store["x", i]) is type(make(0))
         np.testing.assert_array_equal(read(store["x", i]), chunk(i))
 
-    stats = runtime.stats()
-    assert 0 < stats["pinned"]["peak_stored_bytes"] <= 4 * CHUNK
-    assert 0 < stats["host"]["peak_stored_bytes"] <= 4 * CHUNK
-    assert stats["device"]["peak_stored_bytes"] == (4 * CHUNK if library == "cupy" else 0)
+    stats = runtime.stats()["storage"]
+    assert 0 < stats["pinned"]["peak_bytes"] <= 4 * CHUNK
+    assert 0 < stats["host"]["peak_bytes"] <= 4 * CHUNK
+    assert stats["device"]["peak_bytes"] == (4 * CHUNK if library == "cupy" else 0)
     assert min(store.spilled_total) >= 36 * CHUNK
     store.clear()
     assert len(store) == 0
-    assert runtime.stats()["disk"]["bytes_out"] == stats["disk"]["bytes_out"]
+    assert runtime.stats()["storage"]["disk"]["bytes_out"] == stats["disk"]["bytes_out"]
     assert store.spilled_total == (0, 0)
 
 
@@ -75,7 +75,7 @@ def test_dtype_shape_and_order_survive(make_store, library, dtype):
     for i in range(12):
         store["filler", i] = make(chunk(i))
     spill_all(store)
-    assert runtime.stats()["disk"]["stored_bytes"] > 0
+    assert runtime.stats()["storage"]["disk"]["bytes"] > 0
     for i, array in enumerate(arrays):
         back = store[i]
         assert back is not array
@@ -124,7 +124,7 @@ def test_other_values_spill_as_in_dasks_own_store(make_store, tmp_path):
     }
     store.update(values)
     assert all(store[key] is value for key, value in values.items())
-    assert runtime.stats()["pinned"]["peak_stored_bytes"] == 0
+    assert runtime.stats()["storage"]["pinned"]["peak_bytes"] == 0
     dasks_own = SpillBuffer(str(tmp_path / "own"), target=64 * MIB)
     dasks_own.update(values)
     spill_all(store)
@@ -139,7 +139,7 @@ def test_it_is_a_mapping_whatever_a_key_held_before(make_store):
         store["x"] = value
         assert list(store) == ["x"]
         np.testing.assert_array_equal(store["x"], value)
-    assert runtime.stats()["pinned"]["stored_bytes"] == 0
+    assert runtime.stats()["storage"]["pinned"]["bytes"] == 0
     del store["x"]
     assert "x" not in store
     for operation in (store.__getitem__, store.__delitem__):
@@ -153,7 +153,7 @@ def test_evicting_takes_the_oldest_and_gives_its_memory_back(make_store):
     store["old"]
     assert [store.evict() for _ in range(4)] == [0, 2 * CHUNK, CHUNK, -1]
     assert not store.fast
-    assert runtime.stats()["pinned"]["pool_reserved_bytes"] == 0
+    assert runtime.stats()["pinned_pool"]["reserved_bytes"] == 0
     store["old"]
     assert [store.evict() for _ in range(2)] == [0, CHUNK]
 
@@ -162,7 +162,7 @@ def test_evicting_leaves_what_is_only_on_the_device(make_store):
     store, runtime, make, _ = make_store("cupy")
     store["x"] = make(chunk(0))
     spill_all(store)
-    assert runtime.stats()["device"]["stored_bytes"] == CHUNK
+    assert runtime.stats()["storage"]["device"]["bytes"] == CHUNK
 
 
 @both_libraries

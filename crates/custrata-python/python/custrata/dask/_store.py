@@ -157,7 +157,7 @@ class Store(MutableMapping[Key, object]):
     @property
     def spilled_total(self) -> SpilledSize:
         """The dashboard's figures."""
-        on_disk = self._runtime.stats()["disk"]["stored_bytes"]
+        on_disk = self._runtime.stats()["storage"]["disk"]["bytes"]
         others = getattr(self._others, "spilled_total", SpilledSize(0, 0))
         return SpilledSize(on_disk, on_disk) + others
 

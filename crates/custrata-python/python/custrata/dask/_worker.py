@@ -79,7 +79,7 @@ def _runtime_with_headroom(**settings: Any) -> Runtime:
     """Keeps an eighth of each budget free in the background, so the event loop seldom spills."""
     # Only a runtime knows what the budgets come to. This one never takes any memory.
     probe = Runtime(**settings)
-    stats = probe.stats()
+    stats = probe.stats()["storage"]
     budgets = {tier: stats[tier]["budget"] for tier in _MEMORY_TIERS}
     soft_limits = {f"{tier}_soft_limit": size and size * 7 // 8 for tier, size in budgets.items()}
     return Runtime(**settings, **_unless_in_environment(**soft_limits))
