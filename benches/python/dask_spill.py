@@ -182,8 +182,7 @@ def main() -> int:
     for store, child in children.items():
         output, _ = child.communicate()
         seconds[store] = None if child.returncode else json.loads(output.splitlines()[-1])
-        if child.returncode:
-            print(f"the job failed with {store}", file=sys.stderr)
+        print(f"{store}: {seconds[store] or 'failed'}", file=sys.stderr)
     report(f"Dask job of {format_bytes(4 * args.budget)}, 4 times the budget", seconds)
     return 0 if all(seconds.values()) else 1
 

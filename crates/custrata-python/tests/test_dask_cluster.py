@@ -125,6 +125,7 @@ def test_dask_worker_joins_a_scheduler_and_obeys_its_memory_monitor(driver, tmp_
         command += ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
         command += ["--local-directory", str(tmp_path)]
         environment = os.environ | {"CUSTRATA_DEVICE_BUDGET": "3MiB", "CUSTRATA_HOST_BUDGET": "0"}
+        environment["DASK_DISTRIBUTED__WORKER__MEMORY__MAX_SPILL"] = "1GB"
         with subprocess.Popen(command, cwd=TESTS, env=environment) as process:
             try:
                 client.wait_for_workers(1, timeout=60)
@@ -140,7 +141,7 @@ def check_the_monitor(client):
         return figures
 
     budgets = [tiers()[tier]["budget"] for tier in ("device", "pinned", "host", "disk")]
-    assert budgets == [3 * MIB, 800_000_000, 0, None]
+    assert budgets == [3 * MIB, 800_000_000, 0, 10**9]
     arrays, text = client.map(np.full, [16 * KIB] * 8, range(8)), client.submit(str, "a" * 999)
     wait([*arrays, text])
     assert tiers()["pinned"]["bytes"] == MIB

@@ -38,7 +38,7 @@ class LocalCluster(distributed.LocalCluster):
             )
         # A share for every GPU, since the cluster may be scaled up to them.
         kwargs.setdefault("memory_limit", distributed.system.MEMORY_LIMIT // len(self._gpus))
-        super().__init__(
+        super().__init__(  # type: ignore[no-untyped-call]
             n_workers=n_workers,
             threads_per_worker=threads_per_worker,
             dashboard_address=dashboard_address,

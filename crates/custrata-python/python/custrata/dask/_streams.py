@@ -12,7 +12,7 @@ class OrderedThreadPoolExecutor(ThreadPoolExecutor):
     """Makes the waits that non-blocking streams need, and none of them on the event loop."""
 
     def __init__(self, threads: int, cupy: Any) -> None:
-        super().__init__(threads, thread_name_prefix="Dask-Default-Threads")
+        super().__init__(threads, thread_name_prefix="Dask-Default-Threads")  # type: ignore[no-untyped-call]
         self._cuda = cupy.cuda
 
     def submit(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Future[Any]:  # type: ignore[override]
@@ -26,7 +26,7 @@ class OrderedThreadPoolExecutor(ThreadPoolExecutor):
             finally:
                 self._cuda.Stream.null.wait_event(self._record())
 
-        future: Future[Any] = super().submit(run)
+        future: Future[Any] = super().submit(run)  # type: ignore[no-untyped-call]
         return future
 
     def _record(self) -> Any:
