@@ -28,6 +28,7 @@ fn packages(folder: &Path) -> Result<()> {
         "--exclude=xtask*",
         "--exclude=custrata-benches",
         "--exclude=custrata-fuzz",
+        "--exclude=custrata-models",
         "--exclude=custrata-python",
         "--exclude=custrata-testkit",
     ]))?;

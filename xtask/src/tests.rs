@@ -6,7 +6,7 @@ use crate::{Result, cargo, run, simulator, target_dir};
 
 type Suite = (&'static str, fn() -> Result<()>);
 
-const SUITES: &[Suite] = &[("rust", rust), ("python", python)];
+const SUITES: &[Suite] = &[("rust", rust), ("loom", loom), ("python", python)];
 
 /// Runs the named suites on the simulator, or all of them.
 pub fn on_simulator(names: &[&str]) -> Result<()> {
@@ -38,6 +38,13 @@ fn rust() -> Result<()> {
         "--",
         "--sim",
     ]))
+}
+
+/// The profile gives the flag a folder of its own, so that nothing else is built again.
+fn loom() -> Result<()> {
+    let mut test = cargo();
+    test.args(["test", "--package", "custrata-models", "--profile", "loom"]);
+    run(test.env("RUSTFLAGS", "--cfg custrata_loom"))
 }
 
 /// Tests the wheel as it is installed, not the source tree.
