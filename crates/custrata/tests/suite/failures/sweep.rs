@@ -50,7 +50,10 @@ pub fn play(
     let device = device.insert(ok!(Device::new(&sim.driver(), 0)));
     let gpu = Gpu { context: ok!(device.primary_context()), sim: Some(sim.clone()) };
     let stage = Stage::new(&gpu, injector.clone());
-    let outcome = (part.run)(&stage).and_then(|()| Ok(ok!(gpu.context.synchronize())));
+    let outcome = (part.run)(&stage).and_then(|()| {
+        ok!(gpu.context.synchronize());
+        Ok(())
+    });
     if let Err(error) = &outcome
         && injector.has_faulted()
     {
@@ -117,9 +120,21 @@ fn sweep(part: &'static Part, plan: (Failure, Then)) -> HashSet<Call> {
     failed
 }
 
-/// The process's threads and file descriptors.
-fn handles() -> [usize; 2] {
-    ["task", "fd"].map(|kind| fs::read_dir(format!("/proc/self/{kind}")).unwrap().count())
+/// Counts the open files, once all threads that belong to a device or a storage have ended.
+fn descriptors_at_rest() -> usize {
+    let list = |kind| fs::read_dir(format!("/proc/self/{kind}")).unwrap().flatten();
+    let start = Instant::now();
+    loop {
+        let names = list("task").flat_map(|task| fs::read_to_string(task.path().join("comm")));
+        // The threads that copy serve the whole process.
+        let is_left = |name: &String| name.starts_with("custrata-") && !name.contains("copy");
+        let left = Vec::from_iter(names.filter(is_left));
+        if left.is_empty() {
+            return list("fd").count();
+        }
+        assert!(start.elapsed() < PATIENCE, "threads are left: {left:?}");
+        thread::sleep(Duration::from_millis(5));
+    }
 }
 
 /// Sweeps in a process of its own, so that it sees every panic, thread and descriptor.
@@ -142,7 +157,7 @@ pub fn each_call_of(part: &'static Part) {
     }));
     // What lasts for the life of the process starts in this run.
     run(part, DRIVER_FAILURES[0], 0, &Injector::default());
-    let before = handles();
+    let descriptors = descriptors_at_rest();
 
     for (plans, is_driver) in [(DRIVER_FAILURES, true), (FILE_FAILURES, false)] {
         let due = part.reaches.split_whitespace().filter(|it| it.starts_with("cu") == is_driver);
@@ -153,14 +168,5 @@ pub fn each_call_of(part: &'static Part) {
             assert_eq!(Vec::from_iter(due.difference(&reached)), [&""; 0], "never failed");
         }
     }
-
-    let start = Instant::now();
-    while handles().iter().zip(before).any(|(&now, before)| now > before) {
-        assert!(
-            start.elapsed() < PATIENCE / 10,
-            "{:?} threads and files, from {before:?}",
-            handles()
-        );
-        thread::sleep(Duration::from_millis(10));
-    }
+    assert_eq!(descriptors_at_rest(), descriptors);
 }

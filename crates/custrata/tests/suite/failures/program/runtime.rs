@@ -80,7 +80,7 @@ pub fn profiler(stage: &Stage) -> Result<()> {
 
     // A launch that waits can fail after it has run, so this one must bear repeating.
     stage.context.set_debug_mode(true);
-    let outcome = (|| Ok(ok!(kernels.increase(&stream, &mut values, 0))))();
+    ok!(kernels.increase(&stream, &mut values, 0));
     stage.context.set_debug_mode(false);
-    outcome
+    Ok(())
 }

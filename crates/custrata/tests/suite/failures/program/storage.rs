@@ -1,5 +1,6 @@
 //! Stored objects. However a run ends, each of them is then checked against a plain copy.
 
+use std::collections::HashSet;
 use std::fs;
 use std::path::Path;
 
@@ -45,6 +46,8 @@ struct Ledger {
     objects: Vec<Stored<u32>>,
     /// What each object holds, by the writes that were accepted.
     values: Vec<Vec<u32>>,
+    /// The objects that were ever asked for on the device.
+    on_device: HashSet<usize>,
     /// What the key may hold: two things while a change is under way, or if it failed.
     persisted: Vec<Option<Vec<u32>>>,
 }
@@ -64,6 +67,7 @@ impl Ledger {
     }
 
     fn write(&mut self, index: usize, value: u32) -> Result<()> {
+        self.on_device.insert(index);
         let mut guard = ok!(self.objects[index].write(&self.stream));
         ok!(self.stream.fill(&mut guard.slice_mut(..2)?, value));
         self.values[index][..2].fill(value);
@@ -84,7 +88,8 @@ impl Ledger {
     /// After a fault, only what had no copy off the device may be lost, and never silently.
     fn audit(&self, has_faulted: bool) {
         let lower = |it: &Stored<u32>| it.is_in(Tier::Host) || it.is_in(Tier::Disk);
-        let is_safe = Vec::from_iter(self.objects.iter().map(|it| !has_faulted || lower(it)));
+        let is_safe = |(index, it)| !has_faulted || !self.on_device.contains(&index) || lower(it);
+        let is_safe = Vec::from_iter(self.objects.iter().enumerate().map(is_safe));
         for (index, object) in self.objects.iter().enumerate() {
             match object.read_host() {
                 Ok(values) => assert!(*values == self.values[index], "object {index} changed"),
@@ -107,6 +112,7 @@ fn audited(stage: &Stage, parts: [usize; 3], work: fn(&mut Ledger) -> Result<()>
         stream: ok!(stage.stream()),
         objects: Vec::new(),
         values: Vec::new(),
+        on_device: HashSet::new(),
         persisted: vec![None],
     };
     let outcome = work(&mut ledger);
@@ -133,9 +139,11 @@ fn wait_until_closed(folder: &Path) {
 
 pub fn tiers(stage: &Stage) -> Result<()> {
     audited(stage, [2, 1, 1], |ledger| {
-        (0..5).try_for_each(|seed| ledger.insert(pattern(seed, LEN)))?;
+        // The last one never goes to the device.
+        (0..6).try_for_each(|seed| ledger.insert(pattern(seed, LEN)))?;
+        ledger.on_device.extend(0..5);
         let Ledger { storage, stream, objects, values, .. } = ledger;
-        for (index, guard) in storage.scan_mut(&*objects, stream).enumerate() {
+        for (index, guard) in storage.scan_mut(&objects[..5], stream).enumerate() {
             let mut scanned = Some(guard);
             let mut guard = ok!(scanned.take().unwrap_or_else(|| objects[index].write(stream)));
             ok!(stream.fill(&mut guard.slice_mut(..2)?, 77));
@@ -175,11 +183,15 @@ impl Storable for Row {
 }
 
 pub fn kinds(stage: &Stage) -> Result<()> {
-    audited(stage, [4096, 1, 0], |ledger| {
+    audited(stage, [4096, 1, 1], |ledger| {
         let (storage, stream) = (ledger.storage.clone(), ledger.stream.clone());
-        let load = |values: &mut [u32]| Ok(values.copy_from_slice(&pattern(1, LEN)));
+        let load = |values: &mut [u32]| {
+            values.copy_from_slice(&pattern(1, LEN));
+            Ok(())
+        };
         ledger.add(ok!(storage.lazy(LEN, load)), pattern(1, LEN));
         ledger.add(ok!(storage.zeros(LEN)), vec![0; LEN]);
+        ledger.on_device.insert(2);
         ledger.add(ok!(storage.adopt(ok!(stream.upload(&pattern(2, LEN))))), pattern(2, LEN));
         (0..2).try_for_each(|index| ledger.write(index, 8))?;
 
