@@ -39,7 +39,7 @@ struct Options {
     /// Threads, each with two streams
     #[arg(long, default_value_t = 16, value_parser = value_parser!(u16).range(1..=1024))]
     threads: u16,
-    /// The budget of each memory tier; the data is 12 times this [default: 1GiB; 4MiB on the
+    /// The budget of each memory tier; the data is 12 times this [default: 256MiB; 4MiB on the
     /// simulator]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     budget: Option<usize>,
@@ -69,8 +69,7 @@ enum Fault {
 }
 
 impl Fault {
-    fn commit(self, workload: &Workload, budget: usize) -> Result<()> {
-        let bytes = (budget / 8).max(4 * MIB);
+    fn commit(self, workload: &Workload, bytes: usize) -> Result<()> {
         match self {
             Self::WrongWord => workload.corrupt()?,
             Self::HostLeak => mem::forget(hint::black_box(vec![1_u8; bytes])),
@@ -99,12 +98,13 @@ fn together(
     })
 }
 
-fn soak(options: &Options, workload: &Workload, gauges: &mut [Gauge], budget: usize) -> Result<()> {
+fn soak(options: &Options, workload: &Workload, gauges: &mut [Gauge]) -> Result<()> {
     let (mut seeds, threads) = (fastrand::Rng::with_seed(options.seed), options.threads.into());
     let workers = (0..threads).map(|_| Worker::new(workload, seeds.u64(..)));
     let mut workers = workers.collect::<Result<Vec<_>>>()?;
     let share = |number| (number..workload.objects()).step_by(threads);
     together(&mut workers, |worker, n| share(n).try_for_each(|slot| worker.replace(slot)))?;
+    let leak = gauges.iter().map(|gauge| gauge.slack / 2).max().unwrap_or(0);
     let start = Instant::now();
     for round in 1..=ROUNDS {
         let end = start + Duration::from_secs(options.seconds.into()) * round / ROUNDS;
@@ -117,7 +117,7 @@ fn soak(options: &Options, workload: &Workload, gauges: &mut [Gauge], budget: us
             }
         })?;
         gauges.iter_mut().try_for_each(Gauge::sample)?;
-        options.provoke.iter().try_for_each(|fault| fault.commit(workload, budget))?;
+        options.provoke.iter().try_for_each(|fault| fault.commit(workload, leak))?;
     }
     together(&mut workers, |worker, n| share(n).try_for_each(|slot| worker.check(slot)))
 }
@@ -143,7 +143,7 @@ fn findings(backend: &Backend, workload: &Workload, gauges: &[Gauge]) -> Vec<Str
 fn run(options: &Options) -> Result<()> {
     let backend = options.driver.open()?;
     let is_real = backend.simulator().is_none();
-    let budget = options.budget.unwrap_or(if is_real { GIB } else { 4 * MIB });
+    let budget = options.budget.unwrap_or(if is_real { 256 * MIB } else { 4 * MIB });
     // So that the threads' guards and transfers never hold all of a tier.
     let shares = 4 * usize::from(options.threads);
     if !(shares * KIB..=1024 * GIB).contains(&budget) {
@@ -157,7 +157,7 @@ fn run(options: &Options) -> Result<()> {
     let mut gauges = Gauge::all(gpu.context(), is_real, budget);
     let workload = Workload::new(gpu, kernels, 4 * 3 * budget, budget / shares, options.seed);
 
-    soak(options, &workload, &mut gauges, budget)?;
+    soak(options, &workload, &mut gauges)?;
     let report = if options.json { report::json } else { report::table };
     writeln!(io::stdout(), "{}", report(&backend, &workload, &gauges))?;
     match findings(&backend, &workload, &gauges).as_slice() {
