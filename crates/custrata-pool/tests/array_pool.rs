@@ -5,6 +5,7 @@ use std::thread;
 use custrata_driver::{Array, ErrorKind, Result, TextureDescriptor};
 use custrata_pool::{ArrayPool, OutOfMemory};
 use custrata_sim::{CUresult, Simulator};
+use custrata_testkit::waits::{assert_blocks, assert_put_off};
 use custrata_testkit::{Gpu, LATE, MIB, on_both_drivers, simulate};
 
 const SHAPE: [usize; 2] = [500, 500];
@@ -165,4 +166,22 @@ fn a_failed_allocation_leaves_the_books_empty() {
         }
         Ok(())
     });
+}
+
+on_both_drivers!(an_array_that_must_make_room_is_waited_for);
+fn an_array_that_must_make_room_is_waited_for(gpu: &Gpu) -> Result<()> {
+    let (pool, stream) =
+        (ArrayPool::builder(&gpu.context).limit(padded(gpu)?).build(), gpu.stream()?);
+    let mut array = pool.alloc::<u32>(SHAPE)?;
+    assert_blocks(&stream, || {
+        stream.with_raw(&mut array.surface()?, |_| ())?;
+        drop(array);
+        pool.alloc::<f32>(SHAPE).map(drop)
+    })
+}
+
+#[test]
+fn a_dropped_pools_arrays_are_destroyed_only_after_their_work() {
+    let make = |gpu: &Gpu| ArrayPool::new(&gpu.context).alloc::<u32>([4, 4]);
+    assert_put_off("cuArrayDestroy", make, |mut array, stream| stream.fill_region(&mut array, 1));
 }

@@ -44,6 +44,8 @@ int all_are(const void *host, int value, size_t bytes);
 int device_has(custrata_stream *stream, const void *device, int value, size_t bytes);
 /* Work that custrata does not see, as a user's kernel is: the driver's memset on the raw stream. */
 void own_kernel(custrata_stream *stream, void *device, int value, size_t bytes);
+/* The same, as a function on the host. */
+void own_function(custrata_stream *stream, void (*function)(void *), void *argument);
 
 void test_runtimes(void);
 void test_memory(void);

@@ -6,6 +6,7 @@
 const char *cache_dir;
 
 static int (*memset_async)(unsigned long long, unsigned char, size_t, struct CUstream_st *);
+static int (*launch_function)(struct CUstream_st *, void (*)(void *), void *);
 static int (*push_context)(void *), (*pop_context)(void **);
 static int (*stream_context)(struct CUstream_st *, void **);
 
@@ -14,19 +15,30 @@ static void load_driver(void) {
     void *driver = dlopen(named && *named ? named : "libcuda.so.1", RTLD_NOW);
     CHECK(driver != NULL);
     *(void **)&memset_async = dlsym(driver, "cuMemsetD8Async");
+    *(void **)&launch_function = dlsym(driver, "cuLaunchHostFunc");
     *(void **)&push_context = dlsym(driver, "cuCtxPushCurrent_v2");
     *(void **)&pop_context = dlsym(driver, "cuCtxPopCurrent_v2");
     *(void **)&stream_context = dlsym(driver, "cuStreamGetCtx");
-    CHECK(memset_async && push_context && pop_context && stream_context);
+    CHECK(memset_async && launch_function && push_context && pop_context && stream_context);
 }
 
-void own_kernel(custrata_stream *stream, void *device, int value, size_t bytes) {
+static struct CUstream_st *enter(custrata_stream *stream) {
     struct CUstream_st *raw;
     void *context;
     OK(custrata_stream_raw(stream, &raw));
     CHECK(stream_context(raw, &context) == 0 && push_context(context) == 0);
-    CHECK(memset_async((uintptr_t)device, (unsigned char)value, bytes, raw) == 0);
+    return raw;
+}
+
+void own_kernel(custrata_stream *stream, void *device, int value, size_t bytes) {
+    void *context;
+    CHECK(memset_async((uintptr_t)device, (unsigned char)value, bytes, enter(stream)) == 0);
     CHECK(pop_context(&context) == 0);
+}
+
+void own_function(custrata_stream *stream, void (*function)(void *), void *argument) {
+    void *context;
+    CHECK(launch_function(enter(stream), function, argument) == 0 && pop_context(&context) == 0);
 }
 
 void check(int holds, const char *code, const char *file, int line) {

@@ -54,6 +54,16 @@ static void the_host_may_use_reused_pinned_memory_at_once(Gpu gpu) {
     for (size_t i = 0; i < 4; i++) CHECK(device_has(gpu.first, device + i * PART, (int)i, PART));
 }
 
+static void a_copy_from_the_host_waits_for_the_copy_that_fills_it(Gpu gpu) {
+    void *source = allocate(gpu.first, CUSTRATA_TIER_DEVICE, PART);
+    void *pinned = allocate(gpu.first, CUSTRATA_TIER_PINNED, PART);
+    void *target = allocate(gpu.second, CUSTRATA_TIER_DEVICE, PART);
+    own_kernel(gpu.first, source, 9, PART);
+    OK(custrata_copy(gpu.first, pinned, source, PART));
+    OK(custrata_copy_from_host(gpu.second, target, pinned, PART));
+    CHECK(device_has(gpu.second, target, 9, PART));
+}
+
 static void bad_allocations_and_frees_are_refused(Gpu gpu) {
     const size_t huge[] = {POOL_LIMIT + 1, (size_t)1 << 60, SIZE_MAX / 2, SIZE_MAX};
     void *pointer;
@@ -104,6 +114,7 @@ void test_memory(void) {
     RUN(a_stream_waits_for_the_callers_work_on_another);
     RUN(freed_memory_is_reused_behind_the_callers_work);
     RUN(the_host_may_use_reused_pinned_memory_at_once);
+    RUN(a_copy_from_the_host_waits_for_the_copy_that_fills_it);
     RUN(bad_allocations_and_frees_are_refused);
     RUN(bad_copies_are_refused);
 }

@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <sys/wait.h>
 #include <unistd.h>
+#include <time.h>
 
 static void each_argument_of_create_sets_its_own_limit(Gpu gpu) {
     static const char *const names[] = {"device_soft_limit", "pinned_soft_limit", "host_soft_limit"};
@@ -162,7 +163,18 @@ static void a_forked_child_is_refused(Gpu gpu) {
     GIVES(CUSTRATA_ERROR_SHUT_DOWN, WEXITSTATUS(status));
 }
 
+static void use_late(void *object) {
+    size_t bytes;
+    nanosleep(&(struct timespec){.tv_nsec = 40 * 1000 * 1000}, NULL);
+    OK(custrata_object_size(object, &bytes));
+}
+
+static void nothing_is_destroyed_before_the_callers_work_is_done(Gpu gpu) {
+    own_function(gpu.first, use_late, zeros(gpu, PART));
+}
+
 void test_runtimes(void) {
+    RUN(nothing_is_destroyed_before_the_callers_work_is_done);
     RUN(each_argument_of_create_sets_its_own_limit);
     RUN(bad_settings_are_refused);
     RUN(the_largest_limits_work);

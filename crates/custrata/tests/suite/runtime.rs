@@ -5,6 +5,7 @@ use std::{fs, thread};
 
 use custrata::sim::Simulator;
 use custrata::{Device, ErrorKind, KIB, MIB, Result, Runtime, RuntimeBuilder};
+use custrata_testkit::waits::assert_blocks;
 use custrata_testkit::{Gpu, LATE, on_both_drivers};
 
 fn on(gpu: &Gpu) -> RuntimeBuilder {
@@ -122,4 +123,10 @@ fn a_guards_texture_is_cached_until_its_array_is_evicted(gpu: &Gpu) -> Result<()
         }
     }
     Ok(())
+}
+
+on_both_drivers!(shutdown_waits_for_streams_that_are_not_the_runtimes);
+fn shutdown_waits_for_streams_that_are_not_the_runtimes(gpu: &Gpu) -> Result<()> {
+    let runtime = Runtime::builder().context(&gpu.context).build()?;
+    assert_blocks(&gpu.stream()?, || runtime.shutdown())
 }

@@ -4,3 +4,4 @@ mod buffers;
 mod dropping;
 mod launches;
 mod ordering;
+mod waits;

@@ -177,3 +177,16 @@ fn a_device_without_managed_memory_says_so() {
         Ok(())
     });
 }
+
+/// The simulator cannot see the host's own accesses, so this counts calls.
+#[test]
+fn the_host_gets_a_buffer_only_once_its_attachment_is_done() {
+    simulate(lacking(CONCURRENT), |gpu| {
+        let calls =
+            || ["cuStreamAttachMemAsync", "cuStreamSynchronize"].map(|it| sim(gpu).calls_to(it));
+        let mut buffer = gpu.context.alloc_managed::<u32>(4)?;
+        let [attachments, waits] = calls();
+        assert_eq!(buffer.with_host(|_| calls())?, [attachments + 1, waits + 1]);
+        Ok(())
+    });
+}

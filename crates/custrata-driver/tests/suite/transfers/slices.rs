@@ -1,11 +1,11 @@
 //! Copies from and to ordinary slices.
 
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use custrata_driver::plumbing::Route;
 use custrata_driver::sys::CUresult;
-use custrata_driver::{ErrorKind, Result, Stream};
+use custrata_driver::{DeviceBuffer, ErrorKind, Result, Stream};
 use custrata_sim::Simulator;
 use custrata_testkit::{Gpu, KIB, LATE, MIB, Stall, on_both_drivers, simulate};
 
@@ -235,4 +235,45 @@ fn a_capture_refuses_slices_and_takes_batches(gpu: &Gpu) -> Result<()> {
     stream.replay(&graph)?;
     assert_eq!(stream.download(&target)?, [1, 2, 3, 4]);
     Ok(())
+}
+
+/// How many pieces `copy` has queued when it blocks in the driver's `call`, behind a stall.
+fn pieces_before(
+    call: &str,
+    copy: fn(&Stream, &mut DeviceBuffer<u8>, &mut [u8]) -> Result<()>,
+) -> usize {
+    let mut pieces = 0;
+    simulate(Simulator::builder(), |gpu| {
+        let (sim, stream) = (gpu.sim.as_ref().unwrap(), gpu.stream()?);
+        let mut data = vec![0; 2 * RING_SLOTS * PIECE];
+        let mut buffer = stream.zeros(data.len())?;
+        let (stall, start) = (Stall::new(&stream)?, Instant::now());
+        thread::scope(|scope| {
+            let copy = scope.spawn(|| copy(&stream, &mut buffer, &mut data));
+            while sim.calls_to(call) == 0 {
+                assert!(start.elapsed() < Duration::from_secs(5), "it never blocked in {call}");
+                thread::sleep(Duration::from_millis(1));
+            }
+            pieces = sim.calls_to("cuMemcpyAsync") as usize;
+            drop(stall);
+            copy.join().unwrap()
+        })
+    });
+    pieces
+}
+
+#[test]
+fn a_download_takes_no_slot_until_the_earlier_work_is_done() {
+    let pieces = pieces_before("cuStreamSynchronize", |stream, buffer, data| {
+        stream.copy_to_host_by(SMALL_PIECES, buffer, data)
+    });
+    assert_eq!(pieces, 0);
+}
+
+#[test]
+fn an_upload_that_has_filled_the_ring_blocks_rather_than_polls() {
+    let pieces = pieces_before("cuEventSynchronize", |stream, buffer, data| {
+        stream.copy_from_host_by(SMALL_PIECES, data, buffer)
+    });
+    assert_eq!(pieces, RING_SLOTS);
 }

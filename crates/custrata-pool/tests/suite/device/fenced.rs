@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use custrata_driver::plumbing::Block;
 use custrata_driver::{ErrorKind, EventFlags, Result, Stream};
 use custrata_pool::{DevicePool, FencedAllocator};
+use custrata_testkit::waits::assert_blocks;
 use custrata_testkit::{Gpu, MIB, on_both_drivers};
 
 use super::{WORDS, filled, holds, limited};
@@ -85,4 +86,15 @@ fn a_stitch_stays_mapped_until_its_work_is_fenced_and_done(gpu: &Gpu) -> Result<
     framework.can_fence.store(true, Ordering::SeqCst);
     assert_eq!(pool.trim(), 6 * MIB);
     Ok(())
+}
+
+on_both_drivers!(the_host_can_wait_for_the_work_behind_the_fences);
+fn the_host_can_wait_for_the_work_behind_the_fences(gpu: &Gpu) -> Result<()> {
+    let framework = Framework::new(&limited(gpu, 2)?)?;
+    let block = framework.written(2)?;
+    assert_blocks(&framework.stream, || {
+        framework.free(&block);
+        assert!(framework.allocator.publish());
+        framework.allocator.wait_for_fences()
+    })
 }

@@ -97,3 +97,36 @@ fn a_block_that_is_never_freed_goes_with_the_pool_after_its_work(gpu: &Gpu) -> R
     assert!(stream.is_idle()? && gpu.sim.as_ref().is_none_or(|sim| sim.used_memory(0) == 0));
     Ok(())
 }
+
+on_both_drivers!(a_block_freed_through_another_allocator_waits_for_its_own_stream_too);
+fn a_block_freed_through_another_allocator_waits_for_its_own_stream_too(gpu: &Gpu) -> Result<()> {
+    let (pool, (home, handle), other) = (limited(gpu, 2)?, idle_stream(gpu)?, gpu.stream()?);
+    let allocator = pool.raw_allocator(&home)?;
+    let block = allocator.allocate(2 * MIB)?;
+    let stall = Stall::new(&home)?;
+    write_uncounted(&home, handle, &block)?;
+    // SAFETY: the block is this pool's, and only the stream that it was allocated for uses it.
+    unsafe { pool.raw_allocator(&other)?.free(block) };
+    let again = filled(&pool.attach(&other)?, 2 * WORDS, 2)?;
+    drop(stall);
+    home.synchronize()?;
+    assert!(holds(&other, &again, 2)?);
+    Ok(())
+}
+
+on_both_drivers!(a_stitch_of_freed_blocks_waits_for_work_that_was_never_counted);
+fn a_stitch_of_freed_blocks_waits_for_work_that_was_never_counted(gpu: &Gpu) -> Result<()> {
+    let (pool, (stream, handle), other) = (limited(gpu, 6)?, idle_stream(gpu)?, gpu.stream()?);
+    let allocator = pool.raw_allocator(&stream)?;
+    let [low, _middle, high] = [(); 3].map(|()| allocator.allocate(2 * MIB));
+    for block in [low?, high?] {
+        write_uncounted(&stream, handle, &block)?;
+        // SAFETY: only the allocator's stream uses the block.
+        unsafe { allocator.free(block) };
+    }
+    let mut large = pool.attach(&stream)?.alloc(4 * WORDS)?;
+    other.fill(&mut large, 2)?;
+    stream.synchronize()?;
+    assert!(holds(&other, &large, 2)?);
+    Ok(())
+}

@@ -171,3 +171,46 @@ fn a_host_function_may_drop_a_buffer_while_the_pool_is_in_use(gpu: &Gpu) -> Resu
     assert_eq!(pool.stats().live_blocks, 0);
     Ok(())
 }
+
+on_both_drivers!(an_awaited_block_that_is_first_used_on_another_stream_waits);
+fn an_awaited_block_that_is_first_used_on_another_stream_waits(gpu: &Gpu) -> Result<()> {
+    let (pool, other) = (limited(gpu, 2)?, gpu.stream()?);
+    let stream = pool.new_stream()?;
+    let place = address(&filled(&stream, WORDS, 1)?);
+    let mut again = pool.alloc_async(&stream, WORDS).wait()?;
+    other.fill(&mut again, 2)?;
+    stream.synchronize()?;
+    assert!(address(&again) == place && holds(&other, &again, 2)?);
+    Ok(())
+}
+
+on_both_drivers!(what_is_left_on_both_sides_of_a_cut_still_waits_for_a_third_stream);
+fn what_is_left_on_both_sides_of_a_cut_still_waits_for_a_third_stream(gpu: &Gpu) -> Result<()> {
+    let (pool, user) = (limited(gpu, 2)?, gpu.stream()?);
+    let (stream, writers) = (pool.new_stream()?, [gpu.stream()?, gpu.stream()?]);
+    let (_first, mut block) = (stream.alloc::<u8>(256)?, stream.alloc::<u32>(WORDS)?);
+    let stall = Stall::new(&user)?;
+    user.fill(&mut block, 1)?;
+    // The block is then free at once for its own stream, and for no other.
+    stream.wait_for(&user.checkpoint()?)?;
+    drop(block);
+    assert!(pool.stats().pending_bytes >= MIB);
+
+    let middle = pool.aligned(4096)?.attach(&stream)?.alloc::<u32>(64)?;
+    let mut sides = [stream.alloc::<u32>(64)?, stream.alloc(4096)?];
+    assert!(address(&sides[0]) < address(&middle) && address(&middle) < address(&sides[1]));
+    writers.iter().zip(&mut sides).try_for_each(|(writer, side)| writer.fill(side, 2))?;
+    drop(stall);
+    user.synchronize()?;
+    assert!(holds(&user, &sides[0], 2)? && holds(&user, &sides[1], 2)?);
+    Ok(())
+}
+
+on_both_drivers!(a_poisoned_block_is_free_for_every_stream_once_cleanup_has_ended);
+fn a_poisoned_block_is_free_for_every_stream_once_cleanup_has_ended(gpu: &Gpu) -> Result<()> {
+    let pool = DevicePool::builder(&gpu.context).poison(true).build()?;
+    drop(filled(&pool.new_stream()?, 64, 1)?);
+    gpu.device().wait_for_cleanup();
+    assert_eq!(pool.stats().pending_bytes, 0);
+    Ok(())
+}

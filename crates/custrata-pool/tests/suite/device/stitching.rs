@@ -83,3 +83,19 @@ fn trimming_gives_back_chunks_that_were_stitched(gpu: &Gpu) -> Result<()> {
     assert!(gpu.sim.as_ref().is_none_or(|sim| sim.used_memory(0) == 6 * MIB));
     Ok(())
 }
+
+on_both_drivers!(a_stitch_that_newer_ones_push_out_is_unmapped_only_after_its_work);
+fn a_stitch_that_newer_ones_push_out_is_unmapped_only_after_its_work(gpu: &Gpu) -> Result<()> {
+    const STITCHES: usize = 34;
+    let stream = limited(gpu, 8 * STITCHES)?.new_stream()?;
+    let chunk = || stream.alloc::<u32>(2 * WORDS).map(Some);
+    let mut chunks = (0..4 * STITCHES).map(|_| chunk()).collect::<Result<Vec<_>>>()?;
+    for four in chunks.chunks_mut(4) {
+        (four[0], four[2]) = (None, None);
+        stream.fill(&mut stream.alloc::<u32>(4 * WORDS)?.slice_mut(..1)?, 1)?;
+        (four[0], four[2]) = (chunk()?, chunk()?);
+    }
+    gpu.device().wait_for_cleanup();
+    assert!(gpu.sim.as_ref().is_none_or(|sim| sim.calls_to("cuMemUnmap") > 0));
+    stream.synchronize()
+}

@@ -8,6 +8,7 @@ use custrata_driver::sys::{CUdevice_attribute, CUresult};
 use custrata_driver::{ErrorKind, PinnedBuffer, Result, Stream};
 use custrata_pool::{OutOfMemory, PinnedPool, Reclaim};
 use custrata_sim::Simulator;
+use custrata_testkit::waits::assert_put_off;
 use custrata_testkit::{Gpu, KIB, LATE, MIB, Stall, on_both_drivers, simulate};
 
 fn limited(gpu: &Gpu, limit: usize) -> Result<PinnedPool> {
@@ -295,4 +296,10 @@ fn poison_is_written_only_after_the_last_use(gpu: &Gpu) -> Result<()> {
     stream.copy(&filled(&pool, MIB, 1)?, &mut device)?;
     assert!(holds(&stream, &pool.alloc(MIB)?, 0xFF) && holds(&stream, &device, 1));
     Ok(())
+}
+
+#[test]
+fn a_dropped_pools_pages_are_unpinned_only_after_their_work() {
+    let make = |gpu: &Gpu| PinnedPool::new(&gpu.context)?.alloc(4);
+    assert_put_off("cuMemHostUnregister", make, |mut block, stream| stream.fill(&mut block, 1_u8));
 }

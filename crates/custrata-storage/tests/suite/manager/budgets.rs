@@ -6,6 +6,7 @@ use std::thread;
 use custrata_driver::{ErrorKind, Result};
 use custrata_pool::{DevicePool, HostPool, PinnedPool};
 use custrata_storage::{NoRoom, Storage, StorageBuilder, Tier};
+use custrata_testkit::waits::assert_blocks;
 use custrata_testkit::{Gpu, LATE, MIB, Stall, on_both_drivers};
 
 use super::{LEN, PART, Rig, assert_patterns, eventually, pattern, pattern_of, refused};
@@ -81,6 +82,32 @@ fn room_that_is_still_in_use_on_the_gpu_is_not_counted_twice(gpu: &Gpu) -> Resul
     }
     drop(stall);
     other.synchronize()
+}
+
+on_both_drivers!(an_adopted_buffer_is_used_only_once_its_room_is_free);
+fn an_adopted_buffer_is_used_only_once_its_room_is_free(gpu: &Gpu) -> Result<()> {
+    let (rig, other) = (Rig::new(gpu, 1)?, gpu.stream()?);
+    let (leaving, buffer) = (rig.storage.scratch(LEN)?, rig.pool.attach(&other)?.zeros(LEN)?);
+    let stall = Stall::new(&rig.stream)?;
+    rig.increase(&leaving, 1)?;
+    let adopted = rig.storage.adopt(buffer)?;
+    rig.kernels.increase(&other, &mut adopted.write(&other)?, 1)?;
+    assert!(!other.done().wait_timeout(LATE));
+    drop(stall);
+    other.synchronize()
+}
+
+on_both_drivers!(an_array_is_restored_only_once_its_room_is_free);
+fn an_array_is_restored_only_once_its_room_is_free(gpu: &Gpu) -> Result<()> {
+    let bytes = gpu.context.array_bytes::<u32>([32, 32])?;
+    let rig = Rig::with(gpu, |builder| builder.device_budget(bytes))?;
+    let array = rig.storage.adopt_array(rig.stream.upload_array(&pattern(0), [32, 32])?)?;
+    let leaving = rig.storage.scratch(bytes / 4)?;
+    rig.increase(&leaving, 1)?;
+    assert_blocks(&rig.stream, || {
+        rig.increase(&leaving, 1)?;
+        array.read(&rig.stream).map(drop)
+    })
 }
 
 on_both_drivers!(an_ordinary_allocation_makes_the_storage_spill);

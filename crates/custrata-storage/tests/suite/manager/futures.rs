@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use custrata_driver::{ErrorKind, Result};
 use custrata_storage::Tier;
-use custrata_testkit::{Gpu, Stall, on_both_drivers};
+use custrata_testkit::{Gpu, LATE, Stall, on_both_drivers};
 
 use super::acquiring::await_a_waiter;
 use super::{LEN, Rig, assert_patterns, eventually, loading, pattern, refused};
@@ -75,6 +75,22 @@ fn a_future_that_can_never_fit_fails(gpu: &Gpu) -> Result<()> {
     refused(drive(request(&parts[1]), || {}), ErrorKind::OutOfMemory);
     let _held = parts[0].read(&rig.stream)?;
     refused(drive(request(&large), || {}), ErrorKind::OutOfMemory);
+    Ok(())
+}
+
+on_both_drivers!(a_host_future_is_not_woken_while_its_next_poll_would_block);
+fn a_host_future_is_not_woken_while_its_next_poll_would_block(gpu: &Gpu) -> Result<()> {
+    let (rig, (bell, rung)) = (Rig::new(gpu, 1)?, mpsc::channel());
+    let part = rig.storage.insert(&pattern(0))?;
+    rig.increase(&part, 0)?;
+    let stall = Stall::new(&rig.stream)?;
+    rig.increase(&part, 1)?;
+    let mut future = pin!(rig.storage.acquire_on_host(part.shared()).into_future());
+    let waker = Waker::from(Arc::new(Bell(bell)));
+    assert!(future.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
+    assert!(rung.recv_timeout(2 * LATE).is_err());
+    drop(stall);
+    rung.recv_timeout(Duration::from_secs(20)).expect("a wake-up");
     Ok(())
 }
 
