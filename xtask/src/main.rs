@@ -5,6 +5,7 @@ mod chart;
 mod dist;
 mod folder;
 mod installs;
+mod mutants;
 mod pack;
 mod python;
 mod simulator;
@@ -24,7 +25,8 @@ cargo xtask capi DIR [PROFILE]    install the C library, header and pkg-config f
 cargo xtask chart FILE            draw the README's chart from the benchmarks' output
 cargo xtask codegen [--check]     regenerate the bindings, function table, PTX and C header
 cargo xtask gpu-test [FILTER]...  run the tests on the real driver
-cargo xtask gpu-test --pack DIR   write a folder that runs them on a GPU host without Rust";
+cargo xtask gpu-test --pack DIR   write a folder that runs them on a GPU host without Rust
+cargo xtask mutants [FILTER]...   remove each wait and checksum check, and see that a test fails";
 
 fn main() -> ExitCode {
     let arguments: Vec<String> = env::args().skip(1).collect();
@@ -43,6 +45,7 @@ fn main() -> ExitCode {
         }
         ["gpu-test", "--pack", folder] => pack::write(Path::new(folder)),
         ["gpu-test", filters @ ..] if !filters.contains(&"--pack") => tests::on_gpu(filters),
+        ["mutants", filters @ ..] => mutants::check(filters),
         [] | ["help" | "--help" | "-h"] => {
             println!("{USAGE}");
             Ok(())
