@@ -4,17 +4,17 @@ use std::sync::{Arc, OnceLock};
 
 use custrata::plumbing::Access;
 use pyo3::prelude::*;
-use pyo3::types::{PyCapsule, PyDict, PyTuple};
+use pyo3::types::{PyCapsule, PyDict};
 
-use crate::dlpack::{self, Request};
+use crate::dlpack::Request;
 use crate::error::invalid;
 use crate::gpu::Gpu;
+use crate::interface;
 use crate::layout::Layout;
 use crate::memory::{Loan, Memory};
 use crate::source::{Place, Source};
 use crate::stored::Stored;
 use crate::stream::Order;
-use crate::{host, interface};
 
 /// An array on the device, in C order, which other libraries can use with no copy.
 #[pyclass(frozen, weakref, module = "custrata")]
@@ -68,6 +68,27 @@ impl Buffer {
         }
     }
 
+    pub(crate) fn gpu(&self) -> &Arc<Gpu> {
+        &self.memory.gpu
+    }
+
+    pub(crate) fn download(&self, py: Python<'_>, to: &mut [u8]) -> PyResult<()> {
+        self.gpu().wait(py, || self.memory.catch_up(Access::Read))?;
+        self.gpu().run(py, || self.gpu().downloads.copy_to_host(&self.memory.slice(), to))
+    }
+
+    pub(crate) fn export<'py>(
+        &self,
+        py: Python<'py>,
+        request: &Request,
+    ) -> PyResult<Bound<'py, PyCapsule>> {
+        if !request.wants_copy {
+            return request.lend(py, self);
+        }
+        let order = Order::new(self.gpu(), None)?;
+        request.lend(py, &Self::copy_of(py, &Source::of(self, &order)?, &order)?)
+    }
+
     pub(crate) fn access(&self) -> Access {
         if self.is_readonly { Access::Read } else { Access::Write }
     }
@@ -81,33 +102,10 @@ impl Buffer {
 
 #[pymethods]
 impl Buffer {
-    /// The length of each dimension.
-    #[getter]
-    fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        self.layout.shape_tuple(py)
-    }
-
-    /// The name of the elements' type, such as "float32".
-    #[getter]
-    fn dtype(&self) -> &'static str {
-        self.layout.dtype.name
-    }
-
-    /// The size in bytes.
-    #[getter]
-    fn nbytes(&self) -> usize {
-        self.layout.nbytes
-    }
-
     /// Whether it may only be read.
     #[getter]
     fn readonly(&self) -> bool {
         self.is_readonly
-    }
-
-    /// A copy on the host, made after all work so far that writes the buffer.
-    fn numpy<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        host::new_array(py, &self.layout, |to| self.memory.download(py, to))
     }
 
     /// Overwrites it with any array of the same shape and type.
@@ -125,7 +123,7 @@ impl Buffer {
                 "the buffer is read-only; write to a copy, or to `stored.write()`",
             ));
         }
-        let (py, order) = (source.py(), Order::new(&self.memory.gpu, stream.as_ref())?);
+        let (py, order) = (source.py(), Order::new(self.gpu(), stream.as_ref())?);
         let mut source = Source::new(source, &order)?;
         if source.layout != self.layout {
             let (from, to) = (&source.layout, &self.layout);
@@ -143,46 +141,12 @@ impl Buffer {
         source.finish(py, Some(&self.memory), &order)
     }
 
-    #[pyo3(signature = (dtype = None, copy = None))]
-    fn __array__<'py>(
-        &self,
-        py: Python<'py>,
-        dtype: Option<Bound<'py, PyAny>>,
-        copy: Option<bool>,
-    ) -> PyResult<Bound<'py, PyAny>> {
-        host::convert_copy(dtype, copy, || self.numpy(py))
-    }
-
-    #[pyo3(signature = (*, stream = None, max_version = None, dl_device = None, copy = None))]
-    fn __dlpack__<'py>(
-        &self,
-        py: Python<'py>,
-        stream: Option<isize>,
-        max_version: Option<(i64, i64)>,
-        dl_device: Option<(i32, i32)>,
-        copy: Option<bool>,
-    ) -> PyResult<Bound<'py, PyCapsule>> {
-        let request = Request::new(&self.memory.gpu, stream, max_version, dl_device, copy)?;
-        if request.is_for_host() {
-            return request.export_to_host(py, &self.layout, |to| self.memory.download(py, to));
-        }
-        request.export(py, self)
-    }
-
-    fn __dlpack_device__(&self) -> (i32, i32) {
-        dlpack::device_of(&self.memory.gpu)
-    }
-
     /// Version 3. Reading it waits for the work that uses the buffer.
     #[getter]
     fn __cuda_array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let described = interface::describe(py, self)?;
-        self.memory.gpu.wait(py, || self.memory.catch_up(self.access()))?;
+        self.gpu().wait(py, || self.memory.catch_up(self.access()))?;
         self.described.get_or_init(|| self.memory.lend(self.access()));
         Ok(described)
-    }
-
-    fn __repr__(&self) -> String {
-        format!("<custrata.Buffer {}>", self.layout)
     }
 }

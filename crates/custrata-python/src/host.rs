@@ -1,12 +1,11 @@
 //! NumPy arrays, in and out.
 
-use std::any::Any;
 use std::{ptr, slice};
 
 use pyo3::buffer::PyBuffer;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{IntoPyDict, PyDict};
+use pyo3::types::{IntoPyDict, PyDict, PyTuple};
 
 use crate::error::invalid;
 use crate::layout::Layout;
@@ -70,26 +69,13 @@ pub(crate) fn new_array<'py>(
     Ok(array)
 }
 
-/// `__array__`, for what can only be copied to the host.
-pub(crate) fn convert_copy<'py>(
-    dtype: Option<Bound<'py, PyAny>>,
-    copy: Option<bool>,
-    make: impl FnOnce() -> PyResult<Bound<'py, PyAny>>,
-) -> PyResult<Bound<'py, PyAny>> {
-    if copy == Some(false) {
-        return Err(invalid("NumPy can only be given a copy; leave `copy` out"));
-    }
-    let array = make()?;
-    array.py().import("numpy")?.call_method1("asarray", (array, dtype))
-}
-
-/// Shows host memory to NumPy, and keeps it alive.
+/// Shows another library's host memory to NumPy, and keeps it alive.
 #[pyclass(frozen, module = "custrata._native")]
 struct HostMemory {
     address: usize,
     layout: Layout,
     strides: Option<Vec<i64>>,
-    _owner: Box<dyn Any + Send + Sync>,
+    _owner: Py<PyAny>,
 }
 
 #[pymethods]
@@ -100,7 +86,7 @@ impl HostMemory {
         interface.set_item("data", (self.address, true))?;
         interface.set_item("typestr", format!("|V{}", self.layout.dtype.size))?;
         interface.set_item("shape", self.layout.shape_tuple(py)?)?;
-        let strides = self.strides.as_ref().map(|strides| pyo3::types::PyTuple::new(py, strides));
+        let strides = self.strides.as_ref().map(|strides| PyTuple::new(py, strides));
         interface.set_item("strides", strides.transpose()?)?;
         Ok(interface)
     }
@@ -115,15 +101,10 @@ pub(crate) unsafe fn view_raw<'py>(
     address: usize,
     layout: &Layout,
     strides: Option<Vec<i64>>,
-    owner: impl Any + Send + Sync,
+    owner: Py<PyAny>,
 ) -> PyResult<Bound<'py, PyAny>> {
     // NumPy takes a null address to mean that there is no array.
     let address = if layout.nbytes == 0 { align_of::<u128>() } else { address };
-    let memory = HostMemory { address, layout: layout.clone(), strides, _owner: Box::new(owner) };
+    let memory = HostMemory { address, layout: layout.clone(), strides, _owner: owner };
     py.import("numpy")?.call_method1("asarray", (memory,))
-}
-
-/// Gives the result of [`view_raw`] its type.
-pub(crate) fn typed<'py>(raw: &Bound<'py, PyAny>, layout: &Layout) -> PyResult<Bound<'py, PyAny>> {
-    raw.call_method1("view", (numpy_dtype(raw.py(), layout)?,))
 }

@@ -3,8 +3,11 @@
 //! Nothing that holds one of our locks ever needs the GIL, and whatever can wait runs without it,
 //! in [`gpu::Gpu::run`]. So the two cannot deadlock.
 
+#![allow(unexpected_cfgs, reason = "`#[pymethods]` expands to systems that this Rust lacks")]
+
 mod allocator;
 mod arguments;
+mod array;
 mod buffer;
 mod dlpack;
 mod driver;
@@ -36,5 +39,7 @@ fn native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(driver::_restart_simulator, module)?)?;
     module.add_function(wrap_pyfunction!(driver::_driver_function, module)?)?;
     allocator::register(module)?;
-    owner::watch_exit_and_fork(module.py())
+    owner::watch_exit_and_fork(module.py())?;
+    // PyO3 lists the private names too.
+    module.delattr("__all__")
 }

@@ -107,12 +107,6 @@ impl Memory {
         self.rival(access).map(|theirs| self.resource.conflicts(theirs)).unwrap_or_default()
     }
 
-    /// Copies the bytes to the host.
-    pub(crate) fn download(&self, py: Python<'_>, to: &mut [u8]) -> PyResult<()> {
-        self.gpu.wait(py, || self.catch_up(Access::Read))?;
-        self.gpu.run(py, || self.gpu.downloads.copy_to_host(&self.slice(), to))
-    }
-
     pub(crate) fn lend(self: &Arc<Self>, access: Access) -> Loan {
         self.loans(access).fetch_add(1, Ordering::SeqCst);
         self.was_lent.store(true, Ordering::SeqCst);

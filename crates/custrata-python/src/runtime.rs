@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 
 use crate::arguments::{Count, Shape, Size};
 use crate::buffer::Buffer;
-use crate::error::detached;
+use crate::error::{detached, invalid};
 use crate::gpu::Gpu;
 use crate::layout::{Dtype, FLOAT32, Layout};
 use crate::scan::Scan;
@@ -77,6 +77,9 @@ impl Runtime {
             host_soft_limit device_pool_limit pinned_pool_limit host_pool_limit streams
         }
         if let Some(folder) = cache_dir {
+            if folder.as_os_str().is_empty() {
+                return Err(invalid("`cache_dir` is empty; name a folder, or pass None"));
+            }
             builder = builder.cache_dir(folder);
         }
         let gpu =

@@ -38,19 +38,22 @@ impl Scan {
         let py = parts.py();
         let parts = parts.try_iter()?.map(|part| Ok(part?.cast_into::<Stored>()?.unbind()));
         let parts = parts.collect::<PyResult<Vec<_>>>()?;
-        if !parts.iter().all(|part| Arc::ptr_eq(&part.get().gpu, gpu)) {
+        if !parts.iter().all(|part| Arc::ptr_eq(part.get().gpu(), gpu)) {
             return Err(invalid("a part belongs to another runtime; ask that one to scan it"));
         }
         let guards = gpu.run(py, || {
             // SAFETY: a Python object never moves, and `parts` keeps these alive for longer.
             let objects =
                 parts.iter().map(|part| unsafe { &*std::ptr::from_ref(&part.get().bytes) });
+            let (storage, stream) = (gpu.runtime.storage(), &gpu.work);
+            // A loop's variable holds one more part. And a view's release follows the uploads
+            // queued by then, so only the write-back of a still older part can overlap them.
             Ok(Mutex::new(match write {
                 true => Guards::Unique(
-                    gpu.runtime.storage().scan_mut(objects, &gpu.work).passes(passes),
+                    storage.scan_mut(objects, stream).passes(passes).with_spare_room(2),
                 ),
                 false => {
-                    Guards::Shared(gpu.runtime.storage().scan(objects, &gpu.work).passes(passes))
+                    Guards::Shared(storage.scan(objects, stream).passes(passes).with_spare_room(1))
                 }
             }))
         })?;

@@ -66,7 +66,7 @@ impl Source {
     }
 
     pub(crate) fn of(buffer: &Buffer, order: &Order) -> PyResult<Self> {
-        if buffer.memory.gpu.context() != order.gpu.context() {
+        if buffer.gpu().context() != order.gpu.context() {
             return Err(elsewhere());
         }
         let array = DeviceArray {

@@ -8,16 +8,15 @@ use std::sync::{Arc, Weak};
 
 use custrata::plumbing::sync::Mutex;
 use custrata::plumbing::{Access, copy_in_parallel};
-use custrata::storage::{self, HostGuard, Tier};
+use custrata::storage::{self, Tier};
 use custrata::{Error, ErrorKind, Result, View, ViewMut};
 use pyo3::prelude::*;
-use pyo3::types::{PyCapsule, PyTuple};
+use pyo3::types::PyCapsule;
 
 use crate::arguments::tier_named;
 use crate::buffer::Buffer;
-use crate::dlpack::{self, Request};
+use crate::dlpack::Request;
 use crate::gpu::Gpu;
-use crate::host;
 use crate::layout::Layout;
 use crate::memory::{Keeper, Memory};
 use crate::source::{Place, Source};
@@ -29,9 +28,9 @@ use crate::stream::Order;
 /// goes. Exporting the object itself exports `write()`.
 #[pyclass(frozen, weakref, module = "custrata")]
 pub(crate) struct Stored {
-    pub(crate) gpu: Arc<Gpu>,
+    gpu: Arc<Gpu>,
     pub(crate) bytes: storage::Stored<u8>,
-    layout: Layout,
+    pub(crate) layout: Layout,
     views: Mutex<Views>,
 }
 
@@ -40,13 +39,6 @@ struct Views {
     device: Weak<Memory>,
     /// Whether a view of `device` was ever given for writing.
     may_write: bool,
-    host: Weak<HostGuard<u8>>,
-}
-
-impl Views {
-    fn writer(&self) -> Option<Arc<Memory>> {
-        self.device.upgrade().filter(|_| self.may_write)
-    }
 }
 
 impl Stored {
@@ -78,10 +70,6 @@ impl Stored {
         acquire: impl FnOnce() -> Result<G>,
     ) -> Result<Buffer> {
         let (mut views, may_write) = (self.views.lock(), access == Access::Write);
-        if may_write && views.host.strong_count() > 0 {
-            let message = "a NumPy view holds the object on the host; drop it before writing";
-            return Err(Error::new(ErrorKind::Busy, message));
-        }
         // Taken first, so that it is of the same copy as the guard.
         let known = views.device.upgrade();
         let guard = acquire()?;
@@ -95,8 +83,20 @@ impl Stored {
         Ok(Buffer::new(memory, self.layout.clone(), !may_write))
     }
 
+    pub(crate) fn gpu(&self) -> &Arc<Gpu> {
+        &self.gpu
+    }
+
+    pub(crate) fn export<'py>(
+        &self,
+        py: Python<'py>,
+        request: &Request,
+    ) -> PyResult<Bound<'py, PyCapsule>> {
+        if request.wants_copy { self.read(py) } else { self.write(py) }?.export(py, request)
+    }
+
     /// Copies it to the host from wherever it is.
-    fn download(&self, py: Python<'_>, to: &mut [u8]) -> PyResult<()> {
+    pub(crate) fn download(&self, py: Python<'_>, to: &mut [u8]) -> PyResult<()> {
         let is_done = self.gpu.run(py, || {
             let views = self.views.lock();
             let [device, pinned, host] =
@@ -112,30 +112,12 @@ impl Stored {
                 guard => copy_in_parallel(&guard?, to).map(|()| true),
             }
         })?;
-        if is_done { Ok(()) } else { self.read(py)?.memory.download(py, to) }
+        if is_done { Ok(()) } else { self.read(py)?.download(py, to) }
     }
 }
 
 #[pymethods]
 impl Stored {
-    /// The length of each dimension.
-    #[getter]
-    fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        self.layout.shape_tuple(py)
-    }
-
-    /// The name of the elements' type, such as "float32".
-    #[getter]
-    fn dtype(&self) -> &'static str {
-        self.layout.dtype.name
-    }
-
-    /// The size in bytes.
-    #[getter]
-    fn nbytes(&self) -> usize {
-        self.layout.nbytes
-    }
-
     /// The fastest tier that has it; None for zeros that take no room.
     #[getter]
     fn tier(&self, py: Python<'_>) -> PyResult<Option<String>> {
@@ -156,34 +138,6 @@ impl Stored {
     /// A writable view on the device.
     pub(crate) fn write(&self, py: Python<'_>) -> PyResult<Buffer> {
         self.gpu.run(py, || self.view(Access::Write, || self.bytes.write(&self.gpu.work)))
-    }
-
-    /// A copy on the host, which needs no room on the device.
-    ///
-    /// With `copy=False` it is a read-only view, which keeps the object in host memory and from
-    /// being written.
-    #[pyo3(signature = (*, copy = true))]
-    fn numpy<'py>(&self, py: Python<'py>, copy: bool) -> PyResult<Bound<'py, PyAny>> {
-        if copy {
-            return host::new_array(py, &self.layout, |to| self.download(py, to));
-        }
-        let guard = self.gpu.run(py, || {
-            let mut views = self.views.lock();
-            if views.writer().is_some() {
-                let message = "a writable view holds the object on the device; drop it, or copy";
-                return Err(Error::new(ErrorKind::Busy, message));
-            }
-            let guard =
-                views.host.upgrade().map_or_else(|| self.bytes.read_host().map(Arc::new), Ok)?;
-            views.host = Arc::downgrade(&guard);
-            Ok(guard)
-        })?;
-        let address = guard.as_ptr().expose_provenance();
-        // SAFETY: the guard keeps the elements there.
-        host::typed(
-            &unsafe { host::view_raw(py, address, &self.layout, None, guard) }?,
-            &self.layout,
-        )
     }
 
     /// Starts to bring it to the device, and returns at once. It is only advice.
@@ -212,45 +166,13 @@ impl Stored {
         self.gpu.run(py, || {
             let views = self.views.lock();
             let persist = || self.bytes.persist_as(key, self.layout.to_meta());
-            let Some(writer) = views.writer() else { return persist() };
+            let Some(writer) = views.device.upgrade().filter(|_| views.may_write) else {
+                return persist();
+            };
             writer.catch_up(Access::Read)?;
             let persisted = persist();
             // The view may write again, so the storage must not count on the file.
             self.bytes.write(&self.gpu.work).and(persisted)
         })
-    }
-
-    #[pyo3(signature = (dtype = None, copy = None))]
-    fn __array__<'py>(
-        &self,
-        py: Python<'py>,
-        dtype: Option<Bound<'py, PyAny>>,
-        copy: Option<bool>,
-    ) -> PyResult<Bound<'py, PyAny>> {
-        host::convert_copy(dtype, copy, || self.numpy(py, true))
-    }
-
-    #[pyo3(signature = (*, stream = None, max_version = None, dl_device = None, copy = None))]
-    fn __dlpack__<'py>(
-        &self,
-        py: Python<'py>,
-        stream: Option<isize>,
-        max_version: Option<(i64, i64)>,
-        dl_device: Option<(i32, i32)>,
-        copy: Option<bool>,
-    ) -> PyResult<Bound<'py, PyCapsule>> {
-        let request = Request::new(&self.gpu, stream, max_version, dl_device, copy)?;
-        if request.is_for_host() {
-            return request.export_to_host(py, &self.layout, |to| self.download(py, to));
-        }
-        request.export(py, &if request.wants_copy { self.read(py) } else { self.write(py) }?)
-    }
-
-    fn __dlpack_device__(&self) -> (i32, i32) {
-        dlpack::device_of(&self.gpu)
-    }
-
-    fn __repr__(&self) -> String {
-        format!("<custrata.Stored {}>", self.layout)
     }
 }

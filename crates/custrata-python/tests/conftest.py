@@ -1,5 +1,6 @@
 """Every test runs on the simulator, or with `--driver cuda` on the installed driver."""
 
+import functools
 import gc
 import zlib
 
@@ -17,7 +18,10 @@ def pytest_addoption(parser):
 
 @pytest.fixture(scope="session")
 def driver(request):
-    return request.config.getoption("--driver")
+    name = request.config.getoption("--driver")
+    # Keeps the context alive between tests, as making one takes most of a second.
+    _runtime = custrata.Runtime() if name == "cuda" else None
+    yield name
 
 
 @pytest.fixture(scope="session")
@@ -32,7 +36,7 @@ def make_runtime(driver, request):
     """Makes runtimes. On the simulator, the test must end with no violation or leak."""
     seed = zlib.crc32(request.node.name.encode()) + request.config.getoption("--seed")
     _native._restart_simulator(seed, devices=2)
-    yield lambda *device, **settings: custrata.Runtime(*device, driver=driver, **settings)
+    yield functools.partial(custrata.Runtime, driver=driver)
     request.node.funcargs.clear()
     gc.collect()
     assert _native._restart_simulator(0) == []

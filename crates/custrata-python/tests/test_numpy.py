@@ -8,7 +8,7 @@ from support import assert_same
 import custrata
 
 CUBE = np.arange(60).reshape(3, 4, 5)
-DTYPES = "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16".split()
+DTYPES = ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16"]
 EXTRA = [ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2]
 SHAPES = {
     "0-d": np.array(2.5),

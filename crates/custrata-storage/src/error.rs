@@ -44,7 +44,7 @@ impl fmt::Display for NoRoom {
             None => write!(
                 f,
                 ", as its {used} bytes are in use or have no lower tier to go to; \
-                 drop guards, raise a budget, or set a spill folder"
+                 drop guards or views, raise a budget, or set a spill folder"
             ),
         }
     }

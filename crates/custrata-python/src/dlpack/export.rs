@@ -15,8 +15,7 @@ use crate::buffer::Buffer;
 use crate::error::invalid;
 use crate::gpu::Gpu;
 use crate::layout::Layout;
-use crate::source::Source;
-use crate::stream::{self, Order};
+use crate::stream;
 
 const NO_STREAM: isize = -1;
 
@@ -44,9 +43,8 @@ struct Exported<M> {
 /// It needs no GIL and never waits, so any thread may call it, during exit too.
 unsafe extern "C" fn delete<M>(managed: *mut M) {
     // SAFETY: the tensor is the first field of a boxed `Exported`, and is deleted once.
-    _ = catch_panic("a DLPack deleter", || {
-        drop(unsafe { Box::from_raw(managed.cast::<Exported<M>>()) })
-    });
+    let exported = unsafe { Box::from_raw(managed.cast::<Exported<M>>()) };
+    _ = catch_panic("a DLPack deleter", || drop(exported));
 }
 
 impl Request {
@@ -98,20 +96,12 @@ impl Request {
         self.capsule(py, layout, address, 0, room)
     }
 
-    pub(crate) fn export<'py>(
+    pub(crate) fn lend<'py>(
         &self,
         py: Python<'py>,
         buffer: &Buffer,
     ) -> PyResult<Bound<'py, PyCapsule>> {
-        let gpu = &buffer.memory.gpu;
-        let copy;
-        let buffer = if self.wants_copy {
-            let order = Order::new(gpu, None)?;
-            copy = Buffer::copy_of(py, &Source::of(buffer, &order)?, &order)?;
-            &copy
-        } else {
-            buffer
-        };
+        let gpu = buffer.gpu();
         if buffer.is_readonly && !self.is_versioned {
             return Err(refusal(
                 "DLPack before 1.0 cannot say that an array is read-only; pass a writable one, \

@@ -69,13 +69,8 @@ impl Storage {
 impl<'a, G: Guard> Scan<'a, G> {
     fn new(storage: &Storage, parts: Vec<&'a Arc<Handle>>, stream: &Stream) -> Self {
         let (manager, context) = (storage.manager.clone(), stream.context().clone());
-        // Each acquire reports whatever fails here.
-        let budget = manager.lock().and_then(|s| Ok(s.levels[s.level_of(&context)?].soft_limit));
-        let sizes: Vec<_> = parts.iter().map(|part| (part.id, part.device_bytes)).collect();
-        // An upload and a kernel, and for a writer a write-back.
-        let stages = 2 + usize::from(G::IS_UNIQUE);
         Self {
-            plan: Plan::new(&sizes, budget.unwrap_or(0), stages),
+            plan: Self::plan(&manager, &context, &parts, 0),
             end: parts.len(),
             manager,
             context,
@@ -89,6 +84,30 @@ impl<'a, G: Guard> Scan<'a, G> {
             pace: 1,
             guards: PhantomData,
         }
+    }
+
+    fn plan(
+        manager: &Arc<Manager>,
+        context: &Context,
+        parts: &[&Arc<Handle>],
+        spare: usize,
+    ) -> Plan {
+        // Each acquire reports whatever fails here.
+        let budget = manager.lock().and_then(|s| Ok(s.levels[s.level_of(context)?].soft_limit));
+        let (budget, sizes) = (budget.unwrap_or(0), parts.iter().map(|part| part.device_bytes));
+        let largest = sizes.max().unwrap_or(0);
+        // Fetching one part ahead matters more than the spare room.
+        let most_spare = budget.saturating_sub(largest.saturating_mul(2));
+        let budget = budget - largest.saturating_mul(spare).min(most_spare);
+        let sizes: Vec<_> = parts.iter().map(|part| (part.id, part.device_bytes)).collect();
+        // An upload and a kernel, and for a writer a write-back.
+        Plan::new(&sizes, budget, 2 + usize::from(G::IS_UNIQUE))
+    }
+
+    /// Leaves room for this many earlier parts, for a caller that lets go of them late.
+    #[doc(hidden)]
+    pub fn with_spare_room(self, parts: usize) -> Self {
+        Self { plan: Self::plan(&self.manager, &self.context, &self.parts, parts), ..self }
     }
 
     /// Goes through the list this many times, fetching ahead from one pass into the next.

@@ -165,7 +165,8 @@ pub(crate) struct Transfers {
 impl Transfers {
     pub(crate) fn folder(&self) -> Result<&Folder> {
         self.folder.as_ref().ok_or_else(|| {
-            let message = "the storage has no disk tier; give its builder a `spill_dir`";
+            let message =
+                "there is no disk tier; set a runtime's `cache_dir`, or a storage's `spill_dir`";
             Error::new(ErrorKind::InvalidInput, message)
         })
     }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::thread;
 
 use custrata_driver::{ErrorKind, Result};
-use custrata_storage::disk::{CHUNK, Fault, FaultHook, Operation, Options};
+use custrata_storage::disk::{CHUNK, Fault, FaultHook, Meta, Operation, Options};
 use custrata_storage::{DiskFull, Tier};
 use custrata_testkit::{Gpu, KIB, MIB, on_both_drivers};
 
@@ -208,4 +208,19 @@ fn a_forked_child_drops_a_storage_and_harms_nothing(gpu: &Gpu) -> Result<()> {
     // SAFETY: `status` is a live integer.
     assert_eq!((unsafe { libc::waitpid(child, &raw mut status, 0) }, status), (child, 0));
     assert_patterns(&parts, 0)
+}
+
+on_both_drivers!(a_shape_in_the_tag_is_ignored_and_kept);
+fn a_shape_in_the_tag_is_ignored_and_kept(gpu: &Gpu) -> Result<()> {
+    let rig = Rig::new(gpu, 1)?;
+    let storage = &rig.storage;
+    let meta = Meta { element_size: 4, tag: "f32[2,3]".into() };
+    storage.zeros::<u8>(24)?.persist_as("grid", meta.clone())?;
+    refused(storage.open::<i32>("grid"), ErrorKind::InvalidInput);
+    let grid = storage.open::<f32>("grid")?.unwrap();
+    grid.write_host()?[5] = 1.0;
+    grid.flush()?;
+    let (bytes, found) = storage.open_bytes("grid")?.unwrap();
+    assert_eq!((&bytes.read_host()?[20..], found), (&1.0_f32.to_le_bytes()[..], meta));
+    Ok(())
 }
