@@ -130,6 +130,7 @@ def test_dask_worker_joins_a_scheduler_and_obeys_its_memory_monitor(driver, tmp_
             try:
                 client.wait_for_workers(1, timeout=60)
                 check_the_monitor(client)
+                check_prefetching(client, tmp_path / "gate")
             finally:
                 process.terminate()
     assert not any(tmp_path.rglob("*.spill"))
@@ -157,6 +158,26 @@ def check_the_monitor(client):
     wait_until(lambda: client.cluster.scheduler.memory.spilled > MIB)
     assert [array[-1] for array in client.gather(arrays)] == list(range(8))
     assert text.result() == "a" * 999
+
+
+def check_prefetching(client, gate):
+    def note_prefetches(dask_worker):
+        dask_worker.prefetched = []
+        dask_worker.data.prefetch = dask_worker.prefetched.extend
+
+    def ask(question):
+        (answer,) = client.run(question).values()
+        return answer
+
+    first, second = client.scatter([np.ones(1), np.ones(2)])
+    client.run(note_prefetches)
+    tasks = [client.submit(transposed_once_open, first, gate)]
+    wait_until(lambda: ask(executing))
+    tasks += [client.submit(len, first, priority=2), client.submit(len, second, priority=1)]
+    wait_until(lambda: ask(lambda dask_worker: len(dask_worker.state.ready)) == 2)
+    gate.touch()
+    wait(tasks)
+    assert ask(lambda dask_worker: dask_worker.prefetched) == [second.key]
 
 
 def test_scaling_gives_each_gpu_at_most_one_worker(driver):

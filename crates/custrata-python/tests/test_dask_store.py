@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from dask_support import KIB, MIB, cupy_stand_in
+from dask_support import KIB, MIB, cupy_stand_in, wait_until
 from distributed.spill import SpillBuffer
 
 from custrata import DiskError
@@ -156,6 +156,17 @@ def test_evicting_takes_the_oldest_and_gives_its_memory_back(make_store):
     assert runtime.stats()["pinned_pool"]["reserved_bytes"] == 0
     store["old"]
     assert [store.evict() for _ in range(2)] == [0, CHUNK]
+
+
+def test_prefetching_takes_at_most_a_quarter_of_the_device(make_store):
+    store, runtime, make, read = make_store("cupy")
+    store.update(host=chunk(9), text="text")
+    store.update((i, make(chunk(i))) for i in range(8))
+    spill_all(store)
+    store.prefetch(["absent", "text", "host", 0, 1])
+    wait_until(lambda: runtime.stats()["storage"]["uploaded_bytes"])
+    np.testing.assert_array_equal(read(store[0]), chunk(0))
+    assert runtime.stats()["storage"]["uploaded_bytes"] == CHUNK
 
 
 def test_evicting_leaves_what_is_only_on_the_device(make_store):

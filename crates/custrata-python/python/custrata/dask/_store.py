@@ -5,7 +5,7 @@ import logging
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterable, Iterator, MutableMapping
 from contextlib import suppress
 from typing import Any
 
@@ -71,6 +71,7 @@ class Store(MutableMapping[Key, object]):
 
     def __init__(self, runtime: Runtime, others: MutableMapping[Key, object], cupy: Any) -> None:
         self._runtime, self._others, self._cupy = runtime, others, cupy
+        self._prefetch_limit = runtime.stats()["storage"]["device"]["budget"] // 4
         self._arrays: dict[Key, _StoredArray] = {}
         # Least recently used first, without those already found to be only on the disk.
         self._maybe_in_memory: OrderedDict[Key, None] = OrderedDict()
@@ -129,6 +130,18 @@ class Store(MutableMapping[Key, object]):
         # The inherited method would load every value.
         for key in list(self):
             del self[key]
+
+    def prefetch(self, keys: Iterable[Key]) -> None:
+        """Starts to bring CuPy arrays to the device, as many as a quarter of its budget holds."""
+        room = self._prefetch_limit
+        with self._lock, suppress(Error):
+            for key in keys:
+                if (array := self._arrays.get(key)) and array.cupy:
+                    room -= array.bytes.nbytes
+                    if room < 0:
+                        return
+                    array.bytes.prefetch()
+                    self._touch(key)
 
     @property
     def fast(self) -> bool:

@@ -6,6 +6,8 @@ import os
 from typing import Any, Literal
 
 import distributed
+from dask.typing import Key
+from distributed.worker_state_machine import StateMachineEvent
 
 from custrata import InvalidInputError, Runtime, Tier, device_count
 from custrata.dask._store import Store
@@ -64,7 +66,18 @@ class Worker(distributed.Worker):
             executor = kwargs.get("executor") or {}
             if isinstance(executor, dict) and "default" not in executor:
                 self.executors["default"] = OrderedThreadPoolExecutor(self.state.nthreads, cupy)
-        memory.data = self.state.data = Store(self.runtime, others=memory.data, cupy=cupy)
+        self._store = Store(self.runtime, others=memory.data, cupy=cupy)
+        memory.data = self.state.data = self._store
+
+    async def execute(self, key: Key, *, stimulus_id: str) -> StateMachineEvent:
+        """Runs a task, and meanwhile fetches the next one's inputs."""
+        # The loop gets to this once the task has its own inputs and is on its thread.
+        self.loop.add_callback(self._prefetch_next_inputs)
+        return await super().execute(key, stimulus_id=stimulus_id)
+
+    def _prefetch_next_inputs(self) -> None:
+        if self.state.ready:
+            self._store.prefetch(task.key for task in self.state.ready.peek().dependencies)
 
 
 def _unless_in_environment(**defaults: Any) -> dict[str, Any]:
