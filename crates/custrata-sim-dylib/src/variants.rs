@@ -47,7 +47,7 @@ pub(crate) static EXPORTS: &[Export] = adapters! { |cu|
         within(cu, context, || cu.cuCtxSynchronize())?
     }
 
-    // A green context's streams are simulated as its primary context's.
+    // A green context is only given in its converted form.
     cuStreamGetCtx 12050 [cuStreamGetCtx_v2 cuStreamGetCtx_v2_ptsz]
     (stream: CUstream, out: *mut CUcontext, green: *mut CUgreenCtx) {
         cu.cuStreamGetCtx(stream, out)?;

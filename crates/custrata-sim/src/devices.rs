@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use custrata_sys::CUdevice_attribute;
+use custrata_sys::{CUdevice_attribute, CUresult};
 
 use crate::handles::Handle;
 
@@ -66,6 +66,8 @@ pub(crate) struct Device {
     /// The primary context keeps its handle for ever.
     pub(crate) primary: Handle,
     pub(crate) retains: usize,
+    /// The first of any of its contexts, after which no new one can be made.
+    pub(crate) fault: Option<CUresult>,
 }
 
 impl Device {

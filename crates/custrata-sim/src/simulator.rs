@@ -129,6 +129,7 @@ impl Builder {
                 foreign_memory: 0,
                 primary: state.contexts.insert(Context::inactive(ordinal)),
                 retains: 0,
+                fault: None,
             });
         }
         let version = self.version;

@@ -11,7 +11,7 @@ use std::cell::RefCell;
 use std::process::Command;
 use std::sync::{Arc, OnceLock, Weak, mpsc};
 use std::time::Duration;
-use std::{env, thread};
+use std::{env, fs, thread};
 
 use custrata_driver::{Context, Device, Driver, Result, Stream};
 use custrata_sim::{Builder, Simulator};
@@ -130,6 +130,11 @@ pub fn run_real(body: impl Fn(&Gpu) -> Result<()>) {
         context.synchronize().unwrap();
     }
     context.device().wait_for_cleanup();
+}
+
+/// Whether compute-sanitizer is watching. It runs a context's streams one at a time, and slowly.
+pub fn is_sanitized() -> bool {
+    fs::read_to_string("/proc/self/maps").is_ok_and(|maps| maps.contains("libsanitizer-collection"))
 }
 
 /// The part that this process plays, if [`child_process`] started it.

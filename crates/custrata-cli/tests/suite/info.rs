@@ -56,7 +56,7 @@ fn a_real_device_is_listed_unless_it_is_hidden() {
         (&alone["devices"][0]["uuid"], &alone["peer_matrix"]),
         (&json!(uuid), &json!([[false]]))
     );
-    assert!(seeing("").error().contains("CUDA_VISIBLE_DEVICES"));
+    assert!(seeing("-1").error().contains("CUDA_VISIBLE_DEVICES"));
 }
 
 #[test]

@@ -5,6 +5,7 @@ use std::thread::{self, ThreadId};
 use std::time::Duration;
 
 use crate::plumbing::sync::{Condvar, Mutex};
+use crate::tracking::Pending;
 use crate::{Context, Driver, Error, ErrorKind, Result};
 
 /// A capture that takes longer is probably waiting for the thread that wants to synchronize.
@@ -13,7 +14,11 @@ const LONGEST_CAPTURE: Duration = Duration::from_secs(10);
 const TIME_TO_ENTER: Duration = Duration::from_millis(20);
 
 static ACTIVITIES: Mutex<Vec<Entry>> = Mutex::new(Vec::new());
+/// Cleanup that waits for a capture to end. It is locked only inside `ACTIVITIES`.
+static POSTPONED: Mutex<Vec<(Context, Job)>> = Mutex::new(Vec::new());
 static ENDED: Condvar = Condvar::new();
+
+type Job = Box<dyn FnOnce(&Context) + Send>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Entry {
@@ -63,6 +68,21 @@ impl Activity {
         all.push(entry);
         Ok(Self(entry, context.driver().clone()))
     }
+
+    /// Runs cleanup that may synchronize the context, once `pending` is done and no capture is
+    /// open. It never waits for a capture, whose closure may be waiting for cleanup.
+    pub(crate) fn between_captures(context: Context, pending: Pending, job: Job) {
+        context.device().clone().cleanup().defer(pending, move || {
+            let (entry, mut all) = (Entry::new(&context, false), ACTIVITIES.lock());
+            if entry.clashes(&all) {
+                return POSTPONED.lock().push((context, job));
+            }
+            all.push(entry);
+            drop(all);
+            let _no_capture = Self(entry, context.driver().clone());
+            job(&context);
+        });
+    }
 }
 
 impl Drop for Activity {
@@ -75,5 +95,13 @@ impl Drop for Activity {
             all.swap_remove(place);
         }
         ENDED.notify_all();
+        let is_due = |(context, _): &mut (Context, Job)| {
+            self.0.captures && context.0.memory_id == self.0.memory_id
+        };
+        let due: Vec<_> = POSTPONED.lock().extract_if(.., is_due).collect();
+        drop(all);
+        for (context, job) in due {
+            Self::between_captures(context, Pending::new(), job);
+        }
     }
 }

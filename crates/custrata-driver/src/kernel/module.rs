@@ -10,6 +10,7 @@ use custrata_sys::{CUmodule, CUresult, CallError};
 use super::global::Variable;
 use super::image::{Image, Signatures};
 use super::jit::Jit;
+use crate::graph::Activity;
 use crate::plumbing::sync::Mutex;
 use crate::tracking::{Block, Owner, Pending, Resource};
 use crate::{Context, Driver, Error, ErrorKind, Function, JitOptions, Result};
@@ -41,9 +42,12 @@ unsafe impl Owner for Unloader {
     }
 
     unsafe fn release(&self, block: Block, pending: Pending) {
-        // SAFETY: the token is a loaded module, whose launches are done by then.
-        self.0
-            .destroy_after(pending, move |driver| unsafe { driver.cuModuleUnload(handle(&block)) });
+        let unload = move |context: &Context| {
+            // SAFETY: the token is a loaded module, whose launches are done by then.
+            context.destroy_now(|driver| unsafe { driver.cuModuleUnload(handle(&block)) });
+        };
+        // Tools such as compute-sanitizer synchronize the context to unload a module.
+        Activity::between_captures(self.0.clone(), pending, Box::new(unload));
     }
 }
 

@@ -179,7 +179,8 @@ fn without_a_driver_cuda_is_just_unavailable() {
 #[ignore = "needs a GPU"]
 fn cuda_is_available_until_every_device_is_hidden() {
     assert!(is_available() || child_role().is_some());
-    unavailable_with("CUDA_VISIBLE_DEVICES", "");
+    // Unlike an empty value, this reaches a child under compute-sanitizer.
+    unavailable_with("CUDA_VISIBLE_DEVICES", "-1");
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::{ptr, slice};
 use custrata_sys::{CUdeviceptr, CUresult, CUstream};
 
 use crate::ViolationKind;
-use crate::memory::AddressSpace;
+use crate::memory::{AddressSpace, Kind};
 use crate::schedule::Work;
 use crate::state::{Call, Status, require};
 
@@ -20,12 +20,11 @@ pub(crate) enum Place {
 }
 
 impl Call<'_> {
-    /// Where a range lies. It must be in one allocation, in adjacent mappings, or unknown.
+    /// Where a range lies. It must be in one allocation or in adjacent mappings, or start in none.
     pub(crate) fn place(&mut self, base: u64, len: usize) -> Status<Place> {
         require(base != 0 && base.checked_add(len as u64).is_some())?;
         let Some(region) = self.memory.region_at(base) else {
             if !AddressSpace::is_device_address(base) {
-                require(self.memory.overlapping(base, len).next().is_none())?;
                 return Ok(Place::Pageable);
             }
             let kind = match self.memory.was_freed(base) {
@@ -36,7 +35,13 @@ impl Call<'_> {
             return Err(self.refuse(kind, &why, CUresult::CUDA_ERROR_INVALID_VALUE));
         };
         require(base + len as u64 <= region.end() || self.memory.is_mapped(base, len))?;
-        Ok(if region.is_pinned() { Place::Pinned } else { Place::Device })
+        let place = if region.is_pinned() { Place::Pinned } else { Place::Device };
+        if self.memory.overlapping(base, len).any(|it| it.kind == Kind::Mapped { access: 0 }) {
+            let why = format!("was given {base:#x}, to which no device has access");
+            let status = CUresult::CUDA_ERROR_INVALID_VALUE;
+            return Err(self.refuse(ViolationKind::IllegalAddress, &why, status));
+        }
+        Ok(place)
     }
 
     /// `blocking` is for the calls without `Async`.
@@ -88,6 +93,13 @@ impl Call<'_> {
         self.check_fault(stream.context)
     }
 
+    /// A side that a function's name puts on the device cannot be pageable.
+    fn check_device_sides(&self, sides: [u64; 2], on_device: [bool; 2], len: usize) -> Status {
+        let is_known =
+            |at| AddressSpace::is_device_address(at) || self.memory.region_at(at).is_some();
+        require(len == 0 || (0..2).all(|side| !on_device[side] || is_known(sides[side])))
+    }
+
     fn fill(&mut self, to: u64, pattern: Vec<u8>, count: usize, stream: CUstream) -> Status {
         let stream = self.current_stream(stream)?;
         if count == 0 {
@@ -129,9 +141,10 @@ impl Address for *mut c_void {
 }
 
 macro_rules! copies {
-    ($($blocking:ident $queued:ident ($to:ty, $from:ty);)*) => {
+    ($($blocking:ident $queued:ident ($to:ty, $from:ty) $on_device:expr;)*) => {
         impl Call<'_> {$(
             pub(crate) unsafe fn $blocking(&mut self, to: $to, from: $from, len: usize) -> Status {
+                self.check_device_sides([to.bits(), from.bits()], $on_device, len)?;
                 // SAFETY: the caller gives valid ranges.
                 unsafe { self.copy(to.bits(), from.bits(), len, DEFAULT_STREAM, true) }
             }
@@ -143,6 +156,7 @@ macro_rules! copies {
                 len: usize,
                 stream: CUstream,
             ) -> Status {
+                self.check_device_sides([to.bits(), from.bits()], $on_device, len)?;
                 // SAFETY: the caller gives valid ranges.
                 unsafe { self.copy(to.bits(), from.bits(), len, stream, false) }
             }
@@ -151,10 +165,10 @@ macro_rules! copies {
 }
 
 copies! {
-    cuMemcpy cuMemcpyAsync (CUdeviceptr, CUdeviceptr);
-    cuMemcpyDtoD cuMemcpyDtoDAsync (CUdeviceptr, CUdeviceptr);
-    cuMemcpyHtoD cuMemcpyHtoDAsync (CUdeviceptr, *const c_void);
-    cuMemcpyDtoH cuMemcpyDtoHAsync (*mut c_void, CUdeviceptr);
+    cuMemcpy cuMemcpyAsync (CUdeviceptr, CUdeviceptr) [false, false];
+    cuMemcpyDtoD cuMemcpyDtoDAsync (CUdeviceptr, CUdeviceptr) [true, true];
+    cuMemcpyHtoD cuMemcpyHtoDAsync (CUdeviceptr, *const c_void) [true, false];
+    cuMemcpyDtoH cuMemcpyDtoHAsync (*mut c_void, CUdeviceptr) [false, true];
 }
 
 macro_rules! fills {

@@ -127,6 +127,7 @@ impl Call<'_> {
         require(!id.is_null())?;
         // SAFETY: the caller gives a C string.
         let id = unsafe { CStr::from_ptr(id) }.to_string_lossy();
+        require(id.contains(':'))?;
         let found = (0..self.devices.len()).find(|&n| self.pci_bus_id(n).eq_ignore_ascii_case(&id));
         device.set(found.ok_or(CUresult::CUDA_ERROR_INVALID_DEVICE)? as CUdevice)
     }

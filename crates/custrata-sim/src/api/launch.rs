@@ -1,10 +1,11 @@
 //! Kernel launches.
 
 use std::ffi::{c_uint, c_void};
-use std::slice;
+use std::{ptr, slice};
 
 use custrata_sys::{
-    CUdevice_attribute, CUfunction, CUlaunchAttributeID, CUlaunchConfig, CUresult, CUstream,
+    CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT, CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT, CUdevice_attribute,
+    CUfunction, CUlaunchAttributeID, CUlaunchConfig, CUresult, CUstream,
 };
 
 use crate::ViolationKind;
@@ -63,17 +64,56 @@ impl Shape {
     }
 }
 
+/// The bytes of each parameter, given its offset and size.
+///
+/// # Safety
+/// `arguments` is null, or points to a pointer to each parameter. `extra` is null, or a list of
+/// settings as for `cuLaunchKernel`.
+unsafe fn copy_arguments(
+    parameters: &[(usize, usize)],
+    arguments: *mut *mut c_void,
+    mut extra: *mut *mut c_void,
+) -> Status<Vec<Vec<u8>>> {
+    require(arguments.is_null() || extra.is_null())?;
+    let (mut packed, mut packed_len) = (ptr::null_mut(), 0);
+    // SAFETY: by the caller's promise, each key but the last is followed by its value.
+    unsafe {
+        while let Some(key) = extra.as_ref().filter(|key| !key.is_null()) {
+            let value = *extra.add(1);
+            require(!value.is_null())?;
+            match key.addr() as u32 {
+                CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT => packed = value,
+                CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT => packed_len = *value.cast::<usize>(),
+                _ => return Err(CUresult::CUDA_ERROR_INVALID_VALUE),
+            }
+            extra = extra.add(2);
+        }
+    }
+    let copy = |(index, &(offset, size)): (usize, &(usize, usize))| {
+        let is_packed = !packed.is_null() && offset.saturating_add(size) <= packed_len;
+        require(is_packed || !arguments.is_null())?;
+        // SAFETY: the parameter lies within the packed buffer, or has a pointer of its own.
+        unsafe {
+            let start = if is_packed { packed.byte_add(offset) } else { *arguments.add(index) };
+            require(!start.is_null())?;
+            Ok(slice::from_raw_parts(start.cast::<u8>(), size).to_vec())
+        }
+    };
+    parameters.iter().enumerate().map(copy).collect()
+}
+
 impl Call<'_> {
     /// Checks a launch, copies its arguments, and submits it.
     ///
     /// # Safety
-    /// `arguments` points to a pointer to each of the kernel's parameters.
+    /// As for [`copy_arguments`].
     unsafe fn launch(
         &mut self,
         function: CUfunction,
         shape: Shape,
         stream: CUstream,
         arguments: *mut *mut c_void,
+        extra: *mut *mut c_void,
     ) -> Status {
         let Shape { grid, block, shared_bytes, starts_early, .. } = shape;
         let stream = self.current_stream(stream)?;
@@ -98,13 +138,10 @@ impl Call<'_> {
             }
         }
 
-        let (name, parameters) = (function.signature.name.clone(), &function.signature.parameters);
-        require(parameters.is_empty() || !arguments.is_null())?;
-        let arguments = parameters.iter().enumerate().map(|(index, &(_, size))| {
-            // SAFETY: by the caller's promise.
-            unsafe { slice::from_raw_parts(arguments.add(index).read().cast::<u8>(), size) }
-                .to_vec()
-        });
+        let name = function.signature.name.clone();
+        // SAFETY: by the caller's promise.
+        let arguments =
+            unsafe { copy_arguments(&function.signature.parameters, arguments, extra) }?;
         let Some(kernel) = self.kernels.find(&name) else {
             let is_ours = name.starts_with(RESERVED_PREFIX);
             let remedy = if is_ours { "register_builtins" } else { "register_kernel" };
@@ -115,7 +152,6 @@ impl Call<'_> {
                 CUresult::CUDA_ERROR_NOT_FOUND,
             ));
         };
-        let (module, arguments) = (function.module, arguments.collect());
         let request = Request {
             kernel,
             name,
@@ -124,7 +160,7 @@ impl Call<'_> {
             shared_bytes,
             cluster,
             starts_early,
-            module,
+            module: function.module,
             arguments,
         };
         let label = format!("kernel `{}`", request.name).into();
@@ -146,11 +182,10 @@ impl Call<'_> {
         arguments: *mut *mut c_void,
         extra: *mut *mut c_void,
     ) -> Status {
-        require(extra.is_null())?;
         let shape =
             Shape::plain([grid_x, grid_y, grid_z], [block_x, block_y, block_z], shared_bytes);
         // SAFETY: the caller gives a pointer for each parameter.
-        unsafe { self.launch(function, shape, stream, arguments) }
+        unsafe { self.launch(function, shape, stream, arguments, extra) }
     }
 
     pub(crate) unsafe fn cuLaunchKernelEx(
@@ -161,8 +196,7 @@ impl Call<'_> {
         extra: *mut *mut c_void,
     ) -> Status {
         let config = config.get()?;
-        require(extra.is_null())?;
         // SAFETY: the caller gives the attributes, and a pointer for each parameter.
-        unsafe { self.launch(function, Shape::of(&config)?, config.hStream, arguments) }
+        unsafe { self.launch(function, Shape::of(&config)?, config.hStream, arguments, extra) }
     }
 }

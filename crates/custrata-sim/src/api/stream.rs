@@ -192,9 +192,10 @@ impl Call<'_> {
     }
 
     pub(crate) fn cuStreamGetCtx(&mut self, handle: CUstream, out: Out<CUcontext>) -> Status {
-        let id = self.stream(handle)?.context;
-        let found = self.contexts.iter().find(|(_, context)| context.id == id);
-        out.set(opaque(found.map_or(0, |(handle, _)| handle)))
+        let stream = self.stream(handle)?;
+        let owner = self.contexts.iter().find(|(_, context)| context.id == stream.context);
+        let found = self.green.context_of(stream).or(owner.map(|(handle, _)| handle));
+        out.set(opaque(found.unwrap_or(0)))
     }
 
     pub(crate) fn cuCtxGetStreamPriorityRange(

@@ -45,6 +45,8 @@ pub(crate) struct Variable {
 pub(crate) struct Code {
     /// The lowest compute capability, as `10 * major + minor`.
     pub(crate) target: usize,
+    /// The 8 of PTX 8.0, and 0 for a binary.
+    pub(crate) ptx_major: u32,
     pub(crate) kernels: Vec<Signature>,
     pub(crate) variables: Vec<Variable>,
     /// The device functions that it defines, and those that it expects of others.

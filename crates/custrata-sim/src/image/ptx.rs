@@ -42,7 +42,8 @@ type Cursor<'a> = Peekable<Tokens<'a>>;
 pub(super) fn parse(text: &str) -> Option<Code> {
     let mut tokens = Tokens(text).peekable();
     tokens.next_if_eq(&".version")?;
-    let (mut code, mut is_extern) = (Code::default(), false);
+    let ptx_major = tokens.next()?.split('.').next()?.parse().ok()?;
+    let (mut code, mut is_extern) = (Code { ptx_major, ..Code::default() }, false);
     while let Some(token) = tokens.next() {
         match token {
             ".target" => {

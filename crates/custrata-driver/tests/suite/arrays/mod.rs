@@ -2,8 +2,8 @@
 
 mod kernels;
 mod lifetimes;
+mod mistakes;
 mod regions;
-mod rules;
 mod shapes;
 mod textures;
 

@@ -58,7 +58,7 @@ fn a_thousand_lives_leave_only_the_other_librarys_count(
     sim: Option<&Simulator>,
 ) -> Result<()> {
     retain_raw(device)?;
-    for round in 0..1000 {
+    for round in 0..if custrata_testkit::is_sanitized() { 50 } else { 1000 } {
         let stream = device.new_stream()?;
         let context = stream.context();
         drop((stream.alloc::<u8>(64)?, context.alloc_pinned::<u8>(64)?, stream.checkpoint()?));

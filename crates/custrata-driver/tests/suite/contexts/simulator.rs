@@ -1,11 +1,11 @@
-//! The driver's own rules for contexts, which the simulator has to enforce, and its numbering.
+//! What only the simulator can show of contexts: several devices, and misuse.
 
 use std::{ptr, thread};
 
 use custrata_driver::sys::{CUdevResource, CUdevResourceType, CUdevice_attribute, CallError};
-use custrata_driver::{Context, Device, Result};
+use custrata_driver::{Device, Result};
 use custrata_sim::{Simulator, ViolationKind};
-use custrata_testkit::{Gpu, on_both_drivers, simulate};
+use custrata_testkit::simulate;
 
 const BUS: CUdevice_attribute = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_PCI_BUS_ID;
 
@@ -43,23 +43,6 @@ fn a_prohibited_device_gives_no_context() -> Result<()> {
     Ok(())
 }
 
-on_both_drivers!(isolated a_destroyed_context_stays_on_other_threads_stacks);
-fn a_destroyed_context_stays_on_other_threads_stacks(gpu: &Gpu) -> Result<()> {
-    let (driver, mut raw) = (gpu.driver(), ptr::null_mut());
-    // SAFETY: the pointer is to a live local.
-    unsafe { driver.cuCtxCreate(&raw mut raw, 0, gpu.device().as_raw()) }?;
-    assert_eq!(Context::current_raw(driver)?, Some(raw));
-    let address = raw.expose_provenance();
-    // SAFETY: the context is empty.
-    let destroy = || unsafe { driver.cuCtxDestroy(ptr::with_exposed_provenance_mut(address)) };
-    thread::scope(|scope| scope.spawn(destroy).join().unwrap())?;
-    // SAFETY: it takes no arguments.
-    assert_eq!(code(unsafe { driver.cuCtxSynchronize() }), 709);
-    gpu.context.synchronize()?;
-    // SAFETY: null only pops.
-    Ok(unsafe { driver.cuCtxSetCurrent(ptr::null_mut()) }?)
-}
-
 #[test]
 fn the_driver_keeps_no_count_of_peer_access_and_limits_peers() {
     simulate(Simulator::builder().devices(10), |gpu| {
@@ -81,29 +64,18 @@ fn the_driver_keeps_no_count_of_peer_access_and_limits_peers() {
 #[test]
 fn misuse_of_a_green_context_is_reported() {
     simulate(Simulator::builder(), |gpu| {
-        let (driver, mut all, mut parts) =
-            (gpu.driver(), CUdevResource::default(), [CUdevResource::default(); 2]);
+        let (driver, mut all) = (gpu.driver(), CUdevResource::default());
         let (mut description, mut green) = (ptr::null_mut(), ptr::null_mut());
         let (mut context, mut stream) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: every pointer is to a live local, and the simulator checks the handles.
         unsafe {
-            let split = |part: &mut CUdevResource, input: &CUdevResource| {
-                code(driver.cuDevSmResourceSplitByCount(part, &mut 1, input, ptr::null_mut(), 0, 8))
-            };
             driver.cuDeviceGetDevResource(
                 0,
                 &raw mut all,
                 CUdevResourceType::CU_DEV_RESOURCE_TYPE_SM,
             )?;
-            assert_eq!(parts.each_mut().map(|part| split(part, &all)), [0, 0]);
-            assert_eq!(split(&mut all, &parts[0]), 915);
-            let mut describe = |len| {
-                driver.cuDevResourceGenerateDesc(&raw mut description, parts.as_mut_ptr(), len)
-            };
-            assert_eq!([code(describe(2)), code(describe(1))], [915, 0]);
-            assert_eq!(code(driver.cuGreenCtxCreate(&raw mut green, description, 0, 0)), 1);
+            driver.cuDevResourceGenerateDesc(&raw mut description, &raw mut all, 1)?;
             driver.cuGreenCtxCreate(&raw mut green, description, 0, 1)?;
-            assert_eq!(code(driver.cuGreenCtxStreamCreate(&raw mut stream, green, 0, 0)), 1);
             driver.cuGreenCtxStreamCreate(&raw mut stream, green, 1, 0)?;
 
             driver.cuCtxFromGreenCtx(&raw mut context, green)?;

@@ -59,12 +59,16 @@ fn graphs_buffers_and_modules_are_dropped_during_a_capture(gpu: &Gpu) -> Result<
     let pinned = gpu.context.alloc_pinned::<u32>(LEN)?;
     let first = stream.capture(|stream| spare_module.increase(stream, &mut spare, 1))?;
     stream.replay(&first)?;
+    let unloads = || gpu.sim.as_ref().map(|sim| sim.calls_to("cuModuleUnload"));
     let second = stream.capture(|stream| {
         kernels.increase(stream, &mut values, 1)?;
         drop((first, pinned, spare, spare_module));
         gpu.device().wait_for_cleanup();
+        assert!(unloads().is_none_or(|count| count == 0), "unloading waits for the capture's end");
         kernels.increase(stream, &mut values, 2)
     })?;
+    gpu.device().wait_for_cleanup();
+    assert!(unloads().is_none_or(|count| count == 1));
     stream.replay(&second)?;
     assert_eq!(stream.download(&values)?, [3; LEN]);
     Ok(())

@@ -2,10 +2,10 @@
 
 mod capture;
 mod explicit;
+mod foreign;
 mod lifetimes;
 mod refusals;
 mod replay;
-mod rules;
 mod temporaries;
 
 use std::fmt::Debug;

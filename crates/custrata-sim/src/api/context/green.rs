@@ -29,6 +29,8 @@ pub(crate) struct GreenContexts {
 
 #[derive(Clone)]
 struct Green {
+    /// Only for the program; its work goes by the primary context's.
+    id: u64,
     sms: Sms,
     /// The id of the primary context.
     primary: u64,
@@ -57,6 +59,22 @@ impl Sms {
         // SAFETY: the type says which field is set.
         let count = unsafe { resource.__bindgen_anon_1.sm.smCount };
         Ok(Self { device: device as usize, split, count })
+    }
+}
+
+impl GreenContexts {
+    /// The id of the green context that a context stands for.
+    pub(super) fn id_of(&self, context: Handle) -> Option<u64> {
+        self.contexts
+            .iter()
+            .find(|(_, green)| green.converted == context)
+            .map(|(_, green)| green.id)
+    }
+
+    /// What stands for the green context that made a stream.
+    pub(crate) fn context_of(&self, stream: Stream) -> Option<Handle> {
+        let maker = self.contexts.iter().find(|(_, green)| green.lanes.contains(&stream.lane));
+        maker.map(|(_, green)| green.converted)
     }
 }
 
@@ -141,9 +159,9 @@ impl Call<'_> {
         let group_count =
             unsafe { group_count.as_mut() }.ok_or(CUresult::CUDA_ERROR_INVALID_VALUE)?;
         let input = Sms::read(&input.get()?)?;
-        require(input.device < self.devices.len() && min_count <= input.count)?;
+        require(input.device < self.devices.len())?;
         require(flags <= F::CU_DEV_SM_RESOURCE_SPLIT_MAX_POTENTIAL_CLUSTER_SIZE.0)?;
-        if input.split != 0 {
+        if input.split != 0 || min_count > input.count {
             return Err(BAD_CONFIGURATION);
         }
         let finest = flags == F::CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING.0;
@@ -198,12 +216,12 @@ impl Call<'_> {
         let sms = sms.ok_or_else(|| self.stale("a resource description"))?;
         require(sms.device == self.ordinal(device)?)?;
         out.set(opaque(0))?;
-        self.retain_primary(sms.device);
+        self.retain_primary(sms.device)?;
         let green_of = self.devices[sms.device].primary;
         let primary = self.contexts.get(green_of).map_or(0, |context| context.id);
         let converted = Context { green_of: Some(green_of), ..Context::inactive(sms.device) };
         let converted = self.contexts.insert(converted);
-        let green = Green { sms, primary, converted, lanes: Vec::new() };
+        let green = Green { id: self.fresh_id(), sms, primary, converted, lanes: Vec::new() };
         out.set(opaque(self.green.contexts.insert(green)))
     }
 

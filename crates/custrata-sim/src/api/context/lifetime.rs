@@ -9,7 +9,7 @@ use super::settings::checked_flags;
 use crate::ViolationKind;
 use crate::entry::Out;
 use crate::handles::{Handle, opaque};
-use crate::state::{Call, Status};
+use crate::state::{Call, Status, require};
 
 impl Call<'_> {
     /// The ordinal of a device whose compute mode allows contexts.
@@ -71,16 +71,17 @@ impl Call<'_> {
     ) -> Status {
         let ordinal = self.usable_ordinal(device)?;
         out.set(opaque(self.devices[ordinal].primary))?;
-        self.retain_primary(ordinal);
-        Ok(())
+        self.retain_primary(ordinal)
     }
 
-    pub(super) fn retain_primary(&mut self, ordinal: usize) {
+    pub(super) fn retain_primary(&mut self, ordinal: usize) -> Status {
         let handle = self.devices[ordinal].primary;
-        self.devices[ordinal].retains += 1;
         if !self.contexts.get(handle).is_some_and(Context::is_active) {
+            self.devices[ordinal].fault.map_or(Ok(()), Err)?;
             self.activate(handle);
         }
+        self.devices[ordinal].retains += 1;
+        Ok(())
     }
 
     pub(crate) fn cuDevicePrimaryCtxRelease(&mut self, device: CUdevice) -> Status {
@@ -128,6 +129,7 @@ impl Call<'_> {
         device: CUdevice,
     ) -> Status {
         let (device, flags) = (self.usable_ordinal(device)?, checked_flags(flags)?);
+        self.devices[device].fault.map_or(Ok(()), Err)?;
         out.set(opaque(0))?;
         let handle = self.contexts.insert(Context { flags, ..Context::inactive(device) });
         self.activate(handle);
@@ -136,6 +138,7 @@ impl Call<'_> {
     }
 
     pub(crate) fn cuCtxDestroy(&mut self, context: CUcontext) -> Status {
+        require(!context.is_null())?;
         let handle = self.known_context(context)?;
         if self.devices.iter().any(|device| device.primary == handle)
             || !self.contexts.get(handle).is_some_and(Context::is_active)

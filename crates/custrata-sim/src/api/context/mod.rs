@@ -16,7 +16,7 @@ use self::settings::Settings;
 use crate::ViolationKind;
 use crate::entry::Out;
 use crate::handles::{Handle, opaque};
-use crate::state::{Call, State, Status};
+use crate::state::{Call, State, Status, require};
 
 #[derive(Debug, Default)]
 pub(crate) struct Context {
@@ -82,6 +82,7 @@ impl State {
         let handle = self.contexts.iter().find(|(_, context)| context.id == id).map(|(h, _)| h);
         if let Some(context) = handle.and_then(|handle| self.contexts.get_mut(handle)) {
             context.fault.get_or_insert(status);
+            self.devices[context.device].fault.get_or_insert(status);
         }
     }
 
@@ -169,6 +170,7 @@ impl Call<'_> {
     }
 
     pub(crate) fn cuCtxPushCurrent(&mut self, context: CUcontext) -> Status {
+        require(!context.is_null())?;
         let handle = self.context_to_enter(context)?;
         self.thread().contexts.push(handle);
         Ok(())
@@ -187,13 +189,15 @@ impl Call<'_> {
     }
 
     pub(crate) fn cuCtxGetId(&mut self, context: CUcontext, id: Out<c_ulonglong>) -> Status {
-        if context.is_null() {
-            return id.set(self.current()?.id);
-        }
-        let handle = self.known_context(context)?;
-        let handle = self.contexts.get(handle).and_then(|c| c.green_of).unwrap_or(handle);
+        let handle = if context.is_null() {
+            self.current()?;
+            self.thread().contexts.last().copied().unwrap_or(0)
+        } else {
+            self.known_context(context)?
+        };
         let active = self.contexts.get(handle).filter(|context| context.is_active());
-        id.set(active.ok_or(CUresult::CUDA_ERROR_CONTEXT_IS_DESTROYED)?.id)
+        let found = self.green.id_of(handle).or(active.map(|context| context.id));
+        id.set(found.ok_or(CUresult::CUDA_ERROR_CONTEXT_IS_DESTROYED)?)
     }
 
     pub(crate) fn cuCtxSynchronize(&mut self) -> Status {

@@ -25,6 +25,8 @@ pub(crate) struct Event {
     /// The id of the context.
     pub(crate) context: u64,
     pub(crate) flags: c_uint,
+    /// Outside a capture.
+    pub(crate) is_recorded: bool,
     /// Empty, and so done, until the event is recorded.
     pub(crate) clock: Clock,
     /// When the last record ran, if the event is recorded and timed.
@@ -90,7 +92,7 @@ impl Call<'_> {
         });
         let clock = self.submit(stream, work)?;
         if let Some(event) = self.events.get_mut(handle.addr()) {
-            event.clock = clock;
+            (event.is_recorded, event.clock) = (true, clock);
             event.time = (event.flags & NO_TIMING == 0).then_some(time);
         }
         Ok(())
@@ -141,6 +143,9 @@ impl Call<'_> {
         start: CUevent,
         end: CUevent,
     ) -> Status {
+        if self.is_captured(start) || self.is_captured(end) {
+            return Err(CUresult::CUDA_ERROR_CAPTURED_EVENT);
+        }
         let (Some(start), Some(end)) = (self.event(start)?.time, self.event(end)?.time) else {
             return Err(CUresult::CUDA_ERROR_INVALID_HANDLE);
         };

@@ -103,6 +103,9 @@ fn is_unsafe(function: Function) -> bool {
             | F::cuMemHostUnregister
             | F::cuArray3DCreate
             | F::cuArrayDestroy
+            | F::cuModuleUnload
+            | F::cuGraphInstantiateWithFlags
+            | F::cuGraphExecDestroy
             | F::cuStreamQuery
             | F::cuStreamSynchronize
     )
@@ -150,8 +153,21 @@ impl Call<'_> {
     /// For calls that no capture can hold, in any mode.
     pub(crate) fn refuse_capturing(&mut self, stream: Stream) -> Status {
         self.refuse_implicit(stream)?;
-        let own = self.graphs.captures.position(stream)?.map(|position| position.capture);
+        let own = self.graphs.captures.streams.get(&stream.lane).map(|position| position.capture);
         self.graphs.captures.ruin(UNSUPPORTED, |id, _| Some(id) == own)
+    }
+
+    /// For allocating and freeing in stream order. A graph's own memory is not simulated.
+    pub(crate) fn refuse_memory_node(&mut self, stream: Stream) -> Status {
+        match self.graphs.captures.position(stream)? {
+            Some(_) => Err(CUresult::CUDA_ERROR_NOT_SUPPORTED),
+            None => self.refuse_by_mode(),
+        }
+    }
+
+    pub(crate) fn is_captured(&self, event: CUevent) -> bool {
+        let captures = &self.graphs.captures;
+        captures.events.get(&event.addr()).is_some_and(|at| captures.open.contains_key(&at.capture))
     }
 
     /// Sees every submission first, and says whether a graph took it.
@@ -188,11 +204,12 @@ impl Call<'_> {
     /// Sees every wait first, and says whether a capture took it.
     pub(crate) fn capture_wait(&mut self, stream: Stream, event: CUevent) -> Status<bool> {
         let is_legacy = self.is_legacy(stream);
+        let is_recorded = self.events.get(event.addr()).is_some_and(|event| event.is_recorded);
         let captures = &mut self.graphs.captures;
         let own = captures.position(stream)?.map(|position| position.capture);
         let Some(recorded) = captures.events.get(&event.addr()).cloned() else {
             let status = CUresult::CUDA_ERROR_STREAM_CAPTURE_ISOLATION;
-            return captures.ruin(status, |id, _| Some(id) == own).map(|()| false);
+            return captures.ruin(status, |id, _| is_recorded && Some(id) == own).map(|()| false);
         };
         let id = recorded.capture;
         require(captures.open.contains_key(&id))?;

@@ -86,12 +86,13 @@ impl Call<'_> {
     }
 
     pub(crate) fn cuGraphExecDestroy(&mut self, handle: CUgraphExec) -> Status {
+        require(!handle.is_null())?;
         let executable = self.graphs.executables.remove(handle.addr());
         let executable = executable.ok_or_else(|| self.stale("an executable graph"))?;
         for (_, lane) in executable.order {
             self.schedule.lanes.entry(lane).and_modify(|lane| lane.closed = true);
         }
-        self.check_fault(executable.context)
+        Ok(())
     }
 
     pub(crate) fn cuGraphUpload(&mut self, handle: CUgraphExec, stream: CUstream) -> Status {

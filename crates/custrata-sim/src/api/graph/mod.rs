@@ -221,6 +221,7 @@ impl Call<'_> {
     }
 
     pub(crate) fn cuGraphDestroy(&mut self, graph: CUgraph) -> Status {
+        require(!graph.is_null())?;
         self.graphs.destroy(graph.addr()).ok_or_else(|| self.stale("a graph"))
     }
 

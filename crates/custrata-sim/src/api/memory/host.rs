@@ -5,7 +5,8 @@ use std::ptr;
 use std::sync::Arc;
 
 use custrata_sys::{
-    CU_MEMHOSTALLOC_WRITECOMBINED, CUdevice_attribute as Attribute, CUdeviceptr, CUresult,
+    CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_WRITECOMBINED, CUdevice_attribute as Attribute,
+    CUdeviceptr, CUresult,
 };
 
 use crate::entry::Out;
@@ -57,7 +58,8 @@ impl Call<'_> {
         self.require_feature(device, Attribute::CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED)?;
         require(!start.is_null() && len > 0 && flags < 16)?;
         let base = start.expose_provenance();
-        if self.memory.overlapping(base as u64, len).next().is_some() {
+        if let Some(known) = self.memory.overlapping(base as u64, len).next() {
+            require(matches!(known.kind, Kind::Registered { .. }))?;
             return Err(CUresult::CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED);
         }
         let same = Attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM;
@@ -68,6 +70,7 @@ impl Call<'_> {
     pub(crate) fn cuMemHostUnregister(&mut self, start: *mut c_void) -> Status {
         let is_registered = |kind| matches!(kind, Kind::Registered { .. });
         let found = self.free_region(start.addr() as u64, is_registered)?;
+        require(found || self.memory.region_at(start.addr() as u64).is_none())?;
         if found { Ok(()) } else { Err(CUresult::CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED) }
     }
 
@@ -87,7 +90,9 @@ impl Call<'_> {
     pub(crate) fn cuMemHostGetFlags(&mut self, out: Out<c_uint>, pointer: *mut c_void) -> Status {
         self.current()?;
         match self.memory.region_at(pointer.addr() as u64).map(|region| region.kind) {
-            Some(Kind::Pinned { flags }) => out.set(flags),
+            // With unified addressing, all of it is mapped.
+            Some(Kind::Pinned { flags }) => out.set(flags | CU_MEMHOSTALLOC_DEVICEMAP),
+            Some(Kind::Registered { .. }) => out.set(CU_MEMHOSTALLOC_DEVICEMAP),
             _ => Err(CUresult::CUDA_ERROR_INVALID_VALUE),
         }
     }

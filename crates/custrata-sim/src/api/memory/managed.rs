@@ -158,6 +158,7 @@ impl Call<'_> {
         stream: CUstream,
     ) -> Status {
         let stream = self.current_stream(stream)?;
+        self.refuse_capturing(stream)?;
         let own = self.current()?.device;
         self.check_location(device).and(self.check_location(own as CUdevice))?;
         let (hints, pages) = self.hints(start, len)?;
@@ -204,6 +205,7 @@ impl Call<'_> {
         flags: c_uint,
     ) -> Status {
         let stream = self.current_stream(handle)?;
+        self.refuse_capturing(stream)?;
         let is_legacy = self.is_legacy(stream);
         let wanted = match CUmemAttach_flags(flags) {
             CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL => Attachment::Global,

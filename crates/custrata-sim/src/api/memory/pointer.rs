@@ -64,7 +64,12 @@ impl Call<'_> {
             A::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR => wide(&|r| self.range_of(r).0),
             A::CU_POINTER_ATTRIBUTE_RANGE_SIZE => wide(&|r| self.range_of(r).1 as u64),
             A::CU_POINTER_ATTRIBUTE_MAPPED => narrow(&|_| 1),
-            _ => return Err(CUresult::CUDA_ERROR_NOT_SUPPORTED),
+            _ => {
+                require(
+                    (1..=A::CU_POINTER_ATTRIBUTE_IS_HW_DECOMPRESS_CAPABLE.0).contains(&attribute.0),
+                )?;
+                return Err(CUresult::CUDA_ERROR_NOT_SUPPORTED);
+            }
         })
     }
 

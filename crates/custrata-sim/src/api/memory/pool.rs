@@ -59,6 +59,14 @@ impl State {
         self.pool(device).used -= len;
         Some((device, len))
     }
+
+    /// Likewise for plain memory, which can be freed in stream order too.
+    fn return_plain(&mut self, base: u64) -> Option<(usize, usize)> {
+        let region =
+            self.memory.regions.get_mut(&base).filter(|region| region.kind == Kind::Plain)?;
+        region.kind = Kind::Returned;
+        Some((region.physical.device?, region.len))
+    }
 }
 
 impl Call<'_> {
@@ -84,6 +92,7 @@ impl Call<'_> {
         stream: CUstream,
     ) -> Status {
         let stream = self.current_stream(stream)?;
+        self.refuse_memory_node(stream)?;
         let device = self.current()?.device;
         self.require_feature(device, SUPPORTED)?;
         out.set(0)?;
@@ -111,8 +120,13 @@ impl Call<'_> {
 
     pub(crate) fn cuMemFreeAsync(&mut self, base: CUdeviceptr, stream: CUstream) -> Status {
         let stream = self.current_stream(stream)?;
-        let Some((device, len)) = self.return_to_pool(base) else {
-            let why = format!("was given {base:#x}, which is not allocated from a pool");
+        self.refuse_memory_node(stream)?;
+        if base == 0 {
+            return Ok(());
+        }
+        let Some((device, len)) = self.return_to_pool(base).or_else(|| self.return_plain(base))
+        else {
+            let why = format!("was given {base:#x}, which is not device memory to free");
             let status = CUresult::CUDA_ERROR_INVALID_VALUE;
             return Err(self.refuse(ViolationKind::StaleHandle, &why, status));
         };

@@ -21,6 +21,8 @@ use crate::memory::Kind;
 use crate::state::{Call, State, Status, require};
 
 const VARIABLE_ALIGNMENT: usize = 256;
+/// CUDA 12 reads PTX 8, and CUDA 13 reads PTX 9.
+const PTX_LAG: u32 = 4;
 
 #[derive(Debug)]
 pub(crate) struct Module {
@@ -90,6 +92,9 @@ impl Call<'_> {
         let code = image::read(image, self.compute_capability(device));
         let code =
             jit.log(code.and_then(|code| code.resolved(CUresult::CUDA_ERROR_INVALID_PTX)))?;
+        if code.ptx_major > self.shared.version.major().saturating_sub(PTX_LAG) {
+            return Err(CUresult::CUDA_ERROR_UNSUPPORTED_PTX_VERSION);
+        }
         // Loading waits for running work, as on the hardware.
         self.drain_context(context)?;
         let variables = code.variables.iter().map(|it| (it.name.clone(), it.clone())).collect();

@@ -23,6 +23,8 @@ fn launch_trap(kernels: &Kernels, stream: &Stream) -> Result<()> {
 on_both_drivers!(isolated debug_mode_waits_for_each_launch_but_not_in_a_capture);
 fn debug_mode_waits_for_each_launch_but_not_in_a_capture(gpu: &Gpu) -> Result<()> {
     let (kernels, stream) = (gpu.kernels()?, gpu.stream()?);
+    // Loading a kernel may wait for a stalled stream.
+    launch_empty(&kernels, &stream, 1)?;
     gpu.context.set_debug_mode(true);
     kernels.delay(&stream, LATE)?;
     assert!(stream.is_idle()?);

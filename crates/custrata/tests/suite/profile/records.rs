@@ -60,10 +60,17 @@ fn nothing_but_finishing_waits_for_the_work(gpu: &Gpu) -> Result<()> {
     let (kernels, stream, other) = (gpu.kernels()?, gpu.stream()?, gpu.stream()?);
     launch_empty(&kernels, &stream, 1)?;
     let profiler = Profiler::start(&gpu.context)?;
+    let free = || labelled("free", || launch_empty(&kernels, &other, 1)).and(other.synchronize());
+    // Under the sanitizer, no stream can overtake another.
+    let overtakes = !custrata_testkit::is_sanitized();
+    if !overtakes {
+        free()?;
+    }
     let stall = Stall::new(&stream)?;
     launch_empty(&kernels, &stream, 20)?;
-    labelled("free", || launch_empty(&kernels, &other, 1))?;
-    other.synchronize()?;
+    if overtakes {
+        free()?;
+    }
     let early = profiler.report();
     assert!(early.row("empty").is_none() && early.row("free").is_some(), "{early}");
     assert!(!stream.is_idle()?);

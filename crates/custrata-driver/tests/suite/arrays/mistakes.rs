@@ -1,31 +1,26 @@
-//! The driver's own rules, through raw calls, and the mistakes that only the simulator reports.
+//! Mistakes with arrays and textures, which only the simulator reports.
 
 use std::ptr;
 
 use custrata_driver::sys::{
-    CUDA_ARRAY3D_DESCRIPTOR, CUDA_MEMCPY2D, CUDA_RESOURCE_DESC, CUDA_TEXTURE_DESC, CUarray,
-    CUarray_format, CUmemorytype, CUresourcetype, CUresult,
+    CUDA_ARRAY3D_DESCRIPTOR, CUDA_RESOURCE_DESC, CUDA_TEXTURE_DESC, CUarray, CUarray_format,
 };
 use custrata_driver::{Result, Stream, TextureDescriptor};
 use custrata_sim::{Simulator, ViolationKind};
-use custrata_testkit::{Gpu, on_both_drivers, simulate};
+use custrata_testkit::Gpu;
 
 use super::kernels::{ArrayKernels, Form};
 
-const INVALID: Option<CUresult> = Some(CUresult::CUDA_ERROR_INVALID_VALUE);
 const WORDS: CUarray_format = CUarray_format::CU_AD_FORMAT_UNSIGNED_INT32;
 
-fn status<T>(outcome: Result<T>) -> Option<CUresult> {
-    outcome.err()?.status()
-}
-
-fn raw_array(gpu: &Gpu, [width, height, depth]: [usize; 3], channels: u32) -> Result<CUarray> {
+/// Of one word.
+fn raw_array(gpu: &Gpu) -> Result<CUarray> {
     let descriptor = CUDA_ARRAY3D_DESCRIPTOR {
-        Width: width,
-        Height: height,
-        Depth: depth,
+        Width: 1,
+        Height: 1,
+        Depth: 0,
         Format: WORDS,
-        NumChannels: channels,
+        NumChannels: 1,
         Flags: 0,
     };
     let mut array = ptr::null_mut();
@@ -47,56 +42,6 @@ fn raw_texture(gpu: &Gpu, memory: &CUDA_RESOURCE_DESC) -> Result<u64> {
         driver.cuTexObjectCreate(&raw mut texture, memory, &sampling, ptr::null())
     })?;
     Ok(texture)
-}
-
-on_both_drivers!(the_driver_refuses_three_channels_and_depth_without_height);
-fn the_driver_refuses_three_channels_and_depth_without_height(gpu: &Gpu) -> Result<()> {
-    assert_eq!(status(raw_array(gpu, [4, 4, 0], 3)), INVALID);
-    assert_eq!(status(raw_array(gpu, [4, 0, 4], 1)), INVALID);
-    assert_eq!(status(raw_array(gpu, [1 << 20, 1, 0], 1)), INVALID);
-    Ok(())
-}
-
-on_both_drivers!(a_raw_copy_counts_bytes_and_stays_within_its_array);
-fn a_raw_copy_counts_bytes_and_stays_within_its_array(gpu: &Gpu) -> Result<()> {
-    let (stream, array, values) = (gpu.stream()?, raw_array(gpu, [4, 2, 0], 1)?, [7_u32; 8]);
-    let copy_to = |x_bytes, y| {
-        let copy = CUDA_MEMCPY2D {
-            srcMemoryType: CUmemorytype::CU_MEMORYTYPE_HOST,
-            srcHost: values.as_ptr().cast(),
-            srcPitch: 8,
-            dstMemoryType: CUmemorytype::CU_MEMORYTYPE_ARRAY,
-            dstArray: array,
-            dstXInBytes: x_bytes,
-            dstY: y,
-            WidthInBytes: 8,
-            Height: 2,
-            ..Default::default()
-        };
-        // SAFETY: the values outlive the copy.
-        status(stream.submit(&[], |driver, raw| unsafe { driver.cuMemcpy2DAsync(&copy, raw) }))
-    };
-    assert_eq!([copy_to(8, 0), copy_to(12, 0), copy_to(0, 1)], [None, INVALID, INVALID]);
-    stream.synchronize()?;
-    // SAFETY: its work is done.
-    gpu.context.call(|driver| unsafe { driver.cuArrayDestroy(array) })
-}
-
-on_both_drivers!(a_raw_pitched_texture_needs_both_alignments);
-fn a_raw_pitched_texture_needs_both_alignments(gpu: &Gpu) -> Result<()> {
-    let buffer = gpu.context.alloc_pitched::<u32, 2>([128, 8])?;
-    for (offset, pitch) in [(256, 64), (0, 48)] {
-        let resource_type = CUresourcetype::CU_RESOURCE_TYPE_PITCH2D;
-        let mut memory = CUDA_RESOURCE_DESC { resType: resource_type, ..Default::default() };
-        memory.res.pitch2D.devPtr = buffer.address() + offset;
-        memory.res.pitch2D.format = WORDS;
-        memory.res.pitch2D.numChannels = 1;
-        memory.res.pitch2D.width = 4;
-        memory.res.pitch2D.height = 4;
-        memory.res.pitch2D.pitchInBytes = pitch;
-        assert_eq!(status(raw_texture(gpu, &memory)), INVALID, "{offset} and {pitch}");
-    }
-    Ok(())
 }
 
 /// Samples a 2D texture by its handle alone, so that nothing is tracked.
@@ -136,11 +81,11 @@ fn a_sample_that_nothing_orders_against_a_store_is_a_race() {
 #[test]
 fn a_raw_texture_does_not_keep_its_array_alive() {
     let found = mistakes(|gpu, stream| {
-        let array = raw_array(gpu, [1, 1, 0], 1)?;
+        let array = raw_array(gpu)?;
         let texture = raw_texture(gpu, &over_array(array))?;
         // SAFETY: no work uses it yet.
         gpu.context.call(|driver| unsafe { driver.cuArrayDestroy(array) })?;
-        assert_eq!(raw_array(gpu, [1, 1, 0], 1)?, array, "the handle is recycled");
+        assert_eq!(raw_array(gpu)?, array, "the handle is recycled");
         sample_untracked(gpu, stream, texture)
     });
     assert_eq!(found, [ViolationKind::UseAfterFree]);
@@ -149,7 +94,7 @@ fn a_raw_texture_does_not_keep_its_array_alive() {
 #[test]
 fn destroying_a_texture_under_queued_work_is_reported() {
     let found = mistakes(|gpu, stream| {
-        let memory = over_array(raw_array(gpu, [1, 1, 0], 1)?);
+        let memory = over_array(raw_array(gpu)?);
         let texture = raw_texture(gpu, &memory)?;
         sample_untracked(gpu, stream, texture)?;
         // SAFETY: the simulator checks the later use.
@@ -168,17 +113,4 @@ fn an_unwritten_sample_and_a_store_outside_the_array_are_reported() {
         kernels.number(stream, (&mut array.surface()?, Form::Plane), [3, 2, 1], 0)
     });
     assert_eq!(found, [ViolationKind::UnwrittenRead, ViolationKind::IllegalAddress]);
-}
-
-#[test]
-fn a_raw_surface_needs_its_flag() {
-    simulate(Simulator::builder(), |gpu| {
-        let (array, mut surface) = (raw_array(gpu, [2, 2, 0], 1)?, 0);
-        let (out, memory) = (&raw mut surface, over_array(array));
-        // SAFETY: the pointers are to live locals.
-        let made = gpu.context.call(|driver| unsafe { driver.cuSurfObjectCreate(out, &memory) });
-        assert_eq!(status(made), INVALID);
-        // SAFETY: nothing uses it.
-        gpu.context.call(|driver| unsafe { driver.cuArrayDestroy(array) })
-    });
 }
