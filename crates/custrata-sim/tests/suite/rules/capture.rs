@@ -94,7 +94,9 @@ ask_both_drivers! {
             let graph = filling_graph(t, buffer, 1).0;
             let (executable, text) =
                 (executable(t, graph), c".version 8.0\n.target sm_70\n.address_size 64\n");
-            let shape = CUDA_ARRAY3D_DESCRIPTOR { Width: 4, Format: CUarray_format(3), NumChannels: 1, ..Default::default() };
+            let shape = CUDA_ARRAY3D_DESCRIPTOR {
+                Width: 4, Format: CUarray_format(3), NumChannels: 1, ..Default::default()
+            };
             let mut pooled = 0;
             rules! { t;
                 cuMemAllocAsync(&mut pooled, 8, other);

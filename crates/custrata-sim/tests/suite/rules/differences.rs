@@ -34,7 +34,8 @@ differences! {
         Status(SUCCESS), Status(INVALID_HANDLE);
     UNDEFINED_FLAG "A capture mode, or a split's flag, that the header does not define"
         Status(SUCCESS), Status(INVALID_VALUE);
-    UNMAPPING_NOTHING "Unmapping addresses that are not mapped" Status(SUCCESS), Status(INVALID_VALUE);
+    UNMAPPING_NOTHING "Unmapping addresses that are not mapped"
+        Status(SUCCESS), Status(INVALID_VALUE);
     HANDLE_OF_AN_INTERIOR "An interprocess handle for the middle of an allocation"
         Status(SUCCESS), Status(INVALID_VALUE);
     ATTACHING_TO_LEGACY "Attaching managed memory to the legacy stream alone"
@@ -48,7 +49,8 @@ differences! {
     CUBEMAP "A cubemap array" Status(SUCCESS), Status(NOT_SUPPORTED);
     MEMORY_NODE "`cuMemAllocAsync` on a capturing stream" Status(SUCCESS), Status(NOT_SUPPORTED);
     BAD_INSTRUCTION "PTX with an unknown instruction" Status(INVALID_PTX), Status(SUCCESS);
-    SMALLEST_GROUPS "Groups of 8 in a split of 132 SMs, which depends on the chip" Number(15), Number(16);
+    SMALLEST_GROUPS "Groups of 8 in a split of 132 SMs, which depends on the chip"
+        Number(15), Number(16);
 }
 
 #[test]

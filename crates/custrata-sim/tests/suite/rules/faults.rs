@@ -67,7 +67,7 @@ ask_both_drivers! {
         let increase = t.function(t.module(), c"increase");
         rules!(t; cuMemMap(base, GRANULE, 0, handle, 0););
         let stall = t.stall(stream);
-        t.check("a launch on a mapping without access", t.launch(increase, stream, &[base, 1, 1]), SUCCESS);
+        t.check("a launch without access", t.launch(increase, stream, &[base, 1, 1]), SUCCESS);
         rules!(t; cuLaunchHostFunc(stream, Some(note), null_mut()););
         drop(stall);
         rules!(t; cuStreamSynchronize(stream) => ILLEGAL_ADDRESS;);

@@ -44,7 +44,8 @@ ask_both_drivers! {
         t.check("no text", load(c""), INVALID_IMAGE);
         t.check("other text", load(c"this is not a module"), INVALID_IMAGE);
         t.check("cut text", load(c".version 8.0\n.target sm_70\n.entry k(.param"), INVALID_PTX);
-        t.check("a newer GPU", load(c".version 8.7\n.target sm_120\n.address_size 64\n"), INVALID_PTX);
+        let ahead = c".version 8.7\n.target sm_120\n.address_size 64\n";
+        t.check("a newer GPU", load(ahead), INVALID_PTX);
         let newer = c".version 99.0\n.target sm_70\n.address_size 64\n";
         t.check("a newer version", load(newer), UNSUPPORTED_PTX_VERSION);
         let wrong = c".version 8.0\n.target sm_70\n.address_size 64\n.entry k() { nonsense; }";
@@ -89,7 +90,8 @@ ask_both_drivers! {
             rules!(t; cuFuncGetAttribute(&mut value, which, shared););
             t.check(&format!("{which:?}"), value, expected);
         }
-        for (threads, bytes, expected) in [(32, 0, 32), (1024, 0, 2), (1025, 0, 0), (32, 48 << 10, 4)] {
+        let occupancies = [(32, 0, 32), (1024, 0, 2), (1025, 0, 0), (32, 48 << 10, 4)];
+        for (threads, bytes, expected) in occupancies {
             rules! { t;
                 cuOccupancyMaxActiveBlocksPerMultiprocessor(&mut blocks, increase, threads, bytes);
             }

@@ -200,7 +200,7 @@ ask_both_drivers! {
         }
         let (mut which, mut kind) = (A::CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 9_u32);
         t.check("pageable memory", attribute(t, pageable, which), INVALID_VALUE);
-        t.check("an unknown attribute", attribute(t, plain, CUpointer_attribute(99)), INVALID_VALUE);
+        t.check("attribute 99", attribute(t, plain, CUpointer_attribute(99)), INVALID_VALUE);
         rules!(t; cuPointerGetAttributes(1, &mut which, &mut (&raw mut kind).cast(), pageable););
         t.check("its kind among several attributes", kind, 0);
     }

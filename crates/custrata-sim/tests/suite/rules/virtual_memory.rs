@@ -117,7 +117,7 @@ ask_both_drivers! {
         t.check("the word at the second address", t.word(base + STEP), 7);
         t.check("the address range is the mapping", (start, len) == (base + STEP, GRANULE), true);
         let of = |which| attribute(t, base + STEP, which);
-        t.check("the range is the reservation", of(A::CU_POINTER_ATTRIBUTE_RANGE_SIZE), 3 * GRANULE);
+        t.check("the reserved range", of(A::CU_POINTER_ATTRIBUTE_RANGE_SIZE), 3 * GRANULE);
         t.check("its context", of(A::CU_POINTER_ATTRIBUTE_CONTEXT), 0);
         rules!(t; cuMemFree(base) => INVALID_VALUE;);
     }

@@ -59,6 +59,11 @@ pub fn play(
     {
         let contexts = stage.contexts();
         let call = |error: &custrata::Error| error.detail::<CallError>().copied();
+        // A faulted device refuses new contexts, and that call has no context to keep its error.
+        if call(error).is_some_and(|call| call.function() == "cuCtxCreate") {
+            assert_eq!(gpu.context.synchronize().unwrap_err().status(), error.status());
+            return outcome;
+        }
         let faults = |context: &&Context| context.fault().and_then(call) == call(error);
         let context = contexts.iter().find(faults);
         let context = context.unwrap_or_else(|| panic!("no context has kept {error:?}"));
