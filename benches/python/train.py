@@ -8,6 +8,7 @@ Each allocator has a process, and every run repeats the same steps from the same
   lowest up, until a run finishes.
 """
 
+import math
 import multiprocessing
 import os
 import sys
@@ -54,22 +55,28 @@ def run(afresh: bool, cap: int | None = None) -> Run:
     return Run(losses, seconds, stats["requested_bytes.all.peak"], stats["reserved_bytes.all.peak"])
 
 
-def run_under_lowest_cap(live: int) -> tuple[float, Run]:
+def run_under(cap: int) -> list[Run]:
+    """One run, or none if memory runs out."""
     import torch
 
+    try:
+        finished = run(True, cap)
+    except torch.OutOfMemoryError:
+        return []
+    assert finished.peak_reserved <= cap, "the cap was not kept"
+    return [finished]
+
+
+def run_under_lowest_cap(live: int) -> tuple[float, Run]:
     for cap in CAPS:
-        try:
-            finished = run(True, int(cap * live))
-        except torch.OutOfMemoryError:
-            continue
-        assert finished.peak_reserved <= cap * live, "the cap was not kept"
-        return cap, finished
+        if finished := run_under(int(cap * live)):
+            return cap, finished[0]
     raise RuntimeError(f"no run fits {CAPS[-1]} times the live bytes")
 
 
 def milliseconds(runs: list[Run]) -> float:
     best = [min(times) for times in zip(*(run.seconds for run in runs), strict=True)]
-    return 1e3 * sum(best) / len(best)
+    return 1e3 * sum(best) / len(best) if best else math.nan
 
 
 def report(
@@ -102,8 +109,9 @@ def main() -> int:
     searches = {name: worker.submit(run_under_lowest_cap, live) for name, worker in workers.items()}
     lowest = {name: future.result() for name, future in searches.items()}
     caps = {name: cap for name, (cap, _) in lowest.items()}
+    # The searches shared the GPU, so their times say nothing.
     capped = {
-        name: [worker.submit(run, True, int(caps[name] * live)).result()]
+        name: worker.submit(run_under, int(caps[name] * live)).result()
         for name, worker in workers.items()
     }
     for worker in workers.values():
