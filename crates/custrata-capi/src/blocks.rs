@@ -111,12 +111,13 @@ impl Blocks {
     }
 
     /// Gives the block up, behind the work so far if there is a stream. Says whether it was there.
+    /// A fault does not keep it, as no work will run again.
     pub(crate) fn remove(&self, key: Key, last_use: Option<(&Stream, Access)>) -> Result<bool> {
         let Some(block) = self.0.read().get(&key).cloned() else { return Ok(false) };
-        if let Some((stream, access)) = last_use {
-            block.record_use(stream, access)?;
+        match last_use.map_or(Ok(()), |(stream, access)| block.record_use(stream, access)) {
+            Err(error) if !error.ends_all_work() => Err(error),
+            _ => Ok(self.0.write().remove(&key).is_some()),
         }
-        Ok(self.0.write().remove(&key).is_some())
     }
 
     /// `None` if the range starts in no block.

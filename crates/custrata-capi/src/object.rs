@@ -273,3 +273,45 @@ impl Part<ObjectState> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use custrata::Runtime;
+    use custrata::sys::CUresult;
+    use custrata_sim::Simulator;
+
+    use super::*;
+    use crate::blocks::Blocks;
+    use crate::memory::custrata_free;
+    use crate::runtime::RuntimeState;
+
+    #[test]
+    fn a_fault_keeps_no_object_held_and_no_block_allocated() -> Result<()> {
+        let sim = Simulator::new();
+        let gpu = Runtime::builder().driver(&sim.driver()).build()?;
+        let (inner, stored) = (gpu.stream(), gpu.storage().insert(&[7_u8])?);
+        let state = RuntimeState { gpu, blocks: Blocks::default(), streams: Mutex::default() };
+        let runtime = handles::add::<custrata_runtime>(state, None);
+        let (state, object) = handles::get(runtime).ok().zip(add(runtime, stored).ok()).unwrap();
+        let stream = handles::add(Part { inner: inner.clone(), runtime: state.clone() }, None);
+
+        let part = handles::get(object).ok().unwrap();
+        let (access, thread) = (Access::Read, thread::current().id());
+        let key = state.blocks.add(part.lend(Some(&inner), access, true)?, POOLED + 1);
+        let hold = Hold { key, stream: Some(inner.clone()), access, thread };
+        *part.inner.holds.lock() = Some(vec![hold]);
+        let block = Block::on_stream(inner.alloc(1)?, Access::Write, &inner)?;
+        let pointer = block.pointer();
+        state.blocks.add(block, POOLED);
+        inner.synchronize()?;
+
+        sim.fail_call(0, CUresult::CUDA_ERROR_ILLEGAL_ADDRESS);
+        assert!(state.gpu.context().synchronize().is_err_and(|error| error.ends_all_work()));
+        assert_eq!(custrata_object_release(object, stream), CUSTRATA_OK);
+        assert_eq!(*part.inner.stored.write_host()?, [7]);
+        assert_eq!(custrata_object_destroy(object), CUSTRATA_OK);
+        assert_eq!(custrata_free(stream, pointer), CUSTRATA_OK);
+        assert_eq!(custrata_free(stream, pointer), CUSTRATA_ERROR_INVALID_ARGUMENT);
+        Ok(())
+    }
+}

@@ -174,3 +174,15 @@ impl LengthMismatch {
         }
     }
 }
+
+/// Refuses a forked child, where any lock may be held for ever, and a process that is exiting.
+#[inline]
+pub fn require_usable(is_usable: bool) -> Result<()> {
+    #[cold]
+    fn refusal() -> Error {
+        let message = "the process is exiting or is a forked child, and cannot use what it made \
+                       before; start a new program in place of forking";
+        Error::new(ErrorKind::ShutDown, message)
+    }
+    if is_usable { Ok(()) } else { Err(refusal()) }
+}

@@ -66,6 +66,7 @@ pub mod plumbing {
     pub use crate::array::plumbing::*;
     pub use crate::cleanup::{Cleanup, catch_panic, in_host_function};
     pub use crate::completion::Promise;
+    pub use crate::error::require_usable;
     pub use crate::memory::plumbing::*;
     pub use crate::observe::{Observer, Submitted, Work};
     pub use crate::sync::exports as sync;

@@ -1,4 +1,7 @@
 //! Memory pools for CUDA.
+//!
+//! A pool belongs to the process that made it. In a forked child, and once exit has begun, it takes
+//! no lock: it refuses to allocate, ignores changes, and shows as empty and without a limit.
 
 mod array;
 mod device;

@@ -56,35 +56,6 @@ impl From<NoRoom> for Error {
     }
 }
 
-/// Something that could not be stored, handed back with the reason. `?` keeps only the reason.
-#[non_exhaustive]
-pub struct Rejected<T> {
-    /// Why.
-    pub error: Error,
-    /// What was to be stored, unharmed.
-    pub value: T,
-}
-
-impl<T> fmt::Debug for Rejected<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.error.fmt(f)
-    }
-}
-
-impl<T> fmt::Display for Rejected<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(&self.error, f)
-    }
-}
-
-impl<T> std::error::Error for Rejected<T> {}
-
-impl<T> From<Rejected<T>> for Error {
-    fn from(rejected: Rejected<T>) -> Self {
-        rejected.error
-    }
-}
-
 /// Runs code that includes the user's, whose panic must not leave an object half moved.
 pub(crate) fn contain_panic<R>(code: impl FnOnce() -> R) -> Result<R> {
     catch_panic("a stored object's own code", code)

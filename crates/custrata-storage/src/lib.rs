@@ -40,7 +40,7 @@ mod transfer;
 pub use crate::acquire::{Acquire, Acquiring, OnDevice, OnHost, Scan, Shared, Unique, WorkingSet};
 pub use crate::builder::StorageBuilder;
 pub use crate::disk::{DiskFull, inspect};
-pub use crate::error::{NoRoom, Rejected};
+pub use crate::error::NoRoom;
 pub use crate::objects::{
     ArrayGuard, ArrayGuardMut, DeviceGuard, DeviceGuardMut, HostGuard, HostGuardMut, Lend, Object,
     PinGuard, Storable, Stored, StoredArray, StoredValue, ValueGuard, ValueGuardMut,

@@ -14,7 +14,8 @@ pub struct Refused<V> {
 }
 
 impl<V> Refused<V> {
-    pub(crate) fn new(error: Error, value: V) -> Self {
+    #[doc(hidden)]
+    pub fn new(error: Error, value: V) -> Self {
         Self { error, value }
     }
 

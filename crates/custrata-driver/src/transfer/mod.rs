@@ -1,5 +1,6 @@
 //! Copies and fills, and the host memory and threads that make copies of slices fast.
 
+mod available;
 mod batch;
 mod crew;
 mod memcpy;
@@ -11,6 +12,7 @@ mod route;
 mod staged;
 
 pub(crate) mod plumbing {
+    pub use super::available::available_memory;
     pub use super::batch::RawCopy;
     pub use super::crew::copy_threads;
     pub use super::memcpy::copy_in_parallel;

@@ -1,15 +1,14 @@
 //! Host memory from the operating system.
 
 use std::ffi::c_int;
-use std::{fs, io, ptr};
+use std::{io, ptr};
 
+use super::available::{Allowance, available_memory};
 use super::crew;
 use crate::{Error, ErrorKind, Result};
 
 /// The size of a transparent huge page.
 pub const HUGE_PAGE: usize = 2 << 20;
-/// Smaller requests are not worth reading `/proc/meminfo` for.
-const CHECKED_FROM: usize = 64 << 20;
 
 /// Zeroed, resident memory, in huge pages where the system has them. Dropping it unmaps it.
 #[derive(Debug)]
@@ -39,9 +38,9 @@ impl Pages {
     }
 
     fn map(bytes: usize) -> io::Result<Self> {
-        // The system would promise more than it has, and then kill a process to keep its word.
-        if bytes >= CHECKED_FROM && bytes > available_memory().unwrap_or(isize::MAX as usize) {
-            return Err(io::Error::other("more than is available"));
+        static ALLOWANCE: Allowance = Allowance::new();
+        if !ALLOWANCE.take(bytes, available_memory) {
+            return Err(io::Error::other("more than the machine or the cgroup has left"));
         }
         let bytes = bytes.next_multiple_of(page_size());
         let padded = bytes + HUGE_PAGE;
@@ -104,13 +103,4 @@ fn advise(start: usize, bytes: usize, advice: c_int) {
 pub(crate) fn page_size() -> usize {
     // SAFETY: it only reads a constant of the system.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
-}
-
-fn available_memory() -> Option<usize> {
-    let table = fs::read_to_string("/proc/meminfo").ok()?;
-    let kib = |name: &str| -> Option<usize> {
-        let value = table.lines().find_map(|line| line.strip_prefix(name))?;
-        value.split_whitespace().next()?.parse().ok()
-    };
-    (kib("MemAvailable:")? + kib("SwapFree:").unwrap_or(0)).checked_mul(1024)
 }

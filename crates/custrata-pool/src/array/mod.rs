@@ -5,8 +5,10 @@ mod books;
 use std::fmt;
 use std::sync::{Arc, Weak};
 
-use custrata_driver::plumbing::sync::Mutex;
-use custrata_driver::plumbing::{ArrayAllocation, ArrayDescriptor, Pending, RawArray};
+use custrata_driver::plumbing::sync::{Mutex, MutexGuard};
+use custrata_driver::plumbing::{
+    ArrayAllocation, ArrayDescriptor, Pending, RawArray, require_usable,
+};
 use custrata_driver::{Array, ArrayShape, Context, ErrorKind, Result, Texel};
 
 use self::books::{Books, Idle};
@@ -92,8 +94,13 @@ impl ArrayPool {
         Ok(unsafe { Array::from_raw(raw) })
     }
 
+    /// The way in for a user's call.
+    fn enter(&self) -> Result<MutexGuard<'_, Books>> {
+        require_usable(self.context.driver().is_usable()).map(|()| self.books.lock())
+    }
+
     fn alloc_raw(&self, descriptor: ArrayDescriptor) -> Result<RawArray> {
-        let reused = self.books.lock().reuse(descriptor, &self.label);
+        let reused = self.enter()?.reuse(descriptor, &self.label);
         let (id, memory) = reused.map_or_else(|| self.grow(descriptor), Ok)?;
         self.books.lock().note_peaks();
         let (books, (allocation, pending)) = (Arc::downgrade(&self.books), memory.into_parts());
@@ -132,29 +139,31 @@ impl ArrayPool {
     /// The pool's figures. Requested bytes leave padding out, and the largest free run is the
     /// largest idle array.
     pub fn stats(&self) -> Stats {
-        self.books.lock().stats()
+        self.enter().map(|books| books.stats()).unwrap_or_default()
     }
 
     /// The live arrays by label, largest first.
     pub fn labels(&self) -> Vec<LabelUsage> {
-        self.books.lock().labels()
+        self.enter().map(|books| books.labels()).unwrap_or_default()
     }
 
     /// The most that the pool may reserve.
     pub fn limit(&self) -> Option<usize> {
-        self.books.lock().limit
+        self.enter().ok()?.limit
     }
 
     /// Changes the limit. What is over it goes back to the driver as it becomes free.
     pub fn set_limit(&self, bytes: impl Into<Option<usize>>) {
         let limit = bytes.into();
-        keep_within_limit(&self.books, |books| books.limit = limit);
+        if let Ok(books) = self.enter() {
+            keep_within_limit(books, |books| books.limit = limit);
+        }
     }
 
     /// Gives up every idle array, and returns their bytes. It does not wait: each is freed in the
     /// background once its work is done.
     pub fn trim(&self) -> usize {
-        let mut books = self.books.lock();
+        let Ok(mut books) = self.enter() else { return 0 };
         let before = books.reserved_bytes();
         let (_evicted, bytes) = (books.shrink_to(0), before - books.reserved_bytes());
         drop(books);
@@ -166,12 +175,11 @@ impl ArrayPool {
 /// An array that outlives its pool is simply freed.
 fn take_back(books: &Weak<Mutex<Books>>, id: u64, memory: Idle) {
     if let Some(books) = books.upgrade() {
-        keep_within_limit(&books, |books| books.close(id, Some(memory)));
+        keep_within_limit(books.lock(), |books| books.close(id, Some(memory)));
     }
 }
 
-fn keep_within_limit(books: &Mutex<Books>, change: impl FnOnce(&mut Books)) {
-    let mut books = books.lock();
+fn keep_within_limit(mut books: MutexGuard<'_, Books>, change: impl FnOnce(&mut Books)) {
     change(&mut books);
     let evicted = books.limit.map(|limit| books.shrink_to(limit));
     drop(books);

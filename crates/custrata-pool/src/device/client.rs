@@ -32,6 +32,7 @@ impl Client {
 
     fn in_lane(handle: &DevicePool, stream: &Stream, lane: Option<&Arc<Timeline>>) -> Result<Self> {
         let DevicePool { pool, label, alignment, .. } = handle.clone();
+        pool.enter()?;
         stream.forbid_in_capture("attaching a pool", "attach it before the capture")?;
         let (own, other) = (&pool.context, stream.context());
         if own.device() != other.device() && !pool.memory.is_peer(other) {
@@ -46,10 +47,9 @@ impl Client {
         Ok(Self { pool, lane, driver, timeline, label, alignment })
     }
 
-    /// `bytes` is not 0.
     #[inline]
     fn request(&self, bytes: usize) -> Request {
-        let len = (bytes as u64).min(i64::MAX as u64).next_multiple_of(UNIT);
+        let len = (bytes as u64).clamp(1, i64::MAX as u64).next_multiple_of(UNIT);
         Request { bytes, len, alignment: self.alignment, label: self.label }
     }
 

@@ -39,8 +39,8 @@ pub(crate) mod exports {
 use std::fmt;
 use std::sync::Arc;
 
-use custrata_driver::plumbing::Allocator;
 use custrata_driver::plumbing::sync::{Mutex, RwLock};
+use custrata_driver::plumbing::{Allocator, require_usable};
 use custrata_driver::{Context, Error, ErrorKind, Result, Stream};
 
 use self::client::Client;
@@ -131,7 +131,8 @@ impl DevicePool {
     /// show in errors, traces and reports.
     #[must_use]
     pub fn labelled(&self, label: &str) -> Self {
-        Self { label: self.pool.labels.lock().id(label), ..self.clone() }
+        let label = self.pool.enter().map_or(0, |pool| pool.labels.lock().id(label));
+        Self { label, ..self.clone() }
     }
 
     /// The same pool, through a handle whose streams and allocators align their blocks to `bytes`:
@@ -149,7 +150,18 @@ impl DevicePool {
     /// # Errors
     /// [`ErrorKind::Unsupported`] if the peer's device cannot access this one.
     pub fn allow_peer(&self, peer: &Context) -> Result<()> {
-        if peer == self.context() { Ok(()) } else { self.pool.supply.lock().allow_peer(peer) }
+        if peer == self.context() {
+            Ok(())
+        } else {
+            self.pool.enter()?.supply.lock().allow_peer(peer)
+        }
+    }
+}
+
+impl Pool {
+    /// The way in for a user's call.
+    fn enter(&self) -> Result<&Self> {
+        require_usable(self.context.driver().is_usable()).map(|()| self)
     }
 }
 

@@ -32,8 +32,9 @@ impl DevicePool {
     /// # Errors
     /// [`ErrorKind::Busy`] if another recording has the file.
     pub fn record_trace(&self, path: impl AsRef<Path>) -> Result<TraceRecording> {
+        let pool = self.pool.enter()?;
         let recorder = Arc::new(Recorder::create(path.as_ref(), BATCH_BYTES)?);
-        self.pool.hooks.add_recorder(recorder.clone());
+        pool.hooks.add_recorder(recorder.clone());
         let driver = self.context().driver().clone();
         Ok(TraceRecording { pool: Arc::downgrade(&self.pool), recorder, driver })
     }

@@ -45,18 +45,19 @@ impl DevicePool {
     /// The pool's figures. It makes no driver call, and takes time in proportion to the number of
     /// free runs.
     pub fn stats(&self) -> Stats {
-        self.pool.stats()
+        self.pool.enter().map(Pool::stats).unwrap_or_default()
     }
 
     /// The live blocks, summed by label, largest first.
     pub fn labels(&self) -> Vec<LabelUsage> {
-        self.pool.label_usage()
+        self.pool.enter().map(Pool::label_usage).unwrap_or_default()
     }
 
     /// All the pool's memory at one moment, by address.
     pub fn layout(&self) -> Vec<Region> {
+        let Ok(pool) = self.pool.enter() else { return Vec::new() };
         let mut runs = Vec::new();
-        for heap in &self.pool.lanes.lock().lock_all() {
+        for heap in &pool.lanes.lock().lock_all() {
             runs.extend(heap.placement.free_runs().map(|run| (run, free_state(heap, &run), 0)));
             runs.extend(heap.placement.blocks().map(|run| match Note::of(&run) {
                 Note::Block { label } | Note::Piece { label } => (run, RegionState::Live, label),
@@ -64,7 +65,7 @@ impl DevicePool {
             }));
         }
         runs.sort_unstable_by_key(|(run, ..)| run.offset);
-        let labels = self.pool.labels.lock();
+        let labels = pool.labels.lock();
         let region = |address, len: u64, state, label| Region {
             address,
             bytes: len as usize,

@@ -3,8 +3,8 @@
 
 use std::ops::Range;
 
+use custrata_driver::Result;
 use custrata_driver::plumbing::{Block, Pending, Point};
-use custrata_driver::{Error, ErrorKind, Result};
 
 use super::Pool;
 use super::heap::{Found, Heap, LastUse, Pieces, Request, Stitched};
@@ -47,10 +47,7 @@ impl Pool {
     /// Serves any request, and returns the work that the block's first use must wait for.
     #[inline(never)]
     pub(super) fn allocate(&self, lane: &Lane, request: &Request) -> Result<(Block, Pending)> {
-        if !self.context.driver().is_usable() {
-            let message = "the process is exiting or is a forked child, and cannot use the GPU";
-            return Err(Error::new(ErrorKind::ShutDown, message));
-        }
+        self.enter()?;
         if self.hooks.is_over_limit() {
             self.trim_to_limit();
         }

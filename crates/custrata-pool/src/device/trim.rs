@@ -14,7 +14,7 @@ type Leaving = (Arc<dyn Send + Sync>, Pending);
 impl DevicePool {
     /// The most that the pool may reserve, if it has a limit.
     pub fn limit(&self) -> Option<usize> {
-        self.pool.supply.lock().limit
+        self.pool.enter().ok()?.supply.lock().limit
     }
 
     /// Changes the most that the pool may reserve. Virtual memory comes in pages, usually of
@@ -23,9 +23,10 @@ impl DevicePool {
     /// Live blocks are never touched. A pool above its new limit gives back what it can now, and
     /// the rest as blocks are freed.
     pub fn set_limit(&self, bytes: impl Into<Option<usize>>) {
-        self.pool.supply.lock().limit = bytes.into();
-        self.pool.trim_to_limit();
-        self.pool.hooks.wake();
+        let (limit, Ok(pool)) = (bytes.into(), self.pool.enter()) else { return };
+        pool.supply.lock().limit = limit;
+        pool.trim_to_limit();
+        pool.hooks.wake();
     }
 
     /// Gives every chunk without a live block back to the driver, and returns their size. Those

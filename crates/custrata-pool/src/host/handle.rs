@@ -60,9 +60,7 @@ struct LeakReport<S: Source>(Arc<Heap<S>>);
 
 impl<S: Source> Drop for LeakReport<S> {
     fn drop(&mut self) {
-        if self.0.source.is_usable() {
-            report_leaks(S::NAME, &self.0.labels());
-        }
+        report_leaks(S::NAME, &self.0.labels());
     }
 }
 

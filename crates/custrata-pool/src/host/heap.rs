@@ -6,8 +6,8 @@
 use std::ptr;
 use std::sync::Arc;
 
-use custrata_driver::plumbing::sync::Mutex;
-use custrata_driver::plumbing::{Block, Pending, Point};
+use custrata_driver::plumbing::sync::{Mutex, MutexGuard};
+use custrata_driver::plumbing::{Block, Pending, Point, require_usable};
 use custrata_driver::{Error, ErrorKind, Result};
 
 use super::arena::{Arena, Memory};
@@ -85,15 +85,20 @@ impl<S: Source> Heap<S> {
         }
     }
 
-    /// A block that is free right now. `bytes` is as for [`Heap::allocate`].
-    pub(super) fn take_free(&self, bytes: usize, options: Options) -> Option<Block> {
-        self.arena.lock().take_free(&Request::new(bytes, options))
+    /// The way in for a user's call.
+    #[inline]
+    fn enter(&self) -> Result<MutexGuard<'_, Arena<S::Memory>>> {
+        require_usable(self.source.is_usable()).map(|()| self.arena.lock())
     }
 
-    /// `bytes` is neither 0 nor above `isize::MAX`.
+    /// A block that is free right now.
+    pub(super) fn take_free(&self, bytes: usize, options: Options) -> Option<Block> {
+        self.enter().ok()?.take_free(&Request::new(bytes, options))
+    }
+
     pub(super) fn allocate(&self, bytes: usize, options: Options) -> Result<(Block, Pending)> {
         let request = Request::new(bytes, options);
-        if let Some(block) = self.arena.lock().take_free(&request) {
+        if let Some(block) = self.enter()?.take_free(&request) {
             return Ok((block, Pending::new()));
         }
         if self.limit().is_some_and(|limit| request.len > limit) {
@@ -269,6 +274,9 @@ impl<S: Source> Heap<S> {
 
     /// Gives back all idle memory, and says how much that was.
     pub(super) fn trim(&self) -> usize {
+        if !self.source.is_usable() {
+            return 0;
+        }
         self.collect_finished();
         let _growth = self.growth.lock();
         let mut arena = self.arena.lock();
@@ -281,23 +289,29 @@ impl<S: Source> Heap<S> {
     }
 
     pub(super) fn stats(&self) -> Stats {
+        if !self.source.is_usable() {
+            return Stats::default();
+        }
         self.change(|arena| arena.collect(Point::is_known_done));
         self.arena.lock().stats()
     }
 
     pub(super) fn label_id(&self, label: &str) -> u32 {
-        self.arena.lock().labels.id(label)
+        self.enter().map_or(0, |mut arena| arena.labels.id(label))
     }
 
     pub(super) fn labels(&self) -> Vec<LabelUsage> {
-        self.arena.lock().label_usage()
+        self.enter().map(|arena| arena.label_usage()).unwrap_or_default()
     }
 
     pub(super) fn limit(&self) -> Option<usize> {
-        self.arena.lock().limit
+        self.enter().ok()?.limit
     }
 
     pub(super) fn set_limit(&self, limit: Option<usize>) {
+        if !self.source.is_usable() {
+            return;
+        }
         self.change(|arena| arena.limit = limit);
         self.room.note_change();
         self.collect_finished();

@@ -49,10 +49,10 @@ pub(super) struct Request {
 }
 
 impl Request {
-    /// `bytes` is neither 0 nor above `isize::MAX`.
     pub(super) fn new(bytes: usize, options: Options) -> Self {
         let unit = if bytes < PAGED_FROM { ALIGNMENT } else { PAGE };
-        let (len, alignment) = (bytes.next_multiple_of(unit), options.alignment.max(unit));
+        let len = bytes.clamp(1, isize::MAX as usize).next_multiple_of(unit);
+        let alignment = options.alignment.max(unit);
         Self { bytes, len, alignment, label: options.label }
     }
 

@@ -101,7 +101,8 @@ impl Entry {
             PINNED => 0,
             HOST => 1,
             DISK => 3,
-            _ if copy.is_on_faulted_device() => 4,
+            // Saving a user's value again would give a layout that the saved copy may not have.
+            _ if copy.data.resource().is_none() || copy.is_on_faulted_device() => 4,
             _ => 2,
         })
     }

@@ -23,7 +23,7 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use custrata_driver::plumbing::sync::{Condvar, Mutex, MutexGuard};
-use custrata_driver::plumbing::{Access, Pending, Resource};
+use custrata_driver::plumbing::{Access, Pending, Resource, require_usable};
 use custrata_driver::{Context, Driver, Error, ErrorKind, Result};
 use custrata_pool::Reclaim;
 
@@ -143,11 +143,7 @@ impl Manager {
     /// Fails in a forked child, where the lock may be held for ever.
     #[inline]
     pub(crate) fn lock(self: &Arc<Self>) -> Result<Locked<'_>> {
-        if !self.driver.is_usable() {
-            let message =
-                "stored objects cannot be used in a forked child, or after exit has begun";
-            return Err(Error::new(ErrorKind::ShutDown, message));
-        }
+        require_usable(self.driver.is_usable())?;
         Ok(Locked { manager: self, state: self.state.lock() })
     }
 
@@ -282,7 +278,9 @@ impl Locked<'_> {
         self.manager.changed.notify_all();
         if !self.wakers.is_empty() {
             let wakers = mem::take(&mut self.wakers);
-            _ = self.outside(|_| wakers.into_values().for_each(Waker::wake));
+            // One waker's panic must not leave the others asleep.
+            let wake = |waker: Waker| _ = contain_panic(|| waker.wake());
+            _ = self.outside(|_| wakers.into_values().for_each(wake));
         }
     }
 }

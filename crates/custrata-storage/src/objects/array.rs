@@ -4,14 +4,15 @@ use std::sync::Arc;
 
 use custrata_driver::plumbing::{RawArray, Resource};
 use custrata_driver::{
-    Array, ArrayMut, ArrayRef, ArrayView, ArrayViewMut, Result, Slice, SliceMut, Stream, Texel,
+    Array, ArrayMut, ArrayRef, ArrayView, ArrayViewMut, Refused, Result, Slice, SliceMut, Stream,
+    Texel,
 };
 
 use super::Object;
 use super::value::leased;
+use crate::Storage;
 use crate::manager::Entry;
 use crate::transfer::{Data, Origin, Value};
-use crate::{Rejected, Storage};
 
 handle! {
     /// A CUDA array that a [`Storage`] keeps in whichever tier has room. It counts at its padded
@@ -44,7 +45,7 @@ impl Storage {
     pub fn adopt_array<T: Texel>(
         &self,
         array: Array<T>,
-    ) -> Result<StoredArray<T>, Rejected<Array<T>>> {
+    ) -> Result<StoredArray<T>, Refused<Array<T>>> {
         let prepare = |array: &Array<T>| {
             let descriptor = custrata_driver::plumbing::ArrayDescriptor::new::<T>(array.shape());
             let load = move |stream: &Stream, bytes: Slice<u8>| {

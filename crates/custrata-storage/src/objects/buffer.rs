@@ -6,14 +6,14 @@ use std::sync::Arc;
 
 use custrata_driver::plumbing::{Resource, bytes_of};
 use custrata_driver::{
-    DeviceBuffer, Error, ErrorKind, Pod, Result, Slice, SliceMut, Stream, View, ViewMut,
+    DeviceBuffer, Error, ErrorKind, Pod, Refused, Result, Slice, SliceMut, Stream, View, ViewMut,
 };
 
 use super::{Lend, Object};
 use crate::disk::{Blob, Meta, check_key};
 use crate::manager::{DISK, Lease};
 use crate::transfer::{Data, Origin};
-use crate::{OnHost, Rejected, Storage};
+use crate::{OnHost, Storage};
 
 handle! {
     /// Elements that a [`Storage`] keeps in whichever tier has room.
@@ -89,7 +89,7 @@ impl Storage {
     pub fn adopt<T: Pod>(
         &self,
         buffer: DeviceBuffer<T>,
-    ) -> Result<Stored<T>, Rejected<DeviceBuffer<T>>> {
+    ) -> Result<Stored<T>, Refused<DeviceBuffer<T>>> {
         let prepare = |buffer: &DeviceBuffer<T>| {
             let entry = Object::entry(bytes_of::<T>(buffer.len())?, Origin::Unfilled);
             Ok((entry, buffer.len(), self.manager.lock()?.level_for(buffer.resource())?))
@@ -214,6 +214,8 @@ impl<T: Pod> Stored<T> {
         self.0.0.manager.lock()?.flush(self.0.0.id, None)
     }
 }
+
+impl<T> super::Sealed<OnHost> for Stored<T> {}
 
 impl<T: Pod> Lend<OnHost> for Stored<T> {
     type Guard = HostGuard<T>;

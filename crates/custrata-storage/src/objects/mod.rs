@@ -46,7 +46,7 @@ macro_rules! handle {
             type GuardMut = $guard_mut<$kind>;
         }
 
-        impl<$kind> $crate::objects::Sealed for $name<$kind> {}
+        impl<$kind> $crate::objects::Sealed<$crate::OnDevice> for $name<$kind> {}
 
         impl<$kind> Clone for $name<$kind> {
             fn clone(&self) -> Self {
@@ -110,7 +110,8 @@ pub use self::object::{Object, PinGuard};
 pub use self::value::{Storable, StoredValue, ValueGuard, ValueGuardMut};
 use crate::manager::Lease;
 
-pub trait Sealed {}
+/// It takes the place, or another crate could implement a sealed trait for a place of its own.
+pub trait Sealed<Place = ()> {}
 
 /// Made from a lease on an object of its own type, and at its own place.
 pub trait Guard {
@@ -120,8 +121,17 @@ pub trait Guard {
 }
 
 /// A handle that can be acquired [`OnDevice`](crate::OnDevice) or [`OnHost`](crate::OnHost). The
-/// trait is sealed.
-pub trait Lend<Place>: Sealed + Deref<Target = Object> {
+/// trait is sealed:
+///
+/// ```compile_fail,E0277
+/// # use custrata_storage::{HostGuard, Lend, Stored};
+/// struct Elsewhere;
+/// impl Lend<Elsewhere> for Stored<u8> {
+///     type Guard = HostGuard<u8>;
+///     type GuardMut = HostGuard<u8>;
+/// }
+/// ```
+pub trait Lend<Place>: Sealed<Place> + Deref<Target = Object> {
     /// What a reader gets.
     type Guard: Guard;
     /// What a writer gets.

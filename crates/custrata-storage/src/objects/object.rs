@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use custrata_driver::{Result, Stream};
+use custrata_driver::{Refused, Result, Stream};
 
 use super::Guard;
 use crate::manager::{
@@ -11,7 +11,7 @@ use crate::manager::{
 };
 use crate::policy::Id;
 use crate::transfer::{Data, Origin};
-use crate::{Priority, Rejected, Storage, Tier};
+use crate::{Priority, Storage, Tier};
 
 /// A stored object of any type, which can be steered but not acquired. Every typed handle derefs
 /// to one. Clones are the same object.
@@ -40,7 +40,7 @@ impl Storage {
         value: T,
         prepare: impl FnOnce(&T) -> Result<(Entry, usize, LevelId)>,
         into_data: impl FnOnce(T) -> Data,
-    ) -> Result<Object, Rejected<T>> {
+    ) -> Result<Object, Refused<T>> {
         let prepared = prepare(&value).and_then(|(entry, len, level)| {
             let object = self.create(entry, len)?;
             let mut state = self.manager.lock()?;
@@ -52,7 +52,7 @@ impl Storage {
                 state.adopt(object.0.id, level, into_data(value), room);
                 Ok(object)
             }
-            Err(error) => Err(Rejected { error, value }),
+            Err(error) => Err(Refused::new(error, value)),
         }
     }
 }

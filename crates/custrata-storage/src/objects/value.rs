@@ -7,12 +7,12 @@ use std::sync::Arc;
 
 use custrata_driver::plumbing::Resource;
 use custrata_driver::plumbing::sync::Mutex;
-use custrata_driver::{Error, ErrorKind, Result, Slice, SliceMut, Stream};
+use custrata_driver::{Error, ErrorKind, Refused, Result, Slice, SliceMut, Stream};
 
 use super::Object;
+use crate::Storage;
 use crate::manager::Lease;
 use crate::transfer::{Data, Origin, Value};
-use crate::{Rejected, Storage};
 
 /// A value that owns device memory, and can be put away as bytes and rebuilt from them.
 ///
@@ -101,7 +101,7 @@ pub(super) fn leased<V: Value>(lease: &Lease) -> &V {
 
 impl Storage {
     /// Stores a value that is on this handle's device.
-    pub fn adopt_value<K: Storable>(&self, value: K) -> Result<StoredValue<K>, Rejected<K>> {
+    pub fn adopt_value<K: Storable>(&self, value: K) -> Result<StoredValue<K>, Refused<K>> {
         let size = value.size();
         let shape: Shape<K> = Arc::new(Mutex::new((value.layout(), size)));
         let saved = shape.clone();

@@ -12,10 +12,11 @@ mod npy;
 mod options;
 
 use std::io::{self, Write};
+use std::path::Path;
 use std::process::ExitCode;
 
 use custrata::storage::Stored;
-use custrata::{LaunchConfig, Result, Runtime};
+use custrata::{Error, ErrorKind, LaunchConfig, Result, Runtime, format_size};
 
 use crate::matrix::Matrix;
 
@@ -31,6 +32,7 @@ impl Index {
     /// `name` changes whenever the matrix does. A run that was killed has left whole parts only.
     fn open(
         gpu: &Runtime,
+        folder: &Path,
         name: &str,
         matrix: &Matrix,
         part_rows: usize,
@@ -43,6 +45,10 @@ impl Index {
             if reuse && let Some(part) = storage.open(&key)? {
                 index.parts.push(part);
                 continue;
+            }
+            // A rebuilt part takes the place of the old one.
+            if reuse && index.built == 0 {
+                require_disk_space(folder, (matrix.rows() - rows.start) * matrix.row_bytes())?;
             }
             let part =
                 storage.insert_with(rows.len() * columns, |it| matrix.read(rows.start, it))?;
@@ -72,6 +78,22 @@ impl Index {
         }
         stream.download(&lists)
     }
+}
+
+/// Refuses at the start what would otherwise fail only once it had filled the disk.
+fn require_disk_space(folder: &Path, bytes: usize) -> Result<()> {
+    let disk = rustix::fs::statvfs(folder).map_err(io::Error::from)?;
+    let free = disk.f_bavail.saturating_mul(disk.f_frsize) as usize;
+    // Some file systems keep no count.
+    if disk.f_blocks > 0 && bytes > free {
+        let [bytes, free] = [bytes, free].map(format_size);
+        let message = format!(
+            "the data needs {bytes} in {folder:?}, which has {free} free; use less data or \
+             another --cache-dir"
+        );
+        return Err(Error::new(ErrorKind::OutOfMemory, message));
+    }
+    Ok(())
 }
 
 fn main() -> ExitCode {

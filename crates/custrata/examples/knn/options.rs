@@ -110,7 +110,7 @@ pub fn run() -> Result<()> {
         builder.device_budget(device).pinned_budget(host / 2).host_budget(host / 2).build()?;
     let attempt = |reuse| -> Result<_> {
         let start = Instant::now();
-        let index = Index::open(&gpu, &name, &matrix, part_rows, reuse)?;
+        let index = Index::open(&gpu, &folder, &name, &matrix, part_rows, reuse)?;
         let opening = start.elapsed().as_secs_f64();
         let found = index.search(&gpu, &queries, k)?;
         let searching = start.elapsed().as_secs_f64() - opening;

@@ -1,6 +1,6 @@
 //! Safe launches of the kernels in `builtins.cuh`.
 
-use custrata_driver::plumbing::sync::Mutex;
+use std::sync::OnceLock;
 
 use super::Instance;
 use crate::{Function, Indirect, LaunchConfig, LengthMismatch, Module, Pod, Result, View, ViewMut};
@@ -15,7 +15,7 @@ const THREADS: u32 = 512;
 const PACK_BYTES: usize = 16;
 
 /// A runtime's built-in kernels, which are loaded on first use.
-pub(crate) type LazyModules = Mutex<[Option<Module>; MODULES.len()]>;
+pub(crate) type LazyModules = [OnceLock<Module>; MODULES.len()];
 
 /// The element types of the built-in kernels: `i32`, `u32`, `f32` and `f64`. Integers wrap. The
 /// `half` feature adds `f16` and `bf16`. The trait is sealed.
@@ -133,15 +133,14 @@ impl Instance {
     }
 
     fn builtin<T: Number>(&self, name: &str) -> Result<Function> {
-        let mut loaded = self.runtime().builtins().lock();
-        let module = match &mut loaded[T::MODULE] {
-            Some(module) => module,
-            none => {
-                // SAFETY: it is PTX.
-                none.insert(unsafe { self.runtime().context().load_module(MODULES[T::MODULE]) }?)
-            }
-        };
-        module.function(name)
+        let slot = &self.runtime().builtins()[T::MODULE];
+        if let Some(module) = slot.get() {
+            return module.function(name);
+        }
+        // Not under the slot's lock: loading waits for host functions, which may be calling this.
+        // SAFETY: it is PTX.
+        let module = unsafe { self.runtime().context().load_module(MODULES[T::MODULE]) }?;
+        slot.get_or_init(|| module).function(name)
     }
 
     /// A thread for each pack. The kernels loop if the grid cannot be that large.

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::{fmt, mem};
 
 use custrata_driver::plumbing::sync::Mutex;
-use custrata_driver::plumbing::{Access, Pending, Resource, bytes_of};
+use custrata_driver::plumbing::{Access, Pending, Resource, bytes_of, require_usable};
 
 use super::Instance;
 use crate::{Buffer, HostViewMut, Pod, Result, Slice, SliceMut, Stream, View, ViewMut, kind};
@@ -51,9 +51,11 @@ impl<Kind> Slot<Kind> {
 
     fn lend<T: Pod>(
         &self,
+        stream: &Stream,
         len: usize,
         allocate: impl FnOnce(usize) -> Result<Buffer<u8, Kind>>,
     ) -> Result<Scratch<'_, T, Kind>> {
+        require_usable(stream.context().driver().is_usable())?;
         let needed = bytes_of::<T>(len)?.next_multiple_of(STEP);
         let mut stock = self.0.lock();
         let (had, idle, zeroed) = (stock.bytes, stock.idle.take(), stock.zeroed);
@@ -81,7 +83,7 @@ impl Stock {
 
 impl Slot<kind::Device> {
     pub(super) fn lend_on<T: Pod>(&self, stream: &Stream, len: usize) -> Result<Scratch<'_, T>> {
-        self.lend(len, |bytes| stream.alloc(bytes))
+        self.lend(stream, len, |bytes| stream.alloc(bytes))
     }
 
     pub(super) fn lend_zeros(&self, stream: &Stream, len: usize) -> Result<Scratch<'_, u32>> {
@@ -196,11 +198,14 @@ impl Instance {
     /// Lends pinned memory with unspecified values, for kernels to write results to.
     /// [`read`](Buffer::read) waits for them. It grows as `scratch` does.
     pub fn pinned_scratch<T: Pod>(&self, len: usize) -> Result<Scratch<'_, T, kind::Pinned>> {
-        self.0.pinned.lend(len, |bytes| self.runtime().pinned_pool().alloc(bytes))
+        self.0.pinned.lend(self.stream(), len, |bytes| self.runtime().pinned_pool().alloc(bytes))
     }
 
-    /// How large each kind of scratch has grown.
+    /// How large each kind of scratch has grown. In a forked child all are 0.
     pub fn scratch_sizes(&self) -> ScratchSizes {
+        if !self.runtime().driver().is_usable() {
+            return ScratchSizes::default();
+        }
         let inner = &self.0;
         ScratchSizes {
             device: inner.scratch.bytes(),

@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use custrata_driver::plumbing::fresh_id;
 use custrata_driver::plumbing::sync::{AtomicU64, Ordering};
+use custrata_driver::plumbing::{fresh_id, require_usable};
 
 use super::Instance;
 use super::scratch::{STEP, Scratch, Slot};
@@ -91,6 +91,7 @@ impl Instance {
         block_threads: u32,
         block_bytes: usize,
     ) -> Result<TeamScratch<'_>> {
+        require_usable(self.runtime().driver().is_usable())?;
         let limits = self.limits();
         let regions = limits.resident_blocks(block_threads).min(blocks.max(1));
         if regions == 0 {

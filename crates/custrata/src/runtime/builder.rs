@@ -3,10 +3,16 @@
 use std::env;
 use std::path::PathBuf;
 
+use custrata_driver::plumbing::available_memory;
+
+use super::Runtime;
 use super::diagnostics::Diagnostics;
 use super::settings::{DEVICE, HOST, PINNED, Settings};
-use super::{Runtime, machine};
-use crate::{Context, Device, Driver, Result};
+
+use crate::{Context, Device, Driver, GIB, Result};
+
+/// The host's free memory, where the system does not say.
+const ASSUMED_HOST_MEMORY: usize = GIB;
 
 /// The settings of a [`Runtime`].
 ///
@@ -101,7 +107,8 @@ impl RuntimeBuilder {
         let primary =
             || Device::new(&driver.map_or_else(Driver::load, Ok)?, device)?.primary_context();
         let context = context.map_or_else(primary, Ok)?;
-        settings.add_defaults(context.memory_info()?.free, machine::available_memory());
+        let free_on_host = available_memory().unwrap_or(ASSUMED_HOST_MEMORY);
+        settings.add_defaults(context.memory_info()?.free, free_on_host);
         Runtime::start(context, settings, diagnostics)
     }
 }

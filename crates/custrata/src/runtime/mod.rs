@@ -2,13 +2,13 @@
 
 mod builder;
 mod diagnostics;
-mod machine;
 mod settings;
 mod stats;
 
 use std::fmt;
 use std::sync::Arc;
 
+use custrata_driver::plumbing::require_usable;
 use custrata_driver::plumbing::sync::{AtomicUsize, Mutex, MutexGuard, Ordering};
 
 pub use self::builder::RuntimeBuilder;
@@ -56,6 +56,7 @@ impl Runtime {
     /// The process's one shared runtime for a device, which is made on first use from the
     /// environment and the defaults. It lives until it is [shut down](Self::shutdown).
     pub fn shared(device: &Device) -> Result<Self> {
+        require_usable(device.driver().is_usable())?;
         let mut shared = SHARED.lock();
         if let Some(known) = shared.iter().find(|runtime| runtime.device() == device) {
             return Ok(known.clone());
@@ -178,6 +179,7 @@ impl Runtime {
     ///
     /// Dropping a runtime frees the same, but in the background and with no word of a fault.
     pub fn shutdown(self) -> Result<()> {
+        require_usable(self.driver().is_usable())?;
         let finished = self.context().synchronize();
         SHARED.lock().retain(|shared| !Arc::ptr_eq(&shared.0, &self.0));
         let device = self.device().clone();

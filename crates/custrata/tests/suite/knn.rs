@@ -98,3 +98,25 @@ fn a_damaged_cache_is_rebuilt() {
         assert_eq!([run(), run()], [2, 0].map(|built| (json!(built), distances.clone())));
     }
 }
+
+#[test]
+fn data_larger_than_the_disk_is_refused_before_any_is_written() {
+    let folder = tempfile::tempdir().unwrap();
+    let disk = rustix::fs::statvfs(folder.path()).unwrap();
+    // Generated data ends at 1 TiB, and a file that is one hole takes no room at any size.
+    let (rows, file) = (1 << 24, folder.path().join("large.npy"));
+    let columns = (disk.f_bavail * disk.f_frsize / rows).max(1);
+    let header =
+        format!("{{'descr': '<f4', 'fortran_order': False, 'shape': ({rows}, {columns})}}");
+    fs::write(&file, [b"\x93NUMPY\x01\0\x76\0", format!("{header:117}\n").as_bytes()].concat())
+        .unwrap();
+    let grown = fs::File::options().write(true).open(&file).unwrap();
+    if disk.f_blocks == 0 || grown.set_len(128 + rows * columns * 4).is_err() {
+        return println!("this file system keeps no count, or has no files that large");
+    }
+    let (mut command, cache) = (example("knn"), folder.path().join("cache"));
+    command.args(["--driver=sim", "--device-budget=64MiB", "--cache-dir"]).args([&cache, &file]);
+    let message = json_of(&mut command).unwrap_err();
+    assert!(message.contains("free; use less data"), "{message}");
+    assert!(cache.read_dir().unwrap().all(|entry| !entry.unwrap().path().is_file()));
+}

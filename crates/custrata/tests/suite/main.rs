@@ -10,6 +10,7 @@ mod model;
 mod profile;
 mod runtime;
 mod soak;
+mod soundness;
 
 use std::env;
 use std::path::PathBuf;

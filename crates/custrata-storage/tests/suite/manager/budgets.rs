@@ -169,9 +169,9 @@ fn a_spill_on_another_thread_follows_a_slow_write(gpu: &Gpu) -> Result<()> {
 on_both_drivers!(a_buffer_that_finds_no_room_is_handed_back);
 fn a_buffer_that_finds_no_room_is_handed_back(gpu: &Gpu) -> Result<()> {
     let rig = Rig::new(gpu, 1)?;
-    let rejected = rig.storage.adopt(rig.stream.upload(&pattern_of(1, LEN + 1))?).unwrap_err();
-    assert_eq!(rejected.error.kind(), ErrorKind::OutOfMemory);
-    assert!(rig.stream.download(&rejected.value)? == pattern_of(1, LEN + 1));
+    let refusal = rig.storage.adopt(rig.stream.upload(&pattern_of(1, LEN + 1))?).unwrap_err();
+    assert_eq!(refusal.error().kind(), ErrorKind::OutOfMemory);
+    assert!(rig.stream.download(&refusal.into_inner())? == pattern_of(1, LEN + 1));
     assert_eq!(rig.storage.stats().objects, 0);
     Ok(())
 }

@@ -98,11 +98,11 @@ on_both_drivers!(memory_that_the_storage_could_not_evict_is_handed_back);
 fn memory_that_the_storage_could_not_evict_is_handed_back(gpu: &Gpu) -> Result<()> {
     let rig = Rig::new(gpu, 64)?;
     let alien = gpu.device().new_context(ContextFlags::empty())?.new_stream()?;
-    let rejected = rig.storage.adopt(alien.upload(&pattern(0))?).unwrap_err();
-    assert_eq!(rejected.error.kind(), ErrorKind::ContextMismatch);
-    assert!(alien.download(&rejected.value)? == pattern(0));
-    let rejected = rig.storage.adopt_array(alien.upload_array(&pattern(0), [LEN])?).unwrap_err();
-    assert_eq!(rejected.error.kind(), ErrorKind::ContextMismatch);
+    let refusal = rig.storage.adopt(alien.upload(&pattern(0))?).unwrap_err();
+    assert_eq!(refusal.error().kind(), ErrorKind::ContextMismatch);
+    assert!(alien.download(&refusal.into_inner())? == pattern(0));
+    let refusal = rig.storage.adopt_array(alien.upload_array(&pattern(0), [LEN])?).unwrap_err();
+    assert_eq!(refusal.error().kind(), ErrorKind::ContextMismatch);
     Ok(())
 }
 

@@ -186,7 +186,7 @@ impl<'a> Program<'a> {
             Memory::Device(buffer) if self.random.bool() => {
                 // It is refused if there is no room, or if it is not the pool's.
                 let adopted = storage.adopt(buffer).map(Memory::Stored);
-                cell.memory = adopted.unwrap_or_else(|it| Memory::Device(it.value));
+                cell.memory = adopted.unwrap_or_else(|it| Memory::Device(it.into_inner()));
                 return Ok(());
             }
             Memory::Device(buffer) => {
