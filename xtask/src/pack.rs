@@ -3,13 +3,13 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use serde_json::Value;
 
 use crate::folder::claim;
 use crate::python::Venv;
-use crate::{Result, cargo, root, run, simulator};
+use crate::{Result, cargo, output, root, run, simulator};
 
 const RUN_SCRIPT: &str = include_str!("run.sh");
 const MOST_BYTES: u64 = 40 << 20;
@@ -68,12 +68,10 @@ fn build(profile: &str, targets: &[&str]) -> Result<Vec<(PathBuf, PathBuf)>> {
     let mut build = cargo();
     build.args(["build", "--profile", profile, "--workspace", "--exclude=xtask*"]);
     build.args(["--exclude=custrata-python", "--all-features"]).args(targets);
-    run(build.env("CUDA_LIBRARY_PATH", simulator::toolkit()?))?;
-    let listing =
-        build.args(["--quiet", "--message-format", "json"]).stderr(Stdio::null()).output()?;
+    build.env("CUDA_LIBRARY_PATH", simulator::toolkit()?);
 
     let mut files = Vec::new();
-    for line in String::from_utf8(listing.stdout)?.lines() {
+    for line in output(build.args(["--message-format", "json-render-diagnostics"]))?.lines() {
         let artifact: Value = serde_json::from_str(line)?;
         let (target, manifest) = (&artifact["target"], artifact["manifest_path"].as_str());
         let (Some(program), Some(name)) =
