@@ -103,7 +103,18 @@ impl Stream {
     ) -> Result<R> {
         let mut list = ArgList::new();
         list.push(buffers);
-        self.submit_ungated(list.uses(), |_, raw| Ok(work(raw)))
+        self.submit_for_user(list.uses(), work)
+    }
+
+    /// As [`Stream::submit`], for a user's closure. That may replay a graph or view a buffer, and
+    /// would then wait for ever at a gate held for it.
+    pub(crate) fn submit_for_user<R>(
+        &self,
+        uses: &[Use<'_>],
+        work: impl FnOnce(CUstream) -> R,
+    ) -> Result<R> {
+        let _current = self.context().enter_for_user()?;
+        self.submit_ungated(uses, |_, raw| Ok(work(raw)))
     }
 
     /// Makes the stream's later work wait for `pending`.

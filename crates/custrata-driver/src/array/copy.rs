@@ -7,15 +7,14 @@ use smallvec::SmallVec;
 
 use super::area::{Area, Memory, Rows, mismatch};
 use super::raw::RawArray;
+use super::region::over_host;
 use super::volume;
-use crate::context::persist;
 use crate::observe::Work;
-use crate::plumbing::bytes_of;
 use crate::tracking::Access;
+use crate::transfer::filled_by;
 use crate::{
-    Array, ArrayShape, ArrayView, ArrayViewMut, Driver, Error, ErrorKind, LengthMismatch, Pod,
-    Region, RegionMut, RegionView, RegionViewMut, Result, Slice, SliceMut, Stream, Texel, View,
-    ViewMut,
+    Array, ArrayShape, ArrayView, ArrayViewMut, Driver, LengthMismatch, Pod, Region, RegionMut,
+    RegionView, RegionViewMut, Result, Slice, SliceMut, Stream, Texel, View, ViewMut,
 };
 
 impl Stream {
@@ -38,10 +37,13 @@ impl Stream {
 
     /// Copies a region into a new vector, row after row, blocking until it is there.
     pub fn download_region<T: Pod>(&self, from: &impl RegionView<Element = T>) -> Result<Vec<T>> {
-        let from = from.as_region();
-        let mut values = zeroed(volume(from.extent()))?;
-        self.copy_region(&from, &mut RegionMut::in_host(&mut values, from.extent())?)?;
-        Ok(values)
+        let from = from.as_region().area;
+        // SAFETY: the vector is new, has the region's extent, and is written whole.
+        unsafe {
+            filled_by(volume(from.extent), |room| {
+                self.copy_areas(&[(from, over_host(&raw mut *room, from.extent)?)])
+            })
+        }
     }
 
     /// Copies a slice into a new array: level after level, each row after row. It blocks until
@@ -65,11 +67,13 @@ impl Stream {
     pub fn download_array<T: Texel>(&self, from: &impl ArrayView<Texel = T>) -> Result<Vec<T>> {
         let from = from.as_array();
         let len = from.shape().elements();
-        let mut values = zeroed(len)?;
-        let to = RegionMut::in_host(&mut values, [len])?.area;
-        // SAFETY: the vector is new, and as large as the array.
-        unsafe { self.copy_areas(&packed_levels(from.raw, to, Access::Read)) }?;
-        Ok(values)
+        // SAFETY: the vector is new, as large as the array, and written whole.
+        unsafe {
+            filled_by(len, |room| {
+                let to = over_host(&raw mut *room, [len, 1, 1])?;
+                self.copy_areas(&packed_levels(from.raw, to, Access::Read))
+            })
+        }
     }
 
     /// Fills a whole array from a buffer of any kind, in the order of [`Stream::upload_array`].
@@ -80,7 +84,8 @@ impl Stream {
     ) -> Result<()> {
         let (from, to) = (from.as_slice(), to.as_array_mut());
         LengthMismatch::check(from.len(), to.shape().elements())?;
-        self.copy_to_raw_array(from.cast()?, to.0.raw)
+        // SAFETY: the array is borrowed uniquely.
+        unsafe { self.copy_to_raw_array(from.cast()?, to.0.raw) }
     }
 
     /// Copies a whole array into a buffer of any kind, in the order of [`Stream::upload_array`].
@@ -95,11 +100,14 @@ impl Stream {
     }
 
     /// As [`Stream::copy_to_array`], from the packed bytes.
+    ///
+    /// # Safety
+    /// No [`ArrayRef`](crate::ArrayRef) relies on the array staying as it is.
     #[doc(hidden)]
-    pub fn copy_to_raw_array(&self, from: Slice<'_, u8>, to: &RawArray) -> Result<()> {
+    pub unsafe fn copy_to_raw_array(&self, from: Slice<'_, u8>, to: &RawArray) -> Result<()> {
         LengthMismatch::check(from.len(), to.descriptor().packed_bytes())?;
         let from = Region::in_buffer(&from, [from.len()])?.area;
-        // SAFETY: the sizes are equal, and the host never looks into an array.
+        // SAFETY: the sizes are equal, and the caller may write the array.
         unsafe { self.copy_areas(&packed_levels(to, from, Access::Write)) }
     }
 
@@ -138,20 +146,10 @@ impl Stream {
         });
         // Even a failed submission may have queued some copies of the slice.
         if borrows_host && started {
-            self.synchronize().inspect_err(|_| _ = persist(|| self.synchronize()))?;
+            self.end_borrow()?;
         }
         submitted
     }
-}
-
-fn zeroed<T: Pod>(len: usize) -> Result<Vec<T>> {
-    let (bytes, mut values) = (bytes_of::<T>(len)?, Vec::new());
-    values.try_reserve_exact(len).map_err(|_| {
-        let message = format!("the host has no room for {bytes} bytes; download in parts");
-        Error::new(ErrorKind::OutOfMemory, message)
-    })?;
-    values.resize(len, T::zeroed());
-    Ok(values)
 }
 
 /// Pairs each level with its place in `packed`, which is one row with the array's packed size.

@@ -6,6 +6,7 @@ use super::area::{Area, Rows};
 use super::volume;
 use crate::observe::Work;
 use crate::tracking::Access;
+use crate::transfer::repeating_word;
 use crate::{Driver, Pod, Region, RegionViewMut, Result, Stream};
 
 /// The most device memory that a fill borrows, unless one element is larger.
@@ -26,7 +27,8 @@ impl Stream {
         }
         if let (Some(used), Some(rows)) = (target.as_use(Access::Write), target.rows())
             && rows.pitch <= MOST_PITCH
-            && let Some(word) = repeating_word(bytemuck::bytes_of(&value), &rows)
+            && let Some(word) =
+                repeating_word(bytemuck::bytes_of(&value), rows.address | rows.pitch as u64)
         {
             let fill = || Work::Fill { bytes: target.bytes() };
             // SAFETY: the target is borrowed uniquely, the use keeps it alive, and the word suits.
@@ -48,14 +50,6 @@ impl Stream {
         // SAFETY: each pair has one extent, the tile is new, and the target is borrowed uniquely.
         unsafe { self.copy_areas(&pairs.collect::<Vec<_>>()) }
     }
-}
-
-/// The widest word of 4, 2 or 1 bytes that `pattern` repeats and every row is aligned for.
-fn repeating_word<'a>(pattern: &'a [u8], rows: &Rows) -> Option<&'a [u8]> {
-    let offsets = rows.address as usize | rows.pitch | pattern.len();
-    let widths = [4, 2, 1].into_iter().filter(|&width| offsets.is_multiple_of(width));
-    let mut words = widths.map(|width| &pattern[..width]);
-    words.find(|word| pattern.chunks(word.len()).all(|next| next == *word))
 }
 
 /// # Safety

@@ -78,7 +78,7 @@ fn over_slice<T: Pod>(slice: Slice<'_, T>, extent: [usize; 3]) -> Result<Area<'_
     Area::packed(Some(slice.as_use().resource), elements, extent, size_of::<T>())
 }
 
-fn over_host<'a, T>(slice: *const [T], extent: [usize; 3]) -> Result<Area<'a>> {
+pub(super) fn over_host<'a, T>(slice: *const [T], extent: [usize; 3]) -> Result<Area<'a>> {
     let elements = (slice.expose_provenance() as u64, slice.len());
     Area::packed(None, elements, extent, size_of::<T>())
 }

@@ -3,6 +3,7 @@
 //! Contexts are pushed and popped, never saved and set again: a saved handle could be destroyed
 //! by the time that it is restored.
 
+use std::cell::RefCell;
 use std::marker::PhantomData;
 use std::ptr;
 
@@ -10,27 +11,68 @@ use custrata_sys::{CUcontext, CUstreamCaptureMode, CallError};
 
 use super::persist;
 use crate::cleanup::in_host_function;
+use crate::tracking::fresh_id;
 use crate::{Context, Device, Driver, Error, ErrorKind, Result};
+
+thread_local! {
+    /// The contexts that guards have pushed, oldest first. Each is alive while it is listed.
+    static GUARDED: RefCell<Vec<Guarded>> = const { RefCell::new(Vec::new()) };
+}
+
+struct Guarded {
+    guard: u64,
+    driver: Driver,
+    context: CUcontext,
+}
 
 /// Keeps a context current on this thread; dropping it restores the one before.
 ///
-/// Our own calls need none. It is for raw driver calls and other libraries. Drop guards in the
-/// reverse order of their making.
+/// Our own calls need none. It is for raw driver calls and other libraries. Guards may be dropped
+/// in any order: the current context is that of the latest one that lives.
 #[derive(Debug)]
 #[must_use = "the context is current only while the guard lives"]
 pub struct CurrentContext<'a> {
     _entered: Entered<'a>,
-    /// So that a forgotten guard cannot leave a destroyed context on the thread.
-    _context: Context,
+    /// Owned, so that a forgotten guard cannot leave a destroyed context on the thread.
+    context: Context,
+    id: u64,
+}
+
+impl Drop for CurrentContext<'_> {
+    /// Brings its own context to the top of the thread's stack, for `_entered` to pop.
+    fn drop(&mut self) {
+        let driver = self.context.driver();
+        let later = GUARDED.try_with(|guarded| {
+            let mut guarded = guarded.borrow_mut();
+            let place = guarded.iter().rposition(|it| it.guard == self.id)?;
+            guarded.remove(place);
+            let later = guarded[place..].iter().filter(|it| it.driver == *driver);
+            Some(later.map(|it| it.context).collect::<Vec<_>>())
+        });
+        let Some(later) = later.ok().flatten().filter(|later| !later.is_empty()) else { return };
+        (0..=later.len()).for_each(|_| drop(Entered::pushed_by(driver)));
+        for context in later.into_iter().chain([self.context.as_raw()]) {
+            // SAFETY: each context's guard keeps it alive.
+            persist(|| Ok(unsafe { driver.cuCtxPushCurrent(context) }?));
+        }
+    }
 }
 
 impl Context {
     /// Makes this context current on the calling thread.
     pub fn make_current(&self) -> Result<CurrentContext<'_>> {
         forbid_in_host_function()?;
-        let pushed = Entered::push(self.driver(), self.as_raw());
-        let _entered = pushed.map_err(|error| self.failure(error))?;
-        Ok(CurrentContext { _entered, _context: self.clone() })
+        let (driver, context, id) = (self.driver(), self.as_raw(), fresh_id());
+        let _entered = Entered::push(driver, context).map_err(|error| self.failure(error))?;
+        let guarded = Guarded { guard: id, driver: driver.clone(), context };
+        _ = GUARDED.try_with(|all| all.borrow_mut().push(guarded));
+        Ok(CurrentContext { _entered, context: self.clone(), id })
+    }
+
+    /// As [`Context::enter`], around a user's code, which may make or drop guards.
+    pub(crate) fn enter_for_user(&self) -> Result<Option<CurrentContext<'_>>> {
+        let is_current = Self::current_raw(self.driver())? == Some(self.as_raw());
+        (!is_current).then(|| self.make_current()).transpose()
     }
 
     /// The driver's handle of the calling thread's current context, whoever made it.

@@ -9,6 +9,7 @@ use custrata_sys::{
 };
 
 use crate::tracking::{Raw, Use};
+use crate::transfer::repeating_word;
 use crate::{
     Arg, ArgList, Context, Error, ErrorKind, Function, LaunchConfig, LengthMismatch, Pod, Result,
     Slice, SliceMut,
@@ -100,21 +101,17 @@ impl<'a> Operation<'a> {
         if target.bytes() == 0 {
             return Ok(Self::empty());
         }
-        let suits = |&width: &usize| {
-            (start | pattern.len() as u64).is_multiple_of(width as u64)
-                && pattern.chunks(width).all(|word| word == &pattern[..width])
-        };
-        let width = [4, 2, 1].into_iter().find(suits).ok_or_else(|| {
+        let word = repeating_word(pattern, start).ok_or_else(|| {
             let message = "a fill node can only repeat an aligned word of up to 4 bytes; \
                            fill this value in a capture, or with a kernel";
             Error::new(ErrorKind::Unsupported, message)
         })?;
-        let mut word = [0; 4];
-        word[..width].copy_from_slice(&pattern[..width]);
+        let (mut value, width) = ([0; 4], word.len());
+        value[..width].copy_from_slice(word);
         let parameters = Parameters::Fill(CUDA_MEMSET_NODE_PARAMS_v1 {
             dst: start,
             pitch: 0,
-            value: u32::from_le_bytes(word),
+            value: u32::from_le_bytes(value),
             elementSize: width as u32,
             width: target.bytes() / width,
             height: 1,

@@ -1,29 +1,29 @@
 //! The host's access to memory that the GPU also uses.
 
+use std::fmt;
+use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::ptr::{self, NonNull};
 
 use crate::kind::HostVisible;
 use crate::plumbing::sync::Ordering;
 use crate::tracking::{Access, Pending, Resource, Use};
-use crate::{Buffer, Error, ErrorKind, Pod, Result, View, ViewMut};
+use crate::{Buffer, Error, ErrorKind, Pod, Result, View};
 
 /// A buffer's elements as a Rust slice. No GPU work writes them while it lives.
-#[derive(Debug)]
 pub struct HostView<'a, T> {
-    elements: &'a [T],
+    // No reference is stored. In a function that is given the view, one would have to stay valid
+    // until that returns, though a replay may write the elements as soon as the view is dropped.
+    address: u64,
+    len: usize,
     _open: Open<'a>,
+    _elements: PhantomData<&'a [T]>,
 }
 
 /// A buffer's elements as a mutable Rust slice. No GPU work uses them while it lives.
-#[derive(Debug)]
-pub struct HostViewMut<'a, T> {
-    elements: &'a mut [T],
-    _open: Open<'a>,
-}
+pub struct HostViewMut<'a, T>(HostView<'a, T>, PhantomData<&'a mut [T]>);
 
 /// Counts as one of a resource's host views.
-#[derive(Debug)]
 pub(super) struct Open<'a>(&'a Resource);
 
 impl<'a> Open<'a> {
@@ -69,26 +69,22 @@ impl<T: Pod, Kind: HostVisible> Buffer<T, Kind> {
     ///
     /// For managed memory it needs concurrent managed access; [`Buffer::with_host`] does not.
     pub fn read(&self) -> Result<HostView<'_, T>> {
-        Kind::require_host_access(self.resource())?;
-        let slice = self.as_slice();
-        let _open = Open::new(slice.as_use())?;
-        // SAFETY: the memory is the host's, initialised and aligned. Earlier writes are done, and
-        // the borrow of `self` keeps out new ones.
-        let elements = unsafe { &*elements_at(slice.unified_address(), slice.len()) };
-        Ok(HostView { elements, _open })
+        self.open(Access::Read)
     }
 
     /// Blocks until the GPU has finished with the buffer, and lends its elements.
     ///
     /// For managed memory it needs concurrent managed access; [`Buffer::with_host`] does not.
     pub fn write(&mut self) -> Result<HostViewMut<'_, T>> {
-        Kind::require_host_access(self.resource())?;
-        let slice = self.as_slice_mut();
-        let _open = Open::new(slice.as_use())?;
-        // SAFETY: the memory is the host's, initialised and aligned. Earlier uses are done, and
-        // the unique borrow of `self` keeps out new ones.
-        let elements = unsafe { &mut *elements_at(slice.unified_address(), slice.len()) };
-        Ok(HostViewMut { elements, _open })
+        Ok(HostViewMut(self.open(Access::Write)?, PhantomData))
+    }
+
+    fn open(&self, access: Access) -> Result<HostView<'_, T>> {
+        let (resource, address, len) =
+            (self.resource(), self.as_slice().unified_address(), self.len());
+        Kind::require_host_access(resource)?;
+        let _open = Open::new(Use { resource, access })?;
+        Ok(HostView { address, len, _open, _elements: PhantomData })
     }
 }
 
@@ -96,7 +92,9 @@ impl<T> Deref for HostView<'_, T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        self.elements
+        // SAFETY: the memory is the host's, initialised and aligned. Earlier writes are done, and
+        // the borrow of the buffer and `_open` keep out new ones.
+        unsafe { &*elements_at(self.address, self.len) }
     }
 }
 
@@ -104,12 +102,25 @@ impl<T> Deref for HostViewMut<'_, T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        self.elements
+        &self.0
     }
 }
 
 impl<T> DerefMut for HostViewMut<'_, T> {
     fn deref_mut(&mut self) -> &mut [T] {
-        self.elements
+        // SAFETY: as in `HostView`, for all uses, since the buffer is borrowed uniquely.
+        unsafe { &mut *elements_at(self.0.address, self.0.len) }
+    }
+}
+
+impl<T: fmt::Debug> fmt::Debug for HostView<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (**self).fmt(f)
+    }
+}
+
+impl<T: fmt::Debug> fmt::Debug for HostViewMut<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
     }
 }

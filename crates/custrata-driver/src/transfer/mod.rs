@@ -21,9 +21,22 @@ pub(crate) mod plumbing {
     pub use super::route::Route;
 }
 
+pub(crate) use self::pageable::filled_by;
 pub(crate) use self::ring::Ring;
 use crate::observe::Work;
 use crate::{LengthMismatch, Pod, Result, Stream, View, ViewMut};
+
+/// The widths of the driver's fills that suit `pattern` at these addresses or'd together.
+fn word_widths(pattern: &[u8], addresses: u64) -> impl Iterator<Item = usize> {
+    let offsets = addresses as usize | pattern.len();
+    [4, 2, 1].into_iter().filter(move |&width| offsets.is_multiple_of(width))
+}
+
+/// The widest such word that `pattern`, which is not empty, repeats.
+pub(crate) fn repeating_word(pattern: &[u8], addresses: u64) -> Option<&[u8]> {
+    let mut words = word_widths(pattern, addresses).map(|width| &pattern[..width]);
+    words.find(|word| pattern.chunks(word.len()).all(|next| next == *word))
+}
 
 impl Stream {
     /// Copies between buffers of any kind, which must be equally long.
@@ -55,9 +68,6 @@ impl Stream {
         if bytes == 0 {
             return Ok(());
         }
-        let usable = |width: &usize| (start | pattern.len() as u64).is_multiple_of(*width as u64);
-        let repeats = |width: &usize| pattern.chunks(*width).all(|word| word == &pattern[..*width]);
-        let widths = [4, 2, 1].into_iter().filter(usable);
         self.submit_as(
             || Work::Fill { bytes },
             &[target.as_use()],
@@ -80,11 +90,11 @@ impl Stream {
                         _ => driver.cuMemsetD8Async(address, word[0], count, stream),
                     }
                 };
-                if let Some(width) = widths.clone().find(repeats) {
-                    return set(start, &pattern[..width], bytes / width);
+                if let Some(word) = repeating_word(pattern, start) {
+                    return set(start, word, bytes / word.len());
                 }
                 // The driver has no wider fill: write one element, and double it.
-                let width = widths.max().unwrap_or(1);
+                let width = word_widths(pattern, start).max().unwrap_or(1);
                 let mut words = (start..).step_by(width).zip(pattern.chunks(width));
                 words.try_for_each(|(address, word)| set(address, word, 1))?;
                 let mut filled = pattern.len();

@@ -20,7 +20,32 @@ use crate::{
 /// What the driver answers for memory that it does not know.
 const PAGEABLE: CUmemorytype = CUmemorytype(0);
 
+/// A new vector of `len` elements.
+///
+/// # Safety
+/// If `fill` succeeds, it has written every byte.
+pub(crate) unsafe fn filled_by<T: Pod>(
+    len: usize,
+    fill: impl FnOnce(&mut [MaybeUninit<T>]) -> Result<()>,
+) -> Result<Vec<T>> {
+    let (mut values, bytes) = (Vec::<T>::new(), len.saturating_mul(size_of::<T>()));
+    values.try_reserve_exact(len).map_err(|_| {
+        let message = format!("the host has no room for {bytes} bytes; download in parts");
+        Error::new(ErrorKind::OutOfMemory, message)
+    })?;
+    os::prefer_huge_pages(values.as_ptr().addr(), bytes);
+    fill(&mut values.spare_capacity_mut()[..len])?;
+    // SAFETY: by the caller's promise, and any bytes are a valid `T`.
+    unsafe { values.set_len(len) };
+    Ok(values)
+}
+
 impl Stream {
+    /// Waits for work that uses a borrowed slice. Even after a failure it must not go on.
+    pub(crate) fn end_borrow(&self) -> Result<()> {
+        self.synchronize().inspect_err(|_| _ = persist(|| self.synchronize()))
+    }
+
     /// Copies a slice into a new device buffer, as [`Stream::copy_from_host`] does.
     pub fn upload<T: Pod>(&self, from: &[T]) -> Result<DeviceBuffer<T>> {
         let mut buffer = self.alloc(from.len())?;
@@ -31,18 +56,9 @@ impl Stream {
     /// Copies a buffer into a new vector, blocking until it is there.
     pub fn download<T: Pod>(&self, from: &impl View<Element = T>) -> Result<Vec<T>> {
         let from = from.as_slice();
-        let (len, bytes) = (from.len(), from.bytes());
-        let mut values = Vec::<T>::new();
-        values.try_reserve_exact(len).map_err(|_| {
-            let message = format!("the host has no room for {bytes} bytes; download in parts");
-            Error::new(ErrorKind::OutOfMemory, message)
-        })?;
-        os::prefer_huge_pages(values.as_ptr().addr(), bytes);
-        let room = &mut values.spare_capacity_mut()[..len];
-        SliceCopy::down(self, from, room)?.run(Route::down(bytes, copy_threads()))?;
-        // SAFETY: the copy wrote that many elements, and any bytes are a valid `T`.
-        unsafe { values.set_len(len) };
-        Ok(values)
+        let route = Route::down(from.bytes(), copy_threads());
+        // SAFETY: the copy writes as many elements as `from` has.
+        unsafe { filled_by(from.len(), |room| SliceCopy::down(self, from, room)?.run(route)) }
     }
 
     /// Copies a slice into a buffer of the same length.
@@ -161,8 +177,7 @@ impl<'a> SliceCopy<'a> {
         let must_wait = self.direction == Direction::Down || self.gpu_reaches_slice();
         // A failed call may have queued its copy all the same.
         if must_wait && stream.timeline().submitted() != before {
-            let wait = || stream.synchronize();
-            return queued.and(wait().inspect_err(|_| _ = persist(wait)));
+            return queued.and(stream.end_borrow());
         }
         queued
     }

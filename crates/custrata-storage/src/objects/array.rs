@@ -50,7 +50,8 @@ impl Storage {
             let descriptor = custrata_driver::plumbing::ArrayDescriptor::new::<T>(array.shape());
             let load = move |stream: &Stream, bytes: Slice<u8>| {
                 let array = RawArray::new(stream.context(), descriptor)?;
-                stream.copy_to_raw_array(bytes, &array)?;
+                // SAFETY: the array is new.
+                unsafe { stream.copy_to_raw_array(bytes, &array) }?;
                 Ok(Data::Value(Arc::new(array)))
             };
             let (packed, padded) =

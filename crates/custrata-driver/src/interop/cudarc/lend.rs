@@ -97,7 +97,8 @@ impl Drop for Settle<'_> {
 
 impl SharedStream {
     /// Lends our memory to the calls of cudarc that `work` makes. As in a launch, `&x` is a read
-    /// and `&mut x` a write. The calls are ordered like our own work, and the context is current.
+    /// and `&mut x` a write. The context is current, and the calls are ordered as in
+    /// [`Stream::with_raw`](crate::Stream::with_raw).
     ///
     /// On this stream nothing blocks. A call on any other is ordered too, but by waiting for the
     /// whole context before and after it; share that stream instead.
@@ -109,9 +110,9 @@ impl SharedStream {
         let (strayed, failure, mut uses) = Default::default();
         let scope = Scope { shared: self.clone(), strayed, failure };
         let lent = loan.lend(&scope, &mut uses);
-        let result = self.stream().submit(&uses, |_, _| {
+        let result = self.stream().submit_for_user(&uses, |_| {
             let _settle = Settle(&scope);
-            Ok(work(lent))
+            work(lent)
         })?;
         scope.failure.get().cloned().map_or(Ok(result), Err)
     }

@@ -6,8 +6,8 @@ use cudarc::driver::{CudaContext, CudaStream};
 
 use super::{Kept, require_context};
 use crate::graph::Activity;
+use crate::plumbing::PlainDevice;
 use crate::plumbing::sync::Mutex;
-use crate::tracking::Timeline;
 use crate::{Context, Driver, Result, Stream};
 
 /// A stream that both crates submit to. Clones are cheap.
@@ -27,7 +27,8 @@ static EXPORTS: LazyLock<Mutex<Vec<Export>>> = LazyLock::new(Mutex::default);
 
 struct Export {
     theirs: Weak<CudaStream>,
-    _timeline: Arc<Timeline>,
+    /// Not just its timeline, which does not keep a borrowed stream alive.
+    _ours: Stream,
     /// cudarc orders its slices across streams only while a stream that it created exists.
     _witness: Stream,
 }
@@ -85,8 +86,9 @@ impl SharedStream {
         let _witness = unsafe { borrow(ours.context(), &witness) }?;
         // SAFETY: the stream is of this context, and `EXPORTS` keeps it while cudarc has a handle.
         let theirs = unsafe { context.wrap_borrowed_stream(raw.cast()) };
-        let _timeline = ours.timeline().clone();
-        EXPORTS.lock().push(Export { theirs: Arc::downgrade(&theirs), _timeline, _witness });
+        // It must not keep a pool alive too.
+        let _ours = ours.with_allocator(Arc::new(PlainDevice(ours.context().clone())));
+        EXPORTS.lock().push(Export { theirs: Arc::downgrade(&theirs), _ours, _witness });
         Ok(Self::new(ours.clone(), theirs))
     }
 

@@ -1,9 +1,11 @@
 //! What safe code can try where two features meet.
 
+mod current;
 mod forked;
 mod host_functions;
 mod mixed;
 mod shared_streams;
+mod sizes;
 mod unruly;
 
 use std::fmt::Debug;

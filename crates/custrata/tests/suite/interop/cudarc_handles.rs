@@ -77,6 +77,23 @@ fn our_stream_lives_as_long_as_their_handle(gpu: &Gpu) -> Result<()> {
     Ok(())
 }
 
+with_cudarc!(their_stream_lives_as_long_as_a_handle_that_we_gave_back);
+fn their_stream_lives_as_long_as_a_handle_that_we_gave_back(gpu: &Gpu) -> Result<()> {
+    let original = CudaContext::new(0)?.new_stream()?;
+    let watched = Arc::downgrade(&original);
+    let given_back = export(import(&gpu.context, &original)?.stream())?.cudarc().clone();
+    drop(original);
+    gpu.device().wait_for_cleanup();
+    assert!(watched.strong_count() > 0);
+    given_back.synchronize()?;
+
+    drop(given_back);
+    drop(export(&gpu.stream()?)?);
+    gpu.device().wait_for_cleanup();
+    assert_eq!(watched.strong_count(), 0);
+    Ok(())
+}
+
 with_cudarc!(cudarc_orders_its_own_slices_on_a_stream_of_ours);
 fn cudarc_orders_its_own_slices_on_a_stream_of_ours(gpu: &Gpu) -> Result<()> {
     let shared = export(&gpu.stream()?)?;

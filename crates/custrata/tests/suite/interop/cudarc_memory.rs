@@ -166,3 +166,16 @@ fn memory_of_another_context_is_refused_and_kept(gpu: &Gpu) -> Result<()> {
     assert_eq!(shared.lend(&far, |_| ()).unwrap_err().kind(), ErrorKind::ContextMismatch);
     Ok(())
 }
+
+with_cudarc!(a_loan_of_a_graphs_buffer_does_not_wait_for_itself);
+fn a_loan_of_a_graphs_buffer_does_not_wait_for_itself(gpu: &Gpu) -> Result<()> {
+    let shared = export(&gpu.stream()?)?;
+    let (stream, mut pinned) = (shared.stream(), gpu.context.alloc_pinned::<u32>(LEN)?);
+    let graph = stream.capture(|stream| stream.fill(&mut pinned, 3))?;
+    let (theirs, ours) = shared.lend(&pinned, |lent| -> Result<_> {
+        stream.replay(&graph)?;
+        Ok((shared.cudarc().clone_dtoh(&lent)?, pinned.read()?.to_vec()))
+    })??;
+    assert_eq!([theirs, ours], [[3; LEN]; 2]);
+    Ok(())
+}
