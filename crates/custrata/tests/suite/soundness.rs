@@ -130,7 +130,8 @@ fn a_panic_leaves_nothing_held_and_a_finished_future_grants_nothing_twice(gpu: &
     assert_eq!(storage.stats().objects, 0);
 
     let parts = [storage.insert(&[1_u8])?, storage.insert(&[2_u8])?];
-    let visit = || storage.scan_mut(&parts, &stream).for_each(|_part| panic!("on purpose"));
+    let visit =
+        || storage.scan_mut(&parts, &stream).for_each(|part| assert!(part.is_err(), "on purpose"));
     assert!(catch_unwind(AssertUnwindSafe(visit)).is_err());
     // A future that is polled again after its result queues as any other does.
     let mut future = pin!(storage.acquire(parts[0].unique(), &stream).into_future());
