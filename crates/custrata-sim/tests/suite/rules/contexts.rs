@@ -124,7 +124,7 @@ ask_both_drivers! {
 
                 cuCtxGetId(t.primary, &mut 0);
                 cuMemAddressReserve(&mut 0, GRANULE, 0, 0, 0);
-                cuPointerGetAttribute((&raw mut *&mut 0_u64).cast(), kind, buffer);
+                cuPointerGetAttribute(std::ptr::from_mut(&mut 0_u64).cast(), kind, buffer);
                 cuGraphCreate(&mut graph, 0);
                 cuGraphDestroy(graph);
                 cuEventQuery(event);

@@ -37,7 +37,7 @@ ask_both_drivers! {
             cuCtxGetDevice(&mut 0);
             cuCtxGetId(t.primary, &mut 0);
             cuThreadExchangeStreamCaptureMode(&mut CUstreamCaptureMode_enum(0));
-            cuPointerGetAttribute((&raw mut *&mut 0_u64).cast(), kind, buffer);
+            cuPointerGetAttribute(std::ptr::from_mut(&mut 0_u64).cast(), kind, buffer);
             cuMemAddressReserve(&mut 0, GRANULE, 0, 0, 0);
             cuMemCreate(&mut 0, GRANULE, &on_device(), 0);
             cuMemMap(base + GRANULE as u64, GRANULE, 0, handle, 0);
