@@ -105,7 +105,10 @@ ask_both_drivers! {
             cuEventSynchronize(event);
             cuEventDestroy(event);
             cuStreamDestroy(first);
-            cuStreamQuery(second) => NOT_READY;
+        }
+        // The sanitizer makes those calls outwait the stall.
+        if !custrata_testkit::is_sanitized() {
+            rules!(t; cuStreamQuery(second) => NOT_READY;);
         }
         drop(stall);
         t.check("the copy", t.word(copy), 7);
