@@ -27,7 +27,7 @@ fn gpu_time(
     rounds: u64,
     mut work: impl FnMut() -> Result<()>,
 ) -> Result<Duration> {
-    instance.time(|_| (0..rounds).try_for_each(|_| work()))?.elapsed()
+    instance.stream().time(|_| (0..rounds).try_for_each(|_| work()))?.elapsed()
 }
 
 /// With a `skew`, the output and each input start at different offsets from an aligned address.
@@ -81,7 +81,7 @@ fn partition(bench: &mut Bench, runtime: &Runtime) -> Result<()> {
     let start = |part: usize, rounds: u64| {
         let (instance, shape) = (&parts[part], LaunchConfig::new(WEIGHTS[part] * BLOCKS, 256));
         let mut out = instance.scratch::<f32>(1)?;
-        instance.time(|stream| {
+        instance.stream().time(|stream| {
             // SAFETY: the kernel writes at most one element.
             (0..rounds)
                 .try_for_each(|_| unsafe { stream.launch(&churn, shape, (&mut out, 4096_u32)) })

@@ -268,13 +268,13 @@ typedef struct custrata_stats {
     /// fields beyond them are 0.
     size_t size;
     /// What the pool's live blocks asked for.
-    uint64_t pool_used_bytes;
-    uint64_t pool_peak_used_bytes;
+    uint64_t pool_requested_bytes;
+    uint64_t pool_peak_requested_bytes;
     /// What the pool holds, in use or not. The pool limit applies to this.
     uint64_t pool_reserved_bytes;
     uint64_t pool_peak_reserved_bytes;
     /// The number of live blocks.
-    uint64_t pool_blocks;
+    uint64_t pool_live_blocks;
     /// What stored objects take here. The budget applies to this.
     uint64_t stored_bytes;
     uint64_t peak_stored_bytes;

@@ -14,13 +14,13 @@ pub struct custrata_stats {
     /// fields beyond them are 0.
     pub size: usize,
     /// What the pool's live blocks asked for.
-    pub pool_used_bytes: u64,
-    pub pool_peak_used_bytes: u64,
+    pub pool_requested_bytes: u64,
+    pub pool_peak_requested_bytes: u64,
     /// What the pool holds, in use or not. The pool limit applies to this.
     pub pool_reserved_bytes: u64,
     pub pool_peak_reserved_bytes: u64,
     /// The number of live blocks.
-    pub pool_blocks: u64,
+    pub pool_live_blocks: u64,
     /// What stored objects take here. The budget applies to this.
     pub stored_bytes: u64,
     pub peak_stored_bytes: u64,
@@ -57,11 +57,11 @@ pub extern "C" fn custrata_get_stats(
         let stored = *gpu.storage().stats().tier(tier);
         let figures = custrata_stats {
             size: size_of::<custrata_stats>(),
-            pool_used_bytes: pool.requested_bytes as u64,
-            pool_peak_used_bytes: pool.peak_requested_bytes as u64,
+            pool_requested_bytes: pool.requested_bytes as u64,
+            pool_peak_requested_bytes: pool.peak_requested_bytes as u64,
             pool_reserved_bytes: pool.reserved_bytes as u64,
             pool_peak_reserved_bytes: pool.peak_reserved_bytes as u64,
-            pool_blocks: pool.live_blocks as u64,
+            pool_live_blocks: pool.live_blocks as u64,
             stored_bytes: stored.bytes as u64,
             peak_stored_bytes: stored.peak_bytes as u64,
             budget: stored.budget as u64,

@@ -46,7 +46,7 @@ impl Command {
 
         let mut sizes = self.sizes;
         if sizes.is_empty() {
-            let room = context.memory_info()?.free / 4;
+            let room = context.memory_info()?.free_bytes / 4;
             let largest = if simulated { LARGEST_SIMULATED_DEFAULT } else { room };
             sizes.extend(DEFAULT_SIZES.iter().filter(|&&size| size <= largest.max(4 * KIB)));
         }

@@ -97,10 +97,10 @@ fn describe(device: &DeviceInfo) -> String {
         ["UUID", &device.uuid.to_string()],
         ["PCI id", &device.pci_bus_id],
         ["compute capability", &format!("{capability} ({})", capability.sm_name())],
-        ["SMs", &device.multiprocessors.to_string()],
+        ["SMs", &device.sm_count.to_string()],
         ["cores", &device.cores.map_or("unknown".into(), |cores| cores.to_string())],
         ["warp size", &device.warp_size.to_string()],
-        ["memory", &format_size(device.total_memory)],
+        ["memory", &format_size(device.total_memory_bytes)],
         ["theoretical bandwidth", &format!("{gb_s:.1} GB/s ({gib_s:.1} GiB/s)")],
     ])
 }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use custrata::storage::inspect::{self, Object, Usage};
+use custrata::storage::inspect::{self, ObjectFile, Usage};
 use custrata::{Error, ErrorKind, Result, format_size};
 use serde::Serialize;
 
@@ -65,7 +65,7 @@ fn show(contents: inspect::Contents, format: &Format, verb: &str) -> Result<()> 
 
 #[derive(Serialize)]
 struct Listing {
-    objects: Vec<Object>,
+    objects: Vec<ObjectFile>,
     bytes: u64,
     damaged: usize,
     in_use: Usage,
@@ -92,7 +92,7 @@ impl Listing {
     }
 }
 
-fn row(object: &Object) -> [String; 4] {
+fn row(object: &ObjectFile) -> [String; 4] {
     let [key, bytes, tag] = object.header.as_ref().map_or(["?"; 3].map(String::from), |header| {
         // Quoted, so that an empty key, spaces and invisible characters show.
         [format!("{:?}", header.key), size(header.bytes), header.tag.escape_debug().to_string()]

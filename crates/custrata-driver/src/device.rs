@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::{Arc, Weak};
 
+use custrata_info::DeviceInfo;
 use custrata_sys::{CUdevice, CUdevice_attribute, CallError};
 
 use crate::cleanup::Cleanup;
@@ -74,6 +75,12 @@ impl Device {
     /// The device's number.
     pub fn ordinal(&self) -> usize {
         self.0.ordinal
+    }
+
+    /// Asks the driver for the device's name, sizes and attributes. It creates no context.
+    pub fn info(&self) -> Result<DeviceInfo> {
+        forbid_in_host_function()?;
+        Ok(DeviceInfo::query(self.driver(), self.ordinal())?)
     }
 
     /// The driver's handle.

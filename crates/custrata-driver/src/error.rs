@@ -1,10 +1,12 @@
-//! The one error type of all custrata crates.
+//! The one error type of this crate and those above it.
 
 use std::error::Error as StdError;
 use std::sync::Arc;
 use std::{fmt, io};
 
 use custrata_sys::{CUresult, CallError, LoadError};
+
+use crate::info;
 
 /// A result with custrata's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -143,6 +145,21 @@ pub(crate) struct ForeignFailure {
 impl From<LoadError> for Error {
     fn from(error: LoadError) -> Self {
         Self::new(ErrorKind::NoDriver, error)
+    }
+}
+
+impl From<info::Error> for Error {
+    fn from(error: info::Error) -> Self {
+        let kind = match error {
+            info::Error::NoDriver(error) => return error.into(),
+            info::Error::Driver(error) => return error.into(),
+            info::Error::NoSuchDevice { .. } => ErrorKind::NotFound,
+            info::Error::UnsupportedAttribute(_) | info::Error::UnknownArchitecture(_) => {
+                ErrorKind::Unsupported
+            }
+            _ => ErrorKind::InvalidInput,
+        };
+        Self::new(kind, error)
     }
 }
 

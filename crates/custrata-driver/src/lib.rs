@@ -33,7 +33,6 @@ mod error;
 mod event;
 mod graph;
 mod host_function;
-mod info;
 #[cfg(any(feature = "cuda-driver-sys", feature = "cudarc"))]
 pub mod interop;
 mod kernel;
@@ -46,6 +45,7 @@ mod tracking;
 mod transfer;
 
 pub use bytemuck::{Pod, Zeroable};
+pub use custrata_info as info;
 pub use custrata_sys::{self as sys, Driver};
 
 pub use crate::array::exports::*;

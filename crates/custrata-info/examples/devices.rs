@@ -12,7 +12,11 @@ fn main() -> custrata_info::Result<()> {
     let kernel = KernelUsage::new().registers(48).shared_bytes(16 << 10);
     for device in custrata_info::devices(&driver)? {
         println!("{}: {} ({})", device.ordinal, device.name, device.compute_capability.sm_name());
-        println!("  {} MiB at up to {}", device.total_memory >> 20, device.theoretical_bandwidth);
+        println!(
+            "  {} MiB at up to {}",
+            device.total_memory_bytes >> 20,
+            device.theoretical_bandwidth
+        );
         println!("  {} KiB of L2 cache", device.attribute(attribute::L2_CACHE_SIZE)? >> 10);
         if let Some(best) = device.architecture().ok().and_then(|sm| sm.best_block_size(kernel)) {
             println!(

@@ -69,11 +69,11 @@ pub struct DeviceInfo {
     /// Its PCI address, as `domain:bus:device.function` in hexadecimal.
     pub pci_bus_id: String,
     /// Its memory in bytes.
-    pub total_memory: usize,
+    pub total_memory_bytes: usize,
     /// Its feature level.
     pub compute_capability: ComputeCapability,
     /// Its SMs (streaming multiprocessors).
-    pub multiprocessors: u32,
+    pub sm_count: usize,
     /// The cores of all its SMs, if [`ComputeCapability::cores_per_sm`] knows them.
     pub cores: Option<u32>,
     /// The threads of a warp.
@@ -88,11 +88,11 @@ impl DeviceInfo {
     /// Asks about the device with this number. It creates no context.
     pub fn query(driver: &Driver, ordinal: usize) -> Result<Self> {
         let device = device_handle(driver, ordinal)?;
-        let (mut uuid, mut total_memory) = (CUuuid::default(), 0);
+        let (mut uuid, mut total_memory_bytes) = (CUuuid::default(), 0);
         // SAFETY: the pointers are to live locals, and `read_text` gives a buffer with its length.
         let (name, pci_bus_id) = unsafe {
             driver.cuDeviceGetUuid(&raw mut uuid, device)?;
-            driver.cuDeviceTotalMem(&raw mut total_memory, device)?;
+            driver.cuDeviceTotalMem(&raw mut total_memory_bytes, device)?;
             (
                 read_text(|text, len| driver.cuDeviceGetName(text, len, device))?,
                 read_text(|text, len| driver.cuDeviceGetPCIBusId(text, len, device))?,
@@ -104,7 +104,7 @@ impl DeviceInfo {
             number(attribute::COMPUTE_CAPABILITY_MAJOR)?,
             number(attribute::COMPUTE_CAPABILITY_MINOR)?,
         );
-        let multiprocessors = number(attribute::MULTIPROCESSOR_COUNT)?;
+        let sms = number(attribute::MULTIPROCESSOR_COUNT)?;
         let peak = match look_up(&attributes, attribute::ECC_ENABLED)? {
             true => Bandwidth::theoretical_with_ecc,
             false => Bandwidth::theoretical,
@@ -114,10 +114,10 @@ impl DeviceInfo {
             name,
             uuid: Uuid(uuid.bytes.map(|byte| byte.to_ne_bytes()[0])),
             pci_bus_id,
-            total_memory,
+            total_memory_bytes,
             compute_capability,
-            multiprocessors,
-            cores: compute_capability.cores_per_sm().and_then(|n| n.checked_mul(multiprocessors)),
+            sm_count: sms as usize,
+            cores: compute_capability.cores_per_sm().and_then(|n| n.checked_mul(sms)),
             warp_size: number(attribute::WARP_SIZE)?,
             theoretical_bandwidth: peak(
                 number(attribute::MEMORY_CLOCK_RATE)?,

@@ -7,7 +7,8 @@ use crate::{Architecture, ComputeCapability};
 /// A result with this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// What went wrong, and what to do about it.
+/// What went wrong, and what to do about it. `?` turns it into the `Error` of `custrata` and
+/// `custrata-driver`, which this crate does not depend on.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {

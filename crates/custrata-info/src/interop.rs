@@ -23,10 +23,10 @@ impl Serialize for DeviceInfo {
         out.serialize_field("name", &self.name)?;
         out.serialize_field("uuid", &self.uuid)?;
         out.serialize_field("pci_bus_id", &self.pci_bus_id)?;
-        out.serialize_field("total_memory_bytes", &self.total_memory)?;
+        out.serialize_field("total_memory_bytes", &self.total_memory_bytes)?;
         out.serialize_field("compute_capability", &self.compute_capability)?;
         out.serialize_field("sm_name", &self.compute_capability.sm_name())?;
-        out.serialize_field("multiprocessors", &self.multiprocessors)?;
+        out.serialize_field("sm_count", &self.sm_count)?;
         out.serialize_field("cores", &self.cores)?;
         out.serialize_field("warp_size", &self.warp_size)?;
         out.serialize_field("theoretical_bandwidth_gb_s", &self.theoretical_bandwidth.gb_s())?;

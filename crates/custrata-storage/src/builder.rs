@@ -28,7 +28,7 @@ pub struct StorageBuilder {
     pinned: Limits,
     host: Limits,
     disk_budget: Option<usize>,
-    spill_dir: Option<PathBuf>,
+    cache_dir: Option<PathBuf>,
     disk_options: disk::Options,
     staging_piece: usize,
 }
@@ -46,7 +46,7 @@ impl Storage {
             pinned: unlimited,
             host: unlimited,
             disk_budget: None,
-            spill_dir: None,
+            cache_dir: None,
             disk_options: disk::Options::default(),
             staging_piece: PIECE,
         }
@@ -72,7 +72,7 @@ impl StorageBuilder {
         self
     }
 
-    /// The quota in the [spill folder](Self::spill_dir).
+    /// The quota in the [cache folder](Self::cache_dir).
     pub fn disk_budget(mut self, bytes: usize) -> Self {
         self.disk_budget = Some(bytes);
         self
@@ -98,8 +98,8 @@ impl StorageBuilder {
 
     /// The folder for spilled and persistent objects, which is made if it is missing. Processes
     /// may share it. Without one there is no disk tier.
-    pub fn spill_dir(mut self, path: impl Into<PathBuf>) -> Self {
-        self.spill_dir = Some(path.into());
+    pub fn cache_dir(mut self, path: impl Into<PathBuf>) -> Self {
+        self.cache_dir = Some(path.into());
         self
     }
 
@@ -130,13 +130,13 @@ impl StorageBuilder {
             let message = "the device pool and the pinned pool are of different drivers";
             return Err(Error::new(ErrorKind::ContextMismatch, message));
         }
-        if self.spill_dir.is_none() && self.disk_budget.is_some_and(|bytes| bytes > 0) {
-            let message = "`disk_budget` needs a `spill_dir`; set one";
+        if self.cache_dir.is_none() && self.disk_budget.is_some_and(|bytes| bytes > 0) {
+            let message = "`disk_budget` needs a `cache_dir`; set one";
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
         let quota = self.disk_budget.unwrap_or(usize::MAX);
         // The folder keeps the quota, as it alone knows the sizes of the files.
-        let has_disk = self.spill_dir.is_some() && quota > 0;
+        let has_disk = self.cache_dir.is_some() && quota > 0;
         let levels = vec![
             Level::new(Target::Pinned, self.pinned.0, self.pinned.1)?,
             Level::new(Target::Host, self.host.0, self.host.1)?,
@@ -147,7 +147,7 @@ impl StorageBuilder {
         let transfers = Transfers {
             pinned: self.pinned_pool.frugal_allocator(),
             host: host_pool.clone(),
-            folder: self.spill_dir.map(|path| Folder::open(&path, options)).transpose()?,
+            folder: self.cache_dir.map(|path| Folder::open(&path, options)).transpose()?,
             disk_budget: if has_disk { quota } else { 0 },
             staging: Staging::new(self.staging_piece),
             observer: Default::default(),

@@ -14,12 +14,12 @@ pub struct NoRoom {
     /// The tier that is full.
     pub tier: Tier,
     /// The bytes that had to come in.
-    pub requested: usize,
+    pub asked_bytes: usize,
     /// The tier's hard limit. For a set that is too large for the host, that of both host tiers.
     /// For one that is larger than the device's or the machine's memory, the size of that.
     pub budget: usize,
     /// The bytes that were in the tier.
-    pub used: usize,
+    pub used_bytes: usize,
     /// Why an object could not be moved down.
     #[source]
     pub(crate) cause: Option<Error>,
@@ -29,22 +29,22 @@ pub struct NoRoom {
 
 impl fmt::Display for NoRoom {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { tier, requested, budget, used, cause, is_physical } = self;
+        let Self { tier, asked_bytes, budget, used_bytes, cause, is_physical } = self;
         if *is_physical {
             return write!(
                 f,
-                "no room for {requested} bytes in {tier} memory, of which there are {budget} in \
+                "no room for {asked_bytes} bytes in {tier} memory, of which there are {budget} in \
                  all; use smaller parts"
             );
         }
-        write!(f, "no room for {requested} bytes in the {tier} budget of {budget}")?;
+        write!(f, "no room for {asked_bytes} bytes in the {tier} budget of {budget}")?;
         match cause {
-            _ if requested > budget => write!(f, "; raise it, or use smaller parts"),
-            Some(cause) => write!(f, ", as its {used} bytes cannot move down: {cause}"),
+            _ if asked_bytes > budget => write!(f, "; raise it, or use smaller parts"),
+            Some(cause) => write!(f, ", as its {used_bytes} bytes cannot move down: {cause}"),
             None => write!(
                 f,
-                ", as its {used} bytes are in use or have no lower tier to go to; \
-                 drop guards or views, raise a budget, or set a spill folder"
+                ", as its {used_bytes} bytes are in use or have no lower tier to go to; \
+                 drop guards or views, raise a budget, or set a cache folder"
             ),
         }
     }

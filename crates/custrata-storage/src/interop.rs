@@ -4,7 +4,7 @@ use std::time::UNIX_EPOCH;
 
 use serde::ser::{Serialize, SerializeStruct, Serializer};
 
-use crate::inspect::{Contents, Object, Usage};
+use crate::inspect::{Contents, ObjectFile, Usage};
 
 impl Serialize for Contents {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
@@ -17,11 +17,11 @@ impl Serialize for Contents {
 }
 
 /// What the header would say is none if it cannot be read.
-impl Serialize for Object {
+impl Serialize for ObjectFile {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let header = self.header.as_ref();
         let written = header.and_then(|header| header.written.duration_since(UNIX_EPOCH).ok());
-        let mut out = serializer.serialize_struct("Object", 7)?;
+        let mut out = serializer.serialize_struct("ObjectFile", 7)?;
         out.serialize_field("key", &header.map(|header| &header.key))?;
         out.serialize_field("bytes", &header.map(|header| header.bytes))?;
         out.serialize_field("element_size", &header.map(|header| header.element_size))?;

@@ -13,7 +13,7 @@ pub enum Tier {
     Pinned,
     /// Pageable host memory.
     Host,
-    /// Files in the spill folder.
+    /// Files in the cache folder.
     Disk,
 }
 

@@ -92,7 +92,7 @@ impl Storage {
         self.manager.transfers.folder.as_ref().is_some_and(|folder| folder.is_direct())
     }
 
-    /// The keys of the persistent objects in the spill folder, in order.
+    /// The keys of the persistent objects in the cache folder, in order.
     pub fn keys(&self) -> Result<Vec<String>> {
         self.manager.transfers.folder()?.keys()
     }

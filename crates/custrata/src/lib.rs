@@ -23,7 +23,7 @@ pub mod sim;
 mod size;
 
 pub use custrata_driver::*;
-pub use {custrata_info as info, custrata_pool as pool, custrata_storage as storage};
+pub use {custrata_pool as pool, custrata_storage as storage};
 
 pub use crate::instance::exports::*;
 pub use crate::runtime::{Runtime, RuntimeBuilder, RuntimeLock, RuntimeStats};

@@ -1,4 +1,4 @@
-//! The simulated driver, and a `--driver` option for programs that can run on it.
+//! The simulated driver, and the choice between it and the installed one.
 
 use std::io::{self, Write};
 use std::str::FromStr;
@@ -7,6 +7,9 @@ pub use custrata_sim::*;
 
 pub use crate::instance::twins::register_builtins;
 use crate::{Error, ErrorKind, Result};
+
+const FALLBACK_NOTE: &str = "note: no usable GPU, so this runs on the simulator, whose timings are \
+                             not a GPU's; choose the `cuda` driver to see why";
 
 /// A program's choice of driver. It parses from `auto`, `cuda` and `sim`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -46,13 +49,7 @@ impl DriverChoice {
                 Ok(driver) => return Ok(Backend { driver, simulator: None }),
                 Err(error) if self == Self::Cuda => return Err(error.into()),
                 // Unlike `eprintln!`, this does not panic if standard error is closed or full.
-                Err(_) => {
-                    _ = writeln!(
-                        io::stderr(),
-                        "note: no usable GPU (`--driver cuda` says why), so this runs on the \
-                     simulator, whose timings are not a GPU's"
-                    )
-                }
+                Err(_) => _ = writeln!(io::stderr(), "{FALLBACK_NOTE}"),
             }
         }
         let settings = Simulator::builder().with_environment();

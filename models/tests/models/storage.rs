@@ -54,7 +54,7 @@ impl Rig {
 
     /// Waits for holders and for room, however long it takes.
     fn hold(&self, part: &Stored<u32>) -> Result<()> {
-        self.storage.acquire(part.shared(), &self.stream).timeout(Duration::MAX).map(drop)
+        self.storage.acquire(part.shared(), &self.stream).wait_timeout(Duration::MAX).map(drop)
     }
 
     /// These are all the objects, with these values. Nothing is left held, and no budget was broken.

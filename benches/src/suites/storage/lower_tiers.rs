@@ -68,7 +68,7 @@ pub(super) fn disk(bench: &mut Bench) -> Result<()> {
     const ROUNDS: usize = 3;
     let (bytes, piece, folder) = (bench.scaled(64 * MIB), bench.scaled(4 * MIB), TempDir::new()?);
     let rig = Rig::new(bench, |builder| {
-        builder.device_budget(4 * bytes).pinned_budget(0).host_budget(0).spill_dir(folder.path())
+        builder.device_budget(4 * bytes).pinned_budget(0).host_budget(0).cache_dir(folder.path())
     })?;
     let total = PARTS * bytes;
     let parts: Vec<_> = (0..PARTS).map(|_| rig.storage.zeros(bytes / 4)).collect::<Result<_>>()?;
@@ -123,7 +123,7 @@ pub(super) fn process_memory(bench: &mut Bench) -> Result<()> {
             .device_budget(budget)
             .pinned_budget(budget)
             .host_budget(budget)
-            .spill_dir(folder.path())
+            .cache_dir(folder.path())
     })?;
     let (before, mut most) = (resident_bytes()?, 0);
     for count in [16, 160] {

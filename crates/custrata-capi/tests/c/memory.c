@@ -14,13 +14,13 @@ static void bytes_pass_through_all_three_pools(Gpu gpu) {
     void *blocks[] = {device, pinned, host};
     for (int tier = 0; tier < 3; tier++) {
         custrata_stats stats = stats_of(gpu.runtime, tier);
-        CHECK(stats.pool_blocks == 1 && stats.pool_used_bytes == (tier ? MIB : 2 * MIB));
+        CHECK(stats.pool_live_blocks == 1 && stats.pool_requested_bytes == (tier ? MIB : 2 * MIB));
         OK(custrata_free(gpu.first, blocks[tier]));
         OK(custrata_stream_synchronize(gpu.first));
         OK(custrata_stream_synchronize(gpu.second));
         OK(custrata_trim(gpu.runtime, tier));
         stats = stats_of(gpu.runtime, tier);
-        CHECK(stats.pool_used_bytes == 0 && stats.pool_peak_used_bytes >= MIB);
+        CHECK(stats.pool_requested_bytes == 0 && stats.pool_peak_requested_bytes >= MIB);
         CHECK(stats.pool_reserved_bytes < stats.pool_peak_reserved_bytes);
     }
 }
@@ -77,7 +77,7 @@ static void bad_allocations_and_frees_are_refused(Gpu gpu) {
         INVALID(custrata_free(gpu.first, block + 256));
         OK(custrata_free(gpu.first, block));
         INVALID(custrata_free(gpu.first, block));
-        CHECK(stats_of(gpu.runtime, tier).pool_blocks == 0);
+        CHECK(stats_of(gpu.runtime, tier).pool_live_blocks == 0);
     }
     INVALID(custrata_alloc(gpu.first, CUSTRATA_TIER_DISK, 1, &pointer));
     INVALID(custrata_alloc(gpu.first, -1, 1, &pointer));

@@ -78,7 +78,7 @@ static void stats_of_older_and_newer_headers_work(Gpu gpu) {
 
     custrata_stats older = {.size = offsetof(custrata_stats, budget), .budget = 9};
     OK(custrata_get_stats(gpu.runtime, CUSTRATA_TIER_DEVICE, &older));
-    CHECK(older.pool_used_bytes == 1000 && older.budget == 9);
+    CHECK(older.pool_requested_bytes == 1000 && older.budget == 9);
 
     INVALID(custrata_get_stats(gpu.runtime, 4, &older));
     INVALID(custrata_get_stats(gpu.runtime, CUSTRATA_TIER_DEVICE, NULL));

@@ -76,7 +76,7 @@ impl Memory {
             }
             Self::Registered => {
                 let pages = WholePages(pageable(bytes.next_multiple_of(PAGE) + PAGE)?);
-                Box::new(context.register(pages)?)
+                Box::new(context.register_host(pages)?)
             }
             Self::Managed => {
                 let mut buffer = context.alloc_managed(bytes)?;
@@ -183,7 +183,7 @@ impl Route {
                 let buffer = allocate(Memory::Managed)?;
                 rates(&mut |bytes| {
                     let pages = buffer.as_slice().slice(..bytes)?;
-                    let migrate = |to| timed(&[&stream], || stream.prefetch(&pages, to));
+                    let migrate = |to| timed(&[&stream], || stream.prefetch_managed(&pages, to));
                     // Pages move only once, so each run first takes them back.
                     fastest(|| migrate(ends[0]).and_then(|_| migrate(ends[1])))
                 })

@@ -150,7 +150,7 @@ impl Storage {
     /// Refuses now what would otherwise fail only after filling the memory or the disk.
     fn check_room(&self, backend: &Backend, gpu: &Runtime) -> Result<()> {
         let (data, stats) = (self.data, gpu.storage().stats());
-        let device = stats.device.budget.min(gpu.context().memory_info()?.total);
+        let device = stats.device.budget.min(gpu.context().memory_info()?.total_bytes);
         let host = stats.pinned.budget.saturating_add(stats.host.budget);
         let free_disk = self.spill_dir.as_deref().and_then(os::free_disk_bytes);
         let disk = stats.disk.budget.min(free_disk.unwrap_or(usize::MAX));

@@ -95,7 +95,7 @@ impl Pass<'_> {
         self.progress.inc(1);
         let found_room =
             |it: &Result<_>| !matches!(it, Err(e) if e.kind() == ErrorKind::OutOfMemory);
-        let wait = || self.storage.acquire(part, stream).timeout(Duration::MAX);
+        let wait = || self.storage.acquire(part, stream).wait_timeout(Duration::MAX);
         scanned.filter(found_room).unwrap_or_else(wait)
     }
 }

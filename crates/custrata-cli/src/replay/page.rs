@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::fmt::Write;
 
-use custrata::pool::{Region, RegionState};
+use custrata::pool::{Segment, SegmentState};
 use custrata::{Result, format_size};
 
 use super::player::Player;
@@ -42,7 +42,7 @@ pub fn render(
         }
         if number == trace.peak_at {
             at_peak = pool.layout();
-            at_peak.retain(|region| region.state != RegionState::Unmapped);
+            at_peak.retain(|segment| segment.state != SegmentState::Unmapped);
         }
     })?;
     let summary =
@@ -53,7 +53,7 @@ pub fn render(
         summary = summary.collect::<String>(),
         timeline = timeline(&columns, trace.events.len()),
         peak_line = trace.events.get(trace.peak_at).map_or(0, |event| event.line),
-        row_size = format_size(at_peak.iter().map(|region| region.bytes).sum::<usize>() / ROWS),
+        row_size = format_size(at_peak.iter().map(|segment| segment.bytes).sum::<usize>() / ROWS),
         layout_height = ROWS * ROW_HEIGHT,
         layout = layout(&at_peak),
         largest = largest(trace),
@@ -98,14 +98,14 @@ fn timeline(columns: &[Column], events: usize) -> String {
 }
 
 /// Draws each pixel in the state that most of its bytes have.
-fn layout(regions: &[Region]) -> String {
-    let total: usize = regions.iter().map(|region| region.bytes).sum();
+fn layout(segments: &[Segment]) -> String {
+    let total: usize = segments.iter().map(|segment| segment.bytes).sum();
     let pixel_bytes = total.div_ceil(ROWS * WIDTH).max(1);
     let mut live_bytes = vec![0; total.div_ceil(pixel_bytes)];
     let mut start = 0;
-    for region in regions {
-        let end = start + region.bytes;
-        if region.state == RegionState::Live {
+    for segment in segments {
+        let end = start + segment.bytes;
+        if segment.state == SegmentState::Live {
             let pixels = start / pixel_bytes..end.div_ceil(pixel_bytes);
             for (pixel, live) in pixels.clone().zip(&mut live_bytes[pixels]) {
                 *live += end.min((pixel + 1) * pixel_bytes) - start.max(pixel * pixel_bytes);

@@ -8,7 +8,8 @@ use super::area::{Area, Memory, Rows};
 use super::objects::Shaped;
 use super::{volume, xyz};
 use crate::kernel::args::Seal;
-use crate::plumbing::{PlainDevice, bytes_of};
+use crate::memory::plain::PlainDevice;
+use crate::plumbing::bytes_of;
 use crate::tracking::{Access, Block, Pending, Resource, Use};
 use crate::{
     Arg, ArgList, Context, Pod, Region, RegionMut, RegionView, RegionViewMut, Result, Texel,

@@ -80,12 +80,12 @@ impl TextureDescriptor {
     }
 
     /// The address mode of every dimension.
-    pub fn address(self, mode: AddressMode) -> Self {
-        self.address_xyz([mode; 3])
+    pub fn address_mode(self, mode: AddressMode) -> Self {
+        self.address_modes([mode; 3])
     }
 
     /// The address mode of each dimension.
-    pub fn address_xyz(self, address: [AddressMode; 3]) -> Self {
+    pub fn address_modes(self, address: [AddressMode; 3]) -> Self {
         Self { address, ..self }
     }
 

@@ -37,6 +37,10 @@ impl Stream {
     /// # Ok::<(), custrata_driver::Error>(())
     /// ```
     ///
+    /// # Errors
+    /// If the closure cannot be queued, as during a capture. The call says so itself, since the
+    /// completion need not be kept.
+    ///
     /// # Cancel safety
     /// If the completion is dropped, the closure still runs, and its result is dropped.
     pub fn then<T: Send + 'static>(

@@ -112,9 +112,9 @@ impl Known {
 #[non_exhaustive]
 pub struct MemoryInfo {
     /// What no process has allocated.
-    pub free: usize,
+    pub free_bytes: usize,
     /// All that the device has.
-    pub total: usize,
+    pub total_bytes: usize,
 }
 
 impl Device {
@@ -166,7 +166,7 @@ impl Context {
         let (mut free, mut total) = (0, 0);
         // SAFETY: both pointers are to live locals.
         self.call(|driver| unsafe { driver.cuMemGetInfo(&raw mut free, &raw mut total) })?;
-        Ok(MemoryInfo { free, total })
+        Ok(MemoryInfo { free_bytes: free, total_bytes: total })
     }
 
     /// The first device fault that any call on this context has met.

@@ -2,9 +2,11 @@
 
 mod interprocess;
 mod record;
+mod timing;
 
 pub(crate) mod exports {
     pub use super::interprocess::EventHandle;
+    pub use super::timing::Timing;
     pub use super::{Checkpoint, Event, EventFlags};
 }
 

@@ -49,7 +49,7 @@ pub(super) unsafe fn best_block_size(
 impl Function {
     /// The threads of a block in a launch [over elements](crate::LaunchConfig::for_elements): 256,
     /// unless another size keeps more threads on an SM. Dynamic shared memory does not change it.
-    pub fn block_size(&self) -> u32 {
+    pub fn best_block_size(&self) -> u32 {
         self.0.block_size
     }
 

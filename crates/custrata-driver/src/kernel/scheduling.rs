@@ -78,7 +78,7 @@ impl Function {
         let config = config.into();
         let block = match config.shape {
             Shape::Exact { block, .. } => block,
-            Shape::Elements(_) => self.block_size().into(),
+            Shape::Elements(_) => self.best_block_size().into(),
         };
         let no_blocks =
             LaunchConfig { shape: Shape::Exact { grid: [0; 3].into(), block }, ..config };

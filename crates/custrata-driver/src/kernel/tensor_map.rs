@@ -8,7 +8,7 @@ use custrata_sys::{
 };
 
 use super::args::Seal;
-use crate::{Arg, ArgList, Error, ErrorKind, Result, Slice, SliceMut, View, ViewMut};
+use crate::{Arg, ArgList, Error, ErrorKind, Refused, Result, Slice, SliceMut, View, ViewMut};
 
 const MAX_RANK: usize = 5;
 
@@ -178,8 +178,17 @@ impl<V: View> TensorMap<V> {
     /// # Errors
     /// [`Unsupported`](ErrorKind::Unsupported) before compute capability 9.0, and
     /// [`OutOfBounds`](ErrorKind::OutOfBounds) if the tensor is larger than the memory.
-    pub fn new(memory: V, layout: &TensorLayout) -> Result<Self> {
-        let (slice, span) = (memory.as_slice(), layout.span()?);
+    pub fn new(memory: V, layout: &TensorLayout) -> Result<Self, Refused<V>> {
+        let slice = memory.as_slice();
+        let described = (slice.address(), slice.bytes());
+        match Self::encode(slice, layout) {
+            Ok(raw) => Ok(Self { raw, described, memory }),
+            Err(error) => Err(Refused::new(error, memory)),
+        }
+    }
+
+    fn encode(slice: Slice<'_, V::Element>, layout: &TensorLayout) -> Result<CUtensorMap> {
+        let span = layout.span()?;
         let (context, address) = (slice.as_use().resource.context(), slice.address());
         let support = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_TENSOR_MAP_ACCESS_SUPPORTED;
         if context.device().raw_attribute(support)? == 0 {
@@ -218,7 +227,7 @@ impl<V: View> TensorMap<V> {
                 CUtensorMapFloatOOBfill(layout.fills_with_nan.into()),
             )
         })?;
-        Ok(Self { raw, described: (address, slice.bytes()), memory })
+        Ok(raw)
     }
 
     /// Borrows the memory, for copies and other launches.

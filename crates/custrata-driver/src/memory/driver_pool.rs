@@ -20,19 +20,19 @@ pub struct DriverPool {
     raw: Raw<CUmemPoolHandle_st>,
 }
 
-/// What a [`DriverPool`] holds, in bytes.
+/// What a [`DriverPool`] holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
-pub struct DriverPoolUsage {
+pub struct DriverPoolStats {
     /// Allocated and not yet freed.
-    pub used: usize,
+    pub used_bytes: usize,
     /// Taken from the device.
-    pub reserved: usize,
-    /// The most that `used` has been.
-    pub peak_used: usize,
-    /// The most that `reserved` has been.
-    pub peak_reserved: usize,
+    pub reserved_bytes: usize,
+    /// The most that `used_bytes` has been.
+    pub peak_used_bytes: usize,
+    /// The most that `reserved_bytes` has been.
+    pub peak_reserved_bytes: usize,
 }
 
 impl Context {
@@ -86,7 +86,7 @@ impl DriverPool {
     }
 
     /// What the pool holds now, and has held.
-    pub fn usage(&self) -> Result<DriverPoolUsage> {
+    pub fn stats(&self) -> Result<DriverPoolStats> {
         use CUmemPool_attribute as A;
         let get = |attribute| {
             let mut value = 0_u64;
@@ -96,11 +96,11 @@ impl DriverPool {
             })?;
             Ok::<_, Error>(value as usize)
         };
-        Ok(DriverPoolUsage {
-            used: get(A::CU_MEMPOOL_ATTR_USED_MEM_CURRENT)?,
-            reserved: get(A::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)?,
-            peak_used: get(A::CU_MEMPOOL_ATTR_USED_MEM_HIGH)?,
-            peak_reserved: get(A::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH)?,
+        Ok(DriverPoolStats {
+            used_bytes: get(A::CU_MEMPOOL_ATTR_USED_MEM_CURRENT)?,
+            reserved_bytes: get(A::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)?,
+            peak_used_bytes: get(A::CU_MEMPOOL_ATTR_USED_MEM_HIGH)?,
+            peak_reserved_bytes: get(A::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH)?,
         })
     }
 }

@@ -59,7 +59,7 @@ unsafe impl Owner for Reservation {
 impl Context {
     /// Makes an empty buffer that can grow to at least `capacity` elements. Only addresses are
     /// reserved, so terabytes cost nothing.
-    pub fn reserve<T: Pod>(&self, capacity: usize) -> Result<GrowableBuffer<T>> {
+    pub fn reserve_growable<T: Pod>(&self, capacity: usize) -> Result<GrowableBuffer<T>> {
         const { assert!(size_of::<T>() > 0, "elements of no size cannot fill mapped memory") };
         let (bytes, mut address) = (self.whole_granules(bytes_of::<T>(capacity)?)?, 0);
         // SAFETY: the pointer is to a live local.

@@ -37,7 +37,7 @@ pub enum Advice<'a> {
     NotAccessedBy(Location<'a>),
 }
 
-/// Whose work will use a managed buffer; see [`Stream::attach`].
+/// Whose work will use a managed buffer; see [`Stream::attach_managed`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Attachment {
@@ -133,7 +133,7 @@ impl Context {
     }
 
     /// Says how managed memory will be used. It applies to every page that the range touches.
-    pub fn advise(&self, range: &impl View, advice: Advice<'_>) -> Result<()> {
+    pub fn advise_managed(&self, range: &impl View, advice: Advice<'_>) -> Result<()> {
         use CUmem_advise as A;
         let range = range.as_slice();
         range.as_use().resource.check_reach(self)?;
@@ -161,7 +161,7 @@ impl Context {
 
 impl Stream {
     /// Moves the pages of managed memory ahead of their use. It is ordered as a read.
-    pub fn prefetch(&self, range: &impl View, to: Location<'_>) -> Result<()> {
+    pub fn prefetch_managed(&self, range: &impl View, to: Location<'_>) -> Result<()> {
         self.forbid_in_capture("a prefetch", "prefetch before the replay")?;
         require_paging(self.context().device())?;
         let (range, to) = (range.as_slice(), to.as_raw(self.context())?);
@@ -180,7 +180,7 @@ impl Stream {
     ///
     /// # Safety
     /// On such a device, no other work uses the buffer until it is attached anew.
-    pub unsafe fn attach<T: Pod>(
+    pub unsafe fn attach_managed<T: Pod>(
         &self,
         buffer: &mut ManagedBuffer<T>,
         attachment: Attachment,

@@ -18,7 +18,7 @@ mod view;
 
 pub(crate) mod exports {
     pub use super::buffer::{Buffer, DeviceBuffer, ManagedBuffer, PinnedBuffer, kind};
-    pub use super::driver_pool::{DriverPool, DriverPoolUsage};
+    pub use super::driver_pool::{DriverPool, DriverPoolStats};
     pub use super::errors::Refused;
     pub use super::growable::GrowableBuffer;
     pub use super::host_view::{HostView, HostViewMut};
@@ -32,5 +32,4 @@ pub(crate) mod exports {
 
 pub(crate) mod plumbing {
     pub use super::buffer::bytes_of;
-    pub use super::plain::PlainDevice;
 }

@@ -51,7 +51,7 @@ impl Context {
     }
 
     /// The unit of [`PhysicalMemory`], in bytes: usually 2 MiB.
-    pub fn granularity(&self) -> Result<usize> {
+    pub fn physical_granularity(&self) -> Result<usize> {
         let feature = Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED;
         require_feature(self.device(), feature, "virtual memory; use plain buffers")?;
         let (mut granule, properties) = (0, self.properties(PhysicalFlags::empty()));
@@ -65,7 +65,7 @@ impl Context {
 
     /// The size of the granules, at least one, that hold `bytes`.
     pub(super) fn whole_granules(&self, bytes: usize) -> Result<usize> {
-        Ok(bytes_of::<u8>(bytes)?.max(1).next_multiple_of(self.granularity()?))
+        Ok(bytes_of::<u8>(bytes)?.max(1).next_multiple_of(self.physical_granularity()?))
     }
 
     /// Allocates memory with unspecified values: `bytes`, rounded up to one or more granules.

@@ -41,7 +41,7 @@ pub(super) fn pinned_block(context: &Context, start: *mut c_void, bytes: usize) 
         let out = &raw mut block.device_address;
         // SAFETY: `out` is to a live local, and the driver only looks `start` up.
         let found = context.call(|d| unsafe { d.cuMemHostGetDevicePointer(out, start, 0) });
-        found.map_err(blame_input("the memory is not pinned and mapped; use `register`"))?;
+        found.map_err(blame_input("the memory is not pinned and mapped; use `register_host`"))?;
     }
     Ok(block)
 }
@@ -111,7 +111,7 @@ impl Context {
     ///
     /// Pinning is by the page, so the elements must start and end on page boundaries. `memory`
     /// is dropped on a background thread, once the buffer is dropped and its work is done.
-    pub fn register<T: Pod, M: AsMut<[T]> + Send + 'static>(
+    pub fn register_host<T: Pod, M: AsMut<[T]> + Send + 'static>(
         &self,
         memory: M,
     ) -> Result<PinnedBuffer<T>, Refused<M>> {

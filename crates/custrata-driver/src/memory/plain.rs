@@ -46,7 +46,7 @@ impl Context {
 
 /// Allocates with `cuMemAlloc`.
 #[derive(Debug)]
-pub struct PlainDevice(pub Context);
+pub(crate) struct PlainDevice(pub(crate) Context);
 
 // SAFETY: a block is freed only after its work, and peer access exposes such memory.
 unsafe impl Owner for PlainDevice {

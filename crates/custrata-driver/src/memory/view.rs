@@ -9,6 +9,9 @@ use crate::tracking::{Access, Resource, Use};
 use crate::{Error, ErrorKind, Pod, Result};
 
 /// Elements that GPU work can read: a buffer, a slice of one, or a storage guard.
+///
+/// A type of your own that wraps one of these may implement it, and [`ViewMut`], by forwarding.
+/// Copies and launches then take that type too.
 pub trait View {
     /// The type of the elements.
     type Element: Pod;

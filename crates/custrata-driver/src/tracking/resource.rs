@@ -161,7 +161,7 @@ impl Resource {
     }
 
     /// Whether a view of the memory lives on the host.
-    pub fn has_host_view(&self) -> bool {
+    pub(crate) fn has_host_view(&self) -> bool {
         self.host_views.load(Ordering::SeqCst) > 0
     }
 

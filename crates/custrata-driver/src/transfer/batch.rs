@@ -5,7 +5,6 @@ use std::sync::Arc;
 use custrata_sys::{CUmemcpyAttributes, CUmemcpySrcAccessOrder, CUstream, CallError};
 
 use crate::observe::Work;
-use crate::tracking::Use;
 use crate::{Driver, LengthMismatch, Pod, Result, Slice, SliceMut, Stream};
 
 /// The driver prepares a whole call before it starts any of it. With several calls, the link
@@ -13,14 +12,10 @@ use crate::{Driver, LengthMismatch, Pod, Result, Slice, SliceMut, Stream};
 const COPIES_PER_CALL: usize = 256;
 
 /// One copy of a batch, in the unified address space.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct RawCopy {
-    /// The source.
-    pub from: u64,
-    /// The destination.
-    pub to: u64,
-    /// It may be 0.
-    pub bytes: usize,
+struct RawCopy {
+    from: u64,
+    to: u64,
+    bytes: usize,
 }
 
 impl Stream {
@@ -39,30 +34,21 @@ impl Stream {
             reads.push(from.as_use());
             writes.push(to.as_use());
             let bytes = from.bytes();
-            copies.push(RawCopy { from: from.unified_address(), to: to.unified_address(), bytes });
+            if bytes > 0 {
+                let (from, to) = (from.unified_address(), to.unified_address());
+                copies.push(RawCopy { from, to, bytes });
+            }
         }
         let mut uses = [reads, writes].concat();
         uses.dedup_by_key(|used| (Arc::as_ptr(used.resource), used.access));
-        // SAFETY: each range lies in one of the uses, and no destination is borrowed twice.
-        unsafe { self.copy_raw_batch(&uses, &copies) }
-    }
-
-    /// As [`Stream::copy_batch`], on addresses.
-    ///
-    /// # Safety
-    /// Each source is in a resource that `uses` reads or writes, and each destination in one that
-    /// it writes. No destination overlaps another range, or is in use by the host.
-    #[doc(hidden)]
-    pub unsafe fn copy_raw_batch(&self, uses: &[Use<'_>], copies: &[RawCopy]) -> Result<()> {
-        let copies: Vec<_> = copies.iter().filter(|copy| copy.bytes > 0).collect();
         let batch =
             || Work::Copy { name: "copy batch", bytes: copies.iter().map(|c| c.bytes).sum() };
-        self.submit_as(batch, uses, |driver, stream| {
+        self.submit_as(batch, &uses, |driver, stream| {
             let batches = driver.prototypes().cuMemcpyBatchAsync.is_some()
                 && !self.is_capturing()
                 && !self.is_default();
             let per_call = if batches { COPIES_PER_CALL } else { 1 };
-            // SAFETY: by the caller's promise.
+            // SAFETY: each range lies in one of the uses, and no destination is borrowed twice.
             copies.chunks(per_call).try_for_each(|copies| unsafe {
                 match copies {
                     [only] => driver.cuMemcpyAsync(only.to, only.from, only.bytes, stream),
@@ -78,7 +64,7 @@ impl Stream {
 unsafe fn submit_batch(
     driver: &Driver,
     stream: CUstream,
-    copies: &[&RawCopy],
+    copies: &[RawCopy],
 ) -> Result<(), CallError> {
     let (mut targets, mut sources, mut sizes): (Vec<_>, Vec<_>, Vec<_>) =
         copies.iter().map(|copy| (copy.to, copy.from, copy.bytes)).collect();

@@ -13,7 +13,6 @@ mod staged;
 
 pub(crate) mod plumbing {
     pub use super::available::available_memory;
-    pub use super::batch::RawCopy;
     pub use super::crew::copy_threads;
     pub use super::memcpy::copy_in_parallel;
     pub use super::os::{HUGE_PAGE, Pages};

@@ -21,9 +21,9 @@ fn a_device_describes_itself(gpu: &Gpu) -> Result<()> {
     let all = devices(gpu.driver())?;
     assert_eq!((all.len(), &all[0]), (Device::count(gpu.driver())?, &info));
     assert!(!info.name.is_empty() && !info.name.contains('\0'));
-    assert_eq!(info.total_memory, gpu.context.memory_info()?.total);
+    assert_eq!(info.total_memory_bytes, gpu.context.memory_info()?.total_bytes);
     assert_eq!(info.warp_size, 32);
-    assert!(info.cores >= Some(64 * info.multiprocessors) && info.multiprocessors > 0);
+    assert!(info.cores >= Some(64 * info.sm_count as u32) && info.sm_count > 0);
     assert!(info.theoretical_bandwidth.gb_s() > 10.0);
     let groups: Vec<_> = info.uuid.to_string().split('-').map(str::len).collect();
     assert_eq!(groups, [3, 8, 4, 4, 4, 12]);

@@ -80,7 +80,7 @@ impl Memory {
             context: context.clone(),
             is_virtual: page.is_some(),
             page: page.unwrap_or(PLAIN_PAGE),
-            capacity: context.memory_info()?.total as u64,
+            capacity: context.memory_info()?.total_bytes as u64,
             reserved: AtomicU64::new(0),
             peak_reserved: AtomicU64::new(0),
             driver_calls: AtomicU64::new(0),

@@ -33,7 +33,7 @@ pub(crate) mod exports {
     pub use super::fenced::FencedAllocator;
     pub use super::raw::{RawAllocator, RawBlock};
     pub use super::recording::TraceRecording;
-    pub use super::report::{Region, RegionState};
+    pub use super::report::{Segment, SegmentState};
 }
 
 use std::fmt;

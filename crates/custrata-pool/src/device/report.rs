@@ -15,29 +15,29 @@ use crate::{LabelUsage, OutOfMemory, Stats};
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
-pub struct Region {
+pub struct Segment {
     /// Where it starts.
     pub address: u64,
     /// Its size. A block's is rounded up to 256 bytes.
     pub bytes: usize,
     /// What is there.
-    pub state: RegionState,
+    pub state: SegmentState,
     /// A live block's label, or empty.
     pub label: String,
 }
 
-/// What a [`Region`] holds.
+/// What a [`Segment`] holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize), serde(rename_all = "snake_case"))]
 #[non_exhaustive]
-pub enum RegionState {
+pub enum SegmentState {
     /// A block, or one piece of a block that was put together from scattered memory.
     Live,
     /// Free memory.
     Free,
     /// Free memory whose last work has not been seen to finish.
     Pending,
-    /// Addresses between two regions that have no memory.
+    /// Addresses between two segments that have no memory.
     Unmapped,
 }
 
@@ -54,38 +54,38 @@ impl DevicePool {
     }
 
     /// All the pool's memory at one moment, by address.
-    pub fn layout(&self) -> Vec<Region> {
+    pub fn layout(&self) -> Vec<Segment> {
         let Ok(pool) = self.pool.enter() else { return Vec::new() };
         let mut runs = Vec::new();
         for heap in &pool.lanes.lock().lock_all() {
             runs.extend(heap.placement.free_runs().map(|run| (run, free_state(heap, &run), 0)));
             runs.extend(heap.placement.blocks().map(|run| match Note::of(&run) {
-                Note::Block { label } | Note::Piece { label } => (run, RegionState::Live, label),
-                Note::Held => (run, RegionState::Pending, 0),
+                Note::Block { label } | Note::Piece { label } => (run, SegmentState::Live, label),
+                Note::Held => (run, SegmentState::Pending, 0),
             }));
         }
         runs.sort_unstable_by_key(|(run, ..)| run.offset);
         let labels = pool.labels.lock();
-        let region = |address, len: u64, state, label| Region {
+        let segment = |address, len: u64, state, label| Segment {
             address,
             bytes: len as usize,
             state,
             label: labels.name(label).to_owned(),
         };
-        let (mut regions, mut end) = (Vec::new(), u64::MAX);
+        let (mut segments, mut end) = (Vec::new(), u64::MAX);
         for (run, state, label) in runs {
             if end < run.offset {
-                regions.push(region(end, run.offset - end, RegionState::Unmapped, 0));
+                segments.push(segment(end, run.offset - end, SegmentState::Unmapped, 0));
             }
-            regions.push(region(run.offset, run.len, state, label));
+            segments.push(segment(run.offset, run.len, state, label));
             end = run.end();
         }
-        regions
+        segments
     }
 }
 
-fn free_state(heap: &Heap, run: &Run) -> RegionState {
-    if heap.is_finished(run) { RegionState::Free } else { RegionState::Pending }
+fn free_state(heap: &Heap, run: &Run) -> SegmentState {
+    if heap.is_finished(run) { SegmentState::Free } else { SegmentState::Pending }
 }
 
 impl Pool {

@@ -265,7 +265,7 @@ impl OnDevice {
     /// About the largest block that could be had without spilling.
     pub(super) fn room(&self) -> Result<usize> {
         let stats = self.pool.stats();
-        let reachable = stats.reserved_bytes + self.context().memory_info()?.free;
+        let reachable = stats.reserved_bytes + self.context().memory_info()?.free_bytes;
         let ceiling = self.pool.limit().map_or(reachable, |limit| limit.min(reachable));
         Ok(ceiling.saturating_sub(stats.requested_bytes))
     }

@@ -147,7 +147,7 @@ extern "C" fn empty_cache() {
 unsafe extern "C" fn set_fraction(fraction: f64, device: c_int, failure: *mut Failure) -> bool {
     let outcome = serving(|allocator| {
         let pool = allocator.open(device as usize)?.pool();
-        let total = pool.context().memory_info()?.total;
+        let total = pool.context().memory_info()?.total_bytes;
         pool.set_limit((fraction < 1.0).then_some((total as f64 * fraction) as usize));
         Ok(())
     });

@@ -23,7 +23,7 @@ use crate::manager::{Manager, Patience, Request};
 /// | --- | --- | --- |
 /// | [`try_now`](Self::try_now) | no | no |
 /// | [`wait`](Self::wait) | yes | no |
-/// | [`timeout`](Self::timeout), `.await` | yes | yes |
+/// | [`wait_timeout`](Self::wait_timeout), `.await` | yes | yes |
 ///
 /// A request that no release could make fit fails at once, with a [`NoRoom`](crate::NoRoom).
 #[must_use = "nothing is acquired until it is waited for"]
@@ -68,7 +68,7 @@ impl<W: WorkingSet<Place>, Place> Acquire<W, Place> {
     /// Waits for holders and for room, and fails with
     /// [`TimedOut`](custrata_driver::ErrorKind::TimedOut) after `limit`. It does not cut its own
     /// transfers short.
-    pub fn timeout(self, limit: Duration) -> Result<W::Guards> {
+    pub fn wait_timeout(self, limit: Duration) -> Result<W::Guards> {
         self.with(Patience::Until(Instant::now().checked_add(limit)))
     }
 

@@ -84,10 +84,10 @@ struct Failure {
 
 /// The detail of [`ErrorKind::OutOfMemory`] when it is the disk tier that has no room.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("no room for {requested} bytes, as {}", shortage(*quota))]
+#[error("no room for {asked_bytes} bytes, as {}", shortage(*quota))]
 pub struct DiskFull {
     folder: PathBuf,
-    requested: u64,
+    asked_bytes: u64,
     quota: Option<u64>,
 }
 
@@ -99,8 +99,8 @@ fn shortage(quota: Option<u64>) -> String {
 }
 
 impl DiskFull {
-    pub(super) fn new(folder: &Path, requested: u64, quota: Option<u64>) -> Self {
-        Self { folder: folder.into(), requested, quota }
+    pub(super) fn new(folder: &Path, asked_bytes: u64, quota: Option<u64>) -> Self {
+        Self { folder: folder.into(), asked_bytes, quota }
     }
 
     /// The disk tier's folder.
@@ -109,8 +109,8 @@ impl DiskFull {
     }
 
     /// The size in bytes of the file that did not fit.
-    pub fn requested(&self) -> u64 {
-        self.requested
+    pub fn asked_bytes(&self) -> u64 {
+        self.asked_bytes
     }
 
     /// The quota that refused it, or `None` if the file system did.

@@ -32,7 +32,7 @@ use super::{Options, session};
 #[non_exhaustive]
 pub struct Contents {
     /// The persistent objects, in the order of their keys.
-    pub objects: Vec<Object>,
+    pub objects: Vec<ObjectFile>,
     /// The temporary files of running processes.
     pub in_use: Usage,
     /// The temporary files of dead processes, which [`collect_garbage`] removes.
@@ -42,7 +42,7 @@ pub struct Contents {
 /// A persistent object's file.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct Object {
+pub struct ObjectFile {
     /// Where the file is.
     pub path: PathBuf,
     /// What the file says of itself, unless that part of it cannot be read.
@@ -74,7 +74,7 @@ pub fn list(folder: impl AsRef<Path>) -> Result<Contents> {
 
 /// Lists `folder`, and checks every byte of every persistent object.
 ///
-/// A damaged object does not fail the call; see its [`error`](Object::error).
+/// A damaged object does not fail the call; see its [`error`](ObjectFile::error).
 pub fn verify(folder: impl AsRef<Path>) -> Result<Contents> {
     examine(folder.as_ref(), |Opened { file, layout, .. }| {
         let offsets = (0..layout.len).step_by(LARGEST_PIECE);
@@ -112,7 +112,7 @@ fn examine(folder: &Path, check: impl Fn(&Opened) -> Result<(), Problem>) -> Res
             };
             problem.during(format!("read {name}"), folder)
         });
-        Some(Object { path, header, error })
+        Some(ObjectFile { path, header, error })
     };
     let found = catalog::objects(&os, folder).map_err(failed)?;
     let mut objects: Vec<_> = found.into_iter().filter_map(describe).collect();
@@ -121,7 +121,7 @@ fn examine(folder: &Path, check: impl Fn(&Opened) -> Result<(), Problem>) -> Res
     Ok(Contents { objects, in_use, garbage })
 }
 
-fn order(object: &Object) -> (Option<&str>, &Path) {
+fn order(object: &ObjectFile) -> (Option<&str>, &Path) {
     (object.header.as_ref().map(|header| header.key.as_str()), &object.path)
 }
 

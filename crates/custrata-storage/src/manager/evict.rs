@@ -234,7 +234,7 @@ impl Locked<'_> {
         attempts: impl IntoIterator<Item = (LevelId, u64)>,
     ) -> Result<()> {
         let telling = |error: &Error| match error.detail::<NoRoom>() {
-            Some(no_room) if no_room.requested > no_room.budget => (0, no_room.budget),
+            Some(no_room) if no_room.asked_bytes > no_room.budget => (0, no_room.budget),
             Some(no_room) if no_room.cause.is_none() => (1, 0),
             _ => (2, 0),
         };

@@ -26,7 +26,7 @@ impl State {
         };
         let is_held = holders > 0 || after_a_release;
         match error.detail::<NoRoom>() {
-            Some(no_room) if no_room.requested > no_room.budget => false,
+            Some(no_room) if no_room.asked_bytes > no_room.budget => false,
             Some(NoRoom { cause: None, .. }) => is_held,
             Some(NoRoom { cause: Some(cause), .. }) => {
                 // A held object may need no saving, unlike the one that found no room below.
@@ -47,13 +47,16 @@ impl State {
             Place::Device(level) => (level, TierStats::default()),
             Place::Host => (HOST, self.levels[PINNED].stats),
         };
-        let (own, requested) = (self.levels[level].stats, self.bytes_at(level, ids));
-        let (budget, used) = (own.budget.saturating_add(beside.budget), own.bytes + beside.bytes);
+        let (own, asked_bytes) = (self.levels[level].stats, self.bytes_at(level, ids));
+        let (budget, used_bytes) =
+            (own.budget.saturating_add(beside.budget), own.bytes + beside.bytes);
         let capacity = self.levels[level].target.capacity();
-        let is_physical = requested > capacity;
-        if is_physical || requested > budget {
+        let is_physical = asked_bytes > capacity;
+        if is_physical || asked_bytes > budget {
             let (tier, budget) = (tier_of(level), if is_physical { capacity } else { budget });
-            return Err(NoRoom { tier, requested, budget, used, cause: None, is_physical }.into());
+            let no_room =
+                NoRoom { tier, asked_bytes, budget, used_bytes, cause: None, is_physical };
+            return Err(no_room.into());
         }
         Ok(())
     }

@@ -70,11 +70,13 @@ impl Level {
         bytes.saturating_sub(self.stats.budget - self.stats.bytes)
     }
 
-    pub(super) fn no_room(&self, requested: usize, cause: Option<Error>) -> Error {
-        let (tier, TierStats { budget, bytes: used, .. }) = (self.target.tier(), self.stats);
+    pub(super) fn no_room(&self, asked_bytes: usize, cause: Option<Error>) -> Error {
+        let (tier, TierStats { budget, bytes: used_bytes, .. }) = (self.target.tier(), self.stats);
         match cause {
             Some(cause) if cause.kind() != ErrorKind::OutOfMemory => cause,
-            cause => NoRoom { tier, requested, budget, used, cause, is_physical: false }.into(),
+            cause => {
+                NoRoom { tier, asked_bytes, budget, used_bytes, cause, is_physical: false }.into()
+            }
         }
     }
 

@@ -50,7 +50,7 @@ impl Link {
     pub(crate) fn new(pool: &DevicePool) -> Result<Self> {
         let (up, down) = (pool.context().new_stream()?, pool.context().new_stream()?);
         let up = up.with_allocator(pool.frugal_allocator(&up)?);
-        let capacity = pool.context().memory_info()?.total;
+        let capacity = pool.context().memory_info()?.total_bytes;
         Ok(Self { up, down, pool: pool.without_leak_report(), capacity })
     }
 
@@ -165,8 +165,7 @@ pub(crate) struct Transfers {
 impl Transfers {
     pub(crate) fn folder(&self) -> Result<&Folder> {
         self.folder.as_ref().ok_or_else(|| {
-            let message =
-                "there is no disk tier; set a runtime's `cache_dir`, or a storage's `spill_dir`";
+            let message = "there is no disk tier; set a `cache_dir`";
             Error::new(ErrorKind::InvalidInput, message)
         })
     }

@@ -60,7 +60,7 @@ pub fn run() -> Result<()> {
             "size": size,
             "tile": side,
             "data_bytes": data_bytes,
-            "device_peak_bytes": device.peak_bytes,
+            "peak_device_bytes": device.peak_bytes,
             "uploaded_bytes": device.bytes_in,
             "seconds": seconds,
             "tflops": tflops,

@@ -62,7 +62,8 @@ impl Gauge {
     pub fn all(context: &Context, is_real: bool, budget: usize) -> [Self; 4] {
         let chunk = budget.clamp(4 * MIB, 32 * MIB).max(budget / 32);
         let context = context.clone();
-        let whole_device = move || context.memory_info().ok().map(|it| it.total - it.free);
+        let whole_device =
+            move || context.memory_info().ok().map(|it| it.total_bytes - it.free_bytes);
         [
             Self::new("host memory", resident_bytes, 2 * chunk, format_size),
             Self::new("heap", || Some(HEAP.0.load(Relaxed)), 2 * MIB, format_size),

@@ -143,18 +143,18 @@ impl<'a> Worker<'a> {
         match self.random.u8(..32) {
             0..12 => self.read(&object),
             12..18 => {
-                let mut guard = storage.acquire(words.unique(), &stream).timeout(PATIENCE)?;
+                let mut guard = storage.acquire(words.unique(), &stream).wait_timeout(PATIENCE)?;
                 self.rewrite(guard.as_slice_mut(), &object)
             }
             18..22 => {
-                let mut guard = storage.acquire_on_host(words.unique()).timeout(PATIENCE)?;
+                let mut guard = storage.acquire_on_host(words.unique()).wait_timeout(PATIENCE)?;
                 let salt = self.random.u32(..);
                 self.check_on_host(&guard, object.salt.swap(salt, Relaxed));
                 pattern::write(&mut guard, salt);
                 Ok(())
             }
             22..24 => {
-                let guard = storage.acquire(words.shared(), &stream).timeout(PATIENCE)?;
+                let guard = storage.acquire(words.shared(), &stream).wait_timeout(PATIENCE)?;
                 self.check_on_host(&stream.download(&guard)?, object.salt.load(Relaxed));
                 Ok(())
             }
@@ -177,11 +177,11 @@ impl<'a> Worker<'a> {
     fn read(&mut self, object: &Object) -> Result<()> {
         let (storage, wanted) = (self.shared.gpu.storage(), object.words.shared());
         if self.random.u8(..3) == 0 {
-            let guard = storage.acquire_on_host(wanted).timeout(PATIENCE)?;
+            let guard = storage.acquire_on_host(wanted).wait_timeout(PATIENCE)?;
             self.check_on_host(&guard, object.salt.load(Relaxed));
             return Ok(());
         }
-        let guard = storage.acquire(wanted, &self.stream()).timeout(PATIENCE)?;
+        let guard = storage.acquire(wanted, &self.stream()).wait_timeout(PATIENCE)?;
         self.check_on_device(guard.as_slice(), object)
     }
 

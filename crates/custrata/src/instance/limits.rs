@@ -15,7 +15,7 @@ pub struct InstanceLimits {
     /// The threads of a warp.
     pub warp_size: u32,
     /// The most threads in a block.
-    pub max_block_threads: u32,
+    pub max_threads_per_block: u32,
     /// The largest extents of a block.
     pub max_block: [u32; 3],
     /// The largest extents of a grid.
@@ -38,7 +38,7 @@ impl InstanceLimits {
             sm_count,
             concurrency: sm_count * threads_per_sm as usize,
             warp_size: get(A::CU_DEVICE_ATTRIBUTE_WARP_SIZE)?,
-            max_block_threads: get(A::CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?,
+            max_threads_per_block: get(A::CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?,
             max_block: xyz(A::CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X)?,
             max_grid: xyz(A::CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X)?,
             max_shared_bytes: get(A::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?
@@ -51,7 +51,7 @@ impl InstanceLimits {
     /// The most blocks of this many threads that can be resident at once, whatever the kernel.
     /// It is 0 if no block can have that many.
     pub fn resident_blocks(&self, block_threads: u32) -> usize {
-        if !(1..=self.max_block_threads).contains(&block_threads) {
+        if !(1..=self.max_threads_per_block).contains(&block_threads) {
             return 0;
         }
         let by_threads = self.threads_per_sm / block_threads.next_multiple_of(self.warp_size);

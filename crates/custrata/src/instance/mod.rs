@@ -6,7 +6,6 @@ mod partition;
 mod scratch;
 mod state;
 mod team;
-mod timing;
 #[cfg(feature = "sim")]
 pub(crate) mod twins;
 
@@ -17,7 +16,6 @@ pub(crate) mod exports {
     pub use super::scratch::{Scratch, ScratchSizes};
     pub use super::state::{StateKernel, StateModule, StateRoute};
     pub use super::team::TeamScratch;
-    pub use super::timing::Timing;
     pub use super::{DEVICE_HEADER, Instance};
 }
 

@@ -113,7 +113,7 @@ impl<T: Pod, Kind> Scratch<'_, T, Kind> {
 }
 
 impl Scratch<'_, u32> {
-    /// Ends a loan of [flags](Instance::flags) whose kernels set them back to zero, which saves
+    /// Ends a loan of [flags](Instance::zeroed_flags) whose kernels set them back to zero, which saves
     /// clearing them for the next. If they do not, that one sees what they left.
     pub fn left_zeroed(mut self) {
         self.zeroed = true;
@@ -176,7 +176,7 @@ impl<T: Pod, Kind> fmt::Debug for Scratch<'_, T, Kind> {
 pub struct ScratchSizes {
     /// For [`Instance::scratch`].
     pub device: usize,
-    /// For [`Instance::flags`].
+    /// For [`Instance::zeroed_flags`].
     pub flags: usize,
     /// For [`Instance::pinned_scratch`].
     pub pinned: usize,
@@ -191,7 +191,7 @@ impl Instance {
     }
 
     /// Lends device memory that is zero, for counters and flags. It grows as `scratch` does.
-    pub fn flags(&self, len: usize) -> Result<Scratch<'_, u32>> {
+    pub fn zeroed_flags(&self, len: usize) -> Result<Scratch<'_, u32>> {
         self.0.flags.lend_zeros(self.stream(), len)
     }
 

@@ -39,6 +39,8 @@ pub struct StateModule {
 }
 
 impl StateModule {
+    /// Takes charge of the constant memory of `module`.
+    ///
     /// # Errors
     /// [`NotFound`](ErrorKind::NotFound) if the module was built without `custrata.cuh`, and
     /// [`Busy`](ErrorKind::Busy) while another `StateModule` of it, or one of its kernels, lives.

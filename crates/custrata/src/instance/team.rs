@@ -95,7 +95,7 @@ impl Instance {
         let limits = self.limits();
         let regions = limits.resident_blocks(block_threads).min(blocks.max(1));
         if regions == 0 {
-            let most = limits.max_block_threads;
+            let most = limits.max_threads_per_block;
             let message = format!("a block has 1 to {most} threads, not {block_threads}");
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }

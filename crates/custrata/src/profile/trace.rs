@@ -36,7 +36,7 @@ impl fmt::Display for Microseconds {
 
 impl Report {
     /// Writes the timeline as JSON that Perfetto and `chrome://tracing` open.
-    pub fn write_trace(&self, out: impl Write) -> io::Result<()> {
+    pub fn write_timeline(&self, out: impl Write) -> io::Result<()> {
         let mut out = BufWriter::new(out);
         write!(out, r#"{{"displayTimeUnit":"ns","traceEvents":["#)?;
         write!(out, r#"{{"ph":"M","name":"process_name","pid":1,"args":{{"name":"custrata"}}}}"#)?;
@@ -54,10 +54,10 @@ impl Report {
         out.flush()
     }
 
-    /// [Writes the timeline](Self::write_trace) to a file, in place of what it held.
-    pub fn save_trace(&self, path: impl AsRef<Path>) -> Result<()> {
+    /// [Writes the timeline](Self::write_timeline) to a file, in place of what it held.
+    pub fn save_timeline(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
-        File::create(path).and_then(|file| self.write_trace(file)).map_err(|cause| {
+        File::create(path).and_then(|file| self.write_timeline(file)).map_err(|cause| {
             Error::new(ErrorKind::Io, format!("cannot write the timeline to {path:?}: {cause}"))
         })
     }

@@ -72,23 +72,25 @@ impl RuntimeBuilder {
     }
 
     limits! {
-        /// The default is 80% of the device's free memory.
+        /// The budget on the device. The default is 80% of the device's free memory.
         device_budget: DEVICE.budget;
-        /// The default is 40% of the memory that the machine and the process's cgroup have left.
+        /// The budget in pinned memory. The default is 40% of what the machine and the process's
+        /// cgroup have left.
         pinned_budget: PINNED.budget;
-        /// For pageable memory. The default is 30% of what the machine and the cgroup have left.
+        /// The budget in pageable memory. The default is 30% of what the machine and the process's
+        /// cgroup have left.
         host_budget: HOST.budget;
-        /// By default nothing is evicted before the room is needed.
+        /// The soft limit on the device. The default is the budget.
         device_soft_limit: DEVICE.soft_limit;
-        /// By default nothing is evicted before the room is needed.
+        /// The soft limit in pinned memory. The default is the budget.
         pinned_soft_limit: PINNED.soft_limit;
-        /// By default nothing is evicted before the room is needed.
+        /// The soft limit in pageable memory. The default is the budget.
         host_soft_limit: HOST.soft_limit;
-        /// By default there is none.
+        /// The most that the device pool reserves. By default there is no limit.
         device_pool_limit: DEVICE.pool_limit;
-        /// By default there is none.
+        /// The most that the pinned pool reserves. By default there is no limit.
         pinned_pool_limit: PINNED.pool_limit;
-        /// By default there is none.
+        /// The most that the host pool reserves. By default there is no limit.
         host_pool_limit: HOST.pool_limit;
     }
 
@@ -108,7 +110,7 @@ impl RuntimeBuilder {
             || Device::new(&driver.map_or_else(Driver::load, Ok)?, device)?.primary_context();
         let context = context.map_or_else(primary, Ok)?;
         let free_on_host = available_memory().unwrap_or(ASSUMED_HOST_MEMORY);
-        settings.add_defaults(context.memory_info()?.free, free_on_host);
+        settings.add_defaults(context.memory_info()?.free_bytes, free_on_host);
         Runtime::start(context, settings, diagnostics)
     }
 }

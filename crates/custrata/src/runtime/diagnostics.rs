@@ -89,7 +89,7 @@ impl Diagnostics {
                 path.as_mut_os_string().push(format!(".{ordinal}"));
             }
             // A bad path is better found now than after the run.
-            profiler.report().save_trace(path)?;
+            profiler.report().save_timeline(path)?;
         }
         let session = Arc::new(Session { profiler, asked: self });
         sessions.push(Arc::downgrade(&session));
@@ -107,7 +107,7 @@ impl Drop for Session {
         if self.asked.table {
             _ = write!(io::stderr(), "custrata: profile of {:?}\n{report}", context.device());
         }
-        if let Some(Err(error)) = self.asked.trace.as_ref().map(|path| report.save_trace(path)) {
+        if let Some(Err(error)) = self.asked.trace.as_ref().map(|path| report.save_timeline(path)) {
             _ = writeln!(io::stderr(), "custrata: {error}");
         }
     }

@@ -88,7 +88,7 @@ impl Runtime {
             }
         }
         if let Some(folder) = &settings.cache_dir {
-            storage = storage.spill_dir(folder);
+            storage = storage.cache_dir(folder);
         }
         let storage = storage.build()?;
         crate::profile::watch_storage(&context, &storage);

@@ -109,7 +109,7 @@ fn an_array_larger_than_a_tile_is_filled(gpu: &Gpu) -> Result<()> {
 on_both_drivers!(a_column_can_span_several_mappings);
 fn a_column_can_span_several_mappings(gpu: &Gpu) -> Result<()> {
     const ROW: usize = MIB / 4;
-    let (stream, mut buffer) = (gpu.stream()?, gpu.context.reserve::<u32>(6 * ROW)?);
+    let (stream, mut buffer) = (gpu.stream()?, gpu.context.reserve_growable::<u32>(6 * ROW)?);
     (1..=3).try_for_each(|pairs| buffer.grow_to(pairs * 2 * ROW))?;
     let mut column =
         RegionMut::in_buffer(&mut buffer, [ROW, 6])?.into_part([ROW - 1, 0], [1, 6])?;

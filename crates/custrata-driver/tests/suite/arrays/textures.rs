@@ -76,20 +76,20 @@ fn address_modes_decide_what_lies_outside(gpu: &Gpu) -> Result<()> {
         (AddressMode::Wrap, [2.0, 1.0, 0.0, 1.0]),
         (AddressMode::Mirror, [1.0, 1.0, 3.0, 1.0]),
     ] {
-        let descriptor = normalized().address(mode).border([9.0; 4]);
+        let descriptor = normalized().address_mode(mode).border([9.0; 4]);
         assert_eq!(sample_ramp(gpu, line, descriptor, &at)?, expected, "{mode:?}");
     }
-    let wrapped = normalized().filter(Filter::Linear).address(AddressMode::Wrap);
+    let wrapped = normalized().filter(Filter::Linear).address_mode(AddressMode::Wrap);
     assert_eq!(sample_ramp(gpu, line, wrapped, &[[0.0]])?, [1.5]);
     let mixed =
-        normalized().address_xyz([AddressMode::Wrap, AddressMode::Clamp, AddressMode::Clamp]);
+        normalized().address_modes([AddressMode::Wrap, AddressMode::Clamp, AddressMode::Clamp]);
     assert_eq!(sample_ramp(gpu, ([2, 2], Form::Plane), mixed, &[[1.25, 1.25]])?, [2.0]);
     Ok(())
 }
 
 on_both_drivers!(a_border_needs_no_normalized_coordinates);
 fn a_border_needs_no_normalized_coordinates(gpu: &Gpu) -> Result<()> {
-    let bordered = linear().address(AddressMode::Border).border([9.0; 4]);
+    let bordered = linear().address_mode(AddressMode::Border).border([9.0; 4]);
     let at = [[-3.0, 0.5], [4.0, 0.5]];
     assert_eq!(sample_ramp(gpu, ([4, 2], Form::Plane), bordered, &at)?, [9.0, 6.0]);
     Ok(())
@@ -98,7 +98,7 @@ fn a_border_needs_no_normalized_coordinates(gpu: &Gpu) -> Result<()> {
 on_both_drivers!(a_line_blends_the_border_only_at_its_ends);
 fn a_line_blends_the_border_only_at_its_ends(gpu: &Gpu) -> Result<()> {
     let (line, bordered) =
-        (([4], Form::Line), linear().address(AddressMode::Border).border([9.0; 4]));
+        (([4], Form::Line), linear().address_mode(AddressMode::Border).border([9.0; 4]));
     let scaled = bordered.flags(TextureFlags::NORMALIZED_COORDINATES);
     assert_eq!(sample_ramp(gpu, line, scaled, &[[-0.75], [0.5], [1.0]])?, [9.0, 1.5, 6.0]);
     assert_eq!(sample_ramp(gpu, line, bordered, &[[-3.0], [2.0], [4.0]])?, [9.0, 1.5, 6.0]);
@@ -185,7 +185,7 @@ fn sampling_that_cannot_work_is_refused_with_the_remedy(gpu: &Gpu) -> Result<()>
     let mipmapped = gpu.context.alloc_array::<u8>(ArrayShape::new([4]).with_all_levels())?;
     for (outcome, remedy) in [
         (words.texture(&linear()), "Filter::Nearest"),
-        (floats.texture(&nearest().address(AddressMode::Wrap)), "NORMALIZED_COORDINATES"),
+        (floats.texture(&nearest().address_mode(AddressMode::Wrap)), "NORMALIZED_COORDINATES"),
         (floats.texture(&nearest().flags(TextureFlags::SRGB)), "`u8` channels"),
         (mipmapped.texture(&nearest()), "NORMALIZED_COORDINATES"),
         (mipmapped.texture(&normalized().level_range(2.0, 1.0)), "level range"),

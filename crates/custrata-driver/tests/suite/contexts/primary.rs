@@ -14,7 +14,7 @@ fn live_the_slower_kinds(stream: &Stream) -> Result<()> {
     let context = stream.context();
     drop(context.alloc_array::<u8>([2, 2])?.texture(&TextureDescriptor::new())?);
     drop((context.alloc_managed::<u8>(64)?, context.alloc_pitched::<u8, 2>([2, 2])?));
-    context.reserve::<u8>(64)?.grow_to(64)?;
+    context.reserve_growable::<u8>(64)?.grow_to(64)?;
     drop(context.driver_pool()?.attach(stream)?.alloc::<u8>(64)?);
     drop(stream.capture(|stream| stream.zeros::<u8>(64).map(drop))?);
     drop(GreenContext::new(&context.device().split_sms(8)?.groups()[..1])?.new_stream()?);

@@ -18,7 +18,7 @@ fn a_created_context_has_its_flags_and_its_own_resources(gpu: &Gpu) -> Result<()
     assert!(!context.is_primary() && gpu.context.is_primary() && context != gpu.context);
     assert_eq!(context.api_version()?, Version::new(3, 2));
     let memory = context.memory_info()?;
-    assert!(0 < memory.free && memory.free <= memory.total);
+    assert!(0 < memory.free_bytes && memory.free_bytes <= memory.total_bytes);
 
     let (kernels, stream) = (Kernels::load(&context)?, context.new_stream()?);
     drop(context);

@@ -62,10 +62,10 @@ on_both_drivers!(a_launch_over_elements_picks_the_block_that_fills_an_sm);
 fn a_launch_over_elements_picks_the_block_that_fills_an_sm(gpu: &Gpu) -> Result<()> {
     let (module, stream) = (load(gpu, BASIC)?, gpu.stream()?);
     let tiled = module.function("tiled")?;
-    assert_eq!(module.function("scale")?.block_size(), 256);
-    assert_eq!(module.function("narrow")?.block_size(), 96);
+    assert_eq!(module.function("scale")?.best_block_size(), 256);
+    assert_eq!(module.function("narrow")?.best_block_size(), 96);
     let resident = |threads| Result::<u32>::Ok(threads * tiled.blocks_per_sm(threads, 0)?);
-    let best = tiled.block_size();
+    let best = tiled.best_block_size();
     assert!(resident(best)? > resident(256)? && resident(best)? >= resident(1024)?, "{best}");
 
     let queries =

@@ -47,7 +47,7 @@ on_both_drivers!(blocks_run_in_the_clusters_asked_for);
 fn blocks_run_in_the_clusters_asked_for(gpu: &Gpu) -> Result<()> {
     let Some(module) = load_hopper(gpu)? else { return Ok(()) };
     let (any, stream) = (module.function("any_cluster")?, gpu.stream()?);
-    let five_blocks = LaunchConfig::for_elements(5 * any.block_size() as usize);
+    let five_blocks = LaunchConfig::for_elements(5 * any.best_block_size() as usize);
     let launches = [
         (LaunchConfig::new(3, 32), [1, 1, 1, 3]),
         (LaunchConfig::new((4, 2, 2), 32).cluster((2, 2, 2)), [2, 2, 2, 4]),

@@ -5,7 +5,8 @@ use std::cell::Cell;
 use custrata_driver::TensorElement::{F32, U32};
 use custrata_driver::sys::CUdevice_attribute;
 use custrata_driver::{
-    Device, DeviceBuffer, ErrorKind, LaunchConfig, Result, Slice, TensorLayout, TensorMap, View,
+    Device, DeviceBuffer, Error, ErrorKind, LaunchConfig, Result, Slice, TensorLayout, TensorMap,
+    View,
 };
 use custrata_sim::Simulator;
 use custrata_testkit::{Gpu, LATE, on_both_drivers, simulate};
@@ -52,7 +53,7 @@ on_both_drivers!(a_layout_is_checked_against_the_rules_and_the_memory);
 fn a_layout_is_checked_against_the_rules_and_the_memory(gpu: &Gpu) -> Result<()> {
     let Some(_) = load_hopper(gpu)? else { return Ok(()) };
     let memory = gpu.stream()?.alloc::<u32>(256)?;
-    let map = |layout: TensorLayout| TensorMap::new(memory.slice(..)?, &layout);
+    let map = |layout: TensorLayout| Ok::<_, Error>(TensorMap::new(memory.slice(..)?, &layout)?);
     let square = |tile| TensorLayout::new(U32, [16, 16], tile);
     let valid = [
         TensorLayout::new(F32, [256], [64]).fill_with_nan(),
@@ -82,7 +83,7 @@ fn a_layout_is_checked_against_the_rules_and_the_memory(gpu: &Gpu) -> Result<()>
     }
     refused(map(square(TILE).stride_bytes(&[80])), ErrorKind::OutOfBounds, "1264 bytes");
     let unaligned = TensorMap::new(memory.slice(1..)?, &TensorLayout::new(U32, [4], [4]));
-    refused(unaligned, ErrorKind::InvalidInput, "multiple of 16");
+    refused(unaligned.map_err(Error::from), ErrorKind::InvalidInput, "multiple of 16");
     Ok(())
 }
 
@@ -91,7 +92,9 @@ fn a_device_without_tensor_maps_says_so() {
     let support = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_TENSOR_MAP_ACCESS_SUPPORTED;
     simulate(Simulator::builder().attribute(support.0, 0), |gpu| {
         let map = TensorMap::new(gpu.stream()?.alloc::<u32>(4)?, &TensorLayout::new(U32, [4], [4]));
-        refused(map, ErrorKind::Unsupported, "no tensor maps");
+        let refusal = map.unwrap_err();
+        refused(Err::<(), _>(refusal.error().clone()), ErrorKind::Unsupported, "no tensor maps");
+        assert_eq!(refusal.into_inner().len(), 4);
         Ok(())
     });
 }

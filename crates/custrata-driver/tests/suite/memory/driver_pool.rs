@@ -37,17 +37,21 @@ fn a_loop_on_one_stream_reuses_memory_without_waiting(gpu: &Gpu) -> Result<()> {
     for _ in 0..20 {
         stream.fill(&mut stream.alloc::<u8>(32 * MIB)?.slice_mut(..8)?, 1)?;
     }
-    let (waited, running) = (stream.is_idle()?, pool.usage()?);
+    let (waited, running) = (stream.is_idle()?, pool.stats()?);
     drop(stall);
     gpu.device().wait_for_cleanup();
     stream.synchronize()?;
-    let after = pool.usage()?;
+    let after = pool.stats()?;
     pool.trim_to(0)?;
-    let trimmed = pool.usage()?;
+    let trimmed = pool.stats()?;
     let seen = format!("running {running:?}, after {after:?}, trimmed {trimmed:?}");
-    assert_eq!((waited, after.used, after.peak_used), (false, 0, 32 * MIB), "{seen}");
-    assert!((32 * MIB..=64 * MIB).contains(&after.reserved), "{seen}");
-    assert_eq!((trimmed.reserved, trimmed.peak_reserved), (0, after.reserved), "{seen}");
+    assert_eq!((waited, after.used_bytes, after.peak_used_bytes), (false, 0, 32 * MIB), "{seen}");
+    assert!((32 * MIB..=64 * MIB).contains(&after.reserved_bytes), "{seen}");
+    assert_eq!(
+        (trimmed.reserved_bytes, trimmed.peak_reserved_bytes),
+        (0, after.reserved_bytes),
+        "{seen}"
+    );
     Ok(())
 }
 

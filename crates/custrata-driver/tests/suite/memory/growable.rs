@@ -10,8 +10,8 @@ use super::{kind_of, lacking, sim};
 on_both_drivers!(growth_keeps_the_address_and_the_values_and_waits_for_nothing);
 fn growth_keeps_the_address_and_the_values_and_waits_for_nothing(gpu: &Gpu) -> Result<()> {
     let (kernels, stream) = (gpu.kernels()?, gpu.stream()?);
-    let granule = gpu.context.granularity()? / 4;
-    let mut buffer = gpu.context.reserve::<u32>(1 << 38)?;
+    let granule = gpu.context.physical_granularity()? / 4;
+    let mut buffer = gpu.context.reserve_growable::<u32>(1 << 38)?;
     let address = buffer.address();
     assert!(buffer.is_empty() && buffer.capacity() == 1 << 38);
     buffer.grow_to(granule - 1)?;
@@ -31,9 +31,10 @@ fn growth_keeps_the_address_and_the_values_and_waits_for_nothing(gpu: &Gpu) -> R
 
 on_both_drivers!(physical_memory_moves_between_buffers_with_its_values);
 fn physical_memory_moves_between_buffers_with_its_values(gpu: &Gpu) -> Result<()> {
-    let (kernels, stream, granule) = (gpu.kernels()?, gpu.stream()?, gpu.context.granularity()?);
+    let (kernels, stream, granule) =
+        (gpu.kernels()?, gpu.stream()?, gpu.context.physical_granularity()?);
     let (mut first, mut second) =
-        (gpu.context.reserve::<u32>(granule)?, gpu.context.reserve::<u32>(1)?);
+        (gpu.context.reserve_growable::<u32>(granule)?, gpu.context.reserve_growable::<u32>(1)?);
     first.grow_to(5)?;
     first.map(gpu.context.alloc_physical(1, PhysicalFlags::empty())?)?;
     assert_eq!(first.len(), granule / 2);
@@ -54,7 +55,7 @@ fn physical_memory_moves_between_buffers_with_its_values(gpu: &Gpu) -> Result<()
 on_both_drivers!(a_refused_growth_changes_nothing);
 fn a_refused_growth_changes_nothing(gpu: &Gpu) -> Result<()> {
     let stream = gpu.stream()?;
-    let mut buffer = gpu.context.reserve::<[u8; 3]>(1 << 40)?;
+    let mut buffer = gpu.context.reserve_growable::<[u8; 3]>(1 << 40)?;
     buffer.grow_to(2)?;
     stream.fill(&mut buffer, [1, 2, 3])?;
     assert_eq!(kind_of(buffer.grow_to(buffer.capacity())), ErrorKind::OutOfMemory);
@@ -68,14 +69,17 @@ on_both_drivers!(memory_of_another_device_is_not_mapped);
 fn memory_of_another_device_is_not_mapped(gpu: &Gpu) -> Result<()> {
     let Some(second) = gpu.second_context()? else { return Ok(()) };
     let memory = second.alloc_physical(1, PhysicalFlags::empty())?;
-    assert_eq!(kind_of(gpu.context.reserve::<u8>(1)?.map(memory)), ErrorKind::ContextMismatch);
+    assert_eq!(
+        kind_of(gpu.context.reserve_growable::<u8>(1)?.map(memory)),
+        ErrorKind::ContextMismatch
+    );
     Ok(())
 }
 
 #[test]
 fn a_dropped_buffer_is_unmapped_after_its_work() {
     simulate(Simulator::builder(), |gpu| {
-        let (stream, mut buffer) = (gpu.stream()?, gpu.context.reserve::<u8>(64 * MIB)?);
+        let (stream, mut buffer) = (gpu.stream()?, gpu.context.reserve_growable::<u8>(64 * MIB)?);
         (1..=5).try_for_each(|mebibytes| buffer.grow_to(mebibytes * MIB))?;
         assert_eq!((sim(gpu).used_memory(0), sim(gpu).calls_to("cuMemCreate")), (6 * MIB, 3));
         stream.fill(&mut buffer, 1)?;
@@ -89,7 +93,7 @@ fn a_dropped_buffer_is_unmapped_after_its_work() {
 #[test]
 fn growth_that_fails_at_any_step_can_be_tried_again() {
     simulate(Simulator::builder(), |gpu| {
-        let (stream, mut buffer) = (gpu.stream()?, gpu.context.reserve::<u8>(64 * MIB)?);
+        let (stream, mut buffer) = (gpu.stream()?, gpu.context.reserve_growable::<u8>(64 * MIB)?);
         for step in ["cuMemCreate", "cuMemMap", "cuMemSetAccess"] {
             let len = buffer.len();
             sim(gpu).fail_function(step, 0, CUresult::CUDA_ERROR_UNKNOWN);
@@ -105,7 +109,7 @@ fn growth_that_fails_at_any_step_can_be_tried_again() {
 #[test]
 fn a_device_without_virtual_memory_says_so() {
     simulate(lacking(Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED), |gpu| {
-        assert_eq!(kind_of(gpu.context.reserve::<u8>(1)), ErrorKind::Unsupported);
+        assert_eq!(kind_of(gpu.context.reserve_growable::<u8>(1)), ErrorKind::Unsupported);
         assert_eq!(
             kind_of(gpu.context.alloc_physical(1, PhysicalFlags::empty())),
             ErrorKind::Unsupported

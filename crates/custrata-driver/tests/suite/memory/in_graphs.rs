@@ -21,8 +21,9 @@ fn a_buffer_in_a_graph_splits_only_once_the_graph_is_gone(gpu: &Gpu) -> Result<(
 
 on_both_drivers!(a_buffer_in_a_graph_grows_but_does_not_shrink);
 fn a_buffer_in_a_graph_grows_but_does_not_shrink(gpu: &Gpu) -> Result<()> {
-    let (kernels, stream, granule) = (gpu.kernels()?, gpu.stream()?, gpu.context.granularity()?);
-    let mut buffer = gpu.context.reserve::<u32>(granule)?;
+    let (kernels, stream, granule) =
+        (gpu.kernels()?, gpu.stream()?, gpu.context.physical_granularity()?);
+    let mut buffer = gpu.context.reserve_growable::<u32>(granule)?;
     buffer.grow_to(2)?;
     stream.fill(&mut buffer, 5)?;
     let graph = stream.capture(|stream| kernels.increase(stream, &mut buffer, 1))?;

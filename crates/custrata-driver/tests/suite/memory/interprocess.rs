@@ -159,8 +159,8 @@ fn a_handle_opens_twice_but_not_as_the_wrong_type_or_size(gpu: &Gpu) -> Result<(
 
 on_both_drivers!(physical_memory_is_shared_by_descriptor);
 fn physical_memory_is_shared_by_descriptor(gpu: &Gpu) -> Result<()> {
-    let (stream, bytes) = (gpu.stream()?, gpu.context.granularity()?);
-    let mut buffer = gpu.context.reserve::<u32>(1)?;
+    let (stream, bytes) = (gpu.stream()?, gpu.context.physical_granularity()?);
+    let mut buffer = gpu.context.reserve_growable::<u32>(1)?;
     let child = |descriptor: OwnedFd| {
         // SAFETY: the parent exported it, and leaves it alone while this process lives.
         buffer.map(unsafe { gpu.context.import_physical(descriptor.as_fd(), bytes) }?)?;

@@ -50,7 +50,7 @@ fn managed_memory_serves_every_device(gpu: &Gpu) -> Result<()> {
     let Some(second) = gpu.second_context()? else { return Ok(()) };
     let (stream, mut buffer) = (second.new_stream()?, gpu.context.alloc_managed::<u32>(8)?);
     gpu.stream()?.fill(&mut buffer, 1)?;
-    stream.prefetch(&buffer, Location::Device(second.device()))?;
+    stream.prefetch_managed(&buffer, Location::Device(second.device()))?;
     Kernels::load(&second)?.increase(&stream, &mut buffer, 1)?;
     assert_eq!(*buffer.read()?, [2; 8]);
     Ok(())
@@ -75,7 +75,7 @@ fn advice_reaches_the_pages_of_its_range(gpu: &Gpu) -> Result<()> {
         (Advice::AccessedBy(device), accessed, 0, NOWHERE),
         (Advice::NotAccessedBy(device), accessed, NOWHERE, NOWHERE),
     ] {
-        gpu.context.advise(&half.slice(1..)?, advice)?;
+        gpu.context.advise_managed(&half.slice(1..)?, advice)?;
         assert_eq!(
             (hint(gpu, half, asked)?, hint(gpu, all, asked)?),
             (of_half, of_all),
@@ -90,21 +90,21 @@ fn a_prefetch_moves_pages_and_keeps_their_values(gpu: &Gpu) -> Result<()> {
     let (stream, mut buffer) = (gpu.stream()?, gpu.context.alloc_managed::<u8>(2 * MIB)?);
     buffer.write()?.fill(7);
     for (location, id) in [(Location::Device(gpu.device()), 0), (Location::Host, HOST)] {
-        stream.prefetch(&buffer, location)?;
+        stream.prefetch_managed(&buffer, location)?;
         stream.synchronize()?;
         let last = Hint::CU_MEM_RANGE_ATTRIBUTE_LAST_PREFETCH_LOCATION;
         assert_eq!((hint(gpu, buffer.slice(..)?, last)?, buffer.read()?[MIB]), (id, 7));
     }
     // A prefetch keeps its buffer alive.
-    stream.prefetch(&buffer, Location::Device(gpu.device()))
+    stream.prefetch_managed(&buffer, Location::Device(gpu.device()))
 }
 
 on_both_drivers!(hints_for_other_memory_are_refused);
 fn hints_for_other_memory_are_refused(gpu: &Gpu) -> Result<()> {
     let (stream, plain) = (gpu.stream()?, gpu.context.alloc::<u8>(MIB)?);
-    assert_eq!(kind_of(stream.prefetch(&plain, Location::Host)), ErrorKind::InvalidInput);
+    assert_eq!(kind_of(stream.prefetch_managed(&plain, Location::Host)), ErrorKind::InvalidInput);
     assert_eq!(
-        kind_of(gpu.context.advise(&plain, Advice::ReadMostly(true))),
+        kind_of(gpu.context.advise_managed(&plain, Advice::ReadMostly(true))),
         ErrorKind::InvalidInput
     );
     Ok(())
@@ -117,15 +117,15 @@ fn only_whole_buffers_are_attached(gpu: &Gpu) -> Result<()> {
     stream.fill(&mut buffer, 1)?;
     // SAFETY: each kernel runs on a stream that the attachment before it allows.
     unsafe {
-        stream.attach(&mut buffer, Attachment::Host)?;
-        stream.attach(&mut buffer, Attachment::Stream)?;
+        stream.attach_managed(&mut buffer, Attachment::Host)?;
+        stream.attach_managed(&mut buffer, Attachment::Stream)?;
         kernels.increase(&stream, &mut buffer, 1)?;
-        stream.attach(&mut buffer, Attachment::Global)?;
+        stream.attach_managed(&mut buffer, Attachment::Global)?;
         kernels.increase(&other, &mut buffer, 1)?;
     }
     let (mut front, back) = buffer.into_split(4)?;
     // SAFETY: it restricts nothing.
-    let refused = unsafe { stream.attach(&mut front, Attachment::Global) };
+    let refused = unsafe { stream.attach_managed(&mut front, Attachment::Global) };
     assert_eq!((kind_of(refused), other.download(&back)?), (ErrorKind::Unsupported, vec![3; 4]));
     Ok(())
 }
@@ -157,9 +157,12 @@ fn without_concurrent_access_the_host_touches_only_what_is_attached_to_it() {
         kernels.increase(&stream, &mut buffer, 1)?;
         assert_eq!(stream.download(&buffer)?, [4; 8]);
 
-        assert_eq!(kind_of(stream.prefetch(&buffer, Location::Host)), ErrorKind::Unsupported);
+        assert_eq!(
+            kind_of(stream.prefetch_managed(&buffer, Location::Host)),
+            ErrorKind::Unsupported
+        );
         let advice = Advice::AccessedBy(Location::Device(gpu.device()));
-        assert_eq!(kind_of(gpu.context.advise(&buffer, advice)), ErrorKind::Unsupported);
+        assert_eq!(kind_of(gpu.context.advise_managed(&buffer, advice)), ErrorKind::Unsupported);
         let elsewhere = gpu.second_context()?.expect("two devices").new_stream()?;
         assert_eq!(kind_of(elsewhere.fill(&mut buffer, 0)), ErrorKind::ContextMismatch);
 

@@ -29,7 +29,7 @@ fn the_simulator_catches_work_on_memory_attached_to_another_stream() {
         let (owner, other) = (gpu.stream()?, gpu.stream()?);
         let mut buffer = gpu.context.alloc_managed::<u32>(4)?;
         // SAFETY: the broken promise is only simulated.
-        unsafe { owner.attach(&mut buffer, Attachment::Stream) }?;
+        unsafe { owner.attach_managed(&mut buffer, Attachment::Stream) }?;
         other.fill(&mut buffer, 1)?;
         assert_eq!(kind_of(other.synchronize()), ErrorKind::DeviceFault);
         assert_eq!(violations(gpu), [ViolationKind::IllegalAddress]);

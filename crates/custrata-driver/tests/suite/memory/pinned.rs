@@ -86,7 +86,7 @@ fn only_portable_memory_serves_other_contexts(gpu: &Gpu) -> Result<()> {
     let mut own = gpu.context.alloc_pinned_with::<u32>(4, PinnedFlags::MAPPED)?;
     assert_eq!(kind_of(kernels.increase(&stream, &mut own, 1)), ErrorKind::ContextMismatch);
     let mut portable = gpu.context.alloc_pinned_with::<u32>(4, PinnedFlags::default())?;
-    let mut registered = gpu.context.register(Pages::of(1).0)?;
+    let mut registered = gpu.context.register_host(Pages::of(1).0)?;
     kernels.increase(&stream, &mut portable, 1)?;
     kernels.increase(&stream, &mut registered, 1)?;
     assert_eq!((portable.read()?[3], registered.read()?[3]), (1, 2));
@@ -97,7 +97,7 @@ on_both_drivers!(registered_memory_is_used_in_place);
 fn registered_memory_is_used_in_place(gpu: &Gpu) -> Result<()> {
     let (kernels, stream, (mut pages, _)) = (gpu.kernels()?, gpu.stream()?, Pages::of(4));
     let start = pages.as_mut().as_ptr();
-    let mut buffer = gpu.context.register(pages)?;
+    let mut buffer = gpu.context.register_host(pages)?;
     kernels.delay(&stream, LATE)?;
     kernels.increase(&stream, &mut buffer.slice_mut(1..)?, 2)?;
     let view = buffer.read()?;
@@ -111,7 +111,7 @@ fn registered_memory_is_used_in_place(gpu: &Gpu) -> Result<()> {
 fn kernels_get_the_device_address_where_it_differs() {
     let same = Attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM;
     simulate(lacking(same), |gpu| {
-        let buffer = gpu.context.register(Pages::of(0).0)?;
+        let buffer = gpu.context.register_host(Pages::of(0).0)?;
         assert_ne!(buffer.address(), buffer.read()?.as_ptr().addr() as u64);
         registered_memory_is_used_in_place(gpu)
     });
@@ -120,7 +120,7 @@ fn kernels_get_the_device_address_where_it_differs() {
 on_both_drivers!(registered_memory_is_dropped_after_its_work);
 fn registered_memory_is_dropped_after_its_work(gpu: &Gpu) -> Result<()> {
     let (stream, (pages, watch)) = (gpu.stream()?, Pages::of(9));
-    let (buffer, mut device) = (gpu.context.register(pages)?, stream.alloc(WORDS)?);
+    let (buffer, mut device) = (gpu.context.register_host(pages)?, stream.alloc(WORDS)?);
     let stall = Stall::new(&stream)?;
     stream.copy(&buffer, &mut device)?;
     drop(buffer);
@@ -137,7 +137,7 @@ fn parts_of_pages_are_refused_and_handed_back(gpu: &Gpu) -> Result<()> {
     for (late, short) in [(1, 0), (0, 1)] {
         let (mut pages, _) = Pages::of(3);
         pages.range = pages.range.start + late..pages.range.end + late - short;
-        let refused = gpu.context.register(pages).unwrap_err();
+        let refused = gpu.context.register_host(pages).unwrap_err();
         assert_eq!(refused.error().kind(), ErrorKind::InvalidInput);
         assert!(refused.to_string().contains("whole pages"), "{refused}");
         assert_eq!(refused.into_inner().values, [3; 2 * WORDS]);
@@ -149,14 +149,14 @@ fn parts_of_pages_are_refused_and_handed_back(gpu: &Gpu) -> Result<()> {
 fn a_failed_registration_leaves_the_pages_unpinned() {
     simulate(Simulator::builder(), |gpu| {
         sim(gpu).fail_function("cuMemHostGetDevicePointer", 0, CUresult::CUDA_ERROR_UNKNOWN);
-        let pages = gpu.context.register(Pages::of(1).0).unwrap_err().into_inner();
-        assert_eq!(gpu.context.register(pages)?.read()?[0], 1);
+        let pages = gpu.context.register_host(Pages::of(1).0).unwrap_err().into_inner();
+        assert_eq!(gpu.context.register_host(pages)?.read()?[0], 1);
         sim(gpu).fail_function("cuMemHostGetDevicePointer", 0, CUresult::CUDA_ERROR_UNKNOWN);
         assert!(gpu.context.alloc_pinned_with::<u8>(1, PinnedFlags::all()).is_err());
         Ok(())
     });
     simulate(lacking(Attribute::CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED), |gpu| {
-        assert_eq!(kind_of(gpu.context.register(Pages::of(1).0)), ErrorKind::Unsupported);
+        assert_eq!(kind_of(gpu.context.register_host(Pages::of(1).0)), ErrorKind::Unsupported);
         Ok(())
     });
 }

@@ -105,7 +105,7 @@ fn every_kind_can_be_empty_and_none_can_be_endless(gpu: &Gpu) -> Result<()> {
     let (context, flags) = (&gpu.context, custrata_driver::PinnedFlags::all());
     let (mut device, mut managed) = (context.alloc::<u32>(0)?, context.alloc_managed::<u32>(0)?);
     context.copy(&context.alloc_pinned_with(0, flags)?, &mut device)?;
-    context.copy(&context.register(Vec::new())?, &mut managed)?;
+    context.copy(&context.register_host(Vec::new())?, &mut managed)?;
     assert_eq!(managed.with_host(|values| values.len())?, 0);
 
     assert_eq!(kind_of(context.alloc::<u8>(1 << 44)), ErrorKind::OutOfMemory);
@@ -115,7 +115,7 @@ fn every_kind_can_be_empty_and_none_can_be_endless(gpu: &Gpu) -> Result<()> {
         kind_of(context.alloc_pinned_with::<u32>(usize::MAX, flags)),
         ErrorKind::OutOfMemory
     );
-    assert_eq!(kind_of(context.reserve::<u32>(usize::MAX)), ErrorKind::OutOfMemory);
+    assert_eq!(kind_of(context.reserve_growable::<u32>(usize::MAX)), ErrorKind::OutOfMemory);
     assert_eq!(
         kind_of(context.alloc_physical(usize::MAX, Default::default())),
         ErrorKind::OutOfMemory
@@ -132,7 +132,7 @@ fn no_kind_is_allocated_in_a_host_function(gpu: &Gpu) -> Result<()> {
             kind_of(context.alloc::<u8>(1)),
             kind_of(context.alloc_pinned::<u8>(1)),
             kind_of(context.alloc_managed::<u8>(1)),
-            kind_of(context.reserve::<u8>(1)),
+            kind_of(context.reserve_growable::<u8>(1)),
             kind_of(context.driver_pool()),
             kind_of(context.new_event(custrata_driver::EventFlags::INTERPROCESS)),
         ]);

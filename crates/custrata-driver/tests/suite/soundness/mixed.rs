@@ -32,7 +32,7 @@ impl Memory {
             3 => Self::Pinned(context.alloc_pinned(2 * LEN)?.into_split(LEN)?.1),
             4 => Self::Managed(context.alloc_managed(LEN)?),
             _ => {
-                let mut buffer = context.reserve(LEN)?;
+                let mut buffer = context.reserve_growable(LEN)?;
                 buffer.grow_to(LEN)?;
                 Self::Growable(buffer)
             }

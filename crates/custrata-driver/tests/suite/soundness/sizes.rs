@@ -33,7 +33,7 @@ fn sizes_that_would_wrap_around_are_refused(gpu: &Gpu) -> Result<()> {
         stream.alloc::<u32>(wraps).map(drop),
         context.alloc_pinned::<u32>(wraps).map(drop),
         context.alloc_managed::<u32>(wraps).map(drop),
-        context.reserve::<u32>(wraps).map(drop),
+        context.reserve_growable::<u32>(wraps).map(drop),
         context.alloc_pitched::<u32, 2>([root, root]).map(drop),
     ];
     assert_eq!(too_large.map(kind_of), [OutOfMemory; 5]);
@@ -42,7 +42,7 @@ fn sizes_that_would_wrap_around_are_refused(gpu: &Gpu) -> Result<()> {
     let outside = [
         values.slice(1..=MOST).map(drop),
         Region::in_buffer(&values, [2, 2])?.part([1, 0], [MOST, 1]).map(drop),
-        context.reserve::<u32>(1)?.grow_to(wraps),
+        context.reserve_growable::<u32>(1)?.grow_to(wraps),
     ];
     assert_eq!(outside.map(kind_of), [OutOfBounds; 3]);
     assert_eq!(kind_of(RegionMut::in_host(&mut nothing, [root, root])), LengthMismatch);

@@ -4,7 +4,7 @@
 use std::thread;
 
 use custrata_driver::{DeviceBuffer, ErrorKind, Result, Stream};
-use custrata_pool::{DevicePool, RegionState};
+use custrata_pool::{DevicePool, SegmentState};
 use custrata_testkit::{Gpu, MIB, seeded_on_both_drivers};
 
 use super::workloads::Random;
@@ -61,7 +61,7 @@ fn check_empty(pool: &DevicePool) -> Result<()> {
     let stats = pool.stats();
     assert_eq!((stats.requested_bytes, stats.live_blocks), (0, 0));
     assert!(stats.peak_reserved_bytes <= pool.limit().unwrap());
-    assert!(pool.layout().iter().all(|region| region.state != RegionState::Live));
+    assert!(pool.layout().iter().all(|segment| segment.state != SegmentState::Live));
     let everything = pool.new_stream()?.alloc::<u8>(pool.limit().unwrap())?;
     drop(everything);
     pool.trim();

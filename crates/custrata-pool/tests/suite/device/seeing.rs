@@ -4,7 +4,7 @@ use std::sync::Mutex;
 use std::{fmt, fs};
 
 use custrata_driver::{Device, ErrorKind, Result};
-use custrata_pool::{DevicePool, RegionState};
+use custrata_pool::{DevicePool, SegmentState};
 use custrata_sim::{CUresult, Simulator};
 use custrata_testkit::{
     Gpu, MIB, Stall, child_process, child_role, in_own_process, on_both_drivers,
@@ -83,7 +83,7 @@ fn the_leak_report_names_what_outlives_the_pool() -> Result<()> {
 
 on_both_drivers!(the_layout_shows_live_free_pending_and_unmapped_addresses);
 fn the_layout_shows_live_free_pending_and_unmapped_addresses(gpu: &Gpu) -> Result<()> {
-    use RegionState::{Free, Live, Pending, Unmapped};
+    use SegmentState::{Free, Live, Pending, Unmapped};
     let pool = DevicePool::new(&gpu.context)?;
     let stream = pool.labelled("x").new_stream()?;
     let [mut first, _second, gap, _last] =

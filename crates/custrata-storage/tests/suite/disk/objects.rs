@@ -204,7 +204,7 @@ fn the_quota_refuses_with_the_sizes_and_a_retry_works() -> Result<()> {
     let full = error.detail::<DiskFull>().unwrap();
     assert_eq!(error.kind(), ErrorKind::OutOfMemory);
     assert_eq!(
-        (full.folder(), full.requested(), full.quota()),
+        (full.folder(), full.asked_bytes(), full.quota()),
         (root.path(), 1 << 20, Some(quota))
     );
     drop(first);

@@ -48,7 +48,7 @@ impl Store for (Storage, Stream) {
         let context = Device::new(&Simulator::new().driver(), 0)?.primary_context()?;
         let pinned = PinnedPool::builder(&context).limit(MIB).build()?;
         let builder = Storage::builder(&DevicePool::new(&context)?, &pinned).staging_piece(CHUNK);
-        Ok((builder.spill_dir(path).disk_options(options).build()?, context.new_stream()?))
+        Ok((builder.cache_dir(path).disk_options(options).build()?, context.new_stream()?))
     }
 
     /// Changes the key's object on the device, or replaces it if its length differs.

@@ -52,14 +52,14 @@ fn readers_share_and_a_writer_excludes(gpu: &Gpu) -> Result<()> {
     let part = storage.insert(&pattern(0))?;
     let readers = (part.read(stream)?, part.read(stream)?, part.read_host()?);
     refused(storage.acquire(part.unique(), stream).try_now(), ErrorKind::Busy);
-    refused(storage.acquire_on_host(part.unique()).timeout(SHORT), ErrorKind::TimedOut);
+    refused(storage.acquire_on_host(part.unique()).wait_timeout(SHORT), ErrorKind::TimedOut);
     drop(readers);
 
     let writer = storage.acquire(part.unique(), stream).try_now()?;
-    refused(storage.acquire(part.shared(), stream).timeout(SHORT), ErrorKind::TimedOut);
+    refused(storage.acquire(part.shared(), stream).wait_timeout(SHORT), ErrorKind::TimedOut);
     refused(storage.acquire_on_host(part.shared()).try_now(), ErrorKind::Busy);
     drop(writer);
-    storage.acquire(part.shared(), stream).timeout(Duration::MAX).map(drop)
+    storage.acquire(part.shared(), stream).wait_timeout(Duration::MAX).map(drop)
 }
 
 on_both_drivers!(a_reader_waits_for_a_writer_on_another_thread_and_stream);
@@ -84,14 +84,14 @@ fn room_that_guards_hold_is_waited_for_only_with_a_timeout(gpu: &Gpu) -> Result<
     let (parts, stream) = (rig.parts(3)?, &rig.stream);
     let held = (parts[0].read(stream)?, parts[1].read(stream)?);
     let error = refused(parts[2].read(stream), ErrorKind::OutOfMemory);
-    let NoRoom { tier, requested, budget, used, .. } = error.detail().cloned().unwrap();
-    assert_eq!((tier, requested, budget, used), (Tier::Device, PART, 2 * PART, 2 * PART));
+    let NoRoom { tier, asked_bytes, budget, used_bytes, .. } = error.detail().cloned().unwrap();
+    assert_eq!((tier, asked_bytes, budget, used_bytes), (Tier::Device, PART, 2 * PART, 2 * PART));
 
     let request = || rig.storage.acquire(parts[2].shared(), stream);
     thread::scope(|scope| {
-        let waiter = scope.spawn(|| request().timeout(LONG));
+        let waiter = scope.spawn(|| request().wait_timeout(LONG));
         await_a_waiter(&rig.storage);
-        let error = refused(request().timeout(SHORT), ErrorKind::TimedOut);
+        let error = refused(request().wait_timeout(SHORT), ErrorKind::TimedOut);
         assert!(error.detail::<NoRoom>().is_some());
         drop(held);
         assert!(stream.download(&waiter.join().unwrap()?)? == pattern(2));
@@ -106,12 +106,12 @@ fn a_request_that_can_never_fit_fails_at_once_and_evicts_nothing(gpu: &Gpu) -> R
     let held = parts[0].read(&rig.stream)?;
     drop(parts[1].read(&rig.stream)?);
     let all: Vec<_> = parts.iter().map(Stored::shared).collect();
-    let outcome = rig.storage.acquire(all, &rig.stream).timeout(LONG);
+    let outcome = rig.storage.acquire(all, &rig.stream).wait_timeout(LONG);
     let message = refused(outcome, ErrorKind::OutOfMemory).to_string();
     assert!(message.contains("16384 bytes") && message.contains("budget of 8192"), "{message}");
     let nine: Vec<_> = (0..9).map(|_| rig.storage.zeros::<u32>(LEN)).collect::<Result<_>>()?;
     let on_host = rig.storage.acquire_on_host(Vec::from_iter(nine.iter().map(Stored::shared)));
-    refused(on_host.timeout(LONG), ErrorKind::OutOfMemory);
+    refused(on_host.wait_timeout(LONG), ErrorKind::OutOfMemory);
     let two = [parts[2].shared(), parts[3].shared()];
     refused(rig.storage.acquire(two, &rig.stream).wait(), ErrorKind::OutOfMemory);
     assert_eq!(rig.storage.stats().device.evictions, 0);
@@ -151,7 +151,7 @@ fn threads_with_overlapping_sets_and_little_room_all_finish(gpu: &Gpu) -> Result
         let stream = gpu.stream()?;
         (0..6).try_for_each(|step| {
             let pair = [step, (step + 1 + thread) % 6].map(|i| parts[i].unique());
-            let mut guards = rig.storage.acquire(pair, &stream).timeout(LONG)?;
+            let mut guards = rig.storage.acquire(pair, &stream).wait_timeout(LONG)?;
             guards.iter_mut().try_for_each(|guard| rig.kernels.increase(&stream, guard, 1))
         })
     };
@@ -172,7 +172,10 @@ fn neither_releasing_nor_evicting_nor_dropping_waits_for_the_gpu(gpu: &Gpu) -> R
     parts.iter().try_for_each(|part| rig.increase(part, 1))?;
     parts.pop();
     refused(rig.storage.acquire_on_host(parts[0].shared()).try_now(), ErrorKind::Busy);
-    refused(rig.storage.acquire_on_host(parts[0].unique()).timeout(SHORT), ErrorKind::TimedOut);
+    refused(
+        rig.storage.acquire_on_host(parts[0].unique()).wait_timeout(SHORT),
+        ErrorKind::TimedOut,
+    );
     assert!(!rig.stream.is_idle()?);
     drop(stall);
     assert_patterns(&parts, 1)

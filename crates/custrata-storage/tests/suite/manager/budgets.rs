@@ -22,7 +22,7 @@ fn contradictory_settings_are_refused_by_name(gpu: &Gpu) -> Result<()> {
         (base().device_budget(1).device_soft_limit(2), "device_soft_limit"),
         (base().pinned_soft_limit(2).pinned_budget(1), "pinned_soft_limit"),
         (base().host_budget(1).host_soft_limit(2), "host_soft_limit"),
-        (base().disk_budget(1), "spill_dir"),
+        (base().disk_budget(1), "cache_dir"),
     ];
     for (builder, name) in cases {
         assert!(refused(builder.build(), ErrorKind::InvalidInput).to_string().contains(name));
@@ -38,8 +38,8 @@ fn without_a_disk_full_tiers_refuse_more_and_lose_nothing(gpu: &Gpu) -> Result<(
     let storage = builder(gpu)?.pinned_budget(2 * PART).host_budget(3 * PART).build()?;
     let mut parts = (0..5).map(|i| storage.insert(&pattern(i))).collect::<Result<Vec<_>>>()?;
     let error = refused(storage.insert(&pattern(5)), ErrorKind::OutOfMemory);
-    assert_eq!(error.detail::<NoRoom>().unwrap().requested, PART);
-    assert!(error.to_string().contains("spill folder"), "{error}");
+    assert_eq!(error.detail::<NoRoom>().unwrap().asked_bytes, PART);
+    assert!(error.to_string().contains("cache folder"), "{error}");
     assert_patterns(&parts, 0)?;
     parts.pop();
     parts.push(storage.insert(&pattern(4))?);
@@ -139,7 +139,7 @@ fn ordinary_host_allocations_make_the_storage_spill(gpu: &Gpu) -> Result<()> {
     pinned.set_limit(2 * MIB);
     host.set_limit(2 * MIB);
     let storage =
-        Storage::builder(&device, &pinned).host_pool(&host).spill_dir(folder.path()).build()?;
+        Storage::builder(&device, &pinned).host_pool(&host).cache_dir(folder.path()).build()?;
     let parts =
         (0..2).map(|i| storage.insert(&pattern_of(i, MIB / 4))).collect::<Result<Vec<_>>>()?;
     let first = pinned.alloc::<u8>(2 * MIB)?;

@@ -63,7 +63,7 @@ impl Rig {
     ) -> Result<Self> {
         let folder = TempDir::new()?;
         let builder = Storage::builder(&pool, &PinnedPool::new(&gpu.context)?);
-        let storage = set(builder.spill_dir(folder.path())).build()?;
+        let storage = set(builder.cache_dir(folder.path())).build()?;
         Ok(Self { storage, stream: pool.new_stream()?, kernels: gpu.kernels()?, pool, folder })
     }
 

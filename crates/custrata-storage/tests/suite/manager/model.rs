@@ -56,7 +56,9 @@ impl Program<'_> {
         let (object, values) = &mut self.objects[first];
         match choice {
             0 => drop(self.objects.swap_remove(first)),
-            1 => assert!(*storage.acquire_on_host(object.shared()).timeout(PATIENCE)? == **values),
+            1 => assert!(
+                *storage.acquire_on_host(object.shared()).wait_timeout(PATIENCE)? == **values
+            ),
             2 => assert!(
                 stream.download(&drive(storage.acquire(object.shared(), stream), || {})?)?
                     == *values
@@ -66,7 +68,7 @@ impl Program<'_> {
                 values.reverse();
             }
             4 | 5 => {
-                let mut guard = storage.acquire(object.unique(), stream).timeout(PATIENCE)?;
+                let mut guard = storage.acquire(object.unique(), stream).wait_timeout(PATIENCE)?;
                 kernels.increase(stream, &mut guard, 1).map(|()| increase(values))?;
             }
             6 => object.evict_to([Tier::Pinned, Tier::Host, Tier::Disk][detail])?,
@@ -83,7 +85,7 @@ impl Program<'_> {
                     self.objects.get_disjoint_mut([first, second]).unwrap();
                 let len = from.len().min(to.len());
                 let (from, mut to) =
-                    storage.acquire((from.shared(), to.unique()), stream).timeout(PATIENCE)?;
+                    storage.acquire((from.shared(), to.unique()), stream).wait_timeout(PATIENCE)?;
                 stream.copy(&from.slice(..len)?, &mut to.slice_mut(..len)?)?;
                 target[..len].copy_from_slice(&source[..len]);
             }
@@ -108,7 +110,8 @@ impl Program<'_> {
             }
         }
         self.objects.iter().try_for_each(|(object, values)| {
-            let elements = self.rig.storage.acquire_on_host(object.shared()).timeout(PATIENCE)?;
+            let elements =
+                self.rig.storage.acquire_on_host(object.shared()).wait_timeout(PATIENCE)?;
             assert!(*elements == **values);
             Ok(())
         })

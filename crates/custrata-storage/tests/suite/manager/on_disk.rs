@@ -67,7 +67,7 @@ fn a_spill_that_finds_the_disk_full_loses_nothing_and_works_later(gpu: &Gpu) -> 
     for error in [parts[2].evict_to(Tier::Disk).err(), insert(3).err()].map(Option::unwrap) {
         let (full, text) = (error.detail::<DiskFull>().unwrap(), error.to_string());
         assert!(
-            full.requested() >= 4 * PART as u64 && text.contains(full.folder().to_str().unwrap())
+            full.asked_bytes() >= 4 * PART as u64 && text.contains(full.folder().to_str().unwrap())
         );
     }
     assert_eq!((parts[2].tier(), spill_files(rig.folder.path()).len()), (Some(Tier::Pinned), 2));
@@ -160,7 +160,7 @@ on_both_drivers!(a_key_holds_the_last_flushed_value_after_a_restart);
 fn a_key_holds_the_last_flushed_value_after_a_restart(gpu: &Gpu) -> Result<()> {
     const KEY: &str = "../weights/ä\n1";
     let folder = tempfile::tempdir()?;
-    let start = || Rig::with(gpu, |builder| builder.spill_dir(folder.path()));
+    let start = || Rig::with(gpu, |builder| builder.cache_dir(folder.path()));
     let rig = start()?;
     let part = rig.storage.insert(&pattern(0))?;
     refused(part.flush(), ErrorKind::InvalidInput);

@@ -52,7 +52,7 @@ fn a_guard_whose_release_cannot_help_is_not_waited_for(gpu: &Gpu) -> Result<()> 
     rig.increase(&parts[0], 0)?;
     let on_host = parts[1].read_host()?;
     let request = rig.storage.acquire(parts[2].shared(), &rig.stream);
-    refused(request.timeout(Duration::from_secs(2)), ErrorKind::OutOfMemory);
+    refused(request.wait_timeout(Duration::from_secs(2)), ErrorKind::OutOfMemory);
     assert!(*on_host == pattern(1));
     Ok(())
 }
@@ -68,7 +68,7 @@ fn an_object_larger_than_the_machine_evicts_nothing(gpu: &Gpu) -> Result<()> {
     assert_eq!((scratch.tier(), parts[0].tier()), (Some(Tier::Device), Some(Tier::Pinned)));
     assert_eq!(rig.storage.stats(), before);
     for error in [on_device, on_host] {
-        assert_eq!(error.detail::<NoRoom>().unwrap().requested, 1 << 60);
+        assert_eq!(error.detail::<NoRoom>().unwrap().asked_bytes, 1 << 60);
         assert!(error.to_string().ends_with("in all; use smaller parts"), "{error}");
     }
     Ok(())

@@ -66,7 +66,7 @@ on_both_drivers!(a_request_for_more_than_the_device_has_fails);
 fn a_request_for_more_than_the_device_has_fails(gpu: &Gpu) -> Result<()> {
     let pool = DevicePool::new(&gpu.context)?;
     let stream = pool.new_stream()?;
-    let (_live, total) = (stream.alloc::<u8>(1)?, gpu.context.memory_info()?.total);
+    let (_live, total) = (stream.alloc::<u8>(1)?, gpu.context.memory_info()?.total_bytes);
     assert_fails(finish(pool.alloc_async::<u8>(&stream, 2 * total)), ErrorKind::OutOfMemory);
     Ok(())
 }

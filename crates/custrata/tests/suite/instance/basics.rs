@@ -34,7 +34,7 @@ fn a_stream_of_another_context_is_refused(gpu: &Gpu) -> Result<()> {
 on_both_drivers!(the_limits_are_the_devices);
 fn the_limits_are_the_devices(gpu: &Gpu) -> Result<()> {
     let (instance, info) = (runtime(gpu)?.instance()?, gpu.device().info()?);
-    let (limits, sms) = (instance.limits(), info.multiprocessors as usize);
+    let (limits, sms) = (instance.limits(), info.sm_count);
     let threads = info.attribute(attribute::MAX_THREADS_PER_MULTIPROCESSOR)? as usize;
     let blocks = info.attribute(attribute::MAX_BLOCKS_PER_MULTIPROCESSOR)? as usize;
     assert_eq!((limits.sm_count, limits.concurrency), (sms, sms * threads));
@@ -45,7 +45,7 @@ fn the_limits_are_the_devices(gpu: &Gpu) -> Result<()> {
         (gpu.kernels()?.module.function("spin")?, limits.max_grid, limits.max_block);
     let largest = |more: u32| {
         [
-            LaunchConfig::new(1, limits.max_block_threads + more),
+            LaunchConfig::new(1, limits.max_threads_per_block + more),
             LaunchConfig::new((1, y + more), 1),
             LaunchConfig::new(1, (1, 1, z + more)),
             LaunchConfig::new(1, 1).shared_bytes(limits.max_shared_bytes + more as usize),
@@ -79,15 +79,15 @@ on_both_drivers!(launches_and_copies_are_timed_by_events);
 fn launches_and_copies_are_timed_by_events(gpu: &Gpu) -> Result<()> {
     let (instance, kernels) = (runtime(gpu)?.instance()?, gpu.kernels()?);
     let (from, mut to) = (instance.stream().zeros::<u8>(MIB)?, instance.stream().alloc(MIB)?);
-    let launch = instance.time(|stream| kernels.delay(stream, LATE))?;
-    let copy = instance.time(|stream| stream.copy(&from, &mut to))?;
+    let launch = instance.stream().time(|stream| kernels.delay(stream, LATE))?;
+    let copy = instance.stream().time(|stream| stream.copy(&from, &mut to))?;
     let (copied, launched) = (copy.elapsed()?, launch.elapsed()?);
     assert!(launch.is_done()? && copy.is_done()?);
     // The simulator has no timing.
     if gpu.sim.is_none() {
         assert!(launched >= LATE * 9 / 10 && !copied.is_zero(), "{launched:?}, {copied:?}");
     }
-    let failed = instance.time(|stream| stream.copy(&from.slice(1..)?, &mut to));
+    let failed = instance.stream().time(|stream| stream.copy(&from.slice(1..)?, &mut to));
     assert_eq!(failed.unwrap_err().kind(), ErrorKind::LengthMismatch);
     Ok(())
 }

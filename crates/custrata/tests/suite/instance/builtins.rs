@@ -151,7 +151,7 @@ fn the_simulator_that_a_driver_choice_opens_has_the_kernels() -> Result<()> {
 fn lengths_past_two_to_the_32_work_real() {
     const LEN: usize = (1 << 32) + 1003;
     run_real(|gpu| {
-        if gpu.context.memory_info()?.free < 9 * LEN {
+        if gpu.context.memory_info()?.free_bytes < 9 * LEN {
             eprintln!("skipped: lengths past 2^32 need 36 GiB of free device memory");
             return Ok(());
         }

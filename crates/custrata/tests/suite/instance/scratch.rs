@@ -11,7 +11,7 @@ fn each_kind_only_grows_in_steps_of_128_bytes(gpu: &Gpu) -> Result<()> {
     let mut last = (0, [0; 3]);
     for (len, bytes) in [(0, 0), (1, 128), (32, 128), (33, 256), (2, 256), (1000, 4096), (0, 4096)]
     {
-        let (device, flags) = (instance.scratch::<f32>(len)?, instance.flags(len)?);
+        let (device, flags) = (instance.scratch::<f32>(len)?, instance.zeroed_flags(len)?);
         let (pinned, sizes) = (instance.pinned_scratch::<i32>(len)?, instance.scratch_sizes());
         assert_eq!([device.len(), flags.len(), pinned.len()], [len; 3]);
         assert_eq!([sizes.device, sizes.flags, sizes.pinned], [bytes; 3], "after {len}");
@@ -44,12 +44,12 @@ on_both_drivers!(flags_are_zero_whatever_the_last_borrower_did);
 fn flags_are_zero_whatever_the_last_borrower_did(gpu: &Gpu) -> Result<()> {
     let instance = runtime(gpu)?.instance()?;
     for len in [10, 30, 500, 500] {
-        let mut flags = instance.flags(len)?;
+        let mut flags = instance.zeroed_flags(len)?;
         assert_eq!(instance.stream().download(&flags)?, vec![0; len]);
         instance.fill(&mut flags, 7)?;
         drop(flags);
         // A short loan that is left zero must not vouch for the rest unseen.
-        instance.flags(1)?.left_zeroed();
+        instance.zeroed_flags(1)?.left_zeroed();
         assert_eq!(instance.sum(&instance.stream().upload(&[2_u32; 5000])?)?, 10_000);
     }
     Ok(())
@@ -80,10 +80,10 @@ fn loans_at_the_same_time_never_overlap(gpu: &Gpu) -> Result<()> {
 on_both_drivers!(a_graph_keeps_the_scratch_that_it_captured);
 fn a_graph_keeps_the_scratch_that_it_captured(gpu: &Gpu) -> Result<()> {
     let instance = runtime(gpu)?.instance()?;
-    let (stream, mut flags) = (instance.stream(), instance.flags(4)?);
+    let (stream, mut flags) = (instance.stream(), instance.zeroed_flags(4)?);
     let graph = stream.capture(|stream| stream.fill(&mut flags, 9))?;
     drop(flags);
-    let flags = instance.flags(4)?;
+    let flags = instance.zeroed_flags(4)?;
     stream.replay(&graph)?;
     assert_eq!(stream.download(&flags)?, [0; 4]);
     Ok(())
@@ -106,7 +106,7 @@ fn too_much_scratch_is_refused_and_harms_nothing(gpu: &Gpu) -> Result<()> {
 on_both_drivers!(flags_that_were_not_left_zeroed_cannot_spoil_a_sum);
 fn flags_that_were_not_left_zeroed_cannot_spoil_a_sum(gpu: &Gpu) -> Result<()> {
     let instance = runtime(gpu)?.instance()?;
-    let mut flags = instance.flags(1)?;
+    let mut flags = instance.zeroed_flags(1)?;
     instance.fill(&mut flags, 1)?;
     flags.left_zeroed();
     assert_eq!(instance.sum(&instance.stream().upload(&[2_u32; 5000])?)?, 10_000);
@@ -116,12 +116,12 @@ fn flags_that_were_not_left_zeroed_cannot_spoil_a_sum(gpu: &Gpu) -> Result<()> {
 on_both_drivers!(scratch_dropped_during_a_capture_stays_with_the_graph);
 fn scratch_dropped_during_a_capture_stays_with_the_graph(gpu: &Gpu) -> Result<()> {
     let instance = runtime(gpu)?.instance()?;
-    let (stream, mut flags) = (instance.stream(), instance.flags(4)?);
+    let (stream, mut flags) = (instance.stream(), instance.zeroed_flags(4)?);
     let mut next = None;
     let graph = gpu.stream()?.capture(|capturing| {
         capturing.fill(&mut flags, 9)?;
         drop(flags);
-        instance.flags(4).map(|flags| next = Some(flags))
+        instance.zeroed_flags(4).map(|flags| next = Some(flags))
     })?;
     stream.replay(&graph)?;
     assert_eq!(stream.download(&next.unwrap())?, [0; 4]);

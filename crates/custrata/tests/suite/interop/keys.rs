@@ -29,7 +29,7 @@ fn of_information() {
     on_simulator(|gpu| {
         let info = gpu.device().info()?;
         let device = "ordinal name uuid pci_bus_id total_memory_bytes compute_capability sm_name \
-                      multiprocessors cores warp_size theoretical_bandwidth_gb_s \
+                      sm_count cores warp_size theoretical_bandwidth_gb_s \
                       theoretical_bandwidth_gib_s attributes";
         assert_keys(&json!(info), device);
         let architecture = Architecture::of(info.compute_capability)?;
@@ -39,7 +39,7 @@ fn of_information() {
         assert_keys(&occupancy, "threads blocks_per_sm warps_per_sm fraction limiter bounds");
         assert_keys(&occupancy["bounds"], "warps blocks registers shared_memory");
 
-        assert_keys(&json!(gpu.context.memory_info()?), "free total");
+        assert_keys(&json!(gpu.context.memory_info()?), "free_bytes total_bytes");
         let link = gpu.device().link_to(&Device::new(gpu.driver(), 1)?)?;
         assert_keys(&json!(link), "access native_atomics array_access performance_rank");
         let kernel = "max_threads_per_block registers static_shared_bytes constant_bytes \
@@ -79,9 +79,9 @@ fn of_a_runtime_its_pools_and_its_storage() {
         assert_keys(&json!(runtime.device_pool().labels())[0], "label bytes blocks");
         let layout = json!(runtime.device_pool().layout());
         assert_keys(&layout[0], "address bytes state label");
-        assert!(layout.as_array().unwrap().iter().any(|region| region["state"] == "live"));
-        let usage = json!(gpu.context.driver_pool()?.usage()?);
-        assert_keys(&usage, "used reserved peak_used peak_reserved");
+        assert!(layout.as_array().unwrap().iter().any(|segment| segment["state"] == "live"));
+        let usage = json!(gpu.context.driver_pool()?.stats()?);
+        assert_keys(&usage, "used_bytes reserved_bytes peak_used_bytes peak_reserved_bytes");
 
         let contents = json!(inspect::list(&folder)?);
         assert_keys(&contents, "objects in_use garbage");
@@ -93,7 +93,7 @@ fn of_a_runtime_its_pools_and_its_storage() {
         assert_eq!(contents["objects"][0]["key"], "a \"key\"");
 
         let instance = runtime.instance()?;
-        let limits = "sm_count concurrency warp_size max_block_threads max_block max_grid \
+        let limits = "sm_count concurrency warp_size max_threads_per_block max_block max_grid \
                       max_shared_bytes";
         assert_keys(&json!(instance.limits()), limits);
         assert_keys(&json!(instance.scratch_sizes()), "device flags pinned team");

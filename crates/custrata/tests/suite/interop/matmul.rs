@@ -17,7 +17,7 @@ fn check_four_times_the_budget(command: &mut Command, budget: usize) {
     let complaints = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success() && complaints.is_empty(), "{}: {complaints}", output.status);
     let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
-    let [size, tile, data, peak] = ["size", "tile", "data_bytes", "device_peak_bytes"]
+    let [size, tile, data, peak] = ["size", "tile", "data_bytes", "peak_device_bytes"]
         .map(|key| report[key].as_u64().unwrap() as usize);
     assert!(data > 4 * budget && peak <= budget && size % tile != 0, "{report}");
 }

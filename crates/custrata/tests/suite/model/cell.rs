@@ -83,9 +83,12 @@ impl Cell {
         match &self.memory {
             Memory::Device(buffer) => stream.download(buffer),
             Memory::Pinned(buffer) => Ok(buffer.read()?.to_vec()),
-            Memory::Stored(object) => {
-                Ok(world.gpu.storage().acquire_on_host(object.shared()).timeout(PATIENCE)?.to_vec())
-            }
+            Memory::Stored(object) => Ok(world
+                .gpu
+                .storage()
+                .acquire_on_host(object.shared())
+                .wait_timeout(PATIENCE)?
+                .to_vec()),
         }
     }
 
@@ -100,7 +103,7 @@ impl Cell {
             Memory::Pinned(buffer) => work(buffer.as_slice()),
             Memory::Stored(object) => {
                 let request = world.gpu.storage().acquire(object.shared(), stream);
-                work(request.timeout(PATIENCE)?.as_slice())
+                work(request.wait_timeout(PATIENCE)?.as_slice())
             }
         }
     }
@@ -116,7 +119,7 @@ impl Cell {
             Memory::Pinned(buffer) => work(buffer.as_slice_mut()),
             Memory::Stored(object) => {
                 let request = world.gpu.storage().acquire(object.unique(), stream);
-                work(request.timeout(PATIENCE)?.as_slice_mut())
+                work(request.wait_timeout(PATIENCE)?.as_slice_mut())
             }
         }
     }
@@ -131,7 +134,7 @@ impl Cell {
     ) -> Result<R> {
         if let Some((from, to)) = self.stored().zip(target.stored()) {
             let request = world.gpu.storage().acquire((from.shared(), to.unique()), stream);
-            let (from, mut to) = request.timeout(PATIENCE)?;
+            let (from, mut to) = request.wait_timeout(PATIENCE)?;
             return work(from.as_slice(), to.as_slice_mut());
         }
         self.lend(world, stream, |from| target.lend_mut(world, stream, |to| work(from, to)))

@@ -142,7 +142,7 @@ impl<'a> Program<'a> {
             }
             Memory::Stored(object) if !is_in_graph => {
                 let request = world.gpu.storage().acquire_on_host(object.unique());
-                exchange(&mut request.timeout(PATIENCE)?);
+                exchange(&mut request.wait_timeout(PATIENCE)?);
             }
             _ => cell.lend_mut(world, &stream, |mut to| stream.copy_from_host(&new, &mut to))?,
         }

@@ -78,7 +78,7 @@ fn the_timeline_is_chrome_json_in_which_labels_stay_text(gpu: &Gpu) -> Result<()
     second.upload(&[0_u8; 12])?;
     let (report, folder) = (profiler.finish(), tempfile::tempdir()?);
     let path = folder.path().join("trace.json");
-    report.save_trace(&path)?;
+    report.save_timeline(&path)?;
     let trace: Value = serde_json::from_slice(&std::fs::read(path)?).unwrap();
     let events = trace["traceEvents"].as_array().unwrap();
     for record in report.records() {
@@ -97,7 +97,7 @@ fn the_timeline_is_chrome_json_in_which_labels_stay_text(gpu: &Gpu) -> Result<()
         assert_eq!(line.unwrap()["args"]["name"], format!("stream {}", stream.id()));
     }
     assert_eq!(events.len(), 5, "{trace}");
-    assert_eq!(report.save_trace(folder.path()).unwrap_err().kind(), ErrorKind::Io);
+    assert_eq!(report.save_timeline(folder.path()).unwrap_err().kind(), ErrorKind::Io);
     Ok(())
 }
 

@@ -33,7 +33,7 @@ pub fn contexts(stage: &Stage) -> Result<()> {
     ok!(own.set_shared_bank_size(SharedBankSize::FourBytes));
     assert_eq!(ok!(own.shared_bank_size()), SharedBankSize::FourBytes);
     assert!(ok!(own.api_version()).major() >= 3 && ok!(own.stream_priorities()).contains(&0));
-    assert!(ok!(own.memory_info()).free > 0);
+    assert!(ok!(own.memory_info()).free_bytes > 0);
     ok!(own.check_fault());
 
     // SAFETY: the context is primary, and so is retained.

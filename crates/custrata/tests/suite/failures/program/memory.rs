@@ -40,14 +40,14 @@ impl AsMut<[u32]> for OwnedPage {
 pub fn host_memory(stage: &Stage) -> Result<()> {
     let (context, stream) = (&stage.context, ok!(stage.stream()));
     let mut combined = ok!(context.alloc_pinned_with::<u32>(1024, PinnedFlags::all()));
-    let mut registered = ok!(context.register(OwnedPage(Box::new(Page([0; 1024])))));
+    let mut registered = ok!(context.register_host(OwnedPage(Box::new(Page([0; 1024])))));
     let mut managed = ok!(context.alloc_managed::<u32>(1024));
     ok!(combined.write()).fill(4);
     ok!(stream.copy(&combined, &mut managed));
-    ok!(context.advise(&managed, Advice::ReadMostly(true)));
-    ok!(stream.prefetch(&managed, Location::Device(stage.device())));
+    ok!(context.advise_managed(&managed, Advice::ReadMostly(true)));
+    ok!(stream.prefetch_managed(&managed, Location::Device(stage.device())));
     // SAFETY: every stream may use it.
-    ok!(unsafe { stream.attach(&mut managed, Attachment::Global) });
+    ok!(unsafe { stream.attach_managed(&mut managed, Attachment::Global) });
     ok!(managed.with_host(|values| values[0] += 1));
     ok!(stream.copy(&managed, &mut registered));
     assert_eq!(ok!(registered.read())[..2], [5, 4]);
@@ -56,10 +56,11 @@ pub fn host_memory(stage: &Stage) -> Result<()> {
 }
 
 pub fn virtual_memory(stage: &Stage) -> Result<()> {
-    let (stream, mut bytes) = (ok!(stage.stream()), ok!(stage.context.reserve::<u8>(64 * MIB)));
+    let (stream, mut bytes) =
+        (ok!(stage.stream()), ok!(stage.context.reserve_growable::<u8>(64 * MIB)));
     ok!(bytes.grow_to(4));
     ok!(stream.fill(&mut bytes, 1));
-    let last = ok!(stage.context.granularity());
+    let last = ok!(stage.context.physical_granularity());
     ok!(bytes.grow_to(last + 1));
     ok!(stream.fill(&mut bytes.slice_mut(last..)?, 2));
     let mut memory = ok!(bytes.unmap());
@@ -83,7 +84,7 @@ pub fn driver_pool(stage: &Stage) -> Result<()> {
     ok!(other.copy(&from, &mut to));
     drop(from);
     assert_eq!(ok!(stream.download(&to)), [1, 2]);
-    ok!(pool.usage());
+    ok!(pool.stats());
     ok!(pool.trim_to(0));
     Ok(())
 }

@@ -39,7 +39,7 @@ pub fn instances(stage: &Stage) -> Result<()> {
     let instance = ok!(runtime.partition(&[1, 1])).remove(0);
     let mut values = ok!(instance.stream().upload(&[1_u32, 2, 3]));
     let mut ones = ok!(instance.scratch(3));
-    let timing = ok!(instance.time(|_| instance.fill(&mut ones, 1)));
+    let timing = ok!(instance.stream().time(|_| instance.fill(&mut ones, 1)));
     ok!(instance.add_assign(&mut values, &ones));
     assert_eq!(ok!(instance.sum(&values)), 9);
     ok!(timing.elapsed());

@@ -50,7 +50,7 @@ pub fn sharing(stage: &Stage) -> Result<()> {
         (ok!(context.alloc::<u32>(4)), ok!(context.new_event(EventFlags::INTERPROCESS)));
     ok!(buffer.export());
     ok!(event.export());
-    let bytes = ok!(context.granularity());
+    let bytes = ok!(context.physical_granularity());
     let memory = ok!(context.alloc_physical(bytes, PhysicalFlags::SHAREABLE));
     let descriptor = ok!(memory.export());
     // SAFETY: nothing maps the memory.

@@ -33,7 +33,7 @@ fn open(
     let pinned_pool = ok!(PinnedPool::builder(context).limit(1024 * KIB).build());
     let builder = Storage::builder(&ok!(DevicePool::new(context)), &pinned_pool);
     let builder = builder.device_budget(device).pinned_budget(pinned).host_budget(host);
-    let builder = builder.spill_dir(folder).staging_piece(256 * KIB);
+    let builder = builder.cache_dir(folder).staging_piece(256 * KIB);
     Ok(ok!(builder
         .clone()
         .disk_options(Options { faults: faults.clone(), ..Options::default() })
