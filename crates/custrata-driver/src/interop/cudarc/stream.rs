@@ -6,7 +6,7 @@ use cudarc::driver::{CudaContext, CudaStream};
 
 use super::{Kept, require_context};
 use crate::graph::Activity;
-use crate::plumbing::PlainDevice;
+use crate::memory::plain::PlainDevice;
 use crate::plumbing::sync::Mutex;
 use crate::{Context, Driver, Result, Stream};
 
