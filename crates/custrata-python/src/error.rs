@@ -1,5 +1,7 @@
 //! Turning errors into exceptions.
 
+use std::io;
+
 use custrata::{Error, ErrorKind, Result};
 use pyo3::prelude::*;
 
@@ -23,12 +25,20 @@ pub(crate) fn raise(error: Error) -> PyErr {
         OutOfMemory => exceptions::OutOfMemoryError::new_err(message),
         DeviceFault => exceptions::DeviceFaultError::new_err(message),
         Busy => exceptions::BusyError::new_err(message),
-        Io | Corrupt => exceptions::DiskError::new_err(message),
+        NotFound if error.detail::<custrata::info::Error>().is_some() => invalid(message),
+        Io | Corrupt | NotFound => exceptions::DiskError::new_err((errno(&error), message)),
         ShutDown => exceptions::ShutDownError::new_err(message),
-        ContextMismatch | LengthMismatch | OutOfBounds | InvalidInput | NotFound => {
-            invalid(message)
-        }
+        ContextMismatch | LengthMismatch | OutOfBounds | InvalidInput => invalid(message),
         _ => exceptions::Error::new_err(message),
+    }
+}
+
+fn errno(error: &Error) -> i32 {
+    match error.kind() {
+        // What file systems give for a failed checksum.
+        ErrorKind::Corrupt => libc::EBADMSG,
+        ErrorKind::NotFound => libc::ENOENT,
+        _ => error.detail::<io::Error>().and_then(io::Error::raw_os_error).unwrap_or(libc::EIO),
     }
 }
 

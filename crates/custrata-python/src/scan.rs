@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
+use custrata::Result;
 use custrata::plumbing::Access;
 use custrata::plumbing::sync::Mutex;
 use custrata::storage::{self, DeviceGuard, DeviceGuardMut};
-use custrata::{Result, View};
 use pyo3::prelude::*;
 
 use crate::buffer::Buffer;
@@ -18,12 +18,20 @@ enum Guards {
     Unique(storage::Scan<'static, DeviceGuardMut<u8>>),
 }
 
-/// Gives a view of each part in turn.
+struct Progress {
+    guards: Guards,
+    /// The views given so far.
+    given: usize,
+    /// `guards` has moved past the step that failed, so that one is tried again without it.
+    has_failed: bool,
+}
+
+/// Gives a view of each part in turn. After an exception, it goes on with the part that failed.
 #[pyclass(frozen, module = "custrata._native")]
 pub(crate) struct Scan {
     gpu: Arc<Gpu>,
     /// It borrows from `parts`, so it is dropped first.
-    guards: Mutex<Guards>,
+    progress: Mutex<Progress>,
     parts: Vec<Py<Stored>>,
     steps: usize,
 }
@@ -48,28 +56,34 @@ impl Scan {
             let (storage, stream) = (gpu.runtime.storage(), &gpu.work);
             // A loop's variable holds one more part. And a view's release follows the uploads
             // queued by then, so only the write-back of a still older part can overlap them.
-            Ok(Mutex::new(match write {
+            Ok(match write {
                 true => Guards::Unique(
                     storage.scan_mut(objects, stream).passes(passes).with_spare_room(2),
                 ),
                 false => {
                     Guards::Shared(storage.scan(objects, stream).passes(passes).with_spare_room(1))
                 }
-            }))
+            })
         })?;
-        Ok(Self { gpu: gpu.clone(), guards, steps: parts.len().saturating_mul(passes), parts })
+        let progress = Mutex::new(Progress { guards, given: 0, has_failed: false });
+        Ok(Self { gpu: gpu.clone(), progress, steps: parts.len().saturating_mul(passes), parts })
     }
 
-    fn step<G: View<Element = u8>>(
-        &self,
-        guards: &mut impl ExactSizeIterator<Item = Result<G>>,
-        access: Access,
-    ) -> Result<Option<Buffer>> {
-        if guards.len() == 0 {
+    fn step(&self) -> Result<Option<Buffer>> {
+        let Progress { guards, given, has_failed } = &mut *self.progress.lock();
+        if *given == self.steps {
             return Ok(None);
         }
-        let part = self.parts[(self.steps - guards.len()) % self.parts.len()].get();
-        part.view(access, || guards.next().expect("a step is left")).map(Some)
+        let (part, left) = (self.parts[*given % self.parts.len()].get(), "a step is left");
+        let view = match (guards, *has_failed) {
+            (Guards::Shared(all), false) => part.view(Access::Read, || all.next().expect(left)),
+            (Guards::Unique(all), false) => part.view(Access::Write, || all.next().expect(left)),
+            (Guards::Shared(_), true) => part.reader(),
+            (Guards::Unique(_), true) => part.writer(),
+        };
+        *has_failed = view.is_err();
+        *given += usize::from(view.is_ok());
+        view.map(Some)
     }
 }
 
@@ -80,9 +94,6 @@ impl Scan {
     }
 
     fn __next__(&self, py: Python<'_>) -> PyResult<Option<Buffer>> {
-        self.gpu.run(py, || match &mut *self.guards.lock() {
-            Guards::Shared(guards) => self.step(guards, Access::Read),
-            Guards::Unique(guards) => self.step(guards, Access::Write),
-        })
+        self.gpu.run(py, || self.step())
     }
 }

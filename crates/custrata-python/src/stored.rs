@@ -83,6 +83,14 @@ impl Stored {
         Ok(Buffer::new(memory, self.layout.clone(), !may_write))
     }
 
+    pub(crate) fn reader(&self) -> Result<Buffer> {
+        self.view(Access::Read, || self.bytes.read(&self.gpu.work))
+    }
+
+    pub(crate) fn writer(&self) -> Result<Buffer> {
+        self.view(Access::Write, || self.bytes.write(&self.gpu.work))
+    }
+
     pub(crate) fn gpu(&self) -> &Arc<Gpu> {
         &self.gpu
     }
@@ -132,12 +140,12 @@ impl Stored {
 
     /// A read-only view on the device. Copies in lower tiers stay valid, so evicting it is free.
     pub(crate) fn read(&self, py: Python<'_>) -> PyResult<Buffer> {
-        self.gpu.run(py, || self.view(Access::Read, || self.bytes.read(&self.gpu.work)))
+        self.gpu.run(py, || self.reader())
     }
 
     /// A writable view on the device.
     pub(crate) fn write(&self, py: Python<'_>) -> PyResult<Buffer> {
-        self.gpu.run(py, || self.view(Access::Write, || self.bytes.write(&self.gpu.work)))
+        self.gpu.run(py, || self.writer())
     }
 
     /// Starts to bring it to the device, and returns at once. It is only advice.

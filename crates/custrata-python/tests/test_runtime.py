@@ -44,6 +44,7 @@ def test_there_is_never_a_fallback(monkeypatch, tmp_path):
         with pytest.raises(custrata.NoDriverError, match=r"missing\.so") as caught:
             call()
     assert type(pickle.loads(pickle.dumps(caught.value))) is custrata.NoDriverError
+    assert caught.exconly().startswith("custrata.NoDriverError")
 
 
 def test_devices_do_not_mix(gpu, make_runtime, driver):

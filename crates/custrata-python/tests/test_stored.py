@@ -1,5 +1,7 @@
 """Stored objects: tiers, views, scans and the disk."""
 
+import errno
+import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -95,6 +97,19 @@ def test_a_scan_gives_each_part_in_turn(gpu, library):
     assert next(scan, None) is next(gpu.scan([]), None) is None
 
 
+@pytest.mark.parametrize("write", [False, True])
+def test_a_scan_that_ran_out_of_room_skips_nothing(gpu, write):
+    scan = gpu.scan([gpu.store(part(i)) for i in range(7)], write=write)
+    held = [next(scan) for _ in range(4)]
+    for _ in range(2):
+        with pytest.raises(custrata.OutOfMemoryError):
+            next(scan)
+    held.clear()
+    assert [(view.numpy()[0], view.readonly) for view in scan] == [
+        (i, not write) for i in (4, 5, 6)
+    ]
+
+
 def test_a_scan_keeps_parts_for_the_next_pass(make_runtime):
     gpu = make_runtime(device_budget=16 * PART)
     parts = [gpu.store(part(i)) for i in range(32)]
@@ -152,7 +167,16 @@ def test_the_disks_failures_are_typed(gpu, make_runtime, tmp_path):
     file.write_bytes(file.read_bytes()[:-1] + b"\x02")
     with pytest.raises(custrata.DiskError) as caught:
         gpu.open("key").numpy()
-    assert isinstance(caught.value, OSError)
+    assert isinstance(caught.value, OSError) and caught.value.errno == errno.EBADMSG
+    spilled = gpu.store(part(2))
+    spilled.evict("disk")
+    next(tmp_path.rglob("*.spill")).unlink()
+    with pytest.raises(custrata.DiskError) as caught:
+        spilled.numpy()
+    assert pickle.loads(pickle.dumps(caught.value)).errno == errno.ENOENT
+    with pytest.raises(custrata.DiskError) as caught:
+        make_runtime(cache_dir=file / "folder")
+    assert caught.value.errno == errno.ENOTDIR
     with pytest.raises(custrata.InvalidInputError, match="cache_dir"):
         make_runtime().store(1).persist("key")
 

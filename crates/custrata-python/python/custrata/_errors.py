@@ -26,8 +26,16 @@ class BusyError(Error):
 
 
 class DiskError(Error, OSError):
-    """The operating system failed a request, or a stored file is damaged."""
+    """The operating system failed a request, or a stored file is missing or damaged.
+
+    `errno` is the system's, or `EBADMSG` for a damaged file.
+    """
 
 
 class ShutDownError(Error):
     """The process is a forked child, or is exiting."""
+
+
+# Tracebacks and pickles then use the public names.
+for _exception in (Error, *Error.__subclasses__()):
+    _exception.__module__ = "custrata"
