@@ -28,6 +28,19 @@ impl HostBytes {
         let numpy = source.py().import("numpy")?;
         let array = numpy.call_method1("asarray", (source,))?;
         let dtype = array.getattr("dtype")?;
+        if !array.is(source) {
+            if numpy.getattr("ma")?.call_method1("isMaskedArray", (source,))?.is_truthy()? {
+                let message = "masked arrays are not supported; pass `array.filled()`";
+                return Err(PyTypeError::new_err(message));
+            }
+            if dtype.eq("object")? {
+                return Err(PyTypeError::new_err(format!(
+                    "a source of {} is not supported; pass numbers, or an array that has \
+                     __dlpack__ or __cuda_array_interface__",
+                    source.get_type()
+                )));
+            }
+        }
         let layout = Layout::new(dtype.extract()?, array.getattr("shape")?.extract()?)?;
         let native = dtype.call_method1("newbyteorder", ("=",))?;
         let bytes = Self::of(&numpy.call_method1("asarray", (array, native, "C"))?, &layout)?;

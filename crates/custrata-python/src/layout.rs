@@ -78,11 +78,14 @@ impl Dtype {
     }
 }
 
-/// A name from the table, or anything that `numpy.dtype` takes.
+/// A name from the table, anything that `numpy.dtype` takes, or `None` for the default.
 impl FromPyObject<'_, '_> for Dtype {
     type Error = PyErr;
 
     fn extract(value: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        if value.is_none() {
+            return Ok(FLOAT32);
+        }
         let named = |name: &str| Self::find(|dtype| dtype.name == name);
         if let Some(dtype) = value.extract().ok().and_then(named) {
             return Ok(dtype);

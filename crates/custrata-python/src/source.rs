@@ -86,7 +86,12 @@ impl Source {
         ready_on: &custrata::Stream,
     ) -> PyResult<Self> {
         let (gpu, strides) = (&order.gpu, Strides::new(&layout, strides.as_deref()));
-        let unreachable = || invalid(format!("the array at {address:#x} is not in GPU memory"));
+        let unreachable = || {
+            invalid(format!(
+                "the array at {address:#x} is not in GPU memory; check that it is alive, and that \
+                 the runtime is not on \"sim\" while the array is on a real GPU"
+            ))
+        };
         let span = strides.span(address).ok_or_else(unreachable)?;
         for end in [span.start, span.end.wrapping_sub(1)].into_iter().filter(|_| !span.is_empty()) {
             let info = gpu.run(py, || gpu.context().pointer_info(end))?.ok_or_else(unreachable)?;

@@ -13,6 +13,8 @@ use crate::error::invalid;
 use crate::gpu::Gpu;
 
 const PER_THREAD_STREAM: usize = 2;
+/// Other handles are pointers, which the driver follows, and nothing lies in the first page.
+const LOWEST_POINTER: usize = 4096;
 
 /// A queue of GPU work, for other libraries to run on.
 #[pyclass(frozen, weakref, module = "custrata")]
@@ -70,6 +72,12 @@ pub(crate) fn handle_of(stream: &custrata::Stream) -> Result<usize> {
 ///
 /// The per-thread default stream and the legacy one wait for each other, so that stands for both.
 pub(crate) fn borrow(gpu: &Gpu, handle: usize) -> Result<custrata::Stream> {
+    if handle > PER_THREAD_STREAM && handle < LOWEST_POINTER {
+        let message = format!(
+            "there is no stream {handle}; pass a stream or its handle, not its index or id"
+        );
+        return Err(Error::new(ErrorKind::InvalidInput, message));
+    }
     let raw =
         ptr::with_exposed_provenance_mut(if handle == PER_THREAD_STREAM { 0 } else { handle });
     let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;

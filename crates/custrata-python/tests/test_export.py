@@ -70,7 +70,7 @@ def test_minus_one_orders_nothing(gpu, library):
 
 def test_bad_requests_are_refused(put):
     ours = put(part(1))
-    for stream in [0, -2]:
+    for stream in [0, -2, 3, 35]:
         with pytest.raises(ValueError, match="no stream"):
             ours.__dlpack__(stream=stream)
     for device in [(2, 5), (10, 0)]:

@@ -59,6 +59,10 @@ def test_other_elements_are_refused(put):
     for values in [None, "text", [object()], records, np.zeros(2, "M8[s]"), np.zeros(2, "g")]:
         with pytest.raises(TypeError, match="not supported"):
             put(values)
+    with pytest.raises(TypeError, match="masked"):
+        put(np.ma.array([1, 2], mask=[False, True]))
+    with pytest.raises(TypeError, match=r"PyCapsule.*an array that has __dlpack__"):
+        put(CUBE.__dlpack__())
 
 
 def test_numpy_converts_and_takes_dlpack(put):
@@ -86,6 +90,7 @@ def test_zeros(gpu, name):
     zeros = getattr(gpu, name)
     gpu.array(np.ones(6))  # leaves ones in the pool
     assert_same(zeros(6).numpy(), np.zeros(6, "f4"))
+    assert zeros(6, None).dtype == "float32"
     assert_same(zeros([2, np.int64(3)], int).numpy(), np.zeros((2, 3), int))
     assert_same(zeros((), "bfloat16").numpy(), np.zeros((), ml_dtypes.bfloat16))
     assert_same(zeros((0, 1 << 40)).numpy(), np.zeros((0, 1 << 40), "f4"))
