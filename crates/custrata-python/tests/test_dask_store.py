@@ -2,6 +2,7 @@
 
 import shutil
 import threading
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -191,21 +192,25 @@ def test_a_failed_spill_loses_nothing(make_store, library, trouble, tmp_path):
         shutil.rmtree(tmp_path / "spill")
     store.update((i, make(chunk(i))) for i in range(24))
     assert -1 in [store.evict() for _ in range(24)]
-    for i in [*range(24), *range(24)]:
-        np.testing.assert_array_equal(read(store[i]), chunk(i))
+    for _ in range(2):
+        for i, value in store.items():
+            np.testing.assert_array_equal(read(value), chunk(i))
     assert len(store) == 24
 
 
-def test_a_damaged_file_fails_only_its_own_key(make_store, tmp_path):
-    store, *_ = make_store()
+@pytest.mark.parametrize("damage", [lambda file: file.write_bytes(bytes(CHUNK)), Path.unlink])
+def test_a_damaged_file_fails_only_its_own_key(make_store, tmp_path, damage):
+    others = {}
+    store, *_ = make_store(others=others)
     store["damaged"] = chunk(0)
     spill_all(store)
     (file,) = tmp_path.rglob("*.spill")
-    file.write_bytes(bytes(CHUNK))
+    damage(file)
     store["sound"] = chunk(1)
     with pytest.raises(DiskError):
         store["damaged"]
     np.testing.assert_array_equal(store["sound"], chunk(1))
+    assert others == {}
 
 
 def test_a_task_waits_in_its_own_thread_and_its_stream_is_waited_for():

@@ -49,7 +49,7 @@ class Torch:
 
     def __init__(self, library):
         self.library, self.hooks, self.external, self.is_initialized = library, {}, set(), False
-        self.version = SimpleNamespace(cuda="13.0")
+        self.version, self.__version__ = SimpleNamespace(cuda="13.0"), "0.1"
         self.cuda = SimpleNamespace(
             is_initialized=lambda: self.is_initialized, empty_cache=self.empty_cache
         )
@@ -348,6 +348,34 @@ def test_a_call_that_cannot_work_says_why(library):
     with pytest.raises(custrata.Error, match="without CUDA"):
         torch.install()
     assert torch.hooks == {}
+
+
+def test_a_release_that_lacks_a_hook_keeps_its_own_allocator(library, monkeypatch):
+    torch = Torch(library)
+    torch._C._cuda_changeCurrentAllocator = pytest.fail
+    monkeypatch.delitem(SIGNATURES, "set_record_stream_fn")
+    with pytest.raises(custrata.Error, match=r"PyTorch 0\.1 lacks set_record_stream_fn"):
+        torch.install()
+    assert torch._C._cuda_memoryStats is None
+    _native._Allocator.stop_serving_torch()
+
+
+def test_a_release_with_other_symbols_loses_only_conveniences(torch, library):
+    other = Torch(library)
+    other._C.__file__, other.driver = "libc.so.6", torch.driver
+    other.install(runtime=torch.runtime)
+    streams = [0, torch.driver.stream(), torch.driver.stream()]
+    for value, stream in enumerate(streams * 2):
+        other.free(other.written(8 * MIB, stream, value))
+    with pytest.raises(CaughtError, match=r"^RuntimeError: CUDA out of memory"):
+        other.allocate(9 * MIB)
+    with other.graph(streams[1], pool=1) as graph:
+        other.free(other.written(8 * MIB, streams[1]))
+    with pytest.raises(CaughtError, match="out of memory"):
+        other.allocate(1)
+    graph.replay(streams[1])
+    graph.destroy()
+    eventually(other.is_empty)
 
 
 def test_the_pool_cannot_be_changed_later(torch, make_runtime):

@@ -36,6 +36,11 @@ def install(*, limit: Limit = None, runtime: Runtime | None = None) -> None:
     allocator = configure(None, limit, runtime)
     hooks = allocator.serve_torch(torch._C.__file__)
     plugged = torch._C._cuda_customAllocator(hooks.pop("allocate"), hooks.pop("free"))
+    if missing := [setter for setter in hooks if not hasattr(plugged, setter)]:
+        raise Error(
+            f"PyTorch {torch.__version__} lacks {', '.join(missing)}, which the pool needs to be "
+            "safe, and keeps its own allocator; use a release that has them, such as 2.11"
+        )
     for setter, address in hooks.items():
         getattr(plugged, setter)(address)
     torch._C._cuda_changeCurrentAllocator(plugged)

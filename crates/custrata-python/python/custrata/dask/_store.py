@@ -1,12 +1,12 @@
 """The mapping in which a worker keeps its tasks' results."""
 
-import itertools
 import logging
 import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, MutableMapping
 from contextlib import suppress
+from errno import EBADMSG, ENOENT
 from typing import Any
 
 import numpy as np
@@ -102,8 +102,9 @@ class Store(MutableMapping[Key, object]):
             while True:
                 try:
                     array = self._arrays[key].load()
-                except (OutOfMemoryError, DiskError):
-                    if not self._make_room_without_the_disk(key):
+                except (OutOfMemoryError, DiskError) as error:
+                    is_lost = isinstance(error, DiskError) and error.errno in (EBADMSG, ENOENT)
+                    if is_lost or not self._make_room_without_the_disk(key):
                         raise
                 else:
                     self._touch(key)
@@ -121,7 +122,9 @@ class Store(MutableMapping[Key, object]):
         return key in self._arrays or key in self._others
 
     def __iter__(self) -> Iterator[Key]:
-        return itertools.chain(self._arrays, self._others)
+        # A snapshot, since reading a value can move another to `others`.
+        with self._lock:
+            return iter([*self._arrays, *self._others])
 
     def __len__(self) -> int:
         return len(self._arrays) + len(self._others)
