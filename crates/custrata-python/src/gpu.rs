@@ -1,5 +1,6 @@
 //! What a runtime's Python objects share: its private streams, and the ways to wait.
 
+use std::cell::Cell;
 use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,6 +15,11 @@ use crate::memory::Claim;
 
 /// How often a wait looks for Ctrl-C.
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(20);
+
+thread_local! {
+    /// A thread that has called us is not one of the driver's, where no driver call is allowed.
+    static HAS_CALLED: Cell<bool> = const { Cell::new(false) };
+}
 
 pub(crate) struct Gpu {
     pub(crate) runtime: Runtime,
@@ -68,6 +74,7 @@ impl Gpu {
                                processes with the \"spawn\" method";
                 return Err(Error::new(ErrorKind::ShutDown, message));
             }
+            HAS_CALLED.set(true);
             self.settle_overdue();
             work()
         })
@@ -115,7 +122,8 @@ impl Gpu {
 
     /// Ends a loan. It never waits, since a deleter may run with the GIL or in a driver callback.
     pub(crate) fn take_back(self: &Arc<Self>, claim: Claim) {
-        if !self.is_usable() || (self.fence_event.is_some() && claim.cover()) {
+        let may_fence = HAS_CALLED.get() && self.fence_event.is_some();
+        if !self.is_usable() || (may_fence && claim.cover()) {
             return;
         }
         self.overdue.lock().push(claim);

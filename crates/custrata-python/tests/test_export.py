@@ -174,6 +174,17 @@ def test_an_object_stays_until_the_last_view_goes(make_runtime, driver, version)
     library.close()
 
 
+def test_a_view_may_go_in_a_host_function(gpu, library):
+    stored, stream = gpu.store(part(1)), library.stream()
+    view, later = View.of(stored, stream), library.stream()
+    library.fill_late(view.address, PART, 2, later)
+    deleter = ctypes.cast(view.managed.deleter, ctypes.c_void_p)
+    library.call("cuLaunchHostFunc", stream, deleter, ctypes.addressof(view.managed))
+    library.call("cuStreamSynchronize", stream)
+    stored.evict()
+    assert_same(stored.numpy(), part(2))
+
+
 def test_a_capsule_that_nobody_takes_lets_go(gpu):
     for options in [{}, {"max_version": (1, 0)}]:
         capsule = gpu.store(part(1)).__dlpack__(**options)

@@ -64,6 +64,25 @@ def test_a_forked_child_is_refused_and_harms_nothing(run):
     assert printed == "True\n" * 4 + "0 [1 2] [3 4] [1. 1.]\n"
 
 
+def test_a_fault_is_reported_from_then_on_and_spares_the_host(run, driver):
+    if driver != "sim":
+        pytest.skip("only the simulator is sure to fault between two allocations")
+    printed = run("""
+        stored, theirs = gpu.store([1, 2]), library.array(np.ones(3, "u1"))
+        first, freed, last = [library.alloc(4096) for _ in range(3)]
+        library.call("cuMemsetD8Async", first, 0, 4096, theirs.stream)
+        library.call("cuMemFree", freed)
+        with_a_hole = theirs.described(data=(first, False), strides=((last - first) // 2,))
+        for call in [lambda: gpu.array(with_a_hole).numpy(), gpu.synchronize, stored.read]:
+            try:
+                call()
+            except custrata.DeviceFaultError as error:
+                print("ILLEGAL_ADDRESS" in str(error))
+        print(stored.numpy())
+    """)
+    assert printed == "True\n" * 3 + "[1 2]\n"
+
+
 def test_exit_is_clean_with_everything_alive(run, tmp_path):
     run("""
         stored, spilled = gpu.store(np.ones(100)), gpu.store([1])

@@ -149,6 +149,14 @@ def test_rusts_files_open(make_runtime, tmp_path):
     assert_same(gpu.open("squares").numpy(), np.arange(100, dtype="u4") ** 2)
 
 
+def test_files_of_format_1_keep_their_shape_and_type(make_runtime, tmp_path):
+    fixtures = Path(__file__).parent / "fixtures/v1"
+    gpu = make_runtime(cache_dir=shutil.copytree(fixtures, tmp_path / "v1"))
+    assert_same(gpu.open("matrix").numpy(), np.arange(6, dtype="f4").reshape(2, 3))
+    assert_same(gpu.open("line").numpy(), np.arange(3).astype(ml_dtypes.bfloat16))
+    assert_same(gpu.open("scalar").numpy(), np.array(1 + 2j, "c8"))
+
+
 def test_persist_saves_a_views_work_and_lets_it_go_on(gpu, library):
     stored, stream = gpu.store(part(1)), library.stream()
     view = View.of(stored, stream)
