@@ -10,6 +10,8 @@ from custrata import _native
 CUDA = 2
 CODES = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
 libc = c.CDLL(None)
+# A tensor and its deleter must last until that is called, which can be after its test has ended.
+GIVEN = []
 
 
 class Tensor(c.Structure):
@@ -183,6 +185,7 @@ class Array:
         if self.tamper:
             self.tamper(managed)
         self.tensors.append(managed)
+        GIVEN.append((managed, self.deleter))
         return capsule_new(c.addressof(managed), managed.name, None)
 
     def described(self, **changes):
