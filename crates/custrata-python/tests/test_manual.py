@@ -7,15 +7,23 @@ import sys
 from pathlib import Path
 
 import pytest
-from mypy import stubtest
 
 import custrata
 
 PACKAGE = Path(__file__).parents[1]
-BLOCKS = re.findall(r"```python\n(.*?)```", (PACKAGE / "../../docs/python.md").read_text(), re.S)
+DOCS = PACKAGE / "../../docs"
+PYTHON, DASK = (DOCS / "python.md").read_text().split("\n## Dask\n")
+
+
+def blocks(page):
+    return re.findall(r"```python\n(.*?)```", page, re.S)
+
+
+BLOCKS = blocks(PYTHON)
 
 
 def test_the_stubs_match_the_module(monkeypatch):
+    stubtest = pytest.importorskip("mypy.stubtest")
     monkeypatch.setenv("MYPYPATH", str(PACKAGE / "python"))
     assert stubtest.test_stubs(stubtest.parse_options(["custrata._native"])) == 0
     assert Path(custrata.__file__).with_name("py.typed").exists()
@@ -29,6 +37,19 @@ def test_the_manuals_code_runs(number, make_runtime, driver, request, monkeypatc
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(custrata, "Runtime", functools.partial(custrata.Runtime, driver=driver))
     exec(BLOCKS[number], {})
+
+
+@pytest.mark.parametrize(
+    "page", [DASK, (DOCS / "frameworks.md").read_text()], ids=["dask", "pools"]
+)
+def test_the_code_that_needs_a_gpu_has_the_right_types(page, monkeypatch, tmp_path):
+    mypy = pytest.importorskip("mypy.api")
+    monkeypatch.chdir(PACKAGE)
+    assert blocks(page)
+    for block in blocks(page):
+        (tmp_path / "block.py").write_text(block)
+        report, _, status = mypy.run([str(tmp_path / "block.py")])
+        assert status == 0, report
 
 
 def test_the_example_fits_its_model(make_runtime, driver, monkeypatch, capsys):
