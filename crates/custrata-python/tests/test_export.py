@@ -177,6 +177,8 @@ def test_an_object_stays_until_the_last_view_goes(make_runtime, driver, version)
 def test_a_view_may_go_in_a_host_function(gpu, library):
     stored, stream = gpu.store(part(1)), library.stream()
     view, later = View.of(stored, stream), library.stream()
+    # The handshake orders only `stream` behind the upload.
+    library.call("cuStreamSynchronize", stream)
     library.fill_late(view.address, PART, 2, later)
     deleter = ctypes.cast(view.managed.deleter, ctypes.c_void_p)
     library.call("cuLaunchHostFunc", stream, deleter, ctypes.addressof(view.managed))
