@@ -5,10 +5,9 @@ Each allocator has a process, and every run repeats the same steps from the same
 - Time: the processes take turns, and each step counts with its best time.
 - Caps: each is a multiple of the most bytes that tensors hold at once, and limits what the
   allocator reserves, by `set_per_process_memory_fraction`. An empty allocator tries them from the
-  lowest up, until a run finishes.
+  lowest up, until three runs in a row finish.
 """
 
-import math
 import multiprocessing
 import os
 import sys
@@ -55,28 +54,23 @@ def run(afresh: bool, cap: int | None = None) -> Run:
     return Run(losses, seconds, stats["requested_bytes.all.peak"], stats["reserved_bytes.all.peak"])
 
 
-def run_under(cap: int) -> list[Run]:
-    """One run, or none if memory runs out."""
+def run_under_lowest_cap(live: int, least: float) -> tuple[float, list[Run]]:
+    """One run that fits can be luck, so a cap counts only if every round fits."""
     import torch
 
-    try:
-        finished = run(True, cap)
-    except torch.OutOfMemoryError:
-        return []
-    assert finished.peak_reserved <= cap, "the cap was not kept"
-    return [finished]
-
-
-def run_under_lowest_cap(live: int) -> tuple[float, Run]:
-    for cap in CAPS:
-        if finished := run_under(int(cap * live)):
-            return cap, finished[0]
+    for cap in CAPS[CAPS.index(least) :]:
+        try:
+            runs = [run(True, int(cap * live)) for _ in range(ROUNDS)]
+        except torch.OutOfMemoryError:
+            continue
+        assert all(one.peak_reserved <= cap * live for one in runs), "the cap was not kept"
+        return cap, runs
     raise RuntimeError(f"no run fits {CAPS[-1]} times the live bytes")
 
 
 def milliseconds(runs: list[Run]) -> float:
     best = [min(times) for times in zip(*(run.seconds for run in runs), strict=True)]
-    return 1e3 * sum(best) / len(best) if best else math.nan
+    return 1e3 * sum(best) / len(best)
 
 
 def report(
@@ -106,14 +100,16 @@ def main() -> int:
             for name, worker in workers.items():
                 runs[name].append(worker.submit(run, afresh).result())
 
-    searches = {name: worker.submit(run_under_lowest_cap, live) for name, worker in workers.items()}
-    lowest = {name: future.result() for name, future in searches.items()}
-    caps = {name: cap for name, (cap, _) in lowest.items()}
-    # The searches shared the GPU, so their times say nothing.
-    capped = {
-        name: worker.submit(run_under, int(caps[name] * live)).result()
-        for name, worker in workers.items()
+    searches = {
+        name: worker.submit(run_under_lowest_cap, live, CAPS[0]) for name, worker in workers.items()
     }
+    found = {name: future.result() for name, future in searches.items()}
+    # The searches shared the GPU, so each goes on alone from its cap, to be timed.
+    caps: dict[str, float] = {}
+    capped: dict[str, list[Run]] = {}
+    for name, worker in workers.items():
+        search = worker.submit(run_under_lowest_cap, live, found[name][0])
+        caps[name], capped[name] = search.result()
     for worker in workers.values():
         worker.shutdown(wait=False)
 
@@ -121,7 +117,7 @@ def main() -> int:
     wrong = [
         name
         for name in ALLOCATORS
-        for one in [first[name], *cold[name], *warm[name], lowest[name][1], *capped[name]]
+        for one in [first[name], *cold[name], *warm[name], *found[name][1], *capped[name]]
         if one.losses != losses
     ]
     print(
