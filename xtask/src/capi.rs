@@ -3,9 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use serde_json::Value;
-
-use crate::{Result, cargo, output, root};
+use crate::{Result, artifacts, cargo, root};
 
 pub fn install(prefix: &Path, profile: &str) -> Result<()> {
     let package = root().join("crates/custrata-capi");
@@ -34,9 +32,8 @@ fn build(profile: &str) -> Result<Vec<PathBuf>> {
     // Without the rlib, which only tests need, the libraries get link-time optimisation.
     let mut build = cargo();
     build.args(["rustc", "--package", "custrata-capi", "--lib", "--profile", profile]);
-    build.args(["--crate-type", "cdylib,staticlib", "--message-format", "json-render-diagnostics"]);
-    for line in output(&mut build)?.lines() {
-        let artifact: Value = serde_json::from_str(line)?;
+    build.args(["--crate-type", "cdylib,staticlib"]);
+    for artifact in artifacts(&mut build)? {
         if artifact["target"]["name"] == "custrata_capi" {
             return Ok(serde_json::from_value(artifact["filenames"].clone())?);
         }

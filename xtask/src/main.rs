@@ -15,6 +15,8 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
 
+use serde_json::Value;
+
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 const USAGE: &str = "\
@@ -77,6 +79,12 @@ fn target_dir() -> PathBuf {
 
 fn run(command: &mut Command) -> Result<()> {
     output(command.stdout(Stdio::inherit())).map(drop)
+}
+
+/// Runs a cargo build, and gives what it says of each thing built.
+fn artifacts(build: &mut Command) -> Result<Vec<Value>> {
+    let messages = output(build.arg("--message-format=json-render-diagnostics"))?;
+    Ok(messages.lines().map(serde_json::from_str).collect::<serde_json::Result<_>>()?)
 }
 
 /// What a command that has to succeed prints on standard output.

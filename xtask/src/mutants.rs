@@ -14,7 +14,7 @@ use std::process::{Command, Stdio};
 use serde_json::Value;
 
 use self::table::{Entry, Table};
-use crate::{Result, cargo, root};
+use crate::{Result, artifacts, cargo, root};
 
 /// The crates that the table covers, and whose tests run.
 const CRATES: [&str; 5] =
@@ -109,7 +109,7 @@ struct Program {
 fn build(folder: &Path, is_loom: bool) -> Result<Vec<Program>> {
     let mut build = cargo();
     build.current_dir(folder.join("tree")).env("CARGO_TARGET_DIR", folder.join("build"));
-    build.args(["test", "--no-run", "--message-format=json-render-diagnostics"]);
+    build.args(["test", "--no-run"]);
     if is_loom {
         build.env("RUSTFLAGS", "--allow=warnings --cfg custrata_loom");
         build.args(["--package=custrata-models", "--profile=loom"]);
@@ -117,17 +117,14 @@ fn build(folder: &Path, is_loom: bool) -> Result<Vec<Program>> {
         build.env("RUSTFLAGS", "--allow=warnings").arg("--all-features");
         build.args(CRATES.map(|name| format!("--package={name}")));
     }
-    let output = build.stderr(Stdio::inherit()).output()?;
-    if !output.status.success() {
-        return Err("the copy does not compile; each removal must be one expression".into());
-    }
-    let program = |line: &str| {
-        let artifact: Value = serde_json::from_str(line).ok()?;
+    let built = artifacts(&mut build)
+        .map_err(|_| "the copy does not compile; each removal must be one expression")?;
+    let program = |artifact: &Value| {
         let package = Path::new(artifact["manifest_path"].as_str()?).parent()?.to_owned();
         let path = artifact["executable"].as_str()?.into();
         (artifact["profile"]["test"] == true).then_some(Program { path, package })
     };
-    Ok(String::from_utf8(output.stdout)?.lines().filter_map(program).collect())
+    Ok(built.iter().filter_map(program).collect())
 }
 
 /// A test that fails with the switch on and passes with it off: `test`, or any for `?`.

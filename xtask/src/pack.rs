@@ -5,11 +5,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use serde_json::Value;
-
 use crate::folder::claim;
 use crate::python::Venv;
-use crate::{Result, cargo, output, root, run, simulator};
+use crate::{Result, artifacts, cargo, root, run, simulator};
 
 const RUN_SCRIPT: &str = include_str!("run.sh");
 const MOST_BYTES: u64 = 40 << 20;
@@ -71,8 +69,7 @@ fn build(profile: &str, targets: &[&str]) -> Result<Vec<(PathBuf, PathBuf)>> {
     build.env("CUDA_LIBRARY_PATH", simulator::toolkit()?);
 
     let mut files = Vec::new();
-    for line in output(build.args(["--message-format", "json-render-diagnostics"]))?.lines() {
-        let artifact: Value = serde_json::from_str(line)?;
+    for artifact in artifacts(&mut build)? {
         let (target, manifest) = (&artifact["target"], artifact["manifest_path"].as_str());
         let (Some(program), Some(name)) =
             (artifact["executable"].as_str(), target["name"].as_str())
