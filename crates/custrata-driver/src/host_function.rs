@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::ptr;
 
-use crate::cleanup::{IN_HOST_FUNCTION, contain_panic};
+use crate::cleanup::IN_HOST_FUNCTION;
 use crate::plumbing::sync::Mutex;
+use crate::threads::contain_panic;
 use crate::tracking::{Pending, fresh_id};
 use crate::{Result, Stream};
 

@@ -41,6 +41,7 @@ mod observe;
 mod stream;
 mod submit;
 mod sync;
+mod threads;
 mod tracking;
 mod transfer;
 
@@ -70,6 +71,7 @@ pub mod plumbing {
     pub use crate::memory::plumbing::*;
     pub use crate::observe::{Observer, Submitted, Work};
     pub use crate::sync::exports as sync;
+    pub use crate::threads::{BlockingPool, ForkJoinPool};
     pub use crate::tracking::*;
     pub use crate::transfer::plumbing::*;
 }

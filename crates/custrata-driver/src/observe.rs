@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use custrata_sys::{CUmemorytype, CUstream, CallError};
 
-use crate::cleanup::contain_panic;
 use crate::plumbing::sync::{AtomicU32, Ordering, RwLock};
+use crate::threads::contain_panic;
 use crate::tracking::Use;
 use crate::{Context, Driver, Error, ErrorKind, Function, Result, Stream};
 

@@ -1,6 +1,6 @@
 //! The queue of awaited allocations that wait for room in a pool.
 //!
-//! Allocating can block, so a thread makes the attempts. It lives while the queue has requests,
+//! Allocating can block, so a background job makes the attempts. It runs while the queue has requests,
 //! and tries only the first, so a free costs the same however many wait.
 
 use std::collections::VecDeque;
@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::task::Wake;
 use std::time::Duration;
 
-use custrata_driver::plumbing::Promise;
-use custrata_driver::plumbing::sync::{AtomicBool, Condvar, Mutex, MutexGuard, Ordering, thread};
+use custrata_driver::plumbing::sync::{AtomicBool, Condvar, Mutex, MutexGuard, Ordering};
+use custrata_driver::plumbing::{BlockingPool, Promise};
 use custrata_driver::sys::process;
 use custrata_driver::{Completion, Error, ErrorKind, Result};
 
@@ -22,10 +22,11 @@ const RETRY_EVERY: Duration = Duration::from_millis(20);
 pub(crate) struct Room {
     /// Differs in a forked child, which lacks the thread.
     epoch: u64,
-    /// Whether the thread runs. It changes only under the lock.
+    /// Whether the job runs. It changes only under the lock.
     is_served: AtomicBool,
     queue: Mutex<Queue>,
     freed: Condvar,
+    threads: BlockingPool,
 }
 
 #[derive(Default)]
@@ -81,7 +82,8 @@ fn could_fit(refusal: &Error) -> bool {
 impl Default for Room {
     fn default() -> Self {
         let (is_served, queue) = Default::default();
-        Self { epoch: process::watch(), is_served, queue, freed: Condvar::new() }
+        let threads = BlockingPool::elastic("custrata-room");
+        Self { epoch: process::watch(), is_served, queue, freed: Condvar::new(), threads }
     }
 }
 
@@ -109,7 +111,7 @@ impl Room {
         let mut queue = self.queue.lock();
         if !self.is_served.load(Ordering::SeqCst) {
             let room = self.clone();
-            thread::Builder::new().name("custrata-room".into()).spawn(move || room.serve())?;
+            self.threads.spawn(move || room.serve())?;
             self.is_served.store(true, Ordering::SeqCst);
         }
         let (promise, completion) = Promise::new();
@@ -129,9 +131,12 @@ impl Room {
     /// Requests are tried and dropped without the lock, as both can free blocks.
     fn serve(&self) {
         let mut queue = self.queue.lock();
-        while let Some(first) = queue.requests.pop_front() {
+        // Exit waits for this job, which must not wait for room then.
+        while self.epoch == process::epoch()
+            && let Some(first) = queue.requests.pop_front()
+        {
             queue.has_news = false;
-            let attempt = || process::delaying_exit(|| first.try_to_settle());
+            let attempt = || first.try_to_settle();
             let Some(first) = MutexGuard::unlocked(&mut queue, attempt) else { continue };
             queue.requests.push_front(first);
             if self.freed.wait_while_for(&mut queue, |q| !q.has_news, RETRY_EVERY).timed_out() {

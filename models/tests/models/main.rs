@@ -11,3 +11,4 @@ mod harness;
 mod pool;
 mod storage;
 mod streams;
+mod threads;

@@ -3,30 +3,21 @@
 //! The poller only queries events. The worker makes the calls that stall behind running kernels,
 //! such as `cuMemFree`. Runners run users' closures. Each starts on first need, and sleeps while idle.
 
-mod inbox;
 mod poller;
-mod runners;
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::time::Duration;
-use std::{fmt, io, mem};
+use std::{fmt, mem};
 
-use custrata_sys::process::delaying_exit;
-
-use self::inbox::Inbox;
 pub(crate) use self::poller::Goal;
-use self::poller::Watch;
-use self::runners::Runners;
+use self::poller::{Poller, Watch};
 use crate::context::persist;
-use crate::plumbing::sync::{Condvar, Instant, Mutex, hint, thread_local};
+use crate::plumbing::sync::{Condvar, Mutex, thread_local};
+use crate::threads::{BlockingPool, contain_panic, no_thread};
 use crate::tracking::{Pending, fresh_id};
 use crate::{Driver, Error, ErrorKind, Result};
-
-/// A thread that expects news spins this long first, since a sleep takes about as long.
-const SPIN: Duration = Duration::from_micros(100);
 
 thread_local! {
     pub(crate) static IN_HOST_FUNCTION: Cell<bool> = const { Cell::new(false) };
@@ -47,17 +38,6 @@ pub(crate) fn holds_up_work() -> bool {
     in_host_function() || IS_POLLER.get()
 }
 
-/// Runs code that has no caller to unwind to.
-pub(crate) fn contain_panic(code: impl FnOnce()) {
-    if let Err(payload) = catch_unwind(AssertUnwindSafe(code)) {
-        // Dropping the payload could panic again.
-        if let Err(again) = catch_unwind(AssertUnwindSafe(|| drop(payload))) {
-            mem::forget(again);
-        }
-        tracing::error!("a closure panicked, and had no caller to unwind to");
-    }
-}
-
 /// Runs a user's code, and turns its panic into an error that says whose it was.
 pub fn catch_panic<R>(whose: &str, code: impl FnOnce() -> R) -> Result<R> {
     catch_unwind(AssertUnwindSafe(code)).map_err(|payload| {
@@ -69,33 +49,14 @@ pub fn catch_panic<R>(whose: &str, code: impl FnOnce() -> R) -> Result<R> {
     })
 }
 
-/// Spins briefly until `condition` holds, and says whether it did.
-pub(crate) fn spin_until(condition: impl Fn() -> bool) -> bool {
-    let start = Instant::now();
-    while !condition() {
-        if start.elapsed() >= SPIN {
-            return false;
-        }
-        hint::spin_loop();
-    }
-    true
-}
-
-fn no_thread(cause: io::Error) -> Error {
-    let message = format!("cannot start a background thread ({cause}); raise the limit on threads");
-    Error::new(ErrorKind::Io, message)
-}
-
-type Job = Box<dyn FnOnce() + Send>;
-
 /// A device's background threads.
 pub struct Cleanup(Arc<Threads>);
 
 struct Threads {
     driver: Driver,
-    jobs: Arc<Inbox<Job>>,
-    watches: Arc<Inbox<Watch>>,
-    runners: Arc<Runners>,
+    worker: BlockingPool,
+    poller: Arc<Poller>,
+    runners: BlockingPool,
     /// The number of unfinished jobs under each ticket.
     unfinished: Mutex<BTreeMap<u64, usize>>,
     finished: Condvar,
@@ -119,10 +80,10 @@ impl Drop for Ticket {
 impl Cleanup {
     pub(crate) fn new(driver: Driver) -> Self {
         Self(Arc::new(Threads {
+            worker: BlockingPool::new("custrata-cleanup", &driver, 1),
+            poller: Arc::new(Poller::new()),
+            runners: BlockingPool::elastic("custrata-runner"),
             driver,
-            jobs: Inbox::new("custrata-cleanup", work),
-            watches: Inbox::new("custrata-poller", poller::run),
-            runners: Arc::default(),
             unfinished: Mutex::default(),
             finished: Condvar::new(),
         }))
@@ -144,11 +105,11 @@ impl Cleanup {
         }
         let threads = self.0.clone();
         // Recording can block on a full queue, so neither the caller nor the poller does it.
-        self.0.jobs.send(Box::new(move || {
+        self.0.worker.spawn_or_keep(move || {
             pending.points().iter().for_each(|point| _ = persist(|| point.mark()));
             // The points go on the worker, so that what they keep alive is under the ticket.
-            let (watches, points) = (threads.watches.clone(), pending.clone());
-            watches.send(Watch::new(pending, move |outcome| match outcome {
+            let (poller, points) = (threads.poller.clone(), pending.clone());
+            poller.send(Watch::new(pending, move |outcome| match outcome {
                 Err(error) if !error.ends_all_work() => {
                     tracing::warn!(%error, "a GPU resource that may be in use is leaked");
                     mem::forget((job, points));
@@ -158,13 +119,13 @@ impl Cleanup {
                     drop(points);
                 }),
             }));
-        }));
+        });
     }
 
     /// Calls `notify` on the poller once `pending` is done or has failed. It must be quick, and
     /// make no driver call. Mark the points first, or the poller has to, which can hold it up.
     pub fn when_done(&self, pending: Pending, notify: impl FnOnce(Result<()>) + Send + 'static) {
-        self.0.watches.send(Watch::new(pending, notify));
+        self.0.poller.send(Watch::new(pending, notify));
     }
 
     /// As [`Cleanup::when_done`], for a caller to whom every microsecond counts.
@@ -173,12 +134,12 @@ impl Cleanup {
         goals: Vec<Goal>,
         notify: impl FnOnce(Result<()>) + Send + 'static,
     ) -> Result<()> {
-        self.0.watches.start().map_err(no_thread)?;
-        self.0.watches.send(Watch::awaited(goals, notify));
+        self.0.poller.start().map_err(no_thread)?;
+        self.0.poller.send(Watch::awaited(goals, notify));
         Ok(())
     }
 
-    pub(crate) fn runners(&self) -> &Arc<Runners> {
+    pub(crate) fn runners(&self) -> &BlockingPool {
         &self.0.runners
     }
 
@@ -190,8 +151,8 @@ impl Cleanup {
         let now = fresh_id();
         let mut unfinished = self.0.unfinished.lock();
         while unfinished.range(..now).next().is_some()
-            && self.0.jobs.start_if_needed()
-            && self.0.watches.start_if_needed()
+            && self.0.worker.resume()
+            && self.0.poller.resume()
         {
             self.0.finished.wait(&mut unfinished);
         }
@@ -200,27 +161,20 @@ impl Cleanup {
 
 impl Threads {
     fn run(&self, ticket: Ticket, job: impl FnOnce() + Send + 'static) {
-        self.jobs.send(Box::new(move || {
+        self.worker.spawn_or_keep(move || {
             TICKET.set(Some(ticket.0));
             contain_panic(job);
             TICKET.set(None);
             drop(ticket);
-        }));
-    }
-}
-
-fn work(jobs: &Inbox<Job>) {
-    while let Some(batch) = jobs.receive(None) {
-        batch.into_iter().for_each(delaying_exit);
+        });
     }
 }
 
 impl Drop for Threads {
     fn drop(&mut self) {
-        // In a forked child the threads do not exist, and their locks may be held for ever.
-        if self.driver.is_usable() {
-            self.jobs.close();
-            self.watches.close();
+        // Closing the channel takes a lock, which in a forked child may be held for ever.
+        if !self.driver.is_usable() {
+            mem::forget(self.poller.clone());
         }
     }
 }

@@ -1,16 +1,18 @@
 //! The thread that finds out when work is done.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use custrata_sys::process::delaying_exit;
 
-use super::inbox::Inbox;
-use super::{IS_POLLER, SPIN, contain_panic};
+use super::IS_POLLER;
 use crate::Result;
 use crate::event::Record;
-use crate::plumbing::sync::{Instant, hint, thread};
+use crate::plumbing::sync::channel::{self, Receiver, RecvTimeoutError, Sender};
+use crate::plumbing::sync::{Instant, Mutex, hint, thread};
+use crate::threads::{SPIN, contain_panic};
 use crate::tracking::{Pending, Point};
 
 /// After news the poller spins for `SPIN`. While a watch is awaited it stays awake this long, but
@@ -131,7 +133,55 @@ impl Watches {
     }
 }
 
-pub(super) fn run(inbox: &Inbox<Watch>) {
+/// The way to the poller's thread. Once this is dropped, the thread ends with its last watch.
+pub(super) struct Poller {
+    sender: Sender<Watch>,
+    /// Here until the thread has started.
+    receiver: Mutex<Option<Arc<Receiver<Watch>>>>,
+}
+
+impl Poller {
+    pub(super) fn new() -> Self {
+        let (sender, receiver) = channel::unbounded();
+        Self { sender, receiver: Mutex::new(Some(Arc::new(receiver))) }
+    }
+
+    /// If the system has no thread to give, the watch waits for the next try.
+    pub(super) fn send(&self, watch: Watch) {
+        // It cannot fail: the receiver outlives the sender.
+        _ = self.sender.send(watch);
+        self.resume();
+    }
+
+    /// Whether every watch that was sent will be polled, as there is a thread now.
+    pub(super) fn resume(&self) -> bool {
+        let warn = |error: &_| tracing::warn!(%error, "cannot start the poller");
+        self.sender.is_empty() || self.start().inspect_err(warn).is_ok()
+    }
+
+    pub(super) fn start(&self) -> io::Result<()> {
+        let mut unstarted = self.receiver.lock();
+        if let Some(receiver) = unstarted.clone() {
+            thread::Builder::new().name("custrata-poller".into()).spawn(move || run(&receiver))?;
+            *unstarted = None;
+        }
+        Ok(())
+    }
+}
+
+/// The next watch, if one comes within `limit`.
+fn receive_within(receiver: &Receiver<Watch>, limit: Duration) -> Option<Watch> {
+    if limit.is_zero() {
+        return receiver.try_recv().ok();
+    }
+    let received = receiver.recv_timeout(limit);
+    if let Err(RecvTimeoutError::Disconnected) = received {
+        thread::sleep(limit);
+    }
+    received.ok()
+}
+
+fn run(receiver: &Receiver<Watch>) {
     IS_POLLER.set(true);
     let mut watches = Watches::default();
     let mut last_news = Instant::now();
@@ -146,9 +196,17 @@ pub(super) fn run(inbox: &Inbox<Watch>) {
             quiet if watches.awaited > 0 => Some((quiet / AWAITED_NAP_FRACTION).min(LONGEST_NAP)),
             quiet => Some((quiet / NAP_FRACTION).min(LONGEST_NAP)),
         };
-        let Some(arrived) = inbox.receive(patience) else { return };
-        let news = !arrived.is_empty();
-        arrived.into_iter().for_each(|watch| watches.add(watch));
+        let first = match patience.map(|limit| receive_within(receiver, limit)) {
+            Some(first) => first,
+            None => match receiver.recv() {
+                Ok(first) => Some(first),
+                Err(_closed) => return,
+            },
+        };
+        let news = first.is_some();
+        // Only those that are here now, so that a flood of watches cannot put polling off.
+        let rest = (0..receiver.len()).map_while(|_| receiver.try_recv().ok());
+        first.into_iter().chain(rest).for_each(|watch| watches.add(watch));
         if delaying_exit(|| watches.poll()) || news {
             last_news = Instant::now();
         } else {

@@ -1,8 +1,8 @@
 //! What every future and closure is made of: a moment on the GPU, and what to do at it.
 
 use super::{Completion, Promise};
-use crate::cleanup::catch_panic;
-use crate::cleanup::{Goal, contain_panic};
+use crate::cleanup::{Goal, catch_panic};
+use crate::threads::contain_panic;
 use crate::tracking::Pending;
 use crate::{Context, Result};
 
@@ -67,7 +67,7 @@ impl<'a> Moment<'a> {
         let cleanup = self.context.device().cleanup();
         let (runner, (promise, completion)) = (cleanup.runners().reserve()?, Promise::new());
         cleanup.when_reached(self.goals, move |reached| {
-            runner.run(move || {
+            runner.spawn(move || {
                 let outcome = match reached {
                     Ok(()) => catch_panic("the closure", || job(&promise)).flatten(),
                     Err(error) => {

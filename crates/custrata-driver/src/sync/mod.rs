@@ -13,5 +13,6 @@ pub mod exports {
     pub use std::time::Instant;
     pub use std::{hint, thread, thread_local};
 
+    pub(crate) use crossbeam_channel as channel;
     pub use parking_lot::{Condvar, Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard};
 }

@@ -11,10 +11,11 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::{Access, Resource, Use};
-use crate::cleanup::{contain_panic, in_host_function};
+use crate::cleanup::in_host_function;
 use crate::plumbing::sync::{
     AtomicU64, AtomicUsize, Mutex, Ordering, RwLock, RwLockReadGuard, RwLockWriteGuard, fence,
 };
+use crate::threads::contain_panic;
 use crate::{Driver, Error, ErrorKind, Result};
 
 #[derive(Default)]

@@ -2,7 +2,7 @@
 
 use std::ptr;
 
-use super::crew;
+use super::copy_pool;
 use crate::{LengthMismatch, Result};
 
 const PIECE: usize = 1 << 20;
@@ -11,7 +11,7 @@ const PIECE: usize = 1 << 20;
 pub fn copy_in_parallel(from: &[u8], to: &mut [u8]) -> Result<()> {
     LengthMismatch::check(from.len(), to.len())?;
     let target = to.as_mut_ptr().expose_provenance();
-    crew::for_each_piece(from.len(), PIECE, |piece| {
+    copy_pool::for_each_piece(from.len(), PIECE, |piece| {
         let to = ptr::with_exposed_provenance_mut(target + piece.start);
         // SAFETY: the piece lies within both slices, and no other thread has it.
         unsafe { copy_past_caches(from[piece.start..].as_ptr(), to, piece.len()) };

@@ -2,7 +2,7 @@
 
 mod available;
 mod batch;
-mod crew;
+mod copy_pool;
 mod memcpy;
 pub(crate) mod os;
 mod pageable;
@@ -13,7 +13,7 @@ mod staged;
 
 pub(crate) mod plumbing {
     pub use super::available::available_memory;
-    pub use super::crew::copy_threads;
+    pub use super::copy_pool::copy_threads;
     pub use super::memcpy::copy_in_parallel;
     pub use super::os::{HUGE_PAGE, Pages};
     pub use super::pinned_pages::{PINNED_ALIGNMENT, PinnedPages};

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::{io, ptr};
 
 use super::available::{Allowance, available_memory};
-use super::crew;
+use super::copy_pool;
 use crate::{Error, ErrorKind, Result};
 
 /// The size of a transparent huge page.
@@ -28,7 +28,7 @@ impl Pages {
         })?;
         prefer_huge_pages(pages.start, pages.bytes);
         let page = page_size();
-        crew::for_each_piece(pages.bytes, HUGE_PAGE, |piece| {
+        copy_pool::for_each_piece(pages.bytes, HUGE_PAGE, |piece| {
             for offset in piece.step_by(page) {
                 // SAFETY: the byte is in the mapping, and no other thread has this piece.
                 unsafe { pages.as_ptr().add(offset).write_volatile(0) };

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use custrata_sys::{CUdevice_attribute, CUmemorytype, CUpointer_attribute};
 
-use super::crew::copy_threads;
+use super::copy_pool::copy_threads;
 use super::os;
 use super::route::Route;
 use super::staged::Staged;

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::ptr;
 use std::sync::OnceLock;
 
-use super::crew::{self, Pieces};
+use super::copy_pool::{self, Pieces};
 use super::memcpy::copy_past_caches;
 use super::pageable::{Direction, SliceCopy};
 use super::ring::{Lease, Ring, SLOT_BYTES};
@@ -46,7 +46,7 @@ impl<'a> Staged<'a> {
         }
         while self.pieces.left() > 0 {
             self.round_over = AtomicBool::new(false);
-            crew::run(threads.min(self.pieces.left()), &|| self.work());
+            copy_pool::run(threads.min(self.pieces.left()), &|| self.work());
             self.failure.take().map_or(Ok(()), Err)?;
             // Where other streams hold the whole ring, the driver takes a piece.
             if self.pieces.left() > 0

@@ -7,4 +7,5 @@ mod handles;
 mod kernels;
 mod memory;
 mod soundness;
+mod threads;
 mod transfers;

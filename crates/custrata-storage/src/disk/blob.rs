@@ -86,9 +86,9 @@ impl Blob {
             }
             Hold::Descriptor(file, _) => file,
         };
-        let step = pieces::piece_len(len, layout.chunk, folder.0.threads);
+        let step = folder.0.threads.piece_len(len, layout.chunk);
         let pieces = bytes.chunks_mut(step).enumerate();
-        pieces::for_each(pieces, folder.0.threads, |(index, piece), scratch| {
+        folder.0.threads.for_each(pieces, |(index, piece), scratch| {
             read_piece(file, layout, offset + index * step, piece, scratch)
         })
     }

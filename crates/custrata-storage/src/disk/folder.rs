@@ -13,6 +13,7 @@ use super::error::{DiskFull, Problem, name_of};
 use super::format::Label;
 use super::names::{OBJECT, key_number};
 use super::os::{File, Os};
+use super::pieces::IoThreads;
 use super::quota::{Charge, Quota};
 use super::session::{self, Session};
 use super::{Blob, FaultHook, Meta, Writer, check_key};
@@ -44,7 +45,7 @@ pub struct Folder(pub(super) Arc<Shared>);
 pub(super) struct Shared {
     path: PathBuf,
     pub(super) os: Os,
-    pub(super) threads: usize,
+    pub(super) threads: IoThreads,
     pub(super) session: Session,
     quota: Quota,
 }
@@ -63,6 +64,7 @@ impl Folder {
             let session = Session::start(&os, &path)?;
             let quota = Quota::new(quota);
             quota.keys().observe_all(&catalog::objects(&os, &path)?);
+            let threads = IoThreads::new(threads);
             Ok(Self(Arc::new(Shared { path, os, threads, session, quota })))
         };
         open().map_err(|error| Problem::Io(error).during("keep files", path))

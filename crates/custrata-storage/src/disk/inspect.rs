@@ -23,7 +23,7 @@ use super::blob::read_chunks;
 use super::catalog::{self, Found, Opened};
 use super::error::{Problem, name_of};
 use super::os::Os;
-use super::pieces::{self, LARGEST_PIECE};
+use super::pieces::{IoThreads, LARGEST_PIECE};
 pub use super::session::Usage;
 use super::{Options, session};
 
@@ -76,9 +76,10 @@ pub fn list(folder: impl AsRef<Path>) -> Result<Contents> {
 ///
 /// A damaged object does not fail the call; see its [`error`](ObjectFile::error).
 pub fn verify(folder: impl AsRef<Path>) -> Result<Contents> {
+    let threads = IoThreads::new(Options::default().threads);
     examine(folder.as_ref(), |Opened { file, layout, .. }| {
         let offsets = (0..layout.len).step_by(LARGEST_PIECE);
-        pieces::for_each(offsets, Options::default().threads, |offset, scratch| {
+        threads.for_each(offsets, |offset, scratch| {
             scratch.resize(LARGEST_PIECE.min(layout.len - offset));
             read_chunks(file, layout, offset, scratch)
         })

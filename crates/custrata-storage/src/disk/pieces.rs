@@ -1,8 +1,8 @@
 //! Splits a long transfer among threads, and lends aligned memory to those that lack it.
 
 use std::ops::{Deref, DerefMut};
-use std::thread;
 
+use custrata_driver::plumbing::ForkJoinPool;
 use custrata_driver::plumbing::sync::Mutex;
 
 use super::ALIGN;
@@ -10,39 +10,51 @@ use super::error::Problem;
 
 const SMALLEST_PIECE: usize = 1 << 20;
 pub(super) const LARGEST_PIECE: usize = 4 << 20;
+/// So many long transfers can each have all their threads at once.
+const FULL_TRANSFERS: usize = 16;
 
-/// How many bytes one thread moves at a time: a multiple of `chunk`.
-pub(super) fn piece_len(len: usize, chunk: usize, threads: usize) -> usize {
-    // A caller that hands over one piece at a time has its own threads.
-    let share = if len <= LARGEST_PIECE { len } else { len / threads.max(1) };
-    share.clamp(SMALLEST_PIECE, LARGEST_PIECE).next_multiple_of(chunk)
+/// The threads of one folder's long transfers. They mostly wait for the disk, so they are apart
+/// from those that copy memory, and may outnumber the cores.
+#[derive(Debug)]
+pub(super) struct IoThreads {
+    pool: ForkJoinPool,
+    per_transfer: usize,
 }
 
-/// Runs `work` on each piece, on this thread and up to `threads - 1` more, until one fails.
-pub(super) fn for_each<P>(
-    pieces: impl ExactSizeIterator<Item = P> + Send,
-    threads: usize,
-    work: impl Fn(P, &mut Scratch) -> Result<(), Problem> + Sync,
-) -> Result<(), Problem> {
-    let threads = threads.min(pieces.len());
-    let queue = Mutex::new(Ok(pieces));
-    let next = || queue.lock().as_mut().ok()?.next();
-    let worker = || {
-        let mut scratch = Scratch::default();
-        while let Some(piece) = next() {
-            if let Err(problem) = work(piece, &mut scratch) {
-                *queue.lock() = Err(problem);
+impl IoThreads {
+    /// `per_transfer` counts the caller's thread.
+    pub(super) fn new(per_transfer: usize) -> Self {
+        let per_transfer = per_transfer.max(1);
+        let helpers = (per_transfer - 1).saturating_mul(FULL_TRANSFERS);
+        Self { pool: ForkJoinPool::new("custrata-disk", helpers), per_transfer }
+    }
+
+    /// How many bytes one thread moves at a time: a multiple of `chunk`.
+    pub(super) fn piece_len(&self, len: usize, chunk: usize) -> usize {
+        // A caller that hands over one piece at a time has its own threads.
+        let share = if len <= LARGEST_PIECE { len } else { len / self.per_transfer };
+        share.clamp(SMALLEST_PIECE, LARGEST_PIECE).next_multiple_of(chunk)
+    }
+
+    /// Runs `work` on each piece, on this thread and others, until one fails.
+    pub(super) fn for_each<P>(
+        &self,
+        pieces: impl ExactSizeIterator<Item = P> + Send,
+        work: impl Fn(P, &mut Scratch) -> Result<(), Problem> + Sync,
+    ) -> Result<(), Problem> {
+        let threads = self.per_transfer.min(pieces.len());
+        let queue = Mutex::new(Ok(pieces));
+        let next = || queue.lock().as_mut().ok()?.next();
+        self.pool.run(threads, &|| {
+            let mut scratch = Scratch::default();
+            while let Some(piece) = next() {
+                if let Err(problem) = work(piece, &mut scratch) {
+                    *queue.lock() = Err(problem);
+                }
             }
-        }
-    };
-    thread::scope(|scope| {
-        for _ in 1..threads {
-            // If a thread cannot start, the others do its share.
-            _ = thread::Builder::new().name("custrata-disk".into()).spawn_scoped(scope, worker);
-        }
-        worker();
-    });
-    queue.into_inner().map(drop)
+        });
+        queue.into_inner().map(drop)
+    }
 }
 
 pub(super) fn is_aligned(bytes: &[u8]) -> bool {

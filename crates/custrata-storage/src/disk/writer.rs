@@ -56,9 +56,9 @@ impl Writer {
         let write = || {
             self.spill.folder.check_process()?;
             self.check_range(offset, bytes.len())?;
-            let threads = self.spill.folder.0.threads;
-            let step = pieces::piece_len(bytes.len(), CHUNK, threads);
-            pieces::for_each(bytes.chunks(step).enumerate(), threads, |(index, piece), scratch| {
+            let threads = &self.spill.folder.0.threads;
+            let step = threads.piece_len(bytes.len(), CHUNK);
+            threads.for_each(bytes.chunks(step).enumerate(), |(index, piece), scratch| {
                 self.write_piece(offset + index * step, piece, scratch)
             })
         };

@@ -5,6 +5,7 @@
 
 #![allow(missing_docs, missing_debug_implementations)]
 
+pub(crate) mod channel;
 mod clock;
 mod locks;
 pub mod thread;
