@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use custrata_driver::Result;
 
-use super::error::Problem;
+use super::error::DiskError;
 use super::folder::Spill;
-use super::format::{Label, Layout};
+use super::format::{Header, Layout};
 use super::os::{File, if_present};
 use super::pieces::{self, Scratch};
 use super::quota::Charge;
@@ -15,16 +15,16 @@ use super::{ALIGN, Folder, Meta};
 /// One value of an object on the disk. It stays the same whatever happens to its key.
 #[derive(Debug)]
 pub struct Blob {
-    hold: Hold,
+    file_ref: FileRef,
     name: Box<str>,
-    label: Option<Box<Label>>,
+    header: Option<Box<Header>>,
     layout: Layout,
     _charge: Arc<Charge>,
 }
 
 /// What keeps a blob's file on the disk.
 #[derive(Debug)]
-pub(super) enum Hold {
+pub(super) enum FileRef {
     Name(Spill),
     /// Where a hard link could not be made.
     Descriptor(File, Folder),
@@ -32,13 +32,13 @@ pub(super) enum Hold {
 
 impl Blob {
     pub(super) fn new(
-        hold: Hold,
+        file_ref: FileRef,
         name: String,
-        label: Option<Label>,
+        header: Option<Header>,
         layout: Layout,
         charge: Arc<Charge>,
     ) -> Self {
-        Self { hold, name: name.into(), label: label.map(Box::new), layout, _charge: charge }
+        Self { file_ref, name: name.into(), header: header.map(Box::new), layout, _charge: charge }
     }
 
     /// Its size in bytes.
@@ -53,38 +53,38 @@ impl Blob {
 
     /// Its key, if it is persistent.
     pub fn key(&self) -> Option<&str> {
-        Some(&self.label.as_ref()?.key)
+        Some(&self.header.as_ref()?.key)
     }
 
     /// What its bytes stand for, if it is persistent.
     pub fn meta(&self) -> Option<&Meta> {
-        Some(&self.label.as_ref()?.meta)
+        Some(&self.header.as_ref()?.meta)
     }
 
     /// Fills `bytes` from `offset` on; after an error they are all zero. Whole chunks into
     /// [aligned](ALIGN) memory need no copy, and a long read uses several threads.
     pub fn read_at(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        let (Hold::Name(Spill { folder, .. }) | Hold::Descriptor(_, folder)) = &self.hold;
-        self.read(folder, offset, bytes).map_err(|problem| {
+        let (FileRef::Name(Spill { folder, .. }) | FileRef::Descriptor(_, folder)) = &self.file_ref;
+        self.read(folder, offset, bytes).map_err(|cause| {
             bytes.fill(0);
-            problem.during(format!("read {}", self.name), folder.path())
+            cause.during(format!("read {}", self.name), folder.path())
         })
     }
 
-    fn read(&self, folder: &Folder, offset: usize, bytes: &mut [u8]) -> Result<(), Problem> {
+    fn read(&self, folder: &Folder, offset: usize, bytes: &mut [u8]) -> Result<(), DiskError> {
         folder.check_process()?;
         let (layout, len) = (&self.layout, bytes.len());
         if offset.checked_add(len).is_none_or(|end| end > layout.len) {
             let message = format!("{len} bytes at {offset} lie outside its {}", layout.len);
-            return Err(Problem::Invalid(message));
+            return Err(DiskError::Invalid(message));
         }
         let opened;
-        let file = match &self.hold {
-            Hold::Name(spill) => {
+        let file = match &self.file_ref {
+            FileRef::Name(spill) => {
                 opened = if_present(folder.0.os.open(&spill.path(), layout.file_size()))?;
-                opened.as_ref().ok_or(Problem::Missing)?
+                opened.as_ref().ok_or(DiskError::Missing)?
             }
-            Hold::Descriptor(file, _) => file,
+            FileRef::Descriptor(file, _) => file,
         };
         let step = folder.0.threads.piece_len(len, layout.chunk);
         let pieces = bytes.chunks_mut(step).enumerate();
@@ -101,7 +101,7 @@ fn read_piece(
     offset: usize,
     piece: &mut [u8],
     scratch: &mut Scratch,
-) -> Result<(), Problem> {
+) -> Result<(), DiskError> {
     let chunk = layout.chunk;
     let end = offset + piece.len();
     let usable = offset.is_multiple_of(chunk) && (pieces::is_aligned(piece) || !file.is_direct());
@@ -128,16 +128,16 @@ pub(super) fn read_chunks(
     layout: &Layout,
     offset: usize,
     blocks: &mut [u8],
-) -> Result<(), Problem> {
+) -> Result<(), DiskError> {
     file.read_at(layout.data_start + offset as u64, blocks)?;
     let (data, padding) = blocks.split_at(blocks.len().min(layout.len - offset));
     for (index, chunk) in (offset / layout.chunk..).zip(data.chunks(layout.chunk)) {
         if crc32fast::hash(chunk) != layout.sums[index] {
-            return Err(Problem::Checksum(index));
+            return Err(DiskError::Checksum(index));
         }
     }
     match padding.iter().all(|&byte| byte == 0) {
         true => Ok(()),
-        false => Err(Problem::Malformed("the padding is not zero")),
+        false => Err(DiskError::Malformed("the padding is not zero")),
     }
 }

@@ -3,8 +3,8 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::error::Problem;
-use super::format::{self, Label, Layout};
+use super::error::DiskError;
+use super::format::{self, Header, Layout};
 use super::names::{self, OBJECT, Pattern};
 use super::os::{File, Os, Status, if_present};
 
@@ -39,20 +39,20 @@ pub(super) fn objects(os: &Os, folder: &Path) -> io::Result<Vec<Found>> {
 /// A persistent object's open file, with its checked header.
 pub(super) struct Opened {
     pub(super) file: File,
-    pub(super) label: Label,
+    pub(super) header: Header,
     pub(super) layout: Layout,
 }
 
 /// Opens the object whose key hashes to `number`, if there is one.
-pub(super) fn open(os: &Os, folder: &Path, number: u128) -> Result<Option<Opened>, Problem> {
+pub(super) fn open(os: &Os, folder: &Path, number: u128) -> Result<Option<Opened>, DiskError> {
     let path = folder.join(OBJECT.name(number));
     if os.status(&path)?.is_some_and(|status| !status.is_own_file) {
-        return Err(Problem::Foreign(path));
+        return Err(DiskError::Foreign(path));
     }
     let Some(file) = if_present(os.open(&path, 0))? else { return Ok(None) };
-    let (label, layout) = format::decode(&file)?;
-    if names::key_number(&label.key) != number {
-        return Err(Problem::Malformed("it holds another key's object"));
+    let (header, layout) = format::decode(&file)?;
+    if names::key_number(&header.key) != number {
+        return Err(DiskError::Malformed("it holds another key's object"));
     }
-    Ok(Some(Opened { file, label, layout }))
+    Ok(Some(Opened { file, header, layout }))
 }

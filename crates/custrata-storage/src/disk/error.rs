@@ -7,7 +7,7 @@ use custrata_driver::{Error, ErrorKind};
 
 /// Why a file could not be used.
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Problem {
+pub(super) enum DiskError {
     #[error(transparent)]
     Io(io::Error),
     #[error("its file is missing; store the object again")]
@@ -30,7 +30,7 @@ pub(super) enum Problem {
     Full(DiskFull),
 }
 
-impl From<io::Error> for Problem {
+impl From<io::Error> for DiskError {
     fn from(error: io::Error) -> Self {
         match error.kind() {
             io::ErrorKind::UnexpectedEof => Self::Truncated,
@@ -39,7 +39,7 @@ impl From<io::Error> for Problem {
     }
 }
 
-impl Problem {
+impl DiskError {
     /// The error for having failed to do `action` in `folder`.
     pub(super) fn during(self, action: impl Into<String>, folder: &Path) -> Error {
         let kind = match &self {
@@ -63,13 +63,13 @@ impl Problem {
     /// The error for having failed to write the `bytes` of `name` in `folder`.
     pub(super) fn writing(self, name: &str, bytes: u64, folder: &Path) -> Error {
         use io::ErrorKind::{QuotaExceeded, StorageFull};
-        let problem = match self {
+        let cause = match self {
             Self::Io(error) if matches!(error.kind(), StorageFull | QuotaExceeded) => {
                 Self::Full(DiskFull::new(folder, bytes, None))
             }
             other => other,
         };
-        problem.during(format!("write {name}"), folder)
+        cause.during(format!("write {name}"), folder)
     }
 }
 

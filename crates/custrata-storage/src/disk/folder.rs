@@ -7,10 +7,10 @@ use std::time::UNIX_EPOCH;
 
 use custrata_driver::Result;
 
-use super::blob::Hold;
+use super::blob::FileRef;
 use super::catalog::{self, Opened};
-use super::error::{DiskFull, Problem, name_of};
-use super::format::Label;
+use super::error::{DiskError, DiskFull, name_of};
+use super::format::Header;
 use super::names::{OBJECT, key_number};
 use super::os::{File, Os};
 use super::pieces::IoThreads;
@@ -67,7 +67,7 @@ impl Folder {
             let threads = IoThreads::new(threads);
             Ok(Self(Arc::new(Shared { path, os, threads, session, quota })))
         };
-        open().map_err(|error| Problem::Io(error).during("keep files", path))
+        open().map_err(|error| DiskError::Io(error).during("keep files", path))
     }
 
     /// Its absolute path.
@@ -98,17 +98,19 @@ impl Folder {
     /// Starts an object that replaces whatever `key` holds when it is finished.
     pub fn create_persistent(&self, key: &str, len: usize, meta: Meta) -> Result<Writer> {
         let written = UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs());
-        Writer::new(self, name_of(key), len, Some(Label { key: key.into(), meta, written }))
+        Writer::new(self, name_of(key), len, Some(Header { key: key.into(), meta, written }))
     }
 
     /// Opens the value that `key` holds now.
     pub fn get(&self, key: &str) -> Result<Option<Blob>> {
         check_key(key)?;
         let Shared { os, quota, .. } = &*self.0;
-        let get = || -> Result<_, Problem> {
+        let get = || -> Result<_, DiskError> {
             self.check_process()?;
             let mut keys = quota.keys();
-            let Some(Opened { file, label, layout }) = self.open_key(key)? else { return Ok(None) };
+            let Some(Opened { file, header, layout }) = self.open_key(key)? else {
+                return Ok(None);
+            };
             let status = file.status()?;
             let charge = keys.observe(key_number(key), status);
             drop(keys);
@@ -116,16 +118,17 @@ impl Folder {
             // The key may have been replaced since it was opened.
             let linked = os.link(&self.key_path(key), &link.path()).is_ok()
                 && os.status(&link.path())?.is_some_and(|linked| linked.inode == status.inode);
-            let hold = if linked { Hold::Name(link) } else { Hold::Descriptor(file, self.clone()) };
-            Ok(Some(Blob::new(hold, name_of(key), Some(label), layout, charge)))
+            let file_ref =
+                if linked { FileRef::Name(link) } else { FileRef::Descriptor(file, self.clone()) };
+            Ok(Some(Blob::new(file_ref, name_of(key), Some(header), layout, charge)))
         };
-        get().map_err(|problem| problem.during(format!("open {}", name_of(key)), self.path()))
+        get().map_err(|cause| cause.during(format!("open {}", name_of(key)), self.path()))
     }
 
     /// Removes `key` durably, even if its file is damaged. Returns whether it was there.
     pub fn remove(&self, key: &str) -> Result<bool> {
         check_key(key)?;
-        let remove = || -> Result<_, Problem> {
+        let remove = || -> Result<_, DiskError> {
             self.check_process()?;
             self.check_replaceable(key)?;
             let mut keys = self.0.quota.keys();
@@ -135,38 +138,38 @@ impl Folder {
             self.0.os.sync_folder(self.path())?;
             Ok(removed)
         };
-        remove().map_err(|problem| problem.during(format!("remove {}", name_of(key)), self.path()))
+        remove().map_err(|cause| cause.during(format!("remove {}", name_of(key)), self.path()))
     }
 
     /// The keys of the objects whose headers can be read, in order.
     pub fn keys(&self) -> Result<Vec<String>> {
-        let list = || -> Result<_, Problem> {
+        let list = || -> Result<_, DiskError> {
             let mut keys = Vec::new();
             for found in catalog::objects(&self.0.os, self.path())? {
                 match catalog::open(&self.0.os, self.path(), found.number) {
-                    Ok(opened) => keys.extend(opened.map(|opened| opened.label.key)),
-                    Err(failed @ Problem::Io(_)) => return Err(failed),
-                    Err(problem) => tracing::warn!(%problem, file = ?found.path, "skipped a key"),
+                    Ok(opened) => keys.extend(opened.map(|opened| opened.header.key)),
+                    Err(failed @ DiskError::Io(_)) => return Err(failed),
+                    Err(cause) => tracing::warn!(%cause, file = ?found.path, "skipped a key"),
                 }
             }
             keys.sort_unstable();
             Ok(keys)
         };
-        list().map_err(|problem| problem.during("list the objects", self.path()))
+        list().map_err(|cause| cause.during("list the objects", self.path()))
     }
 
-    pub(super) fn check_process(&self) -> Result<(), Problem> {
-        if self.0.session.is_inherited() { Err(Problem::Forked) } else { Ok(()) }
+    pub(super) fn check_process(&self) -> Result<(), DiskError> {
+        if self.0.session.is_inherited() { Err(DiskError::Forked) } else { Ok(()) }
     }
 
-    pub(super) fn reserve(&self, bytes: u64) -> Result<Arc<Charge>, Problem> {
+    pub(super) fn reserve(&self, bytes: u64) -> Result<Arc<Charge>, DiskError> {
         let Shared { os, quota, path, .. } = &*self.0;
         if let Some(charge) = quota.reserve(bytes) {
             return Ok(charge);
         }
         // Another process may have removed keys.
         quota.keys().observe_all(&catalog::objects(os, path)?);
-        let full = || Problem::Full(DiskFull::new(path, bytes, Some(quota.limit)));
+        let full = || DiskError::Full(DiskFull::new(path, bytes, Some(quota.limit)));
         quota.reserve(bytes).ok_or_else(full)
     }
 
@@ -177,43 +180,43 @@ impl Folder {
         file: File,
         spill: Spill,
         charge: &Arc<Charge>,
-    ) -> Result<Hold, Problem> {
+    ) -> Result<FileRef, DiskError> {
         let Shared { os, quota, .. } = &*self.0;
         file.sync()?;
         let inode = file.status()?.inode;
         self.check_replaceable(key)?;
         let link = Spill::new(self);
-        let hold = match os.link(&spill.path(), &link.path()) {
-            Ok(()) => Hold::Name(link),
-            Err(_) => Hold::Descriptor(os.open(&spill.path(), 0)?, self.clone()),
+        let file_ref = match os.link(&spill.path(), &link.path()) {
+            Ok(()) => FileRef::Name(link),
+            Err(_) => FileRef::Descriptor(os.open(&spill.path(), 0)?, self.clone()),
         };
         let mut keys = quota.keys();
         os.rename(&spill.path(), &self.key_path(key))?;
         keys.assign(key_number(key), inode, Arc::clone(charge));
         drop(keys);
         os.sync_folder(self.path())?;
-        Ok(hold)
+        Ok(file_ref)
     }
 
     fn key_path(&self, key: &str) -> PathBuf {
         self.path().join(OBJECT.name(key_number(key)))
     }
 
-    fn open_key(&self, key: &str) -> Result<Option<Opened>, Problem> {
+    fn open_key(&self, key: &str) -> Result<Option<Opened>, DiskError> {
         match catalog::open(&self.0.os, self.path(), key_number(key))? {
             // Two keys with one hash.
-            Some(opened) if opened.label.key != key => Err(Problem::Foreign(self.key_path(key))),
+            Some(opened) if opened.header.key != key => Err(DiskError::Foreign(self.key_path(key))),
             opened => Ok(opened),
         }
     }
 
     /// A damaged file may be replaced; somebody else's may not.
-    fn check_replaceable(&self, key: &str) -> Result<(), Problem> {
+    fn check_replaceable(&self, key: &str) -> Result<(), DiskError> {
         let path = self.key_path(key);
         let Some(status) = self.0.os.status(&path)? else { return Ok(()) };
         match self.open_key(key) {
-            _ if !status.is_own_file => Err(Problem::Foreign(path)),
-            Err(problem @ Problem::Foreign(_)) => Err(problem),
+            _ if !status.is_own_file => Err(DiskError::Foreign(path)),
+            Err(cause @ DiskError::Foreign(_)) => Err(cause),
             _ => Ok(()),
         }
     }

@@ -2,7 +2,7 @@
 
 use custrata_driver::{Error, ErrorKind, Result};
 
-use super::error::Problem;
+use super::error::DiskError;
 use super::os::File;
 use super::{ALIGN, CHUNK};
 
@@ -40,13 +40,13 @@ pub struct Meta {
 
 /// Refuses a key that is too long to store. Any other text is a key.
 pub fn check_key(key: &str) -> Result<()> {
-    check_field("key", key).map_err(|problem| Error::new(ErrorKind::InvalidInput, problem))
+    check_field("key", key).map_err(|cause| Error::new(ErrorKind::InvalidInput, cause))
 }
 
-fn check_field(field: &str, text: &str) -> Result<(), Problem> {
+fn check_field(field: &str, text: &str) -> Result<(), DiskError> {
     match text.len() {
         ..=MAX_FIELD => Ok(()),
-        len => Err(Problem::Invalid(format!(
+        len => Err(DiskError::Invalid(format!(
             "the {field} has {len} bytes, and the limit is {MAX_FIELD}; use a shorter one"
         ))),
     }
@@ -54,7 +54,7 @@ fn check_field(field: &str, text: &str) -> Result<(), Problem> {
 
 /// What only a persistent object has.
 #[derive(Clone, Debug)]
-pub(super) struct Label {
+pub(super) struct Header {
     pub(super) key: String,
     pub(super) meta: Meta,
     /// Seconds since 1970.
@@ -72,15 +72,15 @@ pub(super) struct Layout {
 
 impl Layout {
     /// The layout of a new file, as yet without checksums. A temporary one has no header.
-    pub(super) fn plan(len: usize, label: Option<&Label>) -> Result<Self, Problem> {
+    pub(super) fn plan(len: usize, header: Option<&Header>) -> Result<Self, DiskError> {
         let chunks = len.div_ceil(CHUNK);
         if chunks > MAX_CHUNKS {
             let limit = MAX_CHUNKS as u64 * CHUNK as u64;
             let message = format!("it has {len} bytes, and the limit is {limit}; split it");
-            return Err(Problem::Invalid(message));
+            return Err(DiskError::Invalid(message));
         }
         let mut data_start = 0;
-        if let Some(Label { key, meta, .. }) = label {
+        if let Some(Header { key, meta, .. }) = header {
             check_field("key", key)?;
             check_field("tag", &meta.tag)?;
             data_start = header_len(key.len() + meta.tag.len(), chunks) as u64;
@@ -98,14 +98,14 @@ fn header_len(fields: usize, chunks: usize) -> usize {
 }
 
 /// Everything before the data. [`Layout::plan`] has checked that each value fits its field.
-pub(super) fn encode(label: &Label, layout: &Layout) -> Vec<u8> {
-    let Label { key, meta, written } = label;
-    let mut header = [&[0; FIXED_LEN][..], key.as_bytes(), meta.tag.as_bytes()].concat();
-    header.extend(layout.sums.iter().flat_map(|sum| sum.to_le_bytes()));
-    header.resize(layout.data_start as usize, 0);
+pub(super) fn encode(header: &Header, layout: &Layout) -> Vec<u8> {
+    let Header { key, meta, written } = header;
+    let mut bytes = [&[0; FIXED_LEN][..], key.as_bytes(), meta.tag.as_bytes()].concat();
+    bytes.extend(layout.sums.iter().flat_map(|sum| sum.to_le_bytes()));
+    bytes.resize(layout.data_start as usize, 0);
 
-    let (fixed, body) = header.split_at_mut(FIXED_LEN);
-    let mut put = |at: usize, bytes: &[u8]| fixed[at..][..bytes.len()].copy_from_slice(bytes);
+    let (fixed, body) = bytes.split_at_mut(FIXED_LEN);
+    let mut put = |at: usize, field: &[u8]| fixed[at..][..field.len()].copy_from_slice(field);
     put(0, MAGIC);
     put(at::VERSION, &VERSION.to_le_bytes());
     put(at::LEN, &(layout.len as u64).to_le_bytes());
@@ -117,33 +117,33 @@ pub(super) fn encode(label: &Label, layout: &Layout) -> Vec<u8> {
     put(at::BODY_SUM, &crc32fast::hash(body).to_le_bytes());
     let (summed, sum) = fixed.split_at_mut(at::FIXED_SUM);
     sum.copy_from_slice(&crc32fast::hash(summed).to_le_bytes());
-    header
+    bytes
 }
 
 /// Reads and checks the header of a buffered `file`. It never allocates more than the limits allow.
-pub(super) fn decode(file: &File) -> Result<(Label, Layout), Problem> {
-    let require = |holds: bool, flaw| if holds { Ok(()) } else { Err(Problem::Malformed(flaw)) };
+pub(super) fn decode(file: &File) -> Result<(Header, Layout), DiskError> {
+    let require = |holds: bool, flaw| if holds { Ok(()) } else { Err(DiskError::Malformed(flaw)) };
     let size = file.status()?.size;
     if size < FIXED_LEN as u64 {
-        return Err(Problem::Truncated);
+        return Err(DiskError::Truncated);
     }
     // The file is long enough, so a read that ends early is no proof of damage.
     let mut fixed = [0; FIXED_LEN];
-    file.read_at(0, &mut fixed).map_err(Problem::Io)?;
+    file.read_at(0, &mut fixed).map_err(DiskError::Io)?;
     let word = |at: usize| u32::from_le_bytes(std::array::from_fn(|i| fixed[at + i]));
     let long = |at: usize| u64::from_le_bytes(std::array::from_fn(|i| fixed[at + i]));
 
     require(fixed.starts_with(MAGIC), "the signature is wrong")?;
     // A later version may give everything after this field another meaning.
     match word(at::VERSION) {
-        0 => return Err(Problem::Malformed("the version is 0")),
+        0 => return Err(DiskError::Malformed("the version is 0")),
         VERSION => {}
-        newer => return Err(Problem::Newer(format!("version {newer}; this reads {VERSION}"))),
+        newer => return Err(DiskError::Newer(format!("version {newer}; this reads {VERSION}"))),
     }
     let intact = crc32fast::hash(&fixed[..at::FIXED_SUM]) == word(at::FIXED_SUM);
     require(intact, "the header fails its checksum")?;
     if let features @ 1.. = word(at::FEATURES) {
-        return Err(Problem::Newer(format!("it needs features {features:#x}")));
+        return Err(DiskError::Newer(format!("it needs features {features:#x}")));
     }
 
     let [chunk, key_len, tag_len, extension_len] =
@@ -156,11 +156,11 @@ pub(super) fn decode(file: &File) -> Result<(Label, Layout), Problem> {
     let header_len = header_len(key_len + tag_len + extension_len, chunks);
     let mut layout = Layout { len, chunk, data_start: header_len as u64, sums: Box::default() };
     if size < layout.file_size() {
-        return Err(Problem::Truncated);
+        return Err(DiskError::Truncated);
     }
 
     let mut body = vec![0; header_len - FIXED_LEN];
-    file.read_at(FIXED_LEN as u64, &mut body).map_err(Problem::Io)?;
+    file.read_at(FIXED_LEN as u64, &mut body).map_err(DiskError::Io)?;
     require(crc32fast::hash(&body) == word(at::BODY_SUM), "the chunk table fails its checksum")?;
     let (key, rest) = body.split_at(key_len);
     let (tag, rest) = rest.split_at(tag_len);
@@ -168,8 +168,8 @@ pub(super) fn decode(file: &File) -> Result<(Label, Layout), Problem> {
     layout.sums = sums[..chunks].iter().copied().map(u32::from_le_bytes).collect();
     let text = |bytes| match str::from_utf8(bytes) {
         Ok(text) => Ok(text.to_owned()),
-        Err(_) => Err(Problem::Malformed("the key or the tag is not UTF-8")),
+        Err(_) => Err(DiskError::Malformed("the key or the tag is not UTF-8")),
     };
     let meta = Meta { element_size: word(at::ELEMENT_SIZE), tag: text(tag)? };
-    Ok((Label { key: text(key)?, meta, written: long(at::WRITTEN) }, layout))
+    Ok((Header { key: text(key)?, meta, written: long(at::WRITTEN) }, layout))
 }

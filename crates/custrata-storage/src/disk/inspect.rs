@@ -21,7 +21,7 @@ use custrata_driver::{Error, Result};
 
 use super::blob::read_chunks;
 use super::catalog::{self, Found, Opened};
-use super::error::{Problem, name_of};
+use super::error::{DiskError, name_of};
 use super::os::Os;
 use super::pieces::{IoThreads, LARGEST_PIECE};
 pub use super::session::Usage;
@@ -92,26 +92,26 @@ pub fn verify(folder: impl AsRef<Path>) -> Result<Contents> {
 pub fn collect_garbage(folder: impl AsRef<Path>) -> Result<Usage> {
     let folder = folder.as_ref();
     session::sweep(&Os::new(false, None), folder)
-        .map_err(|error| Problem::Io(error).during("remove dead processes' files", folder))
+        .map_err(|error| DiskError::Io(error).during("remove dead processes' files", folder))
 }
 
-fn examine(folder: &Path, check: impl Fn(&Opened) -> Result<(), Problem>) -> Result<Contents> {
+fn examine(folder: &Path, check: impl Fn(&Opened) -> Result<(), DiskError>) -> Result<Contents> {
     let os = Os::new(false, None);
-    let failed = |error| Problem::Io(error).during("list the objects", folder);
+    let failed = |error| DiskError::Io(error).during("list the objects", folder);
     let describe = |Found { number, path, .. }| {
-        let (header, problem) = match catalog::open(&os, folder, number).transpose()? {
+        let (header, cause) = match catalog::open(&os, folder, number).transpose()? {
             Ok(opened) => {
-                let problem = check(&opened).err();
-                (Some(header(opened)), problem)
+                let cause = check(&opened).err();
+                (Some(header_of(opened)), cause)
             }
-            Err(problem) => (None, Some(problem)),
+            Err(cause) => (None, Some(cause)),
         };
-        let error = problem.map(|problem| {
+        let error = cause.map(|cause| {
             let name = match &header {
                 Some(header) => name_of(&header.key),
                 None => path.file_name().unwrap_or_default().display().to_string(),
             };
-            problem.during(format!("read {name}"), folder)
+            cause.during(format!("read {name}"), folder)
         });
         Some(ObjectFile { path, header, error })
     };
@@ -126,12 +126,12 @@ fn order(object: &ObjectFile) -> (Option<&str>, &Path) {
     (object.header.as_ref().map(|header| header.key.as_str()), &object.path)
 }
 
-fn header(Opened { label, layout, .. }: Opened) -> Header {
+fn header_of(Opened { header, layout, .. }: Opened) -> Header {
     Header {
-        key: label.key,
+        key: header.key,
         bytes: layout.len as u64,
-        element_size: label.meta.element_size,
-        tag: label.meta.tag,
-        written: UNIX_EPOCH.checked_add(Duration::from_secs(label.written)).unwrap_or(UNIX_EPOCH),
+        element_size: header.meta.element_size,
+        tag: header.meta.tag,
+        written: UNIX_EPOCH.checked_add(Duration::from_secs(header.written)).unwrap_or(UNIX_EPOCH),
     }
 }

@@ -6,7 +6,7 @@ use custrata_driver::plumbing::ForkJoinPool;
 use custrata_driver::plumbing::sync::Mutex;
 
 use super::ALIGN;
-use super::error::Problem;
+use super::error::DiskError;
 
 const SMALLEST_PIECE: usize = 1 << 20;
 pub(super) const LARGEST_PIECE: usize = 4 << 20;
@@ -40,16 +40,16 @@ impl IoThreads {
     pub(super) fn for_each<P>(
         &self,
         pieces: impl ExactSizeIterator<Item = P> + Send,
-        work: impl Fn(P, &mut Scratch) -> Result<(), Problem> + Sync,
-    ) -> Result<(), Problem> {
+        work: impl Fn(P, &mut Scratch) -> Result<(), DiskError> + Sync,
+    ) -> Result<(), DiskError> {
         let threads = self.per_transfer.min(pieces.len());
         let queue = Mutex::new(Ok(pieces));
         let next = || queue.lock().as_mut().ok()?.next();
         self.pool.run(threads, &|| {
             let mut scratch = Scratch::default();
             while let Some(piece) = next() {
-                if let Err(problem) = work(piece, &mut scratch) {
-                    *queue.lock() = Err(problem);
+                if let Err(cause) = work(piece, &mut scratch) {
+                    *queue.lock() = Err(cause);
                 }
             }
         });

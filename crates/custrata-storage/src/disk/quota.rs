@@ -55,7 +55,7 @@ impl Quota {
         Arc::new(Charge { used: Arc::clone(&self.used), bytes })
     }
 
-    /// Hold this while looking at keys' files or changing them, so that none is counted twice.
+    /// FileRef this while looking at keys' files or changing them, so that none is counted twice.
     pub(super) fn keys(&self) -> Keys<'_> {
         Keys { quota: self, files: self.keys.lock() }
     }

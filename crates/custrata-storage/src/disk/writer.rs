@@ -5,10 +5,10 @@ use std::sync::Arc;
 use custrata_driver::plumbing::sync::{AtomicU64, Ordering};
 use custrata_driver::{Error, Result};
 
-use super::blob::Hold;
-use super::error::Problem;
+use super::blob::FileRef;
+use super::error::DiskError;
 use super::folder::Spill;
-use super::format::{self, Label, Layout};
+use super::format::{self, Header, Layout};
 use super::os::File;
 use super::pieces::{self, Scratch};
 use super::quota::Charge;
@@ -23,7 +23,7 @@ pub struct Writer {
     file: File,
     spill: Spill,
     name: String,
-    label: Option<Label>,
+    header: Option<Header>,
     layout: Layout,
     sums: Vec<AtomicU64>,
     charge: Arc<Charge>,
@@ -34,20 +34,20 @@ impl Writer {
         folder: &Folder,
         name: String,
         len: usize,
-        label: Option<Label>,
+        header: Option<Header>,
     ) -> Result<Self> {
-        let start = || -> Result<_, Problem> {
+        let start = || -> Result<_, DiskError> {
             folder.check_process()?;
-            let layout = Layout::plan(len, label.as_ref())?;
+            let layout = Layout::plan(len, header.as_ref())?;
             let charge = folder.reserve(layout.file_size())?;
             let spill = Spill::new(folder);
             let file = spill.create(layout.file_size())?;
             Ok((layout, charge, spill, file))
         };
         let (layout, charge, spill, file) =
-            start().map_err(|problem| problem.writing(&name, len as u64, folder.path()))?;
+            start().map_err(|cause| cause.writing(&name, len as u64, folder.path()))?;
         let sums = (0..len.div_ceil(CHUNK)).map(|_| AtomicU64::new(UNWRITTEN)).collect();
-        Ok(Self { file, spill, name, label, layout, sums, charge })
+        Ok(Self { file, spill, name, header, layout, sums, charge })
     }
 
     /// Writes whole chunks: `offset` is a multiple of [`CHUNK`], and so is the end unless it is
@@ -62,17 +62,17 @@ impl Writer {
                 self.write_piece(offset + index * step, piece, scratch)
             })
         };
-        write().map_err(|problem| self.error(problem))
+        write().map_err(|cause| self.error(cause))
     }
 
-    fn check_range(&self, offset: usize, len: usize) -> Result<(), Problem> {
+    fn check_range(&self, offset: usize, len: usize) -> Result<(), DiskError> {
         let total = self.layout.len;
         let is_boundary = |at: usize| at == total || at < total && at.is_multiple_of(CHUNK);
         if is_boundary(offset) && offset.checked_add(len).is_some_and(is_boundary) {
             return Ok(());
         }
         let message = format!("{len} bytes at {offset} are not whole chunks of its {total}");
-        Err(Problem::Invalid(message))
+        Err(DiskError::Invalid(message))
     }
 
     fn write_piece(
@@ -80,7 +80,7 @@ impl Writer {
         offset: usize,
         piece: &[u8],
         scratch: &mut Scratch,
-    ) -> Result<(), Problem> {
+    ) -> Result<(), DiskError> {
         let sums = &self.sums[offset / CHUNK..][..piece.len().div_ceil(CHUNK)];
         sums.iter().for_each(|sum| sum.store(UNWRITTEN, Ordering::Relaxed));
 
@@ -102,27 +102,27 @@ impl Writer {
     /// Ends the write. A persistent object takes over its key at once and durably; after an error
     /// the key holds the old value or the new one, whole.
     pub fn finish(self) -> Result<Blob> {
-        let Self { file, spill, name, label, mut layout, sums, charge } = self;
+        let Self { file, spill, name, header, mut layout, sums, charge } = self;
         let folder = spill.folder.clone();
         let seal = || {
             folder.check_process()?;
             let written = sums.into_iter().map(|sum| u32::try_from(sum.into_inner()));
             layout.sums = written
                 .collect::<Result<_, _>>()
-                .map_err(|_| Problem::Invalid("some of its chunks were not written".into()))?;
-            let Some(label) = &label else { return Ok(Hold::Name(spill)) };
-            let mut header = Scratch::default();
-            header.load(&format::encode(label, &layout));
-            file.write_at(0, &header)?;
-            folder.publish(&label.key, file, spill, &charge)
+                .map_err(|_| DiskError::Invalid("some of its chunks were not written".into()))?;
+            let Some(header) = &header else { return Ok(FileRef::Name(spill)) };
+            let mut blocks = Scratch::default();
+            blocks.load(&format::encode(header, &layout));
+            file.write_at(0, &blocks)?;
+            folder.publish(&header.key, file, spill, &charge)
         };
         match seal() {
-            Ok(hold) => Ok(Blob::new(hold, name, label, layout, charge)),
-            Err(problem) => Err(problem.writing(&name, layout.len as u64, folder.path())),
+            Ok(file_ref) => Ok(Blob::new(file_ref, name, header, layout, charge)),
+            Err(cause) => Err(cause.writing(&name, layout.len as u64, folder.path())),
         }
     }
 
-    fn error(&self, problem: Problem) -> Error {
-        problem.writing(&self.name, self.layout.len as u64, self.spill.folder.path())
+    fn error(&self, cause: DiskError) -> Error {
+        cause.writing(&self.name, self.layout.len as u64, self.spill.folder.path())
     }
 }
