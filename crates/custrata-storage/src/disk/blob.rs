@@ -1,5 +1,6 @@
 //! Reads an object, checking every chunk before its bytes are handed over.
 
+use std::io::ErrorKind::{NotADirectory, StaleNetworkFileHandle};
 use std::sync::Arc;
 
 use custrata_driver::Result;
@@ -61,10 +62,40 @@ impl Blob {
         Some(&self.header.as_ref()?.meta)
     }
 
+    /// Whether its key names this very file now. False if any process has replaced or removed the
+    /// key, if the folder or this process's link to the file is gone, and for a temporary object.
+    pub fn is_under_its_key(&self) -> Result<bool> {
+        let (Some(key), folder) = (self.key(), self.folder()) else { return Ok(false) };
+        let compare = || -> Result<_, DiskError> {
+            folder.check_process()?;
+            let named = folder.0.os.status(&folder.key_path(key))?;
+            // Second, so that this file existed all along, and no other can have had its inode.
+            let own = match &self.file_ref {
+                FileRef::Name(spill) => folder.0.os.status(&spill.path())?,
+                FileRef::Descriptor(file, _) => Some(file.status()?),
+            };
+            Ok(named.zip(own).is_some_and(|(named, own)| named.is_same_file(&own)))
+        };
+        match compare() {
+            Err(DiskError::Io(it))
+                if matches!(it.kind(), NotADirectory | StaleNetworkFileHandle) =>
+            {
+                Ok(false)
+            }
+            outcome => outcome
+                .map_err(|cause| cause.during(format!("look for {}", self.name), folder.path())),
+        }
+    }
+
+    fn folder(&self) -> &Folder {
+        let (FileRef::Name(Spill { folder, .. }) | FileRef::Descriptor(_, folder)) = &self.file_ref;
+        folder
+    }
+
     /// Fills `bytes` from `offset` on; after an error they are all zero. Whole chunks into
     /// [aligned](ALIGN) memory need no copy, and a long read uses several threads.
     pub fn read_at(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        let (FileRef::Name(Spill { folder, .. }) | FileRef::Descriptor(_, folder)) = &self.file_ref;
+        let folder = self.folder();
         self.read(folder, offset, bytes).map_err(|cause| {
             bytes.fill(0);
             cause.during(format!("read {}", self.name), folder.path())

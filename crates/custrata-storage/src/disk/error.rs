@@ -62,11 +62,12 @@ impl DiskError {
 
     /// The error for having failed to write the `bytes` of `name` in `folder`.
     pub(super) fn writing(self, name: &str, bytes: u64, folder: &Path) -> Error {
-        use io::ErrorKind::{QuotaExceeded, StorageFull};
+        use io::ErrorKind::{NotFound, QuotaExceeded, StorageFull};
         let cause = match self {
             Self::Io(error) if matches!(error.kind(), StorageFull | QuotaExceeded) => {
                 Self::Full(DiskFull::new(folder, bytes, None))
             }
+            Self::Io(error) if error.kind() == NotFound => Self::Missing,
             other => other,
         };
         cause.during(format!("write {name}"), folder)

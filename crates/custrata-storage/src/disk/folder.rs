@@ -117,7 +117,7 @@ impl Folder {
             let link = Spill::new(self);
             // The key may have been replaced since it was opened.
             let linked = os.link(&self.key_path(key), &link.path()).is_ok()
-                && os.status(&link.path())?.is_some_and(|linked| linked.inode == status.inode);
+                && os.status(&link.path())?.is_some_and(|linked| linked.is_same_file(&status));
             let file_ref =
                 if linked { FileRef::Name(link) } else { FileRef::Descriptor(file, self.clone()) };
             Ok(Some(Blob::new(file_ref, name_of(key), Some(header), layout, charge)))
@@ -198,7 +198,7 @@ impl Folder {
         Ok(file_ref)
     }
 
-    fn key_path(&self, key: &str) -> PathBuf {
+    pub(super) fn key_path(&self, key: &str) -> PathBuf {
         self.path().join(OBJECT.name(key_number(key)))
     }
 

@@ -33,6 +33,7 @@ pub(super) struct Os {
 /// What a name stands for. Links are not followed.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Status {
+    pub(super) device: u64,
     pub(super) inode: u64,
     pub(super) size: u64,
     pub(super) links: u64,
@@ -41,12 +42,20 @@ pub(super) struct Status {
     pub(super) is_own_folder: bool,
 }
 
+impl Status {
+    /// Only meaningful while one of the two files is known to exist, as inodes are reused.
+    pub(super) fn is_same_file(&self, other: &Self) -> bool {
+        (self.device, self.inode) == (other.device, other.inode)
+    }
+}
+
 impl From<Metadata> for Status {
     fn from(metadata: Metadata) -> Self {
         // SAFETY: `geteuid` takes nothing and cannot fail.
         let user = unsafe { libc::geteuid() };
         let own = user == metadata.uid() || user == 0;
         Self {
+            device: metadata.dev(),
             inode: metadata.ino(),
             size: metadata.len(),
             links: metadata.nlink(),

@@ -109,3 +109,29 @@ fn new_objects_work_after_someone_removes_the_whole_folder() -> Result<()> {
     assert_eq!((read(&blob)?, value(&folder, "key")?), (b"new".into(), None));
     Ok(())
 }
+
+#[test]
+fn a_persistent_write_works_or_fails_with_its_cause_when_a_folder_goes() -> Result<()> {
+    let outer = tempfile::tempdir()?;
+    let root = outer.path().join("store");
+    let folder = Folder::open(&root, Options::default())?;
+    let session = only_file(&root, "lock").parent().unwrap().to_owned();
+    for removed in [&session, &root] {
+        let old = put(&folder, "key", b"old")?;
+        let writer = folder.create_persistent("key", 0, Meta::default())?;
+        fs::remove_dir_all(removed)?;
+        let error = writer.finish().unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::NotFound);
+        assert!(error.to_string().contains("store the object again"), "{error}");
+        assert!(!old.is_under_its_key()?);
+        assert!(put(&folder, "key", b"new")?.is_under_its_key()?);
+        assert_eq!(value(&folder, "key")?.unwrap(), b"new");
+    }
+
+    let blob = folder.get("key")?.unwrap();
+    fs::remove_dir_all(&root)?;
+    fs::write(&root, "the user's")?;
+    assert!(!blob.is_under_its_key()?);
+    assert_eq!(put(&folder, "key", b"new").unwrap_err().kind(), ErrorKind::Io);
+    Ok(())
+}

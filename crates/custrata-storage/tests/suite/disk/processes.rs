@@ -155,6 +155,7 @@ fn a_forked_child_deletes_nothing_and_writes_nothing() -> Result<()> {
         let errors = [
             folder.remove("key").err(),
             folder.get("key").err(),
+            blobs[1].is_under_its_key().err(),
             spill(&folder, b"x").err(),
             writer.write_at(0, b"xyz").err(),
             writer.finish().err(),

@@ -124,3 +124,28 @@ fn inspecting_never_creates_the_folder() -> Result<()> {
     assert!(!path.exists());
     Ok(())
 }
+
+#[test]
+fn a_blob_knows_whether_its_key_still_names_it() -> Result<()> {
+    for links_work in [true, false] {
+        let (root, other) = new_folder()?;
+        let folder = open_with_faults(root.path(), move |operation| {
+            (operation == Operation::Link && !links_work).then_some(Fault::Errno(libc::EPERM))
+        })?;
+        let changes: [&dyn Fn() -> Result<()>; 5] = [
+            &|| put(&folder, "key", b"same").map(drop),
+            &|| put(&other, "key", b"same").map(drop),
+            &|| folder.remove("key").map(drop),
+            &|| other.remove("key").map(drop),
+            &|| Ok(fs::remove_dir_all(&root)?),
+        ];
+        for change in changes.iter().cycle().take(6) {
+            let blobs = [put(&folder, "key", b"same")?, folder.get("key")?.unwrap()];
+            assert!(blobs.iter().all(|blob| blob.is_under_its_key().unwrap()));
+            change()?;
+            assert!(blobs.iter().all(|blob| !blob.is_under_its_key().unwrap()));
+        }
+        assert!(!spill(&folder, b"same")?.is_under_its_key()?);
+    }
+    Ok(())
+}
