@@ -1,34 +1,25 @@
 //! Reads an object, checking every chunk before its bytes are handed over.
 
 use std::io::ErrorKind::{NotADirectory, StaleNetworkFileHandle};
-use std::sync::Arc;
 
 use custrata_driver::Result;
 
 use super::error::DiskError;
-use super::folder::Spill;
+use super::file_ref::FileRef;
 use super::format::{Header, Layout};
-use super::os::{File, if_present};
+use super::os::File;
 use super::pieces::{self, Scratch};
-use super::quota::Charge;
 use super::{ALIGN, Folder, Meta};
 
 /// One value of an object on the disk. It stays the same whatever happens to its key.
+///
+/// Dropping it does no I/O, unless that closes the [`Folder`]: its file is deleted in the background.
 #[derive(Debug)]
 pub struct Blob {
     file_ref: FileRef,
     name: Box<str>,
     header: Option<Box<Header>>,
     layout: Layout,
-    _charge: Arc<Charge>,
-}
-
-/// What keeps a blob's file on the disk.
-#[derive(Debug)]
-pub(super) enum FileRef {
-    Name(Spill),
-    /// Where a hard link could not be made.
-    Descriptor(File, Folder),
 }
 
 impl Blob {
@@ -37,9 +28,8 @@ impl Blob {
         name: String,
         header: Option<Header>,
         layout: Layout,
-        charge: Arc<Charge>,
     ) -> Self {
-        Self { file_ref, name: name.into(), header: header.map(Box::new), layout, _charge: charge }
+        Self { file_ref, name: name.into(), header: header.map(Box::new), layout }
     }
 
     /// Its size in bytes.
@@ -65,15 +55,12 @@ impl Blob {
     /// Whether its key names this very file now. False if any process has replaced or removed the
     /// key, if the folder or this process's link to the file is gone, and for a temporary object.
     pub fn is_under_its_key(&self) -> Result<bool> {
-        let (Some(key), folder) = (self.key(), self.folder()) else { return Ok(false) };
+        let (Some(key), folder) = (self.key(), &self.file_ref.folder) else { return Ok(false) };
         let compare = || -> Result<_, DiskError> {
             folder.check_process()?;
             let named = folder.0.os.status(&folder.key_path(key))?;
             // Second, so that this file existed all along, and no other can have had its inode.
-            let own = match &self.file_ref {
-                FileRef::Name(spill) => folder.0.os.status(&spill.path())?,
-                FileRef::Descriptor(file, _) => Some(file.status()?),
-            };
+            let own = self.file_ref.status()?;
             Ok(named.zip(own).is_some_and(|(named, own)| named.is_same_file(&own)))
         };
         match compare() {
@@ -87,15 +74,10 @@ impl Blob {
         }
     }
 
-    fn folder(&self) -> &Folder {
-        let (FileRef::Name(Spill { folder, .. }) | FileRef::Descriptor(_, folder)) = &self.file_ref;
-        folder
-    }
-
     /// Fills `bytes` from `offset` on; after an error they are all zero. Whole chunks into
     /// [aligned](ALIGN) memory need no copy, and a long read uses several threads.
     pub fn read_at(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        let folder = self.folder();
+        let folder = &self.file_ref.folder;
         self.read(folder, offset, bytes).map_err(|cause| {
             bytes.fill(0);
             cause.during(format!("read {}", self.name), folder.path())
@@ -109,19 +91,16 @@ impl Blob {
             let message = format!("{len} bytes at {offset} lie outside its {}", layout.len);
             return Err(DiskError::Invalid(message));
         }
-        let opened;
-        let file = match &self.file_ref {
-            FileRef::Name(spill) => {
-                opened = if_present(folder.0.os.open(&spill.path(), layout.file_size()))?;
-                opened.as_ref().ok_or(DiskError::Missing)?
-            }
-            FileRef::Descriptor(file, _) => file,
-        };
         let step = folder.0.threads.piece_len(len, layout.chunk);
-        let pieces = bytes.chunks_mut(step).enumerate();
-        folder.0.threads.for_each(pieces, |(index, piece), scratch| {
-            read_piece(file, layout, offset + index * step, piece, scratch)
-        })
+        let mut read = |file: &File| {
+            folder.0.threads.for_each(
+                bytes.chunks_mut(step).enumerate(),
+                |(index, piece), scratch| {
+                    read_piece(file, layout, offset + index * step, piece, scratch)
+                },
+            )
+        };
+        folder.retry_after_deletions(|| self.file_ref.with_file(layout.file_size(), &mut read))
     }
 }
 

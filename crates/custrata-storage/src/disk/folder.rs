@@ -6,13 +6,15 @@ use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
 use custrata_driver::Result;
+use custrata_driver::plumbing::sync::Mutex;
 
-use super::blob::FileRef;
 use super::catalog::{self, Opened};
+use super::deleter::Deleter;
 use super::error::{DiskError, DiskFull, name_of};
+use super::file_ref::FileRef;
 use super::format::Header;
 use super::names::{OBJECT, key_number};
-use super::os::{File, Os};
+use super::os::{Os, is_shortage};
 use super::pieces::IoThreads;
 use super::quota::{Charge, Quota};
 use super::session::{self, Session};
@@ -38,6 +40,8 @@ impl Default for Options {
 }
 
 /// A folder of objects, which other processes may be using too.
+///
+/// It closes when its last clone, [`Blob`] and [`Writer`] are gone, and then finishes its deletions.
 #[derive(Clone, Debug)]
 pub struct Folder(pub(super) Arc<Shared>);
 
@@ -46,8 +50,11 @@ pub(super) struct Shared {
     path: PathBuf,
     pub(super) os: Os,
     pub(super) threads: IoThreads,
+    /// Before the session, so that it finishes before the session ends.
+    pub(super) deleter: Deleter,
     pub(super) session: Session,
     quota: Quota,
+    reserving: Mutex<()>,
 }
 
 impl Folder {
@@ -64,8 +71,9 @@ impl Folder {
             let session = Session::start(&os, &path)?;
             let quota = Quota::new(quota);
             quota.keys().observe_all(&catalog::objects(&os, &path)?);
-            let threads = IoThreads::new(threads);
-            Ok(Self(Arc::new(Shared { path, os, threads, session, quota })))
+            let (threads, deleter) = (IoThreads::new(threads), Deleter::new(&os));
+            let reserving = Mutex::new(());
+            Ok(Self(Arc::new(Shared { path, os, threads, deleter, session, quota, reserving })))
         };
         open().map_err(|error| DiskError::Io(error).during("keep files", path))
     }
@@ -75,9 +83,15 @@ impl Folder {
         &self.0.path
     }
 
-    /// The bytes that count against the quota.
+    /// The bytes that count against the quota. A file counts until it has been deleted.
     pub fn used(&self) -> u64 {
         self.0.quota.used()
+    }
+
+    /// Waits until the files of the blobs and writers dropped so far are deleted. A file that cannot
+    /// be deleted goes on counting against the quota.
+    pub fn finish_deletions(&self) {
+        self.0.deleter.finish();
     }
 
     /// The most that [`used`](Self::used) has been.
@@ -104,25 +118,24 @@ impl Folder {
     /// Opens the value that `key` holds now.
     pub fn get(&self, key: &str) -> Result<Option<Blob>> {
         check_key(key)?;
-        let Shared { os, quota, .. } = &*self.0;
         let get = || -> Result<_, DiskError> {
-            self.check_process()?;
-            let mut keys = quota.keys();
+            let mut keys = self.0.quota.keys();
             let Some(Opened { file, header, layout }) = self.open_key(key)? else {
                 return Ok(None);
             };
             let status = file.status()?;
             let charge = keys.observe(key_number(key), status);
             drop(keys);
-            let link = Spill::new(self);
-            // The key may have been replaced since it was opened.
-            let linked = os.link(&self.key_path(key), &link.path()).is_ok()
-                && os.status(&link.path())?.is_some_and(|linked| linked.is_same_file(&status));
-            let file_ref =
-                if linked { FileRef::Name(link) } else { FileRef::Descriptor(file, self.clone()) };
-            Ok(Some(Blob::new(file_ref, name_of(key), Some(header), layout, charge)))
+            let file_ref = match FileRef::link(self, &self.key_path(key), &charge) {
+                // The key may have been replaced since it was opened.
+                Some(link) if link.status()?.is_some_and(|it| it.is_same_file(&status)) => link,
+                _ => FileRef::keep_open(self, file, &charge),
+            };
+            Ok(Some(Blob::new(file_ref, name_of(key), Some(header), layout)))
         };
-        get().map_err(|cause| cause.during(format!("open {}", name_of(key)), self.path()))
+        self.check_process()
+            .and_then(|()| self.retry_after_deletions(get))
+            .map_err(|cause| cause.during(format!("open {}", name_of(key)), self.path()))
     }
 
     /// Removes `key` durably, even if its file is damaged. Returns whether it was there.
@@ -163,39 +176,56 @@ impl Folder {
     }
 
     pub(super) fn reserve(&self, bytes: u64) -> Result<Arc<Charge>, DiskError> {
-        let Shared { os, quota, path, .. } = &*self.0;
-        if let Some(charge) = quota.reserve(bytes) {
-            return Ok(charge);
+        let Shared { os, quota, path, deleter, .. } = &*self.0;
+        // Held while waiting, so that later writes cannot take the room that deletions make.
+        let _turn = self.0.reserving.lock();
+        let mut charge = quota.reserve(bytes);
+        if charge.is_none() && bytes <= quota.limit {
+            deleter.finish_until(|| {
+                charge = quota.reserve(bytes);
+                charge.is_some()
+            });
         }
-        // Another process may have removed keys.
-        quota.keys().observe_all(&catalog::objects(os, path)?);
-        let full = || DiskError::Full(DiskFull::new(path, bytes, Some(quota.limit)));
-        quota.reserve(bytes).ok_or_else(full)
+        if charge.is_none() {
+            // Another process may have removed keys.
+            quota.keys().observe_all(&catalog::objects(os, path)?);
+            charge = quota.reserve(bytes);
+        }
+        charge.ok_or_else(|| DiskError::Full(DiskFull::new(path, bytes, Some(quota.limit))))
     }
 
-    /// Makes the finished `file`, which is named `spill`, the value of `key`.
-    pub(super) fn publish(
+    /// Runs `attempt` again if it lacked space or descriptors that pending deletions were holding.
+    pub(super) fn retry_after_deletions<T>(
         &self,
-        key: &str,
-        file: File,
-        spill: Spill,
-        charge: &Arc<Charge>,
-    ) -> Result<FileRef, DiskError> {
+        mut attempt: impl FnMut() -> Result<T, DiskError>,
+    ) -> Result<T, DiskError> {
+        let was_behind = self.0.deleter.is_behind();
+        match attempt() {
+            Err(DiskError::Io(error)) if was_behind && is_shortage(&error) => {
+                self.finish_deletions();
+                attempt()
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Makes the `written` file the value of `key`.
+    pub(super) fn publish(&self, key: &str, written: FileRef) -> Result<FileRef, DiskError> {
         let Shared { os, quota, .. } = &*self.0;
-        file.sync()?;
-        let inode = file.status()?.inode;
+        let (path, charge) = (written.path().ok_or(DiskError::Missing)?, written.charge.clone());
+        let inode =
+            written.with_file(0, |file| Ok(file.sync().and_then(|()| file.status())?.inode))?;
         self.check_replaceable(key)?;
-        let link = Spill::new(self);
-        let file_ref = match os.link(&spill.path(), &link.path()) {
-            Ok(()) => FileRef::Name(link),
-            Err(_) => FileRef::Descriptor(os.open(&spill.path(), 0)?, self.clone()),
+        let kept = match FileRef::link(self, &path, &charge) {
+            Some(link) => link,
+            None => FileRef::keep_open(self, os.open(&path, 0)?, &charge),
         };
         let mut keys = quota.keys();
-        os.rename(&spill.path(), &self.key_path(key))?;
-        keys.assign(key_number(key), inode, Arc::clone(charge));
+        written.rename(&self.key_path(key))?;
+        keys.assign(key_number(key), inode, charge);
         drop(keys);
         os.sync_folder(self.path())?;
-        Ok(file_ref)
+        Ok(kept)
     }
 
     pub(super) fn key_path(&self, key: &str) -> PathBuf {
@@ -218,36 +248,6 @@ impl Folder {
             _ if !status.is_own_file => Err(DiskError::Foreign(path)),
             Err(cause @ DiskError::Foreign(_)) => Err(cause),
             _ => Ok(()),
-        }
-    }
-}
-
-/// A name in the session's folder. Dropping it removes the file, if there is one.
-#[derive(Debug)]
-pub(super) struct Spill {
-    pub(super) folder: Folder,
-    serial: u64,
-}
-
-impl Spill {
-    pub(super) fn new(folder: &Folder) -> Self {
-        Self { folder: folder.clone(), serial: folder.0.session.new_serial() }
-    }
-
-    pub(super) fn create(&self, size: u64) -> io::Result<File> {
-        self.folder.0.session.create(self.serial, size)
-    }
-
-    pub(super) fn path(&self) -> PathBuf {
-        self.folder.0.session.path(self.serial)
-    }
-}
-
-impl Drop for Spill {
-    fn drop(&mut self) {
-        if self.folder.check_process().is_ok() {
-            // If this fails, the session tries again when it ends.
-            _ = self.folder.0.os.remove(&self.path());
         }
     }
 }

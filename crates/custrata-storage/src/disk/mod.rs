@@ -8,8 +8,10 @@
 
 mod blob;
 mod catalog;
+mod deleter;
 mod error;
 mod faults;
+mod file_ref;
 mod folder;
 mod format;
 pub mod inspect;

@@ -23,6 +23,12 @@ pub(crate) fn physical_memory() -> usize {
     pages.saturating_mul(page)
 }
 
+/// Has a normal exit call `handler`.
+pub(super) fn at_exit(handler: extern "C" fn()) {
+    // SAFETY: the handler is a safe function that takes nothing, and cannot unwind.
+    unsafe { libc::atexit(handler) };
+}
+
 /// The file system, as one folder sees it.
 #[derive(Clone, Debug)]
 pub(super) struct Os {
@@ -71,6 +77,11 @@ pub(super) fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         other => other.map(Some),
     }
+}
+
+/// Whether deleting or closing files could help.
+pub(super) fn is_shortage(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::ENOSPC | libc::EDQUOT | libc::EMFILE | libc::ENFILE))
 }
 
 fn is_unsupported(error: &io::Error) -> bool {

@@ -1,32 +1,26 @@
 //! Writes an object's chunks, in any order and from any thread.
 
-use std::sync::Arc;
-
 use custrata_driver::plumbing::sync::{AtomicU64, Ordering};
 use custrata_driver::{Error, Result};
 
-use super::blob::FileRef;
 use super::error::DiskError;
-use super::folder::Spill;
+use super::file_ref::FileRef;
 use super::format::{self, Header, Layout};
 use super::os::File;
 use super::pieces::{self, Scratch};
-use super::quota::Charge;
 use super::{ALIGN, Blob, CHUNK, Folder};
 
 /// In place of the checksum of a chunk that is not on the disk.
 const UNWRITTEN: u64 = u64::MAX;
 
-/// An object being written. Dropping it removes the partial file.
+/// An object being written. Dropping it has the partial file deleted in the background.
 #[derive(Debug)]
 pub struct Writer {
-    file: File,
-    spill: Spill,
+    file_ref: FileRef,
     name: String,
     header: Option<Header>,
     layout: Layout,
     sums: Vec<AtomicU64>,
-    charge: Arc<Charge>,
 }
 
 impl Writer {
@@ -40,26 +34,27 @@ impl Writer {
             folder.check_process()?;
             let layout = Layout::plan(len, header.as_ref())?;
             let charge = folder.reserve(layout.file_size())?;
-            let spill = Spill::new(folder);
-            let file = spill.create(layout.file_size())?;
-            Ok((layout, charge, spill, file))
+            let create = || Ok(FileRef::create(folder, layout.file_size(), &charge)?);
+            Ok((folder.retry_after_deletions(create)?, layout))
         };
-        let (layout, charge, spill, file) =
+        let (file_ref, layout) =
             start().map_err(|cause| cause.writing(&name, len as u64, folder.path()))?;
         let sums = (0..len.div_ceil(CHUNK)).map(|_| AtomicU64::new(UNWRITTEN)).collect();
-        Ok(Self { file, spill, name, header, layout, sums, charge })
+        Ok(Self { file_ref, name, header, layout, sums })
     }
 
     /// Writes whole chunks: `offset` is a multiple of [`CHUNK`], and so is the end unless it is
     /// the object's. A long write uses several threads.
     pub fn write_at(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         let write = || {
-            self.spill.folder.check_process()?;
+            self.file_ref.folder.check_process()?;
             self.check_range(offset, bytes.len())?;
-            let threads = &self.spill.folder.0.threads;
+            let threads = &self.file_ref.folder.0.threads;
             let step = threads.piece_len(bytes.len(), CHUNK);
-            threads.for_each(bytes.chunks(step).enumerate(), |(index, piece), scratch| {
-                self.write_piece(offset + index * step, piece, scratch)
+            write_to(&self.file_ref, |file| {
+                threads.for_each(bytes.chunks(step).enumerate(), |(index, piece), scratch| {
+                    self.write_piece(file, offset + index * step, piece, scratch)
+                })
             })
         };
         write().map_err(|cause| self.error(cause))
@@ -77,6 +72,7 @@ impl Writer {
 
     fn write_piece(
         &self,
+        file: &File,
         offset: usize,
         piece: &[u8],
         scratch: &mut Scratch,
@@ -84,13 +80,13 @@ impl Writer {
         let sums = &self.sums[offset / CHUNK..][..piece.len().div_ceil(CHUNK)];
         sums.iter().for_each(|sum| sum.store(UNWRITTEN, Ordering::Relaxed));
 
-        let usable = pieces::is_aligned(piece) || !self.file.is_direct();
+        let usable = pieces::is_aligned(piece) || !file.is_direct();
         let (blocks, rest) = piece.split_at(if usable { piece.len() / ALIGN * ALIGN } else { 0 });
         let start = self.layout.data_start + offset as u64;
-        self.file.write_at(start, blocks)?;
+        file.write_at(start, blocks)?;
         if !rest.is_empty() {
             scratch.load(rest);
-            self.file.write_at(start + blocks.len() as u64, scratch)?;
+            file.write_at(start + blocks.len() as u64, scratch)?;
         }
 
         for (sum, chunk) in sums.iter().zip(piece.chunks(CHUNK)) {
@@ -102,27 +98,34 @@ impl Writer {
     /// Ends the write. A persistent object takes over its key at once and durably; after an error
     /// the key holds the old value or the new one, whole.
     pub fn finish(self) -> Result<Blob> {
-        let Self { file, spill, name, header, mut layout, sums, charge } = self;
-        let folder = spill.folder.clone();
+        let Self { file_ref, name, header, mut layout, sums } = self;
+        let folder = file_ref.folder.clone();
         let seal = || {
             folder.check_process()?;
             let written = sums.into_iter().map(|sum| u32::try_from(sum.into_inner()));
             layout.sums = written
                 .collect::<Result<_, _>>()
                 .map_err(|_| DiskError::Invalid("some of its chunks were not written".into()))?;
-            let Some(header) = &header else { return Ok(FileRef::Name(spill)) };
+            let Some(header) = &header else { return Ok(file_ref.close()) };
             let mut blocks = Scratch::default();
             blocks.load(&format::encode(header, &layout));
-            file.write_at(0, &blocks)?;
-            folder.publish(&header.key, file, spill, &charge)
+            write_to(&file_ref, |file| Ok(file.write_at(0, &blocks)?))?;
+            folder.publish(&header.key, file_ref)
         };
         match seal() {
-            Ok(file_ref) => Ok(Blob::new(file_ref, name, header, layout, charge)),
+            Ok(file_ref) => Ok(Blob::new(file_ref, name, header, layout)),
             Err(cause) => Err(cause.writing(&name, layout.len as u64, folder.path())),
         }
     }
 
     fn error(&self, cause: DiskError) -> Error {
-        cause.writing(&self.name, self.layout.len as u64, self.spill.folder.path())
+        cause.writing(&self.name, self.layout.len as u64, self.file_ref.folder.path())
     }
+}
+
+fn write_to(
+    file_ref: &FileRef,
+    write: impl Fn(&File) -> Result<(), DiskError>,
+) -> Result<(), DiskError> {
+    file_ref.folder.retry_after_deletions(|| file_ref.with_file(0, &write))
 }

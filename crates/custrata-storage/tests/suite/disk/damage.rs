@@ -60,6 +60,7 @@ fn a_damaged_temporary_file_is_named_and_yields_only_zeros() -> Result<()> {
     let (root, folder) = new_folder()?;
     let mut memory = Vec::new();
     for (change, kind, cause) in cases {
+        folder.finish_deletions();
         let blob = spill(&folder, &pattern(1, LEN))?;
         let path = only_file(root.path(), "spill");
         match change {

@@ -85,6 +85,7 @@ fn a_disk_that_fills_part_way_loses_nothing_and_a_retry_works() -> Result<()> {
     let full = error.detail::<DiskFull>().unwrap();
     assert_eq!(error.kind(), ErrorKind::OutOfMemory);
     assert_eq!((full.folder(), full.asked_bytes(), full.quota()), (root.path(), 1 << 20, None));
+    folder.finish_deletions();
     assert_eq!((files(root.path(), "spill").len(), folder.used()), (2, 2 << 20));
     assert!(read(&first)? == a && read(&second)? == b);
 

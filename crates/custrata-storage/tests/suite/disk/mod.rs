@@ -1,14 +1,16 @@
 //! The disk tier's files, with no GPU.
 
 mod damage;
+mod deletions;
 mod failures;
 mod format;
 mod objects;
 mod processes;
 mod sharing;
 
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+use std::{fs, thread};
 
 use custrata_driver::Result;
 use custrata_storage::disk::{ALIGN, Blob, Fault, FaultHook, Folder, Meta, Operation, Options};
@@ -73,6 +75,15 @@ fn read(blob: &Blob) -> Result<Vec<u8>> {
 
 fn value(folder: &Folder, key: &str) -> Result<Option<Vec<u8>>> {
     folder.get(key)?.as_ref().map(read).transpose()
+}
+
+#[track_caller]
+fn eventually(holds: impl Fn() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < Duration::from_secs(60), "it never came to hold");
+        thread::sleep(Duration::from_millis(1));
+    }
 }
 
 /// Every file and folder under `root`, in order.

@@ -74,6 +74,7 @@ fn an_incomplete_write_is_refused_and_leaves_the_old_value() -> Result<()> {
     writer.write_at(CHUNK, &[1])?;
     assert_eq!(writer.finish().unwrap_err().kind(), ErrorKind::InvalidInput);
     assert_eq!(value(&folder, "key")?.unwrap(), b"old");
+    folder.finish_deletions();
     assert!(files(root.path(), "spill").is_empty());
     Ok(())
 }
@@ -82,7 +83,9 @@ fn an_incomplete_write_is_refused_and_leaves_the_old_value() -> Result<()> {
 fn a_temporary_file_goes_with_its_handle_which_may_outlive_the_folder() -> Result<()> {
     let (root, folder) = new_folder()?;
     let (first, second) = (spill(&folder, b"first")?, spill(&folder, b"second")?);
-    drop((first, folder));
+    drop(first);
+    folder.finish_deletions();
+    drop(folder);
     assert_eq!(files(root.path(), "spill").len(), 1);
     assert_eq!(read(&second)?, b"second");
     drop(second);
@@ -115,6 +118,7 @@ fn any_text_is_a_key_and_survives_reopening() -> Result<()> {
         assert_eq!(read(&blob)?, key.as_bytes());
         assert!(folder.remove(key)? && !folder.remove(key)? && folder.get(key)?.is_none());
     }
+    folder.finish_deletions();
     assert_eq!(folder.used(), 0);
     Ok(())
 }
@@ -151,6 +155,7 @@ fn a_handle_keeps_its_value_when_its_key_is_replaced_or_removed() -> Result<()> 
         folder.remove("key")?;
         assert_eq!([read(&written)?, read(&opened)?], [b"one", b"one"]);
         assert_eq!(read(&replacement)?, b"three");
+        folder.finish_deletions();
         assert_eq!(folder.used(), 2 * 8192, "each file counts once, while it is held");
     }
     Ok(())
@@ -209,6 +214,7 @@ fn the_quota_refuses_with_the_sizes_and_a_retry_works() -> Result<()> {
     );
     drop(first);
     assert!(read(&spill(&folder, &bytes)?)? == bytes);
+    folder.finish_deletions();
     assert_eq!((folder.used(), folder.peak()), (1 << 20, 2 << 20));
     Ok(())
 }

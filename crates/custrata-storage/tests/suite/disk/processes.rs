@@ -2,7 +2,7 @@
 
 use std::io::Write;
 use std::os::unix::process::ExitStatusExt;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use custrata_driver::{Device, ErrorKind, Stream};
 use custrata_pool::{DevicePool, PinnedPool};
@@ -73,19 +73,22 @@ fn version(number: usize) -> Vec<u8> {
 }
 
 /// Writes versions in turn, and prints a `#` when each is durable. Its orders are its first
-/// version, the operation that it dies at, and its folder.
+/// version, the operation that it dies at, and its folder. With no number for the operation, it
+/// dies between its first rename and the sync that follows.
 fn victim<S: Store>(orders: &str) -> Result<()> {
     let [first, last_call, path] = orders.splitn(3, ' ').collect::<Vec<_>>().try_into().unwrap();
-    let (first, last_call): (usize, usize) = (first.parse().unwrap(), last_call.parse().unwrap());
-    let calls = AtomicUsize::new(0);
-    let faults = Some(FaultHook::new(move |_| {
+    let (first, last_call): (usize, _) = (first.parse().unwrap(), last_call.parse().ok());
+    let (calls, has_renamed) = (AtomicUsize::new(0), AtomicBool::new(false));
+    let faults = Some(FaultHook::new(move |operation| {
         let call = calls.fetch_add(1, Relaxed);
-        if call == last_call {
+        let is_unsynced = has_renamed.fetch_or(operation == Operation::Rename, Relaxed)
+            && operation == Operation::Sync;
+        if last_call.map_or(is_unsynced, |last_call| call == last_call) {
             // SAFETY: `raise` takes an integer.
             unsafe { libc::raise(libc::SIGKILL) };
         }
         // Tears the last write, if that is what comes before the kill.
-        (call + 1 == last_call).then_some(Fault::Short(40))
+        (Some(call + 1) == last_call).then_some(Fault::Short(40))
     }));
     let store = S::open(path.as_ref(), Options { faults, ..Options::default() })?;
     (first..).try_for_each(|number| {
@@ -103,7 +106,10 @@ fn kill_1000_times<S: Store>() -> Result<()> {
     let mut held = KEYS.map(|_| None);
     let (mut next, mut kept_old, mut took_new, mut swept) = (0, 0, 0, 0);
     for point in 0..1000 {
-        let orders = format!("{next} {} {}", point % S::OPERATIONS, root.path().display());
+        // Few operations fall after a rename, so every tenth kill is aimed there.
+        let last_call =
+            if point % 10 == 9 { "-".into() } else { (point % S::OPERATIONS).to_string() };
+        let orders = format!("{next} {last_call} {}", root.path().display());
         let output = child_process(&orders).output()?;
         assert_eq!(output.status.signal(), Some(libc::SIGKILL), "{output:?}");
         for _ in output.stderr.iter().filter(|&&byte| byte == b'#') {
@@ -125,7 +131,8 @@ fn kill_1000_times<S: Store>() -> Result<()> {
         // At other times the next victim sweeps, and may die doing so.
         if point % 3 == 0 {
             swept += inspect::collect_garbage(&root)?.files;
-            assert_eq!(tree(root.path()).len(), held.iter().flatten().count() + 2);
+            // This process's own links go in the background.
+            eventually(|| tree(root.path()).len() == held.iter().flatten().count() + 2);
         }
     }
     assert!(kept_old > 50 && took_new > 50 && swept > 50, "{kept_old} {took_new} {swept}");

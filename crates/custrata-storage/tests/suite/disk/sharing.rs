@@ -142,6 +142,8 @@ fn a_blob_knows_whether_its_key_still_names_it() -> Result<()> {
         for change in changes.iter().cycle().take(6) {
             let blobs = [put(&folder, "key", b"same")?, folder.get("key")?.unwrap()];
             assert!(blobs.iter().all(|blob| blob.is_under_its_key().unwrap()));
+            folder.finish_deletions();
+            other.finish_deletions();
             change()?;
             assert!(blobs.iter().all(|blob| !blob.is_under_its_key().unwrap()));
         }

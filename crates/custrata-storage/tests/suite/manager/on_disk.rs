@@ -27,7 +27,7 @@ fn a_file_is_written_once_for_each_value_and_goes_with_its_object(gpu: &Gpu) -> 
     let part = rig.storage.insert(&pattern(0))?;
     for value in 1..=2 {
         rig.increase(&part, 1)?;
-        assert_eq!(spill_files(rig.folder.path()).len(), 0);
+        super::eventually(|| spill_files(rig.folder.path()).is_empty());
         for _ in 0..2 {
             part.evict_to(Tier::Disk)?;
             assert!(rig.download(&part)? == pattern(value));
@@ -36,7 +36,8 @@ fn a_file_is_written_once_for_each_value_and_goes_with_its_object(gpu: &Gpu) -> 
     }
     assert_eq!(spill_files(rig.folder.path()).len(), 1);
     drop(part);
-    assert_eq!((spill_files(rig.folder.path()).len(), rig.storage.stats().disk.bytes), (0, 0));
+    super::eventually(|| rig.storage.stats().disk.bytes == 0);
+    assert_eq!(spill_files(rig.folder.path()).len(), 0);
     Ok(())
 }
 
@@ -93,7 +94,8 @@ fn a_write_that_fails_part_way_leaves_the_object_and_no_file(gpu: &Gpu) -> Resul
     assert!(
         refused(part.evict_to(Tier::Disk), ErrorKind::OutOfMemory).detail::<DiskFull>().is_some()
     );
-    assert_eq!((part.tier(), spill_files(rig.folder.path()).len()), (Some(Tier::Device), 0));
+    assert_eq!(part.tier(), Some(Tier::Device));
+    super::eventually(|| spill_files(rig.folder.path()).is_empty());
     part.evict_to(Tier::Disk)?;
     assert_patterns(&[part], 0)
 }

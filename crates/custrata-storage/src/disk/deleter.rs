@@ -1,0 +1,195 @@
+//! Deletes files in the background, since removing or closing one can wait for the disk.
+//!
+//! Deletions start in the order asked for, and one background job works through them. A thread that
+//! has to wait for them takes the next one itself, so they finish even if no thread can start.
+
+use std::collections::VecDeque;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock, PoisonError, Weak};
+use std::{fmt, io};
+
+use custrata_driver::plumbing::sync::{Condvar, Mutex, MutexGuard};
+use custrata_driver::plumbing::{BlockingPool, catch_panic};
+use custrata_driver::sys::process;
+
+use super::os::{self, File, Os};
+use super::quota::Charge;
+
+/// A name to remove and a descriptor to close. The file counts against the quota until then.
+pub(super) struct Deletion {
+    pub(super) path: Option<PathBuf>,
+    pub(super) descriptor: Option<File>,
+    pub(super) _charge: Arc<Charge>,
+}
+
+/// One folder's deletions. Dropping it finishes them, and so does a normal exit.
+pub(super) struct Deleter {
+    queue: Arc<Queue>,
+    threads: BlockingPool,
+    /// Differs in a forked child, which deletes nothing.
+    epoch: u64,
+}
+
+struct Queue {
+    os: Os,
+    state: Mutex<State>,
+    finished_one: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    waiting: VecDeque<Deletion>,
+    /// How many have started, which is also the number of the first that waits.
+    started: u64,
+    /// The numbers of those in progress.
+    running: Vec<u64>,
+    /// Their files still take room. Whoever waits for deletions tries them again.
+    failed: VecDeque<Deletion>,
+    has_job: bool,
+    is_exiting: bool,
+}
+
+impl Deleter {
+    pub(super) fn new(os: &Os) -> Self {
+        let (state, finished_one) = Default::default();
+        let queue = Arc::new(Queue { os: os.clone(), state, finished_one });
+        let mut open = OpenQueues::of_this_process();
+        open.retain(|queue| queue.strong_count() > 0);
+        open.push(Arc::downgrade(&queue));
+        Self { queue, threads: BlockingPool::elastic("custrata-delete"), epoch: process::watch() }
+    }
+
+    /// Does no I/O, unless the process is exiting.
+    pub(super) fn push(&self, deletion: Deletion) {
+        if self.epoch != process::watch() {
+            return;
+        }
+        let mut state = self.queue.state.lock();
+        state.waiting.push_back(deletion);
+        if state.is_exiting {
+            self.queue.finish_until(&mut state, || false);
+        } else if !state.has_job {
+            let queue = self.queue.clone();
+            state.has_job = self.threads.spawn(move || queue.drain()).is_ok();
+        }
+    }
+
+    /// Whether any file is yet to be deleted.
+    pub(super) fn is_behind(&self) -> bool {
+        let state = self.queue.state.lock();
+        !(state.waiting.is_empty() && state.running.is_empty() && state.failed.is_empty())
+    }
+
+    /// Waits for the deletions that were asked for before this call.
+    pub(super) fn finish(&self) {
+        self.finish_until(|| false);
+    }
+
+    /// As [`finish`](Self::finish), but stops early once `is_enough`.
+    pub(super) fn finish_until(&self, is_enough: impl FnMut() -> bool) {
+        if self.epoch == process::watch() {
+            self.queue.finish_until(&mut self.queue.state.lock(), is_enough);
+        }
+    }
+}
+
+impl Drop for Deleter {
+    fn drop(&mut self) {
+        self.finish();
+    }
+}
+
+impl fmt::Debug for Deleter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Deleter").finish_non_exhaustive()
+    }
+}
+
+impl Queue {
+    fn drain(&self) {
+        let mut state = self.state.lock();
+        while !state.waiting.is_empty() {
+            self.delete_next(&mut state);
+        }
+        state.has_job = false;
+    }
+
+    fn finish_until(&self, state: &mut MutexGuard<'_, State>, mut is_enough: impl FnMut() -> bool) {
+        let end = state.started + state.waiting.len() as u64;
+        while !is_enough() {
+            if state.started < end {
+                self.delete_next(state);
+            } else if state.running.iter().any(|&number| number < end) {
+                self.finished_one.wait(state);
+            } else if !state.failed.pop_front().is_some_and(|failed| self.delete(state, failed)) {
+                // If one still fails, the rest would too.
+                return;
+            }
+        }
+    }
+
+    fn delete_next(&self, state: &mut MutexGuard<'_, State>) {
+        let Some(deletion) = state.waiting.pop_front() else { return };
+        let number = state.started;
+        state.started += 1;
+        state.running.push(number);
+        self.delete(state, deletion);
+        state.running.retain(|&running| running != number);
+        self.finished_one.notify_all();
+    }
+
+    /// Says whether the file is gone.
+    fn delete(&self, state: &mut MutexGuard<'_, State>, mut deletion: Deletion) -> bool {
+        let failed = MutexGuard::unlocked(state, || {
+            // First, as NFS renames a file that is removed while it is open.
+            deletion.descriptor = None;
+            let remove = || deletion.path.as_ref().is_none_or(|path| self.remove(path));
+            (!catch_panic("a fault hook", remove).unwrap_or(false)).then_some(deletion)
+        });
+        let is_gone = failed.is_none();
+        state.failed.extend(failed);
+        is_gone
+    }
+
+    /// A read-only file system refuses to remove even a file that was never made.
+    fn remove(&self, path: &Path) -> bool {
+        let is_absent = || match self.os.status(path) {
+            Ok(status) => status.is_none(),
+            Err(error) => error.kind() == io::ErrorKind::NotADirectory,
+        };
+        self.os.remove(path).is_ok() || is_absent()
+    }
+}
+
+/// The queues that exit has to finish. A forked child starts a list of its own, since its parent's
+/// may be locked for ever.
+struct OpenQueues {
+    epoch: u64,
+    queues: std::sync::Mutex<Vec<Weak<Queue>>>,
+    of_child: OnceLock<Box<Self>>,
+}
+
+impl OpenQueues {
+    fn of_this_process() -> std::sync::MutexGuard<'static, Vec<Weak<Queue>>> {
+        static FIRST: OnceLock<OpenQueues> = OnceLock::new();
+        let epoch = process::watch();
+        let new = || Self { epoch, queues: Default::default(), of_child: OnceLock::new() };
+        let mut open = FIRST.get_or_init(|| {
+            os::at_exit(finish_at_exit);
+            new()
+        });
+        while open.epoch != epoch {
+            open = open.of_child.get_or_init(|| Box::new(new()));
+        }
+        open.queues.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+extern "C" fn finish_at_exit() {
+    let open = OpenQueues::of_this_process().clone();
+    for queue in open.iter().filter_map(Weak::upgrade) {
+        let mut state = queue.state.lock();
+        state.is_exiting = true;
+        queue.finish_until(&mut state, || false);
+    }
+}

@@ -1,0 +1,101 @@
+//! What keeps a file on the disk, and counts it against the quota.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::Folder;
+use super::deleter::Deletion;
+use super::error::DiskError;
+use super::os::{File, Status, if_present};
+use super::quota::Charge;
+
+/// A file's name in the session's folder, its descriptor, or both while it is written. Dropping it
+/// leaves them to the background.
+#[derive(Debug)]
+pub(super) struct FileRef {
+    pub(super) folder: Folder,
+    serial: Option<u64>,
+    descriptor: Option<File>,
+    pub(super) charge: Arc<Charge>,
+}
+
+impl FileRef {
+    /// Makes a file of `size` bytes, open for writing.
+    pub(super) fn create(folder: &Folder, size: u64, charge: &Arc<Charge>) -> io::Result<Self> {
+        let serial = folder.0.session.new_serial();
+        // Named first, since a creation that fails may leave a file.
+        let mut created = Self::new(folder, Some(serial), None, charge);
+        created.descriptor = Some(folder.0.session.create(serial, size)?);
+        Ok(created)
+    }
+
+    /// Gives the file at `path` another name, if the file system allows it.
+    pub(super) fn link(folder: &Folder, path: &Path, charge: &Arc<Charge>) -> Option<Self> {
+        let serial = folder.0.session.new_serial();
+        folder.0.os.link(path, &folder.0.session.path(serial)).ok()?;
+        Some(Self::new(folder, Some(serial), None, charge))
+    }
+
+    /// For where a hard link cannot be made.
+    pub(super) fn keep_open(folder: &Folder, file: File, charge: &Arc<Charge>) -> Self {
+        Self::new(folder, None, Some(file), charge)
+    }
+
+    fn new(
+        folder: &Folder,
+        serial: Option<u64>,
+        descriptor: Option<File>,
+        charge: &Arc<Charge>,
+    ) -> Self {
+        Self { folder: folder.clone(), serial, descriptor, charge: Arc::clone(charge) }
+    }
+
+    pub(super) fn path(&self) -> Option<PathBuf> {
+        self.serial.map(|serial| self.folder.0.session.path(serial))
+    }
+
+    /// Calls `work` with the file, which is opened to read about `size` bytes unless it is open.
+    pub(super) fn with_file<T>(
+        &self,
+        size: u64,
+        work: impl FnOnce(&File) -> Result<T, DiskError>,
+    ) -> Result<T, DiskError> {
+        if let Some(file) = &self.descriptor {
+            return work(file);
+        }
+        let path = self.path().ok_or(DiskError::Missing)?;
+        work(&if_present(self.folder.0.os.open(&path, size))?.ok_or(DiskError::Missing)?)
+    }
+
+    /// `None` if someone has removed the file.
+    pub(super) fn status(&self) -> io::Result<Option<Status>> {
+        match self.path() {
+            Some(path) => self.folder.0.os.status(&path),
+            None => self.descriptor.as_ref().map(File::status).transpose(),
+        }
+    }
+
+    /// Keeps only the name.
+    pub(super) fn close(mut self) -> Self {
+        self.descriptor = None;
+        self
+    }
+
+    /// Moves the file to `path`, which leaves nothing to delete.
+    pub(super) fn rename(mut self, path: &Path) -> Result<(), DiskError> {
+        self.folder.0.os.rename(&self.path().ok_or(DiskError::Missing)?, path)?;
+        (self.serial, self.descriptor) = (None, None);
+        Ok(())
+    }
+}
+
+impl Drop for FileRef {
+    fn drop(&mut self) {
+        let (path, descriptor) = (self.path(), self.descriptor.take());
+        if (path.is_some() || descriptor.is_some()) && self.folder.check_process().is_ok() {
+            let _charge = Arc::clone(&self.charge);
+            self.folder.0.deleter.push(Deletion { path, descriptor, _charge });
+        }
+    }
+}
