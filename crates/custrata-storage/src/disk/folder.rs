@@ -70,7 +70,7 @@ impl Folder {
             }
             let session = Session::start(&os, &path)?;
             let quota = Quota::new(quota);
-            quota.keys().observe_all(&catalog::objects(&os, &path)?);
+            quota.keys().refresh(&os, &path)?;
             let (threads, deleter) = (IoThreads::new(threads), Deleter::new(&os));
             let reserving = Mutex::new(());
             Ok(Self(Arc::new(Shared { path, os, threads, deleter, session, quota, reserving })))
@@ -188,7 +188,7 @@ impl Folder {
         }
         if charge.is_none() {
             // Another process may have removed keys.
-            quota.keys().observe_all(&catalog::objects(os, path)?);
+            quota.keys().refresh(os, path)?;
             charge = quota.reserve(bytes);
         }
         charge.ok_or_else(|| DiskError::Full(DiskFull::new(path, bytes, Some(quota.limit))))

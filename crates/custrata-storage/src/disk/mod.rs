@@ -15,6 +15,7 @@ mod file_ref;
 mod folder;
 mod format;
 pub mod inspect;
+mod listing;
 mod names;
 mod os;
 mod pieces;

@@ -43,6 +43,8 @@ pub(super) struct Status {
     pub(super) inode: u64,
     pub(super) size: u64,
     pub(super) links: u64,
+    /// When the inode last changed, in seconds and nanoseconds.
+    pub(super) changed: (i64, i64),
     /// A regular file of this user. The superuser counts everyone's as its own.
     pub(super) is_own_file: bool,
     pub(super) is_own_folder: bool,
@@ -65,6 +67,7 @@ impl From<Metadata> for Status {
             inode: metadata.ino(),
             size: metadata.len(),
             links: metadata.nlink(),
+            changed: (metadata.ctime(), metadata.ctime_nsec()),
             is_own_file: own && metadata.is_file(),
             is_own_folder: own && metadata.is_dir(),
         }

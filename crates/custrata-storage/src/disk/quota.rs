@@ -1,20 +1,28 @@
 //! Counts the bytes of this process's temporary files and of the folder's persistent ones.
 
 use std::collections::HashMap;
+use std::io;
+use std::path::Path;
 use std::sync::Arc;
 
 use custrata_driver::plumbing::sync::{AtomicU64, Mutex, MutexGuard, Ordering};
 
-use super::catalog::Found;
-use super::os::Status;
+use super::listing::Listing;
+use super::os::{Os, Status};
 
 #[derive(Debug)]
 pub(super) struct Quota {
     pub(super) limit: u64,
     used: Arc<AtomicU64>,
     peak: AtomicU64,
+    keys: Mutex<Known>,
+}
+
+#[derive(Debug, Default)]
+struct Known {
     /// The inode and the charge of the file that each key had when it was last seen.
-    keys: Mutex<HashMap<u128, (u64, Arc<Charge>)>>,
+    files: HashMap<u128, (u64, Arc<Charge>)>,
+    listing: Listing,
 }
 
 /// One file's share. Its key and its readers each hold it, as each keeps the file on the disk.
@@ -57,19 +65,19 @@ impl Quota {
 
     /// FileRef this while looking at keys' files or changing them, so that none is counted twice.
     pub(super) fn keys(&self) -> Keys<'_> {
-        Keys { quota: self, files: self.keys.lock() }
+        Keys { quota: self, known: self.keys.lock() }
     }
 }
 
 pub(super) struct Keys<'a> {
     quota: &'a Quota,
-    files: MutexGuard<'a, HashMap<u128, (u64, Arc<Charge>)>>,
+    known: MutexGuard<'a, Known>,
 }
 
 impl Keys<'_> {
     /// Counts a key's existing file, once, whether or not it fits.
     pub(super) fn observe(&mut self, key: u128, file: Status) -> Arc<Charge> {
-        let known = self.files.remove(&key);
+        let known = self.known.files.remove(&key);
         let same = known.filter(|(inode, known)| (*inode, known.bytes) == (file.inode, file.size));
         let charge = same.map(|(_, charge)| charge).unwrap_or_else(|| {
             self.quota.charged(self.quota.used.fetch_add(file.size, Ordering::Relaxed), file.size)
@@ -79,19 +87,21 @@ impl Keys<'_> {
     }
 
     /// Catches up with what other processes wrote and removed.
-    pub(super) fn observe_all(&mut self, objects: &[Found]) {
+    pub(super) fn refresh(&mut self, os: &Os, folder: &Path) -> io::Result<()> {
+        let Some(objects) = self.known.listing.refresh(os, folder)? else { return Ok(()) };
         let present: HashMap<_, _> = objects.iter().map(|it| (it.number, it.status)).collect();
-        self.files.retain(|key, _| present.contains_key(key));
+        self.known.files.retain(|key, _| present.contains_key(key));
         for (key, file) in present {
             self.observe(key, file);
         }
+        Ok(())
     }
 
     pub(super) fn assign(&mut self, key: u128, inode: u64, charge: Arc<Charge>) {
-        self.files.insert(key, (inode, charge));
+        self.known.files.insert(key, (inode, charge));
     }
 
     pub(super) fn forget(&mut self, key: u128) {
-        self.files.remove(&key);
+        self.known.files.remove(&key);
     }
 }

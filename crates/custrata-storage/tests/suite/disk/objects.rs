@@ -1,6 +1,8 @@
 //! Writing, reading, keys and the quota.
 
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
 
 use custrata_driver::ErrorKind;
@@ -227,5 +229,42 @@ fn the_quota_counts_persistent_objects_until_anyone_removes_them() -> Result<()>
     assert_eq!(spill(&folder, b"x").unwrap_err().kind(), ErrorKind::OutOfMemory);
     other.remove("key")?;
     spill(&folder, &[1; 12_288])?;
+    Ok(())
+}
+
+#[test]
+fn a_refusal_lists_the_folder_only_if_it_has_changed() -> Result<()> {
+    let outer = folder_in_memory()?;
+    let (root, link) = (outer.path().join("store"), outer.path().join("link"));
+    let other = Folder::open(&root, Options::default())?;
+    symlink(&root, &link)?;
+    (0..50).try_for_each(|key| put(&other, &key.to_string(), &[1; 8192]).map(drop))?;
+
+    let calls = Arc::new(AtomicUsize::new(0));
+    let counter = Arc::clone(&calls);
+    let faults = Some(FaultHook::new(move |_| {
+        counter.fetch_add(1, Relaxed);
+        None
+    }));
+    let folder =
+        Folder::open(&link, Options { quota: other.used(), faults, ..Options::default() })?;
+    let mut held = Vec::new();
+    let changes: [&dyn Fn() -> Result<()>; 3] =
+        [&|| other.remove("0").map(drop), &|| put(&other, "1", b"shorter").map(drop), &|| {
+            Ok(fs::remove_dir_all(&root).and_then(|()| fs::create_dir(&root))?)
+        }];
+    for change in changes {
+        while let Ok(blob) = spill(&folder, b"x") {
+            held.push(blob);
+        }
+        eventually(|| {
+            let before = calls.load(Relaxed);
+            let kinds = [(); 100].map(|()| spill(&folder, b"x").unwrap_err().kind());
+            assert_eq!(kinds, [ErrorKind::OutOfMemory; 100]);
+            calls.load(Relaxed) - before == 100
+        });
+        change()?;
+        held.push(spill(&folder, b"x")?);
+    }
     Ok(())
 }
