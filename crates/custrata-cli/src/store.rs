@@ -17,7 +17,14 @@ pub enum Command {
     /// Checks every byte of every persistent object. Exits with 1 if any is damaged.
     Verify(Arguments),
     /// Removes the temporary files of dead processes, and nothing else.
-    Gc(Arguments),
+    Gc {
+        #[command(flatten)]
+        arguments: Arguments,
+        /// Also removes the files of processes that cannot be proved dead. Use it only when no
+        /// other machine is using the folder.
+        #[arg(long)]
+        force: bool,
+    },
 }
 
 #[derive(clap::Args)]
@@ -35,8 +42,11 @@ impl Command {
             Self::Verify(Arguments { dir, format }) => {
                 show(inspect::verify(dir)?, &format, "verified")
             }
-            Self::Gc(Arguments { dir, format }) => {
-                let removed = inspect::collect_garbage(dir)?;
+            Self::Gc { arguments: Arguments { dir, format }, force } => {
+                let removed = match force {
+                    true => inspect::force_collect_garbage(dir)?,
+                    false => inspect::collect_garbage(dir)?,
+                };
                 format.print(&Collection { removed }, |it| {
                     format!("removed {}", describe(it.removed))
                 })
@@ -53,6 +63,7 @@ fn show(contents: inspect::Contents, format: &Format, verb: &str) -> Result<()> 
         objects,
         in_use: contents.in_use,
         garbage: contents.garbage,
+        unproven: contents.unproven,
     };
     let printed = format.print(&listing, |listing| listing.text(verb));
     // The exit code tells of damage even if nobody read the report.
@@ -70,6 +81,7 @@ struct Listing {
     damaged: usize,
     in_use: Usage,
     garbage: Usage,
+    unproven: Usage,
 }
 
 impl Listing {
@@ -87,6 +99,11 @@ impl Listing {
         if self.garbage.sessions > 0 {
             text +=
                 &format!("garbage: {}; `custrata store gc` removes it\n", describe(self.garbage));
+        }
+        if self.unproven.sessions > 0 {
+            let advice =
+                "if no other machine uses the folder, `custrata store gc --force` removes it";
+            text += &format!("unproven: {}; {advice}\n", describe(self.unproven));
         }
         text
     }

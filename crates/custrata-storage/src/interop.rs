@@ -8,10 +8,11 @@ use crate::inspect::{Contents, ObjectFile, Usage};
 
 impl Serialize for Contents {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut out = serializer.serialize_struct("Contents", 3)?;
+        let mut out = serializer.serialize_struct("Contents", 4)?;
         out.serialize_field("objects", &self.objects)?;
         out.serialize_field("in_use", &self.in_use)?;
         out.serialize_field("garbage", &self.garbage)?;
+        out.serialize_field("unproven", &self.unproven)?;
         out.end()
     }
 }

@@ -106,6 +106,24 @@ fn gc_removes_only_what_the_dead_left() -> Result<()> {
 }
 
 #[test]
+fn only_a_forced_gc_removes_what_cannot_be_proved_dead() -> Result<()> {
+    let root = folder_with(&["kept"])?;
+    let folder = Folder::open(root.path(), Options::default())?;
+    let _writer = folder.create("unlocked", 0)?;
+    let entries = |path: &Path| fs::read_dir(path).unwrap().map(|entry| entry.unwrap().path());
+    let session = entries(root.path()).find(|path| path.is_dir()).unwrap();
+    fs::remove_file(entries(&session).find(|path| path.extension().unwrap() == "lock").unwrap())?;
+
+    let unproven = json!({"sessions": 1, "files": 1, "bytes": 0});
+    assert_eq!(store("gc", root.path(), &["--json"]).json()["removed"]["sessions"], 0);
+    assert_eq!(store("ls", root.path(), &["--json"]).json()["unproven"], unproven);
+    assert!(store("ls", root.path(), &[]).stdout.contains("gc --force"));
+    assert_eq!(store("gc", root.path(), &["--json", "--force"]).json()["removed"], unproven);
+    assert_eq!(entries(root.path()).count(), 1);
+    Ok(())
+}
+
+#[test]
 fn a_missing_folder_is_an_error_and_is_not_created() -> Result<()> {
     let root = tempfile::tempdir()?;
     let dir = root.path().join("absent");

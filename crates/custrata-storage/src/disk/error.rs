@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 
 use custrata_driver::{Error, ErrorKind};
 
+use super::os::is_read_only;
+
 /// Why a file could not be used.
 #[derive(Debug, thiserror::Error)]
 pub(super) enum DiskError {
@@ -52,12 +54,18 @@ impl DiskError {
             Self::Invalid(_) => ErrorKind::InvalidInput,
             Self::Full(_) => ErrorKind::OutOfMemory,
         };
+        let remedy = match &self {
+            Self::Io(error) if is_read_only(error) => {
+                "; check the folder's permissions and mount, or choose another folder"
+            }
+            _ => "",
+        };
         let cause: Box<dyn std::error::Error + Send + Sync> = match self {
             Self::Io(error) => error.into(),
             Self::Full(full) => full.into(),
             other => other.into(),
         };
-        Error::new(kind, Failure { action: action.into(), folder: folder.into(), cause })
+        Error::new(kind, Failure { action: action.into(), folder: folder.into(), cause, remedy })
     }
 
     /// The error for having failed to write the `bytes` of `name` in `folder`.
@@ -75,10 +83,11 @@ impl DiskError {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("cannot {action} in {}: {cause}", folder.display())]
+#[error("cannot {action} in {}: {cause}{remedy}", folder.display())]
 struct Failure {
     action: String,
     folder: PathBuf,
+    remedy: &'static str,
     #[source]
     cause: Box<dyn std::error::Error + Send + Sync>,
 }

@@ -32,6 +32,9 @@ impl FileRef {
 
     /// Gives the file at `path` another name, if the file system allows it.
     pub(super) fn link(folder: &Folder, path: &Path, charge: &Arc<Charge>) -> Option<Self> {
+        if !folder.0.session.is_started() {
+            return None;
+        }
         let serial = folder.0.session.new_serial();
         folder.0.os.link(path, &folder.0.session.path(serial)).ok()?;
         Some(Self::new(folder, Some(serial), None, charge))

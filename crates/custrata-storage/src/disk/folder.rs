@@ -14,10 +14,12 @@ use super::error::{DiskError, DiskFull, name_of};
 use super::file_ref::FileRef;
 use super::format::Header;
 use super::names::{OBJECT, key_number};
-use super::os::{Os, is_shortage};
+use super::os::{Os, is_read_only, is_shortage};
 use super::pieces::IoThreads;
 use super::quota::{Charge, Quota};
-use super::session::{self, Session};
+use super::scope::LockScope;
+use super::session::Session;
+use super::sweep::{Reach, sweep};
 use super::{Blob, FaultHook, Meta, Writer, check_key};
 
 /// How to open a [`Folder`].
@@ -58,19 +60,27 @@ pub(super) struct Shared {
 }
 
 impl Folder {
-    /// Makes the folder if it is missing, and removes what dead processes left in it.
+    /// Makes the folder if it is missing, and removes what processes that are known to be dead left
+    /// in it. A folder that cannot be written opens if it has objects to read.
     pub fn open(path: &Path, options: Options) -> Result<Self> {
         let Options { quota, direct, threads, faults } = options;
         let os = Os::new(direct, faults);
         let open = || -> io::Result<Self> {
             let path = std::path::absolute(path)?;
             os.ensure_folder(&path)?;
-            if let Err(error) = session::sweep(&os, &path) {
+            if let Err(error) = sweep(&os, &path, Reach::ProvenDead) {
                 tracing::warn!(%error, folder = ?path, "cannot remove a dead process's files");
             }
-            let session = Session::start(&os, &path)?;
+            let scope = LockScope::of(&os, &path)?;
             let quota = Quota::new(quota);
             quota.keys().refresh(&os, &path)?;
+            let session = match Session::start(&os, &path, &scope) {
+                Err(error) if (is_read_only(&error) || is_shortage(&error)) && quota.used() > 0 => {
+                    tracing::warn!(%error, folder = ?path, "the folder can only be read for now");
+                    Session::unstarted(&os, &path, &scope)
+                }
+                started => started?,
+            };
             let (threads, deleter) = (IoThreads::new(threads), Deleter::new(&os));
             let reserving = Mutex::new(());
             Ok(Self(Arc::new(Shared { path, os, threads, deleter, session, quota, reserving })))

@@ -1,6 +1,7 @@
 //! Looks into a disk tier's folder without a GPU, as `custrata store` does.
 //!
-//! These functions are safe to call while other processes use the folder, and never create it.
+//! These functions never create the folder. All but [`force_collect_garbage`] are safe to call
+//! while other processes use it.
 //!
 //! ```
 //! # use custrata_storage::disk::inspect;
@@ -19,13 +20,14 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use custrata_driver::{Error, Result};
 
+use super::Options;
 use super::blob::read_chunks;
 use super::catalog::{self, Found, Opened};
 use super::error::{DiskError, name_of};
 use super::os::Os;
 use super::pieces::{IoThreads, LARGEST_PIECE};
-pub use super::session::Usage;
-use super::{Options, session};
+pub use super::sweep::Usage;
+use super::sweep::{self, Reach, Sessions};
 
 /// What a folder holds.
 #[derive(Clone, Debug)]
@@ -37,6 +39,9 @@ pub struct Contents {
     pub in_use: Usage,
     /// The temporary files of dead processes, which [`collect_garbage`] removes.
     pub garbage: Usage,
+    /// The temporary files of processes that may be running on another machine, which only
+    /// [`force_collect_garbage`] removes.
+    pub unproven: Usage,
 }
 
 /// A persistent object's file.
@@ -90,8 +95,19 @@ pub fn verify(folder: impl AsRef<Path>) -> Result<Contents> {
 ///
 /// Persistent objects stay, even damaged ones, and so does every file that custrata did not make.
 pub fn collect_garbage(folder: impl AsRef<Path>) -> Result<Usage> {
-    let folder = folder.as_ref();
-    session::sweep(&Os::new(false, None), folder)
+    collect(folder.as_ref(), Reach::ProvenDead)
+}
+
+/// As [`collect_garbage`], and also removes the [unproven](Contents::unproven) files.
+///
+/// Call it only when no other machine uses `folder`, or if the file system's locks reach every
+/// machine. Otherwise running processes lose their spilled objects.
+pub fn force_collect_garbage(folder: impl AsRef<Path>) -> Result<Usage> {
+    collect(folder.as_ref(), Reach::Unlocked)
+}
+
+fn collect(folder: &Path, reach: Reach) -> Result<Usage> {
+    sweep::sweep(&Os::new(false, None), folder, reach)
         .map_err(|error| DiskError::Io(error).during("remove dead processes' files", folder))
 }
 
@@ -118,8 +134,8 @@ fn examine(folder: &Path, check: impl Fn(&Opened) -> Result<(), DiskError>) -> R
     let found = catalog::objects(&os, folder).map_err(failed)?;
     let mut objects: Vec<_> = found.into_iter().filter_map(describe).collect();
     objects.sort_unstable_by(|a, b| order(a).cmp(&order(b)));
-    let (in_use, garbage) = session::survey(&os, folder).map_err(failed)?;
-    Ok(Contents { objects, in_use, garbage })
+    let Sessions { alive, dead, unproven } = sweep::count(&os, folder).map_err(failed)?;
+    Ok(Contents { objects, in_use: alive, garbage: dead, unproven })
 }
 
 fn order(object: &ObjectFile) -> (Option<&str>, &Path) {

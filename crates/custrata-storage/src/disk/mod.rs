@@ -20,7 +20,9 @@ mod names;
 mod os;
 mod pieces;
 mod quota;
+mod scope;
 mod session;
+mod sweep;
 mod writer;
 
 pub use self::blob::Blob;

@@ -3,10 +3,11 @@
 use std::ffi::OsString;
 use std::fs::{self, DirBuilder, Metadata, OpenOptions, TryLockError};
 use std::io::{self, ErrorKind};
+use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use custrata_driver::plumbing::sync::{AtomicBool, Ordering};
 
@@ -15,12 +16,31 @@ use super::{ALIGN, Fault, FaultHook, Operation};
 /// Below this, waiting for the device costs far more than a copy into the page cache.
 const SMALLEST_DIRECT_FILE: u64 = 64 << 10;
 
+/// What `statfs` calls the file systems that only one kernel can have mounted.
+const LOCAL_FILE_SYSTEMS: [u32; 8] = [
+    0x0000_ef53, // ext2, ext3 and ext4
+    0x5846_5342, // XFS
+    0x9123_683e, // Btrfs
+    0x2fc1_2fc1, // ZFS
+    0xf2f5_2010, // F2FS
+    0xca45_1a4e, // bcachefs
+    0x0102_1994, // tmpfs
+    0x794c_7630, // overlayfs
+];
+
 /// The machine's memory in bytes, or `usize::MAX` if that is unknown.
 pub(crate) fn physical_memory() -> usize {
     // SAFETY: `sysconf` has no preconditions.
     let figures = [libc::_SC_PHYS_PAGES, libc::_SC_PAGESIZE].map(|it| unsafe { libc::sysconf(it) });
     let [pages, page] = figures.map(|it| usize::try_from(it).unwrap_or(usize::MAX));
     pages.saturating_mul(page)
+}
+
+/// Text that differs between machines and between boots, but not between a machine's containers.
+pub(super) fn boot_id() -> Option<&'static str> {
+    static ID: LazyLock<Option<String>> =
+        LazyLock::new(|| fs::read_to_string("/proc/sys/kernel/random/boot_id").ok());
+    ID.as_deref().map(str::trim).filter(|id| !id.is_empty())
 }
 
 /// Has a normal exit call `handler`.
@@ -85,6 +105,10 @@ pub(super) fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 /// Whether deleting or closing files could help.
 pub(super) fn is_shortage(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::ENOSPC | libc::EDQUOT | libc::EMFILE | libc::ENFILE))
+}
+
+pub(super) fn is_read_only(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::ReadOnlyFilesystem | ErrorKind::PermissionDenied)
 }
 
 fn is_unsupported(error: &io::Error) -> bool {
@@ -161,6 +185,20 @@ impl Os {
         if_present(fs::symlink_metadata(path).map(Status::from))
     }
 
+    /// The device number of `folder`'s file system, and whether that is known to be a local one.
+    pub(super) fn file_system(&self, folder: &Path) -> io::Result<(u64, bool)> {
+        self.begin(Operation::Stat)?;
+        let folder = OpenOptions::new().read(true).custom_flags(libc::O_DIRECTORY).open(folder)?;
+        let mut facts = MaybeUninit::<libc::statfs>::uninit();
+        // SAFETY: the descriptor is open, and the pointer is to room for the whole answer.
+        if unsafe { libc::fstatfs(folder.as_raw_fd(), facts.as_mut_ptr()) } != 0 {
+            return Err(io::Error::last_os_error());
+        }
+        // SAFETY: the call succeeded, so it filled the structure.
+        let kind = unsafe { facts.assume_init() }.f_type;
+        Ok((folder.metadata()?.dev(), LOCAL_FILE_SYSTEMS.contains(&(kind as u32))))
+    }
+
     pub(super) fn link(&self, existing: &Path, new: &Path) -> io::Result<()> {
         self.begin(Operation::Link)?;
         fs::hard_link(existing, new)
@@ -207,7 +245,10 @@ impl Os {
 
     /// NFS grants an exclusive lock only on a file that is open for writing.
     pub(super) fn open_to_lock(&self, path: &Path) -> io::Result<File> {
-        self.open_with(OpenOptions::new().write(true), path, 0)
+        match self.open_with(OpenOptions::new().write(true), path, 0) {
+            Err(error) if is_read_only(&error) => self.open(path, 0),
+            other => other,
+        }
     }
 
     fn suits_direct(&self, size: u64) -> bool {
@@ -286,14 +327,16 @@ impl File {
         self.file.metadata().map(Status::from)
     }
 
-    /// `None` if someone else has the lock.
-    pub(super) fn try_lock(self) -> io::Result<Option<Lock>> {
+    /// `None` if someone else has the lock, or has removed the file from `path`.
+    pub(super) fn try_lock(self, path: &Path) -> io::Result<Option<Lock>> {
+        let own = self.status()?;
         self.os.begin(Operation::Lock)?;
-        match self.file.try_lock() {
-            Ok(()) => Ok(Some(Lock { file: self.file, process: std::process::id() })),
-            Err(TryLockError::WouldBlock) => Ok(None),
-            Err(TryLockError::Error(error)) => Err(error),
-        }
+        let lock = match self.file.try_lock() {
+            Ok(()) => Lock { file: self.file, process: std::process::id() },
+            Err(TryLockError::WouldBlock) => return Ok(None),
+            Err(TryLockError::Error(error)) => return Err(error),
+        };
+        Ok(self.os.status(path)?.is_some_and(|named| named.is_same_file(&own)).then_some(lock))
     }
 
     pub(super) fn sync(&self) -> io::Result<()> {

@@ -6,6 +6,7 @@ mod failures;
 mod format;
 mod objects;
 mod processes;
+mod read_only;
 mod sharing;
 
 use std::path::{Path, PathBuf};

@@ -37,6 +37,49 @@ fn opening_removes_the_files_of_the_dead_and_not_of_the_living() -> Result<()> {
     Ok(())
 }
 
+/// Leaves in `root` a session with one temporary file, whose lock is free as seen from here.
+fn session_numbered(root: &Path, number: u128) -> Result<()> {
+    let name = |prefix: &str, suffix: &str| {
+        let check = crc32fast::hash(format!("custrata/{prefix}{number:032x}{suffix}").as_bytes());
+        format!("{prefix}{number:032x}-{check:08x}{suffix}")
+    };
+    let session = root.join(name("session-", ""));
+    fs::create_dir(&session)?;
+    fs::write(session.join(name("", ".lock")), "")?;
+    Ok(fs::write(session.join(name("", ".spill")), [1; 4096])?)
+}
+
+#[test]
+fn a_session_that_may_live_on_another_machine_goes_only_by_force() -> Result<()> {
+    let (root, living) = new_folder()?;
+    let blob = spill(&living, b"abc")?;
+    let of_the_living = tree(root.path());
+    // One from another machine's mount, and one with the wholly random number of version 0.1.
+    session_numbered(root.path(), 0x0000_0000_5eed_1234_abcd_0000_0000_0001)?;
+    session_numbered(root.path(), 0x9e37_79b9_7f4a_7c15_f39c_c060_5ced_c834)?;
+    let before = tree(root.path());
+
+    drop(Folder::open(root.path(), Options::default())?);
+    assert_eq!(inspect::collect_garbage(&root)?.sessions, 0);
+    assert_eq!(tree(root.path()), before);
+    let inspect::Contents { in_use, garbage, unproven, .. } = inspect::list(&root)?;
+    assert_eq!((in_use.sessions, garbage.sessions), (1, 0));
+    assert_eq!((unproven.sessions, unproven.files, unproven.bytes), (2, 2, 8192));
+
+    assert_eq!(inspect::force_collect_garbage(&root)?, unproven);
+    assert_eq!((tree(root.path()), read(&blob)?), (of_the_living, b"abc".into()));
+    Ok(())
+}
+
+#[test]
+fn a_session_from_before_a_restart_is_dead_on_a_local_file_system() -> Result<()> {
+    let root = folder_in_memory()?;
+    session_numbered(root.path(), 0x10ca_1f50_5eed_1234_abcd_0000_0000_0001)?;
+    drop(Folder::open(root.path(), Options::default())?);
+    assert_eq!(tree(root.path()), [] as [PathBuf; 0]);
+    Ok(())
+}
+
 #[test]
 fn other_files_stay_however_much_they_look_like_ours() -> Result<()> {
     let (root, outside) = (tempfile::tempdir()?, tempfile::tempdir()?);

@@ -84,7 +84,7 @@ fn of_a_runtime_its_pools_and_its_storage() {
         assert_keys(&usage, "used_bytes reserved_bytes peak_used_bytes peak_reserved_bytes");
 
         let contents = json!(inspect::list(&folder)?);
-        assert_keys(&contents, "objects in_use garbage");
+        assert_keys(&contents, "objects in_use garbage unproven");
         assert_keys(&contents["in_use"], "sessions files bytes");
         assert_keys(
             &contents["objects"][0],
