@@ -9,6 +9,7 @@
 mod blob;
 mod catalog;
 mod deleter;
+mod element;
 mod error;
 mod faults;
 mod file_ref;

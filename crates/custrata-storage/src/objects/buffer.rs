@@ -1,6 +1,5 @@
 //! Stored buffers of plain elements.
 
-use std::any::type_name;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
@@ -38,27 +37,6 @@ guard! {
 guard! {
     /// Lends a [`Stored`] buffer as a mutable slice.
     HostGuardMut, unique: true
-}
-
-fn meta_of<T>() -> Meta {
-    Meta { element_size: size_of::<T>() as u32, tag: type_name::<T>().to_owned() }
-}
-
-/// The tag without a shape or a path: the `f32` of `f32[2,3]`.
-fn element_of(meta: &Meta) -> &str {
-    meta.tag.split('[').next().and_then(|path| path.rsplit("::").next()).unwrap_or_default()
-}
-
-/// Other types' names change with the compiler and the program, so only numbers are told apart.
-fn is_compatible(found: &Meta, wanted: &Meta) -> bool {
-    /// The letters of `u8`, `f32` or `half::bfloat::bf16`.
-    fn number(meta: &Meta) -> Option<&str> {
-        let name = element_of(meta);
-        let letters = name.strip_suffix(&(8 * u64::from(meta.element_size)).to_string())?;
-        ["i", "u", "f", "bf"].contains(&letters).then_some(letters)
-    }
-    found.element_size == wanted.element_size
-        && number(found).zip(number(wanted)).is_none_or(|(found, wanted)| found == wanted)
 }
 
 impl Storage {
@@ -129,21 +107,23 @@ impl Storage {
     /// Opens the value that was last flushed under `key`, if there is one. It is read from the
     /// disk when it is first acquired.
     ///
-    /// Elements of another size are refused, and so is one kind of number as another, such as
-    /// `f32` as `i32`. Any other type of the same size reinterprets the bytes.
+    /// Elements of another size are refused, and so are numbers or arrays of one kind as another,
+    /// such as `f32` as `i32` or `[f32; 2]` as `f64`. A struct or a `[u8; N]` of the same size, on
+    /// either side, reinterprets the bytes.
     pub fn open<T: Pod>(&self, key: &str) -> Result<Option<Stored<T>>> {
         let Some(blob) = self.manager.transfers.folder()?.get(key)? else { return Ok(None) };
-        let (found, wanted) = (blob.meta().cloned().unwrap_or_default(), meta_of::<T>());
+        let found = blob.meta().cloned().unwrap_or_default();
         let len = blob.len().checked_div(size_of::<T>()).unwrap_or(0);
-        if !is_compatible(&found, &wanted) || bytes_of::<T>(len)? != blob.len() {
+        let is_whole = bytes_of::<T>(len)? == blob.len();
+        let Some(meta) = found.opened_as::<T>().filter(|_| is_whole) else {
             let message = format!(
                 "{key:?} holds elements of {} bytes ({:?}), not `{}`; open it as that type",
-                found.element_size, found.tag, wanted.tag
+                found.element_size,
+                found.tag,
+                Meta::of::<T>().tag
             );
             return Err(Error::new(ErrorKind::InvalidInput, message));
-        }
-        // A flush keeps the shape that another language gave it.
-        let meta = if element_of(&found) == element_of(&wanted) { found } else { wanted };
+        };
         self.adopt_blob(key, blob, meta, len).map(Some)
     }
 
@@ -196,7 +176,7 @@ impl<T: Pod> Stored<T> {
     /// Makes it persistent under `key`, which is any text, and flushes it there in place of
     /// whatever the key held. [`Storage::open`] finds it, after a restart too.
     pub fn persist(&self, key: &str) -> Result<()> {
-        self.persist_as(key, meta_of::<T>())
+        self.persist_as(key, Meta::of::<T>())
     }
 
     /// As [`persist`](Self::persist), for elements that another language describes.

@@ -114,6 +114,10 @@ fn numbers_are_not_reopened_as_other_numbers(gpu: &Gpu) -> Result<()> {
     assert!(error.contains("f32") && error.contains("i32"), "{error}");
     let bytes = rig.storage.open::<[u8; 4]>("key")?.unwrap();
     assert_eq!(*bytes.read_host()?, [1.0_f32.to_ne_bytes()]);
+
+    rig.storage.insert(&[[1.0_f32, 2.0]])?.persist("pairs")?;
+    refused(rig.storage.open::<f64>("pairs"), ErrorKind::InvalidInput);
+    assert_eq!(*rig.storage.open::<[f32; 2]>("pairs")?.unwrap().read_host()?, [[1.0, 2.0]]);
     Ok(())
 }
 
