@@ -114,6 +114,7 @@ impl Stream {
         work: impl FnOnce(CUstream) -> R,
     ) -> Result<R> {
         let _current = self.context().enter_for_user()?;
+        Use::report_captured(uses);
         self.submit_ungated(uses, |_, raw| Ok(work(raw)))
     }
 

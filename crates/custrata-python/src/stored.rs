@@ -50,7 +50,7 @@ impl Stored {
         let (storage, len) = (order.gpu.runtime.storage(), source.layout.nbytes);
         let bytes = order.gpu.run(py, || match &source.place {
             Place::Host(from) => {
-                storage.insert_with(len, |to| copy_in_parallel(from.as_slice(), to))
+                storage.insert_overwriting(len, |to| copy_in_parallel(from.as_slice(), to))
             }
             Place::Device(_) => {
                 // Unlike adopting a copy, this evicts before it allocates.

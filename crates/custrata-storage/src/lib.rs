@@ -23,30 +23,33 @@
 //! # Ok::<(), custrata_driver::Error>(())
 //! ```
 
-mod acquire;
-mod builder;
+mod api;
+mod backing;
+mod codec;
+mod core;
 #[doc(hidden)]
 pub mod disk;
+mod engine;
 mod error;
 #[cfg(feature = "serde")]
 mod interop;
-mod manager;
-mod objects;
-mod policy;
 mod stats;
-mod storage;
-mod transfer;
+mod write_check;
 
-pub use crate::acquire::{Acquire, Acquiring, OnDevice, OnHost, Scan, Shared, Unique, WorkingSet};
-pub use crate::builder::StorageBuilder;
-pub use crate::disk::{DiskFull, inspect};
-pub use crate::error::NoRoom;
-pub use crate::objects::{
+pub use crate::api::acquire::{
+    Acquire, Acquiring, OnDevice, OnHost, Scan, Shared, Unique, WorkingSet,
+};
+pub use crate::api::builder::StorageBuilder;
+pub use crate::api::objects::{
     ArrayGuard, ArrayGuardMut, DeviceGuard, DeviceGuardMut, HostGuard, HostGuardMut, Lend, Object,
     PinGuard, Storable, Stored, StoredArray, StoredValue, ValueGuard, ValueGuardMut,
 };
-pub use crate::policy::Priority;
-pub use crate::stats::{Stats, Tier, TierStats};
-pub use crate::storage::Storage;
+pub use crate::api::storage::Storage;
+pub use crate::core::policy::Priority;
+pub use crate::disk::{DiskFull, inspect};
 #[doc(hidden)]
-pub use crate::transfer::{Move, Observer};
+pub use crate::engine::{Move, Observer};
+pub use crate::error::NoRoom;
+pub use crate::stats::{Stats, Tier, TierStats};
+#[doc(hidden)]
+pub use crate::write_check::WriteCheck;

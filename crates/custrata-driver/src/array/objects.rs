@@ -34,6 +34,8 @@ pub struct Texture<'a> {
     memory: Arc<Resource>,
     /// `None` if the memory's cache owns the object.
     object: Option<Arc<Resource>>,
+    /// Lets an array count its textures.
+    _counted: Option<Arc<()>>,
     _borrow: PhantomData<&'a ()>,
 }
 
@@ -45,6 +47,8 @@ pub struct Texture<'a> {
 pub struct Surface<'a> {
     handle: CUsurfObject,
     memory: Arc<Resource>,
+    /// Lets the array count its surfaces.
+    _counted: Arc<()>,
     _borrow: PhantomData<&'a ()>,
 }
 
@@ -127,8 +131,8 @@ unsafe impl Owner for OverRows {
 }
 
 impl Texture<'_> {
-    pub(super) fn new(handle: u64, memory: Arc<Resource>, object: Option<Arc<Resource>>) -> Self {
-        Self { handle, memory, object, _borrow: PhantomData }
+    pub(super) fn over_array(handle: u64, memory: Arc<Resource>, count: Arc<()>) -> Self {
+        Self { handle, memory, object: None, _counted: Some(count), _borrow: PhantomData }
     }
 
     pub(super) fn over_rows(
@@ -162,7 +166,8 @@ impl Texture<'_> {
         let owner = Arc::new(OverRows { object, memory: memory.clone() });
         // SAFETY: the owner destroys the object, which is new. The token makes the block count.
         let tracked = unsafe { Resource::new(owner, Block::new(0, 0, 1), Pending::new()) };
-        Ok(Self::new(object.handle(), memory.clone(), Some(tracked)))
+        let (handle, memory) = (object.handle(), memory.clone());
+        Ok(Self { handle, memory, object: Some(tracked), _counted: None, _borrow: PhantomData })
     }
 
     /// The driver's handle, to store in a table or a struct. Work that uses it must declare the
@@ -198,8 +203,8 @@ fn check_rows(context: &Context, address: u64, sizes @ [.., pitch]: [usize; 3]) 
 }
 
 impl Surface<'_> {
-    pub(super) fn new(handle: u64, memory: Arc<Resource>) -> Self {
-        Self { handle, memory, _borrow: PhantomData }
+    pub(super) fn new(handle: u64, memory: Arc<Resource>, count: Arc<()>) -> Self {
+        Self { handle, memory, _counted: count, _borrow: PhantomData }
     }
 
     /// The driver's handle, to store in a table or a struct. Work that uses it must declare the

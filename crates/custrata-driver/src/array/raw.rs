@@ -21,6 +21,8 @@ pub type Recycle = Box<dyn FnOnce(Arc<ArrayAllocation>, Pending) + Send>;
 pub struct RawArray {
     resource: Arc<Resource>,
     lease: Arc<Lease>,
+    /// Each texture and surface has a clone.
+    objects: Arc<()>,
 }
 
 /// One user's time with an allocation. It holds no reference to the resource, so the cache keeps
@@ -86,7 +88,13 @@ impl RawArray {
         let recycle = Mutex::new(Some(recycle));
         let lease = Arc::new(Lease { allocation, cache: Mutex::default(), recycle });
         // SAFETY: by the caller's promise.
-        Self { resource: unsafe { Resource::new(lease.clone(), block, pending) }, lease }
+        let resource = unsafe { Resource::new(lease.clone(), block, pending) };
+        Self { resource, lease, objects: Arc::default() }
+    }
+
+    /// Whether a texture or a surface of it lives.
+    pub fn has_objects(&self) -> bool {
+        Arc::strong_count(&self.objects) > 1
     }
 
     /// The record of its uses. Its block has the packed size, and no address.
@@ -135,7 +143,7 @@ impl RawArray {
                 Object::texture(context, &describe(self.lease.allocation.handle()), &sampling)
             }
         })?;
-        Ok(Texture::new(handle, self.resource.clone(), None))
+        Ok(Texture::over_array(handle, self.resource.clone(), self.objects.clone()))
     }
 
     pub(super) fn surface<'a>(&self, level: usize) -> Result<Surface<'a>> {
@@ -153,7 +161,7 @@ impl RawArray {
             // SAFETY: the lease keeps the array alive for longer than its cache.
             unsafe { Object::surface(context, &describe(level)) }
         })?;
-        Ok(Surface::new(handle, self.resource.clone()))
+        Ok(Surface::new(handle, self.resource.clone(), self.objects.clone()))
     }
 
     /// The lock is not held across the driver call, so two threads may both make the object.

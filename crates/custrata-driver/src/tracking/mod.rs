@@ -23,6 +23,7 @@ pub use self::point::{Pending, Point};
 pub use self::record::Access;
 pub(crate) use self::recycle::Recycled;
 pub use self::resource::{ALIGNMENT, Allocator, Block, Owner, Resource, Use};
+pub use self::retention::find_use_of_captured;
 pub(crate) use self::retention::{Passage, Retained};
 pub use self::timeline::Timeline;
 pub(crate) use self::timeline::readiness;

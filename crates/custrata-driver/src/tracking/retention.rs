@@ -4,9 +4,10 @@
 //! conflicting submissions, and the opening of a host view, out of a replay's wait, submit and
 //! stamp. Gates are taken in the order of their resources' addresses.
 
+use std::cell::RefCell;
 use std::cmp::Reverse;
 use std::mem;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use smallvec::SmallVec;
 
@@ -25,6 +26,27 @@ pub(super) struct Retention {
     steady_readers: AtomicUsize,
     writes: AtomicU64,
     holders: Mutex<Holders>,
+    /// What it is a copy of, each with its count of writes at the time, if that is known.
+    originals: OnceLock<Vec<(Arc<Retention>, Option<u64>)>>,
+}
+
+thread_local! {
+    /// `Some` within [`find_use_of_captured`].
+    static CAPTURED_USE: RefCell<Option<Option<Arc<Resource>>>> = const { RefCell::new(None) };
+}
+
+/// Runs `code`, and returns one of the resources in graphs that it submitted work on, if any.
+pub fn find_use_of_captured<R>(code: impl FnOnce() -> R) -> (R, Option<Arc<Resource>>) {
+    struct Restore(Option<Option<Arc<Resource>>>);
+
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            drop(CAPTURED_USE.replace(self.0.take()));
+        }
+    }
+
+    let _outer = Restore(CAPTURED_USE.replace(Some(None)));
+    (code(), CAPTURED_USE.take().flatten())
 }
 
 #[derive(Default)]
@@ -57,6 +79,17 @@ impl Resource {
     /// before the copy was submitted.
     pub fn writing_replays(&self) -> u64 {
         self.retention.get().map_or(0, |retention| retention.writes.load(Ordering::SeqCst))
+    }
+
+    /// Declares a new resource a copy of others, each as it was after that many writing replays.
+    /// Once one has had more, or for `None` at once, graphs that use the copy refuse to replay.
+    pub fn mirror<'a>(&self, originals: impl IntoIterator<Item = (&'a Self, Option<u64>)>) {
+        let captured =
+            |(original, count): (&Self, _)| Some((original.retention.get()?.clone(), count));
+        let originals = Vec::from_iter(originals.into_iter().filter_map(captured));
+        if !originals.is_empty() {
+            _ = self.retention.get_or_init(Arc::default).originals.set(originals);
+        }
     }
 
     /// Keeps replays that write it from being submitted while the result lives, for a reader that
@@ -107,8 +140,19 @@ impl<'a> Use<'a> {
         self.access != Access::Hold && self.resource.retention.get().is_some()
     }
 
+    /// Tells [`find_use_of_captured`] of these uses, if it is looking.
+    pub(crate) fn report_captured(uses: &[Self]) {
+        let is_captured = |used: &&Self| used.may_meet_replay() && used.resource.is_in_graph();
+        _ = CAPTURED_USE.try_with(|found| {
+            if let Some(found @ None) = &mut *found.borrow_mut() {
+                *found = uses.iter().find(is_captured).map(|used| used.resource.clone());
+            }
+        });
+    }
+
     /// Goes through the gate of each resource that is in a graph.
     pub(crate) fn pass_gates(uses: &[Self]) -> Vec<Passage<'a>> {
+        Self::report_captured(uses);
         let mut gated: SmallVec<[Self; 8]> =
             uses.iter().copied().filter(Self::may_meet_replay).collect();
         gated.sort_unstable_by_key(|used| (Arc::as_ptr(used.resource), Reverse(used.access)));
@@ -163,7 +207,7 @@ impl Retained {
         &self.resource
     }
 
-    /// Goes through the gate, unless the host has a view.
+    /// Goes through the gate, unless the host has a view or the resource is out of date.
     pub(crate) fn enter(&self, access: Access) -> Result<Passage<'_>> {
         let passage = self.holder.0.pass(access);
         if access != Access::Hold && self.resource.has_host_view() {
@@ -172,6 +216,17 @@ impl Retained {
                 self.resource
             );
             return Err(Error::new(ErrorKind::Busy, message));
+        }
+        let is_outdated = |(original, count): &(Arc<Retention>, Option<u64>)| {
+            *count != Some(original.writes.load(Ordering::SeqCst))
+        };
+        if self.holder.0.originals.get().is_some_and(|all| all.iter().any(is_outdated)) {
+            let message = format!(
+                "the graph uses {:?}, a copy of a stored object that a graph on another device has \
+                 written since; acquire the object and capture again",
+                self.resource
+            );
+            return Err(Error::new(ErrorKind::NotAllowed, message));
         }
         Ok(passage)
     }

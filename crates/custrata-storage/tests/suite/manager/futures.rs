@@ -12,7 +12,7 @@ use custrata_testkit::{Gpu, LATE, Stall, on_both_drivers};
 use super::acquiring::await_a_waiter;
 use super::{LEN, Rig, assert_patterns, eventually, loading, pattern, refused};
 
-struct Bell(mpsc::Sender<()>);
+pub(super) struct Bell(pub(super) mpsc::Sender<()>);
 
 impl Wake for Bell {
     fn wake(self: Arc<Self>) {

@@ -3,15 +3,18 @@
 mod acquiring;
 mod budgets;
 mod failures;
+mod fairness;
 mod futures;
 mod graphs;
 mod kinds;
+mod liveness;
 mod misuse;
 mod model;
 mod on_disk;
 mod room;
 mod scans;
 mod steering;
+mod writes;
 
 use std::thread;
 use std::time::{Duration, Instant};

@@ -1,5 +1,6 @@
 //! Seeded random programs, checked against plain vectors.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
 
@@ -8,7 +9,7 @@ use custrata_storage::{Priority, Stored, Tier};
 use custrata_testkit::{Gpu, seeded_on_both_drivers};
 
 use super::futures::drive;
-use super::{LEN, PART, Rig, eventually, loading, pattern_of};
+use super::{LEN, PART, Rig, assert_patterns, eventually, loading, pattern_of};
 
 const PATIENCE: Duration = Duration::from_secs(20);
 
@@ -17,6 +18,10 @@ struct Program<'a> {
     rig: &'a Rig,
     streams: [Stream; 2],
     objects: Vec<(Stored<u32>, Vec<u32>)>,
+    /// All threads use these, which together fill the device.
+    common: &'a [Stored<u32>],
+    /// What this thread has added to each of them.
+    added: u32,
     /// Other threads' guards may hold all the room.
     has_company: bool,
     seed: u64,
@@ -50,7 +55,7 @@ impl Program<'_> {
             return self.create(stream);
         }
         let [first, second] = [(); 2].map(|()| self.below(self.objects.len()));
-        let (choice, detail) = (self.below(14), self.below(3));
+        let (choice, detail) = (self.below(15), self.below(3));
         let increase =
             |values: &mut Vec<u32>| values.iter_mut().for_each(|v| *v = v.wrapping_add(1));
         let (object, values) = &mut self.objects[first];
@@ -97,6 +102,15 @@ impl Program<'_> {
                     increase(&mut some[step % parts.len()].1);
                 }
             }
+            13 => {
+                // It needs every reader gone and all of the room, and must get its turn.
+                let all =
+                    storage.acquire(Vec::from_iter(self.common.iter().map(Stored::unique)), stream);
+                let mut guards =
+                    if detail == 0 { drive(all, || {}) } else { all.wait_timeout(PATIENCE) }?;
+                guards.iter_mut().try_for_each(|guard| kernels.increase(stream, guard, 1))?;
+                self.added += 1;
+            }
             _ => drop(object.pin(stream)?),
         }
         Ok(())
@@ -126,16 +140,41 @@ fn run_programs(gpu: &Gpu, seed: u64, threads: u64) -> Result<()> {
         let share = 1 + seed as usize % 2;
         builder.device_soft_limit(device / share).pinned_soft_limit(pinned / share)
     })?;
+    let owned = rig.parts((device / PART) as u32)?;
+    let (common, is_over) = (&*owned, AtomicBool::new(threads == 1));
+    // Between them, these never leave the first object free.
+    let read_without_pause = || {
+        while !is_over.load(Ordering::Relaxed) {
+            let _held =
+                rig.storage.acquire(common[0].shared(), &rig.stream).wait_timeout(PATIENCE)?;
+            thread::sleep(Duration::from_millis(1));
+        }
+        Result::<()>::Ok(())
+    };
     let run = |thread| {
         let (streams, has_company) = ([rig.pool.new_stream()?, gpu.stream()?], threads > 1);
         let seed = seed << 8 | thread;
-        Program { rig: &rig, streams, objects: Vec::new(), has_company, seed }
-            .run(240 / threads as usize)
+        let mut program = Program {
+            rig: &rig,
+            streams,
+            objects: Vec::new(),
+            common,
+            added: 0,
+            has_company,
+            seed,
+        };
+        program.run(240 / threads as usize).map(|()| program.added)
     };
-    thread::scope(|scope| {
+    let added = thread::scope(|scope| {
+        let readers = [(); 3].map(|()| scope.spawn(read_without_pause));
         let threads = Vec::from_iter((0..threads).map(|thread| scope.spawn(move || run(thread))));
-        threads.into_iter().try_for_each(|thread| thread.join().unwrap())
+        let added = Vec::from_iter(threads.into_iter().map(|thread| thread.join()));
+        is_over.store(true, Ordering::Relaxed);
+        readers.into_iter().try_for_each(|reader| reader.join().unwrap())?;
+        added.into_iter().map(Result::unwrap).sum::<Result<u32>>()
     })?;
+    assert_patterns(common, added)?;
+    drop(owned);
     rig.assert_within_budgets();
     eventually(|| {
         let stats = rig.storage.stats();

@@ -1,0 +1,115 @@
+//! Lists of objects, and the guards that they turn into.
+
+use crate::Lend;
+use crate::api::objects::{Guard, Sealed};
+use crate::engine::{AccessRequest, Lease};
+
+/// The place of guards that GPU work uses.
+#[derive(Debug)]
+pub enum OnDevice {}
+
+/// The place of guards that are slices.
+#[derive(Debug)]
+pub enum OnHost {}
+
+/// An object that is wanted for reading; see [`Stored::shared`](crate::Stored::shared).
+#[derive(Clone, Debug)]
+pub struct Shared<O>(pub(crate) O);
+
+/// An object that is wanted for writing; see [`Stored::unique`](crate::Stored::unique).
+#[derive(Clone, Debug)]
+pub struct Unique<O>(pub(crate) O);
+
+/// Objects to acquire together: a [`Shared`] or a [`Unique`], or a tuple (of up to 8), array or
+/// vector of working sets. The trait is sealed.
+pub trait WorkingSet<Place>: Sealed {
+    /// The guards, in the same shape.
+    type Guards;
+
+    #[doc(hidden)]
+    fn requests<'a>(&'a self, requests: &mut Vec<AccessRequest<'a>>);
+
+    /// Takes a lease for each request, in order.
+    #[doc(hidden)]
+    fn guards(&self, leases: &mut dyn Iterator<Item = Lease>) -> Self::Guards;
+}
+
+macro_rules! single {
+    ($set:ident, $guard:ident) => {
+        impl<O> Sealed for $set<O> {}
+
+        impl<O: Lend<Place>, Place> WorkingSet<Place> for $set<O> {
+            type Guards = O::$guard;
+
+            fn requests<'a>(&'a self, requests: &mut Vec<AccessRequest<'a>>) {
+                requests.push(AccessRequest { handle: &self.0.0, is_unique: O::$guard::IS_UNIQUE });
+            }
+
+            fn guards(&self, leases: &mut dyn Iterator<Item = Lease>) -> O::$guard {
+                Guard::new(
+                    leases.next().unwrap_or_else(|| unreachable!("each request has a lease")),
+                )
+            }
+        }
+    };
+}
+
+single!(Shared, Guard);
+single!(Unique, GuardMut);
+
+impl<W> Sealed for Vec<W> {}
+
+impl<W: WorkingSet<Place>, Place> WorkingSet<Place> for Vec<W> {
+    type Guards = Vec<W::Guards>;
+
+    fn requests<'a>(&'a self, requests: &mut Vec<AccessRequest<'a>>) {
+        self.iter().for_each(|set| set.requests(requests));
+    }
+
+    fn guards(&self, leases: &mut dyn Iterator<Item = Lease>) -> Self::Guards {
+        self.iter().map(|set| set.guards(leases)).collect()
+    }
+}
+
+impl<W, const N: usize> Sealed for [W; N] {}
+
+impl<W: WorkingSet<Place>, Place, const N: usize> WorkingSet<Place> for [W; N] {
+    type Guards = [W::Guards; N];
+
+    fn requests<'a>(&'a self, requests: &mut Vec<AccessRequest<'a>>) {
+        self.iter().for_each(|set| set.requests(requests));
+    }
+
+    fn guards(&self, leases: &mut dyn Iterator<Item = Lease>) -> Self::Guards {
+        self.each_ref().map(|set| set.guards(leases))
+    }
+}
+
+macro_rules! tuples {
+    () => {};
+    ($first:ident $($rest:ident)*) => {
+        impl<$first, $($rest),*> Sealed for ($first, $($rest),*) {}
+
+        #[allow(non_snake_case)]
+        impl<Place, $first: WorkingSet<Place>, $($rest: WorkingSet<Place>),*> WorkingSet<Place>
+            for ($first, $($rest),*)
+        {
+            type Guards = ($first::Guards, $($rest::Guards),*);
+
+            fn requests<'a>(&'a self, requests: &mut Vec<AccessRequest<'a>>) {
+                let ($first, $($rest),*) = self;
+                $first.requests(requests);
+                $($rest.requests(requests);)*
+            }
+
+            fn guards(&self, leases: &mut dyn Iterator<Item = Lease>) -> Self::Guards {
+                let ($first, $($rest),*) = self;
+                ($first.guards(leases), $($rest.guards(leases)),*)
+            }
+        }
+
+        tuples!($($rest)*);
+    };
+}
+
+tuples!(A B C D E F G H);

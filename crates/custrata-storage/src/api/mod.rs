@@ -1,0 +1,6 @@
+//! What users call.
+
+pub(crate) mod acquire;
+pub(crate) mod builder;
+pub(crate) mod objects;
+pub(crate) mod storage;

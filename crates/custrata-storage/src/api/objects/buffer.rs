@@ -1,0 +1,314 @@
+//! Stored buffers of plain elements.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use custrata_driver::plumbing::{Resource, bytes_of};
+use custrata_driver::{
+    DeviceBuffer, Error, ErrorKind, Pod, Refused, Result, Slice, SliceMut, Stream, View, ViewMut,
+};
+
+use super::{Lend, Object};
+use crate::backing::Backing;
+use crate::core::TierId;
+use crate::disk::{Blob, Meta, check_key};
+use crate::engine::{Data, Lease};
+use crate::{OnHost, Storage, WriteCheck};
+
+handle! {
+    /// Elements that a [`Storage`] keeps in whichever tier has room.
+    Stored<T: Pod>, DeviceGuard, DeviceGuardMut
+}
+
+guard! {
+    /// Lends a [`Stored`] buffer on a device: `&guard` is an argument for copies and launches.
+    DeviceGuard, unique: false
+}
+
+guard! {
+    /// Lends a [`Stored`] buffer on a device uniquely: `&mut guard` is an argument that is written.
+    DeviceGuardMut, unique: true
+}
+
+guard! {
+    /// Lends a [`Stored`] buffer as a slice.
+    HostGuard, unique: false
+}
+
+guard! {
+    /// Lends a [`Stored`] buffer as a mutable slice.
+    HostGuardMut, unique: true
+}
+
+impl Storage {
+    fn buffer<T: Pod>(&self, len: usize, backing: Backing) -> Result<Stored<T>> {
+        self.create(Object::entry(bytes_of::<T>(len)?, backing), len).map(Stored::new)
+    }
+
+    /// Stores a copy of `elements`, in host memory until a device needs it.
+    pub fn insert<T: Pod>(&self, elements: &[T]) -> Result<Stored<T>> {
+        self.insert_overwriting(elements.len(), |stored| {
+            stored.copy_from_slice(elements);
+            Ok(())
+        })
+    }
+
+    /// Stores `len` elements, which `fill` writes in place. They start as zeros.
+    pub fn insert_with<T: Pod>(
+        &self,
+        len: usize,
+        fill: impl FnOnce(&mut [T]) -> Result<()>,
+    ) -> Result<Stored<T>> {
+        self.insert_overwriting(len, |stored| {
+            bytemuck::fill_zeroes(stored);
+            fill(stored)
+        })
+    }
+
+    /// As [`insert_with`](Self::insert_with), for a `fill` that writes every element.
+    #[doc(hidden)]
+    pub fn insert_overwriting<T: Pod>(
+        &self,
+        len: usize,
+        fill: impl FnOnce(&mut [T]) -> Result<()>,
+    ) -> Result<Stored<T>> {
+        let stored = self.buffer(len, Backing::None)?;
+        fill(&mut stored.write_host()?)?;
+        Ok(stored)
+    }
+
+    /// Stores a device buffer as it is, with no copy and no wait for the work that writes it.
+    pub fn adopt<T: Pod>(
+        &self,
+        buffer: DeviceBuffer<T>,
+    ) -> Result<Stored<T>, Refused<DeviceBuffer<T>>> {
+        let prepare = |buffer: &DeviceBuffer<T>| {
+            let entry = Object::entry(bytes_of::<T>(buffer.len())?, Backing::None);
+            Ok((entry, buffer.len(), self.engine.lock()?.tier_for(buffer.resource())?))
+        };
+        self.adopt_as(buffer, prepare, |buffer| Data::Device(buffer.into_resource()))
+            .map(Stored::new)
+    }
+
+    /// Stores `len` zeros, which take no room until they are acquired.
+    pub fn zeros<T: Pod>(&self, len: usize) -> Result<Stored<T>> {
+        self.buffer(len, Backing::Zeros)
+    }
+
+    /// As [`zeros`](Self::zeros), but eviction discards the elements instead of saving them. They
+    /// are then zeros again, and guards say so with [`was_discarded`](DeviceGuard::was_discarded).
+    pub fn scratch<T: Pod>(&self, len: usize) -> Result<Stored<T>> {
+        self.buffer(len, Backing::Scratch)
+    }
+
+    /// Stores `len` elements that `load` writes whenever they are needed and no tier has them.
+    /// They start as zeros. Eviction drops them, unless they were acquired for writing.
+    ///
+    /// `load` may run on any thread, and may not acquire stored objects. Its error, or its panic,
+    /// becomes the error of the acquire.
+    pub fn lazy<T: Pod>(
+        &self,
+        len: usize,
+        load: impl Fn(&mut [T]) -> Result<()> + Send + Sync + 'static,
+    ) -> Result<Stored<T>> {
+        let load = move |bytes: &mut [u8]| match bytes {
+            [] => Ok(()),
+            bytes => load(bytemuck::cast_slice_mut(bytes)),
+        };
+        self.buffer(len, Backing::Loader(Arc::new(load)))
+    }
+
+    /// Opens the value that was last flushed under `key`, if there is one. It is read from the
+    /// disk when it is first acquired.
+    ///
+    /// Elements of another size are refused, and so are numbers or arrays of one kind as another,
+    /// such as `f32` as `i32` or `[f32; 2]` as `f64`. A struct or a `[u8; N]` of the same size, on
+    /// either side, reinterprets the bytes.
+    pub fn open<T: Pod>(&self, key: &str) -> Result<Option<Stored<T>>> {
+        let Some(blob) = self.engine.copier.folder()?.get(key)? else { return Ok(None) };
+        let found = blob.meta().cloned().unwrap_or_default();
+        let len = blob.len().checked_div(size_of::<T>()).unwrap_or(0);
+        let is_whole = bytes_of::<T>(len)? == blob.len();
+        let Some(meta) = found.opened_as::<T>().filter(|_| is_whole) else {
+            let message = format!(
+                "{key:?} holds elements of {} bytes ({:?}), not `{}`; open it as that type",
+                found.element_size,
+                found.tag,
+                Meta::of::<T>().tag
+            );
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        };
+        self.adopt_blob(key, blob, meta, len).map(Some)
+    }
+
+    /// As [`open`](Self::open), whatever the elements, with what the file says of them.
+    #[doc(hidden)]
+    pub fn open_bytes(&self, key: &str) -> Result<Option<(Stored<u8>, Meta)>> {
+        let Some(blob) = self.engine.copier.folder()?.get(key)? else { return Ok(None) };
+        let (meta, len) = (blob.meta().cloned().unwrap_or_default(), blob.len());
+        Ok(Some((self.adopt_blob(key, blob, meta.clone(), len)?, meta)))
+    }
+
+    fn adopt_blob<T: Pod>(
+        &self,
+        key: &str,
+        blob: Blob,
+        meta: Meta,
+        len: usize,
+    ) -> Result<Stored<T>> {
+        let prepare = |blob: &Blob| {
+            let mut entry = Object::entry(blob.len(), Backing::None);
+            entry.recipe.key = Some(Arc::new((key.to_owned(), meta)));
+            Ok((entry, len, TierId::DISK))
+        };
+        Ok(Stored::new(self.adopt_as(blob, prepare, |blob| Data::Disk(Arc::new(blob)))?))
+    }
+}
+
+impl<T: Pod> Stored<T> {
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.0.0.len
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Acquires it for reading on the host. It waits for a unique holder, and for the GPU work
+    /// that writes it.
+    pub fn read_host(&self) -> Result<HostGuard<T>> {
+        self.0.acquire(None)
+    }
+
+    /// Acquires it for writing on the host. It waits for every other holder.
+    pub fn write_host(&self) -> Result<HostGuardMut<T>> {
+        self.0.acquire(None)
+    }
+
+    /// Makes it persistent under `key`, which is any text, and flushes it there in place of
+    /// whatever the key held. [`Storage::open`] finds it, after a restart too.
+    pub fn persist(&self, key: &str) -> Result<()> {
+        self.persist_as(key, Meta::of::<T>())
+    }
+
+    /// As [`persist`](Self::persist), for elements that another language describes.
+    #[doc(hidden)]
+    pub fn persist_as(&self, key: &str, meta: Meta) -> Result<()> {
+        check_key(key)?;
+        let key = Arc::new((key.to_owned(), meta));
+        self.0.0.engine.lock()?.flush(self.0.0.id, Some(key))
+    }
+
+    /// Writes a persistent object under its key unless the key holds it already. The write is
+    /// atomic and durable. Neither eviction nor dropping the object changes what the key holds.
+    ///
+    /// It waits for a unique guard, but as that may be the caller's own, it fails with
+    /// [`Busy`](ErrorKind::Busy) after half a second if this thread acquired the guard, and after
+    /// 30 seconds if another did.
+    pub fn flush(&self) -> Result<()> {
+        self.0.0.engine.lock()?.flush(self.0.0.id, None)
+    }
+}
+
+impl<T> super::Sealed<OnHost> for Stored<T> {}
+
+impl<T: Pod> Lend<OnHost> for Stored<T> {
+    type Guard = HostGuard<T>;
+    type GuardMut = HostGuardMut<T>;
+}
+
+#[inline]
+fn device_memory(lease: &Lease) -> &Arc<Resource> {
+    match &lease.data {
+        Data::Device(resource) => resource,
+        _ => unreachable!("a buffer was leased on a device"),
+    }
+}
+
+macro_rules! buffer_guards {
+    ($($guard:ident)*) => {$(
+        impl<T> $guard<T> {
+            /// Whether this is a [scratch](Storage::scratch) object whose elements were discarded,
+            /// and have not been acquired for writing since.
+            pub fn was_discarded(&self) -> bool {
+                self.0.was_discarded
+            }
+        }
+    )*};
+}
+
+macro_rules! device_guards {
+    ($($guard:ident)*) => {$(
+        impl<T: Pod> $guard<T> {
+            custrata_driver::view_methods!(T);
+        }
+
+        impl<T: Pod> View for $guard<T> {
+            type Element = T;
+
+            #[inline]
+            fn as_slice(&self) -> Slice<'_, T> {
+                // SAFETY: the replica holds the elements, and only a unique guard, through `&mut`,
+                // could write them.
+                unsafe { Slice::from_resource(device_memory(&self.0), 0, self.0.len()) }
+            }
+        }
+    )*};
+}
+
+macro_rules! host_guards {
+    ($($guard:ident)*) => {$(
+        impl<T: Pod> Deref for $guard<T> {
+            type Target = [T];
+
+            #[inline]
+            fn deref(&self) -> &[T] {
+                // SAFETY: the elements are initialised and aligned, the GPU's writes are done, and
+                // only a unique guard, through `&mut`, could write them.
+                unsafe { &*self.0.data.on_host(self.0.len()) }
+            }
+        }
+    )*};
+}
+
+macro_rules! shared_guards {
+    ($($guard:ident)*) => {$(
+        impl<T> $guard<T> {
+            /// For a guard whose memory another library has seen, and may have written. Before the
+            /// storage next relies on any other replica it asks `check`, and on true this one
+            /// becomes the object's value.
+            #[doc(hidden)]
+            pub fn maybe_written(&self, check: Arc<dyn WriteCheck>) {
+                self.0.maybe_written(check);
+            }
+        }
+    )*};
+}
+
+shared_guards!(DeviceGuard HostGuard);
+buffer_guards!(DeviceGuard DeviceGuardMut HostGuard HostGuardMut);
+device_guards!(DeviceGuard DeviceGuardMut);
+host_guards!(HostGuard HostGuardMut);
+
+impl<T: Pod> DeviceGuardMut<T> {
+    custrata_driver::view_mut_methods!(T);
+}
+
+impl<T: Pod> ViewMut for DeviceGuardMut<T> {
+    #[inline]
+    fn as_slice_mut(&mut self) -> SliceMut<'_, T> {
+        // SAFETY: the replica holds the elements, and this is its only holder.
+        unsafe { SliceMut::from_resource(device_memory(&self.0), 0, self.0.len()) }
+    }
+}
+
+impl<T: Pod> DerefMut for HostGuardMut<T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [T] {
+        // SAFETY: the elements are initialised and aligned, all GPU work on them is done, and
+        // this is their only holder.
+        unsafe { &mut *self.0.data.on_host(self.0.len()) }
+    }
+}

@@ -1,0 +1,175 @@
+//! What all stored objects have in common.
+
+use std::fmt;
+use std::sync::Arc;
+
+use custrata_driver::{Refused, Result, Stream};
+
+use super::Guard;
+use crate::backing::Backing;
+use crate::codec::Codec;
+use crate::core::{Encoding, Id, Table, TierId};
+use crate::engine::{AccessRequest, Data, Entry, Handle, Lease, Recipe, Timeout};
+use crate::{Priority, Storage, Tier};
+
+/// A stored object of any type, which can be steered but not acquired. Every typed handle derefs
+/// to one. Clones are the same object.
+#[derive(Clone)]
+pub struct Object(pub(crate) Arc<Handle>);
+
+/// Keeps an object from being evicted from a device, without locking it.
+#[derive(Debug)]
+#[must_use = "the object is pinned only while this lives"]
+pub struct PinGuard(Object, TierId);
+
+impl Drop for PinGuard {
+    fn drop(&mut self) {
+        self.0.with_table(|table, id| table.unpin(id, self.1));
+    }
+}
+
+impl Storage {
+    pub(super) fn create(&self, entry: Entry, len: usize) -> Result<Object> {
+        self.engine.create(entry, len).map(Object)
+    }
+
+    /// Stores what is already in the given tier, once there is room for it.
+    pub(super) fn adopt_as<T>(
+        &self,
+        value: T,
+        prepare: impl FnOnce(&T) -> Result<(Entry, usize, TierId)>,
+        into_data: impl FnOnce(T) -> Data,
+    ) -> Result<Object, Refused<T>> {
+        let prepared = prepare(&value).and_then(|(entry, len, tier)| {
+            let object = self.create(entry, len)?;
+            let mut state = self.engine.lock()?;
+            state.make_room(object.0.id, tier)?;
+            Ok((state, object, tier))
+        });
+        match prepared {
+            Ok((mut state, object, tier)) => {
+                state.adopt(object.0.id, tier, into_data(value));
+                Ok(object)
+            }
+            Err(error) => Err(Refused::new(error, value)),
+        }
+    }
+}
+
+impl Object {
+    pub(super) fn entry(bytes: usize, backing: Backing) -> Entry {
+        Entry::new(bytes, backing.kind(), Recipe::new(backing))
+    }
+
+    pub(super) fn encoded(bytes: usize, encoding: Encoding, codec: impl Codec + 'static) -> Entry {
+        let mut entry = Self::entry(bytes, Backing::None);
+        entry.encoding = encoding;
+        entry.recipe.codec = Some(Arc::new(codec));
+        entry
+    }
+
+    /// Blocking; on the host if there is no stream.
+    #[inline]
+    pub(super) fn acquire<G: Guard>(&self, stream: Option<&Stream>) -> Result<G> {
+        self.lease(stream, G::IS_UNIQUE).map(G::new)
+    }
+
+    #[inline]
+    fn lease(&self, stream: Option<&Stream>, is_unique: bool) -> Result<Lease> {
+        let requests = &[AccessRequest { handle: &self.0, is_unique }];
+        let device = stream.map(Stream::context);
+        Ok(self.0.engine.acquire(requests, device, None, Timeout::Never)?.swap_remove(0))
+    }
+
+    /// Does nothing in a forked child.
+    fn with_table<R: Default>(&self, code: impl FnOnce(&mut Table<Data>, Id) -> R) -> R {
+        self.0.engine.lock().map(|mut state| code(&mut state.table, self.0.id)).unwrap_or_default()
+    }
+
+    /// What it takes of a device's budget.
+    pub fn bytes(&self) -> usize {
+        self.0.device_bytes
+    }
+
+    /// The fastest tier that has it. `None` for an object that is cleared or rebuilt when it is
+    /// next acquired.
+    pub fn tier(&self) -> Option<Tier> {
+        self.with_table(|table, id| table.tiers_of(id).map(TierId::kind).min())
+    }
+
+    /// Whether `tier` has a copy of it.
+    pub fn is_in(&self, tier: Tier) -> bool {
+        self.with_table(|table, id| table.tiers_of(id).any(|it| it.kind() == tier))
+    }
+
+    /// Starts to bring it to the stream's device, and returns at once. It is only advice: where
+    /// there is no room or the transfer fails, the next acquire deals with that.
+    pub fn prefetch(&self, stream: &Stream) -> Result<()> {
+        let (mut state, id) = (self.0.engine.lock()?, self.0.id);
+        let tier = state.tier_of(stream.context())?;
+        state.table.set_next_use(id, 0);
+        state.prefetch(&[id], tier, 0, 0);
+        Ok(())
+    }
+
+    /// Brings it to the stream's device, and keeps it from being evicted until the result is
+    /// dropped. Writing it elsewhere still takes it off the device, until it is next acquired there.
+    pub fn pin(&self, stream: &Stream) -> Result<PinGuard> {
+        let held = self.lease(Some(stream), false)?;
+        self.pin_at(held.tier())
+    }
+
+    /// As [`pin`](Self::pin), while the caller has a guard on that device. It counts as no use.
+    #[doc(hidden)]
+    pub fn pin_held(&self, stream: &Stream) -> Result<PinGuard> {
+        let tier = self.0.engine.lock()?.tier_of(stream.context())?;
+        self.pin_at(tier)
+    }
+
+    fn pin_at(&self, tier: TierId) -> Result<PinGuard> {
+        self.0.engine.lock()?.table.pin(self.0.id, tier);
+        Ok(PinGuard(self.clone(), tier))
+    }
+
+    /// Takes it off every device, as a shortage of room would. It fails with
+    /// [`Busy`](custrata_driver::ErrorKind::Busy) if a guard, a pin or a graph holds it there.
+    pub fn evict(&self) -> Result<()> {
+        self.0.engine.lock()?.evict(self.0.id, None)
+    }
+
+    /// As [`evict`](Self::evict), moving it down to `tier` from all tiers above.
+    pub fn evict_to(&self, tier: Tier) -> Result<()> {
+        self.0.engine.lock()?.evict(self.0.id, Some(tier))
+    }
+
+    /// Says that it will next be acquired after about this many acquires of other objects;
+    /// `u64::MAX` for never. Of the objects with hints, the one needed last is evicted first. The
+    /// hint ends with the next acquire.
+    pub fn set_next_use(&self, in_acquires: u64) {
+        self.with_table(|table, id| table.set_next_use(id, in_acquires));
+    }
+
+    /// Sets how readily it is evicted.
+    pub fn set_priority(&self, priority: Priority) {
+        self.with_table(|table, id| table.set_priority(id, priority));
+    }
+
+    /// Keeps it from being evicted below `tier`. It does not move an object that is lower already.
+    pub fn set_lowest_tier(&self, tier: Tier) {
+        self.with_table(|table, id| table.set_lowest_tier(id, tier));
+    }
+
+    /// Makes it immutable for good: unique access is refused, and it is spilled to disk at most
+    /// once. For a [`StoredValue`](crate::StoredValue) it is your promise that shared guards change
+    /// nothing either.
+    pub fn freeze(&self) {
+        self.with_table(|table, id| table[id].is_immutable = true);
+    }
+}
+
+impl fmt::Debug for Object {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let number = self.with_table(|table, id| table[id].number);
+        write!(f, "object {number} of {} bytes", self.bytes())
+    }
+}

@@ -1,0 +1,167 @@
+//! Applying what operations have done.
+
+use std::mem;
+
+use super::entry::ReplicaState;
+use super::policy::Id;
+use super::queues::Blocker;
+use super::request::{Request, Status, TierFailure};
+use super::{
+    BackingKind, Encoding, Failure, Garbage, Goal, Memory, Outcome, Purpose, Source, Suspicion,
+    Table, Ticket, TierId, Transfer,
+};
+
+impl<M: Memory> Table<M> {
+    /// Ends one of a request's operations. What it leaves to be freed is another of them.
+    pub(crate) fn commit(&mut self, ticket: Ticket, outcome: Outcome<M>) -> Option<Garbage<M>> {
+        let mut request = self.queues.requests.remove(&ticket)?;
+        let mut garbage = None;
+        match outcome {
+            Outcome::Copied(transfer, outcome) => {
+                match outcome {
+                    Ok(memory) => garbage = self.commit_copy(&mut request, transfer, memory),
+                    Err(failure) => self.abort_copy(&mut request, transfer, failure),
+                }
+                self[transfer.id].moves -= u32::from(transfer.purpose != Purpose::Flush);
+                self.end_operation(transfer.id);
+            }
+            Outcome::Freed(tier, bytes) => {
+                self.credit(tier, bytes);
+                request.forget_full(|full| full == tier);
+                request.is_done |=
+                    matches!(request.goal, Goal::Reclaim { tier: own, .. } if own == tier);
+                // It is kept, or smaller requests could take it all as it comes.
+                if request.reserved.iter().any(|&(reserved, _)| reserved == tier) {
+                    self.tiers[tier].reserved += bytes;
+                    request.reserve(tier, bytes);
+                }
+            }
+            Outcome::Verified(id, verdicts) => {
+                self.settle(id, &verdicts);
+                self.leftovers.checks.extend(verdicts.into_iter().map(|((_, check), _)| check));
+                self[id].moves -= 1;
+                self.end_operation(id);
+            }
+        }
+        if let Status::Running(left) = &mut request.status {
+            *left -= usize::from(garbage.is_none());
+        }
+        self.queues.requests.insert(ticket, request);
+        garbage
+    }
+
+    fn commit_copy(
+        &mut self,
+        request: &mut Request,
+        it: Transfer,
+        memory: M,
+    ) -> Option<Garbage<M>> {
+        let Transfer { id, from, to, target, bytes, purpose, .. } = it;
+        self.queues.note_own_progress(request);
+        self.count_bytes(id, from, to);
+        // A flush writes a file beside the one that the object may have.
+        if let Some(replaced) = self[id].listed_in(to) {
+            self.discard(id, replaced.serial);
+        }
+        self.tiers[to].arriving -= bytes;
+        self.install(id, target, memory, 0);
+        match purpose {
+            Purpose::Fetch => self.count_fetch(it),
+            Purpose::Save => {}
+            Purpose::Evict(victim) => return self.evict(id, victim),
+            Purpose::Flush => request.is_done = true,
+        }
+        None
+    }
+
+    fn abort_copy(&mut self, request: &mut Request, transfer: Transfer, failure: Failure) {
+        self.detach(transfer.id, transfer.target);
+        let entry = &mut self.entries[transfer.id as usize];
+        if let Purpose::Evict(victim) = transfer.purpose
+            && let Some(victim) = entry.replica_mut(victim)
+        {
+            victim.state = ReplicaState::Ready;
+            self.tiers[victim.tier].leaving -= victim.bytes;
+        }
+        match failure {
+            Failure::Full(tier, _) | Failure::TooLarge(tier, _) | Failure::Unusable(tier, _) => {
+                let (bytes, frees) = (entry.bytes_in(tier), request.frees[tier.index()]);
+                if !request.failed_tiers.iter().any(|it| it.tier == tier && it.bytes <= bytes) {
+                    request.failed_tiers.push(TierFailure { tier, bytes, frees, failure });
+                }
+            }
+            // The next plan sees the graph, and passes the victim by.
+            Failure::InGraph(_) if !request.has_member(transfer.id) => {}
+            Failure::Object(error) | Failure::InGraph(error) => {
+                request.failed_objects.insert(entry.number, error);
+                request.failed_buffers += usize::from(entry.encoding == Encoding::Bytes);
+            }
+        }
+    }
+
+    fn count_bytes(&mut self, id: Id, from: Source, to: TierId) {
+        let bytes = self[id].bytes as u64;
+        match from {
+            Source::Tier(from) => self.tiers[from].stats.bytes_out += bytes,
+            Source::Backing(BackingKind::Loader) if to.is_device() => {}
+            Source::Backing(_) => return,
+        }
+        self.tiers[to].stats.bytes_in += bytes;
+    }
+
+    /// Counts a miss on each tier that was asked in vain, and a hit on the one that had it.
+    fn count_fetch(&mut self, Transfer { id, from, source, to, target, .. }: Transfer) {
+        let entry = &mut self.entries[id as usize];
+        entry.replica_mut(target).into_iter().for_each(|replica| replica.is_fresh = true);
+        if from == Source::Backing(BackingKind::None) {
+            return;
+        }
+        self.tiers[to].stats.misses += u64::from(to.is_device());
+        let next_use = entry.next_use;
+        if let Some(source) =
+            source.and_then(|it| entry.replica_mut(it)).filter(|it| it.is_listed())
+        {
+            if mem::take(&mut source.is_fresh) {
+                return;
+            }
+            self.tiers[source.tier].stats.hits += 1;
+            self.tiers[source.tier].policy.touch(id, next_use, self.accesses);
+        }
+        let asked = [TierId::PINNED, TierId::HOST].into_iter();
+        let missed = asked.take_while(|&tier| from != Source::Tier(tier));
+        missed.for_each(|tier| self.tiers[tier].stats.misses += 1);
+    }
+
+    /// Closes suspicions, and makes the writes that were found the object's value.
+    pub(crate) fn settle(&mut self, id: Id, verdicts: &[(Suspicion<M>, bool)]) {
+        let entry = &mut self.entries[id as usize];
+        let Some(mut open) = entry.suspicions.take() else { return };
+        entry.observe();
+        for (suspicion @ (serial, _), was_written) in verdicts {
+            let Some(place) = open.iter().position(|open| open == suspicion) else { continue };
+            self.leftovers.checks.push(open.remove(place).1);
+            if !was_written {
+                continue;
+            }
+            match entry.replica(*serial) {
+                Some(replica) if replica.is_listed() && entry.is_current(replica) => {
+                    entry.set_written(*serial);
+                    // No reader may take another for current, however early it asked.
+                    entry.replicas.iter_mut().for_each(|replica| replica.current_for = 0);
+                }
+                _ => entry.has_lost_write = true,
+            }
+        }
+        entry.suspicions = Some(open).filter(|open| !open.is_empty());
+    }
+
+    /// The object may be free for others again.
+    pub(super) fn end_operation(&mut self, id: Id) {
+        self.restore(id);
+        self.queues.notify_object(id);
+        self.queues.notify(Blocker::Room);
+        if self[id].is_orphan {
+            self.remove(id);
+        }
+    }
+}

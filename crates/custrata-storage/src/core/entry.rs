@@ -1,0 +1,287 @@
+//! One object, and its replicas.
+
+use std::num::NonZeroU64;
+
+use custrata_driver::{Error, ErrorKind};
+use smallvec::SmallVec;
+
+use super::policy::{Hint, Priority};
+use super::{Memory, Place, Ticket, TierId};
+use crate::Tier;
+
+/// The version that an object's backing has.
+pub(super) const UNWRITTEN: u64 = 0;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum ReplicaState {
+    /// Its room is taken, and a transfer is filling it.
+    Loading,
+    Ready,
+    /// It goes once the transfer that saves the object has ended.
+    Evicting,
+    /// It is out of date and guards still lend it. It goes with the last of them.
+    Retired,
+}
+
+/// How a replica holds its object.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Encoding {
+    /// Plain bytes, which a copy moves.
+    #[default]
+    Bytes,
+    /// A CUDA array, which a codec packs.
+    Array,
+    /// A user's type, which its own code saves and loads.
+    Value,
+}
+
+/// Where the bytes of an object that was never written can be had again.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum BackingKind {
+    /// Nowhere: its first holder fills it.
+    #[default]
+    None,
+    Zeros,
+    /// Zeros, also in place of what was written.
+    Scratch,
+    Loader,
+}
+
+/// Tells an object's replicas apart.
+pub(crate) type Serial = u32;
+
+/// One copy of an object. It is current if its version is the object's.
+#[derive(Debug)]
+pub(crate) struct Replica<M> {
+    pub(crate) tier: TierId,
+    pub(crate) memory: M,
+    pub(super) state: ReplicaState,
+    pub(super) version: u64,
+    pub(super) encoding: Encoding,
+    /// What it takes of its tier.
+    pub(super) bytes: usize,
+    pub(super) serial: Serial,
+    /// It was current when the requests up to this one had arrived. They may read it, so that a
+    /// graph that is replayed without pause cannot starve them.
+    pub(super) current_for: Ticket,
+    /// The graph replays that its version accounts for.
+    pub(crate) replays: u64,
+    /// The guards that lend it.
+    pub(super) holds: usize,
+    /// Fetched, which counted as a miss, and not used since.
+    pub(super) is_fresh: bool,
+    /// The table will hear when graphs release it.
+    pub(super) is_watched: bool,
+}
+
+impl<M> Replica<M> {
+    /// Whether its tier's policy knows it.
+    #[inline]
+    pub(super) fn is_listed(&self) -> bool {
+        matches!(self.state, ReplicaState::Ready | ReplicaState::Evicting)
+    }
+}
+
+/// A write that a guard's holder may have made behind the table's back.
+pub(crate) type Suspicion<M> = (Serial, <M as Memory>::Check);
+
+#[derive(Default)]
+pub(crate) struct Entry<M: Memory> {
+    /// Never repeats, as an id does.
+    pub(crate) number: u64,
+    pub(crate) bytes: usize,
+    /// More than `bytes` where the device pads it.
+    pub(crate) device_bytes: usize,
+    /// The encoding on a device. Below, it is always bytes.
+    pub(crate) encoding: Encoding,
+    pub(crate) backing: BackingKind,
+    pub(crate) recipe: M::Recipe,
+
+    pub(super) replicas: SmallVec<[Replica<M>; 2]>,
+    pub(super) next_serial: Serial,
+    pub(super) version: u64,
+    /// Until these are settled, no replica's version can be trusted.
+    #[expect(clippy::box_collection, reason = "it is rare, and entries are many")]
+    pub(super) suspicions: Option<Box<Vec<Suspicion<M>>>>,
+    /// A replica was written after another had replaced it, and nobody has been told.
+    pub(super) has_lost_write: bool,
+    pub(super) was_discarded: bool,
+
+    pub(super) readers: usize,
+    pub(super) has_writer: bool,
+    /// The operations in flight that may change its replicas, other than a flush.
+    pub(super) moves: u32,
+    /// The request that is fetching it, or making room to.
+    pub(super) fetcher: Option<NonZeroU64>,
+    /// Its last handle went while it was busy.
+    pub(super) is_orphan: bool,
+    /// The plan that is being made has picked it as a victim.
+    pub(super) is_victim: bool,
+
+    pub(super) next_use: Hint,
+    pub(super) priority: Priority,
+    pub(super) pins: usize,
+    pub(super) lowest: Option<Tier>,
+    pub(crate) is_immutable: bool,
+}
+
+impl<M: Memory> Entry<M> {
+    pub(crate) fn new(bytes: usize, backing: BackingKind, recipe: M::Recipe) -> Self {
+        Self { bytes, device_bytes: bytes, backing, recipe, ..Self::default() }
+    }
+
+    pub(super) fn bytes_in(&self, tier: TierId) -> usize {
+        if tier.is_device() { self.device_bytes } else { self.bytes }
+    }
+
+    pub(super) fn encoding_in(&self, tier: TierId) -> Encoding {
+        if tier.is_device() { self.encoding } else { Encoding::Bytes }
+    }
+
+    /// Adds a loading replica, whose room has been taken.
+    pub(super) fn add_replica(
+        &mut self,
+        tier: TierId,
+        version: u64,
+        current_for: Ticket,
+    ) -> Serial {
+        let mut serial = self.next_serial;
+        while self.replica(serial).is_some() {
+            serial = serial.wrapping_add(1);
+        }
+        self.next_serial = serial.wrapping_add(1);
+        self.replicas.push(Replica {
+            tier,
+            memory: M::default(),
+            state: ReplicaState::Loading,
+            version,
+            encoding: self.encoding_in(tier),
+            bytes: self.bytes_in(tier),
+            serial,
+            current_for,
+            replays: 0,
+            holds: 0,
+            is_fresh: false,
+            is_watched: false,
+        });
+        serial
+    }
+
+    #[inline]
+    pub(crate) fn replica(&self, serial: Serial) -> Option<&Replica<M>> {
+        self.replicas.iter().find(|replica| replica.serial == serial)
+    }
+
+    #[inline]
+    pub(super) fn replica_mut(&mut self, serial: Serial) -> Option<&mut Replica<M>> {
+        self.replicas.iter_mut().find(|replica| replica.serial == serial)
+    }
+
+    /// The replica that the tier's policy knows, of which there is at most one.
+    pub(super) fn listed_in(&self, tier: TierId) -> Option<&Replica<M>> {
+        self.replicas.iter().find(|replica| replica.tier == tier && replica.is_listed())
+    }
+
+    /// The replicas that hold the object's value.
+    pub(crate) fn current(&self) -> impl Iterator<Item = &Replica<M>> {
+        self.replicas.iter().filter(|replica| replica.is_listed() && self.is_current(replica))
+    }
+
+    #[inline]
+    pub(crate) fn is_current(&self, replica: &Replica<M>) -> bool {
+        replica.version == self.version
+    }
+
+    /// Whether the request with this ticket may read the replica.
+    #[inline]
+    pub(super) fn can_serve(&self, replica: &Replica<M>, ticket: Ticket) -> bool {
+        replica.state == ReplicaState::Ready
+            && (self.is_current(replica) || replica.current_for >= ticket)
+    }
+
+    /// The replica that a guard at `place` would lend.
+    #[inline]
+    pub(super) fn resident(&self, place: Place, ticket: Ticket) -> Option<&Replica<M>> {
+        let serves = |it: &&Replica<M>| place.includes(it.tier) && self.can_serve(it, ticket);
+        self.replicas.iter().filter(serves).min_by_key(|replica| replica.tier)
+    }
+
+    /// The replica that is cheapest to copy, sparing the link and any faulted device.
+    pub(super) fn source(&self, ticket: Ticket) -> Option<&Replica<M>> {
+        let sources = self.replicas.iter().filter(|replica| self.can_serve(replica, ticket));
+        sources.min_by_key(|replica| match replica.tier.kind() {
+            Tier::Pinned => 0,
+            Tier::Host => 1,
+            // Saving a value again would give a layout that its saved bytes may not have.
+            Tier::Device if replica.encoding == Encoding::Value || replica.memory.is_lost() => 4,
+            Tier::Device => 2,
+            Tier::Disk => 3,
+        })
+    }
+
+    /// Makes a replica's contents the object's value.
+    #[inline]
+    pub(super) fn set_written(&mut self, serial: Serial) {
+        self.version += 1;
+        let version = self.version;
+        self.replica_mut(serial).into_iter().for_each(|replica| replica.version = version);
+    }
+
+    /// Takes note of what graphs have written. Call it before relying on any version.
+    #[inline]
+    pub(crate) fn observe(&mut self) {
+        for replica in self.replicas.iter_mut().filter(|replica| replica.tier.is_device()) {
+            let replays = replica.memory.replays();
+            if replays != replica.replays {
+                self.version += 1;
+                (replica.replays, replica.version) = (replays, self.version);
+            }
+        }
+    }
+
+    /// A value can change through `&self`, and nothing shows whether it has.
+    #[inline]
+    pub(super) fn changes_when_shared(&self) -> bool {
+        self.encoding == Encoding::Value && !self.is_immutable
+    }
+
+    #[inline]
+    pub(super) fn is_moving(&self) -> bool {
+        self.moves > 0 || self.fetcher.is_some()
+    }
+
+    /// Whether any operation in flight depends on it.
+    #[inline]
+    pub(super) fn is_busy(&self) -> bool {
+        self.is_moving() || self.replicas.iter().any(|it| it.state == ReplicaState::Loading)
+    }
+
+    /// Whether the replica can go without being saved.
+    pub(super) fn is_clean(&self, replica: &Replica<M>) -> bool {
+        let lowest = self.lowest.unwrap_or(Tier::Disk);
+        let stands_in = |other: &Replica<M>| {
+            other.serial != replica.serial
+                && other.state == ReplicaState::Ready
+                && other.tier.kind() <= lowest
+                && !other.memory.is_lost()
+        };
+        let is_backed = match self.backing {
+            BackingKind::None => false,
+            BackingKind::Zeros | BackingKind::Loader => self.version == UNWRITTEN,
+            BackingKind::Scratch => true,
+        };
+        !self.is_current(replica)
+            || (is_backed && lowest == Tier::Disk)
+            || self.current().any(stands_in)
+    }
+
+    /// The file that was written under its key, if it has not changed since.
+    pub(crate) fn flushed(&self) -> Option<&M> {
+        self.current().map(|replica| &replica.memory).find(|memory| memory.has_key())
+    }
+
+    #[cold]
+    pub(crate) fn error(&self, kind: ErrorKind, reason: &str) -> Error {
+        Error::new(kind, format!("object {} {reason}", self.number))
+    }
+}

@@ -1,0 +1,237 @@
+//! Locking objects, and releasing them.
+
+use std::mem;
+
+use custrata_driver::{ErrorKind, Result};
+
+use super::entry::{Replica, ReplicaState};
+use super::policy::{Hint, Id};
+use super::queues::Blocker;
+use super::{Granted, Member, Memory, NO_TICKET, Place, Serial, Table, Ticket, TierId, Wait};
+
+/// What a scan knows of the use after this one.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Reuse {
+    pub(crate) in_accesses: u64,
+    pub(crate) stays_on_device: bool,
+}
+
+/// A lock on an object, which keeps one of its replicas where it is.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Hold {
+    pub(crate) id: Id,
+    pub(crate) tier: TierId,
+    pub(crate) serial: Serial,
+    pub(crate) is_unique: bool,
+    /// The count of accesses at its grant.
+    began: u64,
+    ticket: Ticket,
+}
+
+/// How one member of an acquire stands.
+pub(super) enum Standing {
+    Resident,
+    /// It has no replica to lend there, or none that is sure to be current.
+    Missing,
+    Waits(Wait),
+}
+
+impl<M: Memory> Table<M> {
+    /// Takes no account of other requests' turns.
+    #[inline]
+    pub(super) fn standing(
+        &mut self,
+        member: Member,
+        at: Place,
+        ticket: Ticket,
+    ) -> Result<Standing> {
+        let entry = &mut self[member.id];
+        entry.observe();
+        if entry.has_lost_write {
+            return Err(self.report_lost_write(member.id));
+        }
+        let writes = member.is_unique || entry.changes_when_shared();
+        let here = entry.resident(at, if writes { NO_TICKET } else { ticket }).map(|it| it.serial);
+        let mut elsewhere = entry.replicas.iter().filter(|replica| Some(replica.serial) != here);
+        if member.is_unique {
+            if entry.is_immutable {
+                let reason = "is immutable; write to a copy of it";
+                return Err(entry.error(ErrorKind::NotAllowed, reason));
+            }
+            if elsewhere.any(|replica| replica.memory.is_in_graph()) {
+                let reason = "is held on a device by a graph; write it there, or drop the graph";
+                return Err(entry.error(ErrorKind::Busy, reason));
+            }
+        } else if writes && !entry.has_writer && elsewhere.any(|replica| replica.holds > 0) {
+            let reason = "is lent on another device, and a value can change through any guard; \
+                          `freeze` it, or drop that guard";
+            return Err(entry.error(ErrorKind::Busy, reason));
+        }
+        if entry.has_writer || (member.is_unique && entry.readers > 0) {
+            return Ok(Standing::Waits(Wait::Held(member)));
+        }
+        let is_sure = |here: &Serial| {
+            entry.suspicions.as_ref().is_none_or(|all| all.iter().all(|(of, _)| of == here))
+        };
+        let is_resident = here.as_ref().is_some_and(is_sure);
+        let is_in_the_way =
+            if writes { entry.is_busy() } else { !is_resident && entry.is_moving() };
+        Ok(match is_resident {
+            _ if is_in_the_way => Standing::Waits(Wait::Moving(member)),
+            true => Standing::Resident,
+            false => Standing::Missing,
+        })
+    }
+
+    #[cold]
+    pub(super) fn report_lost_write(&mut self, id: Id) -> custrata_driver::Error {
+        self[id].has_lost_write = false;
+        let reason = "was written through read views in two places at once, and only one change \
+                      was kept; write through one view at a time";
+        self[id].error(ErrorKind::InvalidInput, reason)
+    }
+
+    /// The earlier request that this one has to let go first, if any.
+    pub(super) fn turn(&mut self, members: &[Member], at: Place, ticket: Ticket) -> Option<Wait> {
+        let (queues, accesses) = (&mut self.queues, self.accesses);
+        if queues.is_barred(Blocker::Turn(at), ticket, accesses) {
+            return Some(Wait::Turn(at));
+        }
+        members.iter().copied().find(|&it| queues.is_behind(it, ticket, accesses)).map(Wait::Behind)
+    }
+
+    /// Whether the members can be granted at once, with no request made.
+    #[inline]
+    pub(crate) fn is_hit(&mut self, members: &[Member], at: Place) -> Result<bool> {
+        for &member in members {
+            if !matches!(self.standing(member, at, NO_TICKET)?, Standing::Resident) {
+                return Ok(false);
+            }
+        }
+        Ok(!self.queues.has_barriers() || self.turn(members, at, NO_TICKET).is_none())
+    }
+
+    /// The replica that [`Self::grant`] would lend.
+    pub(crate) fn lendable(&self, id: Id, at: Place, ticket: Ticket) -> Option<&M> {
+        self[id].resident(at, ticket).map(|replica| &replica.memory)
+    }
+
+    /// Locks a member of a hit, or of a request that is ready.
+    #[inline]
+    pub(crate) fn grant(
+        &mut self,
+        Member { id, is_unique }: Member,
+        place: Place,
+        ticket: Ticket,
+        reuse: Option<Reuse>,
+    ) -> (Hold, &M) {
+        self.accesses += 1;
+        let (entry, now) = (&mut self.entries[id as usize], self.accesses);
+        entry.has_writer = is_unique;
+        entry.readers += usize::from(!is_unique);
+        let next_use = reuse.map_or(Hint::Unknown, |reuse| Hint::At(now + reuse.in_accesses));
+        let had_hint = mem::replace(&mut entry.next_use, next_use) != Hint::Unknown;
+        let serial = entry.resident(place, NO_TICKET).or_else(|| entry.resident(place, ticket));
+        let Some(replica) = serial.map(|it| it.serial).and_then(|it| entry.replica_mut(it)) else {
+            unreachable!("the request was ready");
+        };
+        replica.holds += 1;
+        let Replica { tier, serial, .. } = *replica;
+        let state = &mut self.tiers[tier];
+        state.holders += 1;
+        if !mem::take(&mut replica.is_fresh) {
+            state.stats.hits += 1;
+            state.policy.touch(id, next_use, now);
+        }
+        if had_hint || reuse.is_some() {
+            self.rehint(id, reuse.map(|reuse| reuse.stays_on_device));
+        }
+        if ticket != NO_TICKET {
+            self.granted.entry(ticket).or_insert(Granted { place, at: now, guards: 0 }).guards += 1;
+        }
+        let Some(replica) = self[id].replica(serial) else { unreachable!("it was just locked") };
+        (Hold { id, tier, serial, is_unique, began: now, ticket }, &replica.memory)
+    }
+
+    /// Whether evictions from the tier are likely.
+    #[inline]
+    pub(crate) fn is_pressed(&self, tier: TierId) -> bool {
+        let tier = &self.tiers[tier];
+        tier.stats.evictions > 0 || self.total_bytes > tier.soft_limit as u128
+    }
+
+    #[inline]
+    pub(crate) fn was_discarded(&self, id: Id) -> bool {
+        self[id].was_discarded
+    }
+
+    /// The holder is about to use the replica. If it can write, all the others are out of date.
+    #[inline]
+    pub(crate) fn open(&mut self, hold: Hold) {
+        let entry = &mut self[hold.id];
+        if hold.is_unique || entry.changes_when_shared() {
+            entry.was_discarded = false;
+            entry.set_written(hold.serial);
+            self.discard_all_but(hold.id, Some(hold.serial));
+        }
+    }
+
+    #[inline]
+    pub(crate) fn release(&mut self, Hold { id, tier, serial, is_unique, began, ticket }: Hold) {
+        let entry = &mut self[id];
+        match is_unique {
+            true => entry.has_writer = false,
+            false => entry.readers -= 1,
+        }
+        if let Some(replica) = entry.replica_mut(serial) {
+            replica.holds -= 1;
+            if replica.state == ReplicaState::Retired && replica.holds == 0 {
+                self.discard(id, serial);
+            }
+        }
+        if ticket != NO_TICKET
+            && let Some(granted) = self.granted.get_mut(&ticket)
+        {
+            granted.guards -= 1;
+            if granted.guards == 0 {
+                self.granted.remove(&ticket);
+            }
+        }
+        self.end_hold(id, tier, began);
+    }
+
+    pub(crate) fn pin(&mut self, id: Id, tier: TierId) {
+        self[id].pins += 1;
+        self.tiers[tier].holders += 1;
+    }
+
+    pub(crate) fn unpin(&mut self, id: Id, tier: TierId) {
+        self[id].pins -= 1;
+        self.end_hold(id, tier, 0);
+    }
+
+    /// The last graph has released a watched replica. The id may stand for another object by now,
+    /// for which this does no harm.
+    pub(crate) fn unwatch(&mut self, id: Id, tier: TierId, serial: Serial) {
+        self[id].replica_mut(serial).into_iter().for_each(|replica| replica.is_watched = false);
+        self.end_hold(id, tier, 0);
+    }
+
+    #[inline]
+    fn end_hold(&mut self, id: Id, tier: TierId, began: u64) {
+        self.tiers[tier].holders -= 1;
+        self.changes += 1;
+        self.restore(id);
+        if self.has_requests() {
+            self.queues.note_release(id, tier.place(), began);
+        }
+    }
+
+    /// The holder may have written the replica. Returns the checks that were open before.
+    pub(crate) fn suspect(&mut self, hold: Hold, check: M::Check) -> Vec<(Serial, M::Check)> {
+        let suspicions = self[hold.id].suspicions.get_or_insert_default();
+        let earlier = suspicions.to_vec();
+        suspicions.push((hold.serial, check));
+        earlier
+    }
+}

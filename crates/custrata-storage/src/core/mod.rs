@@ -1,0 +1,300 @@
+//! The table of objects, and every decision about them. It has no threads, does no I/O and makes
+//! no driver call.
+//!
+//! A request names a [`Goal`]. [`Table::advance`] plans it, and answers with a [`Step`]: the goal
+//! holds, the request sleeps or is refused, or these operations lead towards it. The engine runs
+//! them, hands each outcome to [`Table::commit`], and advances the request again.
+
+mod commit;
+mod entry;
+mod grant;
+mod planner;
+pub(crate) mod policy;
+mod queues;
+mod request;
+mod room;
+mod route;
+mod schedule;
+mod shortage;
+#[cfg(test)]
+mod tests;
+mod tier;
+
+use std::collections::BTreeMap;
+use std::mem;
+use std::ops::{Index, IndexMut};
+use std::time::Duration;
+
+use custrata_driver::{Error, ErrorKind, Result};
+
+use self::entry::ReplicaState;
+pub(crate) use self::entry::{BackingKind, Encoding, Entry, Serial, Suspicion};
+pub(crate) use self::grant::{Hold, Reuse};
+pub(crate) use self::policy::Id;
+use self::policy::{Hint, Priority};
+pub(crate) use self::queues::FIRST_GRACE;
+use self::queues::{Blocker, Queues};
+pub(crate) use self::request::{
+    ANY_DISTANCE, Failure, Garbage, Goal, Member, Members, NO_TICKET, Op, Outcome, Patience,
+    Purpose, Refusal, Step, Ticket, Transfer, Wait,
+};
+pub(crate) use self::route::{Cost, Route, Source};
+pub(crate) use self::shortage::{Cause, Outlook, Shortage};
+pub(crate) use self::tier::{Place, TierId, TierState, Tiers};
+use crate::Tier;
+
+/// A replica's memory or file, as far as decisions depend on it. The default stands for none.
+pub(crate) trait Memory: Default {
+    /// What the engine needs to make an object's replicas.
+    type Recipe: Default;
+    /// Tells the engine whether a write was made.
+    type Check: Clone + PartialEq;
+
+    /// How many graph replays have written it.
+    fn replays(&self) -> u64;
+    /// Whether a graph refers to it, so that it must stay where it is.
+    fn is_in_graph(&self) -> bool;
+    /// Whether its device has faulted.
+    fn is_lost(&self) -> bool;
+    /// Whether it is a file that was written under a key.
+    fn has_key(&self) -> bool;
+}
+
+/// What the table has left for the engine, beside its requests' steps.
+pub(crate) struct Leftovers<M: Memory> {
+    /// To be freed, and then given to [`Table::credit`].
+    pub(crate) garbage: Vec<Garbage<M>>,
+    /// Objects that are gone. A loader may own anything, so they are dropped outside the lock.
+    pub(crate) removed: Vec<Entry<M>>,
+    /// Checks that have been answered, likewise.
+    pub(crate) checks: Vec<M::Check>,
+    /// Replicas that graphs hold, each to be given to [`Table::unwatch`] when the last has gone.
+    pub(crate) watched: Vec<(Id, TierId, Serial)>,
+}
+
+impl<M: Memory> Default for Leftovers<M> {
+    fn default() -> Self {
+        Self { garbage: Vec::new(), removed: Vec::new(), checks: Vec::new(), watched: Vec::new() }
+    }
+}
+
+/// A request that was not granted at once, and whose guards live.
+#[derive(Debug)]
+struct Granted {
+    place: Place,
+    /// The count of accesses.
+    at: u64,
+    guards: usize,
+}
+
+pub(crate) struct Table<M: Memory> {
+    entries: Vec<Entry<M>>,
+    vacant: Vec<Id>,
+    pub(crate) tiers: Tiers,
+    /// The policies' clock.
+    pub(crate) accesses: u64,
+    /// Counts what may let a search for victims succeed that has failed.
+    pub(crate) changes: u64,
+    /// The objects ever made.
+    made: u64,
+    /// The bytes of those that exist.
+    total_bytes: u128,
+    queues: Queues,
+    granted: BTreeMap<Ticket, Granted>,
+    pub(crate) leftovers: Leftovers<M>,
+}
+
+impl<M: Memory> Index<Id> for Table<M> {
+    type Output = Entry<M>;
+
+    #[inline]
+    fn index(&self, id: Id) -> &Entry<M> {
+        &self.entries[id as usize]
+    }
+}
+
+impl<M: Memory> IndexMut<Id> for Table<M> {
+    #[inline]
+    fn index_mut(&mut self, id: Id) -> &mut Entry<M> {
+        &mut self.entries[id as usize]
+    }
+}
+
+impl<M: Memory> Table<M> {
+    pub(crate) fn new(tiers: Tiers) -> Self {
+        Self {
+            entries: Vec::new(),
+            vacant: Vec::new(),
+            tiers,
+            accesses: 0,
+            changes: 0,
+            made: 0,
+            total_bytes: 0,
+            queues: Queues::default(),
+            granted: BTreeMap::new(),
+            leftovers: Leftovers::default(),
+        }
+    }
+
+    pub(crate) fn objects(&self) -> usize {
+        self.entries.len() - self.vacant.len()
+    }
+
+    #[inline]
+    pub(crate) fn has_requests(&self) -> bool {
+        !self.queues.requests.is_empty()
+    }
+
+    /// Whether there are leftovers, or sleepers to advance.
+    #[inline]
+    pub(crate) fn has_news(&self) -> bool {
+        let Leftovers { garbage, removed, checks, watched } = &self.leftovers;
+        self.queues.has_changes()
+            || garbage.len() + removed.len() + checks.len() + watched.len() > 0
+    }
+
+    /// Only requests need the time.
+    pub(crate) fn set_time(&mut self, time: Duration) {
+        self.queues.time = time;
+    }
+
+    pub(crate) fn insert(&mut self, entry: Entry<M>) -> Result<Id> {
+        let id = self.vacant.pop().unwrap_or(self.entries.len() as Id);
+        if id == Id::MAX {
+            self.leftovers.removed.push(entry);
+            let message = format!("a storage holds at most {id} objects; use larger parts");
+            return Err(Error::new(ErrorKind::OutOfMemory, message));
+        }
+        if id as usize == self.entries.len() {
+            self.entries.push(Entry::default());
+        }
+        self.accesses += 1;
+        self.made += 1;
+        self.total_bytes += entry.device_bytes as u128;
+        self[id] = Entry { number: self.made, ..entry };
+        Ok(id)
+    }
+
+    /// Makes `memory` the first replica of a new object, whose [`Goal::Adopt`] holds.
+    pub(crate) fn adopt(&mut self, id: Id, tier: TierId, memory: M) {
+        let bytes = self[id].bytes_in(tier);
+        self.tiers[tier].take(bytes);
+        let serial = self[id].add_replica(tier, 0, 0);
+        self[id].set_written(serial);
+        let replays = memory.replays();
+        self.install(id, serial, memory, replays);
+    }
+
+    /// The object's last handle has gone.
+    pub(crate) fn remove(&mut self, id: Id) {
+        if self[id].is_busy() {
+            self[id].is_orphan = true;
+            return;
+        }
+        self.discard_all_but(id, None);
+        self.tiers.ids().for_each(|tier| self.tiers[tier].policy.forget(id));
+        let entry = mem::take(&mut self[id]);
+        self.total_bytes -= entry.device_bytes as u128;
+        self.vacant.push(id);
+        self.leftovers.removed.push(entry);
+    }
+
+    /// Makes a loading replica ready.
+    fn install(&mut self, id: Id, serial: Serial, memory: M, replays: u64) {
+        let entry = &mut self.entries[id as usize];
+        let (priority, next_use) = (entry.priority, entry.next_use);
+        let Some(replica) = entry.replica_mut(serial) else { return };
+        (replica.memory, replica.replays, replica.state) = (memory, replays, ReplicaState::Ready);
+        let policy = &mut self.tiers[replica.tier].policy;
+        policy.admit(id, replica.bytes, priority, next_use, self.accesses);
+        self.changes += 1;
+    }
+
+    /// Takes a replica out of the table.
+    fn detach(&mut self, id: Id, serial: Serial) -> Option<Garbage<M>> {
+        let replicas = &mut self.entries[id as usize].replicas;
+        let replica = replicas.swap_remove(replicas.iter().position(|it| it.serial == serial)?);
+        let tier = &mut self.tiers[replica.tier];
+        if replica.is_listed() {
+            tier.policy.remove(id);
+        }
+        match replica.state {
+            ReplicaState::Evicting => {}
+            ReplicaState::Ready | ReplicaState::Retired => tier.leaving += replica.bytes,
+            ReplicaState::Loading => {
+                tier.arriving -= replica.bytes;
+                tier.stats.bytes -= replica.bytes;
+                return None;
+            }
+        }
+        Some(Garbage { tier: replica.tier, bytes: replica.bytes, memory: replica.memory })
+    }
+
+    fn discard(&mut self, id: Id, serial: Serial) {
+        let garbage = self.detach(id, serial);
+        self.leftovers.garbage.extend(garbage);
+    }
+
+    #[inline]
+    fn discard_all_but(&mut self, id: Id, kept: Option<Serial>) {
+        while let Some(other) = self[id].replicas.iter().find(|it| Some(it.serial) != kept) {
+            self.discard(id, other.serial);
+        }
+    }
+
+    /// Garbage has been freed.
+    pub(crate) fn credit(&mut self, tier: TierId, bytes: usize) {
+        let tier = &mut self.tiers[tier];
+        tier.leaving -= bytes;
+        tier.stats.bytes -= bytes;
+        tier.frees += 1;
+        self.changes += 1;
+        self.queues.notify(Blocker::Room);
+    }
+
+    /// Offers the object's replicas for eviction again.
+    #[inline]
+    fn restore(&mut self, id: Id) {
+        for replica in self.entries[id as usize].replicas.iter().filter(|it| it.is_listed()) {
+            self.tiers[replica.tier].policy.restore(id);
+        }
+    }
+
+    /// Tells each tier of the object's next use. If it is known whether the object stays on the
+    /// device until then, the replicas on the other side are evicted first.
+    fn rehint(&mut self, id: Id, stays_on_device: Option<bool>) {
+        let entry = &self.entries[id as usize];
+        for replica in entry.replicas.iter().filter(|replica| replica.is_listed()) {
+            let is_spare = stays_on_device.is_some_and(|stays| stays != replica.tier.is_device());
+            let hint = if is_spare { Hint::EvictFirst } else { entry.next_use };
+            self.tiers[replica.tier].policy.set_hint(id, hint);
+        }
+    }
+
+    /// The object will be used after this many other accesses.
+    pub(crate) fn set_next_use(&mut self, id: Id, in_accesses: u64) {
+        self[id].next_use = Hint::At(self.accesses.saturating_add(in_accesses));
+        self.rehint(id, None);
+    }
+
+    pub(crate) fn set_priority(&mut self, id: Id, priority: Priority) {
+        let entry = &mut self.entries[id as usize];
+        entry.priority = priority;
+        for replica in entry.replicas.iter().filter(|replica| replica.is_listed()) {
+            self.tiers[replica.tier].policy.set_priority(id, priority);
+        }
+    }
+
+    pub(crate) fn set_lowest_tier(&mut self, id: Id, tier: Tier) {
+        self[id].lowest = Some(tier);
+        self.changes += 1;
+        self.restore(id);
+        self.queues.notify(Blocker::Room);
+    }
+
+    /// The tiers that have the object's value.
+    pub(crate) fn tiers_of(&mut self, id: Id) -> impl Iterator<Item = TierId> {
+        self[id].observe();
+        self[id].current().map(|replica| replica.tier)
+    }
+}

@@ -1,0 +1,384 @@
+//! What a request has to do next.
+//!
+//! A plan starts only the operations that can run now. Nothing else of it is kept: the next plan
+//! finds the same victims, and the room that was made for them.
+
+use std::num::NonZeroU64;
+
+use custrata_driver::{Error, ErrorKind};
+use smallvec::SmallVec;
+
+use super::entry::{Replica, ReplicaState};
+use super::grant::Standing;
+use super::policy::Id;
+use super::request::{NEVER_REUSED, Request};
+use super::room::{Ledger, Room};
+use super::route::route;
+use super::{
+    ANY_DISTANCE, BackingKind, Cause, Goal, Member, Memory, NO_TICKET, Op, Patience, Place,
+    Purpose, Route, Serial, Shortage, Source, Table, Ticket, TierId, Transfer, Wait,
+};
+use crate::Tier;
+
+/// What keeps a plan from its goal.
+pub(super) enum Obstacle {
+    Wait(Wait),
+    Error(Error),
+}
+
+impl From<Shortage> for Obstacle {
+    fn from(shortage: Shortage) -> Self {
+        Self::Wait(Wait::Room(shortage))
+    }
+}
+
+impl From<Error> for Obstacle {
+    fn from(error: Error) -> Self {
+        Self::Error(error)
+    }
+}
+
+type Planned = Result<(), Obstacle>;
+
+pub(super) struct Planner<'a, M: Memory> {
+    pub(super) table: &'a mut Table<M>,
+    pub(super) request: &'a mut Request,
+    pub(super) ticket: Ticket,
+    pub(super) ops: Vec<Op<M>>,
+    pub(super) ledger: Ledger,
+}
+
+/// The operations to start. If there are none, the goal holds or this is in its way.
+pub(super) fn plan<M: Memory>(
+    table: &mut Table<M>,
+    ticket: Ticket,
+    request: &mut Request,
+) -> Result<Vec<Op<M>>, Obstacle> {
+    let (ledger, first) = (Ledger::new(&table.tiers), request.members.first().copied());
+    let mut planner = Planner { table, request, ticket, ops: Vec::new(), ledger };
+    let planned = match (planner.request.goal, first) {
+        (Goal::Acquire { place, reuse }, _) => planner.acquire(place, reuse),
+        (Goal::Prefetch { tier, needed_in, reuse }, _) => planner.prefetch(tier, needed_in, reuse),
+        (Goal::Adopt(tier), Some(member)) => planner.adopt(member.id, tier),
+        (Goal::Evict(tier), Some(member)) => planner.evict(member.id, tier),
+        (Goal::Flush { is_forced }, Some(member)) => planner.flush(member, is_forced),
+        (Goal::Reclaim { tier, bytes }, _) => planner.reclaim(tier, bytes),
+        (Goal::Trim(tier), _) => planner.trim(tier),
+        (_, None) => Ok(()),
+    };
+    planner.close_ledger();
+    if planner.ops.is_empty() { planned.map(|()| Vec::new()) } else { Ok(planner.ops) }
+}
+
+impl<M: Memory> Planner<'_, M> {
+    fn acquire(&mut self, place: Place, reuse: u64) -> Planned {
+        self.check_fit(place)?;
+        let (mut missing, mut wait) = (SmallVec::<[Id; 4]>::new(), None);
+        for &member in &self.request.members {
+            match self.table.standing(member, place, self.ticket)? {
+                Standing::Resident => {}
+                Standing::Missing => missing.push(member.id),
+                // A guard is the longer wait, and the one that an error should name.
+                Standing::Waits(next) if !matches!(wait, Some(Wait::Held(_))) => wait = Some(next),
+                Standing::Waits(_) => {}
+            }
+        }
+        if !self.request.may_pass {
+            wait = wait.or_else(|| self.table.turn(&self.request.members, place, self.ticket));
+        }
+        wait.map_or(Ok(()), |wait| Err(Obstacle::Wait(wait)))?;
+        missing.iter().try_for_each(|&id| self.check_member(id))?;
+        if self.request.patience == Patience::Nothing && !self.request.has_waited {
+            // Only to try is no reason to make a second replica beside one that is lent.
+            let is_lent = |it: &Replica<M>| it.holds > 0 && place.includes(it.tier);
+            let is_lent = |&&id: &&Id| self.table[id].replicas.iter().any(is_lent);
+            if let Some(&id) = missing.iter().filter(|&&id| !self.is_suspect(id)).find(is_lent) {
+                return Err(Obstacle::Wait(Wait::Held(Member { id, is_unique: false })));
+            }
+        }
+        self.fetch(&missing, place, ANY_DISTANCE, reuse)
+    }
+
+    fn prefetch(&mut self, tier: TierId, needed_in: u64, reuse: u64) -> Planned {
+        let (table, place) = (&mut *self.table, Place::Device(tier));
+        let failed = &self.request.failed_objects;
+        self.request.members.retain(|Member { id, .. }| {
+            let entry = &mut table[*id];
+            entry.observe();
+            let may_change = entry.has_writer || (entry.changes_when_shared() && entry.readers > 0);
+            !(may_change || entry.is_moving() || failed.contains_key(&entry.number))
+                && entry.resident(place, NO_TICKET).is_none()
+        });
+        if !self.request.members.is_empty() && self.table.turn(&[], place, self.ticket).is_some() {
+            return Err(Obstacle::Wait(Wait::Turn(place)));
+        }
+        self.check_fit(place)?;
+        let missing = Vec::from_iter(self.request.members.iter().map(|member| member.id));
+        self.fetch(&missing, place, needed_in.saturating_add(1), reuse)
+    }
+
+    /// Refuses a set that is too large even with nothing else there.
+    fn check_fit(&self, place: Place) -> Result<(), Shortage> {
+        let tier = if let Place::Device(tier) = place { tier } else { TierId::HOST };
+        let asked = self.bytes_in(tier, self.request.members.iter().map(|member| member.id));
+        let state = &self.table.tiers[tier];
+        let mut shortage = Shortage::new(tier, state, asked, Cause::Budget);
+        if place == Place::Host {
+            let pinned = &self.table.tiers[TierId::PINNED].stats;
+            shortage.limit = shortage.limit.saturating_add(pinned.budget);
+            shortage.used_bytes += pinned.bytes;
+        }
+        if asked > state.capacity {
+            return Err(Shortage { limit: state.capacity, cause: Cause::Capacity, ..shortage });
+        }
+        if asked > shortage.limit { Err(shortage) } else { Ok(()) }
+    }
+
+    fn bytes_in(&self, tier: TierId, ids: impl Iterator<Item = Id>) -> usize {
+        ids.fold(0, |sum: usize, id| sum.saturating_add(self.table[id].bytes_in(tier)))
+    }
+
+    /// A member whose own transfer has failed fails its request.
+    fn check_member(&self, id: Id) -> Result<(), Error> {
+        self.request.failed_objects.get(&self.table[id].number).cloned().map_or(Ok(()), Err)
+    }
+
+    /// Brings objects that nobody is moving to `place`, displacing only what is not expected within
+    /// `distance` accesses.
+    fn fetch(&mut self, ids: &[Id], place: Place, distance: u64, reuse: u64) -> Planned {
+        let mut planned = Ok(());
+        if ids.iter().filter(|&&id| self.verify(id)).count() == 0 {
+            ids.iter().for_each(|&id| self.drop_outdated(id));
+            planned = match place {
+                Place::Device(tier) => self.fetch_to_device(ids, tier, distance, reuse),
+                Place::Host => ids.iter().try_for_each(|&id| self.fetch_to_host(id, distance)),
+            };
+        }
+        if !self.ops.is_empty() {
+            ids.iter().for_each(|&id| self.table[id].fetcher = NonZeroU64::new(self.ticket));
+            self.request.fetching.extend(ids);
+        }
+        Ok(planned?)
+    }
+
+    fn fetch_to_device(
+        &mut self,
+        ids: &[Id],
+        tier: TierId,
+        distance: u64,
+        reuse: u64,
+    ) -> Result<(), Shortage> {
+        let mut is_caching = false;
+        for &id in ids {
+            let distance = match self.source(id) {
+                (Source::Tier(TierId::DISK), _) => reuse,
+                (Source::Tier(from), _) if from.is_device() => ANY_DISTANCE,
+                (Source::Backing(BackingKind::Loader), _) => ANY_DISTANCE,
+                _ => continue,
+            };
+            // Without room on the host it passes through a buffer instead.
+            is_caching |= self.fetch_to_host(id, distance).is_ok();
+        }
+        if is_caching {
+            return Ok(());
+        }
+        for &id in ids {
+            if self.clear_route(id, tier)? == Room::Coming {
+                return Ok(());
+            }
+        }
+        let bytes = self.bytes_in(tier, ids.iter().copied());
+        if !ids.is_empty() && self.make_room(tier, bytes, distance)? == Room::Free {
+            ids.iter().for_each(|&id| self.copy(id, tier, Purpose::Fetch));
+        }
+        Ok(())
+    }
+
+    /// Into free room if there is any; otherwise the larger tier makes some.
+    fn fetch_to_host(&mut self, id: Id, distance: u64) -> Result<(), Shortage> {
+        let mut tiers = [TierId::PINNED, TierId::HOST];
+        let free = tiers.map(|tier| (tier, NEVER_REUSED));
+        tiers.sort_by_key(|&tier| std::cmp::Reverse(self.table.tiers[tier].stats.budget));
+        let others = tiers.map(|tier| (tier, distance));
+        self.copy_to_first(id, free[0], free[1..].iter().copied().chain(others), Purpose::Fetch)
+    }
+
+    /// Copies the object to the first of these tiers that has room without evicting what is
+    /// expected within the distance, or starts to make the room.
+    pub(super) fn copy_to_first(
+        &mut self,
+        id: Id,
+        first: (TierId, u64),
+        others: impl IntoIterator<Item = (TierId, u64)>,
+        purpose: Purpose,
+    ) -> Result<(), Shortage> {
+        let mut attempt = |(tier, distance): (TierId, u64)| {
+            if self.clear_route(id, tier)? == Room::Free
+                && self.make_room(tier, self.table[id].bytes_in(tier), distance)? == Room::Free
+            {
+                self.copy(id, tier, purpose);
+            }
+            Ok(())
+        };
+        others.into_iter().fold(attempt(first), |outcome, next| {
+            outcome.or_else(|shortage: Shortage| attempt(next).map_err(|it| shortage.or(it)))
+        })
+    }
+
+    fn source(&self, id: Id) -> (Source, Option<Serial>) {
+        let entry = &self.table[id];
+        let is_reader = matches!(self.request.goal, Goal::Acquire { .. } | Goal::Flush { .. })
+            && self.request.members.binary_search(&Member { id, is_unique: false }).is_ok();
+        match entry.source(if is_reader { self.ticket } else { NO_TICKET }) {
+            Some(replica) => (Source::Tier(replica.tier), Some(replica.serial)),
+            None => (Source::Backing(entry.backing), None),
+        }
+    }
+
+    pub(super) fn route(&self, id: Id, to: TierId) -> Route {
+        route(self.source(id).0, to, self.table[id].encoding)
+    }
+
+    /// Starts a copy, for which there is room.
+    fn copy(&mut self, id: Id, to: TierId, purpose: Purpose) {
+        let ((from, source), route) = (self.source(id), self.route(id, to));
+        let last_ticket = self.table.queues.last_ticket;
+        let entry = &mut self.table.entries[id as usize];
+        let (version, current_for) = match source.and_then(|serial| entry.replica(serial)) {
+            Some(source) if !entry.is_current(source) => (source.version, source.current_for),
+            _ => (entry.version, last_ticket),
+        };
+        let (target, bytes) = (entry.add_replica(to, version, current_for), entry.bytes_in(to));
+        entry.moves += u32::from(purpose != Purpose::Flush);
+        self.table.tiers[to].take(bytes);
+        self.table.tiers[to].arriving += bytes;
+        if let Purpose::Evict(victim) = purpose
+            && let Some(victim) = entry.replica_mut(victim)
+        {
+            victim.state = ReplicaState::Evicting;
+            self.table.tiers[victim.tier].leaving += victim.bytes;
+        }
+        self.ops.push(Op::Copy(Transfer { id, from, source, to, target, bytes, route, purpose }));
+    }
+
+    pub(super) fn is_suspect(&self, id: Id) -> bool {
+        self.table[id].suspicions.is_some()
+    }
+
+    /// Starts to settle the object's suspicions, if it has any.
+    pub(super) fn verify(&mut self, id: Id) -> bool {
+        let entry = &mut self.table[id];
+        let Some(suspicions) = &entry.suspicions else { return false };
+        self.ops.push(Op::Verify(id, suspicions.to_vec()));
+        entry.moves += 1;
+        true
+    }
+
+    /// Clears the object's tiers for current replicas, sparing the one that it would be copied from.
+    pub(super) fn drop_outdated(&mut self, id: Id) {
+        let source = self.source(id).1;
+        loop {
+            let entry = &mut self.table.entries[id as usize];
+            let version = entry.version;
+            let is_outdated = |it: &&mut Replica<M>| {
+                it.state == ReplicaState::Ready
+                    && it.version != version
+                    && Some(it.serial) != source
+            };
+            let Some(replica) = entry.replicas.iter_mut().find(is_outdated) else { return };
+            let (tier, serial) = (replica.tier, replica.serial);
+            if replica.holds > 0 {
+                replica.state = ReplicaState::Retired;
+                self.table.tiers[tier].policy.remove(id);
+            } else if let Some(garbage) = self.table.detach(id, serial) {
+                self.ledger.expect(tier, garbage.bytes);
+                self.ops.push(Op::Free(garbage));
+            }
+        }
+    }
+
+    fn adopt(&mut self, id: Id, tier: TierId) -> Planned {
+        self.make_room(tier, self.table[id].bytes_in(tier), ANY_DISTANCE)?;
+        Ok(())
+    }
+
+    fn evict(&mut self, id: Id, to: Option<Tier>) -> Planned {
+        let (entry, highest) = (&mut self.table[id], to.unwrap_or(Tier::Pinned));
+        if entry.lowest.is_some_and(|lowest| lowest < highest) {
+            let reason = "may not go that low; change its lowest tier first";
+            return Err(entry.error(ErrorKind::InvalidInput, reason).into());
+        }
+        let is_above = |replica: &&Replica<M>| replica.tier.kind() < highest;
+        let is_held = |it: &Replica<M>| {
+            it.holds > 0 || it.memory.is_in_graph() || (it.tier.is_device() && entry.pins > 0)
+        };
+        if !entry.replicas.iter().any(|replica| is_above(&replica)) {
+            return Ok(());
+        }
+        if entry.has_writer || entry.replicas.iter().filter(is_above).any(is_held) {
+            let reason = "is held by a guard, a pin or a graph; drop that first";
+            return Err(entry.error(ErrorKind::Busy, reason).into());
+        }
+        if entry.is_busy() {
+            return Err(Obstacle::Wait(Wait::Moving(Member { id, is_unique: false })));
+        }
+        entry.observe();
+        self.check_member(id)?;
+        if self.verify(id) {
+            return Ok(());
+        }
+        self.drop_outdated(id);
+        let target = TierId::SHARED.into_iter().find(|tier| Some(tier.kind()) == to);
+        let entry = &self.table[id];
+        if let Some(target) = target.filter(|&target| entry.listed_in(target).is_none())
+            && entry.backing != BackingKind::Scratch
+        {
+            return Ok(self.copy_to_first(id, (target, ANY_DISTANCE), [], Purpose::Save)?);
+        }
+        // One at a time, as each may be what makes another clean.
+        let next = entry.replicas.iter().find(is_above).map(|replica| replica.tier);
+        Ok(next.map_or(Ok(()), |tier| self.evict_replica(id, tier))?)
+    }
+
+    fn flush(&mut self, member: Member, is_forced: bool) -> Planned {
+        let (entry, id) = (&mut self.table[member.id], member.id);
+        if self.request.is_done {
+            return Ok(());
+        }
+        if entry.has_lost_write {
+            return Err(self.table.report_lost_write(id).into());
+        }
+        entry.observe();
+        let accesses = self.table.accesses;
+        let wait = match &self.table[id] {
+            entry if entry.has_writer => Some(Wait::Held(member)),
+            entry if entry.is_busy() => Some(Wait::Moving(member)),
+            _ => self
+                .table
+                .queues
+                .is_behind(member, self.ticket, accesses)
+                .then_some(Wait::Behind(member)),
+        };
+        wait.map_or(Ok(()), |wait| Err(Obstacle::Wait(wait)))?;
+        self.check_member(id)?;
+        if self.verify(id) || (!is_forced && self.table[id].flushed().is_some()) {
+            return Ok(());
+        }
+        self.drop_outdated(id);
+        Ok(self.copy_to_first(id, (TierId::DISK, ANY_DISTANCE), [], Purpose::Flush)?)
+    }
+
+    fn reclaim(&mut self, tier: TierId, bytes: usize) -> Planned {
+        if self.request.is_done {
+            return Ok(());
+        }
+        Ok(self.evict_some(tier, bytes.max(1), ANY_DISTANCE)?)
+    }
+
+    fn trim(&mut self, tier: TierId) -> Planned {
+        match self.table.tiers[tier].excess() {
+            0 => Ok(()),
+            excess => Ok(self.evict_some(tier, excess, ANY_DISTANCE)?),
+        }
+    }
+}

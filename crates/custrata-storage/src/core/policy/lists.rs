@@ -1,0 +1,72 @@
+//! Doubly linked lists threaded through one table, so that every operation takes constant time.
+
+use super::Id;
+
+const NONE: Id = Id::MAX;
+
+#[derive(Clone, Copy, Debug)]
+struct Link {
+    older: Id,
+    newer: Id,
+}
+
+/// The ends of one list.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct List {
+    oldest: Id,
+    newest: Id,
+}
+
+impl Default for List {
+    fn default() -> Self {
+        Self { oldest: NONE, newest: NONE }
+    }
+}
+
+impl List {
+    pub(super) fn oldest(&self) -> Option<Id> {
+        (self.oldest != NONE).then_some(self.oldest)
+    }
+}
+
+/// The links of any number of lists. An id is in at most one of them.
+#[derive(Debug, Default)]
+pub(super) struct Links(Vec<Link>);
+
+impl Links {
+    pub(super) fn push(&mut self, list: &mut List, id: Id) {
+        let link = Link { older: list.newest, newer: NONE };
+        if self.0.len() <= id as usize {
+            self.0.resize(id as usize + 1, link);
+        }
+        self.0[id as usize] = link;
+        match list.newest {
+            NONE => list.oldest = id,
+            newest => self.0[newest as usize].newer = id,
+        }
+        list.newest = id;
+    }
+
+    /// Makes the newest id the oldest.
+    pub(super) fn rotate(&mut self, list: &mut List) {
+        let id = list.newest;
+        if id != list.oldest {
+            self.remove(list, id);
+            self.0[id as usize] = Link { older: NONE, newer: list.oldest };
+            self.0[list.oldest as usize].older = id;
+            list.oldest = id;
+        }
+    }
+
+    pub(super) fn remove(&mut self, list: &mut List, id: Id) {
+        let Link { older, newer } = self.0[id as usize];
+        match older {
+            NONE => list.oldest = newer,
+            older => self.0[older as usize].newer = newer,
+        }
+        match newer {
+            NONE => list.newest = older,
+            newer => self.0[newer as usize].older = older,
+        }
+    }
+}

@@ -1,0 +1,285 @@
+//! The order of requests: who sleeps on what, and who holds later requests back.
+//!
+//! A waiting request puts a barrier on each of its objects, and on the place where it lacks room.
+//! Later requests that conflict with it queue behind. But one of those may come from the very
+//! holder that it waits for, and guards move between threads, so nobody can tell. A barrier that
+//! sees no progress for a while therefore falls. It rises again later, and stands longer each time
+//! that waiting longer would have helped.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
+
+use smallvec::SmallVec;
+
+use super::policy::Id;
+use super::request::{Request, Status};
+use super::{Goal, Member, Place, Ticket};
+
+/// How long a barrier first stands without progress.
+pub(crate) const FIRST_GRACE: Duration = Duration::from_millis(10);
+const GRACE_GROWTH: u32 = 4;
+const LONGEST_GRACE: Duration = Duration::from_secs(10);
+/// A barrier whose holders show no sign of leaving comes to stay down this long.
+const LONGEST_REST: Duration = Duration::from_secs(1);
+
+/// What a sleeping request is woken by, and what a barrier stands on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Blocker {
+    /// Any change: the room that a request lacks may be several tiers down.
+    Room,
+    /// One kind of access to an object.
+    Object(Member),
+    Turn(Place),
+}
+
+impl Blocker {
+    pub(super) fn both(id: Id) -> [Self; 2] {
+        [true, false].map(|is_unique| Self::Object(Member { id, is_unique }))
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Barrier {
+    is_up: bool,
+    /// Whether the queues have it, which they need not for a request that is served at once.
+    is_entered: bool,
+    /// Where the request lacks room.
+    places: SmallVec<[Place; 2]>,
+    /// Its last progress while it is up, and its fall while it is down.
+    since: Duration,
+    grace: Duration,
+    /// How long it stays down.
+    rest: Duration,
+    /// The count of accesses when it fell, until a guard from before then is released.
+    fell_at: Option<u64>,
+}
+
+impl Barrier {
+    pub(super) fn new(time: Duration) -> Self {
+        Self {
+            is_up: true,
+            is_entered: false,
+            places: SmallVec::new(),
+            since: time,
+            grace: FIRST_GRACE,
+            rest: Duration::ZERO,
+            fell_at: None,
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Queues {
+    /// All but the one that is being planned.
+    pub(super) requests: BTreeMap<Ticket, Box<Request>>,
+    pub(super) last_ticket: Ticket,
+    /// Since the storage was made.
+    pub(super) time: Duration,
+    barriers: BTreeSet<(Blocker, Ticket)>,
+    sleepers: BTreeSet<(Blocker, Ticket)>,
+    /// What has changed, with the first of its sleepers that has not been planned since.
+    changed: BTreeMap<Blocker, Ticket>,
+    /// Where a sleeper waits for a barrier, which time alone may bring down.
+    timed: BTreeSet<Blocker>,
+    /// Requests that wait for a full pool, whose other users' frees the table does not hear of.
+    pub(super) polling: VecDeque<Ticket>,
+    /// The oldest guard that has been released since the sleepers were last planned.
+    oldest_released: Option<u64>,
+}
+
+fn first(set: &BTreeSet<(Blocker, Ticket)>, blocker: Blocker, from: Ticket) -> Option<Ticket> {
+    set.range((blocker, from)..=(blocker, Ticket::MAX)).next().map(|&(_, ticket)| ticket)
+}
+
+/// Where a request's barrier stands. Only guards and flushes are granted in order.
+fn stands(request: &Request) -> impl Iterator<Item = Blocker> {
+    let is_ordered = matches!(request.goal, Goal::Acquire { .. } | Goal::Flush { .. });
+    let objects = request.members.iter().filter(move |_| is_ordered);
+    let places = request.barrier.places.iter().copied().map(Blocker::Turn);
+    objects.copied().map(Blocker::Object).chain(places)
+}
+
+impl Queues {
+    #[inline]
+    pub(super) fn has_barriers(&self) -> bool {
+        !self.barriers.is_empty()
+    }
+
+    #[inline]
+    pub(super) fn has_changes(&self) -> bool {
+        !self.changed.is_empty()
+    }
+
+    #[inline]
+    pub(super) fn needs_ticks(&self) -> bool {
+        !self.timed.is_empty() || !self.polling.is_empty()
+    }
+
+    /// Whether an earlier request's barrier keeps this one from the object.
+    pub(super) fn is_behind(&mut self, member: Member, ticket: Ticket, accesses: u64) -> bool {
+        let [writers, readers] = Blocker::both(member.id);
+        self.is_barred(writers, ticket, accesses)
+            || (member.is_unique && self.is_barred(readers, ticket, accesses))
+    }
+
+    /// Whether an earlier barrier stands there, once those whose time is up have fallen.
+    pub(super) fn is_barred(&mut self, blocker: Blocker, ticket: Ticket, accesses: u64) -> bool {
+        while let Some(earlier) = first(&self.barriers, blocker, 0).filter(|&it| it < ticket) {
+            let Request { status, barrier, .. } = &*self.requests[&earlier];
+            if matches!(status, Status::Running(_)) || self.time < barrier.since + barrier.grace {
+                return true;
+            }
+            self.lower(earlier, accesses);
+        }
+        false
+    }
+
+    /// The request whose barrier stands first there.
+    pub(super) fn first_at(&self, blocker: Blocker) -> Option<Ticket> {
+        first(&self.barriers, blocker, 0)
+    }
+
+    fn lower(&mut self, ticket: Ticket, accesses: u64) {
+        let Some(mut request) = self.requests.remove(&ticket) else { return };
+        self.remove_barriers(ticket, &mut request);
+        let barrier = &mut request.barrier;
+        (barrier.is_up, barrier.since, barrier.fell_at) = (false, self.time, Some(accesses));
+        barrier.rest = (2 * barrier.rest).min(LONGEST_REST).max(2 * barrier.grace);
+        self.requests.insert(ticket, request);
+    }
+
+    /// Brings every barrier down, for want of a thread to keep the time.
+    pub(super) fn lower_all(&mut self, accesses: u64) {
+        while let Some(&(_, ticket)) = self.barriers.first() {
+            self.lower(ticket, accesses);
+        }
+        self.polling.clear();
+        self.tick();
+    }
+
+    /// Takes a request that has ended out of the way, which is progress for those behind it.
+    pub(super) fn withdraw(&mut self, ticket: Ticket, request: &mut Request) {
+        if let Status::Asleep(blocker, _) = request.status {
+            self.wake(ticket, blocker);
+        }
+        if request.barrier.is_entered {
+            self.remove_barriers(ticket, request);
+            stands(request).for_each(|blocker| self.note_progress(blocker));
+        }
+    }
+
+    fn remove_barriers(&mut self, ticket: Ticket, request: &mut Request) {
+        if std::mem::take(&mut request.barrier.is_entered) {
+            stands(request).for_each(|blocker| self.remove_barrier(blocker, ticket));
+            self.notify(Blocker::Room);
+        }
+    }
+
+    fn remove_barrier(&mut self, blocker: Blocker, ticket: Ticket) {
+        self.barriers.remove(&(blocker, ticket));
+        match blocker {
+            Blocker::Object(member) => self.notify_object(member.id),
+            _ => self.notify(blocker),
+        }
+    }
+
+    /// Puts the barrier of a request that stays in the table where it now belongs.
+    pub(super) fn update_barrier(&mut self, ticket: Ticket, request: &mut Request, at: &[Place]) {
+        let barrier = &mut request.barrier;
+        if barrier.fell_at.zip(self.oldest_released).is_some_and(|(fell, guard)| guard <= fell) {
+            (barrier.rest, barrier.fell_at) = (2 * barrier.grace, None);
+            barrier.grace = (GRACE_GROWTH * barrier.grace).min(LONGEST_GRACE);
+        }
+        if !barrier.is_up && self.time >= barrier.since + barrier.rest {
+            self.note_own_progress(request);
+        }
+        let barrier = &mut request.barrier;
+        let before = std::mem::replace(&mut barrier.places, at.into());
+        if barrier.is_entered {
+            for place in before.into_iter().filter(|place| !at.contains(place)) {
+                self.remove_barrier(Blocker::Turn(place), ticket);
+                self.note_progress(Blocker::Turn(place));
+            }
+            self.barriers.extend(at.iter().map(|&place| (Blocker::Turn(place), ticket)));
+        } else if barrier.is_up {
+            barrier.is_entered = true;
+            self.barriers.extend(stands(request).map(|blocker| (blocker, ticket)));
+        }
+    }
+
+    /// For as long as the request runs. A run that achieves nothing earns it no more time.
+    pub(super) fn raise(&self, request: &mut Request) {
+        request.barrier.is_up = true;
+    }
+
+    /// The request has come nearer to its goal, so its barrier stands anew.
+    pub(super) fn note_own_progress(&self, request: &mut Request) {
+        let barrier = &mut request.barrier;
+        (barrier.is_up, barrier.since, barrier.fell_at) = (true, self.time, None);
+    }
+
+    /// A queue has moved, so its first barrier stands anew.
+    fn note_progress(&mut self, blocker: Blocker) {
+        if let Some(ticket) = first(&self.barriers, blocker, 0)
+            && let Some(request) = self.requests.get_mut(&ticket)
+        {
+            request.barrier.since = self.time;
+        }
+    }
+
+    /// A hold on the object has ended, which began at this count of accesses.
+    pub(super) fn note_release(&mut self, id: Id, place: Place, began: u64) {
+        let queues = Blocker::both(id).into_iter().chain([Blocker::Turn(place)]);
+        queues.for_each(|blocker| self.note_progress(blocker));
+        self.notify_object(id);
+        self.notify(Blocker::Room);
+        if self.has_changes() {
+            self.oldest_released = Some(self.oldest_released.map_or(began, |it| it.min(began)));
+        }
+    }
+
+    pub(super) fn sleep(&mut self, ticket: Ticket, blocker: Blocker, is_timed: bool) {
+        self.sleepers.insert((blocker, ticket));
+        if is_timed {
+            self.timed.insert(blocker);
+        }
+    }
+
+    pub(super) fn wake(&mut self, ticket: Ticket, blocker: Blocker) {
+        self.sleepers.remove(&(blocker, ticket));
+    }
+
+    /// Has the blocker's sleepers planned again.
+    pub(super) fn notify(&mut self, blocker: Blocker) {
+        if let Some(ticket) = first(&self.sleepers, blocker, 0) {
+            self.changed.insert(blocker, ticket);
+        }
+    }
+
+    pub(super) fn notify_object(&mut self, id: Id) {
+        Blocker::both(id).into_iter().for_each(|blocker| self.notify(blocker));
+    }
+
+    pub(super) fn tick(&mut self) {
+        std::mem::take(&mut self.timed).into_iter().for_each(|blocker| self.notify(blocker));
+    }
+
+    /// The next sleeper to plan again, with what it sleeps on.
+    pub(super) fn next_changed(&mut self) -> Option<(Blocker, Ticket)> {
+        while let Some((blocker, from)) = self.changed.pop_first() {
+            if let Some(ticket) = first(&self.sleepers, blocker, from) {
+                self.changed.insert(blocker, ticket + 1);
+                return Some((blocker, ticket));
+            }
+        }
+        self.oldest_released = None;
+        None
+    }
+
+    /// The sleeper that [`Self::next_changed`] gave is still blocked, and so are those after it.
+    pub(super) fn skip_rest(&mut self, blocker: Blocker, ticket: Ticket) {
+        if self.changed.get(&blocker) == Some(&(ticket + 1)) {
+            self.changed.remove(&blocker);
+        }
+    }
+}

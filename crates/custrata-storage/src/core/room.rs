@@ -1,0 +1,362 @@
+//! Making room: the part of a plan that picks victims, and finds them a place further down.
+
+use smallvec::{SmallVec, smallvec};
+
+use super::entry::{ReplicaState, UNWRITTEN};
+use super::planner::Planner;
+use super::policy::{Hint, Id};
+use super::request::TierFailure;
+use super::{
+    ANY_DISTANCE, BackingKind, Cause, Failure, Goal, Member, Memory, Op, Outlook, Purpose, Serial,
+    Shortage, Table, TierId, Tiers,
+};
+use crate::Tier;
+
+/// A request tries to save no more buffers once this many have failed, as after a device fault.
+const MOST_FAILED_BUFFERS: usize = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Room {
+    Free,
+    /// Operations have been started that lead to it.
+    Coming,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Account {
+    /// What the plan's evictions will free.
+    coming: usize,
+    /// What its copies will take, once they can start.
+    promised: usize,
+}
+
+/// What one plan knows beyond the table.
+pub(super) struct Ledger {
+    accounts: SmallVec<[Account; 4]>,
+    /// Objects that were taken from a tier's policy, and stay in the tier.
+    passed: Vec<(TierId, Id)>,
+    /// With the distance. More bytes, or a greater distance, would fare no better.
+    shortages: Vec<(u64, Shortage)>,
+}
+
+impl Ledger {
+    pub(super) fn new(tiers: &Tiers) -> Self {
+        let accounts = smallvec![Account::default(); tiers.ids().count()];
+        Self { accounts, passed: Vec::new(), shortages: Vec::new() }
+    }
+
+    pub(super) fn expect(&mut self, tier: TierId, bytes: usize) {
+        self.accounts[tier.index()].coming += bytes;
+    }
+}
+
+/// One search for victims.
+#[derive(Default)]
+struct Search {
+    /// The bytes that are being evicted.
+    evicted: usize,
+    evicted_objects: usize,
+    /// The bytes that could be, if that were enough.
+    evictable: usize,
+    /// The bytes that other requests' operations are using.
+    busy: usize,
+    /// The bytes that earlier requests wait to be granted.
+    wanted: usize,
+    /// Why victims could not go.
+    stuck: Option<Shortage>,
+}
+
+impl Search {
+    fn note(&mut self, shortage: Shortage) {
+        self.stuck = Some(self.stuck.take().into_iter().fold(shortage, Shortage::or));
+    }
+}
+
+impl<M: Memory> Planner<'_, M> {
+    /// Evicts only what is not expected within `distance` accesses, and nothing if that would not
+    /// be enough.
+    pub(super) fn make_room(
+        &mut self,
+        tier: TierId,
+        bytes: usize,
+        distance: u64,
+    ) -> Result<Room, Shortage> {
+        let state = &self.table.tiers[tier];
+        if bytes > state.stats.budget {
+            return Err(Shortage::new(tier, state, bytes, Cause::Budget));
+        }
+        if self.relieve_pool(tier, bytes, distance)? == Room::Coming {
+            return Ok(Room::Coming);
+        }
+        let (Account { coming, promised }, free) =
+            (self.ledger.accounts[tier.index()], self.table.tiers[tier].free());
+        if bytes <= free.saturating_sub(promised.saturating_sub(coming)) {
+            return Ok(Room::Free);
+        }
+        let lacking = promised.saturating_add(bytes).saturating_sub(free.saturating_add(coming));
+        if lacking > 0 {
+            self.recall(tier, bytes, distance)?;
+            let search = self.search(tier, lacking, lacking, distance);
+            if search.evicted < lacking {
+                let shortage = self.explain(tier, bytes, lacking, search);
+                self.ledger.shortages.push((distance, shortage.clone()));
+                return Err(shortage);
+            }
+        }
+        self.ledger.accounts[tier.index()].promised += bytes;
+        Ok(Room::Coming)
+    }
+
+    /// Spares a search that this plan has made in vain.
+    fn recall(&self, tier: TierId, asked_bytes: usize, distance: u64) -> Result<(), Shortage> {
+        let fares_alike = |(least, shortage): &&(u64, Shortage)| {
+            shortage.tier == tier && shortage.asked_bytes <= asked_bytes && *least <= distance
+        };
+        let known = self.ledger.shortages.iter().rfind(fares_alike);
+        known.map_or(Ok(()), |(_, shortage)| Err(Shortage { asked_bytes, ..shortage.clone() }))
+    }
+
+    /// Evicts up to `bytes`, and fails only if nothing can go.
+    pub(super) fn evict_some(
+        &mut self,
+        tier: TierId,
+        bytes: usize,
+        distance: u64,
+    ) -> Result<(), Shortage> {
+        let search = self.search(tier, bytes.max(1), 0, distance);
+        if search.evicted_objects > 0 { Ok(()) } else { Err(self.explain(tier, bytes, 1, search)) }
+    }
+
+    /// Sees to the buffer that the object passes through on its way to `to`, if it needs one.
+    pub(super) fn clear_route(&mut self, id: Id, to: TierId) -> Result<Room, Shortage> {
+        match self.route(id, to).through {
+            Some(tier) => self.relieve_pool(tier, self.table[id].bytes, ANY_DISTANCE),
+            None => Ok(Room::Free),
+        }
+    }
+
+    /// If the tier's pool has refused this request, evicts from the tier, whatever its budget says.
+    fn relieve_pool(
+        &mut self,
+        tier: TierId,
+        bytes: usize,
+        distance: u64,
+    ) -> Result<Room, Shortage> {
+        let applies = |failed: &&TierFailure| failed.tier == tier && failed.bytes <= bytes;
+        let Some(failed) = self.request.failed_tiers.iter().find(applies) else {
+            return Ok(Room::Free);
+        };
+        let shortage = |cause| Err(Shortage::new(tier, &self.table.tiers[tier], bytes, cause));
+        let (error, frees) = match &failed.failure {
+            Failure::Full(_, error) => (error.clone(), failed.frees),
+            Failure::TooLarge(_, error) => return shortage(Cause::Full(error.clone())),
+            Failure::Unusable(_, error) | Failure::Object(error) | Failure::InGraph(error) => {
+                return shortage(Cause::Failed(error.clone()));
+            }
+        };
+        let evicted = self
+            .recall(tier, bytes, distance)
+            .and_then(|()| self.evict_some(tier, bytes, distance));
+        let Err(mut shortage) = evicted else { return Ok(Room::Coming) };
+        if self.table.tiers[tier].frees != frees {
+            self.request.forget_full(|full| full == tier);
+            return Ok(Room::Free);
+        }
+        shortage.cause = Cause::Full(error);
+        self.ledger.shortages.push((distance, shortage.clone()));
+        Err(shortage)
+    }
+
+    /// Starts to evict `wanted` bytes, unless fewer than `least` can be found.
+    fn search(&mut self, tier: TierId, wanted: usize, least: usize, distance: u64) -> Search {
+        let mut search = Search::default();
+        while search.evicted < wanted {
+            let (mut victims, mut found) = (SmallVec::<[Id; 4]>::new(), search.evicted);
+            while found < wanted
+                && let Some(id) =
+                    self.table.tiers[tier].policy.next_victim(self.table.accesses, distance)
+            {
+                if self.can_evict(id, tier, &mut search) {
+                    self.table[id].is_victim = true;
+                    found += self.table[id].bytes_in(tier);
+                    victims.push(id);
+                }
+            }
+            let is_enough = found >= least && !victims.is_empty();
+            for &id in &victims {
+                let bytes = self.table[id].bytes_in(tier);
+                match is_enough.then(|| self.evict_replica(id, tier)) {
+                    None => search.evictable += bytes,
+                    Some(Err(shortage)) => search.note(shortage),
+                    Some(Ok(())) => {
+                        search.evicted += bytes;
+                        search.evicted_objects += 1;
+                        self.ledger.expect(tier, bytes);
+                    }
+                }
+            }
+            victims.iter().for_each(|&id| self.table[id].is_victim = false);
+            if !is_enough {
+                break;
+            }
+        }
+        search
+    }
+
+    /// An object that something holds stays unevictable in the policy until it is released. The
+    /// rest go back there when the plan ends.
+    fn can_evict(&mut self, id: Id, tier: TierId, search: &mut Search) -> bool {
+        if self.table.is_held(id, tier) {
+            return false;
+        }
+        // Only now, when no graph holds the replica, can no replay make it dirty.
+        self.table[id].observe();
+        let (entry, lowest) = (&self.table[id], self.table.lowest_tier(id));
+        let Some(replica) = entry.listed_in(tier) else { return false };
+        let is_dirty = !entry.is_clean(replica);
+        if is_dirty && lowest <= tier.kind() && !entry.is_busy() {
+            return false;
+        }
+        self.ledger.passed.push((tier, id));
+        if entry.is_victim || self.request.has_member(id) {
+            return false;
+        }
+        if entry.is_busy() {
+            search.busy += if replica.state == ReplicaState::Ready { replica.bytes } else { 0 };
+            return false;
+        }
+        let failed = &self.request.failed_objects;
+        let is_hopeless = self.request.failed_buffers >= MOST_FAILED_BUFFERS;
+        let failure = failed.get(&entry.number).or(failed.values().find(|_| is_hopeless));
+        let bytes = replica.bytes;
+        if let Some(error) = failure.filter(|_| is_dirty) {
+            let state = &self.table.tiers[tier];
+            search.note(Shortage::new(tier, state, bytes, Cause::Failed(error.clone())));
+            return false;
+        }
+        // An ordinary allocation cannot queue.
+        let may_pass = self.request.may_pass || matches!(self.request.goal, Goal::Reclaim { .. });
+        let (writer, accesses) = (Member { id, is_unique: true }, self.table.accesses);
+        let is_wanted = !may_pass && self.table.queues.is_behind(writer, self.ticket, accesses);
+        search.wanted += if is_wanted { bytes } else { 0 };
+        !is_wanted
+    }
+
+    /// Drops the replica if it is clean, or else starts the next step towards that.
+    pub(super) fn evict_replica(&mut self, id: Id, tier: TierId) -> Result<(), Shortage> {
+        let entry = &self.table[id];
+        let Some(replica) = entry.listed_in(tier) else { return Ok(()) };
+        let (serial, bytes, is_clean) = (replica.serial, replica.bytes, entry.is_clean(replica));
+        let own = match entry.next_use {
+            Hint::At(time) => time.saturating_sub(self.table.accesses),
+            Hint::Unknown | Hint::EvictFirst => ANY_DISTANCE,
+        };
+        if self.verify(id) {
+            return Ok(());
+        }
+        if is_clean {
+            self.ops.extend(self.table.evict(id, serial).map(Op::Free));
+            return Ok(());
+        }
+        self.drop_outdated(id);
+        let lowest = self.table.lowest_tier(id);
+        let is_lower = |to: &TierId| tier.kind() < to.kind() && to.kind() <= lowest;
+        let lower = TierId::SHARED.into_iter().filter(is_lower);
+        // At first it displaces only what is needed later than itself. The disk is last anyway, so
+        // that may as well drop any spare file.
+        let first =
+            lower.clone().map(|to| (to, if to == TierId::DISK { ANY_DISTANCE } else { own }));
+        let again = lower.filter(|&to| own != ANY_DISTANCE && to != TierId::DISK);
+        let mut attempts = first.chain(again.map(|to| (to, ANY_DISTANCE)));
+        match attempts.next() {
+            Some(first) => self.copy_to_first(id, first, attempts, Purpose::Evict(serial)),
+            None => {
+                let error = self.table[id].error(
+                    custrata_driver::ErrorKind::InvalidInput,
+                    "has no lower tier to go to; raise a budget, or set a cache folder",
+                );
+                Err(Shortage::new(tier, &self.table.tiers[tier], bytes, Cause::Failed(error)))
+            }
+        }
+    }
+
+    /// Why a search did not find the `lacking` bytes.
+    fn explain(&self, tier: TierId, asked: usize, lacking: usize, search: Search) -> Shortage {
+        let state = &self.table.tiers[tier];
+        let soon = [search.evicted, search.evictable, search.busy, state.in_transit()];
+        let soon = soon.into_iter().fold(0, usize::saturating_add);
+        // The release of a replica that is clean would help even where dirty ones have no room.
+        let is_stuck_for_good = search.stuck.as_ref().map(Shortage::root).is_some_and(|root| {
+            matches!(root.cause, Cause::Failed(_))
+                || (root.tier == TierId::DISK && matches!(root.cause, Cause::Full(_)))
+        });
+        let own = match () {
+            () if soon >= lacking => Outlook::InTransit,
+            () if soon.saturating_add(search.wanted) >= lacking => Outlook::Behind,
+            () if state.holders > 0 && !is_stuck_for_good => Outlook::Held,
+            () => Outlook::Hopeless,
+        };
+        let outlook = search.stuck.as_ref().map_or(own, |below| own.max(below.outlook));
+        let cause = search.stuck.map_or(Cause::InUse, |below| Cause::Below(Box::new(below)));
+        Shortage { outlook, ..Shortage::new(tier, state, asked, cause) }
+    }
+
+    /// Gives the policies their objects back, and keeps the free room that the plan counts on.
+    pub(super) fn close_ledger(&mut self) {
+        for (tier, id) in self.ledger.passed.drain(..).rev() {
+            self.table.tiers[tier].policy.put_back(id);
+        }
+        for (tier, account) in self.table.tiers.ids().zip(&self.ledger.accounts) {
+            if account.promised > 0 && !self.ops.is_empty() {
+                let state = &mut self.table.tiers[tier];
+                let bytes = state.free().min(account.promised);
+                state.reserved += bytes;
+                self.request.reserve(tier, bytes);
+            }
+        }
+    }
+}
+
+impl<M: Memory> Table<M> {
+    /// The lowest tier that the object may go to, of those that there are.
+    fn lowest_tier(&self, id: Id) -> Tier {
+        self.tiers.lowest().min(self[id].lowest.unwrap_or(Tier::Disk))
+    }
+
+    /// Whether a guard, a pin, a key or a graph keeps the object in the tier. A graph counts as a
+    /// holder from the moment that it is found here.
+    fn is_held(&mut self, id: Id, tier: TierId) -> bool {
+        let entry = &mut self.entries[id as usize];
+        let Some(replica) = entry.listed_in(tier) else { return true };
+        let keeps_its_file =
+            entry.is_immutable || (replica.memory.has_key() && entry.is_current(replica));
+        let is_held = entry.has_writer
+            || replica.holds > 0
+            || (tier.is_device() && entry.pins > 0)
+            || (tier == TierId::DISK && keeps_its_file);
+        if is_held || !replica.memory.is_in_graph() {
+            return is_held;
+        }
+        let serial = replica.serial;
+        if let Some(replica) = entry.replica_mut(serial).filter(|replica| !replica.is_watched) {
+            replica.is_watched = true;
+            self.tiers[tier].holders += 1;
+            self.leftovers.watched.push((id, tier, serial));
+        }
+        true
+    }
+
+    /// Takes a clean replica out of the table.
+    pub(super) fn evict(&mut self, id: Id, serial: Serial) -> Option<super::Garbage<M>> {
+        let garbage = self.detach(id, serial)?;
+        self.tiers[garbage.tier].stats.evictions += 1;
+        self.rehint(id, None);
+        let entry = &mut self[id];
+        if entry.backing == BackingKind::Scratch && entry.current().next().is_none() {
+            entry.was_discarded |= entry.version != UNWRITTEN;
+            // Its versions are not used again while an old one may still be about.
+            entry.version = if entry.replicas.is_empty() { UNWRITTEN } else { entry.version };
+        }
+        Some(garbage)
+    }
+}

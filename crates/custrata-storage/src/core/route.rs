@@ -1,0 +1,54 @@
+//! The way that bytes take from one tier to another.
+
+use super::{BackingKind, Encoding, TierId};
+use crate::Tier;
+
+/// Where a copy takes its bytes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Source {
+    Tier(TierId),
+    Backing(BackingKind),
+}
+
+/// What a copy keeps its thread busy with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Cost {
+    /// Nothing: it is queued on a stream.
+    Queued,
+    /// Memory bandwidth or a buffer, which several copies at once would only compete for.
+    Serial,
+    /// The disk or a loader, which several copies at once use better.
+    Parallel,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Route {
+    /// There is no direct way, so the object passes through a buffer from this tier's pool. The
+    /// buffer is outside the budget.
+    pub(crate) through: Option<TierId>,
+    pub(crate) cost: Cost,
+}
+
+/// `encoding` is the object's on a device.
+pub(super) fn route(from: Source, to: TierId, encoding: Encoding) -> Route {
+    use Tier::{Device, Disk, Host, Pinned};
+    let is_plain = encoding == Encoding::Bytes;
+    let cost = match (from, to.kind()) {
+        (Source::Backing(BackingKind::Loader), Pinned | Host) => Some(Cost::Parallel),
+        (Source::Backing(BackingKind::Loader), _) | (Source::Backing(_), Disk) => None,
+        (Source::Backing(_), Device) => Some(Cost::Queued),
+        (Source::Backing(_), _) => Some(Cost::Serial),
+        (Source::Tier(from), to) => match (from.kind(), to) {
+            (Device, Device) | (Disk, Disk) => None,
+            (Pinned, Device) | (Device, Pinned) if is_plain => Some(Cost::Queued),
+            (Pinned, Device) | (Device, Pinned) => Some(Cost::Serial),
+            (Device, _) | (_, Device) if !is_plain => None,
+            (Disk, _) | (_, Disk) => Some(Cost::Parallel),
+            _ => Some(Cost::Serial),
+        },
+    };
+    match cost {
+        Some(cost) => Route { through: None, cost },
+        None => Route { through: Some(TierId::PINNED), cost: Cost::Serial },
+    }
+}

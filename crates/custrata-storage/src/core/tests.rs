@@ -1,0 +1,466 @@
+//! The table alone, with no thread, driver or clock: the tests are the engine.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use custrata_driver::{Error, ErrorKind};
+use proptest::prelude::*;
+
+use super::*;
+
+const PART: usize = 100;
+
+/// Holds a number in place of bytes.
+#[derive(Clone, Debug, Default)]
+struct Cell(std::rc::Rc<std::cell::Cell<u32>>);
+
+impl Memory for Cell {
+    type Recipe = ();
+    type Check = bool;
+
+    fn replays(&self) -> u64 {
+        0
+    }
+
+    fn is_in_graph(&self) -> bool {
+        false
+    }
+
+    fn is_lost(&self) -> bool {
+        false
+    }
+
+    fn has_key(&self) -> bool {
+        false
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum State {
+    Pending,
+    Ready,
+    Refused(String),
+}
+
+struct Rig {
+    table: Table<Cell>,
+    device: TierId,
+    in_flight: Vec<(Ticket, Op<Cell>)>,
+    states: BTreeMap<Ticket, State>,
+    time: Duration,
+}
+
+fn shared(id: Id) -> Member {
+    Member { id, is_unique: false }
+}
+
+fn unique(id: Id) -> Member {
+    Member { id, is_unique: true }
+}
+
+impl Rig {
+    /// Budgets in parts, for the device, pinned and pageable memory and the disk. The objects
+    /// start as zeros, and have the ids from 0.
+    fn new(budgets: [usize; 4], objects: usize) -> Self {
+        let [device, pinned, host, disk] = std::array::from_fn(|i| {
+            let kind = [Tier::Device, Tier::Pinned, Tier::Host, Tier::Disk][i];
+            TierState::new(kind, budgets[i] * PART, None, usize::MAX).unwrap()
+        });
+        let mut table = Table::new(Tiers::new(pinned, host, disk));
+        let device = table.tiers.add_device(device);
+        (0..objects).for_each(|_| _ = table.insert(Entry::new(PART, BackingKind::Zeros, ())));
+        Self { table, device, in_flight: Vec::new(), states: BTreeMap::new(), time: Duration::ZERO }
+    }
+
+    fn on_device(&self) -> Place {
+        Place::Device(self.device)
+    }
+
+    fn ask_at(&mut self, place: Place, members: &[Member], patience: Patience) -> Ticket {
+        let goal = Goal::Acquire { place, reuse: ANY_DISTANCE };
+        let ticket = self.table.submit(goal, members.into(), patience);
+        self.advance(ticket);
+        ticket
+    }
+
+    fn ask(&mut self, members: &[Member]) -> Ticket {
+        self.ask_at(self.on_device(), members, Patience::Room)
+    }
+
+    fn advance(&mut self, ticket: Ticket) {
+        let step = self.table.advance(ticket);
+        self.note(ticket, step);
+    }
+
+    fn note(&mut self, ticket: Ticket, step: Step<Cell>) {
+        let state = match step {
+            Step::Ready => State::Ready,
+            Step::Refused(refusal) => State::Refused(format!("{refusal:?}")),
+            Step::Pending => State::Pending,
+            Step::Start(ops) => {
+                self.in_flight.extend(ops.into_iter().map(|op| (ticket, op)));
+                State::Pending
+            }
+        };
+        self.states.insert(ticket, state);
+    }
+
+    fn catch_up(&mut self) {
+        for garbage in std::mem::take(&mut self.table.leftovers).garbage {
+            self.table.credit(garbage.tier, garbage.bytes);
+        }
+        while let Some((ticket, step)) = self.table.advance_next() {
+            self.note(ticket, step);
+        }
+    }
+
+    /// Ends one operation in flight.
+    fn finish(&mut self, index: usize, failure: Option<Failure>) {
+        let (ticket, op) = self.in_flight.remove(index);
+        let outcome = match op {
+            Op::Free(garbage) => Outcome::Freed(garbage.tier, garbage.bytes),
+            Op::Verify(id, all) => {
+                Outcome::Verified(id, all.iter().map(|&it| (it, it.1)).collect())
+            }
+            Op::Copy(transfer) => {
+                let source = transfer.source.map(|it| self.table[transfer.id].replica(it).unwrap());
+                let made = Cell::default();
+                made.0.set(source.map_or(0, |source| source.memory.0.get()));
+                Outcome::Copied(transfer, failure.map_or(Ok(made), Err))
+            }
+        };
+        let garbage = self.table.commit(ticket, outcome);
+        self.in_flight.extend(garbage.map(|garbage| (ticket, Op::Free(garbage))));
+        self.advance(ticket);
+        self.catch_up();
+    }
+
+    fn finish_all(&mut self) {
+        self.catch_up();
+        while !self.in_flight.is_empty() {
+            self.finish(0, None);
+        }
+    }
+
+    fn pass_time(&mut self, time: Duration) {
+        self.time += time;
+        self.table.set_time(self.time);
+        self.table.tick(false);
+        self.finish_all();
+    }
+
+    fn is_ready(&self, ticket: Ticket) -> bool {
+        self.states[&ticket] == State::Ready
+    }
+
+    /// `None` if the request turns out not to be ready after all.
+    fn try_take(&mut self, ticket: Ticket, place: Place) -> Option<Vec<(Hold, Cell)>> {
+        self.advance(ticket);
+        self.is_ready(ticket).then(|| {
+            let members = self.table.members_of(ticket).to_vec();
+            let grant = |member| {
+                let (hold, cell) = self.table.grant(member, place, ticket, None);
+                let granted = (hold, cell.clone());
+                self.table.open(hold);
+                granted
+            };
+            let holds = members.into_iter().map(grant).collect();
+            self.table.end(ticket);
+            self.states.remove(&ticket);
+            self.catch_up();
+            holds
+        })
+    }
+
+    #[track_caller]
+    fn take(&mut self, ticket: Ticket) -> Hold {
+        self.try_take(ticket, self.on_device()).expect("a grant")[0].0
+    }
+
+    #[track_caller]
+    fn hold(&mut self, member: Member) -> Hold {
+        let ticket = self.ask(&[member]);
+        self.finish_all();
+        self.take(ticket)
+    }
+
+    fn release(&mut self, hold: Hold) {
+        self.table.release(hold);
+        self.finish_all();
+    }
+
+    fn touch(&mut self, member: Member) {
+        let hold = self.hold(member);
+        self.release(hold);
+    }
+
+    /// The transfers in flight, as object, source and target.
+    fn copies(&self) -> Vec<(Id, Source, TierId)> {
+        let copy = |(_, op): &(_, Op<Cell>)| match op {
+            Op::Copy(transfer) => Some((transfer.id, transfer.from, transfer.to)),
+            _ => None,
+        };
+        self.in_flight.iter().filter_map(copy).collect()
+    }
+}
+
+#[test]
+fn a_cascade_starts_at_the_bottom_and_keeps_its_victim() {
+    let mut rig = Rig::new([1, 1, 1, 0], 3);
+    [0, 1].into_iter().for_each(|id| rig.touch(unique(id)));
+    let (ticket, mut copies) = (rig.ask(&[shared(2)]), Vec::new());
+    while !rig.in_flight.is_empty() {
+        copies.extend(rig.copies());
+        rig.finish(0, None);
+    }
+    let expected = [
+        (0, Source::Tier(TierId::PINNED), TierId::HOST),
+        (1, Source::Tier(rig.device), TierId::PINNED),
+        (2, Source::Backing(BackingKind::Zeros), rig.device),
+    ];
+    assert_eq!(copies, expected);
+    assert!(rig.is_ready(ticket));
+}
+
+#[test]
+fn a_full_pool_evicts_from_the_tier_that_it_belongs_to() {
+    let mut rig = Rig::new([4, 4, 4, 0], 3);
+    rig.touch(shared(0));
+    let on_host = rig.ask_at(Place::Host, &[shared(1)], Patience::Room);
+    rig.finish_all();
+    rig.table.end(on_host);
+    let id = rig.table.insert(Entry::new(PART, BackingKind::Loader, ())).unwrap();
+    let ticket = rig.ask(&[shared(id)]);
+    // It is refused as a replica in each host tier, and then as a buffer to pass through.
+    while let Some((_, op)) = rig.in_flight.first() {
+        let full = |tier| Failure::Full(tier, Error::new(ErrorKind::OutOfMemory, "full"));
+        let failure = match op {
+            Op::Copy(transfer) => Some(full(transfer.route.through.unwrap_or(transfer.to))),
+            _ => None,
+        };
+        rig.finish(0, failure);
+    }
+    assert!(matches!(&rig.states[&ticket], State::Refused(why) if why.contains("Full")));
+    let evictions = [rig.device, TierId::PINNED].map(|tier| rig.table.tiers[tier].stats.evictions);
+    assert_eq!(evictions, [0, 1]);
+}
+
+#[test]
+fn readers_queue_behind_a_writer_for_as_long_as_its_queue_moves() {
+    let mut rig = Rig::new([1, 1, 0, 0], 1);
+    let holds = [(); 3].map(|()| rig.hold(shared(0)));
+    let (writer, reader) = (rig.ask(&[unique(0)]), rig.ask(&[shared(0)]));
+    for hold in holds {
+        assert!(!rig.is_ready(writer));
+        rig.pass_time(FIRST_GRACE * 9 / 10);
+        rig.release(hold);
+        assert!(!rig.is_ready(reader));
+    }
+    let written = rig.take(writer);
+    rig.release(written);
+    assert!(rig.is_ready(reader));
+}
+
+#[test]
+fn a_barrier_falls_without_progress_and_stands_longer_once_that_would_have_helped() {
+    let mut rig = Rig::new([1, 1, 0, 0], 1);
+    let first = rig.hold(shared(0));
+    let (writer, passing) = (rig.ask(&[unique(0)]), rig.ask(&[shared(0)]));
+    rig.pass_time(FIRST_GRACE);
+    let second = rig.take(passing);
+    rig.pass_time(2 * FIRST_GRACE);
+    rig.release(first);
+
+    let late = rig.ask(&[shared(0)]);
+    rig.pass_time(3 * FIRST_GRACE);
+    assert!(!rig.is_ready(late));
+    rig.release(second);
+    assert!(rig.is_ready(writer) && !rig.is_ready(late));
+}
+
+#[test]
+fn a_holder_that_never_leaves_does_not_make_the_barrier_stand_longer() {
+    let mut rig = Rig::new([1, 1, 0, 0], 1);
+    let _stuck = rig.hold(shared(0));
+    rig.ask(&[unique(0)]);
+    let mut stalls = 0;
+    for _ in 0..1000 {
+        let reader = rig.ask(&[shared(0)]);
+        stalls += usize::from(!rig.is_ready(reader));
+        rig.pass_time(FIRST_GRACE);
+        let hold = rig.take(reader);
+        rig.release(hold);
+    }
+    assert!(stalls < 20, "{stalls}");
+}
+
+#[test]
+fn a_release_makes_one_of_many_writers_ready() {
+    let mut rig = Rig::new([1, 1, 0, 0], 1);
+    let mut hold = rig.hold(unique(0));
+    for writer in Vec::from_iter((0..100).map(|_| rig.ask(&[unique(0)]))) {
+        rig.pass_time(10 * FIRST_GRACE);
+        rig.release(hold);
+        let ready = rig.states.keys().filter(|&&ticket| rig.is_ready(ticket));
+        assert_eq!(Vec::from_iter(ready), [&writer]);
+        hold = rig.take(writer);
+    }
+}
+
+#[test]
+fn a_request_that_let_a_large_set_go_first_waits_for_its_guards() {
+    let mut rig = Rig::new([2, 4, 0, 0], 4);
+    let held = rig.hold(shared(0));
+    let large = rig.ask(&[shared(1), shared(2)]);
+    let small = rig.ask_at(rig.on_device(), &[shared(3)], Patience::Locks);
+    rig.release(held);
+    let holds = rig.try_take(large, rig.on_device()).unwrap();
+    rig.pass_time(100 * FIRST_GRACE);
+    assert_eq!(rig.states[&small], State::Pending);
+
+    let late = rig.ask_at(rig.on_device(), &[shared(0)], Patience::Locks);
+    assert!(matches!(rig.states[&late], State::Refused(_)), "the guards may be its own");
+    rig.release(holds[0].0);
+    assert!(rig.is_ready(small));
+}
+
+#[test]
+fn room_that_a_request_has_freed_is_kept_for_it() {
+    let mut rig = Rig::new([2, 4, 0, 0], 5);
+    [shared(0), unique(1)].into_iter().for_each(|member| rig.touch(member));
+    let large = rig.ask(&[shared(2), shared(3)]);
+    let freed = rig.in_flight.iter().position(|(_, op)| matches!(op, Op::Free(_))).unwrap();
+    rig.finish(freed, None);
+    let small = rig.ask(&[shared(4)]);
+    rig.finish_all();
+    assert!(rig.is_ready(large) && !rig.is_ready(small));
+}
+
+#[test]
+fn a_suspected_write_is_checked_before_its_replica_is_dropped() {
+    for was_written in [false, true] {
+        let mut rig = Rig::new([1, 2, 0, 0], 2);
+        let hold = rig.hold(shared(0));
+        rig.table.suspect(hold, was_written);
+        rig.release(hold);
+        rig.touch(shared(1));
+        let saved = rig.table.tiers[rig.device].stats.bytes_out;
+        assert_eq!(saved, if was_written { PART as u64 } else { 0 });
+    }
+}
+
+#[derive(Clone, Debug)]
+enum Action {
+    Ask { members: BTreeMap<Id, bool>, on_host: bool },
+    Finish(prop::sample::Index),
+    Fail(prop::sample::Index),
+    Take(prop::sample::Index),
+    Release(prop::sample::Index),
+    Cancel(prop::sample::Index),
+    Wait,
+}
+
+const OBJECTS: Id = 7;
+
+fn actions() -> impl Strategy<Value = Vec<Action>> {
+    let members = prop::collection::btree_map(0..OBJECTS, any::<bool>(), 1..=3);
+    let index = any::<prop::sample::Index>;
+    let action = prop_oneof![
+        3 => (members, any::<bool>()).prop_map(|(members, on_host)| Action::Ask { members, on_host }),
+        8 => index().prop_map(Action::Finish),
+        1 => index().prop_map(Action::Fail),
+        3 => index().prop_map(Action::Take),
+        4 => index().prop_map(Action::Release),
+        1 => index().prop_map(Action::Cancel),
+        1 => Just(Action::Wait),
+    ];
+    prop::collection::vec(action, 0..300)
+}
+
+struct Program {
+    rig: Rig,
+    asked: Vec<(Ticket, Place)>,
+    holds: Vec<Hold>,
+    values: [u32; OBJECTS as usize],
+}
+
+impl Program {
+    fn take(&mut self, index: usize) {
+        let (ticket, place) = self.asked[index];
+        let Some(holds) = self.rig.try_take(ticket, place) else { return };
+        self.asked.remove(index);
+        for (hold, cell) in holds {
+            let conflicts = |it: &Hold| it.id == hold.id && (it.is_unique || hold.is_unique);
+            assert!(!self.holds.iter().any(conflicts) && place.includes(hold.tier));
+            let value = &mut self.values[hold.id as usize];
+            assert_eq!(cell.0.get(), *value);
+            *value += u32::from(hold.is_unique);
+            cell.0.set(*value);
+            self.holds.push(hold);
+        }
+    }
+
+    fn act(&mut self, action: Action) {
+        let Self { rig, asked, holds, .. } = self;
+        match action {
+            Action::Ask { members, on_host } => {
+                let members = members.into_iter().map(|(id, is_unique)| Member { id, is_unique });
+                let place = if on_host { Place::Host } else { rig.on_device() };
+                asked.push((rig.ask_at(place, &Vec::from_iter(members), Patience::Room), place));
+            }
+            Action::Finish(at) if !rig.in_flight.is_empty() => {
+                rig.finish(at.index(rig.in_flight.len()), None);
+            }
+            Action::Fail(at) if !rig.in_flight.is_empty() => {
+                let failure = Failure::Object(Error::new(ErrorKind::Io, "on purpose"));
+                rig.finish(at.index(rig.in_flight.len()), Some(failure));
+            }
+            Action::Take(at) if !asked.is_empty() => self.take(at.index(self.asked.len())),
+            Action::Release(at) if !holds.is_empty() => {
+                rig.table.release(holds.swap_remove(at.index(holds.len())));
+            }
+            Action::Cancel(at) if !asked.is_empty() => {
+                let (ticket, _) = asked.remove(at.index(asked.len()));
+                if !rig.table.cancel(ticket) {
+                    rig.table.end(ticket);
+                }
+            }
+            Action::Wait => {
+                rig.time += FIRST_GRACE;
+                rig.table.set_time(rig.time);
+                rig.table.tick(true);
+            }
+            _ => {}
+        }
+        self.rig.catch_up();
+    }
+}
+
+proptest! {
+    /// Time stands still at the end, so a lost wake-up cannot hide behind a barrier's fall.
+    #[test]
+    fn in_any_order_values_are_right_budgets_hold_and_every_request_ends(actions in actions()) {
+        let rig = Rig::new([3, 1, 2, 100], OBJECTS as usize);
+        let mut program = Program { rig, asked: Vec::new(), holds: Vec::new(), values: [0; _] };
+        actions.into_iter().for_each(|action| program.act(action));
+        loop {
+            program.holds.drain(..).for_each(|hold| program.rig.table.release(hold));
+            program.rig.finish_all();
+            let is_ready = |&(ticket, _): &(Ticket, Place)| program.rig.is_ready(ticket);
+            let Some(next) = program.asked.iter().position(is_ready) else { break };
+            program.take(next);
+        }
+        let Program { rig, asked, .. } = program;
+        for (ticket, _) in asked {
+            let state = &rig.states[&ticket];
+            prop_assert!(matches!(state, State::Refused(why) if why.contains("on purpose")), "{state:?}");
+        }
+        for tier in rig.table.tiers.ids() {
+            let state = &rig.table.tiers[tier];
+            let replicas = rig.table.entries.iter().filter(|it| it.listed_in(tier).is_some());
+            prop_assert_eq!(state.stats.bytes, replicas.count() * PART);
+            prop_assert_eq!((state.in_transit(), state.holders), (0, 0));
+            prop_assert!(state.stats.peak_bytes <= state.stats.budget);
+        }
+    }
+}

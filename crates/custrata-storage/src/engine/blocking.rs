@@ -1,0 +1,179 @@
+//! Requests that a thread blocks for, running their jobs itself.
+
+use std::sync::Arc;
+use std::task::{Poll, Wake, Waker};
+use std::time::Duration;
+
+use custrata_driver::plumbing::sync::{Condvar, Instant, Mutex};
+use custrata_driver::{ErrorKind, Result};
+use smallvec::smallvec;
+
+use super::executor::{Owner, check_may_wait};
+use super::lease::this_thread;
+use super::{Data, Key, Locked, State};
+use crate::Tier;
+use crate::core::{
+    BackingKind, FIRST_GRACE, Goal, Id, Member, Members, Patience, Refusal, Ticket, TierId, Wait,
+};
+
+/// How often a request with a limit looks at it, at the least.
+const RECHECK: Duration = Duration::from_millis(50);
+/// How long a flush waits for a unique guard that its own thread acquired, and may have sent away.
+const FLUSH_BEHIND_OWN_GUARD: Duration = Duration::from_millis(500);
+/// How long it waits for one that another thread acquired, and may have sent to it.
+const FLUSH_BEHIND_OTHER_GUARD: Duration = Duration::from_secs(30);
+
+/// How long an acquire waits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Timeout {
+    /// Not at all.
+    Now,
+    /// For as long as it takes, but not for room that guards hold.
+    Never,
+    /// For anything, this long.
+    After(Duration),
+}
+
+/// How long a request may have taken when it is found to wait for this.
+pub(super) type Limit<'a> = &'a dyn Fn(&State, &Wait) -> Option<Duration>;
+
+#[derive(Default)]
+struct Parker(Mutex<bool>, Condvar);
+
+impl Wake for Parker {
+    fn wake(self: Arc<Self>) {
+        *self.0.lock() = true;
+        self.1.notify_one();
+    }
+}
+
+impl Parker {
+    fn park(&self, limit: Option<Duration>) {
+        let mut is_woken = self.0.lock();
+        match limit {
+            Some(limit) => _ = self.1.wait_while_for(&mut is_woken, |it| !*it, limit),
+            None => self.1.wait_while(&mut is_woken, |it| !*it),
+        }
+    }
+}
+
+fn one(id: Id) -> Members {
+    smallvec![Member { id, is_unique: false }]
+}
+
+impl Locked<'_> {
+    /// Returns with the goal held and the request still to be ended, or with it ended and refused.
+    pub(super) fn block(&mut self, ticket: Ticket, limit: Option<Limit>) -> Result<(), Refusal> {
+        let began = Instant::now();
+        loop {
+            if let Poll::Ready(outcome) = self.advance(ticket) {
+                return outcome.inspect_err(|_| self.end(ticket));
+            }
+            if let Some(job) = self.take_job(ticket, |_| true) {
+                self.run(ticket, job);
+                continue;
+            }
+            let wait = self.table.wait_of(ticket);
+            // Rather than wait for a worker to get to a prefetch of its object, it does that itself.
+            if let (Some(Wait::Moving(member)), None) = (wait, limit)
+                && let Some(fetcher) = self.table.fetcher_of(member.id)
+                && let Some(job) = self.take_job(fetcher, |_| true)
+            {
+                self.run(fetcher, job);
+                self.drive(fetcher);
+                continue;
+            }
+            let most = limit.zip(self.table.wait_of(ticket)).and_then(|(it, wait)| it(self, wait));
+            let left = most.map(|most| most.saturating_sub(began.elapsed()));
+            if left == Some(Duration::ZERO) {
+                self.table.expire(ticket, most >= Some(FIRST_GRACE));
+                continue;
+            }
+            // Others may change what it waits for, and so its limit, without waking it.
+            let nap = limit.map(|_| left.map_or(RECHECK, |left| left.min(RECHECK)));
+            let parker = Arc::new(Parker::default());
+            self.set_waker(ticket, Waker::from(parker.clone()));
+            self.unlocked(|| parker.park(nap));
+        }
+    }
+
+    /// Returns with the members ready to be granted under the ticket, which is then to be ended.
+    pub(super) fn block_to_acquire(
+        &mut self,
+        goal: Goal,
+        members: Members,
+        timeout: Timeout,
+    ) -> Result<Ticket> {
+        let (patience, most) = match timeout {
+            Timeout::Now => (Patience::Nothing, None),
+            Timeout::Never => (Patience::Locks, None),
+            Timeout::After(most) => {
+                (Patience::Room, Instant::now().checked_add(most).map(|_| most))
+            }
+        };
+        let ticket = self.submit(goal, members, patience, Owner::Thread);
+        let limit = |_: &State, _: &Wait| most;
+        match self.block(ticket, most.map(|_| &limit as Limit)) {
+            Ok(()) => Ok(ticket),
+            Err(refusal) => Err(self.explain(refusal, most.is_some())),
+        }
+    }
+
+    /// Returns with the goal held.
+    fn reach(&mut self, goal: Goal, id: Id, key: Option<Key>, limit: Option<Limit>) -> Result<()> {
+        check_may_wait()?;
+        let ticket = self.submit(goal, one(id), Patience::Locks, Owner::Thread);
+        self.tasks.entry(ticket).and_modify(|task| task.key = key);
+        self.block(ticket, limit).map_err(|refusal| self.explain(refusal, false))?;
+        self.end(ticket);
+        Ok(())
+    }
+
+    /// Makes room for a new object, which [`Self::adopt`] must take before the lock is left.
+    pub(crate) fn make_room(&mut self, id: Id, tier: TierId) -> Result<()> {
+        self.reach(Goal::Adopt(tier), id, None, None)
+    }
+
+    pub(crate) fn adopt(&mut self, id: Id, tier: TierId, data: Data) {
+        let resource = data.resource().cloned();
+        self.table.adopt(id, tier, data);
+        let after = self.take_draining(tier);
+        resource.into_iter().zip([after]).for_each(|(resource, after)| resource.inherit(after));
+    }
+
+    /// Takes the object off every device, and out of all tiers above `tier` if one is named.
+    pub(crate) fn evict(&mut self, id: Id, tier: Option<Tier>) -> Result<()> {
+        if tier == Some(Tier::Disk) {
+            self.engine.copier.folder()?;
+        }
+        self.reach(Goal::Evict(tier), id, None, None)
+    }
+
+    /// Writes the object under a new key, or under its own unless that holds it already.
+    pub(crate) fn flush(&mut self, id: Id, new_key: Option<Key>) -> Result<()> {
+        self.engine.copier.folder()?;
+        let entry = &self.table[id];
+        if entry.backing == BackingKind::Scratch {
+            let reason = "is scratch, which is never saved; use `zeros` instead";
+            return Err(entry.error(ErrorKind::InvalidInput, reason));
+        }
+        if new_key.is_none() && entry.recipe.key.is_none() {
+            return Err(entry.error(ErrorKind::InvalidInput, "has no key; call `persist`"));
+        }
+        // The guard may be the caller's own, and guards move between threads.
+        let limit = |state: &State, wait: &Wait| match (wait, state.table[id].recipe.writer) {
+            (Wait::Held(_), writer) if writer == this_thread() => Some(FLUSH_BEHIND_OWN_GUARD),
+            (Wait::Held(_), _) => Some(FLUSH_BEHIND_OTHER_GUARD),
+            _ => None,
+        };
+        if new_key.is_none() {
+            self.reach(Goal::Flush { is_forced: false }, id, None, Some(&limit))?;
+            // Anybody may have replaced or removed the key since the file was written.
+            let Some(Data::Disk(blob)) = self.table[id].flushed().cloned() else { return Ok(()) };
+            if self.unlocked(move || blob.is_under_its_key())? {
+                return Ok(());
+            }
+        }
+        self.reach(Goal::Flush { is_forced: true }, id, new_key, Some(&limit))
+    }
+}

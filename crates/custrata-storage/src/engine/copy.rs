@@ -1,0 +1,313 @@
+//! Allocates in a tier and copies an object there. It decides nothing, and runs without the lock.
+
+use std::sync::Arc;
+
+use custrata_driver::plumbing::sync::Mutex;
+use custrata_driver::plumbing::{
+    Access, Allocator, Pending, Resource, copy_in_parallel, find_use_of_captured,
+};
+use custrata_driver::{Error, ErrorKind, Result, Slice, SliceMut, Stream};
+use custrata_pool::{HostPool, OutOfMemory};
+
+use super::data::{Data, Key};
+use super::link::{Link, mark};
+use super::staging::Staging;
+use crate::Tier;
+use crate::backing::Backing;
+use crate::codec::{Codec, Decoded};
+use crate::core::{Cost, Failure, TierId, Transfer};
+use crate::disk::Folder;
+use crate::error::contain_panic;
+
+/// A copy between tiers, as an [`Observer`] sees it.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Move<'a> {
+    /// `None` for an object that is cleared or rebuilt.
+    pub from: Option<Tier>,
+    /// Where the copy is made.
+    pub to: Tier,
+    /// The objects in the batch.
+    pub objects: usize,
+    /// Their bytes.
+    pub bytes: usize,
+    /// The stream that carries it, if a device takes part.
+    pub stream: Option<&'a Stream>,
+}
+
+/// Called before each move, on the thread that makes it. What it returns is dropped once the move
+/// is done, or queued on its stream.
+pub type Observer = dyn for<'a> Fn(&Move<'a>) -> Box<dyn Send> + Send + Sync;
+
+type Copied = Result<Data, Failure>;
+
+/// A transfer, with all that it needs from the table. Nothing writes `source` while it exists.
+pub(super) struct Copy {
+    pub(super) transfer: Transfer,
+    /// For errors.
+    pub(super) number: u64,
+    pub(super) bytes: usize,
+    pub(super) source: Data,
+    /// If the source is on a device.
+    pub(super) down: Option<Arc<Link>>,
+    /// If the target is.
+    pub(super) up: Option<Arc<Link>>,
+    pub(super) backing: Backing,
+    pub(super) codec: Option<Arc<dyn Codec>>,
+    pub(super) is_immutable: bool,
+    /// Without one, a file is temporary.
+    pub(super) key: Option<Key>,
+    /// The work that still uses the target's room.
+    pub(super) after: Pending,
+}
+
+impl Copy {
+    fn stream(&self) -> Option<&Stream> {
+        self.up.as_ref().map(|link| &link.up).or(self.down.as_ref().map(|link| &link.down))
+    }
+
+    /// The stream and the source, if it is one copy that the host need not wait for.
+    fn as_queued(&self) -> Option<(&Stream, &Arc<Resource>)> {
+        let is_queued = self.transfer.route.cost == Cost::Queued;
+        self.stream().zip(self.source.resource()).filter(|_| is_queued)
+    }
+
+    /// The copies on one stream go in one batch. A graph's object goes alone.
+    fn batch(&self) -> Option<u64> {
+        self.as_queued().filter(|(_, source)| !source.is_in_graph()).map(|(stream, _)| stream.id())
+    }
+
+    fn read<'a>(&self, source: &'a Arc<Resource>) -> Slice<'a, u8> {
+        // SAFETY: every replica holds the object's bytes, and nothing writes a copy's source.
+        unsafe { Slice::from_resource(source, 0, self.bytes) }
+    }
+
+    /// The `&mut` stands for a block that nothing else has seen yet.
+    fn write<'a>(&self, fresh: &'a mut Arc<Resource>) -> SliceMut<'a, u8> {
+        // SAFETY: the block was allocated for this copy, which is its only user.
+        unsafe { SliceMut::from_resource(fresh, 0, self.bytes) }
+    }
+
+    fn read_on_host<'a>(&self, source: &'a Data) -> Result<&'a [u8]> {
+        source.wait(Access::Read)?;
+        // SAFETY: the bytes are initialised, earlier writes are done, and none can start.
+        Ok(unsafe { &*source.on_host(self.bytes) })
+    }
+
+    fn allocate(&self, from: &Arc<dyn Allocator>, tier: TierId) -> Result<Arc<Resource>, Failure> {
+        let block = Resource::allocate(from, self.bytes).map_err(failure_of(tier))?;
+        if tier == self.transfer.to {
+            block.inherit(self.after.clone());
+        }
+        Ok(block)
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Object(error)
+    }
+}
+
+/// For the errors of allocating in a tier, or of writing its files.
+pub(super) fn failure_of(tier: TierId) -> impl Fn(Error) -> Failure {
+    let is_too_large = |full: &OutOfMemory| full.limit.is_some_and(|it| full.asked_bytes > it);
+    move |error| match error.kind() {
+        ErrorKind::OutOfMemory if error.detail().is_some_and(is_too_large) => {
+            Failure::TooLarge(tier, error)
+        }
+        ErrorKind::OutOfMemory => Failure::Full(tier, error),
+        _ => Failure::Unusable(tier, error),
+    }
+}
+
+/// Has the memory and the files of the tiers below the devices.
+pub(crate) struct Copier {
+    pub(crate) pinned: Arc<dyn Allocator>,
+    pub(crate) host: HostPool,
+    pub(crate) folder: Option<Folder>,
+    pub(crate) disk_budget: usize,
+    pub(crate) staging: Staging,
+    pub(crate) observer: Mutex<Option<Arc<Observer>>>,
+}
+
+impl Copier {
+    pub(crate) fn folder(&self) -> Result<&Folder> {
+        self.folder.as_ref().ok_or_else(|| {
+            let message = "there is no disk tier; set a `cache_dir`";
+            Error::new(ErrorKind::InvalidInput, message)
+        })
+    }
+
+    /// Makes each copy's replica, in order.
+    pub(super) fn run(&self, copies: &[Copy]) -> Vec<Copied> {
+        let observer = self.observer.lock().clone();
+        let mut made = Vec::with_capacity(copies.len());
+        for batch in copies.chunk_by(|a, b| a.batch().is_some() && a.batch() == b.batch()) {
+            let (first, end) = (&batch[0], made.len() + batch.len());
+            let outcome = contain_panic(|| {
+                let _observed = observer.as_ref().map(|observer| {
+                    observer(&Move {
+                        from: first.source.tier(),
+                        to: first.transfer.to.kind(),
+                        objects: batch.len(),
+                        bytes: batch.iter().map(|copy| copy.bytes).sum(),
+                        stream: first.stream(),
+                    })
+                });
+                // A graph's object is copied as it is between two replays.
+                let _steady = first.source.resource().and_then(|source| source.hold_off_replays());
+                match first.as_queued() {
+                    Some((stream, _)) => self.queue(stream, batch, &mut made),
+                    None => self.follow_route(first).map(|data| made.push(Ok(data))),
+                }
+            });
+            if let Err(failure) = outcome.unwrap_or_else(|panic| Err(panic.into())) {
+                made.resize(end, Err(failure));
+            }
+        }
+        made
+    }
+
+    /// Appends the replicas up to the first that finds no memory.
+    fn queue(
+        &self,
+        stream: &Stream,
+        batch: &[Copy],
+        made: &mut Vec<Copied>,
+    ) -> Result<(), Failure> {
+        let (allocator, data): (_, fn(_) -> _) = match &batch[0].up {
+            Some(link) => (link.up.allocator(), Data::Device),
+            None => (&self.pinned, Data::Pinned),
+        };
+        let mut blocks = Vec::with_capacity(batch.len());
+        let allocated = batch.iter().try_for_each(|copy| {
+            copy.allocate(allocator, copy.transfer.to).map(|block| blocks.push(block))
+        });
+        if !blocks.is_empty() {
+            stream.copy_batch(batch.iter().zip(&mut blocks).filter_map(|(copy, block)| {
+                Some((copy.read(copy.source.resource()?), copy.write(block)))
+            }))?;
+            mark(stream);
+        }
+        made.extend(blocks.into_iter().map(data).map(Ok));
+        allocated
+    }
+
+    fn follow_route(&self, copy: &Copy) -> Copied {
+        match copy.transfer.route.through {
+            Some(tier) => self.hop(copy, &self.hop(copy, &copy.source, tier)?, copy.transfer.to),
+            None => self.hop(copy, &copy.source, copy.transfer.to),
+        }
+    }
+
+    fn hop(&self, copy: &Copy, source: &Data, to: TierId) -> Copied {
+        match (to, &copy.up) {
+            (TierId::PINNED, _) => self.copy_to_pinned(copy, source),
+            (TierId::HOST, _) => {
+                let fresh = self.host.alloc::<u8>(copy.bytes).map_err(failure_of(to))?;
+                fill_on_host(copy, source, fresh.into())
+            }
+            (_, Some(link)) => self.copy_to_device(copy, source, link),
+            (_, None) => self.copy_to_disk(copy, source),
+        }
+    }
+
+    fn copy_to_device(&self, copy: &Copy, source: &Data, link: &Link) -> Copied {
+        let (stream, tier) = (&link.up, copy.transfer.to);
+        let made = if let (Data::Pinned(saved), Some(codec)) = (source, &copy.codec) {
+            // A codec allocates for itself, and may not reuse memory that is still pending.
+            copy.after.wait()?;
+            let decoded = link.trimming_on_need(|| codec.decode(stream, copy.read(saved)));
+            decoded.map(Data::Decoded).map_err(|error| match failure_of(tier)(error) {
+                Failure::Unusable(_, error) => Failure::Object(error),
+                shortage => shortage,
+            })
+        } else {
+            let mut block = copy.allocate(stream.allocator(), tier)?;
+            let mut to = copy.write(&mut block);
+            let filled = match source {
+                Data::Nothing => stream.fill(&mut to, 0),
+                Data::Pinned(source) => stream.copy(&copy.read(source), &mut to),
+                Data::Disk(blob) => self.staging.upload(stream, blob, to),
+                _ => stream.copy_from_host(copy.read_on_host(source)?, &mut to),
+            };
+            filled.map(|()| Data::Device(block)).map_err(Failure::Object)
+        };
+        mark(stream);
+        made
+    }
+
+    fn copy_to_pinned(&self, copy: &Copy, source: &Data) -> Copied {
+        let mut block = copy.allocate(&self.pinned, TierId::PINNED)?;
+        let Some(link) = copy.down.as_ref().filter(|_| source.tier() == Some(Tier::Device)) else {
+            let fresh = Data::Pinned(block);
+            fresh.wait(Access::Write).map_err(failure_of(TierId::PINNED))?;
+            return fill_on_host(copy, source, fresh);
+        };
+        match source {
+            Data::Decoded(decoded) => encode(copy, &**decoded, &link.down, &mut block)?,
+            Data::Device(source) => {
+                link.down.copy(&copy.read(source), &mut copy.write(&mut block))?
+            }
+            _ => {}
+        }
+        mark(&link.down);
+        Ok(Data::Pinned(block))
+    }
+
+    fn copy_to_disk(&self, copy: &Copy, source: &Data) -> Copied {
+        let (folder, on_disk) = (self.folder()?, failure_of(TierId::DISK));
+        let writer = match copy.key.as_deref() {
+            Some((key, meta)) => folder.create_persistent(key, copy.bytes, meta.clone()),
+            None => folder.create(&format!("object {}", copy.number), copy.bytes),
+        };
+        let writer = writer.map_err(&on_disk)?;
+        match (source, &copy.down) {
+            (Data::Device(source), Some(link)) => {
+                self.staging.download(&link.down, copy.read(source), &writer)?;
+            }
+            _ => writer.write_at(0, copy.read_on_host(source)?).map_err(&on_disk)?,
+        }
+        Ok(Data::Disk(Arc::new(writer.finish().map_err(on_disk)?)))
+    }
+}
+
+fn encode(
+    copy: &Copy,
+    decoded: &dyn Decoded,
+    stream: &Stream,
+    block: &mut Arc<Resource>,
+) -> Result<(), Failure> {
+    // SAFETY: nothing has a copy's source uniquely.
+    let (encoded, captured) =
+        find_use_of_captured(|| unsafe { decoded.encode(stream, copy.write(block)) });
+    encoded?;
+    if block.is_in_graph() {
+        // A replay would write them while the host reads them.
+        let message = "`save` captured its bytes in a graph; write them on its stream";
+        return Err(Error::new(ErrorKind::NotAllowed, message).into());
+    }
+    // Only what a value's `save` reads shows what it owns. A replay could change that at any time.
+    match captured.filter(|_| decoded.resource().is_none() && !copy.is_immutable) {
+        Some(part) => {
+            decoded.set_captured(&part);
+            let message = format!("object {} is held by a graph; drop that first", copy.number);
+            Err(Failure::InGraph(Error::new(ErrorKind::Busy, message)))
+        }
+        None => Ok(()),
+    }
+}
+
+/// `fresh` is host memory that was allocated for the copy, and that the GPU has finished with.
+fn fill_on_host(copy: &Copy, source: &Data, fresh: Data) -> Copied {
+    // SAFETY: pools hand out initialised memory, its earlier uses are done, and it is not shared.
+    let to = unsafe { &mut *fresh.on_host::<u8>(copy.bytes) };
+    match (source, &copy.down) {
+        (Data::Nothing, _) => copy.backing.read(to)?,
+        (Data::Device(source), Some(link)) => link.down.copy_to_host(&copy.read(source), to)?,
+        (Data::Disk(blob), _) => blob.read_at(0, to)?,
+        _ => copy_in_parallel(copy.read_on_host(source)?, to)?,
+    }
+    Ok(fresh)
+}

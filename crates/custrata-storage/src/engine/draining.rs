@@ -1,0 +1,45 @@
+//! Room that was given up while the GPU still had work on it.
+
+use std::collections::VecDeque;
+
+use custrata_driver::plumbing::Pending;
+
+use crate::TierStats;
+
+/// New replicas follow this work where they need its room. So a budget holds on the GPU's clock
+/// too, however far ahead the host is.
+#[derive(Default)]
+pub(super) struct Draining {
+    /// Oldest first.
+    rooms: VecDeque<(usize, Pending)>,
+    bytes: usize,
+}
+
+impl Draining {
+    /// The work that must end before the tier's replicas, those just added included, all fit.
+    pub(super) fn take(&mut self, tier: &TierStats) -> Pending {
+        let mut after = Pending::new();
+        while let Some((bytes, pending)) = self.rooms.front_mut() {
+            pending.prune();
+            let excess = self.bytes.saturating_sub(tier.budget - tier.bytes);
+            let taken = if pending.is_empty() { *bytes } else { excess.min(*bytes) };
+            if taken > 0 {
+                after.extend(pending.clone());
+            }
+            self.bytes -= taken;
+            *bytes -= taken;
+            if *bytes > 0 {
+                break;
+            }
+            self.rooms.pop_front();
+        }
+        after
+    }
+
+    pub(super) fn give(&mut self, tier: &TierStats, bytes: usize, pending: Pending) {
+        if bytes > 0 && !pending.is_empty() && tier.budget != usize::MAX {
+            self.bytes += bytes;
+            self.rooms.push_back((bytes, pending));
+        }
+    }
+}

@@ -1,0 +1,343 @@
+//! Runs the operations that plans start, on their owners' threads or on workers.
+
+use std::cell::Cell;
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+
+use custrata_driver::plumbing::sync::thread_local;
+use custrata_driver::plumbing::{Access, Pending, in_host_function};
+use custrata_driver::{Error, ErrorKind, Result};
+
+use super::copy::{Copier, Copy};
+use super::data::{Data, Key};
+use super::{Engine, Locked, State};
+use crate::core::{
+    BackingKind, Cost, Encoding, Garbage, Goal, Id, Members, Op, Outcome, Patience, Purpose,
+    Refusal, Source, Step, Suspicion, Ticket, TierId, Transfer,
+};
+use crate::error::contain_panic;
+
+/// The most workers for each [`Cost`].
+pub(super) const THREADS: [usize; 3] = [2, 4, 16];
+
+thread_local! {
+    static IS_IN_JOB: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether the caller is code that a job has called: a loader, `save`, `load` or a value's `Drop`.
+#[inline]
+pub(super) fn is_in_job() -> bool {
+    IS_IN_JOB.get()
+}
+
+/// `code` does not unwind.
+fn as_job<R>(code: impl FnOnce() -> R) -> R {
+    let outer = IS_IN_JOB.replace(true);
+    let outcome = code();
+    IS_IN_JOB.set(outer);
+    outcome
+}
+
+/// A job that waited for other requests could be waiting for itself.
+#[inline]
+pub(super) fn check_may_wait() -> Result<()> {
+    if is_in_job() || in_host_function() {
+        let message = "a loader, `save`, `load` or host function cannot use stored objects; \
+                       acquire them beforehand";
+        return Err(Error::new(ErrorKind::NotAllowed, message));
+    }
+    Ok(())
+}
+
+/// Who a request is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Owner {
+    /// A thread that blocks for it, and runs its jobs.
+    Thread,
+    /// A future. One on the host has first to wait for the GPU.
+    Future { waits_for_gpu: bool },
+    /// Nobody: it is forgotten when it ends.
+    Nobody,
+}
+
+/// The engine's side of a request.
+pub(super) struct Task {
+    pub(super) owner: Owner,
+    pub(super) goal: Goal,
+    /// Those that no thread has taken yet, the quickest first.
+    jobs: VecDeque<Job>,
+    waker: Option<Waker>,
+    /// For a flush under a new key.
+    pub(super) key: Option<Key>,
+}
+
+/// Operations that one thread runs in one go.
+pub(super) struct Job {
+    cost: Cost,
+    runs_user_code: bool,
+    garbage: Vec<Garbage<Data>>,
+    checks: Vec<(Id, Vec<Suspicion<Data>>)>,
+    copies: Vec<Copy>,
+}
+
+/// Room, with the GPU work that still uses it.
+type Drained = (TierId, usize, Pending);
+
+pub(super) fn free(garbage: Vec<Garbage<Data>>) -> Vec<Drained> {
+    let free = |Garbage { tier, bytes, memory }: Garbage<Data>| {
+        let pending = memory.conflicts(Access::Write);
+        if let Err(error) = contain_panic(|| drop(memory)) {
+            tracing::error!(%error, "a stored object could not be dropped");
+        }
+        (tier, bytes, pending)
+    };
+    as_job(|| garbage.into_iter().map(free).collect())
+}
+
+impl Job {
+    fn new(cost: Cost) -> Self {
+        let (garbage, checks, copies) = Default::default();
+        Self { cost, runs_user_code: false, garbage, checks, copies }
+    }
+
+    fn is_empty(&self) -> bool {
+        self.garbage.len() + self.checks.len() + self.copies.len() == 0
+    }
+
+    fn add_garbage(&mut self, garbage: Garbage<Data>) {
+        self.runs_user_code |= matches!(garbage.memory, Data::Decoded(_));
+        self.garbage.push(garbage);
+    }
+
+    fn run(self, copier: &Copier) -> (Vec<Outcome<Data>>, Vec<Drained>) {
+        let mut drained = free(self.garbage);
+        let freed = drained.iter().map(|&(tier, bytes, _)| Outcome::Freed(tier, bytes));
+        let mut outcomes = Vec::from_iter(freed);
+        for (id, suspicions) in self.checks {
+            let verdict = |it: Suspicion<Data>| {
+                let was_written = contain_panic(|| it.1.0.wait()).unwrap_or(true);
+                (it, was_written)
+            };
+            outcomes.push(Outcome::Verified(id, suspicions.into_iter().map(verdict).collect()));
+        }
+        // The copies are dropped here: the table's count of a source must be the last, or an
+        // eviction would free nothing.
+        let made = copier.run(&self.copies);
+        for (Copy { transfer, after, .. }, made) in self.copies.into_iter().zip(made) {
+            drained.extend(made.is_err().then_some((transfer.to, transfer.bytes, after)));
+            outcomes.push(Outcome::Copied(transfer, made));
+        }
+        (outcomes, drained)
+    }
+}
+
+impl State {
+    /// Gives back room that `pending` still uses.
+    pub(super) fn drain(&mut self, tier: TierId, bytes: usize, pending: Pending) {
+        self.tiers[tier.index()].draining.give(&self.table.tiers[tier].stats, bytes, pending);
+    }
+
+    /// The work that what has just been added to the tier must follow.
+    pub(super) fn take_draining(&mut self, tier: TierId) -> Pending {
+        self.tiers[tier.index()].draining.take(&self.table.tiers[tier].stats)
+    }
+
+    pub(super) fn set_waker(&mut self, ticket: Ticket, waker: Waker) {
+        let unused = match self.tasks.get_mut(&ticket) {
+            Some(task) => task.waker.replace(waker),
+            None => Some(waker),
+        };
+        self.wakers.extend(unused.map(|waker| (waker, false)));
+    }
+
+    /// Forgets a request that has no operation in flight.
+    pub(super) fn end(&mut self, ticket: Ticket) {
+        self.table.end(ticket);
+        let Some(task) = self.tasks.remove(&ticket) else { return };
+        self.table.changes += u64::from(!matches!(task.goal, Goal::Trim(_)));
+        self.wakers.extend(task.waker.map(|waker| (waker, false)));
+    }
+
+    /// The owner has gone. Operations in flight are finished.
+    pub(super) fn cancel(&mut self, ticket: Ticket) {
+        match self.tasks.get_mut(&ticket).filter(|_| self.table.cancel(ticket)) {
+            Some(task) => {
+                task.owner = Owner::Nobody;
+                self.wakers.extend(task.waker.take().map(|waker| (waker, false)));
+            }
+            None => self.end(ticket),
+        }
+    }
+
+    /// The request's first job that no thread has taken, of those that `chosen` accepts.
+    pub(super) fn take_job(
+        &mut self,
+        ticket: Ticket,
+        chosen: impl Fn(Cost) -> bool,
+    ) -> Option<Job> {
+        let jobs = &mut self.tasks.get_mut(&ticket)?.jobs;
+        jobs.remove(jobs.iter().position(|job| chosen(job.cost))?)
+    }
+
+    fn prepare(&self, transfer: Transfer, key: Option<&Key>, after: Pending) -> Copy {
+        let entry = &self.table[transfer.id];
+        let source = transfer.source.and_then(|serial| entry.replica(serial));
+        let key = key.or(entry.recipe.key.as_ref()).filter(|_| transfer.purpose == Purpose::Flush);
+        Copy {
+            transfer,
+            number: entry.number,
+            bytes: entry.bytes,
+            source: source.map_or(Data::Nothing, |source| source.memory.clone()),
+            down: source.and_then(|source| self.link(source.tier).cloned()),
+            up: self.link(transfer.to).cloned(),
+            backing: entry.recipe.backing.clone(),
+            codec: entry.recipe.codec.clone(),
+            is_immutable: entry.is_immutable,
+            key: key.cloned(),
+            after,
+        }
+    }
+
+    fn group(&mut self, ticket: Ticket, ops: Vec<Op<Data>>) -> VecDeque<Job> {
+        let (mut queued, mut serial) = (Job::new(Cost::Queued), Job::new(Cost::Serial));
+        let (mut parallel, mut after) = (Vec::new(), vec![None; self.tiers.len()]);
+        let key = self.tasks.get(&ticket).and_then(|task| task.key.clone());
+        for op in ops {
+            let transfer = match op {
+                Op::Free(garbage) => {
+                    queued.add_garbage(garbage);
+                    continue;
+                }
+                Op::Verify(id, suspicions) => {
+                    serial.checks.push((id, suspicions));
+                    continue;
+                }
+                Op::Copy(transfer) => transfer,
+            };
+            let job = match transfer.route.cost {
+                Cost::Queued => &mut queued,
+                Cost::Serial => &mut serial,
+                Cost::Parallel => parallel.push_mut(Job::new(Cost::Parallel)),
+            };
+            job.runs_user_code |= transfer.from == Source::Backing(BackingKind::Loader)
+                || self.table[transfer.id].encoding == Encoding::Value;
+            let after =
+                after[transfer.to.index()].get_or_insert_with(|| self.take_draining(transfer.to));
+            job.copies.push(self.prepare(transfer, key.as_ref(), after.clone()));
+        }
+        [queued, serial].into_iter().filter(|job| !job.is_empty()).chain(parallel).collect()
+    }
+
+    /// What commits need beyond the table.
+    fn before_commit(&mut self, ticket: Ticket, outcome: &Outcome<Data>) {
+        let Outcome::Copied(transfer, Ok(made)) = outcome else { return };
+        let entry = &mut self.table[transfer.id];
+        if let Some(key) = self.tasks.get(&ticket).and_then(|task| task.key.as_ref())
+            && transfer.purpose == Purpose::Flush
+        {
+            entry.recipe.key = Some(key.clone());
+        }
+        // A graph may go on writing the object on another device, which a graph here must notice.
+        let Some(made) = made.resource().filter(|_| transfer.to.is_device()) else { return };
+        let is_current = entry.replica(transfer.target).is_some_and(|it| entry.is_current(it));
+        let others = entry.current().filter(|other| other.tier.is_device());
+        made.mirror(others.filter_map(|other| {
+            Some((&**other.memory.resource()?, is_current.then_some(other.replays)))
+        }));
+    }
+}
+
+impl Locked<'_> {
+    pub(super) fn submit(
+        &mut self,
+        goal: Goal,
+        members: Members,
+        patience: Patience,
+        owner: Owner,
+    ) -> Ticket {
+        self.read_clock();
+        let ticket = self.table.submit(goal, members, patience);
+        self.tasks
+            .insert(ticket, Task { owner, goal, jobs: VecDeque::new(), waker: None, key: None });
+        ticket
+    }
+
+    /// For a request's owner. A goal that is ready holds until the lock is left.
+    pub(super) fn advance(&mut self, ticket: Ticket) -> Poll<Result<(), Refusal>> {
+        let step = self.table.advance(ticket);
+        self.take_step(ticket, step)
+    }
+
+    fn take_step(&mut self, ticket: Ticket, step: Step<Data>) -> Poll<Result<(), Refusal>> {
+        match step {
+            Step::Ready if self.wait_for_gpu(ticket) => Poll::Pending,
+            Step::Ready => Poll::Ready(Ok(())),
+            Step::Refused(refusal) => Poll::Ready(Err(refusal)),
+            Step::Pending => Poll::Pending,
+            Step::Start(ops) => {
+                let jobs = self.group(ticket, ops);
+                self.tasks.entry(ticket).and_modify(|task| task.jobs = jobs);
+                self.spawn_jobs(ticket);
+                Poll::Pending
+            }
+        }
+    }
+
+    /// Takes a step for a request whose owner is elsewhere, and wakes that if it has to act.
+    pub(super) fn dispatch(&mut self, ticket: Ticket, step: Step<Data>) {
+        let outcome = self.take_step(ticket, step);
+        let state = &mut *self.state;
+        let Some(task) = state.tasks.get_mut(&ticket) else { return };
+        match (outcome, task.owner) {
+            (Poll::Ready(outcome), Owner::Nobody) => self.end_in_background(ticket, outcome),
+            (Poll::Pending, owner) if owner != Owner::Thread || task.jobs.is_empty() => {}
+            _ => state.wakers.extend(task.waker.take().map(|waker| (waker, true))),
+        }
+    }
+
+    /// Advances a request whose owner is elsewhere.
+    pub(super) fn drive(&mut self, ticket: Ticket) {
+        let step = self.table.advance(ticket);
+        self.dispatch(ticket, step);
+    }
+
+    /// Calls a worker to each job that the owner's own thread would not get to at once.
+    pub(super) fn spawn_jobs(&mut self, ticket: Ticket) {
+        let state = &mut *self.state;
+        let Some(task) = state.tasks.get(&ticket) else { return };
+        let has_thread = task.owner == Owner::Thread;
+        let costs = task.jobs.iter().map(|job| job.cost);
+        for cost in costs.filter(|&it| !has_thread || it != Cost::Queued).skip(has_thread.into()) {
+            let engine = Arc::downgrade(self.engine);
+            let work = move || Engine::visit(&engine, |state| state.work(ticket, cost));
+            if self.engine.pools[cost as usize].spawn(work).is_err() && !has_thread {
+                state.unserved.push((ticket, cost));
+            }
+        }
+    }
+
+    /// Runs one job of a request whose owner is elsewhere, unless that has taken it.
+    pub(super) fn work(&mut self, ticket: Ticket, cost: Cost) {
+        if let Some(job) = self.take_job(ticket, |it| it == cost) {
+            self.run(ticket, job);
+            self.drive(ticket);
+        }
+    }
+
+    /// Runs a job outside the lock, and commits it. The request must be advanced next.
+    pub(super) fn run(&mut self, ticket: Ticket, mut job: Job) {
+        while !job.is_empty() {
+            let (engine, user_jobs) = (self.engine, usize::from(job.runs_user_code));
+            self.user_jobs += user_jobs;
+            let (outcomes, drained) = self.unlocked(|| as_job(|| job.run(&engine.copier)));
+            self.user_jobs -= user_jobs;
+            job = Job::new(Cost::Queued);
+            for outcome in outcomes {
+                self.before_commit(ticket, &outcome);
+                self.table.commit(ticket, outcome).into_iter().for_each(|it| job.add_garbage(it));
+            }
+            drained.into_iter().for_each(|(tier, bytes, pending)| self.drain(tier, bytes, pending));
+        }
+    }
+}

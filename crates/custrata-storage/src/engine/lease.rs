@@ -1,0 +1,226 @@
+//! Acquiring and releasing.
+
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, mem, ptr};
+
+use custrata_driver::plumbing::sync::{Instant, thread};
+use custrata_driver::plumbing::{Access, Pending};
+use custrata_driver::{Context, Error, ErrorKind, Result};
+use smallvec::SmallVec;
+
+use super::data::Check;
+use super::executor::check_may_wait;
+use super::{Data, Engine, Handle, State, Timeout};
+use crate::WriteCheck;
+use crate::core::{
+    ANY_DISTANCE, Goal, Hold, Member, Members, NO_TICKET, Place, Reuse, Ticket, TierId,
+};
+use crate::error::contain_panic;
+
+/// How often an acquire with a timeout asks whether the GPU is done.
+const POLL: Duration = Duration::from_micros(100);
+
+/// One object of a request, and how it is wanted.
+#[derive(Clone, Copy)]
+pub struct AccessRequest<'a> {
+    pub(crate) handle: &'a Arc<Handle>,
+    pub(crate) is_unique: bool,
+}
+
+impl AccessRequest<'_> {
+    #[inline]
+    fn member(&self) -> Member {
+        Member { id: self.handle.id, is_unique: self.is_unique }
+    }
+}
+
+impl fmt::Debug for AccessRequest<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("AccessRequest").field("is_unique", &self.is_unique).finish_non_exhaustive()
+    }
+}
+
+/// A hold on one replica of an object, which stays where it is meanwhile.
+pub struct Lease {
+    handle: Arc<Handle>,
+    pub(crate) data: Data,
+    hold: Hold,
+    /// Evictions are likely, and will want to wait for just this holder's work.
+    marks_its_work: bool,
+    pub(crate) was_discarded: bool,
+}
+
+pub(crate) type Leases = SmallVec<[Lease; 1]>;
+
+impl Drop for Lease {
+    #[inline]
+    fn drop(&mut self) {
+        let engine = &self.handle.engine;
+        if self.marks_its_work && engine.driver.is_usable() {
+            // Without the event, only overlap is lost.
+            _ = self.data.conflicts(Access::Write).mark();
+        }
+        // The table's count must be the last, or an eviction would free nothing.
+        drop(mem::take(&mut self.data));
+        if let Ok(mut state) = engine.lock() {
+            state.table.release(self.hold);
+        }
+    }
+}
+
+impl Lease {
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.handle.len
+    }
+
+    pub(crate) fn tier(&self) -> TierId {
+        self.hold.tier
+    }
+
+    /// Has `check` asked before any other replica is relied on.
+    pub(crate) fn maybe_written(&self, check: Arc<dyn WriteCheck>) {
+        let engine = &self.handle.engine;
+        let Ok(earlier) = engine.lock().map(|mut it| it.table.suspect(self.hold, Check(check)))
+        else {
+            return;
+        };
+        // So that an object that stays where it is does not gather checks without end.
+        let answer =
+            |it: (_, Check)| contain_panic(|| it.1.0.poll()).ok()?.map(|known| (it, known));
+        let verdicts = Vec::from_iter(earlier.into_iter().filter_map(answer));
+        if !verdicts.is_empty() {
+            _ = engine.lock().map(|mut state| state.table.settle(self.hold.id, &verdicts));
+        }
+    }
+}
+
+impl fmt::Debug for Lease {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let access = if self.hold.is_unique { "unique" } else { "shared" };
+        write!(f, "{access} in {} memory", self.hold.tier.kind())
+    }
+}
+
+pub(super) fn access(is_unique: bool) -> Access {
+    if is_unique { Access::Write } else { Access::Read }
+}
+
+/// Differs between the threads that live.
+#[inline]
+pub(super) fn this_thread() -> usize {
+    thread_local!(static MARK: u8 = const { 0 });
+    MARK.with(|mark| ptr::from_ref(mark).addr())
+}
+
+impl Engine {
+    /// Blocks the calling thread; on the host if there is no device.
+    #[inline]
+    pub(crate) fn acquire(
+        self: &Arc<Self>,
+        wanted: &[AccessRequest],
+        device: Option<&Context>,
+        reuse: Option<Reuse>,
+        timeout: Timeout,
+    ) -> Result<Leases> {
+        let members = self.members(wanted)?;
+        let began = matches!(timeout, Timeout::After(_)).then(Instant::now);
+        let mut state = self.lock()?;
+        let place = state.place_of(device)?;
+        check_may_wait()?;
+        let ticket = match state.table.is_hit(&members, place)? {
+            true => NO_TICKET,
+            false => {
+                let reuse = reuse.map_or(ANY_DISTANCE, |reuse| reuse.in_accesses);
+                state.block_to_acquire(Goal::Acquire { place, reuse }, members, timeout)?
+            }
+        };
+        let leases = state.lend(wanted, place, ticket, reuse);
+        drop(state);
+        match (place, timeout) {
+            (Place::Device(_), _) => return Ok(leases),
+            (_, Timeout::Now) => poll_gpu(&leases, ErrorKind::Busy, || true)?,
+            (_, Timeout::After(most)) => {
+                let is_late = || began.is_some_and(|began| began.elapsed() >= most);
+                poll_gpu(&leases, ErrorKind::TimedOut, is_late)?;
+            }
+            (_, Timeout::Never) => {}
+        }
+        self.open_on_host(leases)
+    }
+
+    #[inline]
+    pub(super) fn members(self: &Arc<Self>, wanted: &[AccessRequest]) -> Result<Members> {
+        let invalid = |message| Err(Error::new(ErrorKind::InvalidInput, message));
+        if !wanted.iter().all(|one| Arc::ptr_eq(&one.handle.engine, self)) {
+            return invalid("an object belongs to another storage; ask that one for it");
+        }
+        if let [only] = wanted {
+            return Ok(SmallVec::from_buf_and_len([only.member(); 2], 1));
+        }
+        let mut members = Members::from_iter(wanted.iter().map(AccessRequest::member));
+        members.sort_unstable();
+        if members.windows(2).any(|pair| pair[0].id == pair[1].id && pair[1].is_unique) {
+            return invalid("a working set names an object twice, once as unique; name it once");
+        }
+        members.dedup();
+        Ok(members)
+    }
+
+    /// Waits for the GPU's work on the replicas. Until then a writer has changed nothing.
+    pub(super) fn open_on_host(self: &Arc<Self>, leases: Leases) -> Result<Leases> {
+        leases.iter().try_for_each(|lease| lease.data.wait(access(lease.hold.is_unique)))?;
+        if leases.iter().any(|lease| lease.hold.is_unique) {
+            let mut state = self.lock()?;
+            leases.iter().for_each(|lease| state.table.open(lease.hold));
+        }
+        Ok(leases)
+    }
+}
+
+/// Fails with `kind` if the GPU has work on the replicas when it `is_late`.
+fn poll_gpu(leases: &[Lease], kind: ErrorKind, is_late: impl Fn() -> bool) -> Result<()> {
+    let conflicts = |lease: &Lease| lease.data.conflicts(access(lease.hold.is_unique));
+    let pending: Pending = leases.iter().flat_map(conflicts).collect();
+    // A failed query is left to the wait, which knows which failures matter.
+    while matches!(pending.is_done(), Ok(false)) {
+        if is_late() {
+            return Err(Error::new(kind, "the GPU still has work on the object; wait for it"));
+        }
+        thread::sleep(POLL);
+    }
+    Ok(())
+}
+
+impl State {
+    /// Grants a hit, or grants and ends a request that is ready. Leases on the host are of use only
+    /// after [`Engine::open_on_host`].
+    #[inline]
+    pub(super) fn lend(
+        &mut self,
+        wanted: &[AccessRequest],
+        place: Place,
+        ticket: Ticket,
+        reuse: Option<Reuse>,
+    ) -> Leases {
+        let mut leases = Leases::new();
+        for one in wanted {
+            let (hold, data) = self.table.grant(one.member(), place, ticket, reuse);
+            let (data, was_discarded) = (data.clone(), self.table.was_discarded(hold.id));
+            if hold.is_unique {
+                self.table[hold.id].recipe.writer = this_thread();
+            }
+            if place != Place::Host {
+                self.table.open(hold);
+            }
+            let marks_its_work = hold.tier.is_device() && self.table.is_pressed(hold.tier);
+            let handle = one.handle.clone();
+            leases.push(Lease { handle, data, hold, marks_its_work, was_discarded });
+        }
+        if ticket != NO_TICKET {
+            self.end(ticket);
+        }
+        leases
+    }
+}

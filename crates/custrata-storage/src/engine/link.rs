@@ -1,0 +1,38 @@
+//! The way to and from one device.
+
+use custrata_driver::{Context, ErrorKind, Result, Stream};
+use custrata_pool::{DevicePool, OutOfMemory};
+
+/// The directions have a stream each, so that they overlap.
+pub(crate) struct Link {
+    pub(super) up: Stream,
+    pub(super) down: Stream,
+    pool: DevicePool,
+}
+
+impl Link {
+    pub(crate) fn new(pool: &DevicePool) -> Result<Self> {
+        let (up, down) = (pool.context().new_stream()?, pool.context().new_stream()?);
+        let up = up.with_allocator(pool.frugal_allocator(&up)?);
+        Ok(Self { up, down, pool: pool.without_leak_report() })
+    }
+
+    /// Arrays come from the driver, which gets the room of evicted buffers only by a trim.
+    pub(super) fn trimming_on_need<T>(&self, allocate: impl Fn() -> Result<T>) -> Result<T> {
+        allocate().or_else(|error| {
+            let is_the_drivers =
+                error.kind() == ErrorKind::OutOfMemory && error.detail::<OutOfMemory>().is_none();
+            if is_the_drivers && self.pool.trim() > 0 { allocate() } else { Err(error) }
+        })
+    }
+
+    #[inline]
+    pub(crate) fn context(&self) -> &Context {
+        self.up.context()
+    }
+}
+
+/// An event recorded later would also cover later copies. Without one, only overlap is lost.
+pub(super) fn mark(stream: &Stream) {
+    _ = stream.timeline().last_point().mark();
+}

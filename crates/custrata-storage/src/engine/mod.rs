@@ -1,0 +1,299 @@
+//! The lock around the table, and the threads that do what the table decides.
+//!
+//! The lock is never held across a driver call, a file operation or a user's code. Whoever leaves
+//! it first does what the table has left to do: it advances sleepers, frees memory and wakes owners.
+//!
+//! Lock order: the state, then a thread pool's queue or a resource's record.
+
+mod background;
+mod blocking;
+mod copy;
+mod data;
+mod draining;
+mod executor;
+mod future;
+mod lease;
+mod link;
+mod refusal;
+mod staging;
+
+use std::collections::BTreeMap;
+use std::mem;
+use std::ops::{Deref, DerefMut};
+use std::sync::{Arc, Weak};
+use std::task::Waker;
+
+use custrata_driver::plumbing::sync::{Instant, Mutex, MutexGuard};
+use custrata_driver::plumbing::{BlockingPool, Resource, require_usable};
+use custrata_driver::{Context, Driver, Error, ErrorKind, Result};
+use custrata_pool::Reclaim;
+
+use self::background::Trim;
+pub(crate) use self::blocking::Timeout;
+pub(crate) use self::copy::Copier;
+pub use self::copy::{Move, Observer};
+pub(crate) use self::data::{Data, Key, Recipe};
+use self::draining::Draining;
+use self::executor::{Task, free};
+pub(crate) use self::future::Acquisition;
+pub(crate) use self::lease::Leases;
+pub use self::lease::{AccessRequest, Lease};
+pub(crate) use self::link::Link;
+pub(crate) use self::staging::{PIECE, Staging};
+use crate::core::{Cost, Id, Place, Serial, Table, Ticket, TierId, TierState, Tiers};
+use crate::error::contain_panic;
+
+pub(crate) type Entry = crate::core::Entry<Data>;
+
+pub(crate) struct Engine {
+    state: Mutex<State>,
+    pub(crate) copier: Copier,
+    /// One for each [`Cost`], so that no copy waits for a thread behind slower kinds.
+    pools: [Arc<BlockingPool>; 3],
+    ticker: BlockingPool,
+    began: Instant,
+    pub(crate) driver: Driver,
+}
+
+/// What the engine has for each tier.
+#[derive(Default)]
+struct TierDriver {
+    link: Option<Arc<Link>>,
+    draining: Draining,
+    trim: Trim,
+}
+
+pub(crate) struct State {
+    pub(crate) table: Table<Data>,
+    tiers: Vec<TierDriver>,
+    tasks: BTreeMap<Ticket, Task>,
+    /// To be woken, or if false only dropped, outside the lock.
+    wakers: Vec<(Waker, bool)>,
+    /// Jobs for which no thread could start.
+    unserved: Vec<(Ticket, Cost)>,
+    /// The jobs in flight that run a loader, `save`, `load` or a value's `Drop`.
+    user_jobs: usize,
+    is_ticking: bool,
+    ticks: u64,
+    /// The pools only have them weakly.
+    reclaimers: Vec<Arc<dyn Reclaim>>,
+}
+
+/// The state, locked.
+pub(crate) struct Locked<'a> {
+    engine: &'a Arc<Engine>,
+    state: MutexGuard<'a, State>,
+}
+
+impl Deref for Locked<'_> {
+    type Target = State;
+
+    #[inline]
+    fn deref(&self) -> &State {
+        &self.state
+    }
+}
+
+impl DerefMut for Locked<'_> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut State {
+        &mut self.state
+    }
+}
+
+impl Drop for Locked<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.catch_up();
+    }
+}
+
+/// Owns one entry of the table.
+pub(crate) struct Handle {
+    pub(crate) engine: Arc<Engine>,
+    pub(crate) id: Id,
+    /// A buffer's elements.
+    pub(crate) len: usize,
+    pub(crate) device_bytes: usize,
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        _ = self.engine.lock().map(|mut state| state.table.remove(self.id));
+    }
+}
+
+impl Engine {
+    pub(crate) fn new(driver: &Driver, copier: Copier, tiers: Tiers) -> Arc<Self> {
+        let pool = |most_threads| BlockingPool::new("custrata-storage", driver, most_threads);
+        let state = State {
+            tiers: tiers.ids().map(|_| TierDriver::default()).collect(),
+            table: Table::new(tiers),
+            tasks: BTreeMap::new(),
+            wakers: Vec::new(),
+            unserved: Vec::new(),
+            user_jobs: 0,
+            is_ticking: false,
+            ticks: 0,
+            reclaimers: Vec::new(),
+        };
+        Arc::new(Self {
+            state: Mutex::new(state),
+            copier,
+            pools: executor::THREADS.map(pool).map(Arc::new),
+            ticker: pool(1),
+            began: Instant::now(),
+            driver: driver.clone(),
+        })
+    }
+
+    /// Fails in a forked child, where the lock may be held for ever.
+    #[inline]
+    pub(crate) fn lock(self: &Arc<Self>) -> Result<Locked<'_>> {
+        require_usable(self.driver.is_usable())?;
+        let mut locked = Locked { engine: self, state: self.state.lock() };
+        if locked.table.has_requests() {
+            locked.read_clock();
+        }
+        Ok(locked)
+    }
+
+    /// Runs `code` under the lock, unless the storage is gone.
+    fn visit(engine: &Weak<Self>, code: impl FnOnce(&mut Locked)) {
+        _ = engine.upgrade().map(|engine| engine.lock().map(|mut state| code(&mut state)));
+    }
+
+    pub(crate) fn create(self: &Arc<Self>, entry: Entry, len: usize) -> Result<Arc<Handle>> {
+        let device_bytes = entry.device_bytes;
+        let id = self.lock()?.table.insert(entry)?;
+        Ok(Arc::new(Handle { engine: self.clone(), id, len, device_bytes }))
+    }
+}
+
+impl State {
+    pub(crate) fn add_device(&mut self, link: Link, tier: TierState) -> TierId {
+        self.tiers.push(TierDriver { link: Some(Arc::new(link)), ..TierDriver::default() });
+        self.table.tiers.add_device(tier)
+    }
+
+    #[inline]
+    fn link(&self, tier: TierId) -> Option<&Arc<Link>> {
+        self.tiers[tier.index()].link.as_ref()
+    }
+
+    #[inline]
+    pub(crate) fn tier_of(&self, context: &Context) -> Result<TierId> {
+        let serves = |link: &Arc<Link>| link.context().device() == context.device();
+        self.table.tiers.ids().find(|&tier| self.link(tier).is_some_and(serves)).ok_or_else(|| {
+            let message =
+                format!("the storage has no budget on {:?}; use `add_device`", context.device());
+            Error::new(ErrorKind::ContextMismatch, message)
+        })
+    }
+
+    /// The host, if there is no device.
+    #[inline]
+    fn place_of(&self, device: Option<&Context>) -> Result<Place> {
+        device.map_or(Ok(Place::Host), |context| self.tier_of(context).map(Place::Device))
+    }
+
+    /// The tier for a device's resource, which its streams must be able to copy.
+    pub(crate) fn tier_for(&self, resource: &Resource) -> Result<TierId> {
+        let tier = self.tier_of(resource.context())?;
+        self.link(tier).map_or(Ok(()), |link| resource.check_reach(link.context())).map(|()| tier)
+    }
+}
+
+impl Locked<'_> {
+    fn read_clock(&mut self) {
+        let time = self.engine.began.elapsed();
+        self.table.set_time(time);
+    }
+
+    /// Leaves the lock while `code` runs, which does not unwind.
+    fn unlocked<R>(&mut self, code: impl FnOnce() -> R) -> R {
+        self.catch_up();
+        let outcome = MutexGuard::unlocked(&mut self.state, code);
+        self.read_clock();
+        outcome
+    }
+
+    /// Does all that the last changes call for. It may leave the lock.
+    #[inline]
+    fn catch_up(&mut self) {
+        let has_excess = self.table.tiers.ids().any(|tier| self.table.tiers[tier].excess() > 0);
+        if has_excess || self.has_news() || self.table.needs_ticks() {
+            self.catch_up_fully();
+        }
+    }
+
+    #[inline]
+    fn has_news(&self) -> bool {
+        self.table.has_news() || self.wakers.len() + self.unserved.len() > 0
+    }
+
+    #[inline(never)]
+    fn catch_up_fully(&mut self) {
+        loop {
+            self.watch_graphs();
+            while let Some((ticket, step)) = self.table.advance_next() {
+                self.dispatch(ticket, step);
+                self.watch_graphs();
+            }
+            self.start_background_work();
+            if !self.has_news() {
+                return;
+            }
+            self.watch_graphs();
+            self.clear_leftovers();
+            if let Some((ticket, cost)) = self.unserved.pop() {
+                self.work(ticket, cost);
+            }
+        }
+    }
+
+    /// Wakes, frees and drops outside the lock. Room is credited only once its memory is freed.
+    fn clear_leftovers(&mut self) {
+        let (leftovers, wakers) =
+            (mem::take(&mut self.table.leftovers), mem::take(&mut self.wakers));
+        let crate::core::Leftovers { garbage, removed, checks, .. } = leftovers;
+        if garbage.len() + removed.len() + checks.len() + wakers.len() == 0 {
+            return;
+        }
+        let user_jobs = usize::from(garbage.iter().any(|it| matches!(it.memory, Data::Decoded(_))));
+        self.user_jobs += user_jobs;
+        let freed = MutexGuard::unlocked(&mut self.state, || {
+            let freed = free(garbage);
+            for (waker, wakes) in wakers {
+                // One waker's panic must not leave the others asleep.
+                _ = contain_panic(move || wakes.then(|| waker.wake()));
+            }
+            _ = contain_panic(|| drop((removed, checks)));
+            freed
+        });
+        self.user_jobs -= user_jobs;
+        if self.table.has_requests() {
+            self.read_clock();
+        }
+        for (tier, bytes, pending) in freed {
+            self.table.credit(tier, bytes);
+            self.drain(tier, bytes, pending);
+        }
+    }
+
+    /// Has the table told when graphs release the replicas that it found them to hold.
+    fn watch_graphs(&mut self) {
+        while let Some((id, tier, serial)) = self.table.leftovers.watched.pop() {
+            if !self.watch(id, tier, serial) {
+                self.table.unwatch(id, tier, serial);
+            }
+        }
+    }
+
+    fn watch(&self, id: Id, tier: TierId, serial: Serial) -> bool {
+        let engine = Arc::downgrade(self.engine);
+        let unwatch = move || Engine::visit(&engine, |state| state.table.unwatch(id, tier, serial));
+        let part = self.table[id].replica(serial).and_then(|replica| replica.memory.capturable());
+        part.is_some_and(|part| part.when_out_of_graphs(unwatch))
+    }
+}

@@ -1,0 +1,61 @@
+//! Turns what the table refuses into the errors that users get.
+
+use custrata_driver::{Error, ErrorKind};
+
+use super::State;
+use crate::NoRoom;
+use crate::core::{Cause, Outlook, Refusal, Shortage, Wait};
+
+#[derive(Debug, thiserror::Error)]
+#[error("no guard made room in time: {0}")]
+struct Late(#[source] Error);
+
+#[derive(Debug, thiserror::Error)]
+#[error("no guard made room in time for an earlier request: {0}")]
+struct LateAhead(#[source] Error);
+
+impl From<Shortage> for Error {
+    fn from(shortage: Shortage) -> Self {
+        if let Cause::Failed(error) = &shortage.root().cause {
+            return error.clone();
+        }
+        let Shortage { tier, asked_bytes, limit: budget, used_bytes, cause, .. } = shortage;
+        let is_physical = matches!(cause, Cause::Capacity);
+        let cause = match cause {
+            Cause::Full(error) | Cause::Failed(error) => return error,
+            Cause::Below(below) => Some(Self::from(*below)),
+            Cause::Capacity | Cause::Budget | Cause::InUse => None,
+        };
+        NoRoom { tier: tier.kind(), asked_bytes, budget, used_bytes, cause, is_physical }.into()
+    }
+}
+
+impl State {
+    #[cold]
+    pub(super) fn explain(&self, refusal: Refusal, had_timeout: bool) -> Error {
+        let kind = if had_timeout { ErrorKind::TimedOut } else { ErrorKind::Busy };
+        let reason = match refusal {
+            Refusal::Failed(error) => return error,
+            Refusal::Blocked(Wait::Held(member)) => {
+                return self.table[member.id].error(kind, "is held by a guard; drop that, or wait");
+            }
+            Refusal::Blocked(Wait::Room(shortage)) => match shortage.outlook {
+                Outlook::Held if had_timeout => return Error::new(kind, Late(shortage.into())),
+                Outlook::Held | Outlook::Hopeless => return shortage.into(),
+                Outlook::Behind => "an earlier request is waiting for its turn",
+                Outlook::InTransit => "another thread is moving stored objects",
+            },
+            Refusal::Blocked(Wait::Turn(place))
+                if had_timeout
+                    && let Some(Wait::Room(shortage)) = self.table.first_wait_at(place) =>
+            {
+                return Error::new(kind, LateAhead(shortage.clone().into()));
+            }
+            Refusal::Blocked(Wait::Moving(_)) => "another thread is moving stored objects",
+            Refusal::Blocked(Wait::Behind(_) | Wait::Turn(_)) => {
+                "an earlier request is waiting for its turn"
+            }
+        };
+        Error::new(kind, format!("{reason}; try again, or wait"))
+    }
+}
