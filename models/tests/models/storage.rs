@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use custrata_driver::plumbing::sync::thread;
+use custrata_driver::plumbing::sync::{Instant, thread};
 use custrata_driver::sys::CUresult;
 use custrata_driver::{ErrorKind, Graph, Result, Stream};
 use custrata_pool::{DevicePool, PinnedPool};
@@ -174,12 +174,8 @@ fn a_release_during_a_background_trim_is_not_missed() {
     model(4, |gpu| {
         let (rig, [part]) = Rig::new(gpu)?;
         let guard = part.read(&rig.stream)?;
-        explore(|| {
-            rig.storage.set_soft_limit(Tier::Device, 0)?;
-            drop(guard);
-            thread::sleep(Duration::from_secs(1));
-            Result::<()>::Ok(())
-        })?;
+        race(|| rig.storage.set_soft_limit(Tier::Device, 0), move || Ok(drop(guard)))?;
+        thread::sleep(Duration::from_secs(1));
         assert_eq!(part.tier(), Some(Tier::Pinned));
         Ok(())
     });
@@ -239,6 +235,45 @@ fn a_replay_during_a_download_is_not_lost() {
         assert!(seen == 0 || seen == 2);
         assert_eq!(*part.read_host()?, [2; LEN]);
         drop(graph);
+        rig.assert_has(&[(&part, 2)])
+    });
+}
+
+#[test]
+fn a_holder_that_reads_again_passes_the_writer_that_waits_for_it() {
+    model(2, |gpu| {
+        let (rig, [part]) = Rig::new(gpu)?;
+        let (held, written) = (part.read_host()?, part.clone());
+        let read_again = || part.read_host().map(|again| assert_eq!(*again, *{ held }));
+        race(read_again, move || Ok(written.write_host()?.fill(2)))?;
+        rig.assert_has(&[(&part, 2)])
+    });
+}
+
+#[test]
+fn a_future_that_is_dropped_in_its_turn_wakes_the_next() {
+    model(3, |gpu| {
+        let (rig, [part]) = Rig::new(gpu)?;
+        let held = part.write(&rig.stream)?;
+        let ask = || rig.storage.acquire(part.unique(), &rig.stream).into_future();
+        let (mut first, second) = (ask(), ask());
+        assert!(poll_once(&mut first).is_pending());
+        let began = Instant::now();
+        race(|| block_on(second).map(drop), move || Ok(drop((held, first))))?;
+        assert!(began.elapsed() < Duration::from_millis(5), "only a timer woke it");
+        rig.assert_has(&[(&part, 0)])
+    });
+}
+
+#[test]
+fn a_host_future_gets_what_a_racing_write_left() {
+    model(1, |gpu| {
+        let (rig, [part]) = Rig::new(gpu)?;
+        rig.fill(&part, 1)?;
+        let (other, written) = (rig.clone(), part.clone());
+        let read = || Ok(block_on(rig.storage.acquire_on_host(part.shared()))?.to_vec());
+        let (seen, ()) = race(read, move || other.fill(&written, 2))?;
+        assert!(seen == [1; LEN] || seen == [2; LEN]);
         rig.assert_has(&[(&part, 2)])
     });
 }

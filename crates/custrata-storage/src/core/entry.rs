@@ -82,7 +82,7 @@ impl<M> Replica<M> {
     }
 }
 
-/// A write that a guard's holder may have made behind the table's back.
+/// A write that another library may have made to a replica.
 pub(crate) type Suspicion<M> = (Serial, <M as Memory>::Check);
 
 #[derive(Default)]

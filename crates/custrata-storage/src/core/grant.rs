@@ -7,7 +7,9 @@ use custrata_driver::{ErrorKind, Result};
 use super::entry::{Replica, ReplicaState};
 use super::policy::{Hint, Id};
 use super::queues::Blocker;
-use super::{Granted, Member, Memory, NO_TICKET, Place, Serial, Table, Ticket, TierId, Wait};
+use super::{
+    Granted, Member, Memory, NO_TICKET, Place, Serial, Suspicion, Table, Ticket, TierId, Wait,
+};
 
 /// What a scan knows of the use after this one.
 #[derive(Clone, Copy, Debug)]
@@ -86,8 +88,8 @@ impl<M: Memory> Table<M> {
     #[cold]
     pub(super) fn report_lost_write(&mut self, id: Id) -> custrata_driver::Error {
         self[id].has_lost_write = false;
-        let reason = "was written through read views in two places at once, and only one change \
-                      was kept; write through one view at a time";
+        let reason = "was written through a read view and in another place at once, and only one \
+                      change was kept; write in one place at a time";
         self[id].error(ErrorKind::InvalidInput, reason)
     }
 
@@ -200,9 +202,11 @@ impl<M: Memory> Table<M> {
         self.end_hold(id, tier, began);
     }
 
-    pub(crate) fn pin(&mut self, id: Id, tier: TierId) {
+    /// Returns the replica that is there.
+    pub(crate) fn pin(&mut self, id: Id, tier: TierId) -> Option<Serial> {
         self[id].pins += 1;
         self.tiers[tier].holders += 1;
+        self[id].listed_in(tier).map(|replica| replica.serial)
     }
 
     pub(crate) fn unpin(&mut self, id: Id, tier: TierId) {
@@ -227,11 +231,11 @@ impl<M: Memory> Table<M> {
         }
     }
 
-    /// The holder may have written the replica. Returns the checks that were open before.
-    pub(crate) fn suspect(&mut self, hold: Hold, check: M::Check) -> Vec<(Serial, M::Check)> {
-        let suspicions = self[hold.id].suspicions.get_or_insert_default();
+    /// The replica may have been written. Returns the suspicions that were open before.
+    pub(crate) fn suspect(&mut self, id: Id, suspicion: Suspicion<M>) -> Vec<Suspicion<M>> {
+        let suspicions = self[id].suspicions.get_or_insert_default();
         let earlier = suspicions.to_vec();
-        suspicions.push((hold.serial, check));
+        suspicions.push(suspicion);
         earlier
     }
 }

@@ -341,7 +341,7 @@ fn a_suspected_write_is_checked_before_its_replica_is_dropped() {
     for was_written in [false, true] {
         let mut rig = Rig::new([1, 2, 0, 0], 2);
         let hold = rig.hold(shared(0));
-        rig.table.suspect(hold, was_written);
+        rig.table.suspect(0, (hold.serial, was_written));
         rig.release(hold);
         rig.touch(shared(1));
         let saved = rig.table.tiers[rig.device].stats.bytes_out;

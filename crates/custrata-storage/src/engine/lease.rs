@@ -9,14 +9,11 @@ use custrata_driver::plumbing::{Access, Pending};
 use custrata_driver::{Context, Error, ErrorKind, Result};
 use smallvec::SmallVec;
 
-use super::data::Check;
 use super::executor::check_may_wait;
 use super::{Data, Engine, Handle, State, Timeout};
-use crate::WriteCheck;
 use crate::core::{
     ANY_DISTANCE, Goal, Hold, Member, Members, NO_TICKET, Place, Reuse, Ticket, TierId,
 };
-use crate::error::contain_panic;
 
 /// How often an acquire with a timeout asks whether the GPU is done.
 const POLL: Duration = Duration::from_micros(100);
@@ -77,22 +74,6 @@ impl Lease {
 
     pub(crate) fn tier(&self) -> TierId {
         self.hold.tier
-    }
-
-    /// Has `check` asked before any other replica is relied on.
-    pub(crate) fn maybe_written(&self, check: Arc<dyn WriteCheck>) {
-        let engine = &self.handle.engine;
-        let Ok(earlier) = engine.lock().map(|mut it| it.table.suspect(self.hold, Check(check)))
-        else {
-            return;
-        };
-        // So that an object that stays where it is does not gather checks without end.
-        let answer =
-            |it: (_, Check)| contain_panic(|| it.1.0.poll()).ok()?.map(|known| (it, known));
-        let verdicts = Vec::from_iter(earlier.into_iter().filter_map(answer));
-        if !verdicts.is_empty() {
-            _ = engine.lock().map(|mut state| state.table.settle(self.hold.id, &verdicts));
-        }
     }
 }
 

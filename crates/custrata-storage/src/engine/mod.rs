@@ -32,6 +32,7 @@ use self::background::Trim;
 pub(crate) use self::blocking::Timeout;
 pub(crate) use self::copy::Copier;
 pub use self::copy::{Move, Observer};
+use self::data::Check;
 pub(crate) use self::data::{Data, Key, Recipe};
 use self::draining::Draining;
 use self::executor::{Task, free};
@@ -40,6 +41,7 @@ pub(crate) use self::lease::Leases;
 pub use self::lease::{AccessRequest, Lease};
 pub(crate) use self::link::Link;
 pub(crate) use self::staging::{PIECE, Staging};
+use crate::WriteCheck;
 use crate::core::{Cost, Id, Place, Serial, Table, Ticket, TierId, TierState, Tiers};
 use crate::error::contain_panic;
 
@@ -120,6 +122,24 @@ pub(crate) struct Handle {
 impl Drop for Handle {
     fn drop(&mut self) {
         _ = self.engine.lock().map(|mut state| state.table.remove(self.id));
+    }
+}
+
+impl Handle {
+    /// Has `check` asked before any other replica is relied on, or made from this one.
+    pub(crate) fn suspect(&self, serial: Serial, check: Arc<dyn WriteCheck>) {
+        let suspicion = (serial, Check(check));
+        let Ok(earlier) = self.engine.lock().map(|mut it| it.table.suspect(self.id, suspicion))
+        else {
+            return;
+        };
+        // So that an object that stays where it is does not gather checks without end.
+        let answer =
+            |it: (_, Check)| contain_panic(|| it.1.0.poll()).ok()?.map(|known| (it, known));
+        let verdicts = Vec::from_iter(earlier.into_iter().filter_map(answer));
+        if !verdicts.is_empty() {
+            _ = self.engine.lock().map(|mut state| state.table.settle(self.id, &verdicts));
+        }
     }
 }
 

@@ -13,7 +13,7 @@ use crate::backing::Backing;
 use crate::core::TierId;
 use crate::disk::{Blob, Meta, check_key};
 use crate::engine::{Data, Lease};
-use crate::{OnHost, Storage, WriteCheck};
+use crate::{OnHost, Storage};
 
 handle! {
     /// Elements that a [`Storage`] keeps in whichever tier has room.
@@ -273,21 +273,6 @@ macro_rules! host_guards {
     )*};
 }
 
-macro_rules! shared_guards {
-    ($($guard:ident)*) => {$(
-        impl<T> $guard<T> {
-            /// For a guard whose memory another library has seen, and may have written. Before the
-            /// storage next relies on any other replica it asks `check`, and on true this one
-            /// becomes the object's value.
-            #[doc(hidden)]
-            pub fn maybe_written(&self, check: Arc<dyn WriteCheck>) {
-                self.0.maybe_written(check);
-            }
-        }
-    )*};
-}
-
-shared_guards!(DeviceGuard HostGuard);
 buffer_guards!(DeviceGuard DeviceGuardMut HostGuard HostGuardMut);
 device_guards!(DeviceGuard DeviceGuardMut);
 host_guards!(HostGuard HostGuardMut);

@@ -8,9 +8,9 @@ use custrata_driver::{Refused, Result, Stream};
 use super::Guard;
 use crate::backing::Backing;
 use crate::codec::Codec;
-use crate::core::{Encoding, Id, Table, TierId};
+use crate::core::{Encoding, Id, Serial, Table, TierId};
 use crate::engine::{AccessRequest, Data, Entry, Handle, Lease, Recipe, Timeout};
-use crate::{Priority, Storage, Tier};
+use crate::{Priority, Storage, Tier, WriteCheck};
 
 /// A stored object of any type, which can be steered but not acquired. Every typed handle derefs
 /// to one. Clones are the same object.
@@ -20,7 +20,19 @@ pub struct Object(pub(crate) Arc<Handle>);
 /// Keeps an object from being evicted from a device, without locking it.
 #[derive(Debug)]
 #[must_use = "the object is pinned only while this lives"]
-pub struct PinGuard(Object, TierId);
+pub struct PinGuard(Object, TierId, Option<Serial>);
+
+impl PinGuard {
+    /// For memory that another library has seen, and may have written. Before the storage next
+    /// relies on any other replica, or makes one, it asks `check`, and on true the pinned replica
+    /// becomes the object's value. It never waits, and counts as no use.
+    #[doc(hidden)]
+    pub fn maybe_written(&self, check: Arc<dyn WriteCheck>) {
+        if let Some(serial) = self.2 {
+            self.0.0.suspect(serial, check);
+        }
+    }
+}
 
 impl Drop for PinGuard {
     fn drop(&mut self) {
@@ -127,8 +139,8 @@ impl Object {
     }
 
     fn pin_at(&self, tier: TierId) -> Result<PinGuard> {
-        self.0.engine.lock()?.table.pin(self.0.id, tier);
-        Ok(PinGuard(self.clone(), tier))
+        let serial = self.0.engine.lock()?.table.pin(self.0.id, tier);
+        Ok(PinGuard(self.clone(), tier, serial))
     }
 
     /// Takes it off every device, as a shortage of room would. It fails with
