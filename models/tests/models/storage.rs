@@ -270,6 +270,9 @@ fn a_host_future_gets_what_a_racing_write_left() {
     model(1, |gpu| {
         let (rig, [part]) = Rig::new(gpu)?;
         rig.fill(&part, 1)?;
+        // loom has few threads, and the poller must get one.
+        block_on(rig.storage.acquire_on_host(part.unique()))?;
+        rig.fill(&part, 1)?;
         let (other, written) = (rig.clone(), part.clone());
         let read = || Ok(block_on(rig.storage.acquire_on_host(part.shared()))?.to_vec());
         let (seen, ()) = race(read, move || other.fill(&written, 2))?;
