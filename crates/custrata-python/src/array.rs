@@ -36,6 +36,8 @@ macro_rules! array_methods {
                 host::new_array(py, &self.layout, |to| self.download(py, to))
             }
 
+            /// A copy on the host. It is read-only where the caller may have expected a view, so
+            /// that a write to `numpy.asarray(array)` is an error and is not lost.
             #[pyo3(signature = (dtype = None, copy = None))]
             fn __array__<'py>(
                 &self,
@@ -46,7 +48,17 @@ macro_rules! array_methods {
                 if copy == Some(false) {
                     return Err(invalid("NumPy can only be given a copy; leave `copy` out"));
                 }
-                py.import("numpy")?.call_method1("asarray", (self.numpy(py)?, dtype))
+                let own = self.numpy(py)?;
+                let array = py.import("numpy")?.call_method1("asarray", (&own, dtype))?;
+                if copy.is_none() && array.getattr("dtype")?.eq(own.getattr("dtype")?)? {
+                    array.getattr("flags")?.setattr("writeable", false)?;
+                }
+                Ok(array)
+            }
+
+            /// A view for `cupy.asarray`, which does not look for DLPack and would take a copy.
+            fn __cupy_get_ndarray__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+                this.py().import("cupy")?.call_method1("from_dlpack", (this,))
             }
 
             #[pyo3(signature = (*, stream = None, max_version = None, dl_device = None, copy = None))]

@@ -76,6 +76,16 @@ def test_numpy_converts_and_takes_dlpack(put):
         np.from_dlpack(ours, device="cpu", copy=False)
 
 
+def test_a_write_to_what_looks_like_a_view_is_an_error(put):
+    ours = put(CUBE)
+    for array in [np.asarray(ours), np.asarray(ours, CUBE.dtype)]:
+        with pytest.raises(ValueError, match="read-only"):
+            array += 1
+    for array in [ours.numpy(), np.array(ours), np.asarray(ours, "f4")]:
+        array += 1
+    assert_same(ours.numpy(), CUBE)
+
+
 def test_tensors_on_the_host_are_copied(put):
     class OnlyDLPack:
         def __init__(self, array):
