@@ -89,8 +89,9 @@ impl Buffer {
         request.lend(py, &Self::copy_of(py, &Source::of(self, &order)?, &order)?)
     }
 
+    /// What a library that borrows it may do.
     pub(crate) fn access(&self) -> Access {
-        if self.is_readonly { Access::Read } else { Access::Write }
+        if self.is_readonly && !self.memory.is_watched() { Access::Read } else { Access::Write }
     }
 
     fn overlaps(&self, source: &Source) -> bool {
@@ -102,7 +103,7 @@ impl Buffer {
 
 #[pymethods]
 impl Buffer {
-    /// Whether it may only be read.
+    /// Whether `copy_from` refuses it, and other libraries are told not to write it.
     #[getter]
     fn readonly(&self) -> bool {
         self.is_readonly
@@ -145,8 +146,12 @@ impl Buffer {
     #[getter]
     fn __cuda_array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let described = interface::describe(py, self)?;
-        self.gpu().wait(py, || self.memory.catch_up(self.access()))?;
-        self.described.get_or_init(|| self.memory.lend(self.access()));
+        self.gpu().wait(py, || {
+            self.memory.catch_up(self.access())?;
+            self.described.get_or_init(|| self.memory.lend(self.access()).0);
+            // These now include the loan's hash.
+            Ok(self.memory.conflicts(self.access()))
+        })?;
         Ok(described)
     }
 }

@@ -15,6 +15,7 @@ static SIMULATOR: Mutex<Option<Simulator>> = Mutex::new(None);
 fn start(builder: Builder) -> Simulator {
     let simulator = builder.build();
     crate::gather::register_twin(&simulator);
+    crate::watch::register_twin(&simulator);
     simulator
 }
 

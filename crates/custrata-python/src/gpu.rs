@@ -12,6 +12,7 @@ use pyo3::prelude::*;
 
 use crate::error::detached;
 use crate::memory::Claim;
+use crate::watch::Hasher;
 
 /// How often a wait looks for Ctrl-C.
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(20);
@@ -25,7 +26,7 @@ pub(crate) struct Gpu {
     pub(crate) runtime: Runtime,
     /// Allocates, and takes the work for which the caller names no stream.
     pub(crate) work: Stream,
-    /// Gets only copies that are ready to run, so that none holds up another.
+    /// Gets only copies and hashes that are ready to run, so that none holds up another.
     pub(crate) downloads: Stream,
     /// Follows all of the context's work, other libraries' too.
     pub(crate) fences: Stream,
@@ -35,16 +36,20 @@ pub(crate) struct Gpu {
     overdue: Mutex<Vec<Claim>>,
     settling: Mutex<()>,
     pub(crate) gather: Mutex<Option<Function>>,
+    pub(crate) hasher: Arc<Hasher>,
 }
 
 impl Gpu {
     pub(crate) fn new(runtime: Runtime) -> Result<Arc<Self>> {
         let context = runtime.context();
         let new_event = || context.new_event(EventFlags::DISABLE_TIMING).map(Mutex::new);
+        let work = runtime.device_pool().new_stream()?;
+        let (downloads, fences) = (context.new_stream()?, context.new_stream()?);
         Ok(Arc::new(Self {
-            work: runtime.device_pool().new_stream()?,
-            downloads: context.new_stream()?,
-            fences: context.new_stream()?,
+            hasher: Hasher::new([work.clone(), fences.clone(), downloads.clone()]),
+            work,
+            downloads,
+            fences,
             fence_event: context.driver().has("cuCtxRecordEvent").then(new_event).transpose()?,
             overdue: Mutex::default(),
             settling: Mutex::default(),

@@ -140,21 +140,51 @@ impl Layout {
         Meta { element_size: self.dtype.size as u32, tag }
     }
 
-    /// Elements of an unknown type are read as bytes.
-    pub(crate) fn from_meta(meta: &Meta, nbytes: usize) -> Self {
-        let described = || {
-            let (element, shape) = meta.tag.split_at(meta.tag.find('[').unwrap_or(meta.tag.len()));
-            let dtype = Dtype::find(|dtype| Some(&*dtype.tag()) == element.rsplit("::").next())?;
-            let shape = match shape.strip_prefix('[') {
-                None => vec![nbytes / dtype.size],
-                Some(rest) => {
-                    let lens = rest.strip_suffix(']')?.split_terminator(',');
-                    lens.map(|len| len.parse().ok()).collect::<Option<_>>()?
-                }
-            };
-            Self::new(dtype, shape).ok().filter(|layout| layout.nbytes == nbytes)
+    /// The array that a stored file describes, if its elements are of a known type.
+    fn from_meta(meta: &Meta, nbytes: usize) -> Option<Self> {
+        let (element, shape) = meta.tag.split_at(meta.tag.find('[').unwrap_or(meta.tag.len()));
+        // A name with any other path is a program's own type, whatever it is called.
+        let name =
+            element.strip_prefix("half::").map_or(Some(element), |p| p.rsplit("::").next())?;
+        let dtype = Dtype::find(|d| d.tag() == name && d.size == meta.element_size as usize)?;
+        let shape = match shape.strip_prefix('[') {
+            None => vec![nbytes / dtype.size],
+            Some(rest) => {
+                let lens = rest.strip_suffix(']')?.split_terminator(',');
+                lens.map(|len| len.parse().ok()).collect::<Option<_>>()?
+            }
         };
-        described().unwrap_or(Self { dtype: UINT8, shape: vec![nbytes], nbytes })
+        Self::new(dtype, shape).ok().filter(|layout| layout.nbytes == nbytes)
+    }
+
+    /// How a stored file opens when `wanted` is asked for. An error says what the file holds, and
+    /// what to do.
+    pub(crate) fn of_file(
+        meta: &Meta,
+        nbytes: usize,
+        wanted: Option<Dtype>,
+    ) -> Result<Self, String> {
+        let Meta { element_size, tag } = meta;
+        let fits = |dtype: Dtype| {
+            [nbytes, *element_size as usize].iter().all(|bytes| bytes.is_multiple_of(dtype.size))
+        };
+        match (Self::from_meta(meta, nbytes), wanted) {
+            (Some(known), _) if wanted.is_none_or(|dtype| dtype == known.dtype) => Ok(known),
+            (Some(known), Some(dtype)) if dtype != UINT8 => Err(format!(
+                "{known}, not {}; leave `dtype` out, or pass \"uint8\" for its bytes",
+                dtype.name
+            )),
+            (_, Some(dtype)) if fits(dtype) => {
+                Ok(Self { dtype, shape: vec![nbytes / dtype.size], nbytes })
+            }
+            (_, wanted) => Err(format!(
+                "elements of {element_size} bytes ({tag:?}), which {}; pass the type of their \
+                 fields as `dtype`, or \"uint8\" for their bytes",
+                wanted.map_or("Python has no type for".into(), |dtype| {
+                    format!("cannot be made of {}", dtype.name)
+                })
+            )),
+        }
     }
 }
 

@@ -24,6 +24,7 @@ mod scan;
 mod source;
 mod stored;
 mod stream;
+mod watch;
 
 use pyo3::prelude::*;
 
@@ -38,6 +39,7 @@ fn native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(driver::device_count, module)?)?;
     module.add_function(wrap_pyfunction!(driver::_restart_simulator, module)?)?;
     module.add_function(wrap_pyfunction!(driver::_driver_function, module)?)?;
+    module.add_function(wrap_pyfunction!(watch::_hash, module)?)?;
     allocator::register(module)?;
     owner::watch_exit_and_fork(module.py())?;
     // PyO3 lists the private names too.

@@ -11,6 +11,7 @@ use pyo3::prelude::*;
 
 use crate::gpu::Gpu;
 use crate::owner;
+use crate::watch::Watch;
 
 /// Bytes on the device. Any thread may use them at any time, as with a NumPy array.
 pub(crate) struct Memory {
@@ -29,7 +30,8 @@ pub(crate) enum Keeper {
     /// The resource itself.
     Pool,
     Storage {
-        _pin: PinGuard,
+        pin: PinGuard,
+        watch: Arc<Watch>,
     },
     /// Another library's object. That library may use the bytes at any time.
     Foreign(Option<Py<PyAny>>),
@@ -99,7 +101,12 @@ impl Memory {
         if let Some(theirs) = self.rival(access) {
             self.gpu.fence(&[self.as_use(theirs)])?;
         }
-        Ok(self.resource.conflicts(access))
+        Ok(self.conflicts(access))
+    }
+
+    /// The work on record that a use with this access has to follow.
+    pub(crate) fn conflicts(&self, access: Access) -> Pending {
+        self.resource.conflicts(access)
     }
 
     /// After a use of ours, the work that other libraries would not know to wait for.
@@ -107,10 +114,20 @@ impl Memory {
         self.rival(access).map(|theirs| self.resource.conflicts(theirs)).unwrap_or_default()
     }
 
-    pub(crate) fn lend(self: &Arc<Self>, access: Access) -> Loan {
+    /// Whether a write is kept even if the borrower was told to read only.
+    pub(crate) fn is_watched(&self) -> bool {
+        matches!(self.keeper, Keeper::Storage { .. })
+    }
+
+    /// Also returns the hash of the memory, if one is running. A write before its end may be lost.
+    pub(crate) fn lend(self: &Arc<Self>, access: Access) -> (Loan, Pending) {
+        let hashing = match &self.keeper {
+            Keeper::Storage { watch, .. } => watch.begin_loan(self.slice()),
+            _ => Pending::new(),
+        };
         self.loans(access).fetch_add(1, Ordering::SeqCst);
         self.was_lent.store(true, Ordering::SeqCst);
-        Loan(Some(Claim { memory: self.clone(), access }))
+        (Loan(Some(Claim { memory: self.clone(), access })), hashing)
     }
 }
 
@@ -146,10 +163,15 @@ pub(crate) struct Claim {
 }
 
 impl Claim {
-    /// Accounts for the borrower's work, and says whether the claim may go.
+    /// Accounts for the borrower's work, and says whether the claim may go. Then it must go.
     pub(crate) fn cover(&self) -> bool {
-        let fenced = self.memory.gpu.fence(&[self.memory.as_use(self.access)]);
-        fenced.err().is_none_or(|error| error.ends_all_work())
+        let memory = &self.memory;
+        let fenced = memory.gpu.fence(&[memory.as_use(self.access)]);
+        let is_covered = fenced.err().is_none_or(|error| error.ends_all_work());
+        if is_covered && let Keeper::Storage { pin, watch } = &memory.keeper {
+            watch.end_loan(memory.slice(), pin);
+        }
+        is_covered
     }
 }
 

@@ -179,8 +179,9 @@ impl Runtime {
     #[pyo3(signature = (shape, dtype = FLOAT32), text_signature = "($self, shape, dtype='float32')")]
     fn store_zeros(&self, py: Python<'_>, shape: Shape, dtype: Dtype) -> PyResult<Stored> {
         let layout = Layout::new(dtype, shape.0)?;
-        let bytes = self.gpu.run(py, || self.inner().storage().zeros(layout.nbytes))?;
-        Ok(Stored::new(&self.gpu, bytes, layout))
+        self.gpu.run(py, || {
+            Ok(Stored::new(&self.gpu, self.inner().storage().zeros(layout.nbytes)?, layout))
+        })
     }
 
     /// Gives a view of each part in turn, with the next ones already on their way to the device.
@@ -191,12 +192,12 @@ impl Runtime {
     }
 
     /// The object that was persisted under `key`, or None. It is read when it is first used.
-    fn open(&self, py: Python<'_>, key: &str) -> PyResult<Option<Stored>> {
-        let found = self.gpu.run(py, || self.inner().storage().open_bytes(key))?;
-        Ok(found.map(|(bytes, meta)| {
-            let layout = Layout::from_meta(&meta, bytes.len());
-            Stored::new(&self.gpu, bytes, layout)
-        }))
+    ///
+    /// Elements that Python has no type for, such as a Rust struct, need a `dtype`: they open as
+    /// one dimension of that type. Any object opens as bytes with "uint8".
+    #[pyo3(signature = (key, *, dtype = None))]
+    fn open(&self, py: Python<'_>, key: &str, dtype: Option<Dtype>) -> PyResult<Option<Stored>> {
+        self.gpu.run(py, || Stored::open(&self.gpu, key, dtype))
     }
 
     /// The keys of the persistent objects in the cache folder, in order.

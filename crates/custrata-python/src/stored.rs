@@ -1,13 +1,15 @@
 //! `custrata.Stored`.
 //!
 //! Views on the device share one pin and hold no guard, so any number may live at once and none
-//! can deadlock with another. The storage does not see their writes: while one may write, the
-//! object has no copy in a lower tier.
+//! can deadlock with another. The storage does not see their writes. While a write view lives, the
+//! object has no copy in a lower tier. While a read view is lent, such copies are not used, and
+//! afterwards the [`Watch`] tells the storage whether they still hold.
 
 use std::sync::{Arc, Weak};
 
 use custrata::plumbing::sync::Mutex;
 use custrata::plumbing::{Access, copy_in_parallel};
+use custrata::storage::disk::Meta;
 use custrata::storage::{self, Tier};
 use custrata::{Error, ErrorKind, Result, View, ViewMut};
 use pyo3::prelude::*;
@@ -17,50 +19,58 @@ use crate::arguments::tier_named;
 use crate::buffer::Buffer;
 use crate::dlpack::Request;
 use crate::gpu::Gpu;
-use crate::layout::Layout;
+use crate::layout::{Dtype, Layout};
 use crate::memory::{Keeper, Memory};
 use crate::source::{Place, Source};
 use crate::stream::Order;
+use crate::watch::Watch;
 
 /// An array that lives in whichever tier has room: device, pinned, host or disk.
 ///
 /// `read()`, `write()` and DLPack bring it to the device, and keep it there until the last view
-/// goes. Exporting the object itself exports `write()`.
+/// goes. Exporting the object itself, by DLPack or `cupy.asarray`, exports `write()`.
 #[pyclass(frozen, weakref, module = "custrata")]
 pub(crate) struct Stored {
     gpu: Arc<Gpu>,
     pub(crate) bytes: storage::Stored<u8>,
     pub(crate) layout: Layout,
-    views: Mutex<Views>,
-}
-
-#[derive(Default)]
-struct Views {
-    device: Weak<Memory>,
-    /// Whether a view of `device` was ever given for writing.
-    may_write: bool,
+    /// What its file said of the elements, which `persist` keeps whatever it was opened as.
+    meta: Option<Meta>,
+    /// The memory that the living views share.
+    views: Mutex<Weak<Memory>>,
+    watch: Arc<Watch>,
 }
 
 impl Stored {
     pub(crate) fn new(gpu: &Arc<Gpu>, bytes: storage::Stored<u8>, layout: Layout) -> Self {
-        Self { gpu: gpu.clone(), bytes, layout, views: Mutex::default() }
+        let watch = Watch::new(&bytes, &gpu.hasher);
+        Self { gpu: gpu.clone(), bytes, layout, meta: None, views: Mutex::default(), watch }
+    }
+
+    pub(crate) fn open(gpu: &Arc<Gpu>, key: &str, dtype: Option<Dtype>) -> Result<Option<Self>> {
+        let Some((bytes, meta)) = gpu.runtime.storage().open_bytes(key)? else { return Ok(None) };
+        let layout = Layout::of_file(&meta, bytes.len(), dtype).map_err(|problem| {
+            Error::new(ErrorKind::InvalidInput, format!("{key:?} holds {problem}"))
+        })?;
+        Ok(Some(Self { meta: Some(meta), ..Self::new(gpu, bytes, layout) }))
     }
 
     pub(crate) fn copy_of(py: Python<'_>, source: &Source, order: &Order) -> PyResult<Self> {
         let (storage, len) = (order.gpu.runtime.storage(), source.layout.nbytes);
-        let bytes = order.gpu.run(py, || match &source.place {
+        let new = |bytes| Self::new(&order.gpu, bytes, source.layout.clone());
+        let stored = order.gpu.run(py, || match &source.place {
             Place::Host(from) => {
-                storage.insert_overwriting(len, |to| copy_in_parallel(from.as_slice(), to))
+                storage.insert_overwriting(len, |to| copy_in_parallel(from.as_slice(), to)).map(new)
             }
             Place::Device(_) => {
                 // Unlike adopting a copy, this evicts before it allocates.
                 let bytes = storage.zeros(len)?;
                 source.copy_to(bytes.write(order.stream())?.as_slice_mut(), order)?;
-                Ok(bytes)
+                Ok(new(bytes))
             }
         })?;
         source.finish(py, None, order)?;
-        Ok(Self::new(&order.gpu, bytes, source.layout.clone()))
+        Ok(stored)
     }
 
     /// A view on the device. `acquire` gives a guard of this object, a unique one for writing.
@@ -71,15 +81,19 @@ impl Stored {
     ) -> Result<Buffer> {
         let (mut views, may_write) = (self.views.lock(), access == Access::Write);
         // Taken first, so that it is of the same copy as the guard.
-        let known = views.device.upgrade();
+        let known = views.upgrade();
         let guard = acquire()?;
-        views.may_write = may_write || (known.is_some() && views.may_write);
+        if may_write {
+            self.watch.allow_writes();
+        } else if known.is_none() {
+            self.watch.forget_views();
+        }
         let pin = || -> Result<_> {
-            let keeper = Keeper::Storage { _pin: self.bytes.pin_held(&self.gpu.work)? };
-            Ok(Memory::new(&self.gpu, guard.as_slice(), keeper))
+            let (pin, watch) = (self.bytes.pin_held(&self.gpu.work)?, self.watch.clone());
+            Ok(Memory::new(&self.gpu, guard.as_slice(), Keeper::Storage { pin, watch }))
         };
         let memory = known.map_or_else(pin, Ok)?;
-        views.device = Arc::downgrade(&memory);
+        *views = Arc::downgrade(&memory);
         Ok(Buffer::new(memory, self.layout.clone(), !may_write))
     }
 
@@ -109,7 +123,7 @@ impl Stored {
             let views = self.views.lock();
             let [device, pinned, host] =
                 [Tier::Device, Tier::Pinned, Tier::Host].map(|tier| self.bytes.is_in(tier));
-            if device && !pinned && !host {
+            if device && (!(pinned || host) || self.watch.is_in_doubt()) {
                 return Ok(false);
             }
             let guard = self.bytes.read_host();
@@ -139,6 +153,7 @@ impl Stored {
     }
 
     /// A read-only view on the device. Copies in lower tiers stay valid, so evicting it is free.
+    /// If another library writes to it all the same, the write is kept.
     pub(crate) fn read(&self, py: Python<'_>) -> PyResult<Buffer> {
         self.gpu.run(py, || self.reader())
     }
@@ -173,14 +188,21 @@ impl Stored {
     fn persist(&self, py: Python<'_>, key: &str) -> PyResult<()> {
         self.gpu.run(py, || {
             let views = self.views.lock();
-            let persist = || self.bytes.persist_as(key, self.layout.to_meta());
-            let Some(writer) = views.device.upgrade().filter(|_| views.may_write) else {
-                return persist();
+            let meta = self.meta.clone().unwrap_or_else(|| self.layout.to_meta());
+            let persist = || self.bytes.persist_as(key, meta);
+            let Some(memory) = views.upgrade() else { return persist() };
+            // So that neither a lower copy nor the file stands in for what a view may write.
+            let drop_lower_copies = || -> Result<()> {
+                if self.watch.may_be_written() {
+                    let _guard = self.bytes.write(&self.gpu.work)?;
+                    self.watch.allow_writes();
+                }
+                Ok(())
             };
-            writer.catch_up(Access::Read)?;
+            drop_lower_copies()?;
+            memory.catch_up(Access::Read)?;
             let persisted = persist();
-            // The view may write again, so the storage must not count on the file.
-            self.bytes.write(&self.gpu.work).and(persisted)
+            drop_lower_copies().and(persisted)
         })
     }
 }

@@ -1,7 +1,9 @@
 """Another library uses our memory."""
 
 import ctypes
+import sys
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -99,17 +101,36 @@ def test_a_copy_is_the_consumers_own(put, library):
     view.close()
 
 
-def test_read_only_is_flagged_or_refused(gpu):
+def test_read_only_is_flagged(gpu):
     buffer = gpu.store(part(1)).read()
     view = View.of(buffer)
     assert view.managed.flags == 1
     view.close()
     assert buffer.readonly and buffer.__cuda_array_interface__["data"][1]
-    with pytest.raises(BufferError, match="read-only"):
-        buffer.__dlpack__()
     with pytest.raises(ValueError, match="read-only"):
         buffer.copy_from(part(2))
+
+
+def test_only_another_librarys_read_only_array_refuses_a_legacy_capsule(gpu, library):
+    ours = gpu.store(part(1)).read()
+    view = View(ours.__dlpack__())
+    assert (type(view.managed), view.address) == (Legacy, address_of(ours))
+    view.close()
+    theirs = library.array(part(1), tamper=lambda managed: setattr(managed, "flags", 1))
+    buffer = gpu.from_dlpack(theirs)
+    with pytest.raises(BufferError, match="read-only"):
+        buffer.__dlpack__()
     View(buffer.__dlpack__(copy=True)).close()
+
+
+def test_cupy_is_given_a_view_where_it_would_take_a_copy(put, library, monkeypatch):
+    ours, stream = put(part(1)), library.stream()
+    cupy = types.SimpleNamespace(from_dlpack=lambda array: View.of(array, stream))
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    view = ours.__cupy_get_ndarray__()
+    library.fill_late(view.address, PART, 2, stream)
+    view.close()
+    assert_same(ours.numpy(), part(2))
 
 
 def test_we_follow_a_living_views_work_on_any_stream(gpu, put, library):

@@ -57,6 +57,27 @@ def test_torch_may_work_on_another_stream_than_it_named(gpu, torch):
     assert_same(stored.numpy(), part(2))
 
 
+def test_torchs_writes_through_read_views_are_kept(gpu, torch):
+    parts = [gpu.store(part(i)) for i in range(16)]
+    torch.from_dlpack(parts[0].read()).add_(1)
+    torch.from_dlpack(parts[0].read().__dlpack__()).add_(1)
+    for view in gpu.scan(parts, passes=2):
+        torch.from_dlpack(view).add_(1)
+    assert [stored.numpy()[-1] for stored in parts] == [4, *range(3, 18)]
+
+
+def test_an_optimizers_step_on_a_read_view_is_kept(gpu, torch):
+    stored = gpu.store(GRID)
+    weights = torch.from_dlpack(stored.read()).requires_grad_()
+    weights.sum().backward()
+    torch.optim.SGD([weights], lr=1).step()
+    assert_same(stored.numpy(), GRID - 1)
+    del weights
+    gc.collect()
+    stored.evict("disk")
+    assert_same(stored.numpy(), GRID - 1)
+
+
 def test_we_take_torchs_tensors(gpu, torch):
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(SLOW)
@@ -73,9 +94,10 @@ def test_we_take_torchs_tensors(gpu, torch):
             assert back.to(torch.complex64).tolist() == source.to(torch.complex64).tolist()
 
 
-def test_a_view_from_before_a_capture_works_in_the_graph(gpu, torch):
+@pytest.mark.parametrize("is_read_view", [False, True])
+def test_a_view_from_before_a_capture_works_in_the_graph(gpu, torch, is_read_view):
     stored, graph = gpu.store(GRID), torch.cuda.CUDAGraph()
-    tensor = torch.from_dlpack(stored)
+    tensor = torch.from_dlpack(stored.read() if is_read_view else stored)
     with torch.cuda.graph(graph):
         tensor += 1
     graph.replay(), graph.replay()
@@ -88,6 +110,16 @@ def test_cupy_shares_our_memory(gpu, cupy):
         assert array.data.ptr == address_of(buffer)
         array += 1
     assert_same(buffer.numpy(), GRID + 2)
+
+
+def test_cupys_writes_to_a_stored_object_are_kept(gpu, cupy):
+    stored = gpu.store(GRID)
+    for convert in [cupy.asarray, cupy.from_dlpack]:
+        for select in [lambda: stored, stored.read]:
+            convert(select())[...] += 1
+            stored.evict()
+    cupy.array(stored)[...] += 1
+    assert_same(stored.numpy(), GRID + 4)
 
 
 def test_cupys_stream_may_go_before_its_view(gpu, cupy):
@@ -117,6 +149,13 @@ def test_a_scan_through_cupy(gpu, cupy):
         cupy.from_dlpack(view)[...] += 1
     totals = [cupy.from_dlpack(view).sum() for view in gpu.scan(parts)]
     assert [int(total) for total in totals] == [PART * (i + 2) for i in range(16)]
+
+
+def test_jax_takes_read_views(gpu, jnp):
+    parts = [gpu.store(part(i)) for i in range(16)]
+    for i, view in enumerate(gpu.scan(parts)):
+        assert int(jnp.from_dlpack(view).max()) == i
+    assert gpu.stats()["storage"]["device"]["bytes_out"] == 0
 
 
 def test_jax_both_ways(gpu, jnp):

@@ -47,6 +47,8 @@ def test_a_forked_child_is_refused_and_harms_nothing(run):
     printed = run("""
         stored, spilled = gpu.store([1, 2]), gpu.store([3, 4])
         spilled.evict("disk")
+        checked, watched = gpu.store([5]), View.of(gpu.store([6]).read())
+        View.of(checked.read()).close()
         view, theirs = View.of(stored), gpu.from_dlpack(library.array(np.ones(2)))
         warnings.simplefilter("ignore", DeprecationWarning)
         if os.fork() == 0:
@@ -55,8 +57,8 @@ def test_a_forked_child_is_refused_and_harms_nothing(run):
                     call()
                 except custrata.ShutDownError as error:
                     print("spawn" in str(error))
-            view.close()
-            del stored, spilled, theirs, gpu
+            view.close(), watched.close()
+            del stored, spilled, checked, theirs, gpu
             sys.exit()
         print(os.wait()[1], stored.numpy(), spilled.numpy(), theirs.numpy())
         del theirs
@@ -81,6 +83,26 @@ def test_a_fault_is_reported_from_then_on_and_spares_the_host(run, driver):
         print(stored.numpy())
     """)
     assert printed == "True\n" * 3 + "[1 2]\n"
+
+
+def test_a_fault_does_not_bring_back_the_value_from_before_a_write(run, driver):
+    if driver != "sim":
+        pytest.skip("only the simulator is sure to fault between two allocations")
+    printed = run("""
+        stored, theirs = gpu.store(np.ones(2, "u1")), library.array(np.ones(3, "u1"))
+        view = View.of(stored.read(), theirs.stream)
+        library.call("cuMemsetD8Async", view.address, 2, 2, theirs.stream)
+        first, freed, last = [library.alloc(4096) for _ in range(3)]
+        library.call("cuMemsetD8Async", first, 0, 4096, theirs.stream)
+        library.call("cuMemFree", freed)
+        with_a_hole = theirs.described(data=(first, False), strides=((last - first) // 2,))
+        for call in [lambda: gpu.array(with_a_hole).numpy(), view.close, stored.numpy]:
+            try:
+                call()
+            except custrata.DeviceFaultError:
+                print("fault")
+    """)
+    assert printed == "fault\n" * 2
 
 
 def test_exit_is_clean_with_everything_alive(run, tmp_path):

@@ -2,7 +2,10 @@
 
 import errno
 import pickle
+import re
 import shutil
+import struct
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -155,6 +158,50 @@ def test_files_of_format_1_keep_their_shape_and_type(make_runtime, tmp_path):
     assert_same(gpu.open("matrix").numpy(), np.arange(6, dtype="f4").reshape(2, 3))
     assert_same(gpu.open("line").numpy(), np.arange(3).astype(ml_dtypes.bfloat16))
     assert_same(gpu.open("scalar").numpy(), np.array(1 + 2j, "c8"))
+
+
+def retag(folder, tag, element_size):
+    """Rewrites the header of the folder's one object, as if Rust had saved it with that type."""
+    (file,) = folder.glob("*.object")
+    old = file.read_bytes()
+    key_length, tag_length = struct.unpack_from("<II", old, 40)
+    rest = old[64 : 64 + key_length] + tag.encode() + old[64 + key_length + tag_length : 2048]
+    rest = rest.ljust(4096 - 64, b"\0")
+    head = bytearray(old[:60])
+    struct.pack_into("<III", head, 36, element_size, key_length, len(tag))
+    struct.pack_into("<I", head, 56, zlib.crc32(rest))
+    file.write_bytes(head + struct.pack("<I", zlib.crc32(head)) + rest + old[4096:])
+
+
+@pytest.mark.parametrize(
+    "tag", ["[f32; 2]", "app::Point", "app::f64", "app::Pair<half::f16>", "f32", "f64[7]", ""]
+)
+def test_elements_of_an_unknown_type_open_only_as_asked(gpu, tmp_path, tag):
+    values = np.arange(8, dtype="f4")
+    gpu.store(values).persist("key")
+    retag(tmp_path / "cache", tag, 8)
+    with pytest.raises(custrata.InvalidInputError, match=r'no type for.*`dtype`, or "uint8"'):
+        gpu.open("key")
+    assert_same(gpu.open("key", dtype="uint8").numpy(), values.view("u1"))
+    assert_same(gpu.open("key", dtype=np.float32).numpy(), values)
+    with pytest.raises(custrata.InvalidInputError, match="cannot be made of complex128"):
+        gpu.open("key", dtype="complex128")
+    # Rust must still find its own type.
+    gpu.open("key", dtype="float32").persist("key")
+    with pytest.raises(custrata.InvalidInputError, match=re.escape(f'8 bytes ("{tag}")')):
+        gpu.open("key")
+
+
+def test_known_elements_open_as_themselves_or_as_bytes(gpu, tmp_path):
+    values = np.ones((2, 3), "f2")
+    gpu.store(values).persist("key")
+    assert_same(gpu.open("key", dtype="float16").numpy(), values)
+    assert_same(gpu.open("key", dtype="uint8").numpy(), values.view("u1").ravel())
+    with pytest.raises(custrata.InvalidInputError, match=r"float16\[2, 3\], not int16"):
+        gpu.open("key", dtype="int16")
+    retag(tmp_path / "cache", "half::binary16::f16", 2)
+    assert_same(gpu.open("key", dtype=None).numpy(), values.ravel())
+    assert gpu.open("missing", dtype="uint8") is None
 
 
 def test_persist_saves_a_views_work_and_lets_it_go_on(gpu, library):

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::ptr::NonNull;
 
-use custrata::plumbing::catch_panic;
+use custrata::plumbing::{Access, Pending, catch_panic};
 use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
@@ -102,18 +102,26 @@ impl Request {
         buffer: &Buffer,
     ) -> PyResult<Bound<'py, PyCapsule>> {
         let gpu = buffer.gpu();
-        if buffer.is_readonly && !self.is_versioned {
+        if buffer.access() == Access::Read && !self.is_versioned {
             return Err(refusal(
-                "DLPack before 1.0 cannot say that an array is read-only; pass a writable one, \
-                 such as `stored.write()`",
+                "DLPack before 1.0 cannot say that an array is read-only; pass a copy, such as \
+                 `runtime.array(buffer)`",
             ));
         }
-        let loan = gpu.run(py, || {
-            if let Some(handle) = self.stream {
-                stream::borrow(gpu, handle)?.follow(&buffer.memory.catch_up(buffer.access())?)?;
-            }
-            Ok(buffer.memory.lend(buffer.access()))
+        let (memory, access) = (&buffer.memory, buffer.access());
+        let (loan, hashing) = gpu.run(py, || {
+            let Some(handle) = self.stream else { return Ok(memory.lend(access)) };
+            let stream = stream::borrow(gpu, handle)?;
+            memory.catch_up(access)?;
+            let (loan, _) = memory.lend(access);
+            // These now include the loan's hash.
+            stream.follow(&memory.conflicts(access))?;
+            Ok((loan, Pending::new()))
         })?;
+        // A consumer that orders its own work does not know of the hash.
+        if !hashing.is_empty() {
+            gpu.wait(py, || Ok(hashing))?;
+        }
         let flags = if buffer.is_readonly { READ_ONLY } else { 0 };
         self.capsule(py, &buffer.layout, buffer.memory.range().start, flags, loan)
     }

@@ -1,0 +1,183 @@
+//! Hashing device memory with the kernel in `hash.cu`, without waiting for the result.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use custrata::plumbing::sync::Mutex;
+use custrata::plumbing::{Access, Pending};
+use custrata::sim::{Launch, Simulator};
+use custrata::{Function, LaunchConfig, PinnedBuffer, Result, Slice, Stream, View};
+use pyo3::prelude::*;
+
+use crate::buffer::Buffer;
+
+const KERNEL: &str = "custrata_hash";
+const THREADS: u32 = 256;
+/// What one block reads in one turn of the kernel's loop.
+const BLOCK_BYTES: usize = THREADS as usize * 4 * 16;
+/// How many slots are allocated at a time.
+const SLOTS_PER_PAGE: usize = 1024;
+
+type Hash = [u64; 2];
+/// Pinned memory for one hash. It is not from a pool, whose allocations can evict stored objects.
+type Slot = PinnedBuffer<Hash>;
+
+/// When a hash is taken. Each has a stream of its own, so that none waits behind another.
+#[derive(Clone, Copy)]
+pub(super) enum Occasion {
+    /// Before a borrower's work.
+    Lending,
+    /// Behind the fence that ends a loan.
+    Return,
+    /// When the storage asks, and the memory is idle.
+    Demand,
+}
+
+/// One runtime's hash kernel, and the pinned memory that receives its results.
+pub(crate) struct Hasher {
+    /// By [`Occasion`].
+    streams: [Stream; 3],
+    /// The kernel, and how many of its blocks the device runs at once.
+    kernel: Mutex<Option<(Function, u32)>>,
+    /// The longest unused comes first, since a dropped digest's kernel may still write its slot.
+    free_slots: Mutex<VecDeque<Slot>>,
+}
+
+impl Hasher {
+    /// `streams` are for the hashes before a loan, after a loan, and on the storage's demand.
+    pub(crate) fn new(streams: [Stream; 3]) -> Arc<Self> {
+        Arc::new(Self { streams, kernel: Mutex::default(), free_slots: Mutex::default() })
+    }
+
+    /// Queues a hash of `bytes`, behind the work that writes them.
+    pub(super) fn start(
+        self: &Arc<Self>,
+        bytes: Slice<'_, u8>,
+        occasion: Occasion,
+    ) -> Result<Arc<Digest>> {
+        let (stream, (kernel, most_blocks)) = (&self.streams[occasion as usize], self.kernel()?);
+        let blocks = bytes.len().div_ceil(BLOCK_BYTES).clamp(1, most_blocks as usize) as u32;
+        let mut slot = self.take_slot()?;
+        let arguments = (&bytes, bytes.len(), &mut slot, occasion as usize);
+        // SAFETY: the kernel reads `bytes` and writes one hash. Its running total is for this
+        // stream alone, in a module that only this hasher has.
+        unsafe { stream.launch(&kernel, LaunchConfig::new(blocks, THREADS), arguments) }?;
+        let work = slot.as_slice().as_use().resource.conflicts(Access::Read);
+        work.mark()?;
+        Ok(Arc::new(Digest { hasher: self.clone(), work, place: Mutex::new(Place::Slot(slot)) }))
+    }
+
+    /// Whether [`Self::start`] would have no need to allocate.
+    pub(super) fn has_free_slot(&self) -> bool {
+        !self.free_slots.lock().is_empty()
+    }
+
+    fn take_slot(&self) -> Result<Slot> {
+        loop {
+            if let Some(slot) = self.free_slots.lock().pop_front() {
+                return Ok(slot);
+            }
+            let page = self.streams[0].context().alloc_pinned(SLOTS_PER_PAGE)?.into_chunks(1)?;
+            self.free_slots.lock().extend(page);
+        }
+    }
+
+    fn kernel(&self) -> Result<(Function, u32)> {
+        match &mut *self.kernel.lock() {
+            Some(known) => Ok(known.clone()),
+            vacant => {
+                let context = self.streams[0].context();
+                // SAFETY: the PTX is ours.
+                let module = unsafe { context.load_module(include_str!("hash.ptx")) }?;
+                let kernel = module.function(KERNEL)?;
+                let most_blocks = kernel.resident_blocks(LaunchConfig::new(1, THREADS))?;
+                Ok(vacant.insert((kernel, most_blocks.max(1))).clone())
+            }
+        }
+    }
+}
+
+/// A hash that the device may still be computing.
+pub(super) struct Digest {
+    hasher: Arc<Hasher>,
+    pub(super) work: Pending,
+    place: Mutex<Place>,
+}
+
+enum Place {
+    Slot(Slot),
+    Host(Hash),
+}
+
+impl Digest {
+    /// Whether [`Self::wait`] would return at once.
+    pub(super) fn is_ready(&self) -> bool {
+        self.work.is_done().unwrap_or(true)
+    }
+
+    pub(super) fn wait(&self) -> Result<Hash> {
+        self.work.wait()?;
+        let mut place = self.place.lock();
+        let hash = match &*place {
+            Place::Slot(slot) => slot.read()?[0],
+            Place::Host(hash) => *hash,
+        };
+        self.free(std::mem::replace(&mut place, Place::Host(hash)));
+        Ok(hash)
+    }
+
+    fn free(&self, place: Place) {
+        // In a forked child the lock may be held for ever.
+        if let Place::Slot(slot) = place
+            && slot.context().driver().is_usable()
+        {
+            self.hasher.free_slots.lock().push_back(slot);
+        }
+    }
+}
+
+impl Drop for Digest {
+    fn drop(&mut self) {
+        let place = std::mem::replace(self.place.get_mut(), Place::Host(Hash::default()));
+        self.free(place);
+    }
+}
+
+/// For tests: the hash of a buffer's bytes from `start` to `end`.
+#[pyfunction]
+pub(crate) fn _hash(py: Python<'_>, buffer: &Buffer, start: usize, end: usize) -> PyResult<Hash> {
+    buffer.gpu().run(py, || {
+        let (hasher, whole) = (&buffer.gpu().hasher, buffer.memory.slice());
+        hasher.start(whole.slice(start..end)?, Occasion::Lending)?.wait()
+    })
+}
+
+/// Philox4x32-7, as in the kernel.
+fn encipher(word: u128, index: u64) -> Hash {
+    let [mut x, mut y, mut z, mut w] = [0, 32, 64, 96].map(|shift| (word >> shift) as u32);
+    let (mut key0, mut key1) = (index as u32, (index >> 32) as u32);
+    for _ in 0..7 {
+        let (first, second) = (0xD251_1F53 * u64::from(x), 0xCD9E_8D57 * u64::from(z));
+        (x, y) = ((second >> 32) as u32 ^ y ^ key0, second as u32);
+        (z, w) = ((first >> 32) as u32 ^ w ^ key1, first as u32);
+        (key0, key1) = (key0.wrapping_add(0x9E37_79B9), key1.wrapping_add(0xBB67_AE85));
+    }
+    [u64::from(y) << 32 | u64::from(x), u64::from(w) << 32 | u64::from(z)]
+}
+
+pub(crate) fn register_twin(simulator: &Simulator) {
+    let twin = |k: &mut Launch<'_>| {
+        let (from, len, to) = (k.arg(0)?, k.arg(1)?, k.arg(2)?);
+        let bytes = if len == 0 { Vec::new() } else { k.read::<u8>(from, len)? };
+        let mut sum = Hash::default();
+        for (index, chunk) in (0..).zip(bytes.chunks(16)) {
+            let mut word = [0; 16];
+            word[..chunk.len()].copy_from_slice(chunk);
+            let [low, high] = encipher(u128::from_le_bytes(word), index);
+            sum = [sum[0].wrapping_add(low), sum[1].wrapping_add(high)];
+        }
+        k.write(to, &sum)
+    };
+    // SAFETY: the twin touches only what the kernel does.
+    unsafe { simulator.register_reserved_kernel(KERNEL, twin) };
+}
