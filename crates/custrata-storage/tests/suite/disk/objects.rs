@@ -65,6 +65,27 @@ fn threads_write_chunks_in_any_order() -> Result<()> {
 }
 
 #[test]
+fn long_reads_from_several_threads_all_wait_for_the_disk_at_once() -> Result<()> {
+    let (root, waiting) = (folder_in_memory()?, AtomicUsize::new(0));
+    let faults = Some(FaultHook::new(move |operation| {
+        if matches!(operation, Operation::Read { .. }) {
+            waiting.fetch_add(1, Relaxed);
+            eventually(|| waiting.load(Relaxed) >= 5 * 4);
+        }
+        None
+    }));
+    let folder = Folder::open(root.path(), Options { threads: 4, faults, ..Options::default() })?;
+    let bytes = pattern(4, 5 * MIB);
+    let blob = spill(&folder, &bytes)?;
+    thread::scope(|scope| {
+        for _ in 0..5 {
+            scope.spawn(|| assert!(read(&blob).unwrap() == bytes));
+        }
+    });
+    Ok(())
+}
+
+#[test]
 fn an_incomplete_write_is_refused_and_leaves_the_old_value() -> Result<()> {
     let (root, folder) = new_folder()?;
     put(&folder, "key", b"old")?;
