@@ -5,13 +5,6 @@ use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-/// All of its memory, without swap.
-pub fn memory_bytes() -> Option<usize> {
-    // SAFETY: `sysconf` takes no pointer.
-    let ask = |name| usize::try_from(unsafe { libc::sysconf(name) }).ok();
-    ask(libc::_SC_PHYS_PAGES)?.checked_mul(ask(libc::_SC_PAGESIZE)?)
-}
-
 /// The room left in the file system of `folder`, if that keeps count.
 pub fn free_disk_bytes(folder: &Path) -> Option<usize> {
     let path = CString::new(folder.as_os_str().as_bytes()).ok()?;

@@ -163,7 +163,7 @@ impl Storage {
         }
         let simulated = backend.simulator().map_or(0, |_| data.min(device));
         let needed = data.min(host).saturating_add(simulated);
-        match os::memory_bytes().filter(|&memory| memory < needed) {
+        match custrata::plumbing::total_memory().filter(|&memory| memory < needed) {
             None => Ok(()),
             Some(memory) => refusal(format!(
                 "this would take {} of the machine's {} of memory{}; lower --data or the budgets",

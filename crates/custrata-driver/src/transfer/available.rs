@@ -1,4 +1,4 @@
-//! How much host memory this process can still take.
+//! How much host memory this process may have, and how much of that is left.
 //!
 //! The system promises more than it has, and then kills a process to keep its word. So we ask first.
 
@@ -30,39 +30,60 @@ impl Allowance {
     }
 }
 
+/// The machine's memory, or the limit of its cgroups, whichever is less. Swap does not count.
+pub fn total_memory() -> Option<usize> {
+    probe(Path::new("/")).map(|memory| memory.total)
+}
+
 /// The machine's available memory, or what its cgroups leave, whichever is less. Swap does not count.
 pub fn available_memory() -> Option<usize> {
-    available_under(Path::new("/"))
+    probe(Path::new("/")).map(|memory| memory.available)
 }
 
-fn available_under(root: &Path) -> Option<usize> {
-    let machine =
-        entry(&root.join("proc/meminfo"), "MemAvailable:").map(|kib| kib.saturating_mul(1024));
+/// The figures of the machine or of one cgroup, in bytes.
+#[derive(Clone, Copy)]
+struct Memory {
+    total: usize,
+    available: usize,
+}
+
+impl Memory {
+    fn least(self, other: Self) -> Self {
+        Self { total: self.total.min(other.total), available: self.available.min(other.available) }
+    }
+}
+
+fn probe(root: &Path) -> Option<Memory> {
+    let [total, available] = ["MemTotal:", "MemAvailable:"]
+        .map(|key| entry(&root.join("proc/meminfo"), key).map(|kib| kib.saturating_mul(1024)));
+    let machine = total.zip(available).map(|(total, available)| Memory { total, available });
     let memberships = fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
-    let cgroups = memberships.lines().filter_map(|line| cgroup_room(root, line));
-    machine.into_iter().chain(cgroups).min()
+    let cgroups = memberships.lines().filter_map(|line| probe_cgroup(root, line));
+    machine.into_iter().chain(cgroups).reduce(Memory::least)
 }
 
-/// The least room in a cgroup and its ancestors, for a line of `/proc/self/cgroup`.
-fn cgroup_room(root: &Path, membership: &str) -> Option<usize> {
+/// The least figures of a cgroup and its ancestors, for a line of `/proc/self/cgroup`.
+fn probe_cgroup(root: &Path, membership: &str) -> Option<Memory> {
     let (controllers, group) = membership.split_once(':')?.1.split_once(':')?;
-    let (mount, limit, usage, prefix) = match controllers {
-        "" => ("", "memory.max", "memory.current", ""),
+    let (mount, limits, usage, prefix): (_, &[_], _, _) = match controllers {
+        // Above `memory.high` the kernel throttles the process, to a standstill if it cannot swap.
+        "" => ("", &["memory.max", "memory.high"], "memory.current", ""),
         _ if controllers.split(',').any(|name| name == "memory") => {
-            ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+            ("memory", &["memory.limit_in_bytes"], "memory.usage_in_bytes", "total_")
         }
         _ => return None,
     };
-    let room = |group: &Path| {
+    let figures = |group: &Path| {
         let folder = root.join("sys/fs/cgroup").join(mount).join(group);
-        let limit = entry(&folder.join(limit), "")?;
+        let total = limits.iter().filter_map(|limit| entry(&folder.join(limit), "")).min()?;
         // The kernel drops file cache before it refuses memory.
         let cache = ["active_file ", "inactive_file "]
             .map(|name| entry(&folder.join("memory.stat"), &format!("{prefix}{name}")));
         let usage = entry(&folder.join(usage), "").unwrap_or(0);
-        Some(limit.saturating_sub(cache.into_iter().flatten().fold(usage, usize::saturating_sub)))
+        let used = cache.into_iter().flatten().fold(usage, usize::saturating_sub);
+        Some(Memory { total, available: total.saturating_sub(used) })
     };
-    Path::new(group.trim_start_matches('/')).ancestors().filter_map(room).min()
+    Path::new(group.trim_start_matches('/')).ancestors().filter_map(figures).reduce(Memory::least)
 }
 
 /// The number after `key`, on the first line that starts with it.
@@ -75,16 +96,16 @@ fn entry(file: &Path, key: &str) -> Option<usize> {
 mod tests {
     use super::*;
 
-    fn available(files: &[(&str, &str)]) -> usize {
+    /// The total and the available memory.
+    fn figures(files: &[(&str, &str)]) -> [usize; 2] {
         let root = tempfile::tempdir().unwrap();
-        for (name, text) in
-            [("proc/meminfo", "MemFree: 1 kB\nMemAvailable:   100 kB\n")].iter().chain(files)
-        {
+        let machine = ("proc/meminfo", "MemTotal: 200 kB\nMemFree: 1 kB\nMemAvailable:   100 kB\n");
+        for (name, text) in [machine].iter().chain(files) {
             let path = root.path().join(name);
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, text).unwrap();
         }
-        available_under(root.path()).unwrap()
+        probe(root.path()).map(|memory| [memory.total, memory.available]).unwrap()
     }
 
     #[test]
@@ -100,7 +121,7 @@ mod tests {
 
     #[test]
     fn the_tightest_of_the_machine_and_its_cgroups_counts() {
-        assert_eq!(available(&[]), 102_400);
+        assert_eq!(figures(&[]), [204_800, 102_400]);
         let second_version = [
             ("proc/self/cgroup", "0::/pod/job\n"),
             ("sys/fs/cgroup/pod/job/memory.max", "max\n"),
@@ -108,11 +129,24 @@ mod tests {
             ("sys/fs/cgroup/pod/memory.current", "3000\n"),
             ("sys/fs/cgroup/pod/memory.stat", "active_file 7\ninactive_file 1000\n"),
         ];
-        assert_eq!(available(&second_version), 3007);
+        assert_eq!(figures(&second_version), [5000, 3007]);
         let first_version = [
             ("proc/self/cgroup", "5:cpu:/a\n4:memory:/not/mounted\n"),
             ("sys/fs/cgroup/memory/memory.limit_in_bytes", "900\n"),
         ];
-        assert_eq!(available(&first_version), 900);
+        assert_eq!(figures(&first_version), [900, 900]);
+    }
+
+    #[test]
+    fn the_lower_of_a_cgroups_two_limits_counts() {
+        for (max, high) in [("max", "4000"), ("5000", "4000"), ("4000", "5000"), ("4000", "max")] {
+            let files = [
+                ("proc/self/cgroup", "0::/job\n"),
+                ("sys/fs/cgroup/job/memory.max", max),
+                ("sys/fs/cgroup/job/memory.high", high),
+                ("sys/fs/cgroup/job/memory.current", "3000\n"),
+            ];
+            assert_eq!(figures(&files), [4000, 1000]);
+        }
     }
 }

@@ -12,7 +12,7 @@ mod route;
 mod staged;
 
 pub(crate) mod plumbing {
-    pub use super::available::available_memory;
+    pub use super::available::{available_memory, total_memory};
     pub use super::copy_pool::copy_threads;
     pub use super::memcpy::copy_in_parallel;
     pub use super::os::{HUGE_PAGE, Pages};
