@@ -1,6 +1,7 @@
 //! Host memory from the operating system.
 
 use std::ffi::c_int;
+use std::sync::Arc;
 use std::{io, ptr};
 
 use super::available::{Allowance, available_memory};
@@ -10,11 +11,30 @@ use crate::{Error, ErrorKind, Result};
 /// The size of a transparent huge page.
 pub const HUGE_PAGE: usize = 2 << 20;
 
-/// Zeroed, resident memory, in huge pages where the system has them. Dropping it unmaps it.
+/// Zeroed, resident memory, in huge pages where the system has them. Dropping it gives it back.
 #[derive(Debug)]
 pub struct Pages {
     start: usize,
     bytes: usize,
+    /// Shared with the parts that were split off. Unmapping each part by itself would cut the
+    /// mapping up, and a process may only have about 65,000 mappings.
+    mapping: Arc<Mapping>,
+}
+
+/// Whole pages of addresses, which are unmapped when it is dropped.
+#[derive(Debug)]
+struct Mapping {
+    start: usize,
+    bytes: usize,
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        if self.bytes > 0 {
+            // SAFETY: these whole pages are ours alone.
+            unsafe { libc::munmap(ptr::with_exposed_provenance_mut(self.start), self.bytes) };
+        }
+    }
 }
 
 impl Pages {
@@ -51,11 +71,11 @@ impl Pages {
         if mapping == libc::MAP_FAILED {
             return Err(io::Error::last_os_error());
         }
-        let start = mapping.expose_provenance();
-        let padding = start.next_multiple_of(HUGE_PAGE) - start;
-        let mut pages = Self { start, bytes: padded }.split_off(padding);
-        drop(pages.split_off(bytes));
-        Ok(pages)
+        let first = mapping.expose_provenance();
+        let start = first.next_multiple_of(HUGE_PAGE);
+        drop(Mapping { start: first, bytes: start - first });
+        drop(Mapping { start: start + bytes, bytes: first + HUGE_PAGE - start });
+        Ok(Self { start, bytes, mapping: Arc::new(Mapping { start, bytes }) })
     }
 
     /// The first byte.
@@ -66,7 +86,8 @@ impl Pages {
     /// Splits off what follows the first `bytes`, rounded up to whole pages.
     pub fn split_off(&mut self, bytes: usize) -> Self {
         let kept = bytes.min(self.bytes).next_multiple_of(page_size());
-        let rest = Self { start: self.start + kept, bytes: self.bytes - kept };
+        let mapping = self.mapping.clone();
+        let rest = Self { start: self.start + kept, bytes: self.bytes - kept, mapping };
         self.bytes = kept;
         rest
     }
@@ -79,10 +100,20 @@ impl Pages {
 
 impl Drop for Pages {
     fn drop(&mut self) {
-        if self.bytes > 0 {
-            // SAFETY: these whole pages are ours alone.
-            unsafe { libc::munmap(self.as_ptr().cast(), self.bytes) };
+        if self.bytes == 0 || Arc::strong_count(&self.mapping) == 1 {
+            return;
         }
+        // The kernel would otherwise fill the hole again, to make a huge page.
+        advise(self.mapping.start, self.mapping.bytes, libc::MADV_NOHUGEPAGE);
+        // This splits the huge pages at the hole's ends, which would otherwise stay allocated.
+        let page = page_size();
+        for end in [self.start, self.start + self.bytes - page] {
+            advise(end, page, libc::MADV_COLD);
+        }
+        // SAFETY: these whole pages are ours alone, and nothing reads them again.
+        let discard = |advice| unsafe { libc::madvise(self.as_ptr().cast(), self.bytes, advice) };
+        // The first is refused in a process that has locked its memory.
+        _ = discard(libc::MADV_DONTNEED) == 0 || discard(libc::MADV_DONTNEED_LOCKED) == 0;
     }
 }
 
@@ -96,11 +127,12 @@ pub(super) fn prefer_huge_pages(start: usize, bytes: usize) {
 
 /// Advice that is refused only costs speed.
 fn advise(start: usize, bytes: usize, advice: c_int) {
-    // SAFETY: none of the advice given in this module changes what the process reads there.
+    // SAFETY: none of the advice given through this function changes what the process reads there.
     unsafe { libc::madvise(ptr::without_provenance_mut(start), bytes, advice) };
 }
 
-pub(crate) fn page_size() -> usize {
+/// The size of an ordinary page.
+pub fn page_size() -> usize {
     // SAFETY: it only reads a constant of the system.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
