@@ -1,5 +1,5 @@
-//! A host pool's books: its segments, the blocks in them, and the freed blocks that work still
-//! uses. It makes no call to the driver or the system.
+//! Segments of host memory, the blocks in them, and the freed blocks that work still uses. It makes
+//! no call to the driver or the system.
 
 #![forbid(unsafe_code)]
 
@@ -7,15 +7,16 @@ use std::collections::{BTreeMap, VecDeque};
 use std::mem;
 use std::ops::Range;
 
-use custrata_driver::plumbing::{Block, Pending, Point};
+use custrata_driver::plumbing::{Block, Pending, Point, page_size};
 
-use super::request::Request;
-use crate::labels::Labels;
+use super::request::{Account, Fit, PAGE, Request};
 use crate::placement::{Placement, Run, Slot};
-use crate::stats::{LabelUsage, Stats};
+use crate::stats::Stats;
 
-/// Parts of segments are given back in multiples of this, which every page size divides.
+/// Parts of ordinary segments are given back in multiples of this, which every page size divides.
 const DIVISION: u64 = 256 << 10;
+/// How many runs of one size class are tried before all of them are.
+const SEARCH_DEPTH: usize = 8;
 
 /// The memory of one segment, which starts on a page.
 pub(super) trait Memory: Send + Sized {
@@ -33,46 +34,51 @@ struct Segment<M> {
 }
 
 pub(super) struct Arena<M> {
-    /// Its offsets are addresses, and a live block's stamp is its label.
+    account: Account,
+    /// Its offsets are addresses. A live block's stamp is its label, and a free run's is the value
+    /// of `frees` when it was last freed into.
     placement: Placement,
     /// By address.
     segments: BTreeMap<u64, Segment<M>>,
     /// Freed blocks that work may still use, oldest first. The placement counts them as live.
     waiting: VecDeque<(Run, Pending)>,
-    /// All but `largest_free_bytes`.
+    frees: u64,
+    /// All but `largest_free_bytes` and `peak_reserved_bytes`.
     stats: Stats,
-    pub(super) labels: Labels,
-    pub(super) limit: Option<usize>,
+}
+
+/// The account of the arena that handed a block out.
+pub(super) fn account_of(block: &Block) -> Account {
+    Account::ALL[(block.token >> u32::BITS) as usize]
 }
 
 impl<M: Memory> Arena<M> {
-    pub(super) fn new(limit: Option<usize>) -> Self {
+    pub(super) fn new(account: Account) -> Self {
         Self {
+            account,
             placement: Placement::default(),
             segments: BTreeMap::new(),
             waiting: VecDeque::new(),
+            frees: 0,
             stats: Stats::default(),
-            labels: Labels::default(),
-            limit,
         }
     }
 
-    pub(super) fn stats(&self) -> Stats {
-        Stats { largest_free_bytes: self.placement.largest_free() as usize, ..self.stats }
+    /// All figures but `largest_free_bytes` and `peak_reserved_bytes`.
+    pub(super) fn stats(&self) -> &Stats {
+        &self.stats
     }
 
-    pub(super) fn label_usage(&self) -> Vec<LabelUsage> {
+    pub(super) fn largest_free(&self) -> usize {
+        self.placement.largest_free() as usize
+    }
+
+    /// The label and the length of each live block.
+    pub(super) fn live_blocks(&self) -> impl Iterator<Item = (u32, usize)> {
         let mut waiting: Vec<_> = self.waiting.iter().map(|(run, _)| run.offset).collect();
         waiting.sort_unstable();
-        let live =
-            self.placement.blocks().filter(|run| waiting.binary_search(&run.offset).is_err());
-        LabelUsage::tally(live.map(|run| (self.labels.name(run.stamp as u32), run.len as usize)))
-    }
-
-    /// How far the pool would be over its limit with `more` bytes.
-    pub(super) fn excess(&self, more: usize) -> usize {
-        let reserved = self.stats.reserved_bytes.saturating_add(more);
-        self.limit.map_or(0, |limit| reserved.saturating_sub(limit))
+        let is_live = move |run: &Run| waiting.binary_search(&run.offset).is_err();
+        self.placement.blocks().filter(is_live).map(|run| (run.stamp as u32, run.len as usize))
     }
 
     /// Adds a new segment, and takes the block that it was made for.
@@ -82,8 +88,6 @@ impl<M: Memory> Arena<M> {
         self.stats.driver_calls += 1;
         self.stats.reserved_bytes += bytes;
         self.stats.cached_bytes += bytes;
-        self.stats.peak_reserved_bytes =
-            self.stats.peak_reserved_bytes.max(self.stats.reserved_bytes);
         let free = self.placement.add_span(start..end).slot;
         let run = self.placement.cut(free, request.within(start, end)?);
         Some(self.hand_out(run, request))
@@ -92,8 +96,19 @@ impl<M: Memory> Arena<M> {
     /// A block that no work uses.
     pub(super) fn take_free(&mut self, request: &Request) -> Option<Block> {
         let (len, alignment) = (request.len as u64, request.alignment as u64);
-        let run = self.placement.allocate(len, alignment);
-        let run = run.or_else(|| self.placement.allocate_thoroughly(len, alignment))?;
+        let run = match request.fit {
+            Fit::Any => (self.placement.allocate(len, alignment))
+                .or_else(|| self.placement.allocate_thoroughly(len, alignment))?,
+            Fit::Within(most) | Fit::Whole(most) => {
+                let (free, range) = [SEARCH_DEPTH, usize::MAX].into_iter().find_map(|depth| {
+                    // A size class is unsorted, and spans less than a factor of two.
+                    let runs = self.placement.fitting(len, alignment, depth);
+                    runs.take_while(|run| run.len / 2 <= most as u64)
+                        .find_map(|run| Some((run.slot, request.within(run.offset, run.end())?)))
+                })?;
+                self.placement.cut(free, range)
+            }
+        };
         Some(self.hand_out(run, request))
     }
 
@@ -149,7 +164,8 @@ impl<M: Memory> Arena<M> {
     fn stop_waiting(&mut self, run: &Run) -> Slot {
         self.stats.pending_bytes -= run.len as usize;
         self.stats.cached_bytes += run.len as usize;
-        self.placement.free(run.slot, 0).slot
+        self.frees += 1;
+        self.placement.free(run.slot, self.frees).slot
     }
 
     fn keep_waiting(&mut self, free: Slot, range: Range<u64>, pending: &Pending) {
@@ -164,11 +180,12 @@ impl<M: Memory> Arena<M> {
     fn hand_out(&mut self, run: Run, request: &Request) -> Block {
         self.placement.set_stamp(run.slot, request.label.into());
         let stats = &mut self.stats;
-        stats.cached_bytes -= request.len;
+        stats.cached_bytes -= run.len as usize;
         stats.live_blocks += 1;
         stats.requested_bytes += request.bytes;
         stats.peak_requested_bytes = stats.peak_requested_bytes.max(stats.requested_bytes);
-        let mut block = Block::new(run.offset, request.bytes, run.slot.0.into());
+        let token = (self.account as u64) << u32::BITS | u64::from(run.slot.0);
+        let mut block = Block::new(run.offset, request.bytes, token);
         if let Some((start, segment)) = self.segments.range(..=run.offset).next_back() {
             block.device_address = segment.memory.device_address() + (run.offset - start);
         }
@@ -206,19 +223,27 @@ impl<M: Memory> Arena<M> {
     }
 
     /// The free ranges that could be given back, each with its run.
-    fn idle(&self) -> impl Iterator<Item = (Slot, Range<u64>)> {
-        self.placement.free_runs().filter_map(|run| {
+    fn idle(&self) -> impl Iterator<Item = (Run, Range<u64>)> {
+        let division = match self.account {
+            Account::Ordinary => DIVISION,
+            Account::Budgeted => page_size() as u64,
+        };
+        // Where only whole segments can go, the many holes within them need no look.
+        let divisible = M::SPLIT_OFF.map(|_| self.placement.long_runs(PAGE as u64));
+        let whole = divisible.is_none().then(|| self.placement.outer_runs());
+        let runs = divisible.into_iter().flatten().chain(whole.into_iter().flatten());
+        runs.filter_map(move |run| {
             let (&first, segment) = self.segments.range(..=run.offset).next_back()?;
             let Range { mut start, mut end } = run.range();
             if start != first {
                 M::SPLIT_OFF?;
-                start = start.next_multiple_of(DIVISION);
+                start = start.next_multiple_of(division);
             }
             if end != segment.end {
                 M::SPLIT_OFF?;
-                end -= end % DIVISION;
+                end -= end % division;
             }
-            (start < end).then_some((run.slot, start..end))
+            (start < end).then_some((run, start..end))
         })
     }
 
@@ -226,18 +251,22 @@ impl<M: Memory> Arena<M> {
         self.idle().map(|(_, range)| (range.end - range.start) as usize).sum()
     }
 
-    /// Takes idle memory off the books, smallest first, until it amounts to `bytes`.
-    pub(super) fn shed(&mut self, bytes: usize) -> Vec<M> {
+    /// Takes idle memory out of the arena, until it amounts to `bytes`.
+    pub(super) fn release_idle(&mut self, bytes: usize) -> Vec<M> {
         if bytes == 0 {
             return Vec::new();
         }
         let mut idle: Vec<_> = self.idle().collect();
-        idle.sort_by_key(|(_, range)| range.end - range.start);
-        let goal = self.stats.reserved_bytes.saturating_sub(bytes);
-        let shed = idle.into_iter().map_while(|(free, range)| {
-            (self.stats.reserved_bytes > goal).then(|| self.remove(free, range))?
+        idle.sort_by_key(|(run, range)| match self.account {
+            Account::Ordinary => range.end - range.start,
+            // Oldest first: a large segment is not cut up for smaller blocks, so it can go stale.
+            Account::Budgeted => run.stamp,
         });
-        shed.collect()
+        let goal = self.stats.reserved_bytes.saturating_sub(bytes);
+        let released = idle.into_iter().map_while(|(free, range)| {
+            (self.stats.reserved_bytes > goal).then(|| self.remove(free.slot, range))?
+        });
+        released.collect()
     }
 
     fn remove(&mut self, free: Slot, range: Range<u64>) -> Option<M> {
@@ -263,9 +292,8 @@ impl<M: Memory> Arena<M> {
         }
     }
 
-    /// Everything, for a pool that is going away.
-    pub(super) fn dismantle(&mut self) -> (Vec<M>, Pending) {
-        let segments = mem::take(&mut self.segments).into_values();
-        (segments.map(|segment| segment.memory).collect(), self.points().cloned().collect())
+    /// Every segment, for a pool that is going away.
+    pub(super) fn take_segments(&mut self) -> impl Iterator<Item = M> + use<M> {
+        mem::take(&mut self.segments).into_values().map(|segment| segment.memory)
     }
 }

@@ -3,9 +3,15 @@
 use std::fmt;
 use std::sync::Arc;
 
+use custrata_driver::Result;
+use custrata_driver::plumbing::{Block, Pending};
+
 use super::heap::{Heap, Source};
-use super::request::Options;
+use super::request::{Account, Options};
 use crate::hooks::report_leaks;
+
+/// No machine has this much memory, so a larger budget bounds nothing.
+const LARGEST_BUDGET: usize = usize::MAX >> 16;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Settings {
@@ -18,6 +24,28 @@ pub(super) struct Settings {
 pub(super) struct Client<S: Source> {
     pub(super) heap: Arc<Heap<S>>,
     pub(super) options: Options,
+    share: Option<Arc<BudgetShare<S>>>,
+}
+
+impl<S: Source> Client<S> {
+    #[inline]
+    pub(super) fn allocate_block(&self, bytes: usize) -> Result<(Block, Pending)> {
+        let can_spill = || self.share.as_ref().is_some_and(|share| (share.can_spill)(bytes));
+        self.heap.allocate(bytes, self.options, can_spill)
+    }
+}
+
+/// One storage's part of a heap's budget, which counts for as long as this lives.
+struct BudgetShare<S: Source> {
+    heap: Arc<Heap<S>>,
+    bytes: usize,
+    can_spill: Box<dyn Fn(usize) -> bool + Send + Sync>,
+}
+
+impl<S: Source> Drop for BudgetShare<S> {
+    fn drop(&mut self) {
+        self.heap.update_budget(|sum| sum.saturating_sub(self.bytes));
+    }
 }
 
 /// A user's hold on a pool.
@@ -30,7 +58,8 @@ impl<S: Source> Handle<S> {
     pub(super) fn new(source: S, settings: Settings) -> Self {
         let heap = Arc::new(Heap::new(source, settings));
         let leak_report = settings.report_leaks.then(|| Arc::new(LeakReport(heap.clone())));
-        Self { client: Arc::new(Client { heap, options: Options::default() }), leak_report }
+        let client = Arc::new(Client { heap, options: Options::default(), share: None });
+        Self { client, leak_report }
     }
 
     pub(super) fn heap(&self) -> &Heap<S> {
@@ -38,7 +67,29 @@ impl<S: Source> Handle<S> {
     }
 
     pub(super) fn with(&self, options: Options) -> Self {
-        let client = Arc::new(Client { heap: self.client.heap.clone(), options });
+        self.with_share(options, self.client.share.clone())
+    }
+
+    pub(super) fn budgeted(
+        &self,
+        bytes: usize,
+        can_spill: Box<dyn Fn(usize) -> bool + Send + Sync>,
+    ) -> Self {
+        if !(1..=LARGEST_BUDGET).contains(&bytes) {
+            return self.clone();
+        }
+        self.heap().update_budget(|sum| sum.saturating_add(bytes));
+        let share = Arc::new(BudgetShare { heap: self.client.heap.clone(), bytes, can_spill });
+        self.with_share(Options { account: Account::Budgeted, ..self.client.options }, Some(share))
+    }
+
+    /// What stored objects leave of the budget. Without one, there is no end to it.
+    pub(super) fn budget_left(&self) -> usize {
+        self.client.share.as_ref().map_or(usize::MAX, |_| self.heap().budget_left())
+    }
+
+    fn with_share(&self, options: Options, share: Option<Arc<BudgetShare<S>>>) -> Self {
+        let client = Arc::new(Client { heap: self.client.heap.clone(), options, share });
         Self { client, leak_report: self.leak_report.clone() }
     }
 }
@@ -123,6 +174,22 @@ macro_rules! pool_methods {
         /// Changes the limit. What is over it goes back to the system as it becomes free.
         pub fn set_limit(&self, bytes: impl Into<Option<usize>>) {
             self.0.heap().set_limit(bytes.into());
+        }
+
+        /// The same pool, through a handle for a storage tier with a budget of `bytes`. The pool
+        /// reserves at most 9/8 of that and 16 MiB for the handle's blocks.
+        ///
+        /// If scattered small blocks leave no room for a request, `can_spill` is asked with its
+        /// size and no lock held. If it says yes the request fails with `OutOfMemory`, and if it
+        /// says no the pool grows anyway. A budget of 0 or `usize::MAX` changes nothing.
+        #[doc(hidden)]
+        #[must_use]
+        pub fn budgeted(
+            &self,
+            bytes: usize,
+            can_spill: impl Fn(usize) -> bool + Send + Sync + 'static,
+        ) -> Self {
+            Self(self.0.budgeted(bytes, Box::new(can_spill)))
         }
 
         /// Adds a last resort, which is asked for as long as it lives.

@@ -1,6 +1,6 @@
 //! A host pool's order of resort, and its dealings with the source of its memory.
 //!
-//! Lock order: `growth`, then `arena`. No call to the driver or the system holds `arena`, and a
+//! Lock order: `growth`, then `arenas`. No call to the driver or the system holds `arenas`, and a
 //! reclaimer runs with neither.
 
 use std::ptr;
@@ -10,15 +10,14 @@ use custrata_driver::plumbing::sync::{Mutex, MutexGuard};
 use custrata_driver::plumbing::{Block, Pending, Point, require_usable};
 use custrata_driver::{Error, ErrorKind, Result};
 
-use super::arena::{Arena, Memory};
+use super::arena::Memory;
+use super::arenas::{Arenas, Idle};
 use super::handle::Settings;
-use super::request::{Options, Request};
+use super::request::{Account, Options, Request};
 use crate::hooks::{POISON, Reclaimers};
 use crate::room::Room;
-use crate::stats::{LabelUsage, OutOfMemory, Stats};
+use crate::stats::{LabelUsage, OutOfMemory, Stats, format_size};
 
-/// A growing pool keeps at least this much memory that is cached but does not fit.
-const ALWAYS_CACHED: usize = 64 << 20;
 /// How often a request waits for freed blocks that other threads then take first.
 const MOST_DRAINS: usize = 8;
 
@@ -60,35 +59,28 @@ pub(super) struct Heap<S: Source> {
     pub(super) reclaimers: Reclaimers,
     pub(super) room: Arc<Room>,
     poison: bool,
-    arena: Mutex<Arena<S::Memory>>,
+    arenas: Mutex<Arenas<S::Memory>>,
     /// Held while a segment is on its way, so that none is counted twice against the limit.
     growth: Mutex<()>,
 }
 
-/// Whether growing may first give idle memory back.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Idle {
-    Keep,
-    Exchange,
-}
-
 impl<S: Source> Heap<S> {
     pub(super) fn new(source: S, Settings { limit, poison, .. }: Settings) -> Self {
-        let (arena, growth) = (Mutex::new(Arena::new(limit)), Mutex::new(()));
+        let (arenas, growth) = (Mutex::new(Arenas::new(limit)), Mutex::new(()));
         Self {
             source,
             reclaimers: Reclaimers::default(),
             room: Arc::default(),
             poison,
-            arena,
+            arenas,
             growth,
         }
     }
 
     /// The way in for a user's call.
     #[inline]
-    fn enter(&self) -> Result<MutexGuard<'_, Arena<S::Memory>>> {
-        require_usable(self.source.is_usable()).map(|()| self.arena.lock())
+    fn enter(&self) -> Result<MutexGuard<'_, Arenas<S::Memory>>> {
+        require_usable(self.source.is_usable()).map(|()| self.arenas.lock())
     }
 
     /// A block that is free right now.
@@ -96,8 +88,14 @@ impl<S: Source> Heap<S> {
         self.enter().ok()?.take_free(&Request::new(bytes, options))
     }
 
-    pub(super) fn allocate(&self, bytes: usize, options: Options) -> Result<(Block, Pending)> {
-        let request = Request::new(bytes, options);
+    /// `can_spill` says whether stored objects have somewhere else to go.
+    pub(super) fn allocate(
+        &self,
+        bytes: usize,
+        options: Options,
+        can_spill: impl Fn() -> bool,
+    ) -> Result<(Block, Pending)> {
+        let mut request = Request::new(bytes, options);
         if let Some(block) = self.enter()?.take_free(&request) {
             return Ok((block, Pending::new()));
         }
@@ -108,6 +106,13 @@ impl<S: Source> Heap<S> {
         loop {
             if let Some(found) = self.find_room(&request, options.frugal)? {
                 return Ok(found);
+            }
+            if request.account == Account::Budgeted && !request.may_overdraw {
+                if !can_spill() {
+                    request.may_overdraw = true;
+                    continue;
+                }
+                self.check_ceiling(&request)?;
             }
             if !has_waited {
                 self.source.wait_for_deferred();
@@ -126,10 +131,12 @@ impl<S: Source> Heap<S> {
         let idle = |block: Option<Block>| block.map(|block| (block, Pending::new()));
         let finished = || {
             self.collect_finished();
-            Ok(idle(self.arena.lock().take_free(request)))
+            Ok(idle(self.arenas.lock().take_free(request)))
         };
         let grown = || self.grow(request, Idle::Keep).map(idle);
-        let pending = || Ok(self.arena.lock().take_any(request));
+        let pending = || Ok(self.arenas.lock().take_pending(request));
+        let borrowed = || Ok(self.arenas.lock().borrow(request));
+        let anywhere = || Ok(self.arenas.lock().take_anywhere(request));
         let exchanged = || self.grow(request, Idle::Exchange).map(idle);
         let drained = || {
             for _ in 0..MOST_DRAINS {
@@ -143,78 +150,61 @@ impl<S: Source> Heap<S> {
         };
         // Other threads free and take blocks meanwhile, so a last look at both kinds ends it.
         let mut resorts: [&dyn Fn() -> Result<_>; _] =
-            [&finished, &grown, &pending, &exchanged, &drained, &pending];
+            [&finished, &grown, &pending, &borrowed, &exchanged, &drained, &anywhere];
         if frugal {
             resorts.swap(1, 2);
         }
         resorts.iter().find_map(|resort| resort().transpose()).transpose()
     }
 
-    /// `None` if the limit or the system has no room.
+    /// `None` if the limit, the budget or the system has no room.
     fn grow(&self, request: &Request, idle: Idle) -> Result<Option<Block>> {
         let _growth = self.growth.lock();
-        let mut arena = self.arena.lock();
-        if let Some(block) = arena.take_free(request) {
+        let mut arenas = self.arenas.lock();
+        if let Some(block) = arenas.take_free(request) {
             return Ok(Some(block));
         }
-        let excess = arena.excess(request.least_segment());
-        if excess > 0 && (idle == Idle::Keep || arena.idle_bytes() < excess) {
-            return Ok(None);
-        }
-        let Stats { cached_bytes, peak_requested_bytes, .. } = arena.stats();
-        let shed = arena.shed(match idle {
-            // Ever larger requests would otherwise leave every earlier segment behind.
-            Idle::Keep => cached_bytes.saturating_sub(peak_requested_bytes.max(ALWAYS_CACHED)),
-            Idle::Exchange if excess > 0 => excess,
-            // It was the system that had no room.
-            Idle::Exchange => usize::MAX,
-        });
-        let bytes =
-            request.segment(arena.stats().reserved_bytes, arena.limit.unwrap_or(usize::MAX));
-        drop(arena);
-        match idle {
-            Idle::Keep => self.free_soon(shed),
-            // SAFETY: what the arena sheds is unused.
-            Idle::Exchange => unsafe { self.source.free_now(shed) },
+        let Some((released, bytes)) = arenas.plan_growth(request, idle) else { return Ok(None) };
+        drop(arenas);
+        match (idle, request.account) {
+            (Idle::Keep, Account::Ordinary) => self.free_soon(released),
+            // Memory that is still on its way back would count against the limit or the budget.
+            // SAFETY: what the arenas release is unused.
+            _ => unsafe { self.source.free_now(released) },
         }
         match self.source.obtain(bytes) {
             Ok(memory) => {
                 tracing::debug!(pool = S::NAME, bytes, "grew");
-                Ok(self.arena.lock().grow(memory, bytes, request))
+                Ok(self.arenas.lock().grow(memory, bytes, request))
             }
             Err(error) if error.kind() == ErrorKind::OutOfMemory => Ok(None),
             Err(error) => Err(error),
         }
     }
 
-    fn free_soon(&self, shed: Vec<S::Memory>) {
-        if !shed.is_empty() {
-            tracing::debug!(pool = S::NAME, segments = shed.len(), "shrank");
-            // SAFETY: what the arena sheds is unused.
-            unsafe { self.source.free_after(Pending::new(), shed) };
+    fn free_soon(&self, released: Vec<S::Memory>) {
+        if !released.is_empty() {
+            tracing::debug!(pool = S::NAME, segments = released.len(), "shrank");
+            // SAFETY: what the arenas release is unused.
+            unsafe { self.source.free_after(Pending::new(), released) };
         }
     }
 
     fn collect_finished(&self) {
-        self.collect_by(Point::is_done);
+        self.collect_by(&Account::ALL, Point::is_done);
     }
 
     /// Waits for the freed blocks' work, and says so, unless the live blocks leave no room anyway.
     fn wait_for_pending(&self, request: &Request) -> bool {
-        let arena = self.arena.lock();
-        let (stats, excess) = (arena.stats(), arena.excess(request.least_segment()));
-        drop(arena);
-        let helps = stats.pending_bytes > 0 && stats.pending_bytes + stats.cached_bytes >= excess;
-        if helps {
-            self.collect_by(|point| point.wait().map(|()| true));
-        }
-        helps
+        let accounts = self.arenas.lock().worth_draining(request);
+        self.collect_by(accounts, |point| point.wait().map(|()| true));
+        !accounts.is_empty()
     }
 
     /// Frees the blocks whose work `is_done` finds over. One that it cannot tell about is held
     /// back.
-    fn collect_by(&self, is_done: impl Fn(&Point) -> Result<bool>) {
-        let mut points: Vec<_> = self.arena.lock().points().cloned().collect();
+    fn collect_by(&self, accounts: &[Account], is_done: impl Fn(&Point) -> Result<bool>) {
+        let mut points = self.arenas.lock().points(accounts);
         if points.is_empty() {
             return;
         }
@@ -230,20 +220,20 @@ impl<S: Source> Heap<S> {
                 })
             });
         }
-        self.change(|arena| {
-            arena
+        self.change(|arenas| {
+            arenas
                 .collect(|point| point.is_known_done() || dead_streams.contains(&stream_of(point)));
         });
     }
 
-    /// Changes the books, and then gives back what is idle and over the limit.
-    fn change(&self, change: impl FnOnce(&mut Arena<S::Memory>)) {
-        let mut arena = self.arena.lock();
-        change(&mut arena);
-        let excess = arena.excess(0);
-        let shed = arena.shed(excess);
-        drop(arena);
-        self.free_soon(shed);
+    /// Changes the arenas, and then gives back what is idle and over the limit.
+    fn change(&self, change: impl FnOnce(&mut Arenas<S::Memory>)) {
+        let mut arenas = self.arenas.lock();
+        change(&mut arenas);
+        let excess = arenas.over_limit(0);
+        let released = arenas.release_idle(excess);
+        drop(arenas);
+        self.free_soon(released);
     }
 
     /// It neither waits nor calls the driver.
@@ -252,7 +242,7 @@ impl<S: Source> Heap<S> {
     /// The block came from this heap, is released once, and only `pending` uses it.
     pub(super) unsafe fn release(self: &Arc<Self>, block: Block, pending: Pending) {
         if !self.poison {
-            self.change(|arena| arena.release(block, pending));
+            self.change(|arenas| arenas.release(block, pending));
             return self.room.note_change();
         }
         let heap = self.clone();
@@ -260,16 +250,48 @@ impl<S: Source> Heap<S> {
             let start = ptr::with_exposed_provenance_mut::<u8>(block.address as usize);
             // SAFETY: the block is still ours, and its work is done.
             unsafe { start.write_bytes(POISON, block.bytes) };
-            heap.change(|arena| arena.release(block, Pending::new()));
+            heap.change(|arenas| arenas.release(block, Pending::new()));
             heap.room.note_change();
         });
     }
 
+    /// Refuses a request that only the budget's ceiling is in the way of.
+    fn check_ceiling(&self, request: &Request) -> Result<()> {
+        let arenas = self.arenas.lock();
+        if !arenas.is_at_ceiling(request) {
+            return Ok(());
+        }
+        let stats = arenas[Account::Budgeted].stats();
+        let [asked, live, reserved, budget] =
+            [request.bytes, stats.requested_bytes, stats.reserved_bytes, arenas.budget.0]
+                .map(format_size);
+        let message = format!(
+            "the {} tier has no room for {asked}: {live} of small objects are scattered over \
+             {reserved}, for a budget of {budget}; let them be evicted, or raise the budget",
+            S::NAME
+        );
+        Err(Error::new(ErrorKind::OutOfMemory, message))
+    }
+
+    /// Adds a storage's budget to the pool's, or takes it off again.
+    pub(super) fn update_budget(&self, update: impl FnOnce(usize) -> usize) {
+        if let Ok(mut arenas) = self.enter() {
+            arenas.budget.0 = update(arenas.budget.0);
+        }
+    }
+
+    /// What the stored objects in the pool leave of its budget.
+    pub(super) fn budget_left(&self) -> usize {
+        self.enter().map_or(0, |arenas| {
+            arenas.budget.0.saturating_sub(arenas[Account::Budgeted].stats().requested_bytes)
+        })
+    }
+
     #[cold]
     fn out_of_memory(&self, request: &Request) -> Error {
-        let arena = self.arena.lock();
-        let limit = arena.limit.filter(|_| arena.excess(request.least_segment()) > 0);
-        OutOfMemory::error(S::NAME, request.bytes, limit, arena.stats(), arena.label_usage())
+        let arenas = self.arenas.lock();
+        let limit = arenas.limit.filter(|_| arenas.over_limit(request.least_segment()) > 0);
+        OutOfMemory::error(S::NAME, request.bytes, limit, arenas.stats(), arenas.label_usage())
     }
 
     /// Gives back all idle memory, and says how much that was.
@@ -279,11 +301,11 @@ impl<S: Source> Heap<S> {
         }
         self.collect_finished();
         let _growth = self.growth.lock();
-        let mut arena = self.arena.lock();
-        let (bytes, shed) = (arena.idle_bytes(), arena.shed(usize::MAX));
-        drop(arena);
-        // SAFETY: what the arena sheds is unused.
-        unsafe { self.source.free_now(shed) };
+        let mut arenas = self.arenas.lock();
+        let (bytes, released) = (arenas.idle_bytes(), arenas.release_idle(usize::MAX));
+        drop(arenas);
+        // SAFETY: what the arenas release is unused.
+        unsafe { self.source.free_now(released) };
         tracing::debug!(pool = S::NAME, bytes, "trimmed");
         bytes
     }
@@ -292,16 +314,16 @@ impl<S: Source> Heap<S> {
         if !self.source.is_usable() {
             return Stats::default();
         }
-        self.change(|arena| arena.collect(Point::is_known_done));
-        self.arena.lock().stats()
+        self.change(|arenas| arenas.collect(Point::is_known_done));
+        self.arenas.lock().stats()
     }
 
     pub(super) fn label_id(&self, label: &str) -> u32 {
-        self.enter().map_or(0, |mut arena| arena.labels.id(label))
+        self.enter().map_or(0, |mut arenas| arenas.labels.id(label))
     }
 
     pub(super) fn labels(&self) -> Vec<LabelUsage> {
-        self.enter().map(|arena| arena.label_usage()).unwrap_or_default()
+        self.enter().map(|arenas| arenas.label_usage()).unwrap_or_default()
     }
 
     pub(super) fn limit(&self) -> Option<usize> {
@@ -312,7 +334,7 @@ impl<S: Source> Heap<S> {
         if !self.source.is_usable() {
             return;
         }
-        self.change(|arena| arena.limit = limit);
+        self.change(|arenas| arenas.limit = limit);
         self.room.note_change();
         self.collect_finished();
     }
@@ -320,7 +342,7 @@ impl<S: Source> Heap<S> {
 
 impl<S: Source> Drop for Heap<S> {
     fn drop(&mut self) {
-        let (segments, pending) = self.arena.get_mut().dismantle();
+        let (segments, pending) = self.arenas.get_mut().dismantle();
         // SAFETY: every live block keeps the heap alive, so only freed blocks' work is left.
         unsafe { self.source.free_after(pending, segments) };
     }

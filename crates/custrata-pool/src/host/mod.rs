@@ -1,10 +1,12 @@
 //! The pools of host memory, pinned and pageable.
 //!
-//! Both are a [`heap::Heap`], which takes segments from a [`heap::Source`] and keeps its books in
-//! an [`arena::Arena`].
+//! Both are a [`heap::Heap`], which takes segments from a [`heap::Source`] and accounts for
+//! them in [`arenas::Arenas`].
 
 mod arena;
+mod arenas;
 mod awaiting;
+mod budget;
 mod handle;
 mod heap;
 mod pageable;

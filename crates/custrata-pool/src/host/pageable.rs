@@ -67,7 +67,7 @@ impl HostPool {
         let block = match bytes_of::<T>(len)? {
             // Not null, and aligned, as an empty slice must be.
             0 => Block::new(align_of::<T>() as u64, 0, 0),
-            bytes => self.0.heap().allocate(bytes, self.0.client.options)?.0,
+            bytes => self.0.client.allocate_block(bytes)?.0,
         };
         // SAFETY: the block was just allocated for that many elements.
         Ok(unsafe { self.wrap(block, len) })
@@ -80,6 +80,12 @@ impl HostPool {
     }
 
     pool_methods!();
+
+    /// What is left of a [budgeted](Self::budgeted) handle's budget; `usize::MAX` for any other.
+    #[doc(hidden)]
+    pub fn budget_left(&self) -> usize {
+        self.0.budget_left()
+    }
 
     /// Gives free pages back to the system, and returns their bytes. Up to 256 KiB stays on each
     /// side of a live block.

@@ -108,7 +108,7 @@ unsafe impl Owner for Client<Pinning> {
 // SAFETY: the heap's blocks are disjoint, aligned and initialised, and come with their work.
 unsafe impl Allocator for Client<Pinning> {
     fn allocate(&self, bytes: usize) -> Result<(Block, Pending)> {
-        self.heap.allocate(bytes, self.options)
+        self.allocate_block(bytes)
     }
 }
 

@@ -1,5 +1,7 @@
 //! What an allocation asks for, and the size of segment that it calls for.
 
+use std::ops::Range;
+
 use custrata_driver::plumbing::{ALIGNMENT, HUGE_PAGE, PINNED_ALIGNMENT};
 use custrata_driver::{Error, ErrorKind, Result};
 
@@ -8,11 +10,39 @@ pub(super) const PAGE: usize = PINNED_ALIGNMENT;
 /// From this size a block is whole pages, as direct disk I/O needs.
 const PAGED_FROM: usize = 64 << 10;
 /// Up to this size, blocks share segments of whole huge pages.
-const SHARED_UP_TO: usize = 1 << 20;
+pub(super) const SHARED_UP_TO: usize = 1 << 20;
 /// A pool grows ahead of need by at most this fraction of its size, or one huge page.
-const GROWTH_FRACTION: usize = 128;
+pub(super) const GROWTH_FRACTION: usize = 128;
 /// Nor by more than this fraction of its limit, which a small block could otherwise tie up.
 const LIMIT_FRACTION: usize = 16;
+
+/// Whose block it is. Each account has an arena of its own.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Account {
+    #[default]
+    Ordinary,
+    /// Stored objects under a [budget](super::budget).
+    Budgeted,
+}
+
+impl Account {
+    pub(super) const ALL: [Self; 2] = [Self::Ordinary, Self::Budgeted];
+
+    pub(super) fn other(self) -> Self {
+        Self::ALL[1 - self as usize]
+    }
+}
+
+/// Which free runs a block may be placed in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Fit {
+    /// Any that holds it.
+    Any,
+    /// One of at most this length.
+    Within(usize),
+    /// One of at most this length, all of which the block takes.
+    Whole(usize),
+}
 
 /// What a handle to a pool adds to each request.
 #[derive(Clone, Copy, Debug, Default)]
@@ -21,6 +51,7 @@ pub(super) struct Options {
     pub(super) alignment: usize,
     /// Takes pending blocks before it grows, and calls no reclaimer.
     pub(super) frugal: bool,
+    pub(super) account: Account,
 }
 
 impl Options {
@@ -46,6 +77,10 @@ pub(super) struct Request {
     pub(super) len: usize,
     pub(super) alignment: usize,
     pub(super) label: u32,
+    pub(super) account: Account,
+    pub(super) fit: Fit,
+    /// The pool may grow past the budget's ceiling for it.
+    pub(super) may_overdraw: bool,
 }
 
 impl Request {
@@ -53,13 +88,19 @@ impl Request {
         let unit = if bytes < PAGED_FROM { ALIGNMENT } else { PAGE };
         let len = bytes.clamp(1, isize::MAX as usize).next_multiple_of(unit);
         let alignment = options.alignment.max(unit);
-        Self { bytes, len, alignment, label: options.label }
+        let Options { label, account, .. } = options;
+        Self { bytes, len, alignment, label, account, fit: Fit::Any, may_overdraw: false }
     }
 
     /// Where the block would lie in these addresses, if it fits.
-    pub(super) fn within(&self, start: u64, end: u64) -> Option<std::ops::Range<u64>> {
-        let start = start.next_multiple_of(self.alignment as u64);
-        (end.checked_sub(start)? >= self.len as u64).then(|| start..start + self.len as u64)
+    pub(super) fn within(&self, start: u64, end: u64) -> Option<Range<u64>> {
+        let (span, start) = (end - start, start.next_multiple_of(self.alignment as u64));
+        (end.checked_sub(start)? >= self.len as u64).then_some(())?;
+        match self.fit {
+            Fit::Within(most) | Fit::Whole(most) if span > most as u64 => None,
+            Fit::Whole(_) => Some(start..end),
+            Fit::Any | Fit::Within(_) => Some(start..start + self.len as u64),
+        }
     }
 
     /// The smallest segment that is sure to hold the block.
@@ -67,10 +108,9 @@ impl Request {
         self.len.next_multiple_of(PAGE) + self.alignment.saturating_sub(PAGE)
     }
 
-    /// The segment to grow by, given that the limit has room for the least one.
-    pub(super) fn segment(&self, reserved: usize, limit: usize) -> usize {
+    /// The segment to grow by, which is at most `most` unless the block needs more.
+    pub(super) fn segment(&self, reserved: usize, most: usize) -> usize {
         let step = reserved / GROWTH_FRACTION;
-        let most = (limit / LIMIT_FRACTION).min(limit.saturating_sub(reserved));
         let wanted = match self.len {
             ..=SHARED_UP_TO => step.max(1).next_multiple_of(HUGE_PAGE).min(most) / PAGE * PAGE,
             // Whole blocks, so that more of the same size leave no remainder.
@@ -78,4 +118,9 @@ impl Request {
         };
         wanted.max(self.least_segment())
     }
+}
+
+/// The largest segment that a pool may grow by for a block that needs less.
+pub(super) fn most_ahead(reserved: usize, limit: usize) -> usize {
+    (limit / LIMIT_FRACTION).min(limit.saturating_sub(reserved))
 }
