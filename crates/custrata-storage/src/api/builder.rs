@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use custrata_driver::plumbing::total_memory;
 use custrata_driver::{Error, ErrorKind, Result};
 use custrata_pool::{DevicePool, HostPool, PinnedPool};
 
@@ -137,7 +138,7 @@ impl StorageBuilder {
         let quota = self.disk_budget.unwrap_or(usize::MAX);
         // The folder keeps the quota, as it alone knows the sizes of the files.
         let has_disk = self.cache_dir.is_some() && quota > 0;
-        let memory = disk::physical_memory();
+        let memory = total_memory();
         let tiers = Tiers::new(
             TierState::new(Tier::Pinned, self.pinned.0, self.pinned.1, memory)?,
             TierState::new(Tier::Host, self.host.0, self.host.1, memory)?,
@@ -145,9 +146,13 @@ impl StorageBuilder {
         );
         let options = disk::Options { quota: quota as u64, ..self.disk_options };
         let host_pool = self.host_pool.unwrap_or_default();
+        let host = host_pool.budgeted(self.host.0, move |_| has_disk);
+        let below = (self.host.0 > 0).then(|| host.clone());
+        let can_spill =
+            move |bytes| has_disk || below.as_ref().is_some_and(|it| it.budget_left() >= bytes);
         let copier = Copier {
-            pinned: self.pinned_pool.frugal_allocator(),
-            host: host_pool.clone(),
+            pinned: self.pinned_pool.budgeted(self.pinned.0, can_spill).frugal_allocator(),
+            host,
             folder: self.cache_dir.map(|path| Folder::open(&path, options)).transpose()?,
             disk_budget: if has_disk { quota } else { 0 },
             staging: Staging::new(self.staging_piece),
