@@ -3,16 +3,12 @@
 use std::env;
 use std::path::PathBuf;
 
-use custrata_driver::plumbing::available_memory;
-
 use super::Runtime;
+use super::claims::Claim;
 use super::diagnostics::Diagnostics;
 use super::settings::{DEVICE, HOST, PINNED, Settings};
 
-use crate::{Context, Device, Driver, GIB, Result};
-
-/// The host's free memory, where the system does not say.
-const ASSUMED_HOST_MEMORY: usize = GIB;
+use crate::{Context, Device, Driver, Result};
 
 /// The settings of a [`Runtime`].
 ///
@@ -75,10 +71,10 @@ impl RuntimeBuilder {
         /// The budget on the device. The default is 80% of the device's free memory.
         device_budget: DEVICE.budget;
         /// The budget in pinned memory. The default is 40% of what the machine and the process's
-        /// cgroup have left.
+        /// cgroup have left, and less beside other runtimes.
         pinned_budget: PINNED.budget;
         /// The budget in pageable memory. The default is 30% of what the machine and the process's
-        /// cgroup have left.
+        /// cgroup have left, and less beside other runtimes.
         host_budget: HOST.budget;
         /// The soft limit on the device. The default is the budget.
         device_soft_limit: DEVICE.soft_limit;
@@ -109,8 +105,7 @@ impl RuntimeBuilder {
         let primary =
             || Device::new(&driver.map_or_else(Driver::load, Ok)?, device)?.primary_context();
         let context = context.map_or_else(primary, Ok)?;
-        let free_on_host = available_memory().unwrap_or(ASSUMED_HOST_MEMORY);
-        settings.add_defaults(context.memory_info()?.free_bytes, free_on_host);
-        Runtime::start(context, settings, diagnostics)
+        let claim = Claim::new(&mut settings, context.memory_info()?.free_bytes);
+        Runtime::start(context, settings, diagnostics, claim)
     }
 }

@@ -1,6 +1,7 @@
 //! The runtime, which ties a context, the pools, storage and some streams together.
 
 mod builder;
+mod claims;
 mod diagnostics;
 mod settings;
 mod stats;
@@ -12,6 +13,7 @@ use custrata_driver::plumbing::require_usable;
 use custrata_driver::plumbing::sync::{AtomicUsize, Mutex, MutexGuard, Ordering};
 
 pub use self::builder::RuntimeBuilder;
+use self::claims::Claim;
 use self::diagnostics::{Diagnostics, Session};
 use self::settings::{DEVICE, HOST, PINNED, Settings};
 pub use self::stats::RuntimeStats;
@@ -28,6 +30,7 @@ pub struct Runtime(Arc<Inner>);
 
 struct Inner {
     settings: Settings,
+    _claim: Claim,
     _profile: Option<Arc<Session>>,
     streams: Vec<Stream>,
     next_stream: AtomicUsize,
@@ -66,7 +69,12 @@ impl Runtime {
         Ok(runtime)
     }
 
-    fn start(context: Context, settings: Settings, diagnostics: Diagnostics) -> Result<Self> {
+    fn start(
+        context: Context,
+        settings: Settings,
+        diagnostics: Diagnostics,
+        claim: Claim,
+    ) -> Result<Self> {
         let [device, pinned, host] = [DEVICE, PINNED, HOST].map(|tier| settings.tiers[tier]);
         let device_pool = DevicePool::builder(&context).limit(device.pool_limit).build()?;
         let pinned_pool = PinnedPool::builder(&context).limit(pinned.pool_limit).build()?;
@@ -91,6 +99,7 @@ impl Runtime {
             storage = storage.cache_dir(folder);
         }
         let storage = storage.build()?;
+        claim.attach(&storage);
         crate::profile::watch_storage(&context, &storage);
         Ok(Self(Arc::new(Inner {
             streams: (0..settings.stream_count())
@@ -106,6 +115,7 @@ impl Runtime {
             pinned_pool,
             host_pool,
             settings,
+            _claim: claim,
         })))
     }
 

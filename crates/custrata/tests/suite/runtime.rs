@@ -3,10 +3,11 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fs, thread};
 
+use custrata::plumbing::available_memory;
 use custrata::sim::Simulator;
 use custrata::{Device, ErrorKind, KIB, MIB, Result, Runtime, RuntimeBuilder};
 use custrata_testkit::waits::assert_blocks;
-use custrata_testkit::{Gpu, LATE, on_both_drivers};
+use custrata_testkit::{Gpu, LATE, in_own_process, on_both_drivers};
 
 fn on(gpu: &Gpu) -> RuntimeBuilder {
     Runtime::builder().context(&gpu.context)
@@ -129,4 +130,56 @@ on_both_drivers!(shutdown_waits_for_streams_that_are_not_the_runtimes);
 fn shutdown_waits_for_streams_that_are_not_the_runtimes(gpu: &Gpu) -> Result<()> {
     let runtime = Runtime::builder().context(&gpu.context).build()?;
     assert_blocks(&gpu.stream()?, || runtime.shutdown())
+}
+
+fn host_budgets(runtime: &Runtime) -> usize {
+    let stats = runtime.storage().stats();
+    stats.pinned.budget + stats.host.budget
+}
+
+#[test]
+fn the_default_budgets_of_several_runtimes_fit_the_machine_together() {
+    in_own_process(|| {
+        let (driver, available) = (Simulator::new().driver(), available_memory().unwrap());
+        let start = || Runtime::builder().driver(&driver).build().unwrap();
+        let runtimes = thread::scope(|scope| {
+            [(); 8].map(|()| scope.spawn(start)).map(|thread| thread.join().unwrap())
+        });
+        let budgets = runtimes.each_ref().map(host_budgets);
+        assert!(budgets.iter().sum::<usize>() < available, "{budgets:?} of {available}");
+        assert!(budgets.iter().all(|&budget| budget > available / 1000), "{budgets:?}");
+
+        drop(runtimes);
+        assert!(host_budgets(&start()) > available / 2);
+    });
+}
+
+#[test]
+fn default_budgets_leave_room_for_given_ones_that_the_machine_can_hold() {
+    in_own_process(|| {
+        let (driver, available) = (Simulator::new().driver(), available_memory().unwrap());
+        let builder = || Runtime::builder().driver(&driver);
+        let default = || host_budgets(&builder().build().unwrap());
+        let _unlimited = builder().pinned_budget(usize::MAX).host_budget(0).build().unwrap();
+        assert!(default() > available / 2);
+        let _half = builder().pinned_budget(available / 2).host_budget(0).build().unwrap();
+        assert!(default() < available / 2);
+    });
+}
+
+#[test]
+fn a_runtime_bounds_its_host_pools_by_its_budgets() -> Result<()> {
+    const BUDGET: usize = 64 * MIB;
+    for (pinned, host) in [(BUDGET, 0), (0, BUDGET)] {
+        let builder = Runtime::builder().driver(&Simulator::new().driver());
+        let runtime = builder.pinned_budget(pinned).host_budget(host).build()?;
+        for count in [32, 8, 2, 1] {
+            let store = |_| runtime.storage().insert_with::<u8>(BUDGET / count, |_| Ok(()));
+            (0..count).map(store).collect::<Result<Vec<_>>>()?;
+        }
+        let pools = [runtime.pinned_pool().stats(), runtime.host_pool().stats()];
+        let peak: usize = pools.iter().map(|pool| pool.peak_reserved_bytes).sum();
+        assert!(peak <= BUDGET + BUDGET / 8 + 17 * MIB, "{peak}");
+    }
+    Ok(())
 }
