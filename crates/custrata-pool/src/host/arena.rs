@@ -15,8 +15,6 @@ use crate::stats::Stats;
 
 /// Parts of ordinary segments are given back in multiples of this, which every page size divides.
 const DIVISION: u64 = 256 << 10;
-/// How many runs of one size class are tried before all of them are.
-const SEARCH_DEPTH: usize = 8;
 
 /// The memory of one segment, which starts on a page.
 pub(super) trait Memory: Send + Sized {
@@ -48,6 +46,7 @@ pub(super) struct Arena<M> {
 }
 
 /// The account of the arena that handed a block out.
+#[inline]
 pub(super) fn account_of(block: &Block) -> Account {
     Account::ALL[(block.token >> u32::BITS) as usize]
 }
@@ -94,19 +93,15 @@ impl<M: Memory> Arena<M> {
     }
 
     /// A block that no work uses.
+    #[inline(always)]
     pub(super) fn take_free(&mut self, request: &Request) -> Option<Block> {
         let (len, alignment) = (request.len as u64, request.alignment as u64);
         let run = match request.fit {
             Fit::Any => (self.placement.allocate(len, alignment))
                 .or_else(|| self.placement.allocate_thoroughly(len, alignment))?,
             Fit::Within(most) | Fit::Whole(most) => {
-                let (free, range) = [SEARCH_DEPTH, usize::MAX].into_iter().find_map(|depth| {
-                    // A size class is unsorted, and spans less than a factor of two.
-                    let runs = self.placement.fitting(len, alignment, depth);
-                    runs.take_while(|run| run.len / 2 <= most as u64)
-                        .find_map(|run| Some((run.slot, request.within(run.offset, run.end())?)))
-                })?;
-                self.placement.cut(free, range)
+                let run = self.placement.best_fit(len, alignment, most as u64)?;
+                self.placement.cut(run.slot, request.within(run.offset, run.end())?)
             }
         };
         Some(self.hand_out(run, request))
@@ -177,6 +172,7 @@ impl<M: Memory> Arena<M> {
         }
     }
 
+    #[inline(always)]
     fn hand_out(&mut self, run: Run, request: &Request) -> Block {
         self.placement.set_stamp(run.slot, request.label.into());
         let stats = &mut self.stats;

@@ -127,6 +127,7 @@ impl<M: Memory> Arenas<M> {
         }
     }
 
+    #[inline(always)]
     fn fitted(&self, request: &Request) -> Request {
         if !Self::is_placed_by_budget(request) {
             return *request;
@@ -136,6 +137,7 @@ impl<M: Memory> Arenas<M> {
     }
 
     /// Brings the figures up to date, if a block was taken.
+    #[inline(always)]
     fn taken<T>(&mut self, request: &Request, block: Option<T>) -> Option<T> {
         let requested = self.sum(|stats| stats.requested_bytes);
         self.peak_requested_bytes = self.peak_requested_bytes.max(requested);
@@ -146,6 +148,7 @@ impl<M: Memory> Arenas<M> {
     }
 
     /// A block of the request's own arena that no work uses.
+    #[inline(always)]
     pub(super) fn take_free(&mut self, request: &Request) -> Option<Block> {
         let request = self.fitted(request);
         let block = self[request.account].take_free(&request);
@@ -227,6 +230,7 @@ impl<M: Memory> Arenas<M> {
         self.taken(request, block)
     }
 
+    #[inline]
     pub(super) fn release(&mut self, block: Block, pending: Pending) {
         self[account_of(&block)].release(block, pending);
     }

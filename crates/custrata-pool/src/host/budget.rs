@@ -54,6 +54,7 @@ impl Budget {
     }
 
     /// Where a block may go in an arena whose segments cannot be divided.
+    #[inline]
     pub(super) fn fit(self, request: &Request, arena: &Stats, limit: usize) -> Fit {
         let least = request.least_segment();
         if request.len <= self.shared_up_to() {

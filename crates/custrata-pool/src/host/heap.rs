@@ -231,9 +231,11 @@ impl<S: Source> Heap<S> {
         let mut arenas = self.arenas.lock();
         change(&mut arenas);
         let excess = arenas.over_limit(0);
-        let released = arenas.release_idle(excess);
-        drop(arenas);
-        self.free_soon(released);
+        if excess > 0 {
+            let released = arenas.release_idle(excess);
+            drop(arenas);
+            self.free_soon(released);
+        }
     }
 
     /// It neither waits nor calls the driver.

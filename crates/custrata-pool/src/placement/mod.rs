@@ -154,6 +154,14 @@ impl Placement {
         self.search(len, alignment, usize::MAX).map(|slot| self.cut_first(slot, len, alignment))
     }
 
+    /// A well-fitting free run that is at most `most` long. It overlooks none.
+    #[inline]
+    pub(crate) fn best_fit(&self, len: u64, alignment: u64, most: u64) -> Option<Run> {
+        let within = |slot| Some(self.run(slot)).filter(|run| run.len <= most);
+        let quick = self.search(len, alignment, SEARCH_DEPTH).and_then(within);
+        quick.or_else(|| self.search(len, alignment, usize::MAX).and_then(within))
+    }
+
     /// The request's own class goes first: rounding up at once wastes up to a third.
     #[inline(always)]
     fn search(&self, len: u64, alignment: u64, depth: usize) -> Option<Slot> {
