@@ -138,7 +138,7 @@ impl StorageBuilder {
         let quota = self.disk_budget.unwrap_or(usize::MAX);
         // The folder keeps the quota, as it alone knows the sizes of the files.
         let has_disk = self.cache_dir.is_some() && quota > 0;
-        let memory = total_memory();
+        let memory = total_memory().unwrap_or(usize::MAX);
         let tiers = Tiers::new(
             TierState::new(Tier::Pinned, self.pinned.0, self.pinned.1, memory)?,
             TierState::new(Tier::Host, self.host.0, self.host.1, memory)?,

@@ -31,7 +31,6 @@ pub use self::error::DiskFull;
 pub use self::faults::{Fault, FaultHook, Operation};
 pub use self::folder::{Folder, Options};
 pub use self::format::{Meta, check_key};
-pub(crate) use self::os::physical_memory;
 pub use self::writer::Writer;
 
 /// The bytes under one checksum. Writes start and end at its multiples, or at the object's end.

@@ -28,14 +28,6 @@ const LOCAL_FILE_SYSTEMS: [u32; 8] = [
     0x794c_7630, // overlayfs
 ];
 
-/// The machine's memory in bytes, or `usize::MAX` if that is unknown.
-pub(crate) fn physical_memory() -> usize {
-    // SAFETY: `sysconf` has no preconditions.
-    let figures = [libc::_SC_PHYS_PAGES, libc::_SC_PAGESIZE].map(|it| unsafe { libc::sysconf(it) });
-    let [pages, page] = figures.map(|it| usize::try_from(it).unwrap_or(usize::MAX));
-    pages.saturating_mul(page)
-}
-
 /// Text that differs between machines and between boots, but not between a machine's containers.
 pub(super) fn boot_id() -> Option<&'static str> {
     static ID: LazyLock<Option<String>> =

@@ -192,7 +192,10 @@ fn after_a_flush_the_key_holds_the_object(gpu: &Gpu) -> Result<()> {
 
 on_both_drivers!(what_a_loader_or_a_fill_leaves_out_is_zeros);
 fn what_a_loader_or_a_fill_leaves_out_is_zeros(gpu: &Gpu) -> Result<()> {
-    let first_only = |elements: &mut [u32]| Ok(elements[0] = 5);
+    let first_only = |elements: &mut [u32]| {
+        elements[0] = 5;
+        Ok(())
+    };
     for budgets in [[1, 1, 0], [1, 0, 1], [1, 0, 0]] {
         let (rig, mut expected) = (Rig::tiered(gpu, budgets)?, vec![0; LEN]);
         first_only(&mut expected)?;
