@@ -130,7 +130,8 @@ impl ErrorKind {
 
 impl From<CallError> for Error {
     fn from(error: CallError) -> Self {
-        Self::new(ErrorKind::of_status(error.status()), error)
+        let full = error.is_out_of_memory().then_some(ErrorKind::OutOfMemory);
+        Self::new(full.unwrap_or_else(|| ErrorKind::of_status(error.status())), error)
     }
 }
 

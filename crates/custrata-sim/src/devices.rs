@@ -57,6 +57,7 @@ pub(crate) struct Device {
     pub(crate) installed_as: usize,
     /// The devices, by `installed_as`, whose memory it cannot be given access to.
     pub(crate) out_of_reach: Vec<usize>,
+    pub(crate) is_wsl: bool,
     pub(crate) attributes: HashMap<u32, i32>,
     pub(crate) total_memory: usize,
     /// Shared with allocations, which give their bytes back when the last reference goes.

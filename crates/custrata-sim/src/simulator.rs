@@ -30,6 +30,7 @@ pub struct Builder {
     devices: usize,
     visible: Option<String>,
     unlinked: Vec<(usize, usize)>,
+    is_wsl: bool,
     memory: usize,
     attributes: HashMap<u32, i32>,
     seed: u64,
@@ -57,10 +58,17 @@ impl Builder {
     }
 
     /// Makes one device unable to access another, both numbered as if none were hidden. By
-    /// default every device can access every other.
+    /// default every device can access every other. Between the two, only `cuMemcpyPeerAsync`
+    /// copies mapped memory.
     pub fn without_peer_access(mut self, from: usize, to: usize) -> Self {
         self.unlinked.push((from, to));
         self
+    }
+
+    /// Behaves as the driver does under WSL 2. A full device answers "not ready", and
+    /// `cuMemSetAccess` fails on memory that was created for GPUDirect RDMA.
+    pub fn wsl(self) -> Self {
+        Self { is_wsl: true, ..self }
     }
 
     /// The memory of each device, which is only committed where it is touched. The default is
@@ -123,6 +131,7 @@ impl Builder {
             state.devices.push(Device {
                 installed_as,
                 out_of_reach: unlinked.map(|(_, to)| *to).collect(),
+                is_wsl: self.is_wsl,
                 attributes,
                 total_memory: self.memory,
                 used_memory: Arc::default(),
@@ -174,6 +183,7 @@ impl Simulator {
             devices: 1,
             visible: None,
             unlinked: Vec::new(),
+            is_wsl: false,
             memory: devices::h100_memory(),
             attributes: devices::h100_attributes(),
             seed: 0,

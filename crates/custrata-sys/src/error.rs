@@ -29,6 +29,21 @@ impl CUresult {
 
     fn remedy(self) -> &'static str {
         match self {
+            Self::CUDA_ERROR_LAUNCH_TIMEOUT => {
+                "the display's watchdog stopped a long kernel and the context is lost; use shorter \
+                 kernels or a GPU with no display, and restart the process"
+            }
+            Self::CUDA_ERROR_ECC_UNCORRECTABLE
+            | Self::CUDA_ERROR_NVLINK_UNCORRECTABLE
+            | Self::CUDA_ERROR_CONTAINED
+            | Self::CUDA_ERROR_EXTERNAL_DEVICE => {
+                "the hardware reported an error and the context is lost; check `nvidia-smi -q` and \
+                 the kernel log, and restart the process"
+            }
+            Self::CUDA_ERROR_MPS_CLIENT_TERMINATED => {
+                "the MPS server ended this client and the context is lost; check the server's log, \
+                 and restart the process"
+            }
             _ if self.is_sticky() => {
                 "earlier GPU work faulted and the context is lost; find the kernel with \
                  compute-sanitizer, and restart the process"
@@ -98,6 +113,21 @@ impl CallError {
         self.status
     }
 
+    /// Whether the call failed for lack of memory. WSL 2 reports that as "not ready".
+    pub fn is_out_of_memory(&self) -> bool {
+        const TAKE_MEMORY: [&str; 6] = [
+            "cuMemAlloc",
+            "cuMemCreate",
+            "cuMemMap",
+            "cuMemSetAccess",
+            "cuArray3DCreate",
+            "cuMipmappedArrayCreate",
+        ];
+        self.status == CUresult::CUDA_ERROR_OUT_OF_MEMORY
+            || self.status == CUresult::CUDA_ERROR_NOT_READY
+                && TAKE_MEMORY.iter().any(|name| self.function().starts_with(name))
+    }
+
     /// Whether the driver lacks the function.
     pub fn is_missing(&self) -> bool {
         self.lacking.is_some()
@@ -114,7 +144,11 @@ impl fmt::Display for CallError {
                  update the NVIDIA driver",
                 self.function.version()
             ),
-            None => write!(f, "{name} failed with {}: {}", self.status, self.status.remedy()),
+            None => {
+                let full = self.is_out_of_memory().then_some(CUresult::CUDA_ERROR_OUT_OF_MEMORY);
+                let remedy = full.unwrap_or(self.status).remedy();
+                write!(f, "{name} failed with {}: {remedy}", self.status)
+            }
         }
     }
 }

@@ -18,7 +18,7 @@ use crate::placement::UNIT;
 pub struct DevicePoolBuilder {
     context: Context,
     limit: Option<usize>,
-    virtual_memory: bool,
+    virtual_memory: Option<bool>,
     poison: bool,
     report_leaks: bool,
 }
@@ -32,7 +32,7 @@ impl DevicePool {
         DevicePoolBuilder {
             context: context.clone(),
             limit: None,
-            virtual_memory: true,
+            virtual_memory: None,
             poison: false,
             report_leaks: false,
         }
@@ -45,10 +45,13 @@ impl DevicePoolBuilder {
         Self { limit: bytes.into(), ..self }
     }
 
-    /// Whether to map pages into one address range, where the device can; it is on unless turned
-    /// off. Without it the pool is cut from plain allocations, and packs less tightly.
-    pub fn virtual_memory(self, virtual_memory: bool) -> Self {
-        Self { virtual_memory, ..self }
+    /// Whether to map pages into one address range, where that works. Without it the pool is cut
+    /// from plain allocations, and packs less tightly.
+    ///
+    /// The default is `CUSTRATA_VIRTUAL_MEMORY`, which is 0 or 1. If that is not set, it is on
+    /// unless a visible device is no peer of this one.
+    pub fn virtual_memory(self, virtual_memory: impl Into<Option<bool>>) -> Self {
+        Self { virtual_memory: virtual_memory.into(), ..self }
     }
 
     /// Fills each freed block with [`DevicePool::POISON`] before it is used again, so that a

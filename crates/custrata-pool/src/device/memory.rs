@@ -6,15 +6,16 @@ use std::sync::Arc;
 use custrata_driver::plumbing::Pending;
 use custrata_driver::plumbing::sync::{AtomicU64, Mutex, Ordering};
 use custrata_driver::sys::{
-    CUdevice_attribute, CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationGranularity_flags,
-    CUmemAllocationProp, CUmemAllocationType, CUmemLocation, CUmemLocationType, CallError,
+    CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationProp, CUmemAllocationType, CUmemLocation,
+    CUmemLocationType, CallError,
 };
 use custrata_driver::{Context, Device, Driver, ErrorKind, PeerAccess, Result};
 
+use super::paging::Paging;
 use crate::placement::Placement;
 
 /// What plain allocations are rounded to, as the driver does itself.
-const PLAIN_PAGE: u64 = 2 << 20;
+pub(super) const PLAIN_PAGE: u64 = 2 << 20;
 /// A range of addresses is this many times the device's memory. Addresses cost nothing, and
 /// trimming leaves gaps.
 const ADDRESSES_PER_BYTE: u64 = 4;
@@ -24,6 +25,8 @@ pub(super) struct Memory {
     pub(super) context: Context,
     /// Otherwise each chunk is a plain allocation.
     pub(super) is_virtual: bool,
+    /// Whether network cards can reach the mapped chunks.
+    is_rdma_capable: bool,
     pub(super) page: u64,
     /// The device's memory.
     pub(super) capacity: u64,
@@ -37,13 +40,16 @@ pub(super) struct Memory {
     reservations: Mutex<Vec<Range<u64>>>,
 }
 
-fn location(device: &Device) -> CUmemLocation {
+pub(super) fn location(device: &Device) -> CUmemLocation {
     CUmemLocation { type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: device.as_raw() }
 }
 
-fn properties(device: &Device) -> CUmemAllocationProp {
+pub(super) fn properties(device: &Device, is_rdma_capable: bool) -> CUmemAllocationProp {
     let type_ = CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
-    CUmemAllocationProp { type_, location: location(device), ..Default::default() }
+    let mut properties =
+        CUmemAllocationProp { type_, location: location(device), ..Default::default() };
+    properties.allocFlags.gpuDirectRDMACapable = is_rdma_capable.into();
+    properties
 }
 
 /// Whether whole pages would leave much of this limit unused. It is then taken as one plain
@@ -52,34 +58,19 @@ pub(super) fn is_too_small_for_pages(limit: u64) -> bool {
     limit < 4 * PLAIN_PAGE && !limit.is_multiple_of(PLAIN_PAGE)
 }
 
-/// The size of the device's pages, if it can map them.
-fn virtual_page(context: &Context) -> Result<Option<u64>> {
-    let supported = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED;
-    if context.device().raw_attribute(supported)? == 0 || !context.driver().has("cuMemCreate") {
-        return Ok(None);
-    }
-    let (mut page, properties) = (0, properties(context.device()));
-    let minimum = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
-    // SAFETY: both pointers are to live locals.
-    context.call(|driver| unsafe {
-        driver.cuMemGetAllocationGranularity(&raw mut page, &raw const properties, minimum)
-    })?;
-    Ok(Some(PLAIN_PAGE.max(page as u64)))
-}
-
 impl Memory {
     pub(super) fn new(
         context: &Context,
-        prefer_virtual: bool,
+        virtual_memory: Option<bool>,
         limit: Option<usize>,
     ) -> Result<Self> {
-        let page = if prefer_virtual { virtual_page(context)? } else { None };
-        let page =
-            page.filter(|_| !limit.is_some_and(|limit| is_too_small_for_pages(limit as u64)));
+        let is_too_small = limit.is_some_and(|limit| is_too_small_for_pages(limit as u64));
+        let paging = Paging::choose(context, virtual_memory)?.filter(|_| !is_too_small);
         Ok(Self {
             context: context.clone(),
-            is_virtual: page.is_some(),
-            page: page.unwrap_or(PLAIN_PAGE),
+            is_virtual: paging.is_some(),
+            is_rdma_capable: paging.is_some_and(|paging| paging.is_rdma_capable),
+            page: paging.map_or(PLAIN_PAGE, |paging| paging.page),
             capacity: context.memory_info()?.total_bytes as u64,
             reserved: AtomicU64::new(0),
             peak_reserved: AtomicU64::new(0),
@@ -228,7 +219,7 @@ impl Chunk {
     /// Maps new memory at addresses that the caller has taken. If that works, they are the chunk's.
     pub(super) fn mapped(memory: &Arc<Memory>, home: Range<u64>) -> Result<Self> {
         let (mut handle, len) = (0, (home.end - home.start) as usize);
-        let properties = properties(memory.context.device());
+        let properties = properties(memory.context.device(), memory.is_rdma_capable);
         // SAFETY: both pointers are to live locals.
         memory.call(|driver| unsafe {
             driver.cuMemCreate(&raw mut handle, len, &raw const properties, 0)

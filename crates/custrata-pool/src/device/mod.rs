@@ -17,6 +17,7 @@ mod hooks;
 mod lane_lock;
 mod lanes;
 mod memory;
+mod paging;
 mod raw;
 mod recording;
 mod report;

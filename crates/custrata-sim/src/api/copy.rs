@@ -100,6 +100,14 @@ impl Call<'_> {
         require(len == 0 || (0..2).all(|side| !on_device[side] || is_known(sides[side])))
     }
 
+    /// A copy that names no contexts cannot take mapped memory between devices that are not peers.
+    fn check_route(&self, sides: [u64; 2]) -> Status {
+        let [Some(a), Some(b)] = sides.map(|at| self.memory.region_at(at)) else { return Ok(()) };
+        let (Some(x), Some(y)) = (a.physical.device, b.physical.device) else { return Ok(()) };
+        let is_mapped = [a, b].iter().any(|side| matches!(side.kind, Kind::Mapped { .. }));
+        require(!is_mapped || x == y || self.can_access(x, y) && self.can_access(y, x))
+    }
+
     fn fill(&mut self, to: u64, pattern: Vec<u8>, count: usize, stream: CUstream) -> Status {
         let stream = self.current_stream(stream)?;
         if count == 0 {
@@ -145,6 +153,7 @@ macro_rules! copies {
         impl Call<'_> {$(
             pub(crate) unsafe fn $blocking(&mut self, to: $to, from: $from, len: usize) -> Status {
                 self.check_device_sides([to.bits(), from.bits()], $on_device, len)?;
+                self.check_route([to.bits(), from.bits()])?;
                 // SAFETY: the caller gives valid ranges.
                 unsafe { self.copy(to.bits(), from.bits(), len, DEFAULT_STREAM, true) }
             }
@@ -157,6 +166,7 @@ macro_rules! copies {
                 stream: CUstream,
             ) -> Status {
                 self.check_device_sides([to.bits(), from.bits()], $on_device, len)?;
+                self.check_route([to.bits(), from.bits()])?;
                 // SAFETY: the caller gives valid ranges.
                 unsafe { self.copy(to.bits(), from.bits(), len, stream, false) }
             }

@@ -33,6 +33,8 @@ pub(crate) struct Physical {
     pub(crate) len: usize,
     /// `None` for host memory.
     pub(crate) device: Option<usize>,
+    /// Whether `cuMemCreate` was asked for GPUDirect RDMA.
+    pub(crate) is_for_rdma: bool,
     pub(crate) shadow: Mutex<Shadow>,
     /// Once other processes can have the bytes.
     pub(crate) segment: OnceLock<Segment>,
@@ -45,7 +47,16 @@ impl Physical {
     pub(crate) fn borrowed(host_address: usize, len: usize) -> Self {
         let shadow = Mutex::new(Shadow::new(len));
         let segment = OnceLock::new();
-        Self { host_address, len, device: None, shadow, segment, pages: None, account: None }
+        Self {
+            host_address,
+            len,
+            device: None,
+            is_for_rdma: false,
+            shadow,
+            segment,
+            pages: None,
+            account: None,
+        }
     }
 
     pub(crate) fn on_host(len: usize) -> Status<Self> {
@@ -257,7 +268,10 @@ impl State {
     pub(crate) fn device_memory(&mut self, ordinal: usize, len: usize) -> Status<Physical> {
         let device = &self.devices[ordinal];
         if len > device.free_memory() {
-            return Err(CUresult::CUDA_ERROR_OUT_OF_MEMORY);
+            return Err(match device.is_wsl {
+                true => CUresult::CUDA_ERROR_NOT_READY,
+                false => CUresult::CUDA_ERROR_OUT_OF_MEMORY,
+            });
         }
         let mut physical = Physical::on_host(len)?;
         device.used_memory.fetch_add(len, Ordering::Relaxed);

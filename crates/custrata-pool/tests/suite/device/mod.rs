@@ -5,6 +5,7 @@ mod failures;
 mod fenced;
 mod frugal;
 mod limits;
+mod machines;
 mod model;
 mod process;
 mod raw;

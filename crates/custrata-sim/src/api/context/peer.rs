@@ -12,7 +12,7 @@ use crate::state::{Call, Status, require};
 const MOST_PEERS: usize = 8;
 
 impl Call<'_> {
-    fn can_access(&self, from: usize, to: usize) -> bool {
+    pub(crate) fn can_access(&self, from: usize, to: usize) -> bool {
         from != to && !self.devices[from].out_of_reach.contains(&self.devices[to].installed_as)
     }
 
@@ -94,6 +94,6 @@ impl Call<'_> {
             }
         }
         // SAFETY: the caller gives valid ranges.
-        unsafe { self.cuMemcpyAsync(to, from, len, stream) }
+        unsafe { self.copy(to, from, len, stream, false) }
     }
 }

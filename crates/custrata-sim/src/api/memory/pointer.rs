@@ -61,6 +61,9 @@ impl Call<'_> {
             A::CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE => {
                 narrow(&|r| (r.kind == Kind::Plain).into())
             }
+            A::CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE => {
+                narrow(&|r| (r.kind == Kind::Plain || r.physical.is_for_rdma).into())
+            }
             A::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR => wide(&|r| self.range_of(r).0),
             A::CU_POINTER_ATTRIBUTE_RANGE_SIZE => wide(&|r| self.range_of(r).1 as u64),
             A::CU_POINTER_ATTRIBUTE_MAPPED => narrow(&|_| 1),

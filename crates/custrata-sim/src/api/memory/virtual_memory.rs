@@ -82,7 +82,12 @@ impl Call<'_> {
         )?;
         let device = self.device_at(properties.location)?;
         out.set(0)?;
-        let physical = Arc::new(self.device_memory(device, len)?);
+        let is_for_rdma = properties.allocFlags.gpuDirectRDMACapable != 0;
+        let rdma = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED;
+        require(!is_for_rdma || self.devices[device].attribute(rdma) != 0)?;
+        let mut physical = self.device_memory(device, len)?;
+        physical.is_for_rdma = is_for_rdma;
+        let physical = Arc::new(physical);
         if properties.requestedHandleTypes == DESCRIPTOR {
             use CUdevice_attribute as A;
             let feature = A::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED;
@@ -143,7 +148,13 @@ impl Call<'_> {
         let mappings = self.whole_mappings(base, len)?;
         // SAFETY: the caller gives `count` descriptors.
         for grant in unsafe { slice::from_raw_parts(grants, count) } {
-            let bit = 1 << self.device_at(grant.location)?;
+            let device = self.device_at(grant.location)?;
+            if self.devices[device].is_wsl
+                && self.memory.overlapping(base, len).any(|mapping| mapping.physical.is_for_rdma)
+            {
+                return Err(CUresult::CUDA_ERROR_UNKNOWN);
+            }
+            let bit = 1 << device;
             let granted = grant.flags != CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_NONE;
             for base in &mappings {
                 let kind = self.memory.regions.get_mut(base).map(|region| &mut region.kind);
