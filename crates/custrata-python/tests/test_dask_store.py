@@ -62,7 +62,7 @@ def test_arrays_spill_through_the_tiers_within_the_budgets(make_store, library):
     store.clear()
     assert len(store) == 0
     assert runtime.stats()["storage"]["disk"]["bytes_out"] == stats["disk"]["bytes_out"]
-    assert store.spilled_total == (0, 0)
+    wait_until(lambda: store.spilled_total == (0, 0))
 
 
 @both_libraries

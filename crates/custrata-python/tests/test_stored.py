@@ -223,9 +223,10 @@ def test_the_disks_failures_are_typed(gpu, make_runtime, tmp_path):
     with pytest.raises(custrata.DiskError) as caught:
         gpu.open("key").numpy()
     assert isinstance(caught.value, OSError) and caught.value.errno == errno.EBADMSG
+    earlier = set(tmp_path.rglob("*.spill"))
     spilled = gpu.store(part(2))
     spilled.evict("disk")
-    next(tmp_path.rglob("*.spill")).unlink()
+    (set(tmp_path.rglob("*.spill")) - earlier).pop().unlink()
     with pytest.raises(custrata.DiskError) as caught:
         spilled.numpy()
     assert pickle.loads(pickle.dumps(caught.value)).errno == errno.ENOENT
