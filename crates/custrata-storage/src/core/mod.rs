@@ -7,6 +7,7 @@
 
 mod commit;
 mod entry;
+mod flush;
 mod grant;
 mod planner;
 pub(crate) mod policy;

@@ -38,7 +38,7 @@ impl From<Error> for Obstacle {
     }
 }
 
-type Planned = Result<(), Obstacle>;
+pub(super) type Planned = Result<(), Obstacle>;
 
 pub(super) struct Planner<'a, M: Memory> {
     pub(super) table: &'a mut Table<M>,
@@ -139,7 +139,7 @@ impl<M: Memory> Planner<'_, M> {
     }
 
     /// A member whose own transfer has failed fails its request.
-    fn check_member(&self, id: Id) -> Result<(), Error> {
+    pub(super) fn check_member(&self, id: Id) -> Result<(), Error> {
         self.request.failed_objects.get(&self.table[id].number).cloned().map_or(Ok(()), Err)
     }
 
@@ -338,34 +338,6 @@ impl<M: Memory> Planner<'_, M> {
         // One at a time, as each may be what makes another clean.
         let next = entry.replicas.iter().find(is_above).map(|replica| replica.tier);
         Ok(next.map_or(Ok(()), |tier| self.evict_replica(id, tier))?)
-    }
-
-    fn flush(&mut self, member: Member, is_forced: bool) -> Planned {
-        let (entry, id) = (&mut self.table[member.id], member.id);
-        if self.request.is_done {
-            return Ok(());
-        }
-        if entry.has_lost_write {
-            return Err(self.table.report_lost_write(id).into());
-        }
-        entry.observe();
-        let accesses = self.table.accesses;
-        let wait = match &self.table[id] {
-            entry if entry.has_writer => Some(Wait::Held(member)),
-            entry if entry.is_busy() => Some(Wait::Moving(member)),
-            _ => self
-                .table
-                .queues
-                .is_behind(member, self.ticket, accesses)
-                .then_some(Wait::Behind(member)),
-        };
-        wait.map_or(Ok(()), |wait| Err(Obstacle::Wait(wait)))?;
-        self.check_member(id)?;
-        if self.verify(id) || (!is_forced && self.table[id].flushed().is_some()) {
-            return Ok(());
-        }
-        self.drop_outdated(id);
-        Ok(self.copy_to_first(id, (TierId::DISK, ANY_DISTANCE), [], Purpose::Flush)?)
     }
 
     fn reclaim(&mut self, tier: TierId, bytes: usize) -> Planned {

@@ -6,17 +6,13 @@ use std::sync::Arc;
 use std::task::{Poll, Waker};
 
 use custrata_driver::plumbing::sync::thread_local;
-use custrata_driver::plumbing::{Access, Pending, in_host_function};
+use custrata_driver::plumbing::{Pending, in_host_function};
 use custrata_driver::{Error, ErrorKind, Result};
 
-use super::copy::{Copier, Copy};
 use super::data::{Data, Key};
+use super::job::Job;
 use super::{Engine, Locked, State};
-use crate::core::{
-    BackingKind, Cost, Encoding, Garbage, Goal, Id, Members, Op, Outcome, Patience, Purpose,
-    Refusal, Source, Step, Suspicion, Ticket, TierId, Transfer,
-};
-use crate::error::contain_panic;
+use crate::core::{Cost, Goal, Members, Outcome, Patience, Purpose, Refusal, Step, Ticket, TierId};
 
 /// The most workers for each [`Cost`].
 pub(super) const THREADS: [usize; 3] = [2, 4, 16];
@@ -32,7 +28,7 @@ pub(super) fn is_in_job() -> bool {
 }
 
 /// `code` does not unwind.
-fn as_job<R>(code: impl FnOnce() -> R) -> R {
+pub(super) fn as_job<R>(code: impl FnOnce() -> R) -> R {
     let outer = IS_IN_JOB.replace(true);
     let outcome = code();
     IS_IN_JOB.set(outer);
@@ -70,66 +66,6 @@ pub(super) struct Task {
     waker: Option<Waker>,
     /// For a flush under a new key.
     pub(super) key: Option<Key>,
-}
-
-/// Operations that one thread runs in one go.
-pub(super) struct Job {
-    cost: Cost,
-    runs_user_code: bool,
-    garbage: Vec<Garbage<Data>>,
-    checks: Vec<(Id, Vec<Suspicion<Data>>)>,
-    copies: Vec<Copy>,
-}
-
-/// Room, with the GPU work that still uses it.
-type Drained = (TierId, usize, Pending);
-
-pub(super) fn free(garbage: Vec<Garbage<Data>>) -> Vec<Drained> {
-    let free = |Garbage { tier, bytes, memory }: Garbage<Data>| {
-        let pending = memory.conflicts(Access::Write);
-        if let Err(error) = contain_panic(|| drop(memory)) {
-            tracing::error!(%error, "a stored object could not be dropped");
-        }
-        (tier, bytes, pending)
-    };
-    as_job(|| garbage.into_iter().map(free).collect())
-}
-
-impl Job {
-    fn new(cost: Cost) -> Self {
-        let (garbage, checks, copies) = Default::default();
-        Self { cost, runs_user_code: false, garbage, checks, copies }
-    }
-
-    fn is_empty(&self) -> bool {
-        self.garbage.len() + self.checks.len() + self.copies.len() == 0
-    }
-
-    fn add_garbage(&mut self, garbage: Garbage<Data>) {
-        self.runs_user_code |= matches!(garbage.memory, Data::Decoded(_));
-        self.garbage.push(garbage);
-    }
-
-    fn run(self, copier: &Copier) -> (Vec<Outcome<Data>>, Vec<Drained>) {
-        let mut drained = free(self.garbage);
-        let freed = drained.iter().map(|&(tier, bytes, _)| Outcome::Freed(tier, bytes));
-        let mut outcomes = Vec::from_iter(freed);
-        for (id, suspicions) in self.checks {
-            let verdict = |it: Suspicion<Data>| {
-                let was_written = contain_panic(|| it.1.0.wait()).unwrap_or(true);
-                (it, was_written)
-            };
-            outcomes.push(Outcome::Verified(id, suspicions.into_iter().map(verdict).collect()));
-        }
-        // The copies are dropped here: the table's count of a source must be the last, or an
-        // eviction would free nothing.
-        let made = copier.run(&self.copies);
-        for (Copy { transfer, after, .. }, made) in self.copies.into_iter().zip(made) {
-            drained.extend(made.is_err().then_some((transfer.to, transfer.bytes, after)));
-            outcomes.push(Outcome::Copied(transfer, made));
-        }
-        (outcomes, drained)
-    }
 }
 
 impl State {
@@ -178,55 +114,6 @@ impl State {
     ) -> Option<Job> {
         let jobs = &mut self.tasks.get_mut(&ticket)?.jobs;
         jobs.remove(jobs.iter().position(|job| chosen(job.cost))?)
-    }
-
-    fn prepare(&self, transfer: Transfer, key: Option<&Key>, after: Pending) -> Copy {
-        let entry = &self.table[transfer.id];
-        let source = transfer.source.and_then(|serial| entry.replica(serial));
-        let key = key.or(entry.recipe.key.as_ref()).filter(|_| transfer.purpose == Purpose::Flush);
-        Copy {
-            transfer,
-            number: entry.number,
-            bytes: entry.bytes,
-            source: source.map_or(Data::Nothing, |source| source.memory.clone()),
-            down: source.and_then(|source| self.link(source.tier).cloned()),
-            up: self.link(transfer.to).cloned(),
-            backing: entry.recipe.backing.clone(),
-            codec: entry.recipe.codec.clone(),
-            is_immutable: entry.is_immutable,
-            key: key.cloned(),
-            after,
-        }
-    }
-
-    fn group(&mut self, ticket: Ticket, ops: Vec<Op<Data>>) -> VecDeque<Job> {
-        let (mut queued, mut serial) = (Job::new(Cost::Queued), Job::new(Cost::Serial));
-        let (mut parallel, mut after) = (Vec::new(), vec![None; self.tiers.len()]);
-        let key = self.tasks.get(&ticket).and_then(|task| task.key.clone());
-        for op in ops {
-            let transfer = match op {
-                Op::Free(garbage) => {
-                    queued.add_garbage(garbage);
-                    continue;
-                }
-                Op::Verify(id, suspicions) => {
-                    serial.checks.push((id, suspicions));
-                    continue;
-                }
-                Op::Copy(transfer) => transfer,
-            };
-            let job = match transfer.route.cost {
-                Cost::Queued => &mut queued,
-                Cost::Serial => &mut serial,
-                Cost::Parallel => parallel.push_mut(Job::new(Cost::Parallel)),
-            };
-            job.runs_user_code |= transfer.from == Source::Backing(BackingKind::Loader)
-                || self.table[transfer.id].encoding == Encoding::Value;
-            let after =
-                after[transfer.to.index()].get_or_insert_with(|| self.take_draining(transfer.to));
-            job.copies.push(self.prepare(transfer, key.as_ref(), after.clone()));
-        }
-        [queued, serial].into_iter().filter(|job| !job.is_empty()).chain(parallel).collect()
     }
 
     /// What commits need beyond the table.

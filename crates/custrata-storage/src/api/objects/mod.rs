@@ -7,10 +7,10 @@ macro_rules! handle {
         ///
         /// Clones are the same object, which goes with its last handle and guard. It has all the
         /// methods of [`Object`].
-        pub struct $name<$kind>(Object, ::std::marker::PhantomData<fn($kind) -> $kind>);
+        pub struct $name<$kind>(pub(super) Object, ::std::marker::PhantomData<fn($kind) -> $kind>);
 
         impl<$kind: $bound> $name<$kind> {
-            fn new(object: Object) -> Self {
+            pub(super) fn new(object: Object) -> Self {
                 Self(object, ::std::marker::PhantomData)
             }
 
@@ -100,6 +100,7 @@ macro_rules! guard {
 mod array;
 mod buffer;
 mod object;
+mod persistent;
 mod value;
 
 use std::ops::Deref;
