@@ -125,7 +125,7 @@ impl<M: Memory> Table<M> {
                 return;
             }
             self.tiers[source.tier].stats.hits += 1;
-            self.tiers[source.tier].policy.touch(id, next_use, self.accesses);
+            self.tiers[source.tier].policy.touch(id, next_use, self.accesses, false);
         }
         let asked = [TierId::PINNED, TierId::HOST].into_iter();
         let missed = asked.take_while(|&tier| from != Source::Tier(tier));

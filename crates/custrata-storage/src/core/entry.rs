@@ -11,6 +11,8 @@ use crate::Tier;
 
 /// The version that an object's backing has.
 pub(super) const UNWRITTEN: u64 = 0;
+/// The version of a replica that was made to be overwritten, and never held the object.
+pub(super) const BLANK: u64 = u64::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum ReplicaState {
@@ -204,6 +206,12 @@ impl<M: Memory> Entry<M> {
     pub(super) fn resident(&self, place: Place, ticket: Ticket) -> Option<&Replica<M>> {
         let serves = |it: &&Replica<M>| place.includes(it.tier) && self.can_serve(it, ticket);
         self.replicas.iter().filter(serves).min_by_key(|replica| replica.tier)
+    }
+
+    /// The replica that a guard at `place` would overwrite, for want of a resident one.
+    pub(super) fn blank(&self, place: Place) -> Option<&Replica<M>> {
+        let is_blank = |it: &&Replica<M>| it.version == BLANK && it.state == ReplicaState::Ready;
+        self.replicas.iter().filter(is_blank).find(|replica| place.includes(replica.tier))
     }
 
     /// The replica that is cheapest to copy, sparing the link and any faulted device.

@@ -16,6 +16,19 @@ use super::{
 pub(crate) struct Reuse {
     pub(crate) in_accesses: u64,
     pub(crate) stays_on_device: bool,
+    /// Otherwise nobody knows what else will be done before it.
+    pub(crate) is_in_this_pass: bool,
+}
+
+impl Reuse {
+    /// The replicas on the side where the object does not stay are evicted first.
+    pub(super) fn hint(self, tier: TierId, next_use: Hint) -> Hint {
+        match tier.is_device() {
+            is_device if is_device != self.stays_on_device => Hint::EvictFirst,
+            true if !self.is_in_this_pass => Hint::Unknown,
+            _ => next_use,
+        }
+    }
 }
 
 /// A lock on an object, which keeps one of its replicas where it is.
@@ -53,7 +66,9 @@ impl<M: Memory> Table<M> {
             return Err(self.report_lost_write(member.id));
         }
         let writes = member.is_unique || entry.changes_when_shared();
-        let here = entry.resident(at, if writes { NO_TICKET } else { ticket }).map(|it| it.serial);
+        let here = entry.resident(at, if writes { NO_TICKET } else { ticket });
+        let here =
+            here.or_else(|| entry.blank(at).filter(|_| member.overwrites)).map(|it| it.serial);
         let mut elsewhere = entry.replicas.iter().filter(|replica| Some(replica.serial) != here);
         if member.is_unique {
             if entry.is_immutable {
@@ -114,39 +129,53 @@ impl<M: Memory> Table<M> {
     }
 
     /// The replica that [`Self::grant`] would lend.
-    pub(crate) fn lendable(&self, id: Id, at: Place, ticket: Ticket) -> Option<&M> {
-        self[id].resident(at, ticket).map(|replica| &replica.memory)
+    #[inline]
+    pub(crate) fn lendable(
+        &self,
+        member: Member,
+        at: Place,
+        ticket: Ticket,
+    ) -> Option<&Replica<M>> {
+        let entry = &self[member.id];
+        entry.resident(at, NO_TICKET).or_else(|| match member.is_unique {
+            true => entry.blank(at),
+            false => entry.resident(at, ticket),
+        })
     }
 
     /// Locks a member of a hit, or of a request that is ready.
     #[inline]
     pub(crate) fn grant(
         &mut self,
-        Member { id, is_unique }: Member,
+        member @ Member { id, is_unique, .. }: Member,
         place: Place,
         ticket: Ticket,
         reuse: Option<Reuse>,
     ) -> (Hold, &M) {
+        let serial = self.lendable(member, place, ticket).map(|replica| replica.serial);
         self.accesses += 1;
         let (entry, now) = (&mut self.entries[id as usize], self.accesses);
         entry.has_writer = is_unique;
         entry.readers += usize::from(!is_unique);
         let next_use = reuse.map_or(Hint::Unknown, |reuse| Hint::At(now + reuse.in_accesses));
         let had_hint = mem::replace(&mut entry.next_use, next_use) != Hint::Unknown;
-        let serial = entry.resident(place, NO_TICKET).or_else(|| entry.resident(place, ticket));
-        let Some(replica) = serial.map(|it| it.serial).and_then(|it| entry.replica_mut(it)) else {
+        let Some(replica) = serial.and_then(|it| entry.replica_mut(it)) else {
             unreachable!("the request was ready");
         };
         replica.holds += 1;
         let Replica { tier, serial, .. } = *replica;
         let state = &mut self.tiers[tier];
         state.holders += 1;
-        if !mem::take(&mut replica.is_fresh) {
-            state.stats.hits += 1;
-            state.policy.touch(id, next_use, now);
+        let (is_hit, hint) = (
+            !mem::take(&mut replica.is_fresh),
+            reuse.map_or(next_use, |it| it.hint(tier, next_use)),
+        );
+        state.stats.hits += u64::from(is_hit);
+        if is_hit || state.policy.is_early(id) {
+            state.policy.touch(id, hint, now, reuse.is_some());
         }
         if had_hint || reuse.is_some() {
-            self.rehint(id, reuse.map(|reuse| reuse.stays_on_device));
+            self.rehint(id, reuse);
         }
         if ticket != NO_TICKET {
             self.granted.entry(ticket).or_insert(Granted { place, at: now, guards: 0 }).guards += 1;

@@ -37,7 +37,7 @@ pub(crate) use self::queues::FIRST_GRACE;
 use self::queues::{Blocker, Queues};
 pub(crate) use self::request::{
     ANY_DISTANCE, Failure, Garbage, Goal, Member, Members, NO_TICKET, Op, Outcome, Patience,
-    Purpose, Refusal, Step, Ticket, Transfer, Wait,
+    Prefetch, Purpose, Refusal, Step, Ticket, Transfer, Wait,
 };
 pub(crate) use self::route::{Cost, Route, Source};
 pub(crate) use self::shortage::{Cause, Outlook, Shortage};
@@ -261,13 +261,11 @@ impl<M: Memory> Table<M> {
         }
     }
 
-    /// Tells each tier of the object's next use. If it is known whether the object stays on the
-    /// device until then, the replicas on the other side are evicted first.
-    fn rehint(&mut self, id: Id, stays_on_device: Option<bool>) {
+    /// Tells each tier of the object's next use, which a scan knows more of.
+    fn rehint(&mut self, id: Id, reuse: Option<Reuse>) {
         let entry = &self.entries[id as usize];
         for replica in entry.replicas.iter().filter(|replica| replica.is_listed()) {
-            let is_spare = stays_on_device.is_some_and(|stays| stays != replica.tier.is_device());
-            let hint = if is_spare { Hint::EvictFirst } else { entry.next_use };
+            let hint = reuse.map_or(entry.next_use, |it| it.hint(replica.tier, entry.next_use));
             self.tiers[replica.tier].policy.set_hint(id, hint);
         }
     }

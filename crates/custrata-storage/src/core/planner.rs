@@ -8,7 +8,7 @@ use std::num::NonZeroU64;
 use custrata_driver::{Error, ErrorKind};
 use smallvec::SmallVec;
 
-use super::entry::{Replica, ReplicaState};
+use super::entry::{BLANK, Replica, ReplicaState};
 use super::grant::Standing;
 use super::policy::Id;
 use super::request::{NEVER_REUSED, Request};
@@ -16,7 +16,7 @@ use super::room::{Ledger, Room};
 use super::route::route;
 use super::{
     ANY_DISTANCE, BackingKind, Cause, Goal, Member, Memory, NO_TICKET, Op, Patience, Place,
-    Purpose, Route, Serial, Shortage, Source, Table, Ticket, TierId, Transfer, Wait,
+    Prefetch, Purpose, Route, Serial, Shortage, Source, Table, Ticket, TierId, Transfer, Wait,
 };
 use crate::Tier;
 
@@ -58,7 +58,7 @@ pub(super) fn plan<M: Memory>(
     let mut planner = Planner { table, request, ticket, ops: Vec::new(), ledger };
     let planned = match (planner.request.goal, first) {
         (Goal::Acquire { place, reuse }, _) => planner.acquire(place, reuse),
-        (Goal::Prefetch { tier, needed_in, reuse }, _) => planner.prefetch(tier, needed_in, reuse),
+        (Goal::Prefetch(prefetch), _) => planner.prefetch(prefetch),
         (Goal::Adopt(tier), Some(member)) => planner.adopt(member.id, tier),
         (Goal::Evict(tier), Some(member)) => planner.evict(member.id, tier),
         (Goal::Flush { is_forced }, Some(member)) => planner.flush(member, is_forced),
@@ -93,27 +93,33 @@ impl<M: Memory> Planner<'_, M> {
             let is_lent = |it: &Replica<M>| it.holds > 0 && place.includes(it.tier);
             let is_lent = |&&id: &&Id| self.table[id].replicas.iter().any(is_lent);
             if let Some(&id) = missing.iter().filter(|&&id| !self.is_suspect(id)).find(is_lent) {
-                return Err(Obstacle::Wait(Wait::Held(Member { id, is_unique: false })));
+                return Err(Obstacle::Wait(Wait::Held(Member::new(id, false))));
             }
         }
         self.fetch(&missing, place, ANY_DISTANCE, reuse)
     }
 
-    fn prefetch(&mut self, tier: TierId, needed_in: u64, reuse: u64) -> Planned {
+    fn prefetch(&mut self, prefetch: Prefetch) -> Planned {
+        let Prefetch { tier, needed_in, reuse, scanning_since } = prefetch;
         let (table, place) = (&mut *self.table, Place::Device(tier));
         let failed = &self.request.failed_objects;
-        self.request.members.retain(|Member { id, .. }| {
+        self.request.members.retain(|Member { id, overwrites, .. }| {
             let entry = &mut table[*id];
             entry.observe();
             let may_change = entry.has_writer || (entry.changes_when_shared() && entry.readers > 0);
             !(may_change || entry.is_moving() || failed.contains_key(&entry.number))
                 && entry.resident(place, NO_TICKET).is_none()
+                && !(*overwrites && entry.blank(place).is_some())
         });
         if !self.request.members.is_empty() && self.table.turn(&[], place, self.ticket).is_some() {
             return Err(Obstacle::Wait(Wait::Turn(place)));
         }
         self.check_fit(place)?;
         let missing = Vec::from_iter(self.request.members.iter().map(|member| member.id));
+        if scanning_since.is_none() {
+            let bytes = self.bytes_in(tier, missing.iter().copied());
+            self.table.tiers[tier].policy.expect_early(bytes);
+        }
         self.fetch(&missing, place, needed_in.saturating_add(1), reuse)
     }
 
@@ -225,10 +231,17 @@ impl<M: Memory> Planner<'_, M> {
         })
     }
 
+    fn overwrites(&self, id: Id) -> bool {
+        self.request.member(id).is_some_and(|member| member.overwrites)
+    }
+
     fn source(&self, id: Id) -> (Source, Option<Serial>) {
-        let entry = &self.table[id];
+        let (entry, member) = (&self.table[id], self.request.member(id));
+        if self.overwrites(id) {
+            return (Source::Backing(BackingKind::Zeros), None);
+        }
         let is_reader = matches!(self.request.goal, Goal::Acquire { .. } | Goal::Flush { .. })
-            && self.request.members.binary_search(&Member { id, is_unique: false }).is_ok();
+            && member.is_some_and(|member| !member.is_unique);
         match entry.source(if is_reader { self.ticket } else { NO_TICKET }) {
             Some(replica) => (Source::Tier(replica.tier), Some(replica.serial)),
             None => (Source::Backing(entry.backing), None),
@@ -242,10 +255,11 @@ impl<M: Memory> Planner<'_, M> {
     /// Starts a copy, for which there is room.
     fn copy(&mut self, id: Id, to: TierId, purpose: Purpose) {
         let ((from, source), route) = (self.source(id), self.route(id, to));
-        let last_ticket = self.table.queues.last_ticket;
+        let (last_ticket, is_blank) = (self.table.queues.last_ticket, self.overwrites(id));
         let entry = &mut self.table.entries[id as usize];
         let (version, current_for) = match source.and_then(|serial| entry.replica(serial)) {
             Some(source) if !entry.is_current(source) => (source.version, source.current_for),
+            _ if is_blank => (BLANK, 0),
             _ => (entry.version, last_ticket),
         };
         let (target, bytes) = (entry.add_replica(to, version, current_for), entry.bytes_in(to));
@@ -320,7 +334,7 @@ impl<M: Memory> Planner<'_, M> {
             return Err(entry.error(ErrorKind::Busy, reason).into());
         }
         if entry.is_busy() {
-            return Err(Obstacle::Wait(Wait::Moving(Member { id, is_unique: false })));
+            return Err(Obstacle::Wait(Wait::Moving(Member::new(id, false))));
         }
         entry.observe();
         self.check_member(id)?;

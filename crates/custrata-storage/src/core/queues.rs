@@ -27,14 +27,18 @@ const LONGEST_REST: Duration = Duration::from_secs(1);
 pub(super) enum Blocker {
     /// Any change: the room that a request lacks may be several tiers down.
     Room,
-    /// One kind of access to an object.
-    Object(Member),
+    /// Unique or shared access to an object.
+    Object(Id, bool),
     Turn(Place),
 }
 
 impl Blocker {
+    pub(super) fn of(member: Member) -> Self {
+        Self::Object(member.id, member.is_unique)
+    }
+
     pub(super) fn both(id: Id) -> [Self; 2] {
-        [true, false].map(|is_unique| Self::Object(Member { id, is_unique }))
+        [true, false].map(|is_unique| Self::Object(id, is_unique))
     }
 }
 
@@ -96,7 +100,7 @@ fn stands(request: &Request) -> impl Iterator<Item = Blocker> {
     let is_ordered = matches!(request.goal, Goal::Acquire { .. } | Goal::Flush { .. });
     let objects = request.members.iter().filter(move |_| is_ordered);
     let places = request.barrier.places.iter().copied().map(Blocker::Turn);
-    objects.copied().map(Blocker::Object).chain(places)
+    objects.copied().map(Blocker::of).chain(places)
 }
 
 impl Queues {
@@ -178,7 +182,7 @@ impl Queues {
     fn remove_barrier(&mut self, blocker: Blocker, ticket: Ticket) {
         self.barriers.remove(&(blocker, ticket));
         match blocker {
-            Blocker::Object(member) => self.notify_object(member.id),
+            Blocker::Object(id, _) => self.notify_object(id),
             _ => self.notify(blocker),
         }
     }

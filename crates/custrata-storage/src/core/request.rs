@@ -25,6 +25,15 @@ pub(super) const NEVER_REUSED: u64 = u64::MAX;
 pub(crate) struct Member {
     pub(crate) id: Id,
     pub(crate) is_unique: bool,
+    /// Its holder replaces all of it, so its value need not be fetched.
+    pub(crate) overwrites: bool,
+}
+
+impl Member {
+    #[inline]
+    pub(crate) fn new(id: Id, is_unique: bool) -> Self {
+        Self { id, is_unique, overwrites: false }
+    }
 }
 
 /// Sorted, and each object once.
@@ -35,9 +44,8 @@ pub(crate) enum Goal {
     /// The members are at `place`, and free to be locked. On their way from the disk they displace
     /// from host memory only what is not expected within `reuse` accesses.
     Acquire { place: Place, reuse: u64 },
-    /// The members are on the device, having displaced nothing that is expected within `needed_in`
-    /// accesses.
-    Prefetch { tier: TierId, needed_in: u64, reuse: u64 },
+    /// The members are on the device.
+    Prefetch(Prefetch),
     /// The tier has room for the member.
     Adopt(TierId),
     /// The member is on no device, and in no tier above this one.
@@ -48,6 +56,17 @@ pub(crate) enum Goal {
     Reclaim { tier: TierId, bytes: usize },
     /// The tier is within its soft limit.
     Trim(TierId),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Prefetch {
+    pub(crate) tier: TierId,
+    /// Accesses until the last member is needed. Nothing that is needed sooner makes way.
+    pub(crate) needed_in: u64,
+    /// Accesses from that use to the next.
+    pub(crate) reuse: u64,
+    /// For a scan, the count of accesses at its first step.
+    pub(crate) scanning_since: Option<u64>,
 }
 
 /// What a request will wait for. Each kind includes those before it.
@@ -238,8 +257,13 @@ impl Request {
         }
     }
 
+    pub(super) fn member(&self, id: Id) -> Option<Member> {
+        let place = self.members.binary_search_by_key(&id, |member| member.id).ok()?;
+        Some(self.members[place])
+    }
+
     pub(super) fn has_member(&self, id: Id) -> bool {
-        self.members.binary_search_by_key(&id, |member| member.id).is_ok()
+        self.member(id).is_some()
     }
 
     /// Keeps free room for it until it is next planned.

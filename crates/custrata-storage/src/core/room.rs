@@ -14,6 +14,8 @@ use crate::Tier;
 
 /// A request tries to save no more buffers once this many have failed, as after a device fault.
 const MOST_FAILED_BUFFERS: usize = 8;
+/// An object that was last used more than this many passes ago is not taken to be in a loop.
+const MOST_PASSES: u64 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Room {
@@ -169,12 +171,12 @@ impl<M: Memory> Planner<'_, M> {
 
     /// Starts to evict `wanted` bytes, unless fewer than `least` can be found.
     fn search(&mut self, tier: TierId, wanted: usize, least: usize, distance: u64) -> Search {
-        let mut search = Search::default();
+        let (mut search, period) = (Search::default(), self.period(tier));
         while search.evicted < wanted {
             let (mut victims, mut found) = (SmallVec::<[Id; 4]>::new(), search.evicted);
             while found < wanted
                 && let Some(id) =
-                    self.table.tiers[tier].policy.next_victim(self.table.accesses, distance)
+                    self.table.tiers[tier].policy.next_victim(self.table.accesses, distance, period)
             {
                 if self.can_evict(id, tier, &mut search) {
                     self.table[id].is_victim = true;
@@ -201,6 +203,24 @@ impl<M: Memory> Planner<'_, M> {
             }
         }
         search
+    }
+
+    /// How often the objects come round that a scan is fetching ahead, and otherwise 0. Scans that
+    /// share a tier must not each take their room for that from what the others keep.
+    fn period(&self, tier: TierId) -> u64 {
+        let (Goal::Prefetch(prefetch), Some(member)) =
+            (self.request.goal, self.request.members.first())
+        else {
+            return 0;
+        };
+        let Some(since) = prefetch.scanning_since.filter(|_| prefetch.tier == tier) else {
+            return 0;
+        };
+        match self.table.tiers[tier].policy.period(member.id, self.table.accesses) {
+            Some(period) => period.min(prefetch.reuse.saturating_mul(MOST_PASSES)),
+            // What has been used since the scan began may be another's first pass.
+            None => (self.table.accesses - since).div_ceil(2),
+        }
     }
 
     /// An object that something holds stays unevictable in the policy until it is released. The
@@ -236,7 +256,7 @@ impl<M: Memory> Planner<'_, M> {
         }
         // An ordinary allocation cannot queue.
         let may_pass = self.request.may_pass || matches!(self.request.goal, Goal::Reclaim { .. });
-        let (writer, accesses) = (Member { id, is_unique: true }, self.table.accesses);
+        let (writer, accesses) = (Member::new(id, true), self.table.accesses);
         let is_wanted = !may_pass && self.table.queues.is_behind(writer, self.ticket, accesses);
         search.wanted += if is_wanted { bytes } else { 0 };
         !is_wanted
@@ -350,7 +370,10 @@ impl<M: Memory> Table<M> {
     pub(super) fn evict(&mut self, id: Id, serial: Serial) -> Option<super::Garbage<M>> {
         let garbage = self.detach(id, serial)?;
         self.tiers[garbage.tier].stats.evictions += 1;
-        self.rehint(id, None);
+        if garbage.tier.is_device() {
+            // Its other replicas are no longer spare.
+            self.rehint(id, None);
+        }
         let entry = &mut self[id];
         if entry.backing == BackingKind::Scratch && entry.current().next().is_none() {
             entry.was_discarded |= entry.version != UNWRITTEN;

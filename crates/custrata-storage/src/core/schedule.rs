@@ -92,7 +92,7 @@ impl<M: Memory> Table<M> {
             self.tiers[tier].reserved -= bytes;
             self.queues.notify(Blocker::Room);
         }
-        if matches!(request.goal, Goal::Prefetch { .. }) {
+        if matches!(request.goal, Goal::Prefetch(_)) {
             request.members.retain(|member| {
                 let entry = &self[member.id];
                 entry.fetcher.is_some() && !entry.is_orphan
@@ -123,8 +123,8 @@ impl<M: Memory> Table<M> {
     fn sleep(&mut self, ticket: Ticket, request: &mut Request, wait: Wait) {
         let mut places = SmallVec::<[Place; 2]>::new();
         let (blocker, is_behind) = match &wait {
-            Wait::Held(member) | Wait::Moving(member) => (Blocker::Object(*member), false),
-            Wait::Behind(member) => (Blocker::Object(*member), true),
+            Wait::Held(member) | Wait::Moving(member) => (Blocker::of(*member), false),
+            Wait::Behind(member) => (Blocker::of(*member), true),
             Wait::Turn(place) => (Blocker::Turn(*place), true),
             Wait::Room(shortage) => (Blocker::Room, shortage.outlook == Outlook::Behind),
         };

@@ -51,11 +51,11 @@ struct Rig {
 }
 
 fn shared(id: Id) -> Member {
-    Member { id, is_unique: false }
+    Member::new(id, false)
 }
 
 fn unique(id: Id) -> Member {
-    Member { id, is_unique: true }
+    Member::new(id, true)
 }
 
 impl Rig {
@@ -404,7 +404,7 @@ impl Program {
         let Self { rig, asked, holds, .. } = self;
         match action {
             Action::Ask { members, on_host } => {
-                let members = members.into_iter().map(|(id, is_unique)| Member { id, is_unique });
+                let members = members.into_iter().map(|(id, is_unique)| Member::new(id, is_unique));
                 let place = if on_host { Place::Host } else { rig.on_device() };
                 asked.push((rig.ask_at(place, &Vec::from_iter(members), Patience::Room), place));
             }

@@ -10,9 +10,7 @@ use custrata_pool::Reclaim;
 
 use super::executor::{Owner, check_may_wait, is_in_job};
 use super::{Engine, Locked, State};
-use crate::core::{
-    Cause, Cost, Goal, Id, Member, Members, Patience, Refusal, Ticket, TierId, Wait,
-};
+use crate::core::{Cause, Cost, Goal, Members, Patience, Prefetch, Refusal, Ticket, TierId, Wait};
 
 /// How often time is told to the table, while any request depends on it.
 const TICK: Duration = Duration::from_millis(5);
@@ -37,22 +35,13 @@ pub(super) enum Trim {
 }
 
 impl Locked<'_> {
-    /// Brings objects to a device before they are asked for, displacing nothing that is expected
-    /// within `needed_in` accesses. `reuse` is the distance from that use to the next.
+    /// Brings objects, each named once, to a device before they are asked for. A caller that
+    /// `may_block` queues copies, and all else is left to workers.
     ///
-    /// The caller only queues copies, and leaves the rest to workers. False if it is known at once
-    /// that there is no room. Any error is left for the acquire to meet.
-    pub(crate) fn prefetch(
-        &mut self,
-        ids: &[Id],
-        tier: TierId,
-        needed_in: u64,
-        reuse: u64,
-    ) -> bool {
-        let mut members = Members::from_iter(ids.iter().map(|&id| Member { id, is_unique: false }));
+    /// False if it is known at once that there is no room. Any error is left for the acquire to meet.
+    pub(crate) fn prefetch(&mut self, mut members: Members, it: Prefetch, may_block: bool) -> bool {
         members.sort_unstable();
-        members.dedup();
-        let (goal, may_run) = (Goal::Prefetch { tier, needed_in, reuse }, check_may_wait().is_ok());
+        let (goal, may_run) = (Goal::Prefetch(it), may_block && check_may_wait().is_ok());
         let ticket = self.submit(goal, members, Patience::Nothing, Owner::Thread);
         loop {
             if let Poll::Ready(outcome) = self.advance(ticket) {

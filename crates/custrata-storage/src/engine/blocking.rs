@@ -53,7 +53,7 @@ impl Parker {
 }
 
 fn one(id: Id) -> Members {
-    smallvec![Member { id, is_unique: false }]
+    smallvec![Member::new(id, false)]
 }
 
 impl Locked<'_> {

@@ -9,9 +9,9 @@ use custrata_driver::plumbing::Pending;
 use custrata_driver::{Context, Result};
 
 use super::executor::{Owner, check_may_wait};
-use super::lease::access;
+use super::lease::{access, goal};
 use super::{AccessRequest, Engine, Leases, Locked, State};
-use crate::core::{ANY_DISTANCE, Cost, Goal, Member, NO_TICKET, Patience, Place, Ticket};
+use crate::core::{Cost, Member, NO_TICKET, Patience, Place, Ticket};
 
 /// An awaited request. Its objects must outlive it.
 pub(crate) struct Acquisition {
@@ -38,8 +38,7 @@ impl Acquisition {
                 let (members, waits_for_gpu) = (self.engine.members(wanted)?, place == Place::Host);
                 let is_hit = state.table.is_hit(&members, place)?
                     && (!waits_for_gpu || state.gpu_work(&members, NO_TICKET).is_empty());
-                let (goal, owner) =
-                    (Goal::Acquire { place, reuse: ANY_DISTANCE }, Owner::Future { waits_for_gpu });
+                let (goal, owner) = (goal(wanted, place), Owner::Future { waits_for_gpu });
                 if is_hit { NO_TICKET } else { state.submit(goal, members, Patience::Room, owner) }
             }
         };
@@ -55,7 +54,7 @@ impl Acquisition {
                 Poll::Ready(Err(state.explain(refusal, false)))
             }
             Poll::Ready(Ok(())) => {
-                let leases = state.lend(wanted, place, ticket, None);
+                let leases = state.lend(wanted, place, ticket);
                 drop(state);
                 Poll::Ready(match place {
                     Place::Device(_) => Ok(leases),
@@ -64,13 +63,19 @@ impl Acquisition {
             }
         }
     }
+
+    /// Gives up its turn. The next poll starts anew.
+    #[inline]
+    pub(crate) fn cancel(&mut self) {
+        if let Some(ticket) = self.ticket.take() {
+            _ = self.engine.lock().map(|mut state| state.cancel(ticket));
+        }
+    }
 }
 
 impl Drop for Acquisition {
     fn drop(&mut self) {
-        if let Some(ticket) = self.ticket {
-            _ = self.engine.lock().map(|mut state| state.cancel(ticket));
-        }
+        self.cancel();
     }
 }
 
@@ -78,8 +83,8 @@ impl State {
     /// What the host would have to wait for before it used these.
     fn gpu_work(&self, members: &[Member], ticket: Ticket) -> Pending {
         let conflicts = |member: &Member| {
-            let data = self.table.lendable(member.id, Place::Host, ticket);
-            data.map(|data| data.conflicts(access(member.is_unique))).unwrap_or_default()
+            let data = self.table.lendable(*member, Place::Host, ticket);
+            data.map(|it| it.memory.conflicts(access(member.is_unique))).unwrap_or_default()
         };
         members.iter().flat_map(conflicts).collect()
     }

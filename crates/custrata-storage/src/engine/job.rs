@@ -8,6 +8,7 @@ use super::State;
 use super::copy::{Copier, Copy};
 use super::data::{Data, Key};
 use super::executor::as_job;
+use crate::backing::Backing;
 use crate::core::{
     BackingKind, Cost, Encoding, Garbage, Id, Op, Outcome, Purpose, Source, Suspicion, Ticket,
     TierId, Transfer,
@@ -86,7 +87,10 @@ impl State {
             source: source.map_or(Data::Nothing, |source| source.memory.clone()),
             down: source.and_then(|source| self.link(source.tier).cloned()),
             up: self.link(transfer.to).cloned(),
-            backing: entry.recipe.backing.clone(),
+            backing: match transfer.from {
+                Source::Backing(BackingKind::Zeros) => Backing::Zeros,
+                _ => entry.recipe.backing.clone(),
+            },
             codec: entry.recipe.codec.clone(),
             is_immutable: entry.is_immutable,
             key: key.cloned(),

@@ -22,19 +22,25 @@ const POLL: Duration = Duration::from_micros(100);
 #[derive(Clone, Copy)]
 pub struct AccessRequest<'a> {
     pub(crate) handle: &'a Arc<Handle>,
-    pub(crate) is_unique: bool,
+    pub(crate) member: Member,
+    pub(crate) reuse: Option<Reuse>,
 }
 
-impl AccessRequest<'_> {
+impl<'a> AccessRequest<'a> {
     #[inline]
-    fn member(&self) -> Member {
-        Member { id: self.handle.id, is_unique: self.is_unique }
+    pub(crate) fn new(handle: &'a Arc<Handle>, is_unique: bool) -> Self {
+        Self { handle, member: Member::new(handle.id, is_unique), reuse: None }
     }
+}
+
+pub(super) fn goal(wanted: &[AccessRequest], place: Place) -> Goal {
+    let reuse = wanted.first().and_then(|first| first.reuse);
+    Goal::Acquire { place, reuse: reuse.map_or(ANY_DISTANCE, |reuse| reuse.in_accesses) }
 }
 
 impl fmt::Debug for AccessRequest<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("AccessRequest").field("is_unique", &self.is_unique).finish_non_exhaustive()
+        f.debug_struct("AccessRequest").field("member", &self.member).finish_non_exhaustive()
     }
 }
 
@@ -102,7 +108,6 @@ impl Engine {
         self: &Arc<Self>,
         wanted: &[AccessRequest],
         device: Option<&Context>,
-        reuse: Option<Reuse>,
         timeout: Timeout,
     ) -> Result<Leases> {
         let members = self.members(wanted)?;
@@ -112,12 +117,9 @@ impl Engine {
         check_may_wait()?;
         let ticket = match state.table.is_hit(&members, place)? {
             true => NO_TICKET,
-            false => {
-                let reuse = reuse.map_or(ANY_DISTANCE, |reuse| reuse.in_accesses);
-                state.block_to_acquire(Goal::Acquire { place, reuse }, members, timeout)?
-            }
+            false => state.block_to_acquire(goal(wanted, place), members, timeout)?,
         };
-        let leases = state.lend(wanted, place, ticket, reuse);
+        let leases = state.lend(wanted, place, ticket);
         drop(state);
         match (place, timeout) {
             (Place::Device(_), _) => return Ok(leases),
@@ -138,9 +140,9 @@ impl Engine {
             return invalid("an object belongs to another storage; ask that one for it");
         }
         if let [only] = wanted {
-            return Ok(SmallVec::from_buf_and_len([only.member(); 2], 1));
+            return Ok(SmallVec::from_buf_and_len([only.member; 2], 1));
         }
-        let mut members = Members::from_iter(wanted.iter().map(AccessRequest::member));
+        let mut members = Members::from_iter(wanted.iter().map(|one| one.member));
         members.sort_unstable();
         if members.windows(2).any(|pair| pair[0].id == pair[1].id && pair[1].is_unique) {
             return invalid("a working set names an object twice, once as unique; name it once");
@@ -183,11 +185,10 @@ impl State {
         wanted: &[AccessRequest],
         place: Place,
         ticket: Ticket,
-        reuse: Option<Reuse>,
     ) -> Leases {
-        let mut leases = Leases::new();
+        let mut leases = Leases::with_capacity(wanted.len());
         for one in wanted {
-            let (hold, data) = self.table.grant(one.member(), place, ticket, reuse);
+            let (hold, data) = self.table.grant(one.member, place, ticket, one.reuse);
             let (data, was_discarded) = (data.clone(), self.table.was_discarded(hold.id));
             if hold.is_unique {
                 self.table[hold.id].recipe.writer = this_thread();

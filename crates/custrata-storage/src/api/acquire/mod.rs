@@ -75,7 +75,7 @@ impl<W: WorkingSet<Place>, Place> Acquire<W, Place> {
     fn with(self, timeout: Timeout) -> Result<W::Guards> {
         let mut requests = Vec::new();
         self.set.requests(&mut requests);
-        let leases = self.engine.acquire(&requests, self.device.as_ref(), None, timeout)?;
+        let leases = self.engine.acquire(&requests, self.device.as_ref(), timeout)?;
         Ok(self.set.guards(&mut leases.into_iter()))
     }
 }

@@ -1,46 +1,68 @@
-//! Going through a list of objects, with the next ones already on their way.
+//! Going through a list of steps, with the next ones already on their way.
 
 use std::collections::VecDeque;
 use std::fmt;
-use std::marker::PhantomData;
+use std::future::poll_fn;
+use std::ops::Range;
 use std::sync::Arc;
+use std::task::{self, Poll, ready};
 
 use custrata_driver::{Context, Result, Stream};
+use smallvec::SmallVec;
 
-use super::OnDevice;
+use super::{OnDevice, WorkingSet};
 use crate::api::objects::Guard;
-use crate::core::policy::{ScanPlan, ScanStep};
-use crate::core::{Reuse, TierId};
-use crate::engine::{AccessRequest, Engine, Handle, Locked, Timeout};
+use crate::core::policy::ScanPlan;
+use crate::core::{Member, Members, Prefetch, Reuse, TierId};
+use crate::engine::{AccessRequest, Acquisition, Engine, Handle, Lease, Leases, Locked, Timeout};
 use crate::{Lend, Storage};
 
-/// Parts are fetched in batches of about this size; larger ones go alone.
+/// Objects are fetched in batches of about this size; larger ones go alone.
 const BATCH_BYTES: usize = 4 << 20;
-/// Bounds the time under the lock where parts are resident or tiny.
-const MOST_STEPS_AHEAD: usize = 4096;
+/// Bounds the time under the lock where objects are resident or tiny.
+const MOST_USES_AHEAD: usize = 4096;
 
-/// An iterator of guards, from [`Storage::scan`] or [`Storage::scan_mut`].
+/// Makes a step's guards, given its place in the list.
+type Assemble<'a, G> = dyn Fn(usize, &mut dyn Iterator<Item = Lease>) -> G + Send + Sync + 'a;
+
+/// An iterator of guards, from [`Storage::scan`], [`Storage::scan_mut`] or [`Storage::scan_sets`].
+/// It owns handles of its objects.
 ///
-/// A part that cannot be acquired gives an error, and the scan can go on with the next.
+/// A step that cannot be acquired gives an error, and the scan can go on with the next.
 #[must_use = "iterators are lazy"]
 pub struct Scan<'a, G> {
-    engine: Arc<Engine>,
-    context: Context,
-    parts: Vec<&'a Arc<Handle>>,
-    plan: ScanPlan,
+    /// Of the step that is being awaited. It is dropped before the objects.
+    acquisition: Acquisition,
+    list: List,
+    assemble: Box<Assemble<'a, G>>,
     /// Steps are counted through all passes.
     next: usize,
-    end: usize,
-    /// The first step that has not been prepared for.
+    passes: usize,
+    window: Window,
+}
+
+/// The steps, one after another.
+struct List {
+    engine: Arc<Engine>,
+    context: Context,
+    uses: Vec<(Arc<Handle>, Member)>,
+    /// Where each step's uses end.
+    ends: Vec<usize>,
+    plan: ScanPlan,
+}
+
+/// What has been fetched ahead. Uses are counted through all passes.
+struct Window {
+    /// The first use that has not been prepared for.
     prepared: usize,
-    /// The steps that take up the window, with the bytes that had entered it before each.
-    window: VecDeque<(usize, u64)>,
+    /// The uses that take up room, with the bytes that had entered before each.
+    uses: VecDeque<(usize, u64)>,
     entered_bytes: u64,
     batch_bytes: usize,
-    /// The table's clock at the first step, and its ticks for each step since.
-    start: Option<u64>,
+    /// The table's clock and the count of uses at the first step.
+    start: Option<(u64, usize)>,
+    /// The clock's ticks for each use since.
     pace: u64,
-    guards: PhantomData<fn() -> G>,
 }
 
 impl Storage {
@@ -53,8 +75,8 @@ impl Storage {
         &self,
         parts: impl IntoIterator<Item = &'a O>,
         stream: &Stream,
-    ) -> Scan<'a, O::Guard> {
-        Scan::new(self, parts.into_iter().map(|part| &part.0).collect(), stream)
+    ) -> Scan<'static, O::Guard> {
+        Scan::of_objects(self, parts.into_iter().map(|part| &part.0), stream)
     }
 
     /// As [`scan`](Self::scan), for writing. Write-backs overlap uploads and kernels.
@@ -62,161 +84,257 @@ impl Storage {
         &self,
         parts: impl IntoIterator<Item = &'a O>,
         stream: &Stream,
-    ) -> Scan<'a, O::GuardMut> {
-        Scan::new(self, parts.into_iter().map(|part| &part.0).collect(), stream)
+    ) -> Scan<'static, O::GuardMut> {
+        Scan::of_objects(self, parts.into_iter().map(|part| &part.0), stream)
+    }
+
+    /// As [`scan`](Self::scan), where each step is a [`WorkingSet`], such as a layer's tensors or a
+    /// partition's columns. An object may be in several steps.
+    pub fn scan_sets<'a, W: WorkingSet<OnDevice> + 'a>(
+        &self,
+        steps: impl IntoIterator<Item = W>,
+        stream: &Stream,
+    ) -> Scan<'a, W::Guards> {
+        let (sets, mut requests) = (Vec::from_iter(steps), Vec::new());
+        let mut append = |set| {
+            W::requests(set, &mut requests);
+            requests.len()
+        };
+        let ends = sets.iter().map(&mut append).collect();
+        let list = List::new(self, requests, ends, stream);
+        Scan::new(list, Box::new(move |step, leases| sets[step].guards(leases)))
     }
 }
 
-impl<'a, G: Guard> Scan<'a, G> {
-    fn new(storage: &Storage, parts: Vec<&'a Arc<Handle>>, stream: &Stream) -> Self {
+impl<G: Guard> Scan<'static, G> {
+    fn of_objects<'a>(
+        storage: &Storage,
+        handles: impl Iterator<Item = &'a Arc<Handle>>,
+        stream: &Stream,
+    ) -> Self {
+        let requests = Vec::from_iter(handles.map(|it| AccessRequest::new(it, G::IS_UNIQUE)));
+        let ends = (1..=requests.len()).collect();
+        Self::new(List::new(storage, requests, ends, stream), Box::new(|_, leases| G::next(leases)))
+    }
+}
+
+impl List {
+    fn new(storage: &Storage, all: Vec<AccessRequest>, ends: Vec<usize>, stream: &Stream) -> Self {
         let (engine, context) = (storage.engine.clone(), stream.context().clone());
-        Self {
-            plan: Self::plan(&engine, &context, &parts, 0),
-            end: parts.len(),
-            engine,
-            context,
-            parts,
-            next: 0,
-            prepared: 0,
-            window: VecDeque::new(),
-            entered_bytes: 0,
-            batch_bytes: BATCH_BYTES,
-            start: None,
-            pace: 1,
-            guards: PhantomData,
-        }
+        let uses = Vec::from_iter(all.iter().map(|one| (one.handle.clone(), one.member)));
+        let plan = Self::plan(&engine, &context, &uses, &ends, 0);
+        Self { engine, context, uses, ends, plan }
     }
 
     fn plan(
         engine: &Arc<Engine>,
         context: &Context,
-        parts: &[&Arc<Handle>],
+        uses: &[(Arc<Handle>, Member)],
+        ends: &[usize],
         spare: usize,
     ) -> ScanPlan {
         // Each acquire reports whatever fails here.
-        let budget = engine.lock().and_then(|s| Ok(s.table.tiers[s.tier_of(context)?].soft_limit));
-        let (budget, sizes) = (budget.unwrap_or(0), parts.iter().map(|part| part.device_bytes));
-        let largest = sizes.max().unwrap_or(0);
-        // Fetching one part ahead matters more than the spare room.
-        let most_spare = budget.saturating_sub(largest.saturating_mul(2));
-        let budget = budget - largest.saturating_mul(spare).min(most_spare);
-        let sizes: Vec<_> = parts.iter().map(|part| (part.id, part.device_bytes)).collect();
+        let budget =
+            engine.lock().and_then(|it| Ok(it.table.tiers[it.tier_of(context)?].soft_limit));
+        let objects = Vec::from_iter(uses.iter().map(|(it, _)| (it.id, it.device_bytes)));
         // An upload and a kernel, and for a writer a write-back.
-        ScanPlan::new(&sizes, budget, 2 + usize::from(G::IS_UNIQUE))
+        let stages = 2 + u64::from(uses.iter().any(|(_, member)| member.is_unique));
+        ScanPlan::new(&objects, ends, budget.unwrap_or(0), (stages, spare))
     }
 
-    /// Leaves room for this many earlier parts, for a caller that lets go of them late.
+    /// A step's places in the list.
+    fn places(&self, step: usize) -> Range<usize> {
+        let step = step % self.ends.len();
+        step.checked_sub(1).map_or(0, |before| self.ends[before])..self.ends[step]
+    }
+
+    fn requests(&self, step: usize, pace: u64) -> SmallVec<[AccessRequest<'_>; 1]> {
+        let request = |place: usize| {
+            let ((handle, member), planned) = (&self.uses[place], self.plan.uses[place]);
+            let reuse = Reuse {
+                in_accesses: planned.again_in as u64 * pace,
+                stays_on_device: planned.stays,
+                is_in_this_pass: place + planned.again_in < self.uses.len(),
+            };
+            AccessRequest { handle, member: *member, reuse: Some(reuse) }
+        };
+        self.places(step).map(request).collect()
+    }
+}
+
+impl<'a, G> Scan<'a, G> {
+    fn new(list: List, assemble: Box<Assemble<'a, G>>) -> Self {
+        let acquisition = Acquisition::new(list.engine.clone(), Some(list.context.clone()));
+        let window = Window {
+            prepared: 0,
+            uses: VecDeque::new(),
+            entered_bytes: 0,
+            batch_bytes: BATCH_BYTES,
+            start: None,
+            pace: 1,
+        };
+        Self { acquisition, list, assemble, next: 0, passes: 1, window }
+    }
+
+    /// Leaves room for this many earlier steps, for a caller that releases them late.
     #[doc(hidden)]
-    pub fn with_spare_room(self, parts: usize) -> Self {
-        Self { plan: Self::plan(&self.engine, &self.context, &self.parts, parts), ..self }
-    }
-
-    /// Goes through the list this many times, fetching ahead from one pass into the next.
-    pub fn passes(mut self, passes: usize) -> Self {
-        self.end = self.parts.len().saturating_mul(passes);
+    pub fn with_spare_room(mut self, steps: usize) -> Self {
+        let List { engine, context, uses, ends, .. } = &self.list;
+        self.list.plan = List::plan(engine, context, uses, ends, steps);
         self
     }
 
-    fn step(&self, step: usize) -> (&'a Arc<Handle>, ScanStep) {
-        let place = step % self.parts.len();
-        (self.parts[place], self.plan.steps[place])
+    /// Goes through the list this many times, fetching ahead from one pass into the next.
+    pub fn passes(self, passes: usize) -> Self {
+        Self { passes, ..self }
     }
 
-    fn window_bytes(&self) -> usize {
-        self.window
-            .front()
-            .map_or(0, |(_, before)| self.entered_bytes.wrapping_sub(*before) as usize)
+    fn left(&self) -> usize {
+        self.list.ends.len().saturating_mul(self.passes).saturating_sub(self.next)
     }
 
-    fn look_ahead(&mut self) -> Result<()> {
-        while self.window.pop_front_if(|(step, _)| *step < self.next).is_some() {}
-        self.prepared = self.prepared.max(self.next);
-        // Small parts wait until they make a batch.
-        let room = self.plan.ahead - self.window_bytes();
-        let wanted = self.step(self.prepared).1.bytes.max(self.batch_bytes);
-        if room < wanted.min(self.plan.ahead / 2) {
+    /// As [`next`](Iterator::next), without blocking. Like any awaited acquire, it also waits for
+    /// room that guards hold.
+    ///
+    /// # Cancel safety
+    /// Dropping the future skips no step.
+    pub async fn next_async(&mut self) -> Option<Result<G>> {
+        poll_fn(|context| self.poll_next(context)).await
+    }
+
+    /// [`next_async`](Self::next_async) as a poll, for a `Stream` of the `futures` crate.
+    pub fn poll_next(&mut self, context: &mut task::Context<'_>) -> Poll<Option<Result<G>>> {
+        if self.left() == 0 {
+            return Poll::Ready(None);
+        }
+        let requests = self.list.requests(self.next, self.window.pace);
+        let leases = ready!(self.acquisition.poll(&{ requests }, context.waker()));
+        Poll::Ready(Some(self.finish_step(leases, false)))
+    }
+
+    /// Only a caller that `may_block` queues copies itself.
+    fn finish_step(&mut self, leases: Result<Leases>, may_block: bool) -> Result<G> {
+        let (list, step) = (&self.list, self.next);
+        self.next += 1;
+        let (leases, places) = (leases?, list.places(step));
+        let next = step / list.ends.len() * list.uses.len() + places.end;
+        // One pass ahead would come round to the objects that are held now.
+        let reach = (list.uses.len() - places.len()).min(MOST_USES_AHEAD);
+        let end = list.uses.len().saturating_mul(self.passes).min(next + reach);
+        self.window.advance(list, next..end, list.plan.ahead(step), may_block)?;
+        Ok((self.assemble)(step % list.ends.len(), &mut leases.into_iter()))
+    }
+}
+
+impl Window {
+    fn bytes(&self) -> usize {
+        self.uses.front().map_or(0, |(_, before)| self.entered_bytes.wrapping_sub(*before) as usize)
+    }
+
+    /// Fetches up to `ahead` bytes of the uses that are `coming`.
+    fn advance(
+        &mut self,
+        list: &List,
+        coming: Range<usize>,
+        ahead: usize,
+        may_block: bool,
+    ) -> Result<()> {
+        while self.uses.pop_front_if(|(entered, _)| *entered < coming.start).is_some() {}
+        self.prepared = self.prepared.max(coming.start);
+        if self.prepared >= coming.end {
             return Ok(());
         }
-        let engine = self.engine.clone();
-        let mut state = engine.lock()?;
-        let tier = state.tier_of(&self.context)?;
-        let ticks = state.table.accesses - *self.start.get_or_insert(state.table.accesses);
-        self.pace = (ticks / self.next as u64).max(1);
-        while self.fetch_a_batch(&mut state, tier) {}
-        Ok(())
+        // Small objects wait until they make a batch.
+        let wanted =
+            list.uses[self.prepared % list.uses.len()].0.device_bytes.max(self.batch_bytes);
+        if ahead.saturating_sub(self.bytes()) < wanted.min(ahead / 2) {
+            return Ok(());
+        }
+        let mut state = list.engine.lock()?;
+        let (tier, accesses) = (state.tier_of(&list.context)?, state.table.accesses);
+        let (first_access, first_use) = *self.start.get_or_insert((accesses, coming.start));
+        self.pace = ((accesses - first_access) / (coming.start - first_use).max(1) as u64).max(1);
+        loop {
+            let (first, members, prefetch) =
+                self.next_batch(list, &mut state, tier, &coming, ahead);
+            let bytes = members.iter().map(|member| state.table[member.id].device_bytes);
+            let bytes = bytes.fold(0, usize::saturating_add);
+            if members.is_empty() {
+                return Ok(());
+            }
+            if !state.prefetch(members, prefetch, may_block) {
+                (self.prepared, self.batch_bytes) = (first, bytes / 2);
+                while let Some((_, before)) = self.uses.pop_back_if(|(it, _)| *it >= first) {
+                    self.entered_bytes = before;
+                }
+                return Ok(());
+            }
+            self.batch_bytes = self.batch_bytes.saturating_mul(2).clamp(1, BATCH_BYTES);
+        }
     }
 
-    /// Whether it is worth trying another.
-    fn fetch_a_batch(&mut self, state: &mut Locked, tier: TierId) -> bool {
-        let reach = (self.parts.len() - 1).min(MOST_STEPS_AHEAD);
-        let end = self.end.min(self.next.saturating_add(reach));
-        let (mut ids, mut last_needed_in, mut reuse) = (Vec::new(), 0, 0);
-        let (mut first, mut bytes) = (self.prepared, 0);
-        while self.prepared < end && (ids.is_empty() || bytes < self.batch_bytes) {
-            let (part, step) = self.step(self.prepared);
-            if !Arc::ptr_eq(&part.engine, &self.engine) {
+    /// The next objects to fetch, with the first one's use.
+    fn next_batch(
+        &mut self,
+        list: &List,
+        state: &mut Locked,
+        tier: TierId,
+        coming: &Range<usize>,
+        ahead: usize,
+    ) -> (usize, Members, Prefetch) {
+        let scanning_since = self.start.map(|(accesses, _)| accesses);
+        let mut prefetch = Prefetch { tier, needed_in: 0, reuse: 0, scanning_since };
+        let (mut first, mut members, mut bytes) = (self.prepared, Members::new(), 0);
+        while self.prepared < coming.end && (members.is_empty() || bytes < self.batch_bytes) {
+            let (place, distance) = (self.prepared % list.uses.len(), self.prepared - coming.start);
+            let ((handle, member), planned) = (&list.uses[place], list.plan.uses[place]);
+            if !Arc::ptr_eq(&handle.engine, &list.engine) {
                 break;
             }
-            let is_missing = !state.table.tiers_of(part.id).any(|it| it == tier);
-            if is_missing || !step.keep {
-                if step.bytes > self.plan.ahead - self.window_bytes() {
+            // Only an object's nearest use counts, and one that has stayed has its own room.
+            let is_missing = !state.table.tiers_of(handle.id).any(|it| it == tier);
+            if planned.since_last > distance && (is_missing || !planned.has_stayed) {
+                if handle.device_bytes > ahead.saturating_sub(self.bytes()) {
                     break;
                 }
-                self.window.push_back((self.prepared, self.entered_bytes));
-                self.entered_bytes = self.entered_bytes.wrapping_add(step.bytes as u64);
-            }
-            let needed_in = (self.prepared - self.next + 1) as u64 * self.pace;
-            state.table.set_next_use(part.id, needed_in);
-            if is_missing {
-                first = if ids.is_empty() { self.prepared } else { first };
-                (last_needed_in, reuse) = (needed_in, step.comes_again_in * self.pace);
-                ids.push(part.id);
-                bytes += step.bytes;
+                self.uses.push_back((self.prepared, self.entered_bytes));
+                self.entered_bytes = self.entered_bytes.wrapping_add(handle.device_bytes as u64);
+                let needed_in = (distance + 1) as u64 * self.pace;
+                state.table.set_next_use(handle.id, needed_in);
+                if is_missing {
+                    first = if members.is_empty() { self.prepared } else { first };
+                    prefetch.needed_in = needed_in;
+                    prefetch.reuse = planned.again_in as u64 * self.pace;
+                    members.push(*member);
+                    bytes += handle.device_bytes;
+                }
             }
             self.prepared += 1;
         }
-        if ids.is_empty() {
-            return false;
-        }
-        let found_room = state.prefetch(&ids, tier, last_needed_in, reuse);
-        if !found_room {
-            self.prepared = first;
-            self.batch_bytes = bytes / 2;
-            while let Some((_, before)) = self.window.pop_back_if(|(step, _)| *step >= first) {
-                self.entered_bytes = before;
-            }
-        }
-        found_room
+        (first, members, prefetch)
     }
 }
 
-impl<G: Guard> Iterator for Scan<'_, G> {
+impl<G> Iterator for Scan<'_, G> {
     type Item = Result<G>;
 
     fn next(&mut self) -> Option<Result<G>> {
-        let (handle, step) = (self.next < self.end).then(|| self.step(self.next))?;
-        self.next += 1;
-        let reuse =
-            Reuse { in_accesses: step.comes_again_in * self.pace, stays_on_device: step.keep };
-        let requests = &[AccessRequest { handle, is_unique: G::IS_UNIQUE }];
-        let leases =
-            self.engine.acquire(requests, Some(&self.context), Some(reuse), Timeout::Never);
-        Some(leases.and_then(|mut leases| {
-            self.look_ahead()?;
-            Ok(G::new(leases.swap_remove(0)))
-        }))
+        self.acquisition.cancel();
+        let (list, pace) = (&self.list, self.window.pace);
+        let requests = (self.left() > 0).then(|| list.requests(self.next, pace))?;
+        let leases = list.engine.acquire(&{ requests }, Some(&list.context), Timeout::Never);
+        Some(self.finish_step(leases, true))
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {
-        let left = self.end.saturating_sub(self.next);
-        (left, Some(left))
+        (self.left(), Some(self.left()))
     }
 }
 
-impl<G: Guard> ExactSizeIterator for Scan<'_, G> {}
+impl<G> ExactSizeIterator for Scan<'_, G> {}
 
 impl<G> fmt::Debug for Scan<'_, G> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Scan(step {} of {})", self.next, self.end)
+        write!(f, "Scan(step {} of {})", self.next, self.next.saturating_add(self.left()))
     }
 }

@@ -1,8 +1,8 @@
 //! Lists of objects, and the guards that they turn into.
 
-use crate::Lend;
 use crate::api::objects::{Guard, Sealed};
 use crate::engine::{AccessRequest, Lease};
+use crate::{Lend, Stored};
 
 /// The place of guards that GPU work uses.
 #[derive(Debug)]
@@ -18,11 +18,20 @@ pub struct Shared<O>(pub(crate) O);
 
 /// An object that is wanted for writing; see [`Stored::unique`](crate::Stored::unique).
 #[derive(Clone, Debug)]
-pub struct Unique<O>(pub(crate) O);
+pub struct Unique<O>(pub(crate) O, pub(crate) bool);
+
+impl<T> Unique<Stored<T>> {
+    /// For a holder that will write every element, so that nothing is uploaded or read. The guard
+    /// has the old elements if they were there already, and otherwise zeros. Until it is granted,
+    /// the object keeps its value.
+    pub fn overwriting(self) -> Self {
+        Self(self.0, true)
+    }
+}
 
 /// Objects to acquire together: a [`Shared`] or a [`Unique`], or a tuple (of up to 8), array or
 /// vector of working sets. The trait is sealed.
-pub trait WorkingSet<Place>: Sealed {
+pub trait WorkingSet<Place>: Sealed + Send + Sync {
     /// The guards, in the same shape.
     type Guards;
 
@@ -35,27 +44,27 @@ pub trait WorkingSet<Place>: Sealed {
 }
 
 macro_rules! single {
-    ($set:ident, $guard:ident) => {
+    ($set:ident, $guard:ident, $overwrites:expr) => {
         impl<O> Sealed for $set<O> {}
 
         impl<O: Lend<Place>, Place> WorkingSet<Place> for $set<O> {
             type Guards = O::$guard;
 
             fn requests<'a>(&'a self, requests: &mut Vec<AccessRequest<'a>>) {
-                requests.push(AccessRequest { handle: &self.0.0, is_unique: O::$guard::IS_UNIQUE });
+                let mut request = AccessRequest::new(&self.0.0, O::$guard::IS_UNIQUE);
+                request.member.overwrites = $overwrites(self);
+                requests.push(request);
             }
 
             fn guards(&self, leases: &mut dyn Iterator<Item = Lease>) -> O::$guard {
-                Guard::new(
-                    leases.next().unwrap_or_else(|| unreachable!("each request has a lease")),
-                )
+                Guard::next(leases)
             }
         }
     };
 }
 
-single!(Shared, Guard);
-single!(Unique, GuardMut);
+single!(Shared, Guard, |_| false);
+single!(Unique, GuardMut, |it: &Self| it.1);
 
 impl<W> Sealed for Vec<W> {}
 

@@ -37,7 +37,7 @@ macro_rules! handle {
 
             /// Names it in a [`WorkingSet`](crate::WorkingSet), for writing.
             pub fn unique(&self) -> $crate::Unique<Self> {
-                $crate::Unique(self.clone())
+                $crate::Unique(self.clone(), false)
             }
         }
 
@@ -80,7 +80,7 @@ macro_rules! guard {
         /// the GPU.
         pub struct $name<T>($crate::engine::Lease, ::std::marker::PhantomData<(T, fn(T))>);
 
-        impl<T> $crate::api::objects::Guard for $name<T> {
+        impl<T: 'static> $crate::api::objects::Guard for $name<T> {
             const IS_UNIQUE: bool = $is_unique;
 
             #[inline]
@@ -115,10 +115,14 @@ use crate::engine::Lease;
 pub trait Sealed<Place = ()> {}
 
 /// Made from a lease on an object of its own type, and at its own place.
-pub trait Guard {
+pub trait Guard: Sized + 'static {
     const IS_UNIQUE: bool;
 
     fn new(lease: Lease) -> Self;
+
+    fn next(leases: &mut dyn Iterator<Item = Lease>) -> Self {
+        Self::new(leases.next().unwrap_or_else(|| unreachable!("each request has a lease")))
+    }
 }
 
 /// A handle that can be acquired [`OnDevice`](crate::OnDevice) or [`OnHost`](crate::OnHost). The
@@ -132,7 +136,7 @@ pub trait Guard {
 ///     type GuardMut = HostGuard<u8>;
 /// }
 /// ```
-pub trait Lend<Place>: Sealed<Place> + Deref<Target = Object> {
+pub trait Lend<Place>: Sealed<Place> + Deref<Target = Object> + Send + Sync {
     /// What a reader gets.
     type Guard: Guard;
     /// What a writer gets.

@@ -4,11 +4,12 @@ use std::fmt;
 use std::sync::Arc;
 
 use custrata_driver::{Refused, Result, Stream};
+use smallvec::smallvec;
 
 use super::Guard;
 use crate::backing::Backing;
 use crate::codec::Codec;
-use crate::core::{Encoding, Id, Serial, Table, TierId};
+use crate::core::{Encoding, Id, Member, Prefetch, Serial, Table, TierId};
 use crate::engine::{AccessRequest, Data, Entry, Handle, Lease, Recipe, Timeout};
 use crate::{Priority, Storage, Tier, WriteCheck};
 
@@ -88,9 +89,9 @@ impl Object {
 
     #[inline]
     fn lease(&self, stream: Option<&Stream>, is_unique: bool) -> Result<Lease> {
-        let requests = &[AccessRequest { handle: &self.0, is_unique }];
+        let requests = &[AccessRequest::new(&self.0, is_unique)];
         let device = stream.map(Stream::context);
-        Ok(self.0.engine.acquire(requests, device, None, Timeout::Never)?.swap_remove(0))
+        Ok(self.0.engine.acquire(requests, device, Timeout::Never)?.swap_remove(0))
     }
 
     /// Does nothing in a forked child.
@@ -120,7 +121,8 @@ impl Object {
         let (mut state, id) = (self.0.engine.lock()?, self.0.id);
         let tier = state.tier_of(stream.context())?;
         state.table.set_next_use(id, 0);
-        state.prefetch(&[id], tier, 0, 0);
+        let prefetch = Prefetch { tier, needed_in: 0, reuse: 0, scanning_since: None };
+        state.prefetch(smallvec![Member::new(id, false)], prefetch, true);
         Ok(())
     }
 

@@ -27,6 +27,10 @@ impl List {
     pub(super) fn oldest(&self) -> Option<Id> {
         (self.oldest != NONE).then_some(self.oldest)
     }
+
+    pub(super) fn newest(&self) -> Option<Id> {
+        (self.newest != NONE).then_some(self.newest)
+    }
 }
 
 /// The links of any number of lists. An id is in at most one of them.

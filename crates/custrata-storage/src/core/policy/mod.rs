@@ -7,6 +7,7 @@
 //! takes the policy towards LRU.
 
 mod lists;
+mod loads;
 mod scan;
 #[cfg(test)]
 mod tests;
@@ -14,7 +15,7 @@ mod tests;
 use std::collections::BTreeSet;
 
 use self::lists::{Links, List};
-pub(crate) use self::scan::{ScanPlan, ScanStep};
+pub(crate) use self::scan::ScanPlan;
 
 /// An object's place in the table.
 pub(crate) type Id = u32;
@@ -62,10 +63,30 @@ struct Node {
     bytes: usize,
     /// 0 for never.
     last_use: u64,
+    /// From the use before that; 0 if there was none.
+    last_gap: u32,
     hint: Hint,
     priority: Priority,
     presence: Presence,
     is_hot: bool,
+    /// It came in ahead of its use, and `last_use` is still of its stay before.
+    is_early: bool,
+    /// Its last use was in a scan.
+    is_scanned: bool,
+}
+
+impl Node {
+    /// 0 for never.
+    fn use_before_last(&self) -> u64 {
+        if self.last_gap == 0 { 0 } else { self.last_use - u64::from(self.last_gap) }
+    }
+
+    #[inline]
+    fn note_use(&mut self, is_hot: bool, hint: Hint, now: u64) {
+        let gap = u32::try_from(now - self.last_use).ok().filter(|_| self.last_use != 0);
+        (self.is_hot, self.hint, self.last_use, self.last_gap) =
+            (is_hot, hint, now, gap.unwrap_or(0));
+    }
 }
 
 /// The listed objects of one priority.
@@ -96,16 +117,37 @@ pub(crate) struct Policy {
     links: Links,
     classes: [Class; 3],
     unevictable: List,
+    /// How many are in the tier.
+    objects: u64,
+    /// Those that have come in ahead of their use. They are cold in all but their place.
+    early_bytes: usize,
+    /// How many of those a program has lately asked for, which the cold share has on top.
+    wanted_early: usize,
 }
 
 impl Policy {
-    /// The object has come into the tier.
+    /// The object has come into the tier. Without a hint, that counts as its use.
     pub(crate) fn admit(&mut self, id: Id, bytes: usize, priority: Priority, hint: Hint, now: u64) {
         if self.nodes.len() <= id as usize {
             self.nodes.resize(id as usize + 1, Node::default());
         }
-        let last_use = self.nodes[id as usize].last_use;
-        let came_back_soon = self.is_recent(priority, last_use);
+        let node = &mut self.nodes[id as usize];
+        (node.bytes, node.priority, node.hint) = (bytes, priority, hint);
+        (node.is_hot, node.is_early) = (false, true);
+        self.objects += 1;
+        self.early_bytes += bytes;
+        if hint == Hint::Unknown {
+            self.wanted_early = self.wanted_early.saturating_sub(bytes.div_ceil(4));
+            self.classify(id, hint, now);
+        }
+        self.list(id);
+    }
+
+    /// Judges a miss at its use. Judged when it is prefetched, it would seem to have come back
+    /// sooner than the objects that are used before it.
+    fn classify(&mut self, id: Id, hint: Hint, now: u64) {
+        let Node { bytes, priority, last_use, .. } = self.nodes[id as usize];
+        let came_back_soon = self.came_back_soon(id);
         let class = &mut self.classes[priority as usize];
         if hint == Hint::Unknown && last_use != 0 {
             class.wanted_cold = match came_back_soon {
@@ -114,18 +156,43 @@ impl Policy {
             };
         }
         let (target, slack) = class.cold_target(bytes);
-        let is_hot = came_back_soon || class.cold_bytes >= target + slack;
-        self.nodes[id as usize] =
-            Node { bytes, last_use: now, hint, priority, presence: Presence::Absent, is_hot };
-        self.list(id);
+        self.early_bytes -= bytes;
+        let cold_bytes = (class.cold_bytes + self.early_bytes).saturating_sub(self.wanted_early);
+        let is_hot = came_back_soon || cold_bytes >= target + slack;
+        let node = &mut self.nodes[id as usize];
+        node.is_early = false;
+        node.note_use(is_hot, hint, now);
     }
 
-    /// The object was found in the tier.
+    /// A program is prefetching this much more.
+    pub(crate) fn expect_early(&mut self, bytes: usize) {
+        self.wanted_early = self.wanted_early.max(self.early_bytes.saturating_add(bytes));
+    }
+
+    /// Whether the object's use has yet to be counted, though it is in the tier.
     #[inline]
-    pub(crate) fn touch(&mut self, id: Id, hint: Hint, now: u64) {
-        let Node { priority, last_use, is_hot, .. } = self.nodes[id as usize];
-        let is_hot = is_hot || self.is_recent(priority, last_use);
-        self.change(id, |node| (node.is_hot, node.last_use, node.hint) = (is_hot, now, hint));
+    pub(crate) fn is_early(&self, id: Id) -> bool {
+        self.nodes[id as usize].is_early
+    }
+
+    /// About how often the object comes round: `None` before its first use, and the most after it.
+    pub(crate) fn period(&self, id: Id, now: u64) -> Option<u64> {
+        let node = self.nodes.get(id as usize).filter(|node| node.last_use != 0)?;
+        Some(if node.last_gap == 0 { u64::MAX } else { (now - node.use_before_last()).div_ceil(2) })
+    }
+
+    /// The object is used in the tier.
+    #[inline]
+    pub(crate) fn touch(&mut self, id: Id, hint: Hint, now: u64, is_scanned: bool) {
+        self.nodes[id as usize].is_scanned = is_scanned;
+        let Node { is_hot, is_early, .. } = self.nodes[id as usize];
+        if is_early {
+            self.unlist(id);
+            self.classify(id, hint, now);
+            return self.list(id);
+        }
+        let is_hot = is_hot || self.came_back_soon(id);
+        self.change(id, |node| node.note_use(is_hot, hint, now));
     }
 
     pub(crate) fn set_hint(&mut self, id: Id, hint: Hint) {
@@ -140,21 +207,26 @@ impl Policy {
 
     /// The object has left the tier.
     pub(crate) fn remove(&mut self, id: Id) {
+        let Node { bytes, is_early, .. } = self.nodes[id as usize];
+        self.objects -= 1;
+        self.early_bytes -= if is_early { bytes } else { 0 };
         self.unlist(id);
     }
 
     /// The id will stand for another object.
     pub(crate) fn forget(&mut self, id: Id) {
         if let Some(node) = self.nodes.get_mut(id as usize) {
-            node.last_use = 0;
+            *node = Node::default();
         }
     }
 
-    /// The next object to evict, among those not expected within `min_distance` accesses. It counts as
-    /// unevictable from now on, so that searches pass an object that cannot go only once.
-    pub(crate) fn next_victim(&mut self, now: u64, min_distance: u64) -> Option<Id> {
+    /// The next object to evict, among those not expected within `min_distance` accesses. It counts
+    /// as unevictable from now on, so that searches pass an object that cannot go only once.
+    ///
+    /// With a `period`, objects stay that come round at least about that often.
+    pub(crate) fn next_victim(&mut self, now: u64, min_distance: u64, period: u64) -> Option<Id> {
         let victim = (0..self.classes.len()).find_map(|class| {
-            let (distance, id) = self.furthest(class, now)?;
+            let (distance, id) = self.furthest(class, now, period)?;
             (distance >= min_distance).then_some(id)
         })?;
         self.unlist(victim);
@@ -188,28 +260,62 @@ impl Policy {
     }
 
     /// The object of a class that is needed last, and in how many accesses.
-    fn furthest(&mut self, class: usize, now: u64) -> Option<(u64, Id)> {
+    fn furthest(&mut self, class: usize, now: u64, period: u64) -> Option<(u64, Id)> {
         if let Some(first) = self.classes[class].evict_first.oldest() {
             return Some((u64::MAX, first));
         }
-        while self.classes[class].cold_bytes < self.classes[class].cold_target(0).0
-            && let Some(stalest) = self.classes[class].hot.oldest()
+        let idle = |policy: &Self, id: Id| now + 1 - policy.nodes[id as usize].last_use;
+        let stalest = |policy: &Self| {
+            policy.classes[class].hot.oldest().filter(|&id| idle(policy, id) / 2 >= period)
+        };
+        // A scan that fetches ahead leaves the cold share to those who cannot do without.
+        let lacks_cold = |policy: &Self| {
+            let class = &policy.classes[class];
+            let taken = class.cold.oldest().filter(|_| period > 0);
+            let taken = taken.map_or(0, |id| policy.nodes[id as usize].bytes);
+            class.cold_bytes - taken < class.cold_target(0).0
+        };
+        while lacks_cold(self)
+            && let Some(stalest) = stalest(self)
         {
-            self.change(stalest, |node| node.is_hot = false);
+            self.change(self.least_needed(class, stalest, now), |node| node.is_hot = false);
         }
-        let class = &self.classes[class];
-        // With nothing better to go by, an object will stay unused as long as it has been.
-        let idle = |id: Id| (now + 1 - self.nodes[id as usize].last_use, id);
-        let unhinted = class.cold.oldest().or(class.hot.oldest()).map(idle);
-        // The longer a hint is overdue, the less it is believed.
-        let ends = class.hinted.first().into_iter().chain(class.hinted.last());
-        ends.map(|&(time, id)| (time.abs_diff(now), id)).chain(unhinted).max()
+        let Class { cold, hot, hinted, .. } = &self.classes[class];
+        let cold = cold.oldest().filter(|_| hot.oldest().is_none() || !lacks_cold(self));
+        // An object comes back after its last gap, or else stays unused as long as it has been.
+        let expected = |id: Id| {
+            let (idle, gap) = (idle(self, id), u64::from(self.nodes[id as usize].last_gap));
+            (idle.max(gap.saturating_sub(idle)), id)
+        };
+        let unhinted = cold.or_else(|| stalest(self)).map(expected);
+        // A hint is believed until it is overdue by as many accesses as there are objects, and then
+        // less and less.
+        let distance = |&(time, id): &(u64, Id)| match time.checked_sub(now) {
+            Some(ahead) => (ahead >= period).then_some((ahead, id)),
+            None => Some(((now - time).saturating_sub(self.objects), id)),
+        };
+        hinted.first().into_iter().chain(hinted.last()).filter_map(distance).chain(unhinted).max()
     }
 
+    /// The hot object to turn cold. In a loop that is the one just used, as the stalest is next.
+    fn least_needed(&self, class: usize, stalest: Id, now: u64) -> Id {
+        let oldest = &self.nodes[stalest as usize];
+        let shares_its_loop = |&id: &Id| {
+            let newest = &self.nodes[id as usize];
+            let pass = u64::from(newest.last_gap.max(oldest.last_gap));
+            oldest.is_scanned && newest.is_scanned && now - oldest.last_use < 2 * pass
+        };
+        self.classes[class].hot.newest().filter(shares_its_loop).unwrap_or(stalest)
+    }
+
+    /// Whether it has come back sooner than the stalest hot object. A scanned one must have done so
+    /// twice over, as threads that share a loop come round in another order each time.
     #[inline]
-    fn is_recent(&self, priority: Priority, last_use: u64) -> bool {
-        let stalest = self.classes[priority as usize].hot.oldest();
-        stalest.is_some_and(|stalest| last_use > self.nodes[stalest as usize].last_use)
+    fn came_back_soon(&self, id: Id) -> bool {
+        let node = &self.nodes[id as usize];
+        let since = if node.is_scanned { node.use_before_last() } else { node.last_use };
+        let stalest = self.classes[node.priority as usize].hot.oldest();
+        stalest.is_some_and(|stalest| since > self.nodes[stalest as usize].last_use)
     }
 
     #[inline]

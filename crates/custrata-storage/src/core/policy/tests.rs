@@ -20,11 +20,11 @@ impl Cache {
     fn hits(&mut self, id: Id, priority: Priority, hint: Hint) -> bool {
         self.now += 1;
         if self.present.contains(&id) {
-            self.policy.touch(id, hint, self.now);
+            self.policy.touch(id, hint, self.now, false);
             return true;
         }
         if self.present.len() == self.room {
-            let victim = self.policy.next_victim(self.now, 0).unwrap();
+            let victim = self.policy.next_victim(self.now, 0, 0).unwrap();
             self.policy.remove(victim);
             assert!(self.present.remove(&victim));
         }
@@ -155,27 +155,53 @@ fn victims_come_by_priority_and_then_by_next_use() {
     ];
     (0..).zip(objects).for_each(|(id, (priority, hint))| _ = cache.hits(id, priority, hint));
     let mut victims = |min_distance| {
-        Vec::from_iter(std::iter::from_fn(|| cache.policy.next_victim(5, min_distance)))
+        Vec::from_iter(std::iter::from_fn(|| cache.policy.next_victim(5, min_distance, 0)))
     };
     assert_eq!(victims(100), [3, 2, 0]);
     assert_eq!(victims(0), [4, 1]);
     cache.policy.restore(2);
-    assert_eq!(cache.policy.next_victim(5, 0), Some(2));
+    assert_eq!(cache.policy.next_victim(5, 0, 0), Some(2));
+}
+
+/// For one object in each step.
+fn plan(objects: &[(Id, usize)], budget: usize) -> ScanPlan {
+    ScanPlan::new(objects, &Vec::from_iter(1..=objects.len()), budget, (3, 0))
 }
 
 #[test]
 fn a_plan_spreads_what_it_keeps_and_leaves_room_for_its_window() {
-    let plan = ScanPlan::new(&Vec::from_iter((0..256).map(|id| (id, 1 << 27))), 68 << 27, 3);
-    assert_eq!(plan.ahead, 3 << 27);
-    assert!(plan.steps.chunks(4).all(|four| four.iter().filter(|step| step.keep).count() == 1));
-    assert!(plan.steps.iter().all(|step| step.comes_again_in == 256));
+    let plan = plan(&Vec::from_iter((0..256).map(|id| (id, 1 << 27))), 68 << 27);
+    assert_eq!([plan.ahead(0), plan.ahead(1)], [3 << 27; 2]);
+    assert!(plan.uses.chunks(4).all(|four| four.iter().filter(|it| it.stays).count() == 1));
+    assert!(plan.uses.iter().all(|it| it.again_in == 256 && it.stays == it.has_stayed));
 }
 
 #[test]
-fn a_plan_keeps_what_fits_or_comes_again_within_the_pass() {
-    let parts = [(0, 10), (1, 10), (0, 10), (2, 0)];
-    let steps = |budget| ScanPlan::new(&parts, budget, 3).steps.into_iter();
-    assert!(steps(20).all(|step| step.keep));
-    assert_eq!(Vec::from_iter(steps(10).map(|step| step.keep)), [true, false, false, true]);
-    assert_eq!(Vec::from_iter(steps(10).map(|step| step.comes_again_in)), [2, 4, 2, 4]);
+fn a_plan_keeps_what_fits_and_first_what_comes_again_soonest() {
+    let objects = [(0, 10), (1, 10), (0, 10), (2, 10), (3, 10), (4, 10), (5, 0)];
+    let uses = |budget| plan(&objects, budget).uses.into_iter();
+    assert!(uses(50).all(|it| it.stays));
+    let stays = Vec::from_iter(uses(30).map(|it| it.stays));
+    assert_eq!(stays, [true, false, true, false, false, false, true]);
+    assert_eq!(Vec::from_iter(uses(30).map(|it| it.again_in)), [2, 7, 5, 7, 7, 7, 7]);
+}
+
+proptest::proptest! {
+    #[test]
+    fn what_a_plan_keeps_fits_at_every_step(
+        steps in proptest::collection::vec(proptest::collection::vec(0..24_u32, 0..4), 1..40),
+        budget in 0..3000_usize,
+    ) {
+        let bytes = |id: Id| (id * id) as usize;
+        let objects = Vec::from_iter(steps.iter().flatten().map(|&id| (id, bytes(id))));
+        let end = |sum: &mut usize, step: &Vec<Id>| Some(*sum + step.len()).inspect(|&it| *sum = it);
+        let plan = ScanPlan::new(&objects, &Vec::from_iter(steps.iter().scan(0, end)), budget, (2, 0));
+        let (mut kept, mut uses) = (HashSet::<Id>::new(), plan.uses.iter().cycle());
+        for step in steps.iter().chain(&steps) {
+            let is_crowded = kept.iter().any(|id| *id != 0 && !step.contains(id));
+            kept.extend(step);
+            proptest::prop_assert!(!is_crowded || kept.iter().map(|&id| bytes(id)).sum::<usize>() <= budget);
+            step.iter().zip(&mut uses).filter(|(_, it)| !it.stays).for_each(|(id, _)| _ = kept.remove(id));
+        }
+    }
 }

@@ -6,6 +6,7 @@ mod failures;
 mod fairness;
 mod futures;
 mod graphs;
+mod hints;
 mod kinds;
 mod liveness;
 mod misuse;
@@ -13,6 +14,7 @@ mod model;
 mod on_disk;
 mod room;
 mod scans;
+mod sets;
 mod steering;
 mod writes;
 
