@@ -6,7 +6,7 @@ use custrata_driver::{Error, ErrorKind};
 use smallvec::SmallVec;
 
 use super::policy::{Hint, Priority};
-use super::{Memory, Place, Ticket, TierId};
+use super::{Member, Memory, Place, Ticket, TierId};
 use crate::Tier;
 
 /// The version that an object's backing has.
@@ -251,6 +251,12 @@ impl<M: Memory> Entry<M> {
     #[inline]
     pub(super) fn changes_when_shared(&self) -> bool {
         self.encoding == Encoding::Value && !self.is_immutable
+    }
+
+    /// Whether its guards keep this one out.
+    #[inline]
+    pub(super) fn excludes(&self, member: Member) -> bool {
+        self.has_writer || (member.is_unique && self.readers > 0)
     }
 
     #[inline]

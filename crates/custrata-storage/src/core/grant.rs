@@ -43,6 +43,16 @@ pub(crate) struct Hold {
     ticket: Ticket,
 }
 
+/// Keeps an object on a device.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Pin {
+    id: Id,
+    tier: TierId,
+    /// The replica that was there.
+    pub(crate) serial: Option<Serial>,
+    began: u64,
+}
+
 /// How one member of an acquire stands.
 pub(super) enum Standing {
     Resident,
@@ -84,7 +94,7 @@ impl<M: Memory> Table<M> {
                           `freeze` it, or drop that guard";
             return Err(entry.error(ErrorKind::Busy, reason));
         }
-        if entry.has_writer || (member.is_unique && entry.readers > 0) {
+        if entry.excludes(member) {
             return Ok(Standing::Waits(Wait::Held(member)));
         }
         let is_sure = |here: &Serial| {
@@ -108,13 +118,24 @@ impl<M: Memory> Table<M> {
         self[id].error(ErrorKind::InvalidInput, reason)
     }
 
-    /// The earlier request that this one has to let go first, if any.
-    pub(super) fn turn(&mut self, members: &[Member], at: Place, ticket: Ticket) -> Option<Wait> {
+    /// The earlier request that this one has to let go first, if any, for room at a place or for
+    /// one of the members.
+    pub(super) fn turn(
+        &mut self,
+        at: Option<Place>,
+        members: &[Member],
+        ticket: Ticket,
+    ) -> Option<Wait> {
         let (queues, accesses) = (&mut self.queues, self.accesses);
-        if queues.is_barred(Blocker::Turn(at), ticket, accesses) {
-            return Some(Wait::Turn(at));
-        }
-        members.iter().copied().find(|&it| queues.is_behind(it, ticket, accesses)).map(Wait::Behind)
+        at.filter(|&at| queues.is_barred(Blocker::Turn(at), ticket, accesses))
+            .map(Wait::Turn)
+            .or_else(|| {
+                members
+                    .iter()
+                    .copied()
+                    .find(|&it| queues.is_behind(it, ticket, accesses))
+                    .map(Wait::Behind)
+            })
     }
 
     /// Whether the members can be granted at once, with no request made.
@@ -125,7 +146,7 @@ impl<M: Memory> Table<M> {
                 return Ok(false);
             }
         }
-        Ok(!self.queues.has_barriers() || self.turn(members, at, NO_TICKET).is_none())
+        Ok(!self.queues.has_barriers() || self.turn(Some(at), members, NO_TICKET).is_none())
     }
 
     /// The replica that [`Self::grant`] would lend.
@@ -178,7 +199,10 @@ impl<M: Memory> Table<M> {
             self.rehint(id, reuse);
         }
         if ticket != NO_TICKET {
-            self.granted.entry(ticket).or_insert(Granted { place, at: now, guards: 0 }).guards += 1;
+            self.granted
+                .entry(ticket)
+                .or_insert(Granted { place, at: now, time: self.queues.time, guards: 0 })
+                .guards += 1;
         }
         let Some(replica) = self[id].replica(serial) else { unreachable!("it was just locked") };
         (Hold { id, tier, serial, is_unique, began: now, ticket }, &replica.memory)
@@ -231,29 +255,30 @@ impl<M: Memory> Table<M> {
         self.end_hold(id, tier, began);
     }
 
-    /// Returns the replica that is there.
-    pub(crate) fn pin(&mut self, id: Id, tier: TierId) -> Option<Serial> {
+    pub(crate) fn pin(&mut self, id: Id, tier: TierId) -> Pin {
         self[id].pins += 1;
         self.tiers[tier].holders += 1;
-        self[id].listed_in(tier).map(|replica| replica.serial)
+        let serial = self[id].listed_in(tier).map(|replica| replica.serial);
+        Pin { id, tier, serial, began: self.accesses }
     }
 
-    pub(crate) fn unpin(&mut self, id: Id, tier: TierId) {
+    pub(crate) fn unpin(&mut self, Pin { id, tier, began, .. }: Pin) {
         self[id].pins -= 1;
-        self.end_hold(id, tier, 0);
+        self.end_hold(id, tier, began);
     }
 
     /// The last graph has released a watched replica. The id may stand for another object by now,
     /// for which this does no harm.
     pub(crate) fn unwatch(&mut self, id: Id, tier: TierId, serial: Serial) {
         self[id].replica_mut(serial).into_iter().for_each(|replica| replica.is_watched = false);
-        self.end_hold(id, tier, 0);
+        self.note_change(usize::MAX);
+        self.end_hold(id, tier, u64::MAX);
     }
 
     #[inline]
     fn end_hold(&mut self, id: Id, tier: TierId, began: u64) {
         self.tiers[tier].holders -= 1;
-        self.changes += 1;
+        self.note_change(self[id].device_bytes);
         self.restore(id);
         if self.has_requests() {
             self.queues.note_release(id, tier.place(), began);

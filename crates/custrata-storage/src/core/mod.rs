@@ -30,7 +30,7 @@ use custrata_driver::{Error, ErrorKind, Result};
 
 use self::entry::ReplicaState;
 pub(crate) use self::entry::{BackingKind, Encoding, Entry, Serial, Suspicion};
-pub(crate) use self::grant::{Hold, Reuse};
+pub(crate) use self::grant::{Hold, Pin, Reuse};
 pub(crate) use self::policy::Id;
 use self::policy::{Hint, Priority};
 pub(crate) use self::queues::FIRST_GRACE;
@@ -85,6 +85,7 @@ struct Granted {
     place: Place,
     /// The count of accesses.
     at: u64,
+    time: Duration,
     guards: usize,
 }
 
@@ -96,6 +97,8 @@ pub(crate) struct Table<M: Memory> {
     pub(crate) accesses: u64,
     /// Counts what may let a search for victims succeed that has failed.
     pub(crate) changes: u64,
+    /// The bytes that have been released, freed or loaded, ever.
+    turnover: u128,
     /// The objects ever made.
     made: u64,
     /// The bytes of those that exist.
@@ -129,6 +132,7 @@ impl<M: Memory> Table<M> {
             tiers,
             accesses: 0,
             changes: 0,
+            turnover: 0,
             made: 0,
             total_bytes: 0,
             queues: Queues::default(),
@@ -146,12 +150,11 @@ impl<M: Memory> Table<M> {
         !self.queues.requests.is_empty()
     }
 
-    /// Whether there are leftovers, or sleepers to advance.
+    /// Whether there are leftovers that others may wait for, or sleepers to advance.
     #[inline]
     pub(crate) fn has_news(&self) -> bool {
-        let Leftovers { garbage, removed, checks, watched } = &self.leftovers;
-        self.queues.has_changes()
-            || garbage.len() + removed.len() + checks.len() + watched.len() > 0
+        let Leftovers { garbage, checks, watched, .. } = &self.leftovers;
+        self.queues.has_changes() || garbage.len() + checks.len() + watched.len() > 0
     }
 
     /// Only requests need the time.
@@ -208,7 +211,7 @@ impl<M: Memory> Table<M> {
         (replica.memory, replica.replays, replica.state) = (memory, replays, ReplicaState::Ready);
         let policy = &mut self.tiers[replica.tier].policy;
         policy.admit(id, replica.bytes, priority, next_use, self.accesses);
-        self.changes += 1;
+        self.note_change(self[id].device_bytes);
     }
 
     /// Takes a replica out of the table.
@@ -249,8 +252,15 @@ impl<M: Memory> Table<M> {
         tier.leaving -= bytes;
         tier.stats.bytes -= bytes;
         tier.frees += 1;
-        self.changes += 1;
+        self.note_change(bytes);
         self.queues.notify(Blocker::Room);
+    }
+
+    /// Up to this much more room may be had.
+    #[inline]
+    fn note_change(&mut self, bytes: usize) {
+        self.changes += 1;
+        self.turnover += bytes as u128;
     }
 
     /// Offers the object's replicas for eviction again.
@@ -286,7 +296,7 @@ impl<M: Memory> Table<M> {
 
     pub(crate) fn set_lowest_tier(&mut self, id: Id, tier: Tier) {
         self[id].lowest = Some(tier);
-        self.changes += 1;
+        self.note_change(usize::MAX);
         self.restore(id);
         self.queues.notify(Blocker::Room);
     }

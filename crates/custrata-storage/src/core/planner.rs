@@ -83,8 +83,12 @@ impl<M: Memory> Planner<'_, M> {
                 Standing::Waits(_) => {}
             }
         }
-        if !self.request.may_pass {
-            wait = wait.or_else(|| self.table.turn(&self.request.members, place, self.ticket));
+        let Request { may_pass, has_free_pass, patience, members, .. } = &mut *self.request;
+        if wait.is_none() && !*may_pass {
+            *has_free_pass = *has_free_pass
+                || (*patience == Patience::Locks
+                    && self.table.queues.take_free_pass(place, self.ticket));
+            wait = self.table.turn(Some(place).filter(|_| !*has_free_pass), members, self.ticket);
         }
         wait.map_or(Ok(()), |wait| Err(Obstacle::Wait(wait)))?;
         missing.iter().try_for_each(|&id| self.check_member(id))?;
@@ -111,7 +115,9 @@ impl<M: Memory> Planner<'_, M> {
                 && entry.resident(place, NO_TICKET).is_none()
                 && !(*overwrites && entry.blank(place).is_some())
         });
-        if !self.request.members.is_empty() && self.table.turn(&[], place, self.ticket).is_some() {
+        if !self.request.members.is_empty()
+            && self.table.turn(Some(place), &[], self.ticket).is_some()
+        {
             return Err(Obstacle::Wait(Wait::Turn(place)));
         }
         self.check_fit(place)?;
@@ -174,6 +180,11 @@ impl<M: Memory> Planner<'_, M> {
         distance: u64,
         reuse: u64,
     ) -> Result<(), Shortage> {
+        // The victims come first, as caching could take the room that they need.
+        let bytes = self.bytes_in(tier, ids.iter().copied());
+        if ids.is_empty() || self.make_room(tier, bytes, distance)? == Room::Coming {
+            return Ok(());
+        }
         let mut is_caching = false;
         for &id in ids {
             let distance = match self.source(id) {
@@ -193,10 +204,7 @@ impl<M: Memory> Planner<'_, M> {
                 return Ok(());
             }
         }
-        let bytes = self.bytes_in(tier, ids.iter().copied());
-        if !ids.is_empty() && self.make_room(tier, bytes, distance)? == Room::Free {
-            ids.iter().for_each(|&id| self.copy(id, tier, Purpose::Fetch));
-        }
+        ids.iter().for_each(|&id| self.copy(id, tier, Purpose::Fetch));
         Ok(())
     }
 

@@ -13,12 +13,18 @@ use smallvec::SmallVec;
 
 use super::policy::Id;
 use super::request::{Request, Status};
-use super::{Goal, Member, Place, Ticket};
+use super::{Goal, Member, Place, Ticket, Wait};
 
 /// How long a barrier first stands without progress.
 pub(crate) const FIRST_GRACE: Duration = Duration::from_millis(10);
+/// A guard that goes within this fraction of the grace after a barrier's fall was only waiting for
+/// that, so standing longer would not have helped.
+const PROMPT_FRACTION: u32 = 8;
+/// A barrier on a place lets this many blocking requests pass before any queues. One that queues may
+/// be left with no room, while the guards that took it wait for its caller's.
+const FREE_PASSES: u8 = 8;
 const GRACE_GROWTH: u32 = 4;
-const LONGEST_GRACE: Duration = Duration::from_secs(10);
+pub(super) const LONGEST_GRACE: Duration = Duration::from_secs(10);
 /// A barrier whose holders show no sign of leaving comes to stay down this long.
 const LONGEST_REST: Duration = Duration::from_secs(1);
 
@@ -33,7 +39,15 @@ pub(super) enum Blocker {
 }
 
 impl Blocker {
-    pub(super) fn of(member: Member) -> Self {
+    pub(super) fn of_wait(wait: &Wait) -> Self {
+        match wait {
+            Wait::Held(member) | Wait::Moving(member) | Wait::Behind(member) => Self::of(*member),
+            Wait::Turn(place) => Self::Turn(*place),
+            Wait::Room(_) => Self::Room,
+        }
+    }
+
+    fn of(member: Member) -> Self {
         Self::Object(member.id, member.is_unique)
     }
 
@@ -56,6 +70,7 @@ pub(super) struct Barrier {
     rest: Duration,
     /// The count of accesses when it fell, until a guard from before then is released.
     fell_at: Option<u64>,
+    free_passes: u8,
 }
 
 impl Barrier {
@@ -68,7 +83,13 @@ impl Barrier {
             grace: FIRST_GRACE,
             rest: Duration::ZERO,
             fell_at: None,
+            free_passes: FREE_PASSES,
         }
+    }
+
+    fn lengthen(&mut self) {
+        (self.rest, self.fell_at) = (2 * self.grace, None);
+        self.grace = (GRACE_GROWTH * self.grace).min(LONGEST_GRACE);
     }
 }
 
@@ -85,7 +106,8 @@ pub(super) struct Queues {
     changed: BTreeMap<Blocker, Ticket>,
     /// Where a sleeper waits for a barrier, which time alone may bring down.
     timed: BTreeSet<Blocker>,
-    /// Requests that wait for a full pool, whose other users' frees the table does not hear of.
+    /// Requests that are planned again from time to time. They wait for a full pool, whose other
+    /// users' frees the table does not hear of, or for a limited time.
     pub(super) polling: VecDeque<Ticket>,
     /// The oldest guard that has been released since the sleepers were last planned.
     oldest_released: Option<u64>,
@@ -138,9 +160,12 @@ impl Queues {
         false
     }
 
-    /// The request whose barrier stands first there.
-    pub(super) fn first_at(&self, blocker: Blocker) -> Option<Ticket> {
-        first(&self.barriers, blocker, 0)
+    /// Whether the first barrier at `place` lets one more blocking request pass.
+    pub(super) fn take_free_pass(&mut self, place: Place, ticket: Ticket) -> bool {
+        let earlier = first(&self.barriers, Blocker::Turn(place), 0).filter(|&it| it < ticket);
+        let Some(request) = earlier.and_then(|it| self.requests.get_mut(&it)) else { return false };
+        let left = &mut request.barrier.free_passes;
+        left.checked_sub(1).map(|fewer| *left = fewer).is_some()
     }
 
     fn lower(&mut self, ticket: Ticket, accesses: u64) {
@@ -190,9 +215,10 @@ impl Queues {
     /// Puts the barrier of a request that stays in the table where it now belongs.
     pub(super) fn update_barrier(&mut self, ticket: Ticket, request: &mut Request, at: &[Place]) {
         let barrier = &mut request.barrier;
-        if barrier.fell_at.zip(self.oldest_released).is_some_and(|(fell, guard)| guard <= fell) {
-            (barrier.rest, barrier.fell_at) = (2 * barrier.grace, None);
-            barrier.grace = (GRACE_GROWTH * barrier.grace).min(LONGEST_GRACE);
+        if barrier.fell_at.zip(self.oldest_released).is_some_and(|(fell, guard)| guard <= fell)
+            && self.time >= barrier.since + barrier.grace / PROMPT_FRACTION
+        {
+            barrier.lengthen();
         }
         if !barrier.is_up && self.time >= barrier.since + barrier.rest {
             self.note_own_progress(request);
@@ -209,6 +235,12 @@ impl Queues {
             barrier.is_entered = true;
             self.barriers.extend(stands(request).map(|blocker| (blocker, ticket)));
         }
+    }
+
+    /// The request was ready, and others passed it before its owner came.
+    pub(super) fn note_missed_turn(&self, request: &mut Request) {
+        request.barrier.lengthen();
+        self.note_own_progress(request);
     }
 
     /// For as long as the request runs. A run that achieves nothing earns it no more time.

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::policy::Id;
 use super::queues::{Barrier, Blocker};
-use super::{Memory, Place, Route, Serial, Shortage, Source, Suspicion, TierId};
+use super::{Memory, Outlook, Place, Route, Serial, Shortage, Source, Suspicion, TierId};
 use crate::Tier;
 
 /// A request's place in the order of arrival, from 1.
@@ -91,6 +91,16 @@ pub(crate) enum Wait {
     /// An earlier request waits for room there.
     Turn(Place),
     Room(Shortage),
+}
+
+impl Wait {
+    /// Whether only an earlier request is in the way.
+    pub(crate) fn is_for_turn(&self) -> bool {
+        matches!(
+            self,
+            Self::Behind(_) | Self::Turn(_) | Self::Room(Shortage { outlook: Outlook::Behind, .. })
+        )
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -211,9 +221,11 @@ pub(super) struct Request {
     pub(super) has_waited: bool,
     /// It has let an earlier request go first.
     pub(super) has_queued: bool,
+    /// It need not queue for its place.
+    pub(super) has_free_pass: bool,
     /// Its time is up, and it passes earlier requests if it can.
     pub(super) may_pass: bool,
-    /// It is among those that try a full pool again from time to time.
+    /// It is among those that are planned again from time to time.
     pub(super) is_polling: bool,
     /// It has no owner, and ends with its operations.
     pub(super) is_cancelled: bool,
@@ -244,6 +256,7 @@ impl Request {
             arrival: 0,
             has_waited: false,
             has_queued: false,
+            has_free_pass: false,
             may_pass: false,
             is_polling: false,
             is_cancelled: false,

@@ -7,8 +7,8 @@ use super::planner::Planner;
 use super::policy::{Hint, Id};
 use super::request::TierFailure;
 use super::{
-    ANY_DISTANCE, BackingKind, Cause, Failure, Goal, Member, Memory, Op, Outlook, Purpose, Serial,
-    Shortage, Table, TierId, Tiers,
+    ANY_DISTANCE, BackingKind, Cause, Failure, Goal, Member, Memory, NO_TICKET, Op, Outlook, Place,
+    Purpose, Serial, Shortage, Table, TierId, Tiers,
 };
 use crate::Tier;
 
@@ -164,7 +164,7 @@ impl<M: Memory> Planner<'_, M> {
             self.request.forget_full(|full| full == tier);
             return Ok(Room::Free);
         }
-        shortage.cause = Cause::Full(error);
+        (shortage.cause, shortage.until_turnover) = (Cause::Full(error), 0);
         self.ledger.shortages.push((distance, shortage.clone()));
         Err(shortage)
     }
@@ -238,7 +238,7 @@ impl<M: Memory> Planner<'_, M> {
             return false;
         }
         self.ledger.passed.push((tier, id));
-        if entry.is_victim || self.request.has_member(id) {
+        if entry.is_victim || self.needs(id, tier) {
             return false;
         }
         if entry.is_busy() {
@@ -260,6 +260,22 @@ impl<M: Memory> Planner<'_, M> {
         let is_wanted = !may_pass && self.table.queues.is_behind(writer, self.ticket, accesses);
         search.wanted += if is_wanted { bytes } else { 0 };
         !is_wanted
+    }
+
+    /// Whether the request's own goal depends on the object's replica in this tier.
+    fn needs(&self, id: Id, tier: TierId) -> bool {
+        let entry = &self.table[id];
+        let is_spare =
+            |place: Place| !place.includes(tier) && entry.resident(place, NO_TICKET).is_some();
+        self.request.has_member(id)
+            && !match self.request.goal {
+                Goal::Acquire { place, .. } => is_spare(place),
+                Goal::Flush { .. } => {
+                    tier == TierId::DISK
+                        && entry.source(NO_TICKET).is_some_and(|it| it.tier != tier)
+                }
+                _ => false,
+            }
     }
 
     /// Drops the replica if it is clean, or else starts the next step towards that.
@@ -317,8 +333,11 @@ impl<M: Memory> Planner<'_, M> {
             () => Outlook::Hopeless,
         };
         let outlook = search.stuck.as_ref().map_or(own, |below| own.max(below.outlook));
+        let missing = lacking.saturating_sub(soon).saturating_sub(search.wanted);
+        let until_turnover =
+            if search.stuck.is_none() { self.table.turnover + missing as u128 } else { 0 };
         let cause = search.stuck.map_or(Cause::InUse, |below| Cause::Below(Box::new(below)));
-        Shortage { outlook, ..Shortage::new(tier, state, asked, cause) }
+        Shortage { outlook, until_turnover, ..Shortage::new(tier, state, asked, cause) }
     }
 
     /// Gives the policies their objects back, and keeps the free room that the plan counts on.

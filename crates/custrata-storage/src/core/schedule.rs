@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::planner::{Obstacle, plan};
 use super::policy::Id;
-use super::queues::{Barrier, Blocker};
+use super::queues::{Barrier, Blocker, LONGEST_GRACE};
 use super::request::{Request, Status};
 use super::{
     Failure, Goal, Members, Memory, Outlook, Patience, Place, Refusal, Shortage, Step, Table,
@@ -50,7 +50,14 @@ impl<M: Memory> Table<M> {
             Status::Running(_) => self.end_run(request),
             _ => {}
         }
-        let wait = match plan(self, ticket, request) {
+        let planned = match self.still_waits(request, &before) {
+            Some(wait) => Err(Obstacle::Wait(wait)),
+            None => plan(self, ticket, request),
+        };
+        if matches!(before, Status::Ready) && !planned.as_ref().is_ok_and(Vec::is_empty) {
+            self.queues.note_missed_turn(request);
+        }
+        let wait = match planned {
             Ok(ops) if ops.is_empty() => {
                 request.status = Status::Ready;
                 // One that is served at once needs no barrier.
@@ -78,6 +85,31 @@ impl<M: Memory> Table<M> {
         }
         self.sleep(ticket, request, wait);
         Step::Pending
+    }
+
+    /// Spares a plan that would come to the same wait. A plan for each guard of a large set as it is
+    /// dropped would take quadratic time.
+    fn still_waits(&self, request: &Request, before: &Status) -> Option<Wait> {
+        match before {
+            _ if request.patience == Patience::Nothing => None,
+            Status::Asleep(_, Wait::Held(held)) => {
+                let (earlier, rest) =
+                    request.members.split_at(request.members.partition_point(|it| it < held));
+                rest.iter()
+                    .chain(earlier)
+                    .copied()
+                    .find(|&it| self[it.id].excludes(it))
+                    .map(Wait::Held)
+            }
+            Status::Asleep(_, wait @ Wait::Room(shortage)) => {
+                let is_held =
+                    shortage.outlook == Outlook::Held && self.tiers[shortage.tier].holders > 0;
+                let is_too_little = self.turnover < shortage.until_turnover;
+                (is_held && is_too_little && request.patience == Patience::Room)
+                    .then(|| wait.clone())
+            }
+            _ => None,
+        }
     }
 
     fn refuse(&mut self, ticket: Ticket, request: &mut Request, refusal: Refusal) -> Step<M> {
@@ -109,12 +141,16 @@ impl<M: Memory> Table<M> {
             (_, Patience::Nothing)
             | (Wait::Room(Shortage { outlook: Outlook::Hopeless, .. }), _) => false,
             // The guards that hold the room may be the caller's own, unless they went to requests
-            // that it let go first.
+            // that it let go first. Those may be waiting for the caller's in turn, so not for ever.
             (Wait::Room(shortage @ Shortage { outlook: Outlook::Held, .. }), Patience::Locks) => {
                 let places = [shortage.tier.place(), shortage.root().tier.place()];
                 let mut ahead = self.granted.range(..ticket).rev().map(|(_, granted)| granted);
                 request.has_queued
-                    && ahead.any(|it| it.at > request.arrival && places.contains(&it.place))
+                    && ahead.any(|it| {
+                        it.at > request.arrival
+                            && places.contains(&it.place)
+                            && self.queues.time < it.time + LONGEST_GRACE
+                    })
             }
             _ => true,
         }
@@ -122,12 +158,7 @@ impl<M: Memory> Table<M> {
 
     fn sleep(&mut self, ticket: Ticket, request: &mut Request, wait: Wait) {
         let mut places = SmallVec::<[Place; 2]>::new();
-        let (blocker, is_behind) = match &wait {
-            Wait::Held(member) | Wait::Moving(member) => (Blocker::of(*member), false),
-            Wait::Behind(member) => (Blocker::of(*member), true),
-            Wait::Turn(place) => (Blocker::Turn(*place), true),
-            Wait::Room(shortage) => (Blocker::Room, shortage.outlook == Outlook::Behind),
-        };
+        let (blocker, is_behind) = (Blocker::of_wait(&wait), wait.is_for_turn());
         if let Goal::Acquire { place, .. } = request.goal {
             match &wait {
                 Wait::Turn(_) => places.push(place),
@@ -140,7 +171,10 @@ impl<M: Memory> Table<M> {
         }
         let is_pool_full =
             request.failed_tiers.iter().any(|it| matches!(it.failure, Failure::Full(..)));
-        if blocker == Blocker::Room && is_pool_full && !mem::replace(&mut request.is_polling, true)
+        let is_bounded = request.patience == Patience::Locks && request.has_queued;
+        if blocker == Blocker::Room
+            && (is_pool_full || is_bounded)
+            && !mem::replace(&mut request.is_polling, true)
         {
             self.queues.polling.push_back(ticket);
         }
@@ -213,11 +247,6 @@ impl<M: Memory> Table<M> {
             Status::Asleep(_, wait) => Some(wait),
             _ => None,
         }
-    }
-
-    /// What the request waits for whose turn it is at `place`.
-    pub(crate) fn first_wait_at(&self, place: Place) -> Option<&Wait> {
-        self.wait_of(self.queues.first_at(Blocker::Turn(place))?)
     }
 
     /// The members of a request, unless its owner has gone.

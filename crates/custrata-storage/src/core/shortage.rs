@@ -41,12 +41,22 @@ pub(crate) struct Shortage {
     pub(crate) used_bytes: usize,
     pub(crate) cause: Cause,
     pub(crate) outlook: Outlook,
+    /// It lasts at least until the table's turnover has reached this.
+    pub(super) until_turnover: u128,
 }
 
 impl Shortage {
     pub(super) fn new(tier: TierId, state: &TierState, asked_bytes: usize, cause: Cause) -> Self {
         let (limit, used_bytes) = (state.stats.budget, state.stats.bytes);
-        Self { tier, asked_bytes, limit, used_bytes, cause, outlook: Outlook::Hopeless }
+        Self {
+            tier,
+            asked_bytes,
+            limit,
+            used_bytes,
+            cause,
+            outlook: Outlook::Hopeless,
+            until_turnover: 0,
+        }
     }
 
     /// The shortage at the end of the chain of causes.
@@ -66,6 +76,7 @@ impl Shortage {
             Cause::Below(_) | Cause::Full(_) | Cause::Failed(_) => (2, 0),
         };
         let outlook = self.outlook.max(other.outlook);
-        Self { outlook, ..if rank(&self) > rank(&other) { self } else { other } }
+        let until_turnover = self.until_turnover.min(other.until_turnover);
+        Self { outlook, until_turnover, ..if rank(&self) > rank(&other) { self } else { other } }
     }
 }

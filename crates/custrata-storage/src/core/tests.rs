@@ -10,6 +10,11 @@ use super::*;
 
 const PART: usize = 100;
 
+thread_local! {
+    /// How often a replica on the device has been looked at.
+    static LOOKS: std::cell::Cell<u32> = const { std::cell::Cell::new(0) };
+}
+
 /// Holds a number in place of bytes.
 #[derive(Clone, Debug, Default)]
 struct Cell(std::rc::Rc<std::cell::Cell<u32>>);
@@ -19,6 +24,7 @@ impl Memory for Cell {
     type Check = bool;
 
     fn replays(&self) -> u64 {
+        LOOKS.set(LOOKS.get() + 1);
         0
     }
 
@@ -145,7 +151,7 @@ impl Rig {
     fn pass_time(&mut self, time: Duration) {
         self.time += time;
         self.table.set_time(self.time);
-        self.table.tick(false);
+        self.table.tick(true);
         self.finish_all();
     }
 
@@ -192,6 +198,16 @@ impl Rig {
     fn touch(&mut self, member: Member) {
         let hold = self.hold(member);
         self.release(hold);
+    }
+
+    fn use_up_free_passes(&mut self, resident: Id) {
+        loop {
+            let ticket = self.ask_at(self.on_device(), &[shared(resident)], Patience::Locks);
+            self.table.end(ticket);
+            if !self.is_ready(ticket) {
+                return self.catch_up();
+            }
+        }
     }
 
     /// The transfers in flight, as object, source and target.
@@ -312,6 +328,7 @@ fn a_request_that_let_a_large_set_go_first_waits_for_its_guards() {
     let mut rig = Rig::new([2, 4, 0, 0], 4);
     let held = rig.hold(shared(0));
     let large = rig.ask(&[shared(1), shared(2)]);
+    rig.use_up_free_passes(0);
     let small = rig.ask_at(rig.on_device(), &[shared(3)], Patience::Locks);
     rig.release(held);
     let holds = rig.try_take(large, rig.on_device()).unwrap();
@@ -322,6 +339,50 @@ fn a_request_that_let_a_large_set_go_first_waits_for_its_guards() {
     assert!(matches!(rig.states[&late], State::Refused(_)), "the guards may be its own");
     rig.release(holds[0].0);
     assert!(rig.is_ready(small));
+}
+
+#[test]
+fn a_blocking_request_does_not_wait_for_ever_for_those_that_it_let_go_first() {
+    let mut rig = Rig::new([2, 4, 0, 0], 4);
+    let held = rig.hold(shared(0));
+    let large = rig.ask(&[shared(1), shared(2)]);
+    rig.use_up_free_passes(0);
+    let small = rig.ask_at(rig.on_device(), &[shared(3)], Patience::Locks);
+    rig.release(held);
+    rig.take(large);
+    rig.pass_time(queues::LONGEST_GRACE);
+    assert!(matches!(rig.states[&small], State::Refused(_)));
+}
+
+#[test]
+fn a_request_that_cannot_go_on_never_stalls_others_for_long() {
+    let mut rig = Rig::new([3, 4, 0, 0], 5);
+    let (_stuck, mut earlier) = (rig.hold(shared(0)), rig.hold(shared(1)));
+    rig.ask(&[shared(2), shared(3), shared(4)]);
+    for _ in 0..5000 {
+        // Each guard goes only once the next has come.
+        let next = rig.ask(&[shared(1)]);
+        if !rig.is_ready(next) {
+            rig.pass_time(FIRST_GRACE);
+        }
+        let next = rig.take(next);
+        rig.pass_time(FIRST_GRACE / 10);
+        rig.release(std::mem::replace(&mut earlier, next));
+    }
+}
+
+#[test]
+fn a_large_set_is_not_planned_again_for_each_guard_that_is_dropped() {
+    const SET: Id = 1000;
+    // It waits for the same objects, or for their room.
+    for first in [0, SET] {
+        let mut rig = Rig::new([SET as usize, 10_000, 0, 0], 2 * SET as usize);
+        let holds = Vec::from_iter((0..SET).map(|id| rig.hold(unique(id))));
+        let waiter = rig.ask(&Vec::from_iter((first..first + SET).map(unique)));
+        LOOKS.set(0);
+        holds.into_iter().for_each(|hold| rig.release(hold));
+        assert!(rig.is_ready(waiter) && LOOKS.get() < 10 * SET, "{}", LOOKS.get());
+    }
 }
 
 #[test]

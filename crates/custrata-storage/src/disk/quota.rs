@@ -63,7 +63,7 @@ impl Quota {
         Arc::new(Charge { used: Arc::clone(&self.used), bytes })
     }
 
-    /// FileRef this while looking at keys' files or changing them, so that none is counted twice.
+    /// Hold this while looking at keys' files or changing them, so that none is counted twice.
     pub(super) fn keys(&self) -> Keys<'_> {
         Keys { quota: self, known: self.keys.lock() }
     }

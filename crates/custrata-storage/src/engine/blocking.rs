@@ -107,7 +107,10 @@ impl Locked<'_> {
             }
         };
         let ticket = self.submit(goal, members, patience, Owner::Thread);
-        let limit = |_: &State, _: &Wait| most;
+        // Queueing alone does not make it fail: it passes once it has queued for long enough.
+        let limit = |_: &State, wait: &Wait| {
+            if wait.is_for_turn() { most.max(Some(FIRST_GRACE)) } else { most }
+        };
         match self.block(ticket, most.map(|_| &limit as Limit)) {
             Ok(()) => Ok(ticket),
             Err(refusal) => Err(self.explain(refusal, most.is_some())),

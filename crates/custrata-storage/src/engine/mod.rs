@@ -110,6 +110,9 @@ impl Drop for Locked<'_> {
     #[inline]
     fn drop(&mut self) {
         self.catch_up();
+        if !self.table.leftovers.removed.is_empty() {
+            self.drop_removed();
+        }
     }
 }
 
@@ -236,8 +239,14 @@ impl Locked<'_> {
     /// Leaves the lock while `code` runs, which does not unwind.
     fn unlocked<R>(&mut self, code: impl FnOnce() -> R) -> R {
         self.catch_up();
+        self.unlocked_now(code)
+    }
+
+    fn unlocked_now<R>(&mut self, code: impl FnOnce() -> R) -> R {
         let outcome = MutexGuard::unlocked(&mut self.state, code);
-        self.read_clock();
+        if self.table.has_requests() {
+            self.read_clock();
+        }
         outcome
     }
 
@@ -275,33 +284,40 @@ impl Locked<'_> {
         }
     }
 
-    /// Wakes, frees and drops outside the lock. Room is credited only once its memory is freed.
+    /// Frees and wakes outside the lock. Room is credited only once its memory is freed.
     fn clear_leftovers(&mut self) {
-        let (leftovers, wakers) =
-            (mem::take(&mut self.table.leftovers), mem::take(&mut self.wakers));
-        let crate::core::Leftovers { garbage, removed, checks, .. } = leftovers;
-        if garbage.len() + removed.len() + checks.len() + wakers.len() == 0 {
-            return;
-        }
-        let user_jobs = usize::from(garbage.iter().any(|it| matches!(it.memory, Data::Decoded(_))));
-        self.user_jobs += user_jobs;
-        let freed = MutexGuard::unlocked(&mut self.state, || {
-            let freed = free(garbage);
-            for (waker, wakes) in wakers {
-                // One waker's panic must not leave the others asleep.
-                _ = contain_panic(move || wakes.then(|| waker.wake()));
+        let (garbage, checks) = (
+            mem::take(&mut self.table.leftovers.garbage),
+            mem::take(&mut self.table.leftovers.checks),
+        );
+        if !garbage.is_empty() {
+            let user_jobs =
+                usize::from(garbage.iter().any(|it| matches!(it.memory, Data::Decoded(_))));
+            self.user_jobs += user_jobs;
+            for (tier, bytes, pending) in self.unlocked_now(|| free(garbage)) {
+                self.table.credit(tier, bytes);
+                self.drain(tier, bytes, pending);
             }
-            _ = contain_panic(|| drop((removed, checks)));
-            freed
-        });
-        self.user_jobs -= user_jobs;
-        if self.table.has_requests() {
-            self.read_clock();
+            self.user_jobs -= user_jobs;
         }
-        for (tier, bytes, pending) in freed {
-            self.table.credit(tier, bytes);
-            self.drain(tier, bytes, pending);
+        let wakers = mem::take(&mut self.wakers);
+        if wakers.len() + checks.len() > 0 {
+            self.unlocked_now(|| {
+                // One waker's panic must not leave the others asleep.
+                wakers
+                    .into_iter()
+                    .for_each(|(it, wakes)| _ = contain_panic(|| wakes.then(|| it.wake())));
+                _ = contain_panic(|| drop(checks));
+            });
         }
+    }
+
+    /// Comes when the thread has nothing in hand that others wait for, since what a loader owns may
+    /// use the storage as it is dropped.
+    #[inline(never)]
+    fn drop_removed(&mut self) {
+        let removed = mem::take(&mut self.table.leftovers.removed);
+        self.unlocked_now(|| _ = contain_panic(|| drop(removed)));
     }
 
     /// Has the table told when graphs release the replicas that it found them to hold.

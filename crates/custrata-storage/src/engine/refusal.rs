@@ -10,10 +10,6 @@ use crate::core::{Cause, Outlook, Refusal, Shortage, Wait};
 #[error("no guard made room in time: {0}")]
 struct Late(#[source] Error);
 
-#[derive(Debug, thiserror::Error)]
-#[error("no guard made room in time for an earlier request: {0}")]
-struct LateAhead(#[source] Error);
-
 impl From<Shortage> for Error {
     fn from(shortage: Shortage) -> Self {
         if let Cause::Failed(error) = &shortage.root().cause {
@@ -45,12 +41,6 @@ impl State {
                 Outlook::Behind => "an earlier request is waiting for its turn",
                 Outlook::InTransit => "another thread is moving stored objects",
             },
-            Refusal::Blocked(Wait::Turn(place))
-                if had_timeout
-                    && let Some(Wait::Room(shortage)) = self.table.first_wait_at(place) =>
-            {
-                return Error::new(kind, LateAhead(shortage.clone().into()));
-            }
             Refusal::Blocked(Wait::Moving(_)) => "another thread is moving stored objects",
             Refusal::Blocked(Wait::Behind(_) | Wait::Turn(_)) => {
                 "an earlier request is waiting for its turn"

@@ -9,7 +9,7 @@ use smallvec::smallvec;
 use super::Guard;
 use crate::backing::Backing;
 use crate::codec::Codec;
-use crate::core::{Encoding, Id, Member, Prefetch, Serial, Table, TierId};
+use crate::core::{Encoding, Id, Member, Pin, Prefetch, Table, TierId};
 use crate::engine::{AccessRequest, Data, Entry, Handle, Lease, Recipe, Timeout};
 use crate::{Priority, Storage, Tier, WriteCheck};
 
@@ -21,7 +21,7 @@ pub struct Object(pub(crate) Arc<Handle>);
 /// Keeps an object from being evicted from a device, without locking it.
 #[derive(Debug)]
 #[must_use = "the object is pinned only while this lives"]
-pub struct PinGuard(Object, TierId, Option<Serial>);
+pub struct PinGuard(Object, Pin);
 
 impl PinGuard {
     /// For memory that another library has seen, and may have written. Before the storage next
@@ -29,7 +29,7 @@ impl PinGuard {
     /// becomes the object's value. It never waits, and counts as no use.
     #[doc(hidden)]
     pub fn maybe_written(&self, check: Arc<dyn WriteCheck>) {
-        if let Some(serial) = self.2 {
+        if let Some(serial) = self.1.serial {
             self.0.0.suspect(serial, check);
         }
     }
@@ -37,7 +37,7 @@ impl PinGuard {
 
 impl Drop for PinGuard {
     fn drop(&mut self) {
-        self.0.with_table(|table, id| table.unpin(id, self.1));
+        self.0.with_table(|table, _| table.unpin(self.1));
     }
 }
 
@@ -141,8 +141,8 @@ impl Object {
     }
 
     fn pin_at(&self, tier: TierId) -> Result<PinGuard> {
-        let serial = self.0.engine.lock()?.table.pin(self.0.id, tier);
-        Ok(PinGuard(self.clone(), tier, serial))
+        let pin = self.0.engine.lock()?.table.pin(self.0.id, tier);
+        Ok(PinGuard(self.clone(), pin))
     }
 
     /// Takes it off every device, as a shortage of room would. It fails with

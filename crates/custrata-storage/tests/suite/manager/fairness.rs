@@ -12,8 +12,8 @@ use custrata_storage::Stored;
 use custrata_testkit::{Gpu, on_both_drivers};
 
 use super::acquiring::await_a_waiter;
-use super::futures::drive;
-use super::{Rig, eventually, pattern};
+use super::futures::{drive, drive_slowly};
+use super::{LEN, Rig, eventually, pattern};
 
 const LONG: Duration = Duration::from_secs(20);
 
@@ -91,8 +91,10 @@ fn letting_a_large_set_go_first_does_not_make_a_wait_fail(gpu: &Gpu) -> Result<(
             let large = rig.storage.acquire([parts[1].shared(), parts[2].shared()], &rig.stream);
             let mut large = large.into_future();
             assert!(poll(&mut large).is_pending());
+            // The first few need not queue.
+            (0..8).try_for_each(|_| parts[0].read(&rig.stream).map(drop))?;
             let small = scope.spawn(|| rig.download(&parts[3]));
-            eventually(|| rig.storage.stats().device.waits == 2 || small.is_finished());
+            eventually(|| rig.storage.stats().device.waits >= 2 || small.is_finished());
             drop(held);
             let guards = drive(large, || {})?;
             thread::sleep(Duration::from_millis(30));
@@ -215,4 +217,48 @@ fn a_try_says_that_it_is_not_its_turn(gpu: &Gpu) -> Result<()> {
         try_to_read().is_err_and(is_told)
     });
     try_to_read().map(drop)
+}
+
+on_both_drivers!(a_holder_that_let_another_go_first_does_not_deadlock_with_it);
+fn a_holder_that_let_another_go_first_does_not_deadlock_with_it(gpu: &Gpu) -> Result<()> {
+    for _ in 0..3 {
+        let rig = Rig::new(gpu, 3)?;
+        let (parts, large) = (rig.parts(3)?, rig.storage.zeros::<u32>(2 * LEN)?);
+        let (own, passing) = (parts[0].write(&rig.stream)?, parts[1].read(&rig.stream)?);
+        let outcome = thread::scope(|scope| {
+            let first = scope.spawn(|| {
+                let _large = rig.storage.acquire(large.shared(), &rig.stream).wait_timeout(LONG)?;
+                // With `read`, both threads would hang.
+                rig.storage.acquire(parts[0].shared(), &rig.stream).wait_timeout(LONG / 4).map(drop)
+            });
+            eventually(|| rig.storage.stats().device.waits >= 1);
+            let second = scope.spawn(|| drop((parts[2].read(&rig.stream), own)));
+            eventually(|| rig.storage.stats().device.waits >= 2 || second.is_finished());
+            drop(passing);
+            first.join().unwrap()
+        });
+        outcome?;
+    }
+    Ok(())
+}
+
+on_both_drivers!(queueing_alone_does_not_time_a_short_wait_out);
+fn queueing_alone_does_not_time_a_short_wait_out(gpu: &Gpu) -> Result<()> {
+    let rig = Rig::new(gpu, 1)?;
+    let part = rig.storage.insert(&pattern(0))?;
+    let _held = part.read(&rig.stream)?;
+    let mut write = rig.storage.acquire(part.unique(), &rig.stream).into_future();
+    assert!(poll(&mut write).is_pending());
+    rig.storage.acquire(part.shared(), &rig.stream).wait_timeout(Duration::from_millis(2)).map(drop)
+}
+
+on_both_drivers!(a_writer_on_a_busy_executor_gets_its_turn);
+fn a_writer_on_a_busy_executor_gets_its_turn(gpu: &Gpu) -> Result<()> {
+    let rig = Rig::new(gpu, 1)?;
+    let part = rig.storage.insert(&pattern(0))?;
+    let read = |_| part.read(&rig.stream).map(|_held| thread::sleep(Duration::from_millis(3)));
+    among(3, read, || {
+        let mut write = rig.storage.acquire(part.unique(), &rig.stream).into_future();
+        drive_slowly(&mut write, Duration::from_millis(30), LONG).expect("a grant").map(drop)
+    })
 }

@@ -3,7 +3,8 @@
 use std::pin::pin;
 use std::sync::{Arc, Mutex, mpsc};
 use std::task::{Context, Poll, Wake, Waker};
-use std::time::Duration;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use custrata_driver::{ErrorKind, Result};
 use custrata_storage::Tier;
@@ -12,7 +13,7 @@ use custrata_testkit::{Gpu, LATE, Stall, on_both_drivers};
 use super::acquiring::await_a_waiter;
 use super::{LEN, Rig, assert_patterns, eventually, loading, pattern, refused};
 
-pub(super) struct Bell(pub(super) mpsc::Sender<()>);
+struct Bell(mpsc::Sender<()>);
 
 impl Wake for Bell {
     fn wake(self: Arc<Self>) {
@@ -34,6 +35,23 @@ where
         }
         meanwhile.take().into_iter().for_each(|meanwhile| meanwhile());
         rung.recv_timeout(Duration::from_secs(20)).expect("a wake-up");
+    }
+}
+
+/// Polls `latency` after each wake-up, and gives up after `limit`.
+pub(super) fn drive_slowly<F: Future + Unpin>(
+    future: &mut F,
+    latency: Duration,
+    limit: Duration,
+) -> Option<F::Output> {
+    let ((bell, rung), began) = (mpsc::channel(), Instant::now());
+    let waker = Waker::from(Arc::new(Bell(bell)));
+    loop {
+        if let Poll::Ready(output) = pin!(&mut *future).poll(&mut Context::from_waker(&waker)) {
+            return Some(output);
+        }
+        rung.recv_timeout(limit.checked_sub(began.elapsed())?).ok()?;
+        thread::sleep(latency);
     }
 }
 

@@ -264,3 +264,21 @@ fn objects_can_be_read_when_the_folder_cannot_be_written(gpu: &Gpu) -> Result<()
     }
     Ok(())
 }
+
+on_both_drivers!(what_a_loader_owns_may_use_the_storage_as_it_is_dropped);
+fn what_a_loader_owns_may_use_the_storage_as_it_is_dropped(gpu: &Gpu) -> Result<()> {
+    struct Last(Stored<u32>);
+    impl Drop for Last {
+        fn drop(&mut self) {
+            _ = self.0.read_host();
+        }
+    }
+    let (rig, (done, is_done)) = (Rig::without_disk(gpu, [1, 1])?, mpsc::channel());
+    let last = Last(rig.storage.zeros(LEN)?);
+    let lazy =
+        rig.storage.lazy(LEN, move |_: &mut [u32]| last.0.read_host().map(drop).or(Ok(())))?;
+    lazy.read_host()?;
+    thread::spawn(move || (drop(lazy), done.send(())));
+    is_done.recv_timeout(Duration::from_secs(20)).expect("the drop to return");
+    Ok(())
+}

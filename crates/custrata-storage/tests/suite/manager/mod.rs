@@ -16,6 +16,7 @@ mod room;
 mod scans;
 mod sets;
 mod steering;
+mod stress;
 mod writes;
 
 use std::thread;
@@ -54,6 +55,15 @@ impl Rig {
                 .device_budget(device * PART)
                 .pinned_budget(pinned * PART)
                 .host_budget(host * PART)
+        })
+    }
+
+    fn without_disk(gpu: &Gpu, [device, pinned]: [usize; 2]) -> Result<Self> {
+        Self::with(gpu, |it| {
+            it.device_budget(device * PART)
+                .pinned_budget(pinned * PART)
+                .host_budget(0)
+                .disk_budget(0)
         })
     }
 

@@ -10,7 +10,7 @@ use custrata_testkit::{Gpu, MIB, on_both_drivers, simulate};
 
 use super::acquiring::await_a_waiter;
 use super::futures::drive;
-use super::{LEN, Rig, pattern, pattern_of, refused};
+use super::{LEN, PART, Rig, loading, pattern, pattern_of, refused};
 
 on_both_drivers!(room_that_guards_hold_in_a_full_pool_is_waited_for);
 fn room_that_guards_hold_in_a_full_pool_is_waited_for(gpu: &Gpu) -> Result<()> {
@@ -89,4 +89,30 @@ fn an_array_gets_the_room_that_evicted_buffers_leave_in_the_pool() {
         assert_eq!(buffers.iter().filter(|buffer| buffer.is_in(Tier::Device)).count(), 3);
         Ok(())
     });
+}
+
+on_both_drivers!(a_members_spare_copy_gives_way_to_a_victim);
+fn a_members_spare_copy_gives_way_to_a_victim(gpu: &Gpu) -> Result<()> {
+    let rig = Rig::without_disk(gpu, [2, 2])?;
+    let (parts, written) = (rig.parts(2)?, rig.storage.zeros(LEN)?);
+    rig.download(&parts[0])?;
+    rig.increase(&written, 1)?;
+    rig.storage.acquire([parts[0].shared(), parts[1].shared()], &rig.stream).wait().map(drop)
+}
+
+on_both_drivers!(caching_a_lazy_object_does_not_take_its_victims_room);
+fn caching_a_lazy_object_does_not_take_its_victims_room(gpu: &Gpu) -> Result<()> {
+    let rig = Rig::without_disk(gpu, [1, 1])?;
+    let (written, lazy) = (rig.storage.zeros(LEN)?, rig.storage.lazy(LEN, loading(pattern(1)))?);
+    rig.increase(&written, 1)?;
+    rig.download(&lazy).map(drop)
+}
+
+on_both_drivers!(an_objects_own_spill_file_gives_way_to_its_key);
+fn an_objects_own_spill_file_gives_way_to_its_key(gpu: &Gpu) -> Result<()> {
+    let rig = Rig::with(gpu, |it| it.disk_budget(96 * PART))?;
+    let part = rig.storage.insert(&pattern_of(0, 64 * LEN))?;
+    part.evict_to(Tier::Disk)?;
+    part.read_host()?;
+    part.persist("key")
 }
