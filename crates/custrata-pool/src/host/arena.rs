@@ -3,7 +3,7 @@
 
 #![forbid(unsafe_code)]
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::mem;
 use std::ops::Range;
 
@@ -15,6 +15,9 @@ use crate::stats::Stats;
 
 /// Parts of ordinary segments are given back in multiples of this, which every page size divides.
 const DIVISION: u64 = 256 << 10;
+
+/// The stamp of free room that is kept empty, which the placement counts as live.
+const CLOSED: u64 = u64::MAX;
 
 /// The memory of one segment, which starts on a page.
 pub(super) trait Memory: Send + Sized {
@@ -76,8 +79,42 @@ impl<M: Memory> Arena<M> {
     pub(super) fn live_blocks(&self) -> impl Iterator<Item = (u32, usize)> {
         let mut waiting: Vec<_> = self.waiting.iter().map(|(run, _)| run.offset).collect();
         waiting.sort_unstable();
-        let is_live = move |run: &Run| waiting.binary_search(&run.offset).is_err();
+        let is_live =
+            move |run: &Run| run.stamp != CLOSED && waiting.binary_search(&run.offset).is_err();
         self.placement.blocks().filter(is_live).map(|run| (run.stamp as u32, run.len as usize))
+    }
+
+    /// Every run by address, and whether it is a live block.
+    pub(super) fn layout(&self) -> Vec<(Run, bool)> {
+        let waiting: BTreeSet<_> = self.waiting.iter().map(|(run, _)| run.offset).collect();
+        let blocks = self.placement.blocks().map(|run| (run, !waiting.contains(&run.offset)));
+        let free = self.placement.free_runs().map(|run| (run, false));
+        let mut runs = Vec::from_iter(blocks.chain(free));
+        runs.sort_unstable_by_key(|(run, _)| run.offset);
+        runs
+    }
+
+    pub(super) fn starts_segment(&self, address: u64) -> bool {
+        self.segments.contains_key(&address)
+    }
+
+    /// Keeps new blocks out of the free runs that overlap these ranges, each given as its end by
+    /// its start. Returns the runs of each range.
+    pub(super) fn close(&mut self, ranges: &BTreeMap<u64, u64>) -> BTreeMap<u64, Vec<Slot>> {
+        let mut closed = BTreeMap::<_, Vec<_>>::new();
+        for run in Vec::from_iter(self.placement.free_runs()) {
+            let range = ranges.range(..run.end()).next_back();
+            if let Some((&start, _)) = range.filter(|(_, end)| run.offset < **end) {
+                let slot = self.placement.cut(run.slot, run.range()).slot;
+                self.placement.set_stamp(slot, CLOSED);
+                closed.entry(start).or_default().push(slot);
+            }
+        }
+        closed
+    }
+
+    pub(super) fn reopen(&mut self, closed: Vec<Slot>) {
+        closed.into_iter().for_each(|slot| _ = self.placement.free(slot, self.frees));
     }
 
     /// Adds a new segment, and takes the block that it was made for.

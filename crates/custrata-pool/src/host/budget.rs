@@ -1,13 +1,12 @@
 //! The rules that keep the memory reserved for stored objects close to their budget.
 //!
-//! Blocks never move, so free room between them counts too. It is bounded in three ways:
+//! Free room between blocks counts too. It is bounded in three ways:
 //!
 //! - The budgeted arena has a *ceiling*. To grow past it, the pool first gives idle memory back.
 //! - A pinned segment is given back only as a whole, so a large block has one to itself. It reuses
 //!   a longer idle segment only while the padding of all blocks stays well under the ceiling.
-//! - Small blocks must share segments, and a few survivors can hold many. Then the request is
-//!   refused, so that the storage evicts. Only if its objects have nowhere to go is the ceiling
-//!   *overdrawn*.
+//! - Small blocks must share segments, and a few survivors can hold many. Then the pool
+//!   [compacts](super::compaction). Only for blocks that cannot move is the ceiling *overdrawn*.
 
 #![forbid(unsafe_code)]
 
@@ -49,7 +48,7 @@ impl Budget {
         self.0 / BATCH_FRACTION
     }
 
-    fn shared_up_to(self) -> usize {
+    pub(super) fn shared_up_to(self) -> usize {
         SHARED_UP_TO.max(self.0 / MOST_SEGMENTS / HUGE_PAGE * HUGE_PAGE)
     }
 

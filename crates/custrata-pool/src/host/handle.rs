@@ -30,8 +30,7 @@ pub(super) struct Client<S: Source> {
 impl<S: Source> Client<S> {
     #[inline]
     pub(super) fn allocate_block(&self, bytes: usize) -> Result<(Block, Pending)> {
-        let can_spill = || self.share.as_ref().is_some_and(|share| (share.can_spill)(bytes));
-        self.heap.allocate(bytes, self.options, can_spill)
+        self.heap.allocate(bytes, self.options)
     }
 }
 
@@ -39,7 +38,6 @@ impl<S: Source> Client<S> {
 struct BudgetShare<S: Source> {
     heap: Arc<Heap<S>>,
     bytes: usize,
-    can_spill: Box<dyn Fn(usize) -> bool + Send + Sync>,
 }
 
 impl<S: Source> Drop for BudgetShare<S> {
@@ -70,22 +68,13 @@ impl<S: Source> Handle<S> {
         self.with_share(options, self.client.share.clone())
     }
 
-    pub(super) fn budgeted(
-        &self,
-        bytes: usize,
-        can_spill: Box<dyn Fn(usize) -> bool + Send + Sync>,
-    ) -> Self {
+    pub(super) fn budgeted(&self, bytes: usize) -> Self {
         if !(1..=LARGEST_BUDGET).contains(&bytes) {
             return self.clone();
         }
         self.heap().update_budget(|sum| sum.saturating_add(bytes));
-        let share = Arc::new(BudgetShare { heap: self.client.heap.clone(), bytes, can_spill });
+        let share = Arc::new(BudgetShare { heap: self.client.heap.clone(), bytes });
         self.with_share(Options { account: Account::Budgeted, ..self.client.options }, Some(share))
-    }
-
-    /// What stored objects leave of the budget. Without one, there is no end to it.
-    pub(super) fn budget_left(&self) -> usize {
-        self.client.share.as_ref().map_or(usize::MAX, |_| self.heap().budget_left())
     }
 
     fn with_share(&self, options: Options, share: Option<Arc<BudgetShare<S>>>) -> Self {
@@ -177,19 +166,25 @@ macro_rules! pool_methods {
         }
 
         /// The same pool, through a handle for a storage tier with a budget of `bytes`. The pool
-        /// reserves at most 9/8 of that and 16 MiB for the handle's blocks.
-        ///
-        /// If scattered small blocks leave no room for a request, `can_spill` is asked with its
-        /// size and no lock held. If it says yes the request fails with `OutOfMemory`, and if it
-        /// says no the pool grows anyway. A budget of 0 or `usize::MAX` changes nothing.
+        /// reserves at most 9/8 of that and 16 MiB for the handle's blocks, as far as its
+        /// relocators can move them. A budget of 0 or `usize::MAX` changes nothing.
         #[doc(hidden)]
         #[must_use]
-        pub fn budgeted(
-            &self,
-            bytes: usize,
-            can_spill: impl Fn(usize) -> bool + Send + Sync + 'static,
-        ) -> Self {
-            Self(self.0.budgeted(bytes, Box::new(can_spill)))
+        pub fn budgeted(&self, bytes: usize) -> Self {
+            Self(self.0.budgeted(bytes))
+        }
+
+        /// The same pool, through the handle that a relocator takes new blocks from.
+        #[doc(hidden)]
+        #[must_use]
+        pub fn relocating(&self) -> Self {
+            Self(self.0.with(self.0.client.options.relocating()))
+        }
+
+        /// Adds an owner of budgeted blocks, which is asked to move them for as long as it lives.
+        #[doc(hidden)]
+        pub fn add_relocator(&self, relocator: std::sync::Weak<dyn $crate::Relocate>) {
+            self.0.heap().add_relocator(relocator);
         }
 
         /// Adds a last resort, which is asked for as long as it lives.

@@ -1,7 +1,7 @@
 //! A host pool's order of resort, and its dealings with the source of its memory.
 //!
-//! Lock order: `growth`, then `arenas`. No call to the driver or the system holds `arenas`, and a
-//! reclaimer runs with neither.
+//! Lock order: `compactor`, `growth`, then `arenas`. No call to the driver or the system holds
+//! `arenas`, a relocator runs with only `compactor`, and a reclaimer with none.
 
 use std::ptr;
 use std::sync::Arc;
@@ -12,14 +12,17 @@ use custrata_driver::{Error, ErrorKind, Result};
 
 use super::arena::Memory;
 use super::arenas::{Arenas, Idle};
+use super::compaction::Compactor;
 use super::handle::Settings;
 use super::request::{Account, Options, Request};
 use crate::hooks::{POISON, Reclaimers};
 use crate::room::Room;
-use crate::stats::{LabelUsage, OutOfMemory, Stats, format_size};
+use crate::stats::{LabelUsage, OutOfMemory, Stats};
 
 /// How often a request waits for freed blocks that other threads then take first.
 const MOST_DRAINS: usize = 8;
+/// How often it compacts, likewise.
+const MOST_COMPACTIONS: usize = 8;
 
 /// Where a pool's segments come from.
 ///
@@ -59,7 +62,8 @@ pub(super) struct Heap<S: Source> {
     pub(super) reclaimers: Reclaimers,
     pub(super) room: Arc<Room>,
     poison: bool,
-    arenas: Mutex<Arenas<S::Memory>>,
+    pub(super) compactor: Mutex<Compactor>,
+    pub(super) arenas: Mutex<Arenas<S::Memory>>,
     /// Held while a segment is on its way, so that none is counted twice against the limit.
     growth: Mutex<()>,
 }
@@ -72,6 +76,7 @@ impl<S: Source> Heap<S> {
             reclaimers: Reclaimers::default(),
             room: Arc::default(),
             poison,
+            compactor: Mutex::default(),
             arenas,
             growth,
         }
@@ -88,13 +93,7 @@ impl<S: Source> Heap<S> {
         self.enter().ok()?.take_free(&Request::new(bytes, options))
     }
 
-    /// `can_spill` says whether stored objects have somewhere else to go.
-    pub(super) fn allocate(
-        &self,
-        bytes: usize,
-        options: Options,
-        can_spill: impl Fn() -> bool,
-    ) -> Result<(Block, Pending)> {
+    pub(super) fn allocate(&self, bytes: usize, options: Options) -> Result<(Block, Pending)> {
         let mut request = Request::new(bytes, options);
         if let Some(block) = self.enter()?.take_free(&request) {
             return Ok((block, Pending::new()));
@@ -102,17 +101,15 @@ impl<S: Source> Heap<S> {
         if self.limit().is_some_and(|limit| request.len > limit) {
             return Err(self.out_of_memory(&request));
         }
-        let mut has_waited = false;
+        let (mut has_waited, mut compactions) = (false, 0);
         loop {
             if let Some(found) = self.find_room(&request, options.frugal)? {
                 return Ok(found);
             }
             if request.account == Account::Budgeted && !request.may_overdraw {
-                if !can_spill() {
-                    request.may_overdraw = true;
-                    continue;
-                }
-                self.check_ceiling(&request)?;
+                compactions += 1;
+                request.may_overdraw = compactions > MOST_COMPACTIONS || !self.compact(&request);
+                continue;
             }
             if !has_waited {
                 self.source.wait_for_deferred();
@@ -197,8 +194,20 @@ impl<S: Source> Heap<S> {
     /// Waits for the freed blocks' work, and says so, unless the live blocks leave no room anyway.
     fn wait_for_pending(&self, request: &Request) -> bool {
         let accounts = self.arenas.lock().worth_draining(request);
-        self.collect_by(accounts, |point| point.wait().map(|()| true));
+        self.drain(accounts);
         !accounts.is_empty()
+    }
+
+    /// Waits for the work of the budgeted blocks that have been freed.
+    pub(super) fn drain_budgeted(&self) {
+        if self.poison {
+            self.source.wait_for_deferred();
+        }
+        self.drain(&[Account::Budgeted]);
+    }
+
+    fn drain(&self, accounts: &[Account]) {
+        self.collect_by(accounts, |point| point.wait().map(|()| true));
     }
 
     /// Frees the blocks whose work `is_done` finds over. One that it cannot tell about is held
@@ -257,36 +266,11 @@ impl<S: Source> Heap<S> {
         });
     }
 
-    /// Refuses a request that only the budget's ceiling is in the way of.
-    fn check_ceiling(&self, request: &Request) -> Result<()> {
-        let arenas = self.arenas.lock();
-        if !arenas.is_at_ceiling(request) {
-            return Ok(());
-        }
-        let stats = arenas[Account::Budgeted].stats();
-        let [asked, live, reserved, budget] =
-            [request.bytes, stats.requested_bytes, stats.reserved_bytes, arenas.budget.0]
-                .map(format_size);
-        let message = format!(
-            "the {} tier has no room for {asked}: {live} of small objects are scattered over \
-             {reserved}, for a budget of {budget}; let them be evicted, or raise the budget",
-            S::NAME
-        );
-        Err(Error::new(ErrorKind::OutOfMemory, message))
-    }
-
     /// Adds a storage's budget to the pool's, or takes it off again.
     pub(super) fn update_budget(&self, update: impl FnOnce(usize) -> usize) {
         if let Ok(mut arenas) = self.enter() {
             arenas.budget.0 = update(arenas.budget.0);
         }
-    }
-
-    /// What the stored objects in the pool leave of its budget.
-    pub(super) fn budget_left(&self) -> usize {
-        self.enter().map_or(0, |arenas| {
-            arenas.budget.0.saturating_sub(arenas[Account::Budgeted].stats().requested_bytes)
-        })
     }
 
     #[cold]

@@ -7,6 +7,7 @@ mod arena;
 mod arenas;
 mod awaiting;
 mod budget;
+mod compaction;
 mod handle;
 mod heap;
 mod pageable;
@@ -14,6 +15,8 @@ mod pinned;
 mod request;
 
 pub(crate) mod exports {
+    #[doc(hidden)]
+    pub use super::compaction::{Movable, Relocate};
     pub use super::pageable::{HostBuffer, HostPool, HostPoolBuilder};
     pub use super::pinned::{PinnedPool, PinnedPoolBuilder};
 }

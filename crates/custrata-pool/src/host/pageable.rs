@@ -81,12 +81,6 @@ impl HostPool {
 
     pool_methods!();
 
-    /// What is left of a [budgeted](Self::budgeted) handle's budget; `usize::MAX` for any other.
-    #[doc(hidden)]
-    pub fn budget_left(&self) -> usize {
-        self.0.budget_left()
-    }
-
     /// Gives free pages back to the system, and returns their bytes. Up to 256 KiB stays on each
     /// side of a live block.
     pub fn trim(&self) -> usize {

@@ -52,9 +52,15 @@ pub(super) struct Options {
     /// Takes pending blocks before it grows, and calls no reclaimer.
     pub(super) frugal: bool,
     pub(super) account: Account,
+    /// Passes the budget's ceiling rather than compact.
+    pub(super) may_overdraw: bool,
 }
 
 impl Options {
+    pub(super) fn relocating(self) -> Self {
+        Self { frugal: true, may_overdraw: true, ..self }
+    }
+
     pub(super) fn labelled(self, label: u32) -> Self {
         Self { label, ..self }
     }
@@ -88,8 +94,8 @@ impl Request {
         let unit = if bytes < PAGED_FROM { ALIGNMENT } else { PAGE };
         let len = bytes.clamp(1, isize::MAX as usize).next_multiple_of(unit);
         let alignment = options.alignment.max(unit);
-        let Options { label, account, .. } = options;
-        Self { bytes, len, alignment, label, account, fit: Fit::Any, may_overdraw: false }
+        let Options { label, account, may_overdraw, .. } = options;
+        Self { bytes, len, alignment, label, account, fit: Fit::Any, may_overdraw }
     }
 
     /// Where the block would lie in these addresses, if it fits.

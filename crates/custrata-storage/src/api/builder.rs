@@ -146,19 +146,18 @@ impl StorageBuilder {
         );
         let options = disk::Options { quota: quota as u64, ..self.disk_options };
         let host_pool = self.host_pool.unwrap_or_default();
-        let host = host_pool.budgeted(self.host.0, move |_| has_disk);
-        let below = (self.host.0 > 0).then(|| host.clone());
-        let can_spill =
-            move |bytes| has_disk || below.as_ref().is_some_and(|it| it.budget_left() >= bytes);
+        let (pinned, host) =
+            (self.pinned_pool.budgeted(self.pinned.0), host_pool.budgeted(self.host.0));
         let copier = Copier {
-            pinned: self.pinned_pool.budgeted(self.pinned.0, can_spill).frugal_allocator(),
-            host,
+            pinned: pinned.frugal_allocator(),
+            host: host.clone(),
             folder: self.cache_dir.map(|path| Folder::open(&path, options)).transpose()?,
             disk_budget: if has_disk { quota } else { 0 },
             staging: Staging::new(self.staging_piece),
             observer: Default::default(),
         };
         let engine = Engine::new(driver, copier, tiers);
+        engine.allow_compaction(&pinned, &host);
         let (pinned, host) = engine
             .lock()
             .map(|mut it| (it.reclaimer(TierId::PINNED), it.reclaimer(TierId::HOST)))?;

@@ -12,6 +12,7 @@ mod grant;
 mod planner;
 pub(crate) mod policy;
 mod queues;
+mod relocation;
 mod request;
 mod room;
 mod route;

@@ -119,6 +119,7 @@ impl State {
     /// What commits need beyond the table.
     fn before_commit(&mut self, ticket: Ticket, outcome: &Outcome<Data>) {
         let Outcome::Copied(transfer, Ok(made)) = outcome else { return };
+        self.relocation.note_arrival(transfer.id, transfer.to);
         let entry = &mut self.table[transfer.id];
         if let Some(key) = self.tasks.get(&ticket).and_then(|task| task.key.as_ref())
             && transfer.purpose == Purpose::Flush

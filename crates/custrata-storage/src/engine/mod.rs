@@ -17,6 +17,7 @@ mod job;
 mod lease;
 mod link;
 mod refusal;
+mod relocation;
 mod staging;
 
 use std::collections::BTreeMap;
@@ -43,6 +44,7 @@ use self::job::free;
 pub(crate) use self::lease::Leases;
 pub use self::lease::{AccessRequest, Lease};
 pub(crate) use self::link::Link;
+use self::relocation::Relocation;
 pub(crate) use self::staging::{PIECE, Staging};
 use crate::WriteCheck;
 use crate::core::{Cost, Id, Place, Serial, Table, Ticket, TierId, TierState, Tiers};
@@ -82,6 +84,7 @@ pub(crate) struct State {
     ticks: u64,
     /// The pools only have them weakly.
     reclaimers: Vec<Arc<dyn Reclaim>>,
+    relocation: Relocation,
 }
 
 /// The state, locked.
@@ -162,6 +165,7 @@ impl Engine {
             is_ticking: false,
             ticks: 0,
             reclaimers: Vec::new(),
+            relocation: Relocation::default(),
         };
         Arc::new(Self {
             state: Mutex::new(state),

@@ -118,16 +118,22 @@ fn drifting_sizes_in_pageable_memory() {
 }
 
 #[test]
-fn scattered_pinned_objects_make_way_to_the_disk() {
+fn scattered_pinned_objects_above_a_disk() {
     assert_bounded(Tiers { has_disk: true, ..PINNED }, SMALL_THEN_LARGE);
 }
 
 #[test]
-fn scattered_pinned_objects_make_way_to_pageable_memory() {
+fn scattered_pinned_objects_above_pageable_memory() {
     assert_bounded(Tiers { host: BUDGET, ..PINNED }, SMALL_THEN_LARGE);
 }
 
 #[test]
-fn scattered_objects_with_nowhere_to_go_get_no_store_refused() {
-    peaks(&PINNED, SMALL_THEN_LARGE);
+fn scattered_pinned_objects_with_nowhere_to_go_are_compacted() {
+    assert_bounded(PINNED, SMALL_THEN_LARGE);
+}
+
+#[test]
+fn scattered_objects_are_compacted_while_both_tiers_are_nearly_full() {
+    let tiers = Tiers { pinned: BUDGET, host: BUDGET / 16, has_disk: false };
+    assert_bounded(tiers, SMALL_THEN_LARGE);
 }

@@ -2,6 +2,7 @@
 
 mod acquiring;
 mod budgets;
+mod compaction;
 mod failures;
 mod fairness;
 mod futures;

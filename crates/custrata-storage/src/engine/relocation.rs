@@ -1,0 +1,105 @@
+//! Moves replicas within a host tier, for a pool that compacts its memory.
+//!
+//! Pools move only small blocks, so each is copied under the lock, and no request sees a move. The
+//! lock is taken bare: catching up could run a job, which could wait for this very compaction.
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Weak};
+use std::{mem, ptr};
+
+use custrata_driver::Result;
+use custrata_driver::plumbing::{Access, Point, Resource};
+use custrata_pool::{HostPool, Movable, PinnedPool, Relocate};
+
+use super::{Data, Engine};
+use crate::core::{Id, Table, TierId};
+
+#[derive(Default)]
+pub(super) struct Relocation {
+    /// For the two host tiers, the objects that may be there. The table may have many more.
+    arrivals: [BTreeSet<Id>; 2],
+    /// The pools only have them weakly.
+    relocators: Vec<Arc<dyn Relocate>>,
+}
+
+impl Relocation {
+    pub(super) fn note_arrival(&mut self, id: Id, tier: TierId) {
+        self.arrivals.get_mut(tier.index()).map(|arrivals| arrivals.insert(id));
+    }
+}
+
+impl Engine {
+    /// Lets the pools behind the tiers' handles move replicas.
+    pub(crate) fn allow_compaction(self: &Arc<Self>, pinned: &PinnedPool, host: &HostPool) {
+        let (allocator, pool) = (pinned.relocating().allocator(), host.relocating());
+        pinned.add_relocator(self.relocator(TierId::PINNED, move |bytes| {
+            Resource::allocate(&allocator, bytes).map(Data::Pinned)
+        }));
+        host.add_relocator(self.relocator(TierId::HOST, move |it| pool.alloc(it).map(Data::from)));
+    }
+
+    fn relocator(
+        self: &Arc<Self>,
+        tier: TierId,
+        allocate: impl Fn(usize) -> Result<Data> + Send + Sync + 'static,
+    ) -> Weak<dyn Relocate> {
+        let relocator: Arc<dyn Relocate> =
+            Arc::new(Relocator { engine: Arc::downgrade(self), tier, allocate });
+        self.state.lock().relocation.relocators.push(relocator.clone());
+        Arc::downgrade(&relocator)
+    }
+}
+
+struct Relocator<F> {
+    engine: Weak<Engine>,
+    tier: TierId,
+    allocate: F,
+}
+
+impl<F> Relocator<F> {
+    /// The object's replica, if the table alone refers to it: no guard does, and no copy.
+    fn idle<'a>(&self, table: &'a mut Table<Data>, id: Id) -> Option<(Movable, &'a mut Data)> {
+        let bytes = table[id].bytes;
+        let data = table.unlent(id, self.tier)?;
+        let is_alone = match &*data {
+            Data::Pinned(resource) => Arc::strong_count(resource) == 1,
+            Data::Host(pageable) => Arc::strong_count(pageable) == 1,
+            _ => return None,
+        };
+        let address = data.on_host::<u8>(bytes).addr() as u64;
+        is_alone.then_some((Movable { address, bytes, id }, data))
+    }
+
+    fn find<'a>(&self, table: &'a mut Table<Data>, block: Movable) -> Option<&'a mut Data> {
+        let (now, data) = self.idle(table, block.id)?;
+        ((now.address, now.bytes) == (block.address, block.bytes)).then_some(data)
+    }
+}
+
+impl<F: Fn(usize) -> Result<Data> + Send + Sync> Relocate for Relocator<F> {
+    fn movable(&self) -> Vec<Movable> {
+        let Some(engine) = self.engine.upgrade() else { return Vec::new() };
+        let state = &mut *engine.state.lock();
+        let arrivals = &mut state.relocation.arrivals[self.tier.index()];
+        arrivals.retain(|&id| state.table.is_in(id, self.tier));
+        arrivals.iter().filter_map(|&id| Some(self.idle(&mut state.table, id)?.0)).collect()
+    }
+
+    fn relocate(&self, block: Movable) -> Option<Box<dyn Send>> {
+        let engine = self.engine.upgrade()?;
+        let writes = self.find(&mut engine.state.lock().table, block)?.conflicts(Access::Read);
+        writes.wait().ok()?;
+        let fresh = (self.allocate)(block.bytes).ok()?;
+        fresh.wait(Access::Write).ok()?;
+
+        let mut state = engine.state.lock();
+        let is_written =
+            |old: &&mut Data| old.conflicts(Access::Read).points().iter().all(Point::is_known_done);
+        let old = self.find(&mut state.table, block).filter(is_written)?;
+        let [from, to] = [&*old, &fresh].map(|data| data.on_host::<u8>(block.bytes).cast::<u8>());
+        // SAFETY: they are two blocks of this length. Nothing else uses the new one. The writes to
+        // the old one are done, and none can start while the lock is held.
+        unsafe { ptr::copy_nonoverlapping(from, to, block.bytes) };
+        Some(Box::new(mem::replace(old, fresh)))
+    }
+}
