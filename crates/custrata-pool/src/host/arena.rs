@@ -16,6 +16,9 @@ use crate::stats::Stats;
 /// Parts of ordinary segments are given back in multiples of this, which every page size divides.
 const DIVISION: u64 = 256 << 10;
 
+/// Idle memory is stale after this many frees for each segment.
+const STALE_AFTER: u64 = 32;
+
 /// The stamp of free room that is kept empty, which the placement counts as live.
 const CLOSED: u64 = u64::MAX;
 
@@ -43,7 +46,10 @@ pub(super) struct Arena<M> {
     segments: BTreeMap<u64, Segment<M>>,
     /// Freed blocks that work may still use, oldest first. The placement counts them as live.
     waiting: VecDeque<(Run, Pending)>,
+    /// A clock, which declined requests advance too.
     frees: u64,
+    /// Its value when the arena last grew.
+    grown_at: u64,
     /// All but `largest_free_bytes` and `peak_reserved_bytes`.
     stats: Stats,
 }
@@ -62,6 +68,7 @@ impl<M: Memory> Arena<M> {
             segments: BTreeMap::new(),
             waiting: VecDeque::new(),
             frees: 0,
+            grown_at: 0,
             stats: Stats::default(),
         }
     }
@@ -121,6 +128,7 @@ impl<M: Memory> Arena<M> {
     pub(super) fn grow(&mut self, memory: M, bytes: usize, request: &Request) -> Option<Block> {
         let (start, end) = (memory.address(), memory.address() + bytes as u64);
         self.segments.insert(start, Segment { memory, end });
+        self.grown_at = self.frees;
         self.stats.driver_calls += 1;
         self.stats.reserved_bytes += bytes;
         self.stats.cached_bytes += bytes;
@@ -166,6 +174,20 @@ impl<M: Memory> Arena<M> {
         self.keep_waiting(free, range.end..last.end(), after);
         let pending = taken.iter().flat_map(|(_, pending)| pending.points()).cloned().collect();
         Some((self.hand_out(run, request), pending))
+    }
+
+    /// Whether only memory that is in steady use could be exchanged for room for the request. Each
+    /// yes ages that memory, so the arena adapts to sizes that have changed for good.
+    pub(super) fn declines(&mut self, request: &Request) -> bool {
+        let (Fit::Within(most) | Fit::Whole(most)) = request.fit else { return false };
+        let free =
+            self.placement.best_fit(request.len as u64, request.alignment as u64, most as u64);
+        if free.is_some() || self.place_among_waiting(request).is_some() {
+            return false;
+        }
+        let oldest = self.idle().map(|(run, _)| run.stamp).min().unwrap_or(self.grown_at);
+        self.frees += 1;
+        self.frees - oldest < STALE_AFTER * self.segments.len() as u64
     }
 
     fn place_among_waiting(&self, request: &Request) -> Option<Range<u64>> {

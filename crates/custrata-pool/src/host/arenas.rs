@@ -112,6 +112,15 @@ impl<M: Memory> Arenas<M> {
         self.over_ceiling(request) > 0 && self.over_limit(request.least_segment()) == 0
     }
 
+    /// Whether the request had better go to another pool than have this one exchange segments.
+    pub(super) fn declines(&mut self, request: &Request) -> bool {
+        let fitted = self.fitted(request);
+        // In a tier that is far from full, the idle memory is of the wrong sizes.
+        let stored = self[Budgeted].stats().requested_bytes.saturating_add(request.bytes);
+        let is_full = stored > self.budget.0 / 3 * 2;
+        is_full && self.over_ceiling(request) > 0 && self[Budgeted].declines(&fitted)
+    }
+
     /// Whether the budget decides the request's place and segment.
     fn is_placed_by_budget(request: &Request) -> bool {
         request.account == Budgeted && M::SPLIT_OFF.is_none()

@@ -266,6 +266,10 @@ impl<S: Source> Heap<S> {
         });
     }
 
+    pub(super) fn declines(&self, bytes: usize, options: Options) -> bool {
+        self.enter().is_ok_and(|mut arenas| arenas.declines(&Request::new(bytes, options)))
+    }
+
     /// Adds a storage's budget to the pool's, or takes it off again.
     pub(super) fn update_budget(&self, update: impl FnOnce(usize) -> usize) {
         if let Ok(mut arenas) = self.enter() {

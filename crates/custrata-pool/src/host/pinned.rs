@@ -82,6 +82,13 @@ impl PinnedPool {
         self.0.client.clone()
     }
 
+    /// Whether a budgeted block of this size would have the pool unpin memory that is in steady
+    /// use. It neither waits nor calls the driver.
+    #[doc(hidden)]
+    pub fn declines(&self, bytes: usize) -> bool {
+        self.0.heap().declines(bytes, self.0.client.options)
+    }
+
     /// Takes pending blocks before it grows, and calls no reclaimer.
     #[doc(hidden)]
     pub fn frugal_allocator(&self) -> Arc<dyn Allocator> {

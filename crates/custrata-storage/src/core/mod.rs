@@ -107,6 +107,7 @@ pub(crate) struct Table<M: Memory> {
     queues: Queues,
     granted: BTreeMap<Ticket, Granted>,
     pub(crate) leftovers: Leftovers<M>,
+    pub(crate) pinned_declines: relocation::Declines,
 }
 
 impl<M: Memory> Index<Id> for Table<M> {
@@ -139,6 +140,7 @@ impl<M: Memory> Table<M> {
             queues: Queues::default(),
             granted: BTreeMap::new(),
             leftovers: Leftovers::default(),
+            pinned_declines: Box::new(|_| false),
         }
     }
 

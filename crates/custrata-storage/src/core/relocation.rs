@@ -1,8 +1,24 @@
-//! Which replicas may be moved within their tier.
+//! What the table does about free room that is scattered within a host tier.
 
-use super::{Id, Memory, Table, TierId};
+use super::{Encoding, Id, Memory, Table, TierId};
+
+/// Whether the pinned pool would have to unpin memory for this many bytes.
+pub(super) type Declines = Box<dyn Fn(usize) -> bool + Send>;
 
 impl<M: Memory> Table<M> {
+    /// The order in which an evicted object tries the tiers. Uneven parts that take turns in a full
+    /// pinned tier would have it unpin all the time, and that waits for running kernels. So one
+    /// that fits no free block prefers free pageable memory.
+    pub(super) fn targets(&self, id: Id) -> [TierId; 3] {
+        let (entry, [pinned, host, disk]) = (&self[id], TierId::SHARED);
+        let has_choice = entry.encoding == Encoding::Bytes
+            && [pinned, host].iter().all(|&tier| self.tiers[tier].free() >= entry.bytes);
+        match has_choice && (self.pinned_declines)(entry.bytes) {
+            true => [host, pinned, disk],
+            false => TierId::SHARED,
+        }
+    }
+
     pub(crate) fn is_in(&self, id: Id, tier: TierId) -> bool {
         self[id].listed_in(tier).is_some()
     }

@@ -297,7 +297,7 @@ impl<M: Memory> Planner<'_, M> {
         self.drop_outdated(id);
         let lowest = self.table.lowest_tier(id);
         let is_lower = |to: &TierId| tier.kind() < to.kind() && to.kind() <= lowest;
-        let lower = TierId::SHARED.into_iter().filter(is_lower);
+        let lower = self.table.targets(id).into_iter().filter(is_lower);
         // At first it displaces only what is needed later than itself. The disk is last anyway, so
         // that may as well drop any spare file.
         let first =

@@ -3,7 +3,7 @@
 //! The lock is never held across a driver call, a file operation or a user's code. Whoever leaves
 //! it first does what the table has left to do: it advances sleepers, frees memory and wakes owners.
 //!
-//! Lock order: the state, then a thread pool's queue or a resource's record.
+//! Lock order: the state, then a thread pool's queue, the pinned pool's accounts or a resource's record.
 
 mod background;
 mod blocking;

@@ -36,6 +36,8 @@ impl Engine {
             Resource::allocate(&allocator, bytes).map(Data::Pinned)
         }));
         host.add_relocator(self.relocator(TierId::HOST, move |it| pool.alloc(it).map(Data::from)));
+        let pinned = pinned.clone();
+        self.state.lock().table.pinned_declines = Box::new(move |bytes| pinned.declines(bytes));
     }
 
     fn relocator(

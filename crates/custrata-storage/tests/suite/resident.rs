@@ -134,6 +134,6 @@ fn scattered_pinned_objects_with_nowhere_to_go_are_compacted() {
 
 #[test]
 fn scattered_objects_are_compacted_while_both_tiers_are_nearly_full() {
-    let tiers = Tiers { pinned: BUDGET, host: BUDGET / 16, has_disk: false };
+    let tiers = Tiers { pinned: BUDGET / 4 * 3, host: BUDGET / 8 * 3, has_disk: false };
     assert_bounded(tiers, SMALL_THEN_LARGE);
 }

@@ -1,11 +1,13 @@
 //! The host pools move idle replicas to keep to their budgets, and pin little in a steady state.
 
+use std::ops::Range;
 use std::thread;
 
 use custrata_driver::Result;
 use custrata_pool::{DevicePool, HostPool, PinnedPool, Stats};
 use custrata_storage::{Storage, StorageBuilder, Stored, Tier};
 use custrata_testkit::{Gpu, KIB, LATE, MIB, on_both_drivers};
+use fastrand::Rng;
 use tempfile::TempDir;
 
 const BUDGET: usize = 96 * MIB;
@@ -126,4 +128,42 @@ fn storages_that_share_a_pool_move_each_others_objects_while_they_are_read(
     })?;
     assert_under_ceiling(pool.stats(), 2 * BUDGET);
     assert_intact(&kept)
+}
+
+/// Stores parts of twice the budget, and returns the pool's driver calls in each writing pass.
+fn calls_per_pass(
+    gpu: &Gpu,
+    (storage, pool): (&Storage, &PinnedPool),
+    sizes: Range<usize>,
+    passes: usize,
+) -> Result<Vec<u64>> {
+    let (stream, mut random) = (gpu.stream()?, Rng::with_seed(1));
+    let (mut parts, mut left) = (Vec::new(), 2 * BUDGET);
+    while left >= sizes.end {
+        let size = random.usize(sizes.clone());
+        parts.push(storage.zeros::<u8>(size)?);
+        left -= size;
+    }
+    let pass = |_| {
+        let before = pool.stats().driver_calls;
+        storage.scan_mut(&parts, &stream).try_for_each(|part| part.map(drop))?;
+        Ok(pool.stats().driver_calls - before)
+    };
+    (0..passes).map(pass).collect()
+}
+
+on_both_drivers!(a_scan_over_uneven_parts_seldom_pins_once_warm);
+fn a_scan_over_uneven_parts_seldom_pins_once_warm(gpu: &Gpu) -> Result<()> {
+    let pool = PinnedPool::new(&gpu.context)?;
+    let builder = builder(gpu, &pool)?.device_budget(BUDGET / 3).host_budget(2 * BUDGET);
+    let storage = builder.build()?;
+    let calls = calls_per_pass(gpu, (&storage, &pool), 2 * MIB..12 * MIB, 16)?;
+    // Unpinning for each part that fits no free block takes dozens.
+    assert!(calls[8..].iter().sum::<u64>() <= 16, "{calls:?}");
+
+    // Parts of another size still get the tier.
+    let before = storage.stats().pinned.bytes_in;
+    calls_per_pass(gpu, (&storage, &pool), 13 * MIB..13 * MIB + 1, 2)?;
+    assert!(storage.stats().pinned.bytes_in - before > BUDGET as u64 / 2);
+    Ok(())
 }
