@@ -151,7 +151,8 @@ def test_a_scan_through_cupy(gpu, cupy):
     assert [int(total) for total in totals] == [PART * (i + 2) for i in range(16)]
 
 
-def test_jax_takes_read_views(gpu, jnp):
+def test_jax_takes_read_views(make_runtime, jnp):
+    gpu = make_runtime(device_budget="256KiB")
     parts = [gpu.store(part(i)) for i in range(16)]
     for i, view in enumerate(gpu.scan(parts)):
         assert int(jnp.from_dlpack(view).max()) == i

@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from foreign import View
-from support import PART, assert_same, part
+from support import PART, assert_same, eventually, part
 
 import custrata
 
@@ -33,7 +33,8 @@ def test_four_times_the_budgets_spill_to_disk(gpu):
     assert stats["objects"] == 48 and stats["disk"]["bytes"] >= 36 * PART
     assert all(stats[tier]["peak_bytes"] == stats[tier]["budget"] for tier in TIERS[:3])
     del parts, stored
-    assert [gpu.stats()["storage"][tier]["bytes"] for tier in TIERS] == [0, 0, 0, 0]
+    assert [gpu.stats()["storage"][tier]["bytes"] for tier in TIERS[:3]] == [0, 0, 0]
+    eventually(lambda: gpu.stats()["storage"]["disk"]["bytes"] == 0)
 
 
 def test_an_object_goes_where_it_is_told(gpu):

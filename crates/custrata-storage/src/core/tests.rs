@@ -54,6 +54,7 @@ struct Rig {
     in_flight: Vec<(Ticket, Op<Cell>)>,
     states: BTreeMap<Ticket, State>,
     time: Duration,
+    steps: usize,
 }
 
 fn shared(id: Id) -> Member {
@@ -75,7 +76,14 @@ impl Rig {
         let mut table = Table::new(Tiers::new(pinned, host, disk));
         let device = table.tiers.add_device(device);
         (0..objects).for_each(|_| _ = table.insert(Entry::new(PART, BackingKind::Zeros, ())));
-        Self { table, device, in_flight: Vec::new(), states: BTreeMap::new(), time: Duration::ZERO }
+        Self {
+            table,
+            device,
+            in_flight: Vec::new(),
+            states: BTreeMap::new(),
+            time: Duration::ZERO,
+            steps: 0,
+        }
     }
 
     fn on_device(&self) -> Place {
@@ -99,6 +107,8 @@ impl Rig {
     }
 
     fn note(&mut self, ticket: Ticket, step: Step<Cell>) {
+        self.steps += 1;
+        assert!(self.steps < 100_000, "it never comes to rest");
         let state = match step {
             Step::Ready => State::Ready,
             Step::Refused(refusal) => State::Refused(format!("{refusal:?}")),

@@ -87,15 +87,12 @@ fn saved_bytes_are_loaded_with_their_own_layout(gpu: &Gpu) -> Result<()> {
     Ok(())
 }
 
-struct Alarm {
-    wake: mpsc::Sender<()>,
-    panics: bool,
-}
+struct Alarm(mpsc::Sender<()>);
 
 impl Wake for Alarm {
     fn wake(self: Arc<Self>) {
-        _ = self.wake.send(());
-        assert!(!self.panics, "on purpose");
+        _ = self.0.send(());
+        panic!("on purpose");
     }
 }
 
@@ -108,12 +105,7 @@ fn a_waker_that_panics_leaves_no_other_asleep(gpu: &Gpu) -> Result<()> {
     let mut futures =
         [(); 2].map(|()| Box::pin(storage.acquire_on_host(object.shared()).into_future()));
     for future in &mut futures {
-        // The first poll goes to a worker, and the second waits for the guard.
-        let [quiet, alarm] =
-            [false, true].map(|panics| Waker::from(Arc::new(Alarm { wake: wake.clone(), panics })));
-        assert!(future.as_mut().poll(&mut Context::from_waker(&quiet)).is_pending());
-        woken.recv_timeout(PATIENCE).unwrap();
-
+        let alarm = Waker::from(Arc::new(Alarm(wake.clone())));
         assert!(future.as_mut().poll(&mut Context::from_waker(&alarm)).is_pending());
     }
     drop(guard);

@@ -82,9 +82,9 @@ impl<'a> Pass<'a> {
             }
         }
         let mut pass = Self { objects, steps, next, sizes: vec![0; ends.len()], order: Vec::new() };
-        for place in 0..objects.len() {
+        for (place, &(_, bytes)) in objects.iter().enumerate() {
             if pass.steps_to_next(place) > 0 {
-                add(&mut pass.sizes[pass.steps[place]], clamp(objects[place].1));
+                add(&mut pass.sizes[pass.steps[place]], clamp(bytes));
             }
         }
         pass
@@ -118,8 +118,8 @@ impl<'a> Pass<'a> {
         [step + 1..end.min(count), 0..end.saturating_sub(count)]
     }
 
-    /// Which uses' objects stay, with `room` for all of them at any step.
-    fn keep(&self, room: u64) -> Vec<bool> {
+    /// Which uses' objects stay, with `room` for all of them at any step, and what is left of that.
+    fn keep(&self, room: u64) -> (Vec<bool>, u64) {
         let mut stays = vec![true; self.objects.len()];
         let is_short = |&place: &usize| self.steps_to_next(place) < self.sizes.len();
         let (short, long) = self.order.split_at(self.order.partition_point(is_short));
@@ -150,7 +150,7 @@ impl<'a> Pass<'a> {
                 *counts.entry(*own).or_default() += 1;
             }
         }
-        stays
+        (stays, room.saturating_sub(counts.last_key_value().map_or(0, |(load, _)| load + added)))
     }
 
     /// The bytes that each step uploads.
@@ -198,14 +198,15 @@ impl ScanPlan {
         if total > budget {
             pass.sort();
             let uploaded;
-            (uploaded, typical) = summarise(pass.uploads(&pass.keep(budget)));
+            (uploaded, typical) = summarise(pass.uploads(&pass.keep(budget).0));
             let held = typical.saturating_mul(spare as u64).min(budget);
             let affordable = (uploaded / UPLOAD_FRACTION).saturating_sub(held);
             let beside = (depth(typical).min(affordable).max(typical) + held).min(budget);
-            stays = pass.keep(budget - beside);
+            let left;
+            (stays, left) = pass.keep(budget - beside);
             uploads = pass.uploads(&stays);
             // Each step has that room beside its own, and so has the one that uploads most.
-            streaming = (uploads.iter().copied().max().unwrap_or(0) + beside).min(budget);
+            streaming = (uploads.iter().copied().max().unwrap_or(0) + beside + left).min(budget);
         }
         let mut uses = vec![Use::default(); objects.len()];
         for (place, (&next, &stays)) in pass.next.iter().zip(&stays).enumerate() {

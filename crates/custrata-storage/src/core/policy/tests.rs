@@ -177,6 +177,12 @@ fn a_plan_spreads_what_it_keeps_and_leaves_room_for_its_window() {
 }
 
 #[test]
+fn a_plan_fetches_ahead_into_all_room_that_keeps_nothing() {
+    let plan = plan(&Vec::from_iter((0..16).map(|id| (id, 100))), 400);
+    assert_eq!((plan.uses.iter().filter(|it| it.stays).count(), plan.ahead(1)), (1, 200));
+}
+
+#[test]
 fn a_plan_keeps_what_fits_and_first_what_comes_again_soonest() {
     let objects = [(0, 10), (1, 10), (0, 10), (2, 10), (3, 10), (4, 10), (5, 0)];
     let uses = |budget| plan(&objects, budget).uses.into_iter();
