@@ -7,9 +7,9 @@ use std::ffi::{c_char, c_int, c_void};
 use std::mem::{self, ManuallyDrop};
 use std::path::{Path, PathBuf};
 
-use custrata_sys::Version;
+use custrata_sys::{CUdevice_attribute, Version};
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Device, Result};
 
 const FILE_NAMES: [&str; 2] = ["libnvrtc.so.13", "libnvrtc.so.12"];
 
@@ -71,28 +71,49 @@ pub(super) fn installed() -> Vec<PathBuf> {
     folders.flat_map(|folder| FILE_NAMES.map(|name| folder.join(name))).collect()
 }
 
-impl Library {
-    /// # Safety
-    /// As for [`Nvrtc::load_from`](super::Nvrtc::load_from), for each path.
-    pub(super) unsafe fn first_of(paths: &[PathBuf]) -> Result<Self> {
-        let mut attempts = String::new();
-        for path in paths {
-            // SAFETY: by the caller's promise.
-            match unsafe { Self::open(path) } {
-                Ok(library) => return Ok(library),
-                Err(error) => attempts += &format!("\n  {error}"),
-            }
+/// What to install. The oldest supported driver and the oldest GPUs need release 12.
+pub(super) fn advice(device: Option<Target>) -> &'static str {
+    match device.map(|device| device.driver.major() >= 13 && device.capability >= 75) {
+        Some(true) => "install the CUDA toolkit or the `nvidia-cuda-nvrtc` wheel",
+        Some(false) => "install a CUDA 12 toolkit or the `nvidia-cuda-nvrtc-cu12` wheel",
+        None => {
+            "install the CUDA toolkit or the `nvidia-cuda-nvrtc` wheel, or for a CUDA 12 driver \
+             or a GPU before compute capability 7.5 the `nvidia-cuda-nvrtc-cu12` wheel"
         }
-        let message = format!(
-            "no NVRTC library was found; install the CUDA toolkit or the `nvidia-cuda-nvrtc` \
-             wheel, and name its libnvrtc.so in CUSTRATA_NVRTC if need be. Tried:{attempts}"
-        );
-        Err(Error::new(ErrorKind::Unsupported, message))
+    }
+}
+
+/// What compiled code has to run on.
+#[derive(Clone, Copy)]
+pub(super) struct Target {
+    /// As `10 * major + minor`.
+    pub(super) capability: u32,
+    pub(super) driver: Version,
+}
+
+impl Target {
+    pub(super) fn of(device: &Device) -> Result<Self> {
+        use CUdevice_attribute as A;
+        let major = device.raw_attribute(A::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor = device.raw_attribute(A::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        Ok(Self { capability: 10 * major + minor, driver: device.driver().version() })
+    }
+}
+
+impl Library {
+    /// The newest architecture that it has for `device`, or why it has none.
+    pub(super) fn architecture_for(&self, device: Target) -> Result<u32, String> {
+        let (version, Target { capability, driver }) = (self.version, device);
+        if version.major() > driver.major() {
+            return Err(format!("NVRTC {version} makes code that a CUDA {driver} driver refuses"));
+        }
+        let newest = self.targets.iter().copied().filter(|&known| known <= capability).max();
+        newest.ok_or_else(|| format!("NVRTC {version} cannot compile for sm_{capability}"))
     }
 
     /// # Safety
-    /// As for [`Library::first_of`].
-    unsafe fn open(path: &Path) -> Result<Self, libloading::Error> {
+    /// As for [`Nvrtc::load_from`](super::Nvrtc::load_from).
+    pub(super) unsafe fn open(path: &Path) -> Result<Self, libloading::Error> {
         // It registers exit handlers, so it is never unloaded.
         // SAFETY: by the caller's promise.
         let library = ManuallyDrop::new(unsafe { libloading::Library::new(path) }?);

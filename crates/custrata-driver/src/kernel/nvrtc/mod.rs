@@ -5,14 +5,14 @@ mod program;
 
 use std::collections::{HashMap, VecDeque};
 use std::fmt;
-use std::path::Path;
-use std::sync::{Arc, OnceLock};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use custrata_sys::{CUdevice_attribute, Version};
+use custrata_sys::Version;
 
-use self::library::Library;
+use self::library::{Library, Target};
 use crate::plumbing::sync::Mutex;
-use crate::{Compiled, Context, Device, Module, Result};
+use crate::{Compiled, Context, Device, Error, ErrorKind, Module, Result};
 
 /// What one [`Nvrtc`] remembers of sources and their code.
 const CACHE_BYTES: usize = 64 << 20;
@@ -61,6 +61,13 @@ impl CudaSource {
         self
     }
 
+    fn names_target(&self) -> bool {
+        let is_target = |option: &String| {
+            ["-arch", "--gpu-architecture"].iter().any(|name| option.trim_start().starts_with(name))
+        };
+        self.options.iter().any(is_target)
+    }
+
     fn bytes(&self) -> usize {
         self.text.len() + self.headers.iter().map(|(_, text)| text.len()).sum::<usize>()
     }
@@ -80,7 +87,11 @@ impl From<String> for CudaSource {
 
 /// NVIDIA's run-time compiler. Clones are cheap, and share a cache.
 #[derive(Clone)]
-pub struct Nvrtc(Arc<(Library, Mutex<Cache>)>);
+pub struct Nvrtc {
+    loaded: Arc<(Library, Mutex<Cache>)>,
+    /// Whether another installed library may compile for a device that this one cannot.
+    is_installed: bool,
+}
 
 /// A source, and the device's compute capability as `10 * major + minor`.
 type Key = Arc<(CudaSource, u32)>;
@@ -113,19 +124,42 @@ impl Nvrtc {
     ///
     /// If `CUSTRATA_NVRTC` is set, it names the only library tried. Otherwise `libnvrtc.so.13` and
     /// `.12` are sought in `CUDA_HOME`, in `CUDA_PATH`, on the loader's path and in
-    /// `/usr/local/cuda`.
+    /// `/usr/local/cuda`. For a GPU or a driver that is too old for the first one found, the first
+    /// that suits it compiles instead.
     ///
     /// # Errors
     /// [`Unsupported`](crate::ErrorKind::Unsupported), with each place tried and why it failed.
     pub fn load() -> Result<Self> {
-        static INSTALLED: OnceLock<Nvrtc> = OnceLock::new();
-        if let Some(installed) = INSTALLED.get() {
-            return Ok(installed.clone());
+        Self::installed(None)
+    }
+
+    fn installed(device: Option<Target>) -> Result<Self> {
+        static LOADED: Mutex<Vec<(PathBuf, Nvrtc)>> = Mutex::new(Vec::new());
+        let mut loaded = LOADED.lock();
+        let suits = |nvrtc: &Self| {
+            device.map_or(Ok(()), |device| nvrtc.loaded.0.architecture_for(device).map(drop))
+        };
+        if let Some((_, known)) = loaded.iter().find(|(_, known)| suits(known).is_ok()) {
+            return Ok(known.clone());
         }
-        // SAFETY: whoever set up the machine and the environment vouches for the library, as they
-        // do for everything else on the loader's path.
-        let library = unsafe { Library::first_of(&library::installed()) }?;
-        Ok(INSTALLED.get_or_init(|| Self(Arc::new((library, Mutex::default())))).clone())
+        let mut attempts = String::new();
+        for path in library::installed() {
+            let known = loaded.iter().find(|(at, _)| *at == path).map(|(_, known)| known.clone());
+            let open = || {
+                // SAFETY: whoever set up the machine and the environment vouches for the library,
+                // as they do for everything else on the loader's path.
+                let library = unsafe { Library::open(&path) }.map_err(|error| error.to_string())?;
+                let nvrtc =
+                    Self { loaded: Arc::new((library, Mutex::default())), is_installed: true };
+                loaded.push((path.clone(), nvrtc.clone()));
+                Ok(nvrtc)
+            };
+            match known.map_or_else(open, Ok).and_then(|nvrtc| suits(&nvrtc).map(|()| nvrtc)) {
+                Ok(nvrtc) => return Ok(nvrtc),
+                Err(problem) => attempts += &format!("\n  {problem}"),
+            }
+        }
+        Err(not_found(device, &attempts))
     }
 
     /// The compiler in the library at `path`, with a cache of its own.
@@ -135,13 +169,14 @@ impl Nvrtc {
     /// symbols behave as NVIDIA's do.
     pub unsafe fn load_from(path: impl AsRef<Path>) -> Result<Self> {
         // SAFETY: by the caller's promise.
-        let library = unsafe { Library::first_of(&[path.as_ref().to_owned()]) }?;
-        Ok(Self(Arc::new((library, Mutex::default()))))
+        let library = unsafe { Library::open(path.as_ref()) };
+        let library = library.map_err(|error| not_found(None, &format!("\n  {error}")))?;
+        Ok(Self { loaded: Arc::new((library, Mutex::default())), is_installed: false })
     }
 
     /// The CUDA version that it belongs to.
     pub fn version(&self) -> Version {
-        self.0.0.version
+        self.loaded.0.version
     }
 
     /// Compiles a cubin for the device or, if the device is newer than the compiler, PTX.
@@ -152,23 +187,40 @@ impl Nvrtc {
     /// # Errors
     /// If the source does not compile, the detail is a [`CompileError`](crate::CompileError).
     pub fn compile(&self, source: impl Into<CudaSource>, device: &Device) -> Result<Compiled> {
-        use CUdevice_attribute as A;
-        let major = device.raw_attribute(A::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
-        let minor = device.raw_attribute(A::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
-        let (key, (library, cache)) = ((source.into(), 10 * major + minor), &*self.0);
+        let (device, (library, _)) = (Target::of(device)?, &*self.loaded);
+        let source = source.into();
+        if self.is_installed && !source.names_target() && library.architecture_for(device).is_err()
+        {
+            return Self::installed(Some(device))?.compile_for(source, device);
+        }
+        self.compile_for(source, device)
+    }
+
+    fn compile_for(&self, source: CudaSource, device: Target) -> Result<Compiled> {
+        let (key, (library, cache)) = ((source, device.capability), &*self.loaded);
         if let Some(known) = cache.lock().compiled.get(&key) {
             return Ok(known.clone());
         }
-        let compiled = program::compile(library, &key.0, key.1)?;
+        let compiled = program::compile(library, &key.0, device)?;
         cache.lock().insert(Arc::new(key), &compiled);
         Ok(compiled)
     }
 }
 
+fn not_found(device: Option<Target>, attempts: &str) -> Error {
+    let message = format!(
+        "no usable NVRTC library was found; {}, and name its libnvrtc.so in CUSTRATA_NVRTC if need \
+         be. Tried:{attempts}",
+        library::advice(device)
+    );
+    Error::new(ErrorKind::Unsupported, message)
+}
+
 impl Context {
     /// Compiles CUDA C++ with the [installed compiler](Nvrtc::load), and loads it.
     pub fn compile(&self, source: impl Into<CudaSource>) -> Result<Module> {
-        Nvrtc::load()?.compile(source, self.device())?.load(self)
+        let device = Target::of(self.device())?;
+        Nvrtc::installed(Some(device))?.compile_for(source.into(), device)?.load(self)
     }
 }
 

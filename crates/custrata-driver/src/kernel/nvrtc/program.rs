@@ -4,7 +4,7 @@ use std::ffi::{CStr, CString, c_int};
 use std::ptr;
 
 use super::CudaSource;
-use super::library::{Functions, Handle, Library, Text};
+use super::library::{Functions, Handle, Library, Target, Text, advice};
 use crate::kernel::jit::log_text;
 use crate::{CompileError, Compiled, Error, ErrorKind, Result};
 
@@ -82,26 +82,20 @@ impl Program<'_> {
 }
 
 /// The option that aims at a device, unless the source has its own.
-fn target_option(library: &Library, source: &CudaSource, device: u32) -> Result<Option<String>> {
-    let is_target = |option: &String| {
-        ["-arch", "--gpu-architecture"].iter().any(|name| option.trim_start().starts_with(name))
-    };
-    if source.options.iter().any(is_target) {
+fn target_option(library: &Library, source: &CudaSource, device: Target) -> Result<Option<String>> {
+    if source.names_target() {
         return Ok(None);
     }
-    match library.targets.iter().filter(|&&target| target <= device).max() {
-        Some(&known) if known == device => Ok(Some(format!("-arch=sm_{device}"))),
-        Some(older) => Ok(Some(format!("-arch=compute_{older}"))),
-        None => {
-            let version = library.version;
-            let message =
-                format!("NVRTC {version} cannot compile for sm_{device}; use an older one");
-            Err(Error::new(ErrorKind::Unsupported, message))
+    match library.architecture_for(device) {
+        Ok(known) if known == device.capability => Ok(Some(format!("-arch=sm_{known}"))),
+        Ok(older) => Ok(Some(format!("-arch=compute_{older}"))),
+        Err(why) => {
+            Err(Error::new(ErrorKind::Unsupported, format!("{why}; {}", advice(Some(device)))))
         }
     }
 }
 
-pub(super) fn compile(library: &Library, source: &CudaSource, device: u32) -> Result<Compiled> {
+pub(super) fn compile(library: &Library, source: &CudaSource, device: Target) -> Result<Compiled> {
     let target = target_option(library, source, device)?;
     let options = Texts::new(source.options.iter().chain(&target))?;
     let main = Texts::new([&source.text, &source.file_name])?;

@@ -1,8 +1,10 @@
 //! CUDA C++ compiled at run time, by a real NVRTC for both drivers.
 
+use std::io::Write;
+use std::process::{Command, Stdio};
 use std::ptr;
 
-use custrata_driver::sys::CUdevice_attribute;
+use custrata_driver::sys::{CUdevice_attribute, Version};
 use custrata_driver::{
     CompileError, CudaSource, ErrorKind, JitOptions, LaunchConfig, Nvrtc, Result,
 };
@@ -127,4 +129,59 @@ fn the_environment_names_the_only_library_tried() {
         assert!(message.contains("CUSTRATA_NVRTC") && message.lines().count() == 2, "{message}");
         Ok(())
     });
+}
+
+/// A library that knows one architecture, and whose every result has a kernel named for `MAJOR`.
+const STAND_IN: &str = r#"
+    #include <stdio.h>
+    int nvrtcVersion(int *major, int *minor) { *major = MAJOR, *minor = 0; return 0; }
+    int nvrtcGetNumSupportedArchs(int *count) { *count = 1; return 0; }
+    int nvrtcGetSupportedArchs(int *all) { *all = MAJOR == 13 ? 75 : 50; return 0; }
+    #define PTX ".version 8.0 .target sm_50 .entry by_%d() { ret; }", MAJOR
+    int nvrtcGetPTXSize(void *program, size_t *size) { *size = snprintf(0, 0, PTX) + 1; return 0; }
+    int nvrtcGetPTX(void *program, char *text) { sprintf(text, PTX); return 0; }
+    #define NOTHING(name) int nvrtc##name(void) { return 0; }
+    NOTHING(CreateProgram) NOTHING(DestroyProgram) NOTHING(AddNameExpression)
+    NOTHING(CompileProgram) NOTHING(GetLoweredName) NOTHING(GetProgramLogSize)
+    NOTHING(GetProgramLog) NOTHING(GetCUBINSize) NOTHING(GetCUBIN)
+"#;
+
+#[test]
+fn a_driver_or_a_gpu_that_is_too_old_for_release_13_gets_12() {
+    let Some(role) = child_role() else {
+        let home = tempfile::tempdir().unwrap();
+        let library = |major| home.path().join(format!("lib/libnvrtc.so.{major}"));
+        std::fs::create_dir(home.path().join("lib")).unwrap();
+        for major in [12, 13] {
+            let mut cc = Command::new("cc");
+            cc.args(["-shared", "-fPIC", "-xc", "-", &format!("-DMAJOR={major}"), "-o"]);
+            let mut cc = cc.arg(library(major)).stdin(Stdio::piped()).spawn().unwrap();
+            cc.stdin.take().unwrap().write_all(STAND_IN.as_bytes()).unwrap();
+            assert!(cc.wait().unwrap().success());
+        }
+        for (role, only) in [("both", "".into()), ("only 13", library(13))] {
+            let mut child = child_process(role);
+            let output = child.env("CUDA_HOME", home.path()).env("CUSTRATA_NVRTC", only).output();
+            assert!(output.as_ref().unwrap().status.success(), "{output:?}");
+        }
+        return;
+    };
+    let major = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
+    for (machine, kernel) in [
+        (Simulator::builder(), "by_13"),
+        (Simulator::builder().version(Version::new(12, 8)), "by_12"),
+        (Simulator::builder().attribute(major.0, 7), "by_12"),
+    ] {
+        simulate(machine, |gpu| {
+            let in_two_steps = || Nvrtc::load()?.compile(EMPTY, gpu.device())?.load(&gpu.context);
+            for module in [gpu.context.compile(EMPTY), in_two_steps()] {
+                if role == "only 13" && kernel == "by_12" {
+                    refused(module, ErrorKind::Unsupported, "nvidia-cuda-nvrtc-cu12");
+                } else {
+                    module?.function(kernel)?;
+                }
+            }
+            Ok(())
+        });
+    }
 }
