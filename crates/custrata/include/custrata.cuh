@@ -1,5 +1,5 @@
 // Gives kernels their read-only state and their team scratch. It includes nothing, so it suits
-// NVRTC and nvcc alike, from CUDA 11.7 and compute capability 7.0.
+// NVRTC and nvcc alike, from CUDA 11.7 and compute capability 6.0.
 #ifndef CUSTRATA_CUH
 #define CUSTRATA_CUH
 
@@ -85,6 +85,13 @@ __device__ __forceinline__ const State& state_at(const void* bytes) {
 
 #define CUSTRATA_DETAIL_MORE(...) , ##__VA_ARGS__
 
+// Older GPUs lack the annotation, so there the compiler may copy the argument for each thread.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 700
+#define CUSTRATA_DETAIL_IN_PLACE
+#else
+#define CUSTRATA_DETAIL_IN_PLACE __grid_constant__
+#endif
+
 // Defines a kernel for `StateKernel`, whose body sees `const State& state`:
 //
 //     CUSTRATA_KERNEL(scale, Factors, (float* values, size_t len), (values, len)) { ... }
@@ -94,7 +101,7 @@ __device__ __forceinline__ const State& state_at(const void* bytes) {
 #define CUSTRATA_KERNEL(name, State, parameters, arguments)                                        \
     static __device__ __forceinline__ void name(const State& CUSTRATA_DETAIL_MORE parameters);     \
     extern "C" __global__ void name##_argument(                                                    \
-        const __grid_constant__ custrata::detail::Argument<State> state                            \
+        const CUSTRATA_DETAIL_IN_PLACE custrata::detail::Argument<State> state                     \
             CUSTRATA_DETAIL_MORE parameters) {                                                     \
         name(custrata::detail::state_at<State>(state.bytes) CUSTRATA_DETAIL_MORE arguments);       \
     }                                                                                              \

@@ -11,7 +11,7 @@ use libloading::Library;
 use crate::Result;
 use crate::toolkit::Toolkit;
 
-const DEFAULT_OPTIONS: &str = "--gpu-architecture=compute_70";
+const DEFAULT_OPTIONS: &str = "--gpu-architecture=compute_60";
 
 type Program = *mut c_void;
 type Strings = *const *const c_char;

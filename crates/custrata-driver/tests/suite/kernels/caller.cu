@@ -1,4 +1,4 @@
-// nvrtc: --gpu-architecture=compute_70 --relocatable-device-code=true
+// nvrtc: --gpu-architecture=compute_60 --relocatable-device-code=true
 
 extern "C" __device__ unsigned triple(unsigned value);
 
