@@ -107,6 +107,8 @@ typedef struct custrata_options {
     size_t pinned_budget;
     size_t host_budget;
     size_t disk_budget;
+    /// Not 0 turns virtual memory off: the device pool is then cut from plain allocations.
+    size_t no_virtual_memory;
 } custrata_options;
 
 /// Creates a runtime on device 0. The arguments are as in `custrata_options`: 0 gives the default,

@@ -40,6 +40,8 @@ pub struct custrata_options {
     pub pinned_budget: usize,
     pub host_budget: usize,
     pub disk_budget: usize,
+    /// Not 0 turns virtual memory off: the device pool is then cut from plain allocations.
+    pub no_virtual_memory: usize,
 }
 
 // SAFETY: every field is a `usize` or a raw pointer.
@@ -74,6 +76,7 @@ pub extern "C" fn custrata_runtime_create(
         pinned_budget: 0,
         host_budget: 0,
         disk_budget: 0,
+        no_virtual_memory: 0,
     };
     boundary(|| runtime.fill("runtime", || create(&options)))
 }
@@ -135,6 +138,7 @@ fn create(options: &custrata_options) -> Outcome<*mut custrata_runtime> {
     };
     let given = settings.into_iter().filter(|&(_, value)| value != 0);
     let mut builder = given.fold(Runtime::builder(), |builder, (set, value)| set(builder, value));
+    builder = builder.virtual_memory((options.no_virtual_memory != 0).then_some(false));
     if !options.cache_dir.is_null() {
         builder = match options.cache_dir.text("cache_dir")? {
             "" => return invalid("`cache_dir` is empty; name a folder, or pass null for none"),

@@ -40,6 +40,7 @@ Gpu start(void);
 custrata_stats stats_of(custrata_runtime *runtime, custrata_tier tier);
 void *allocate(custrata_stream *stream, custrata_tier tier, size_t bytes);
 custrata_object *zeros(Gpu gpu, size_t bytes);
+int is_plain_allocation(const void *device);
 int all_are(const void *host, int value, size_t bytes);
 int device_has(custrata_stream *stream, const void *device, int value, size_t bytes);
 /* Work that custrata does not see, as a user's kernel is: the driver's memset on the raw stream. */

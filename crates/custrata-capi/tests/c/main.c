@@ -8,6 +8,7 @@ const char *cache_dir;
 static int (*memset_async)(unsigned long long, unsigned char, size_t, struct CUstream_st *);
 static int (*launch_function)(struct CUstream_st *, void (*)(void *), void *);
 static int (*push_context)(void *), (*pop_context)(void **);
+static int (*pointer_attribute)(void *, int, unsigned long long);
 static int (*stream_context)(struct CUstream_st *, void **);
 
 static void load_driver(void) {
@@ -19,6 +20,8 @@ static void load_driver(void) {
     *(void **)&push_context = dlsym(driver, "cuCtxPushCurrent_v2");
     *(void **)&pop_context = dlsym(driver, "cuCtxPopCurrent_v2");
     *(void **)&stream_context = dlsym(driver, "cuStreamGetCtx");
+    *(void **)&pointer_attribute = dlsym(driver, "cuPointerGetAttribute");
+    CHECK(pointer_attribute != NULL);
     CHECK(memset_async && launch_function && push_context && pop_context && stream_context);
 }
 
@@ -39,6 +42,13 @@ void own_kernel(custrata_stream *stream, void *device, int value, size_t bytes) 
 void own_function(custrata_stream *stream, void (*function)(void *), void *argument) {
     void *context;
     CHECK(launch_function(enter(stream), function, argument) == 0 && pop_context(&context) == 0);
+}
+
+int is_plain_allocation(const void *device) {
+    enum { IS_LEGACY_CUDA_IPC_CAPABLE = 10 };
+    int is_plain = 0;
+    CHECK(pointer_attribute(&is_plain, IS_LEGACY_CUDA_IPC_CAPABLE, (uintptr_t)device) == 0);
+    return is_plain;
 }
 
 void check(int holds, const char *code, const char *file, int line) {

@@ -69,6 +69,15 @@ static void options_of_older_and_newer_headers_work(Gpu gpu) {
     }
 }
 
+static void virtual_memory_can_be_turned_off(Gpu gpu) {
+    custrata_options options = {.size = sizeof options, .no_virtual_memory = 1};
+    CHECK(!is_plain_allocation(allocate(gpu.first, CUSTRATA_TIER_DEVICE, 1)));
+    OK(custrata_runtime_create_with(&options, &gpu.runtime));
+    OK(custrata_stream_next(gpu.runtime, &gpu.first));
+    CHECK(is_plain_allocation(allocate(gpu.first, CUSTRATA_TIER_DEVICE, 1)));
+    OK(custrata_runtime_destroy(gpu.runtime));
+}
+
 static void stats_of_older_and_newer_headers_work(Gpu gpu) {
     struct { custrata_stats known; uint64_t later; } newer = {{.size = sizeof newer}, 9};
     allocate(gpu.first, CUSTRATA_TIER_DEVICE, 1000);
@@ -179,6 +188,7 @@ void test_runtimes(void) {
     RUN(bad_settings_are_refused);
     RUN(the_largest_limits_work);
     RUN(options_of_older_and_newer_headers_work);
+    RUN(virtual_memory_can_be_turned_off);
     RUN(stats_of_older_and_newer_headers_work);
     RUN(null_stale_and_foreign_handles_are_refused);
     RUN(each_thread_has_its_own_last_error);

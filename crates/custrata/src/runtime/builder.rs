@@ -67,6 +67,14 @@ impl RuntimeBuilder {
         self
     }
 
+    /// Whether the device pool maps
+    /// [virtual memory](crate::pool::DevicePoolBuilder::virtual_memory). By default it does
+    /// wherever that works.
+    pub fn virtual_memory(mut self, virtual_memory: impl Into<Option<bool>>) -> Self {
+        self.settings.virtual_memory = virtual_memory.into();
+        self
+    }
+
     limits! {
         /// The budget on the device. The default is 80% of the device's free memory.
         device_budget: DEVICE.budget;

@@ -76,7 +76,8 @@ impl Runtime {
         claim: Claim,
     ) -> Result<Self> {
         let [device, pinned, host] = [DEVICE, PINNED, HOST].map(|tier| settings.tiers[tier]);
-        let device_pool = DevicePool::builder(&context).limit(device.pool_limit).build()?;
+        let device_pool = DevicePool::builder(&context).limit(device.pool_limit);
+        let device_pool = device_pool.virtual_memory(settings.virtual_memory).build()?;
         let pinned_pool = PinnedPool::builder(&context).limit(pinned.pool_limit).build()?;
         let host_pool = HostPool::builder().limit(host.pool_limit).build();
         let mut storage = Storage::builder(&device_pool, &pinned_pool).host_pool(&host_pool);

@@ -28,6 +28,8 @@ pub(super) struct Tier {
 pub(super) struct Settings {
     pub(super) cache_dir: Option<PathBuf>,
     pub(super) streams: Option<usize>,
+    /// The pool reads its variable itself.
+    pub(super) virtual_memory: Option<bool>,
     pub(super) tiers: [Tier; 3],
     pub(super) disk_budget: Option<usize>,
 }

@@ -6,6 +6,7 @@ mod instance;
 mod interop;
 mod kmeans;
 mod knn;
+mod machines;
 mod model;
 mod profile;
 mod runtime;
