@@ -8,7 +8,7 @@ use pyo3::types::{PyCapsule, PyDict};
 
 use crate::dlpack::Request;
 use crate::error::invalid;
-use crate::gpu::Gpu;
+use crate::gpu::{Caller, Gpu};
 use crate::interface;
 use crate::layout::Layout;
 use crate::memory::{Loan, Memory};
@@ -24,11 +24,18 @@ pub(crate) struct Buffer {
     pub(crate) is_readonly: bool,
     /// Whoever reads `__cuda_array_interface__` may use the memory while this object lives.
     described: OnceLock<Loan>,
+    _caller: Caller,
 }
 
 impl Buffer {
     pub(crate) fn new(memory: Arc<Memory>, layout: Layout, is_readonly: bool) -> Self {
-        Self { memory, layout, is_readonly, described: OnceLock::new() }
+        Self {
+            _caller: Caller::new(&memory.gpu),
+            memory,
+            layout,
+            is_readonly,
+            described: OnceLock::new(),
+        }
     }
 
     pub(crate) fn zeros(py: Python<'_>, gpu: &Arc<Gpu>, layout: Layout) -> PyResult<Self> {
@@ -148,7 +155,9 @@ impl Buffer {
         let described = interface::describe(py, self)?;
         self.gpu().wait(py, || {
             self.memory.catch_up(self.access())?;
-            self.described.get_or_init(|| self.memory.lend(self.access()).0);
+            if self.described.get().is_none() {
+                _ = self.described.set(self.memory.lend(self.access())?.0);
+            }
             // These now include the loan's hash.
             Ok(self.memory.conflicts(self.access()))
         })?;

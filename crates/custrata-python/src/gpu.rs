@@ -2,10 +2,11 @@
 
 use std::cell::Cell;
 use std::mem;
+use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
-use custrata::plumbing::sync::Mutex;
+use custrata::plumbing::sync::{AtomicUsize, Mutex, Ordering};
 use custrata::plumbing::{Pending, Promise, Use};
 use custrata::{Context, Error, ErrorKind, Event, EventFlags, Function, Result, Runtime, Stream};
 use pyo3::prelude::*;
@@ -32,11 +33,48 @@ pub(crate) struct Gpu {
     pub(crate) fences: Stream,
     /// `None` if the driver cannot record a whole context.
     fence_event: Option<Mutex<Event>>,
-    /// Loans that ended where no fence could be made.
+    /// Loans that have ended, and have yet to be fenced.
     overdue: Mutex<Vec<Claim>>,
     settling: Mutex<()>,
+    callers: AtomicUsize,
+    calls_in_progress: AtomicUsize,
     pub(crate) gather: Mutex<Option<Function>>,
     pub(crate) hasher: Arc<Hasher>,
+}
+
+/// Held by each Python object through which a later call can come.
+pub(crate) struct Caller(Arc<Gpu>);
+
+impl Caller {
+    pub(crate) fn new(gpu: &Arc<Gpu>) -> Self {
+        gpu.callers.fetch_add(1, Ordering::SeqCst);
+        Self(gpu.clone())
+    }
+}
+
+impl Deref for Caller {
+    type Target = Arc<Gpu>;
+
+    fn deref(&self) -> &Arc<Gpu> {
+        &self.0
+    }
+}
+
+impl Drop for Caller {
+    fn drop(&mut self) {
+        let is_last = self.callers.fetch_sub(1, Ordering::SeqCst) == 1;
+        if is_last && self.is_usable() && !self.overdue.lock().is_empty() {
+            self.settle_soon();
+        }
+    }
+}
+
+struct InProgress<'a>(&'a AtomicUsize);
+
+impl Drop for InProgress<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::SeqCst);
+    }
 }
 
 impl Gpu {
@@ -53,6 +91,8 @@ impl Gpu {
             fence_event: context.driver().has("cuCtxRecordEvent").then(new_event).transpose()?,
             overdue: Mutex::default(),
             settling: Mutex::default(),
+            callers: AtomicUsize::new(0),
+            calls_in_progress: AtomicUsize::new(0),
             gather: Mutex::default(),
             runtime,
         }))
@@ -73,6 +113,20 @@ impl Gpu {
         py: Python<'_>,
         work: impl FnOnce() -> Result<T> + Send,
     ) -> PyResult<T> {
+        self.peek(py, || {
+            self.calls_in_progress.fetch_add(1, Ordering::SeqCst);
+            let _in_progress = InProgress(&self.calls_in_progress);
+            self.settle_overdue();
+            work()
+        })
+    }
+
+    /// As [`Gpu::run`], for work that needs no memory. It is safe during a capture.
+    pub(crate) fn peek<T: Send>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce() -> Result<T> + Send,
+    ) -> PyResult<T> {
         detached(py, || {
             if !self.is_usable() {
                 let message = "CUDA does not work in a forked child or during exit; start \
@@ -80,7 +134,6 @@ impl Gpu {
                 return Err(Error::new(ErrorKind::ShutDown, message));
             }
             HAS_CALLED.set(true);
-            self.settle_overdue();
             work()
         })
     }
@@ -125,18 +178,36 @@ impl Gpu {
         Ok(self.fences.checkpoint()?.point().clone().into())
     }
 
-    /// Ends a loan. It never waits, since a deleter may run with the GIL or in a driver callback.
+    /// Ends a loan. A deleter may run during a capture, which a fence would ruin and which the
+    /// driver cannot be asked about. So the next call fences, unless none can come or the memory
+    /// may be wanted sooner: by a call in progress, or by the library that owns it.
     pub(crate) fn take_back(self: &Arc<Self>, claim: Claim) {
-        let may_fence = HAS_CALLED.get() && self.fence_event.is_some();
-        if !self.is_usable() || (may_fence && claim.cover()) {
+        if !self.is_usable() {
             return;
         }
+        let is_foreign = claim.is_foreign();
         self.overdue.lock().push(claim);
+        if is_foreign || self.is_in_a_call() || self.callers.load(Ordering::SeqCst) == 0 {
+            self.settle_soon();
+        }
+    }
+
+    fn is_in_a_call(&self) -> bool {
+        self.calls_in_progress.load(Ordering::SeqCst) > 0
+    }
+
+    /// It never waits for the GPU, since a deleter may run with the GIL or in a driver callback.
+    fn settle_soon(self: &Arc<Self>) {
+        // A call of this very thread may hold the locks that settling takes.
+        if HAS_CALLED.get() && self.fence_event.is_some() && !self.is_in_a_call() {
+            return self.settle_overdue();
+        }
         let gpu = self.clone();
         self.context().device().cleanup().defer(Pending::new(), move || gpu.settle_overdue());
     }
 
-    fn settle_overdue(&self) {
+    /// Fences the loans that have ended, which lets their memory go.
+    pub(crate) fn settle_overdue(&self) {
         let _alone = self.settling.lock();
         let mut claims = mem::take(&mut *self.overdue.lock());
         claims.retain(|claim| !claim.cover());

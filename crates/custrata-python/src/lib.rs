@@ -8,11 +8,13 @@
 mod allocator;
 mod arguments;
 mod array;
+mod borrower;
 mod buffer;
 mod dlpack;
 mod driver;
 mod error;
 mod gather;
+mod gil;
 mod gpu;
 mod host;
 mod interface;
@@ -41,7 +43,7 @@ fn native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(driver::_driver_function, module)?)?;
     module.add_function(wrap_pyfunction!(watch::_hash, module)?)?;
     allocator::register(module)?;
-    owner::watch_exit_and_fork(module.py())?;
+    gil::watch_exit_and_fork(module.py())?;
     // PyO3 lists the private names too.
     module.delattr("__all__")
 }

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use custrata::plumbing::sync::{AtomicBool, AtomicUsize, Ordering};
 use custrata::plumbing::{Access, Pending, Resource, Use};
 use custrata::storage::PinGuard;
-use custrata::{DeviceBuffer, Result, Slice, SliceMut, View};
+use custrata::{DeviceBuffer, Result, Slice, SliceMut, Stream, View};
 use pyo3::prelude::*;
 
+use crate::borrower::SoleBorrower;
 use crate::gpu::Gpu;
 use crate::owner;
 use crate::watch::Watch;
@@ -23,6 +24,7 @@ pub(crate) struct Memory {
     /// The loans that may read, and those that may also write.
     loans: [AtomicUsize; 2],
     was_lent: AtomicBool,
+    borrower: Arc<SoleBorrower>,
 }
 
 /// What keeps the bytes where they are.
@@ -32,6 +34,7 @@ pub(crate) enum Keeper {
     Storage {
         pin: PinGuard,
         watch: Arc<Watch>,
+        borrower: Arc<SoleBorrower>,
     },
     /// Another library's object. That library may use the bytes at any time.
     Foreign(Option<Py<PyAny>>),
@@ -42,7 +45,11 @@ impl Memory {
     pub(crate) fn new(gpu: &Arc<Gpu>, whole: Slice<'_, u8>, keeper: Keeper) -> Arc<Self> {
         let (resource, len) = (whole.as_use().resource.clone(), whole.len());
         let (loans, was_lent) = Default::default();
-        Arc::new(Self { gpu: gpu.clone(), resource, len, keeper, loans, was_lent })
+        let borrower = match &keeper {
+            Keeper::Storage { borrower, .. } => borrower.clone(),
+            _ => Arc::default(),
+        };
+        Arc::new(Self { gpu: gpu.clone(), resource, len, keeper, loans, was_lent, borrower })
     }
 
     /// From the pool, with unspecified values.
@@ -99,9 +106,19 @@ impl Memory {
     /// Makes a use of ours follow what other libraries have queued, and returns all that it follows.
     pub(crate) fn catch_up(&self, access: Access) -> Result<Pending> {
         if let Some(theirs) = self.rival(access) {
-            self.gpu.fence(&[self.as_use(theirs)])?;
+            self.fence(theirs)?;
         }
         Ok(self.conflicts(access))
+    }
+
+    /// Counts all work in the context so far as another library's use of the memory.
+    fn fence(&self, access: Access) -> Result<()> {
+        self.borrower.fence(self, || self.gpu.fence(&[self.as_use(access)]).map(drop))
+    }
+
+    /// Whether another library may be using the memory.
+    pub(crate) fn is_shared(&self) -> bool {
+        self.rival(Access::Write).is_some()
     }
 
     /// The work on record that a use with this access has to follow.
@@ -119,8 +136,29 @@ impl Memory {
         matches!(self.keeper, Keeper::Storage { .. })
     }
 
-    /// Also returns the hash of the memory, if one is running. A write before its end may be lost.
-    pub(crate) fn lend(self: &Arc<Self>, access: Access) -> (Loan, Pending) {
+    /// Lends it to a library that orders its own work. Also returns the hash of the memory, if one
+    /// is running. A write before its end may be lost.
+    pub(crate) fn lend(self: &Arc<Self>, access: Access) -> Result<(Loan, Pending)> {
+        self.borrower.admit(self, access, None, |_| Ok(self.begin_loan(access)), |_| Ok(()))
+    }
+
+    /// Lends it for work on `stream`, which is made to wait for it. `id` is the driver's.
+    pub(crate) fn lend_to(
+        self: &Arc<Self>,
+        access: Access,
+        stream: &Stream,
+        id: Option<u64>,
+    ) -> Result<Loan> {
+        let lend = |may_have_others| {
+            if may_have_others && let Some(theirs) = self.rival(access) {
+                self.gpu.fence(&[self.as_use(theirs)])?;
+            }
+            Ok(self.begin_loan(access).0)
+        };
+        self.borrower.admit(self, access, id, lend, |work| stream.follow(work))
+    }
+
+    fn begin_loan(self: &Arc<Self>, access: Access) -> (Loan, Pending) {
         let hashing = match &self.keeper {
             Keeper::Storage { watch, .. } => watch.begin_loan(self.slice()),
             _ => Pending::new(),
@@ -163,12 +201,16 @@ pub(crate) struct Claim {
 }
 
 impl Claim {
+    pub(crate) fn is_foreign(&self) -> bool {
+        matches!(self.memory.keeper, Keeper::Foreign(_))
+    }
+
     /// Accounts for the borrower's work, and says whether the claim may go. Then it must go.
     pub(crate) fn cover(&self) -> bool {
         let memory = &self.memory;
-        let fenced = memory.gpu.fence(&[memory.as_use(self.access)]);
+        let fenced = memory.fence(self.access);
         let is_covered = fenced.err().is_none_or(|error| error.ends_all_work());
-        if is_covered && let Keeper::Storage { pin, watch } = &memory.keeper {
+        if is_covered && let Keeper::Storage { pin, watch, .. } = &memory.keeper {
             watch.end_loan(memory.slice(), pin);
         }
         is_covered

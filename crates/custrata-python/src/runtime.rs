@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use crate::arguments::{Count, Shape, Size};
 use crate::buffer::Buffer;
 use crate::error::{detached, invalid};
-use crate::gpu::Gpu;
+use crate::gpu::{Caller, Gpu};
 use crate::layout::{Dtype, FLOAT32, Layout};
 use crate::scan::Scan;
 use crate::source::Source;
@@ -23,13 +23,17 @@ use crate::stream::{Order, Stream};
 /// "sim" for the simulator; neither falls back to the other.
 #[pyclass(frozen, weakref, module = "custrata")]
 pub(crate) struct Runtime {
-    gpu: Arc<Gpu>,
+    gpu: Caller,
     driver: String,
 }
 
 impl Runtime {
     pub(crate) fn inner(&self) -> &custrata::Runtime {
         &self.gpu.runtime
+    }
+
+    pub(crate) fn gpu(&self) -> &Arc<Gpu> {
+        &self.gpu
     }
 }
 
@@ -41,11 +45,12 @@ impl Runtime {
         device_budget = None, pinned_budget = None, host_budget = None, disk_budget = None,
         device_soft_limit = None, pinned_soft_limit = None, host_soft_limit = None,
         device_pool_limit = None, pinned_pool_limit = None, host_pool_limit = None, streams = None,
+        virtual_memory = None,
     ))]
     #[pyo3(text_signature = "(device=0, *, driver='cuda', cache_dir=None, device_budget=None, \
         pinned_budget=None, host_budget=None, disk_budget=None, device_soft_limit=None, \
         pinned_soft_limit=None, host_soft_limit=None, device_pool_limit=None, \
-        pinned_pool_limit=None, host_pool_limit=None, streams=None)")]
+        pinned_pool_limit=None, host_pool_limit=None, streams=None, virtual_memory=None)")]
     #[expect(clippy::too_many_arguments)]
     fn new(
         py: Python<'_>,
@@ -63,8 +68,9 @@ impl Runtime {
         pinned_pool_limit: Option<Size>,
         host_pool_limit: Option<Size>,
         streams: Option<Count>,
+        virtual_memory: Option<bool>,
     ) -> PyResult<Self> {
-        let mut builder = RuntimeBuilder::default().device(device.0);
+        let mut builder = RuntimeBuilder::default().device(device.0).virtual_memory(virtual_memory);
         macro_rules! settings {
             ($($name:ident)*) => {$(
                 if let Some(value) = $name {
@@ -84,7 +90,7 @@ impl Runtime {
         }
         let gpu =
             detached(py, || Gpu::new(builder.driver(&crate::driver::open(driver)?).build()?))?;
-        Ok(Self { gpu, driver: driver.to_owned() })
+        Ok(Self { gpu: Caller::new(&gpu), driver: driver.to_owned() })
     }
 
     /// The device's number.

@@ -16,9 +16,10 @@ use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
 use crate::arguments::tier_named;
+use crate::borrower::SoleBorrower;
 use crate::buffer::Buffer;
 use crate::dlpack::Request;
-use crate::gpu::Gpu;
+use crate::gpu::{Caller, Gpu};
 use crate::layout::{Dtype, Layout};
 use crate::memory::{Keeper, Memory};
 use crate::source::{Place, Source};
@@ -31,7 +32,7 @@ use crate::watch::Watch;
 /// goes. Exporting the object itself, by DLPack or `cupy.asarray`, exports `write()`.
 #[pyclass(frozen, weakref, module = "custrata")]
 pub(crate) struct Stored {
-    gpu: Arc<Gpu>,
+    gpu: Caller,
     pub(crate) bytes: storage::Stored<u8>,
     pub(crate) layout: Layout,
     /// What its file said of the elements, which `persist` keeps whatever it was opened as.
@@ -39,12 +40,14 @@ pub(crate) struct Stored {
     /// The memory that the living views share.
     views: Mutex<Weak<Memory>>,
     watch: Arc<Watch>,
+    borrower: Arc<SoleBorrower>,
 }
 
 impl Stored {
     pub(crate) fn new(gpu: &Arc<Gpu>, bytes: storage::Stored<u8>, layout: Layout) -> Self {
         let watch = Watch::new(&bytes, &gpu.hasher);
-        Self { gpu: gpu.clone(), bytes, layout, meta: None, views: Mutex::default(), watch }
+        let (views, borrower) = Default::default();
+        Self { gpu: Caller::new(gpu), bytes, layout, meta: None, views, watch, borrower }
     }
 
     pub(crate) fn open(gpu: &Arc<Gpu>, key: &str, dtype: Option<Dtype>) -> Result<Option<Self>> {
@@ -90,7 +93,8 @@ impl Stored {
         }
         let pin = || -> Result<_> {
             let (pin, watch) = (self.bytes.pin_held(&self.gpu.work)?, self.watch.clone());
-            Ok(Memory::new(&self.gpu, guard.as_slice(), Keeper::Storage { pin, watch }))
+            let keeper = Keeper::Storage { pin, watch, borrower: self.borrower.clone() };
+            Ok(Memory::new(&self.gpu, guard.as_slice(), keeper))
         };
         let memory = known.map_or_else(pin, Ok)?;
         *views = Arc::downgrade(&memory);
@@ -143,13 +147,13 @@ impl Stored {
     /// The fastest tier that has it; None for zeros that take no room.
     #[getter]
     fn tier(&self, py: Python<'_>) -> PyResult<Option<String>> {
-        self.gpu.run(py, || Ok(self.bytes.tier().map(|tier| tier.to_string())))
+        self.gpu.peek(py, || Ok(self.bytes.tier().map(|tier| tier.to_string())))
     }
 
     /// Whether `tier` has a copy of it.
     fn is_in(&self, py: Python<'_>, tier: &str) -> PyResult<bool> {
         let tier = tier_named(tier)?;
-        self.gpu.run(py, || Ok(self.bytes.is_in(tier)))
+        self.gpu.peek(py, || Ok(self.bytes.is_in(tier)))
     }
 
     /// A read-only view on the device. Copies in lower tiers stay valid, so evicting it is free.

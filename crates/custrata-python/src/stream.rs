@@ -28,7 +28,7 @@ impl Stream {
     /// The `CUstream` or `cudaStream_t`, which is valid while this object or its runtime lives.
     #[getter]
     fn handle(&self, py: Python<'_>) -> PyResult<usize> {
-        self.gpu.run(py, || handle_of(&self.inner))
+        self.gpu.peek(py, || handle_of(&self.inner))
     }
 
     fn __cuda_stream__(&self, py: Python<'_>) -> PyResult<(u32, usize)> {
@@ -37,7 +37,7 @@ impl Stream {
 
     /// Whether all work on the stream is done.
     fn is_idle(&self, py: Python<'_>) -> PyResult<bool> {
-        self.gpu.run(py, || self.inner.is_idle())
+        self.gpu.peek(py, || self.inner.is_idle())
     }
 
     /// Waits for all work on the stream.
@@ -48,7 +48,7 @@ impl Stream {
     /// Makes later work wait for all work so far on `other`. The host does not wait.
     fn wait_for(&self, other: &Bound<'_, PyAny>) -> PyResult<()> {
         let earlier = resolve(&self.gpu, other)?;
-        self.gpu.run(other.py(), || self.inner.wait_for(&earlier.checkpoint()?))
+        self.gpu.peek(other.py(), || self.inner.wait_for(&earlier.checkpoint()?))
     }
 
     fn __eq__(&self, other: &Self) -> bool {
@@ -92,6 +92,18 @@ pub(crate) fn borrow(gpu: &Gpu, handle: usize) -> Result<custrata::Stream> {
     unsafe { gpu.context().borrow_stream(raw) }
 }
 
+/// The driver's id of a stream that [`borrow`] has accepted. Unlike a handle it never repeats.
+/// The per-thread default stream is several streams, and has none.
+pub(crate) fn id_of(gpu: &Gpu, handle: usize) -> Result<Option<u64>> {
+    if handle == PER_THREAD_STREAM {
+        return Ok(None);
+    }
+    let (raw, mut id) = (ptr::with_exposed_provenance_mut(handle), 0);
+    // SAFETY: the stream is alive, and the pointer is to a live local.
+    gpu.context().call(|driver| unsafe { driver.cuStreamGetId(raw, &raw mut id) })?;
+    Ok(Some(id))
+}
+
 /// A `Stream`, an object with `__cuda_stream__`, or a handle.
 fn resolve(gpu: &Gpu, stream: &Bound<'_, PyAny>) -> PyResult<custrata::Stream> {
     if let Ok(ours) = stream.cast::<Stream>() {
@@ -111,7 +123,7 @@ fn resolve(gpu: &Gpu, stream: &Bound<'_, PyAny>) -> PyResult<custrata::Stream> {
             )));
         }
     };
-    gpu.run(stream.py(), || borrow(gpu, handle))
+    gpu.peek(stream.py(), || borrow(gpu, handle))
 }
 
 /// Where one call's work goes.

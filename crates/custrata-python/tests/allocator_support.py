@@ -110,3 +110,34 @@ def _require(framework):
     """It is not imported here, where it could start CUDA."""
     if importlib.util.find_spec(framework) is None:
         pytest.skip(f"needs {framework}")
+
+
+def check_history(snapshot):
+    """Plays the history backwards as PyTorch's viewer does, which needs a segment around every
+    block at every moment."""
+    segments = [(s["address"], s["address"] + s["total_size"]) for s in snapshot["segments"]]
+    live = {}
+    for segment in snapshot["segments"]:
+        assert sum(block["size"] for block in segment["blocks"]) == segment["total_size"]
+        live |= {
+            b["address"]: b["requested_size"] for b in segment["blocks"] if b["requested_size"]
+        }
+    for event in reversed(snapshot["device_traces"][0]):
+        start = event.get("addr", 0)
+        end = start + event["size"]
+        match event["action"]:
+            case "alloc":
+                assert live.pop(start) == event["size"]
+            case "free_requested":
+                live[start] = event["size"]
+            case "segment_map":
+                [(low, high)] = [s for s in segments if s[0] <= start and end <= s[1]]
+                segments.remove((low, high))
+                segments += [s for s in [(low, start), (end, high)] if s[0] < s[1]]
+            case "segment_unmap":
+                assert not any(low < end and start < high for low, high in segments)
+                parts = [(start, end), *(s for s in segments if s[1] == start or s[0] == end)]
+                segments = [s for s in segments if s not in parts]
+                segments.append((min(parts)[0], max(parts)[1]))
+        for address, size in live.items():
+            assert any(low <= address and address + size <= high for low, high in segments)

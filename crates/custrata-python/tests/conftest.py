@@ -6,6 +6,7 @@ import zlib
 
 import pytest
 from foreign import Library
+from torch_stand_in import torch, torch_library  # noqa: F401
 
 import custrata
 from custrata import _native

@@ -49,7 +49,7 @@ def test_running_out_raises_cupys_error(cupy):
     with pytest.raises(cupy.cuda.memory.OutOfMemoryError, match="limit set to: 67,108,864"):
         cupy.empty(48 * MIB, dtype="uint8")
     assert custrata.cupy.stats()["requested_bytes"] == 32 * MIB
-    assert cupy.get_default_memory_pool().total_bytes() == 0
+    assert cupy.get_default_memory_pool().used_bytes() == 32 * MIB
     assert cupy.empty(0).size == 0 and kept[-1] == 1
     assert cupy.sort(cupy.arange(1000)[::-1]).tolist() == list(range(1000))
     del kept
@@ -72,3 +72,21 @@ def test_a_graph_keeps_its_temporaries_and_gives_them_back(cupy):
         assert not any(bystander.get().any() for bystander in bystanders)
     del graph, inputs, result, bystanders
     eventually(lambda: custrata.cupy.trim() == custrata.cupy.stats()["reserved_bytes"] == 0)
+
+
+@with_cupy
+def test_the_default_pools_limit_still_applies(cupy):
+    earlier = cupy.get_default_memory_pool()
+    earlier.set_limit(size=64 * MIB)
+    old = cupy.empty(16 * MIB, dtype="uint8")
+    custrata.cupy.install()
+    for pool, limit in [(earlier, 64), (cupy.get_default_memory_pool(), 32)]:
+        pool.set_limit(size=limit * MIB)
+        cupy.empty((limit - 16) * MIB, dtype="uint8")
+        with pytest.raises(cupy.cuda.memory.OutOfMemoryError, match="limit set to"):
+            cupy.empty((limit - 15) * MIB, dtype="uint8")
+    pool.set_limit()
+    cupy.empty(100 * MIB, dtype="uint8")
+    del old
+    pool.free_all_blocks()
+    assert isinstance(pool, cupy.cuda.MemoryPool) and pool.total_bytes() == pool.free_bytes() == 0

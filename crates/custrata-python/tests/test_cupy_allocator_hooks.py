@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from allocator_support import MIB, PER_THREAD, Cuda, allow_simulator, imported_over
+from foreign import View
 from support import eventually
 
 import custrata
@@ -21,20 +22,41 @@ class CupyOutOfMemoryError(MemoryError):
     pass
 
 
+class MemoryPool:
+    """CuPy's own, which holds 1 MiB of older arrays."""
+
+    limit = 0
+
+    def set_limit(self, size=None, fraction=None):
+        self.limit = size or 0
+
+    def get_limit(self):
+        return self.limit
+
+    def total_bytes(self):
+        return MIB
+
+    used_bytes = total_bytes
+
+    def free_all_blocks(self, stream=None):
+        pass
+
+
 class Cupy:
     """Plays CuPy."""
 
     def __init__(self):
-        self.current = Stream(0)
+        self.current, self._default_memory_pool, self.__version__ = Stream(0), MemoryPool(), "13.0"
         self.cuda = SimpleNamespace(
             Stream=Stream,
+            MemoryPool=MemoryPool,
             MemoryPointer=lambda memory, offset: memory,
             UnownedMemory=lambda ptr, size, owner, device: SimpleNamespace(ptr=ptr, owner=owner),
             get_current_stream=lambda device: self.current,
             set_allocator=lambda malloc: setattr(self, "malloc", malloc),
             memory=SimpleNamespace(OutOfMemoryError=CupyOutOfMemoryError),
         )
-        self.get_default_memory_pool = lambda: SimpleNamespace(free_all_blocks=lambda: None)
+        self.get_default_memory_pool = lambda: self._default_memory_pool
         inner = {"cupy.cuda": self.cuda, "cupy.cuda.runtime": SimpleNamespace(getDevice=lambda: 0)}
         self.pool = imported_over("custrata.cupy", cupy=self, **inner)
 
@@ -144,3 +166,36 @@ def test_stored_objects_and_arrays_make_room_for_each_other(cupy):
 def test_figures_need_the_pool_to_be_installed():
     with pytest.raises(custrata.InvalidInputError, match=r"custrata\.cupy\.install"):
         Cupy().pool.stats()
+
+
+def test_the_default_pool_limits_counts_and_frees_both_pools(cupy):
+    pool = cupy.get_default_memory_pool()
+    pool.set_limit(size=4 * MIB)
+    cycle = [cupy.full(3 * MIB, Stream(0))]
+    cycle.append(cycle)
+    del cycle
+    kept = cupy.full(2 * MIB, Stream(0))
+    with pytest.raises(CupyOutOfMemoryError) as raised:
+        cupy.full(MIB + 1, Stream(0))
+    assert raised.value.args == (MIB + 1, 3 * MIB, 4 * MIB)
+    assert (pool.get_limit(), pool.used_bytes(), pool.free_bytes()) == (4 * MIB, 3 * MIB, 2 * MIB)
+    pool.set_limit()
+    cupy.full(6 * MIB, Stream(0))
+    del kept, raised
+    pool.free_all_blocks()
+    assert pool.total_bytes() == MIB
+
+
+def test_an_old_release_is_refused_by_name():
+    cupy = Cupy()
+    cupy.__version__ = "12.3.0"
+    with pytest.raises(custrata.Error, match=r"CuPy 12\.3\.0.*install CuPy 13"):
+        cupy.pool.install()
+    assert not hasattr(cupy, "malloc")
+
+
+def test_an_array_gets_the_room_of_a_view_that_has_just_gone(cupy):
+    stored = cupy.runtime.store(np.ones(4 * MIB, "u1"))
+    View.of(stored).close()
+    cupy.full(8 * MIB, Stream(0))
+    assert stored.numpy().all()

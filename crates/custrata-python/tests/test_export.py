@@ -216,15 +216,57 @@ def test_a_capsule_that_nobody_takes_lets_go(gpu):
         assert gpu.stats()["storage"]["device"]["bytes"] == 0
 
 
-def test_a_view_that_goes_during_a_capture_spoils_only_that(gpu, library):
+@pytest.mark.parametrize("on_another_thread", [False, True])
+def test_a_view_may_go_during_a_capture(gpu, library, on_another_thread):
     stored, stream, captured = gpu.store(part(1)), library.stream(), library.stream()
-    view = View.of(stored, stream)
+    view, graph = View.of(stored, stream), ctypes.c_void_p()
     library.fill_late(view.address, PART, 2, stream)
     library.call("cuStreamBeginCapture", captured, 0)
-    view.close()
-    library.call("cuStreamEndCapture", captured, ctypes.byref(ctypes.c_void_p()), expect=901)
+    closer = threading.Thread(target=view.close)
+    (closer.start(), closer.join()) if on_another_thread else view.close()
+    assert stored.tier == "device"
+    library.call("cuStreamEndCapture", captured, ctypes.byref(graph))
+    library.call("cuGraphDestroy", graph)
     stored.evict()
     assert_same(stored.numpy(), part(2))
+
+
+@pytest.mark.parametrize("keeps_views", [False, True])
+def test_views_on_one_stream_wait_for_no_other(put, library, keeps_views):
+    ours, stream, busy = put(part(0)), library.stream(), library.stream()
+    views, gate = [], threading.Event()
+    blocked = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: gate.wait(20))
+    View.of(ours, stream).close()
+    library.call("cuStreamSynchronize", stream)
+    library.call("cuLaunchHostFunc", busy, ctypes.cast(blocked, ctypes.c_void_p), None)
+    for byte in (1, 2, 3):
+        views.append(View.of(ours, stream))
+        library.call("cuMemsetD8Async", views[-1].address, byte, PART, stream)
+        if not keeps_views:
+            views.pop().close()
+    library.call("cuStreamSynchronize", stream)
+    library.call("cuStreamQuery", busy, expect=600)
+    gate.set()
+    for view in views:
+        view.close()
+    assert_same(ours.numpy(), part(3))
+
+
+def test_a_view_follows_earlier_views_on_other_streams_and_our_own_work(gpu, library):
+    buffer, streams = gpu.zeros(PART, "u1"), [library.stream(), library.stream(), 1, 2]
+    for byte, stream in enumerate([streams[i] for i in (0, 0, 1, 0, 2, 3, 3, 0)]):
+        view = View.of(buffer, stream)
+        assert_same(library.read(view.address, PART, stream), part(byte))
+        library.fill_late(view.address, PART, byte + 1, stream)
+        view.close()
+    view, ours = View.of(buffer, stream), gpu.stream()
+    source = gpu.array(part(77))
+    library.stall(ours.handle)
+    buffer.copy_from(source, stream=ours)
+    view.close()
+    view = View.of(buffer, stream)
+    assert_same(library.read(view.address, PART, stream), part(77))
+    view.close()
 
 
 def test_the_array_interface_is_ready_when_read(gpu, library):
@@ -254,3 +296,11 @@ def test_work_through_the_array_interface_comes_before_eviction(gpu, library):
     del buffer
     stored.evict("disk")
     assert_same(stored.numpy(), part(2))
+
+
+@pytest.mark.parametrize("virtual_memory", [None, False])
+def test_memory_is_mapped_unless_that_is_turned_off(make_runtime, library, virtual_memory):
+    buffer = make_runtime(virtual_memory=virtual_memory).zeros(1)
+    is_legacy_ipc_capable = 10
+    is_plain = library.make("cuPointerGetAttribute", is_legacy_ipc_capable, address_of(buffer))
+    assert is_plain == (virtual_memory is False)

@@ -219,12 +219,11 @@ def test_a_write_is_kept_wherever_its_view_goes(make_runtime, driver, closer, ve
         deleter = ctypes.cast(view.managed.deleter, ctypes.c_void_p)
         library.call("cuLaunchHostFunc", other, deleter, ctypes.addressof(view.managed))
         library.call("cuStreamSynchronize", other)
-    elif version == 13000 or driver != "sim":
+    else:
         library.call("cuStreamBeginCapture", other, 0)
         view.close()
-        library.call("cuStreamEndCapture", other, ctypes.byref(ctypes.c_void_p()), expect=901)
-    else:
-        view.close()
+        library.call("cuStreamEndCapture", other, ctypes.byref(graph := ctypes.c_void_p()))
+        library.call("cuGraphDestroy", graph)
     assert_same(stored.numpy(), part(2))
     assert_same(evicted(stored, None), part(2))
     library.close()

@@ -164,3 +164,41 @@ def test_stored_objects_spill_when_pytorch_needs_the_room(torch):
     assert torch.ones(12 * MIB, device="cuda")[-1] == 1
     assert not stored.is_in("device")
     assert torch.from_dlpack(stored.read())[-1] == 3
+
+
+@with_torch
+def test_graphs_that_come_and_go_leave_no_memory_behind(torch):
+    custrata.torch.install()
+    a = torch.ones(1024, 1024, device="cuda")
+
+    def free_after(captures):
+        for _ in range(captures):
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                product = a @ a
+            graph.replay()
+            assert product[0, 0] == 1024
+        return torch.cuda.mem_get_info()[0]
+
+    assert (a @ a)[0, 0] == 1024
+    assert free_after(5) - free_after(100) < 16 * MIB
+
+
+@with_torch
+def test_views_neither_wait_for_other_streams_nor_spoil_a_capture(torch):
+    stored, busy = custrata.Runtime().store(torch.zeros(1000, device="cuda")), torch.cuda.Stream()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(1)
+        torch.from_dlpack(stored).add_(1)
+        with torch.cuda.stream(busy):
+            torch.cuda._sleep(5 * LATE)
+        for _ in range(2):
+            torch.from_dlpack(stored).add_(1)
+        torch.cuda.current_stream().synchronize()
+    assert not busy.query()
+    view, graph, x = torch.from_dlpack(stored), torch.cuda.CUDAGraph(), torch.ones(1, device="cuda")
+    with torch.cuda.graph(graph):
+        x += 1
+        del view
+    graph.replay()
+    assert x == 2 and (stored.numpy() == 3).all()

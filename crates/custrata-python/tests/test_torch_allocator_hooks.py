@@ -3,126 +3,17 @@
 import contextlib
 import ctypes
 import os
-import subprocess
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import CFUNCTYPE, c_double, c_int, c_size_t, c_void_p
-from pathlib import Path
-from types import SimpleNamespace
+from ctypes import c_size_t
 
 import pytest
-from allocator_support import MIB, PER_THREAD, Cuda, allow_simulator, imported_over
+from allocator_support import MIB, PER_THREAD, Cuda
 from support import eventually
+from torch_stand_in import SIGNATURES, CaughtError, Torch
 
 import custrata
 from custrata import _native
-
-SIGNATURES = {
-    "free": (None, c_void_p, c_size_t, c_int, c_void_p),
-    "set_record_stream_fn": (None, c_void_p, c_void_p),
-    "set_reset_fn": (None,),
-    "set_memory_fraction_fn": (None, c_double, c_int),
-    "set_base_alloc_fn": (c_void_p, c_void_p, c_void_p),
-    "set_begin_allocate_to_pool": (None, c_int, c_size_t, c_size_t, c_void_p),
-    "set_end_allocate_to_pool_fn": (None, c_int, c_size_t, c_size_t),
-}
-REPLACED = ["memoryStats", "resetPeakMemoryStats", "resetAccumulatedMemoryStats"]
-
-
-@pytest.fixture(scope="module")
-def library(tmp_path_factory):
-    path = tmp_path_factory.mktemp("torch") / "caller.so"
-    source = Path(__file__).with_name("torch_allocator_caller.cpp")
-    subprocess.run(["g++", "-std=c++17", "-shared", "-fPIC", "-o", path, source], check=True)
-    library = ctypes.CDLL(str(path))
-    library.allocate.restype = library.largest_workspace.restype = c_size_t
-    library.last_caught.restype = ctypes.c_char_p
-    return library
-
-
-class CaughtError(Exception):
-    """What the C++ caller caught."""
-
-
-class Torch:
-    """Plays PyTorch."""
-
-    def __init__(self, library):
-        self.library, self.hooks, self.external, self.is_initialized = library, {}, set(), False
-        self.version, self.__version__ = SimpleNamespace(cuda="13.0"), "0.1"
-        self.cuda = SimpleNamespace(
-            is_initialized=lambda: self.is_initialized, empty_cache=self.empty_cache
-        )
-        self._C = SimpleNamespace(
-            __file__=library._name,
-            _cuda_customAllocator=self._plug,
-            _cuda_changeCurrentAllocator=lambda _: library.change_allocator(),
-            **{f"_cuda_{name}": None for name in REPLACED},
-        )
-        self.install = imported_over("custrata.torch", torch=self).install
-
-    def _plug(self, allocate, free):
-        self.hooks.update(allocate=allocate, free=free)
-        setters = {name: lambda at, name=name: self.hooks.update({name: at}) for name in SIGNATURES}
-        return SimpleNamespace(**setters)
-
-    def hook(self, name, *arguments):
-        return CFUNCTYPE(*SIGNATURES[name])(self.hooks[name])(*arguments)
-
-    def use(self, stream):
-        self.library.set_current_stream(c_void_p(stream), stream in self.external)
-
-    def allocate(self, size, stream=0, device=0):
-        self.use(stream)
-        address = self.library.allocate(c_void_p(self.hooks["allocate"]), c_size_t(size), device)
-        if caught := self.library.last_caught():
-            raise CaughtError(caught.decode())
-        return address
-
-    def written(self, size, stream=0, value=1):
-        address = self.allocate(size, stream)
-        self.driver.write(stream, address, size, value)
-        return address
-
-    def free(self, *addresses, device=0):
-        for address in addresses:
-            self.hook("free", address, 0, device, None)
-
-    def record_stream(self, address, stream):
-        self.hook("set_record_stream_fn", address, stream)
-
-    def empty_cache(self):
-        self.hook("set_reset_fn")
-
-    def figure(self, name, which="current"):
-        return self._C._cuda_memoryStats(0)[name]["all"][which]
-
-    def is_empty(self):
-        self.empty_cache()
-        return self.figure("reserved_bytes") == 0
-
-    @contextlib.contextmanager
-    def graph(self, stream, pool):
-        self.use(stream)
-        self.hook("set_begin_allocate_to_pool", 0, 0, pool, None)
-        with self.driver.capture(stream) as graph:
-            yield graph
-        self.hook("set_end_allocate_to_pool_fn", 0, 0, pool)
-
-
-@pytest.fixture
-def torch(library, make_runtime, monkeypatch):
-    """Its pool has 8 MiB, so that memory has to be used again."""
-    allow_simulator(monkeypatch)
-    torch = Torch(library)
-    torch.runtime = make_runtime()
-    torch.install(limit="8MiB", runtime=torch.runtime)
-    torch.driver = Cuda(torch.runtime)
-    yield torch
-    eventually(torch.is_empty)
-    _native._Allocator.stop_serving_torch()
-    torch.driver.close()
-    vars(torch).clear()
 
 
 def test_a_stream_gets_its_freed_block_again_at_once(torch):
@@ -335,8 +226,8 @@ def test_a_forked_child_is_refused_and_frees_nothing(torch):
     torch.free(block)
 
 
-def test_a_call_that_cannot_work_says_why(library):
-    torch = Torch(library)
+def test_a_call_that_cannot_work_says_why(torch_library):
+    torch = Torch(torch_library)
     with pytest.raises(custrata.InvalidInputError, match="simulated memory"):
         torch.install(runtime=custrata.Runtime(driver="sim"))
     with pytest.raises(custrata.InvalidInputError):
@@ -350,8 +241,8 @@ def test_a_call_that_cannot_work_says_why(library):
     assert torch.hooks == {}
 
 
-def test_a_release_that_lacks_a_hook_keeps_its_own_allocator(library, monkeypatch):
-    torch = Torch(library)
+def test_a_release_that_lacks_a_hook_keeps_its_own_allocator(torch_library, monkeypatch):
+    torch = Torch(torch_library)
     torch._C._cuda_changeCurrentAllocator = pytest.fail
     monkeypatch.delitem(SIGNATURES, "set_record_stream_fn")
     with pytest.raises(custrata.Error, match=r"PyTorch 0\.1 lacks set_record_stream_fn"):
@@ -360,8 +251,8 @@ def test_a_release_that_lacks_a_hook_keeps_its_own_allocator(library, monkeypatc
     _native._Allocator.stop_serving_torch()
 
 
-def test_a_release_with_other_symbols_loses_only_conveniences(torch, library):
-    other = Torch(library)
+def test_a_release_with_other_symbols_loses_only_conveniences(torch, torch_library):
+    other = Torch(torch_library)
     other._C.__file__, other.driver = "libc.so.6", torch.driver
     other.install(runtime=torch.runtime)
     streams = [0, torch.driver.stream(), torch.driver.stream()]

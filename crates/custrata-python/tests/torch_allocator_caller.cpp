@@ -2,8 +2,10 @@
 
 #include <cstdint>
 #include <cstdio>
+#include <memory>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 namespace c10 {
 
@@ -22,7 +24,36 @@ Error::Error(SourceLocation, std::string text) : message(text) {}
 
 struct OutOfMemoryError : Error {};
 
+struct Device {
+  int8_t type, index;
+};
+
+struct DataPtr {
+  void* data;
+  std::unique_ptr<void, void (*)(void*)> owner;
+  Device device;
+};
+
+// A line for each report to the profiler, which is on while this is not empty.
+std::string profile;
+bool memoryProfilingEnabled() { return !profile.empty(); }
+void reportMemoryUsageToProfiler(void*, int64_t bytes, size_t used, size_t, Device device) {
+  profile += std::to_string(bytes) + " of " + std::to_string(used) + " on " +
+             std::to_string(device.type) + ":" + std::to_string(device.index) + "\n";
+}
+void reportOutOfMemoryToProfiler(int64_t bytes, size_t, size_t, Device) {
+  profile += "refused " + std::to_string(bytes) + "\n";
+}
+
 namespace cuda {
+
+namespace CUDACachingAllocator {
+struct AllocatorState;
+struct CheckpointDelta {
+  std::vector<void*> freed;
+  std::vector<DataPtr> allocated;
+};
+}  // namespace CUDACachingAllocator
 
 struct CUDAStream {
   void* stream() const;
@@ -43,10 +74,24 @@ CUDAStream getCurrentCUDAStream(int8_t device) {
 
 namespace torch::cuda::CUDAPluggableAllocator {
 
+using namespace c10::cuda::CUDACachingAllocator;
+
+void* (*allocate_hook)(size_t, int, intptr_t);
+
 struct CUDAPluggableAllocator {
   virtual size_t before() { return 0; }
   virtual void cacheInfo(int8_t, size_t*);
+  virtual c10::DataPtr allocate(size_t);
+  virtual CheckpointDelta setCheckpointPoolState(int8_t, std::shared_ptr<AllocatorState>);
 } plugged;
+c10::DataPtr CUDAPluggableAllocator::allocate(size_t bytes) {
+  void* address = allocate_hook(bytes, 0, c10::cuda::current_handle);
+  return {address, {address, [](void*) {}}, {1, 0}};
+}
+CheckpointDelta CUDAPluggableAllocator::setCheckpointPoolState(int8_t,
+                                                               std::shared_ptr<AllocatorState>) {
+  throw std::runtime_error("no hook");
+}
 void CUDAPluggableAllocator::cacheInfo(int8_t, size_t*) { throw std::runtime_error("no hook"); }
 
 }  // namespace torch::cuda::CUDAPluggableAllocator
@@ -81,6 +126,17 @@ void* allocate(void* (*hook)(size_t, int, intptr_t), size_t bytes, int device) {
     snprintf(caught, sizeof caught, "RuntimeError: %s", error.what());
   }
   return nullptr;
+}
+
+const char* profile_so_far() { return c10::profile.c_str(); }
+void set_profile(const char* text) { c10::profile = text; }
+
+// Writes the addresses that it was given, and returns their number.
+size_t restore_checkpoint(void* (*hook)(size_t, int, intptr_t), void** addresses) {
+  torch::cuda::CUDAPluggableAllocator::allocate_hook = hook;
+  auto delta = c10::cuda::CUDACachingAllocator::allocator->setCheckpointPoolState(0, nullptr);
+  for (auto& block : delta.allocated) *addresses++ = block.owner.get();
+  return delta.allocated.size();
 }
 
 size_t largest_workspace(int device) {

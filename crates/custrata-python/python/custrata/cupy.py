@@ -1,18 +1,23 @@
 """custrata's device pool as CuPy's allocator."""
 
 import gc
+from typing import Any
 
 import cupy
 from cupy.cuda import MemoryPointer, Stream, UnownedMemory, get_current_stream
 from cupy.cuda.runtime import getDevice
 
 from custrata._allocator import Limit, PoolStats, configure, pool_stats, require
-from custrata._errors import OutOfMemoryError
+from custrata._errors import Error, OutOfMemoryError
 from custrata._native import Runtime, _Allocation, _Allocator
 
 __all__ = ["PoolStats", "install", "stats", "trim"]
 
+OLDEST_RELEASE = 13
+
 _installed: _Allocator | None = None
+# It keeps the older arrays, and the limit that the program sets for each device.
+_own_pool = cupy.get_default_memory_pool()
 
 
 def install(*, limit: Limit = None, runtime: Runtime | None = None) -> None:
@@ -23,11 +28,18 @@ def install(*, limit: Limit = None, runtime: Runtime | None = None) -> None:
     later call changes what it names. Arrays that exist stay where they are.
     """
     global _installed
+    if int(cupy.__version__.partition(".")[0]) < OLDEST_RELEASE:
+        raise Error(
+            f"custrata cannot serve CuPy {cupy.__version__}, which keeps its own allocator; "
+            f"install CuPy {OLDEST_RELEASE} or later"
+        )
     allocator = configure(_installed, limit, runtime)
-    allocate = allocator.allocate
+    allocate, get_limit = allocator.allocate, _own_pool.get_limit
 
     def malloc(size: int) -> MemoryPointer:
         device = getDevice()
+        if (most := get_limit()) and size:
+            _keep_to_cupys_limit(allocator, size, device, most)
         stream = get_current_stream(device)
         # Only a stream that CuPy has made is kept alive by its object, and has a device.
         keeper = stream if type(stream) is Stream and stream.device_id >= 0 else None
@@ -38,7 +50,50 @@ def install(*, limit: Limit = None, runtime: Runtime | None = None) -> None:
         return MemoryPointer(UnownedMemory(block.address, size, block, device), 0)
 
     cupy.cuda.set_allocator(malloc)
+    cupy._default_memory_pool = _DefaultPool()
     _installed = allocator
+
+
+class _DefaultPool(cupy.cuda.MemoryPool):  # type: ignore[misc]
+    """What `cupy.get_default_memory_pool()` gives: CuPy's own pool and ours, as one."""
+
+    def malloc(self, size: int) -> MemoryPointer:
+        return _own_pool.malloc(size)
+
+    def set_limit(self, size: int | None = None, fraction: float | None = None) -> None:
+        _own_pool.set_limit(size, fraction)
+
+    def get_limit(self) -> int:
+        return int(_own_pool.get_limit())
+
+    def n_free_blocks(self) -> int:
+        return int(_own_pool.n_free_blocks())
+
+    def used_bytes(self) -> int:
+        return int(_own_pool.used_bytes()) + require(_installed, __name__).used_bytes(getDevice())
+
+    def total_bytes(self) -> int:
+        return int(_own_pool.total_bytes()) + stats()["reserved_bytes"]
+
+    def free_bytes(self) -> int:
+        return self.total_bytes() - self.used_bytes()
+
+    def free_all_blocks(self, stream: Any = None) -> None:
+        _own_pool.free_all_blocks(stream)
+        trim()
+
+
+def _keep_to_cupys_limit(allocator: _Allocator, size: int, device: int, limit: int) -> None:
+    """It counts only CuPy's arrays, since others may share the pool."""
+
+    def held() -> int:
+        return int(_own_pool.total_bytes()) + allocator.used_bytes(device)
+
+    if held() + size > limit:
+        gc.collect()
+        _own_pool.free_all_blocks()
+        if held() + size > limit:
+            raise cupy.cuda.memory.OutOfMemoryError(size, held(), limit)
 
 
 def _collect_and_allocate(
@@ -46,7 +101,7 @@ def _collect_and_allocate(
 ) -> _Allocation:
     """The last resorts of CuPy's own pool, and its exception."""
     gc.collect()
-    cupy.get_default_memory_pool().free_all_blocks()
+    _own_pool.free_all_blocks()
     try:
         return allocator.allocate(size, device, stream, keeper)
     except OutOfMemoryError as error:

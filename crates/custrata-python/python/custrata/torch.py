@@ -1,16 +1,22 @@
 """custrata's device pool as PyTorch's allocator."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import torch
 
+from custrata import _torch_graphs, _torch_history
 from custrata._allocator import Limit, configure
 from custrata._errors import Error, InvalidInputError
 from custrata._native import Runtime, _Allocator
 
-__all__ = ["install"]
+__all__ = ["UnsupportedError", "install"]
 
 _installed: _Allocator | None = None
+
+
+class UnsupportedError(Error, RuntimeError):
+    """A feature that only PyTorch's own allocator has."""
 
 
 def install(*, limit: Limit = None, runtime: Runtime | None = None) -> None:
@@ -44,8 +50,9 @@ def install(*, limit: Limit = None, runtime: Runtime | None = None) -> None:
     for setter, address in hooks.items():
         getattr(plugged, setter)(address)
     torch._C._cuda_changeCurrentAllocator(plugged)
-    allocator.answer_cache_info()
+    allocator.override_methods()
     _answer_queries(allocator)
+    _explain_refusals()
     _installed = allocator
 
 
@@ -69,10 +76,31 @@ def _answer_queries(allocator: _Allocator) -> None:
         "_accelerator_getDeviceStats": memory_stats,
         "_accelerator_resetPeakStats": allocator.reset_peaks,
         "_accelerator_resetAccumulatedStats": allocator.reset_sums,
+        **_torch_graphs.answers(torch, allocator),
+        **_torch_history.answers(torch, allocator),
     }
     for name, answer in answers.items():
         if hasattr(torch._C, name):
             setattr(torch._C, name, answer)
+
+
+def _explain_refusals() -> None:
+    """PyTorch's own errors for these would send the user to its tracker."""
+
+    def refusal(problem: str, remedy: str) -> Callable[..., NoReturn]:
+        def refuse(*_: object, **__: object) -> NoReturn:
+            raise UnsupportedError(
+                f"{problem} under custrata's pool; {remedy}, or leave out custrata.torch.install()"
+            )
+
+        return refuse
+
+    if hasattr(torch.cuda, "MemPool"):
+        remedy = "allocate without one (graphs share memory through `graph_pool_handle`)"
+        torch.cuda.MemPool.__init__ = refusal("torch.cuda.MemPool does not work", remedy)
+    between = refusal("CUDA tensors cannot pass between processes", "send `tensor.cpu()`")
+    torch.UntypedStorage._share_cuda_ = between
+    torch.UntypedStorage._new_shared_cuda = staticmethod(between)
 
 
 def _as_torch_stats(figures: dict[str, Any]) -> dict[str, Any]:

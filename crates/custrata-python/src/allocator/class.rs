@@ -8,7 +8,10 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
 
+use super::device::OnDevice;
 use super::figures::Figures;
+use super::graphs::PoolId;
+use super::history::{METADATA, Settings, Snapshot};
 use super::streams::{Handle, Keeper};
 use super::{Allocator, torch};
 use crate::arguments::{Count, Size};
@@ -51,7 +54,7 @@ impl Drop for Allocation {
 impl PyAllocator {
     #[new]
     fn new(runtime: Option<Py<Runtime>>) -> Self {
-        let inner = Allocator::new(runtime.as_ref().map(|runtime| runtime.get().inner().clone()));
+        let inner = Allocator::new(runtime.as_ref().map(|runtime| runtime.get().gpu().clone()));
         Self { inner: Arc::new(inner), runtime }
     }
 
@@ -94,6 +97,11 @@ impl PyAllocator {
         self.inner.opened(device.0).map(|d| d.with_figures(|figures| *figures)).unwrap_or_default()
     }
 
+    /// What the framework's live blocks take. It is much cheaper than `figures`.
+    fn used_bytes(&self, device: usize) -> usize {
+        self.inner.opened(device).map_or(0, |device| device.used_bytes())
+    }
+
     fn reset_peaks(&self, device: usize) {
         self.inner.opened(device).inspect(|device| device.with_figures(Figures::reset_peaks));
     }
@@ -108,10 +116,65 @@ impl PyAllocator {
         py.detach(|| torch::serve(self.inner.clone(), &library)).into_py_dict(py)
     }
 
-    /// Teaches PyTorch's installed allocator to size cuDNN's workspaces, and says if it could.
+    /// Gives PyTorch's installed allocator the methods that it has no hooks for.
     #[staticmethod]
-    fn answer_cache_info() -> bool {
-        torch::custrata_shim_answer_cache_info()
+    fn override_methods() {
+        torch::custrata_shim_override_methods();
+    }
+
+    /// Serves this thread from a private pool, until PyTorch ends the use of that pool.
+    fn route_thread(&self, py: Python<'_>, device: usize, pool: (u64, u64)) -> PyResult<()> {
+        let pool = PoolId(pool.0, pool.1);
+        detached(py, || self.inner.open(device).map(|device| device.captures.route_thread(pool)))
+    }
+
+    /// The address and the size of each live block of a private pool.
+    fn private_blocks(&self, py: Python<'_>, device: usize, pool: (u64, u64)) -> Vec<(u64, usize)> {
+        let blocks = |device: &OnDevice| device.private_blocks(PoolId(pool.0, pool.1));
+        py.detach(|| self.inner.opened(device).map(blocks).unwrap_or_default())
+    }
+
+    /// Allocates such blocks again, for PyTorch to take over when it next restores a checkpoint.
+    fn restore(
+        &self,
+        py: Python<'_>,
+        device: usize,
+        pool: (u64, u64),
+        blocks: Vec<(u64, usize)>,
+    ) -> PyResult<()> {
+        detached(py, || torch::restore(&self.inner, device, PoolId(pool.0, pool.1), &blocks))
+    }
+
+    /// Starts or changes the memory history, or with no settings stops it.
+    fn record_history(&self, py: Python<'_>, settings: Option<Settings>, clear: bool) {
+        let Allocator { observers, .. } = &*self.inner;
+        py.detach(|| observers.history.configure(settings, clear, self.inner.all_opened()));
+        crate::gil::release_dropped(py);
+    }
+
+    fn is_recording_history(&self) -> bool {
+        self.inner.observers.history.is_on()
+    }
+
+    /// None for a device that has not been used.
+    fn snapshot(&self, py: Python<'_>, device: usize, with_events: bool) -> Option<Snapshot> {
+        Some(self.inner.observers.history.snapshot(py, self.inner.opened(device)?, with_events))
+    }
+
+    /// The text that the history gives this thread's events.
+    #[staticmethod]
+    fn metadata() -> String {
+        METADATA.with_borrow(String::clone)
+    }
+
+    #[staticmethod]
+    fn set_metadata(text: String) {
+        METADATA.set(text);
+    }
+
+    /// Calls `observer` before each `torch.OutOfMemoryError`.
+    fn observe_refusals(&self, observer: Py<PyAny>) {
+        self.inner.observers.of_refusals.lock().push(Arc::new(observer));
     }
 
     /// For tests, which check that nothing is left.

@@ -4,15 +4,18 @@ use std::sync::Arc;
 
 use custrata::plumbing::Block;
 use custrata::plumbing::sync::Mutex;
-use custrata::pool::DevicePool;
-use custrata::{Context, ErrorKind, Result};
+use custrata::pool::{DevicePool, SegmentState};
+use custrata::{Context, Error, ErrorKind, Result};
 use rustc_hash::FxHashMap;
 
 use super::figures::Figures;
-use super::graphs::{Captures, Graphs};
+use super::graphs::{Captures, Graphs, PoolId};
 use super::lanes::{Key, Lane, Name};
+use super::private::{PrivatePool, range_of};
+use super::snapshot::{BlockFacts, Survey, merged};
 use super::streams::{ForeignStream, Handle, Keeper, KeptStreams, capture_of, id_of};
 use super::waiting::{Effort, Live, Waiting};
+use crate::gpu::Gpu;
 
 /// Both frameworks' own allocators align blocks to this and round them up to it.
 const GRAIN: usize = 512;
@@ -27,6 +30,8 @@ pub(super) struct OnDevice {
     kept: Arc<KeptStreams>,
     aligned_pool: DevicePool,
     pool: Arc<DevicePool>,
+    /// The runtime that shares the pool.
+    gpu: Option<Arc<Gpu>>,
 }
 
 #[derive(Default)]
@@ -41,11 +46,21 @@ struct Books {
 
 impl Books {
     #[inline]
-    fn admit(&mut self, lane: Arc<Lane>, block: Block, asked_bytes: usize) -> u64 {
+    fn admit(
+        &mut self,
+        (lane, block): (Arc<Lane>, Block),
+        asked_bytes: usize,
+        private: Option<Arc<PrivatePool>>,
+    ) -> u64 {
         self.figures.count_in(asked_bytes, block.bytes);
-        self.live.insert(block.address, Live { block, asked_bytes, lane, others: Vec::new() });
+        let live = Live { block, asked_bytes, lane, private, others: Vec::new() };
+        self.live.insert(block.address, live);
         block.address
     }
+}
+
+fn is_refusal<T>(taken: &Result<T>) -> bool {
+    taken.as_ref().is_err_and(|error| error.kind() == ErrorKind::OutOfMemory)
 }
 
 #[inline]
@@ -54,7 +69,7 @@ fn rounded(bytes: usize) -> usize {
 }
 
 impl OnDevice {
-    pub(super) fn new(pool: Arc<DevicePool>) -> Result<Self> {
+    pub(super) fn new(pool: Arc<DevicePool>, gpu: Option<Arc<Gpu>>) -> Result<Self> {
         Ok(Self {
             books: Mutex::default(),
             waiting: Waiting::default(),
@@ -62,6 +77,7 @@ impl OnDevice {
             kept: Arc::new(KeptStreams::new(pool.context())),
             aligned_pool: pool.aligned(GRAIN)?,
             pool,
+            gpu,
         })
     }
 
@@ -72,6 +88,10 @@ impl OnDevice {
     #[inline]
     pub(super) fn context(&self) -> &Context {
         self.pool.context()
+    }
+
+    pub(super) fn ordinal(&self) -> usize {
+        self.context().device().ordinal()
     }
 
     /// The graphs that the stream's work goes into, if it is being captured.
@@ -106,11 +126,16 @@ impl OnDevice {
         self.waiting.collect(Effort::UpToFirstBusy);
         // SAFETY: by the caller's promise.
         let graphs = unsafe { self.graphs_of(stream) }.ok()?;
+        if let Some(private) = self.captures.private_pool_for(graphs.as_ref()) {
+            let taken = private.take(stream, rounded(bytes))?;
+            return Some(self.books.lock().admit(taken, bytes, Some(private)));
+        }
         let key = Key::of(stream, graphs.as_ref());
         let hit_in = |key| {
             let mut books = self.books.lock();
             let lane = books.lanes.get(&key)?.clone();
-            Some(lane.allocator.hit(rounded(bytes)).map(|block| books.admit(lane, block, bytes)))
+            let block = lane.allocator.hit(rounded(bytes));
+            Some(block.map(|block| books.admit((lane, block), bytes, None)))
         };
         match hit_in(key) {
             Some(hit) => hit,
@@ -133,31 +158,64 @@ impl OnDevice {
         self.waiting.collect(Effort::All);
         // SAFETY: by the caller's promise.
         let graphs = unsafe { self.graphs_of(stream) }?;
-        let is_capturing = graphs.is_some();
+        let private = self.captures.private_pool_for(graphs.as_ref());
+        let graphs = graphs.or_else(|| Some(private.as_ref()?.graphs.clone()));
+        let is_for_graphs = graphs.is_some();
         // SAFETY: by the caller's promise.
         let lane = unsafe { self.lane(stream, keeper, graphs) }?;
-        let take = || {
-            lane.allocator.miss(rounded(bytes), |pending| match is_capturing {
+        let take = |bytes| {
+            lane.allocator.miss(bytes, |pending| match is_for_graphs {
                 true => pending.wait(),
                 // SAFETY: the framework is about to submit to the stream.
                 false => unsafe { ForeignStream::new(self.context(), stream).follow(pending) },
             })
         };
-        let is_refusal = |taken: &Result<Block>| {
-            taken.as_ref().is_err_and(|error| error.kind() == ErrorKind::OutOfMemory)
-        };
-        let mut taken = take();
+        let least = rounded(bytes);
+        let mut taken =
+            take(if private.is_some() { PrivatePool::segment_bytes(least) } else { least });
         let retries = is_refusal(&taken);
         if retries {
             self.waiting.collect(Effort::Wait);
-            self.release_lanes(is_capturing);
-            taken = take();
+            self.release_lanes(is_for_graphs);
+            if !is_for_graphs {
+                self.settle_views();
+            }
+            taken = take(least);
+        }
+        if let Some(private) = &private {
+            taken = taken.map(|segment| private.grow(lane.clone(), segment, least));
         }
         let mut books = self.books.lock();
         books.figures.retries += u64::from(retries);
         books.figures.refusals += u64::from(is_refusal(&taken));
         books.figures.see_reserved(self.pool.reserved_bytes());
-        Ok(books.admit(lane, taken?, bytes))
+        Ok(books.admit((lane, taken?), bytes, private))
+    }
+
+    /// The address and the requested size of each live block of a private pool.
+    pub(super) fn private_blocks(&self, pool: PoolId) -> Vec<(u64, usize)> {
+        let Some(pool) = self.captures.private_pool(pool) else { return Vec::new() };
+        let is_its = |live: &&Live| live.private.as_ref().is_some_and(|p| Arc::ptr_eq(p, &pool));
+        let books = self.books.lock();
+        books.live.values().filter(is_its).map(|l| (l.block.address, l.asked_bytes)).collect()
+    }
+
+    /// Allocates exactly these blocks of a private pool, or none of them.
+    pub(super) fn restore(&self, pool: PoolId, blocks: &[(u64, usize)]) -> Result<()> {
+        self.waiting.collect(Effort::Wait);
+        let private = self.captures.private_pool(pool);
+        for (index, &(address, bytes)) in blocks.iter().enumerate() {
+            let taken = private.as_ref().and_then(|pool| pool.take_at(address, rounded(bytes)));
+            let Some(taken) = taken else {
+                // SAFETY: nothing has used them.
+                blocks[..index].iter().for_each(|(address, _)| unsafe { self.free(*address) });
+                let message = "a tensor that is no output of a compiled function still lives in \
+                               its graphs' memory; drop it, or compile without CUDA graphs";
+                return Err(Error::new(ErrorKind::Busy, message));
+            };
+            self.books.lock().admit(taken, bytes, private.clone());
+        }
+        Ok(())
     }
 
     /// # Safety
@@ -194,15 +252,20 @@ impl OnDevice {
         Ok(lane)
     }
 
+    /// Waiting for the device, or fencing it, would ruin a capture.
+    fn sees_no_capture(&self) -> bool {
+        !self.captures.any_announced() && self.kept.all().iter().all(|stream| stream.is_running())
+    }
+
+    /// Lets go of the runtime's memory whose views have gone.
+    fn settle_views(&self) {
+        self.gpu.iter().filter(|_| self.sees_no_capture()).for_each(|gpu| gpu.settle_overdue());
+    }
+
     /// Lets the whole pool have what the lanes have freed, and closes the idle ones.
     fn release_lanes(&self, is_capturing: bool) {
-        let wait_for_device = || {
-            // Waiting would ruin a capture.
-            !is_capturing
-                && !self.captures.any_announced()
-                && self.kept.all().iter().all(|stream| stream.is_running())
-                && self.context().synchronize().is_ok()
-        };
+        let wait_for_device =
+            || !is_capturing && self.sees_no_capture() && self.context().synchronize().is_ok();
         // SAFETY: synchronizing the context waits for all its work.
         self.lanes().into_iter().for_each(|lane| unsafe { lane.release(wait_for_device) });
         let mut books = self.books.lock();
@@ -230,8 +293,33 @@ impl OnDevice {
         unsafe { self.waiting.free(live) };
     }
 
-    pub(super) fn size_of(&self, address: u64) -> Option<usize> {
-        self.books.lock().live.get(&address).map(|live| live.block.bytes)
+    pub(super) fn block_at(&self, address: u64) -> Option<BlockFacts> {
+        self.books.lock().live.get(&address).map(BlockFacts::of)
+    }
+
+    /// What the framework's live blocks take.
+    pub(super) fn used_bytes(&self) -> usize {
+        self.books.lock().figures.used_bytes()
+    }
+
+    /// It leaves out the pool's other users.
+    pub(super) fn survey(&self) -> Survey {
+        let free = self.pool.layout().into_iter().filter_map(|run| {
+            let is_free = matches!(run.state, SegmentState::Free | SegmentState::Pending);
+            is_free.then(|| run.address..run.address + run.bytes as u64)
+        });
+        let mut ranges: Vec<_> = free.chain(self.waiting.ranges()).collect();
+        let mut private_segments = Vec::new();
+        for (id, pool) in self.captures.private_pools() {
+            private_segments.extend(pool.segments().into_iter().map(|range| (range, id)));
+        }
+        ranges.extend(private_segments.iter().map(|(range, _)| range.clone()));
+        let books = self.books.lock();
+        ranges.extend(books.live.values().map(|live| range_of(&live.block)));
+        let mut blocks: Vec<_> = books.live.values().map(BlockFacts::of).collect();
+        drop(books);
+        blocks.sort_unstable_by_key(|block| block.address);
+        Survey { segments: merged(ranges), private_segments, blocks }
     }
 
     /// Notes that `stream` uses a block too.
@@ -246,6 +334,7 @@ impl OnDevice {
 
     /// Waits for the work on freed memory, gives that back to the driver, and returns its size.
     pub(super) fn trim(&self) -> usize {
+        self.settle_views();
         self.waiting.collect(Effort::Wait);
         for lane in self.lanes() {
             // A failure only puts the return off.

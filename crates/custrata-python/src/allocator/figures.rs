@@ -53,6 +53,10 @@ impl Figures {
         self.used_bytes.fall(used);
     }
 
+    pub(super) fn used_bytes(&self) -> usize {
+        self.used_bytes.current
+    }
+
     pub(super) fn see_reserved(&mut self, bytes: usize) {
         let reserved = &mut self.reserved_bytes;
         reserved.fall(reserved.current.saturating_sub(bytes));

@@ -7,21 +7,32 @@ use std::collections::HashMap;
 use std::ffi::c_void;
 use std::ptr;
 use std::sync::{Arc, Weak};
+use std::thread::{self, ThreadId};
 
-use custrata::plumbing::sync::Mutex;
+use custrata::plumbing::sync::{AtomicBool, Mutex, Ordering};
 use custrata::sys::{CUuserObject_flags, CUuserObjectRetain_flags};
 use custrata::{Context, Result};
 
+use super::private::PrivatePool;
 use super::streams::{Capture, Handle, capture_of};
 
 /// PyTorch's name for memory that several graphs share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(C)]
-pub(super) struct PoolId(u64, u64);
+pub(super) struct PoolId(pub(super) u64, pub(super) u64);
 
 /// Some graphs that share their memory. Each of them holds one count.
 #[derive(Clone, Debug)]
 pub(super) struct Graphs(Weak<()>);
+
+/// One count of some [`Graphs`].
+pub(super) struct GraphsAlive(Arc<()>);
+
+impl GraphsAlive {
+    pub(super) fn graphs(&self) -> Graphs {
+        Graphs(Arc::downgrade(&self.0))
+    }
+}
 
 impl Graphs {
     /// It is not used again while `self` lives.
@@ -36,7 +47,10 @@ impl Graphs {
 
 /// A device's captures.
 #[derive(Default)]
-pub(super) struct Captures(Mutex<Known>);
+pub(super) struct Captures {
+    known: Mutex<Known>,
+    any_routed: AtomicBool,
+}
 
 #[derive(Default)]
 struct Known {
@@ -45,6 +59,21 @@ struct Known {
     /// By the stream that begins them, the captures that PyTorch has announced. One that fails
     /// may never be ended, and so outlive its stream.
     announced: HashMap<Handle, Announcement>,
+    /// How often PyTorch has begun to use each pool, less how often it has released it.
+    uses: HashMap<PoolId, usize>,
+    private: HashMap<PoolId, Arc<PrivatePool>>,
+    /// The threads that allocate from a private pool even outside a capture.
+    routed: HashMap<ThreadId, PoolId>,
+}
+
+impl Known {
+    /// A count of the graphs that share `pool`, or of new ones.
+    fn count_of(&mut self, pool: Option<PoolId>) -> GraphsAlive {
+        let count = pool.and_then(|pool| self.by_pool.get(&pool)?.0.upgrade());
+        let alive = GraphsAlive(count.unwrap_or_else(|| Arc::new(())));
+        self.by_pool.extend(pool.map(|pool| (pool, alive.graphs())));
+        alive
+    }
 }
 
 struct Announcement {
@@ -58,20 +87,71 @@ impl Captures {
     /// # Safety
     /// With `origin_lasts`, the stream is never destroyed.
     pub(super) unsafe fn announce(&self, origin: Handle, origin_lasts: bool, pool: PoolId) {
-        self.0.lock().announced.insert(origin, Announcement { pool, origin_lasts });
+        self.known.lock().announced.insert(origin, Announcement { pool, origin_lasts });
     }
 
     pub(super) fn end(&self, pool: PoolId) {
-        self.0.lock().announced.retain(|_, announced| announced.pool != pool);
+        let mut known = self.known.lock();
+        known.announced.retain(|_, announced| announced.pool != pool);
+        known.routed.retain(|_, routed| *routed != pool);
+        self.any_routed.store(!known.routed.is_empty(), Ordering::Relaxed);
+    }
+
+    pub(super) fn retain(&self, pool: PoolId) {
+        *self.known.lock().uses.entry(pool).or_default() += 1;
+    }
+
+    /// After the last release, a private pool lasts only as long as its blocks.
+    pub(super) fn release(&self, pool: PoolId) {
+        let mut known = self.known.lock();
+        let uses = known.uses.remove(&pool).unwrap_or(0);
+        if uses > 1 {
+            known.uses.insert(pool, uses - 1);
+        } else {
+            let private = known.private.remove(&pool);
+            drop(known);
+            drop(private);
+        }
+    }
+
+    /// Makes `pool` a private one, which serves this thread until the pool's use [ends](Self::end).
+    pub(super) fn route_thread(&self, pool: PoolId) {
+        let known = &mut *self.known.lock();
+        let alive = known.count_of(Some(pool));
+        known.private.entry(pool).or_insert_with(|| Arc::new(PrivatePool::new(alive)));
+        known.routed.insert(thread::current().id(), pool);
+        self.any_routed.store(true, Ordering::Relaxed);
+    }
+
+    pub(super) fn private_pool(&self, pool: PoolId) -> Option<Arc<PrivatePool>> {
+        self.known.lock().private.get(&pool).cloned()
+    }
+
+    pub(super) fn private_pools(&self) -> Vec<(PoolId, Arc<PrivatePool>)> {
+        self.known.lock().private.iter().map(|(id, pool)| (*id, pool.clone())).collect()
+    }
+
+    /// The private pool that serves a capture into `graphs`, or with none this thread.
+    #[inline]
+    pub(super) fn private_pool_for(&self, graphs: Option<&Graphs>) -> Option<Arc<PrivatePool>> {
+        if graphs.is_none() && !self.any_routed.load(Ordering::Relaxed) {
+            return None;
+        }
+        let known = self.known.lock();
+        match graphs {
+            Some(graphs) => known.private.values().find(|pool| pool.graphs.id() == graphs.id()),
+            None => known.private.get(known.routed.get(&thread::current().id())?),
+        }
+        .cloned()
     }
 
     pub(super) fn any_announced(&self) -> bool {
-        !self.0.lock().announced.is_empty()
+        !self.known.lock().announced.is_empty()
     }
 
     /// The graphs whose memory a capture uses.
     pub(super) fn graphs_of(&self, context: &Context, capture: &Capture) -> Result<Graphs> {
-        let known = &mut *self.0.lock();
+        let known = &mut *self.known.lock();
         if let Some(graphs) = known.by_capture.get(&capture.id) {
             return Ok(graphs.clone());
         }
@@ -85,12 +165,10 @@ impl Captures {
         let mut announced = known.announced.iter();
         let pool =
             announced.find(|(origin, a)| begins_it(**origin, a.origin_lasts)).map(|(_, a)| a.pool);
-        let count = pool.and_then(|pool| known.by_pool.get(&pool)?.0.upgrade());
-        let count = count.unwrap_or_else(|| Arc::new(()));
-        let graphs = Graphs(Arc::downgrade(&count));
-        give_to_graph(context, capture, count)?;
+        let alive = known.count_of(pool);
+        let graphs = alive.graphs();
+        give_to_graph(context, capture, alive.0)?;
         known.by_capture.insert(capture.id, graphs.clone());
-        known.by_pool.extend(pool.map(|pool| (pool, graphs.clone())));
         Ok(graphs)
     }
 }

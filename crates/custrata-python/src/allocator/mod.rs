@@ -8,7 +8,11 @@ mod class;
 mod device;
 mod figures;
 mod graphs;
+mod history;
 mod lanes;
+mod observers;
+mod private;
+mod snapshot;
 mod streams;
 mod torch;
 mod waiting;
@@ -17,11 +21,13 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use custrata::plumbing::sync::Mutex;
 use custrata::pool::DevicePool;
-use custrata::{Device, Driver, Error, ErrorKind, Result, Runtime};
+use custrata::{Device, Driver, Error, ErrorKind, Result};
 
 pub(crate) use self::class::register;
 use self::device::OnDevice;
+use self::observers::Observers;
 use self::streams::{ForeignStream, Handle};
+use crate::gpu::Gpu;
 
 /// The pools that belong to no runtime. Frameworks in one process share them.
 static POOLS: Mutex<Vec<Weak<DevicePool>>> = Mutex::new(Vec::new());
@@ -29,16 +35,22 @@ static POOLS: Mutex<Vec<Weak<DevicePool>>> = Mutex::new(Vec::new());
 /// One framework's allocator, for all devices. It leaves the driver alone until it is first used,
 /// so that a process can still fork, or choose its devices.
 struct Allocator {
-    /// Its pool serves its device.
-    runtime: Option<Runtime>,
+    /// A runtime, whose pool serves its device.
+    gpu: Option<Arc<Gpu>>,
     /// For each pool. Held while a device is opened.
     limit: Mutex<Option<usize>>,
     devices: OnceLock<(Driver, Box<[OnceLock<OnDevice>]>)>,
+    observers: Observers,
 }
 
 impl Allocator {
-    fn new(runtime: Option<Runtime>) -> Self {
-        Self { runtime, limit: Mutex::new(None), devices: OnceLock::new() }
+    fn new(gpu: Option<Arc<Gpu>>) -> Self {
+        Self {
+            gpu,
+            limit: Mutex::new(None),
+            devices: OnceLock::new(),
+            observers: Observers::default(),
+        }
     }
 
     /// False in a forked child and during exit, where no lock may be taken.
@@ -69,8 +81,8 @@ impl Allocator {
         }
         self.require_usable()?;
         let limit = self.limit.lock();
-        let driver = match &self.runtime {
-            Some(runtime) => runtime.driver().clone(),
+        let driver = match &self.gpu {
+            Some(gpu) => gpu.runtime.driver().clone(),
             None => Driver::load()?,
         };
         let (device, count) = (Device::new(&driver, ordinal)?, Device::count(&driver)?);
@@ -79,27 +91,17 @@ impl Allocator {
         if let Some(opened) = slot.get() {
             return Ok(opened);
         }
-        let new = OnDevice::new(self.pool_of(&device)?)?;
+        let gpu = self.gpu.clone().filter(|gpu| *gpu.runtime.device() == device);
+        let pool = match &gpu {
+            Some(gpu) => Arc::new(gpu.runtime.device_pool().clone()),
+            None => shared_pool(&device)?,
+        };
+        let new = OnDevice::new(pool, gpu)?;
         if limit.is_some() {
             new.pool().set_limit(*limit);
         }
         self.all_opened().try_for_each(|other| connect(new.pool(), other.pool()))?;
         Ok(slot.get_or_init(|| new))
-    }
-
-    fn pool_of(&self, device: &Device) -> Result<Arc<DevicePool>> {
-        if let Some(runtime) = self.runtime.as_ref().filter(|runtime| runtime.device() == device) {
-            return Ok(Arc::new(runtime.device_pool().clone()));
-        }
-        let mut pools = POOLS.lock();
-        pools.retain(|pool| pool.strong_count() > 0);
-        let known = pools.iter().filter_map(Weak::upgrade).find(|p| p.context().device() == device);
-        if let Some(known) = known {
-            return Ok(known);
-        }
-        let pool = Arc::new(DevicePool::new(&device.primary_context()?)?);
-        pools.push(Arc::downgrade(&pool));
-        Ok(pool)
     }
 
     /// Limits every pool, now or when its device is first used.
@@ -108,7 +110,7 @@ impl Allocator {
         let mut limit = self.limit.lock();
         *limit = Some(bytes);
         self.all_opened().for_each(|device| device.pool().set_limit(bytes));
-        self.runtime.iter().for_each(|runtime| runtime.device_pool().set_limit(bytes));
+        self.gpu.iter().for_each(|gpu| gpu.runtime.device_pool().set_limit(bytes));
         Ok(())
     }
 
@@ -117,7 +119,7 @@ impl Allocator {
     /// # Safety
     /// The stream lives until the block is freed, and until any capture at that time is over.
     unsafe fn record_stream(&self, address: u64, handle: Handle) -> Option<()> {
-        let home = self.all_opened().find(|device| device.size_of(address).is_some())?;
+        let home = self.all_opened().find(|device| device.block_at(address).is_some())?;
         let on = |device: &OnDevice| ForeignStream::new(device.context(), handle);
         if handle.is_default() {
             // The handle does not say which device's default stream is meant.
@@ -135,6 +137,18 @@ impl Allocator {
     fn trim(&self) -> usize {
         self.all_opened().map(OnDevice::trim).sum()
     }
+}
+
+fn shared_pool(device: &Device) -> Result<Arc<DevicePool>> {
+    let mut pools = POOLS.lock();
+    pools.retain(|pool| pool.strong_count() > 0);
+    let known = pools.iter().filter_map(Weak::upgrade).find(|p| p.context().device() == device);
+    if let Some(known) = known {
+        return Ok(known);
+    }
+    let pool = Arc::new(DevicePool::new(&device.primary_context()?)?);
+    pools.push(Arc::downgrade(&pool));
+    Ok(pool)
 }
 
 /// The frameworks turn on the driver's peer access, which does not cover mapped memory.

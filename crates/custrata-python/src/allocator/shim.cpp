@@ -10,11 +10,14 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <memory>
 #include <stdexcept>
 #include <string>
 #include <typeinfo>
+#include <utility>
+#include <vector>
 
-// These three are as in torch.rs.
+// These four are as in torch.rs.
 struct Failure {
   bool is_out_of_memory;
   char message[1024];
@@ -32,9 +35,14 @@ struct CurrentStream {
   bool is_torchs_own;
 };
 
+struct Restored {
+  void* address;
+  size_t bytes;
+};
+
 namespace {
 
-// The layouts of c10::SourceLocation and c10::cuda::CUDAStream.
+// The layouts of PyTorch's SourceLocation, CUDAStream, Device, DataPtr and CheckpointDelta.
 struct SourceLocation {
   const char* function;
   const char* file;
@@ -47,6 +55,23 @@ struct TorchStream {
   int64_t id;
 };
 
+struct Device {
+  int8_t type;
+  int8_t index;
+};
+
+struct DataPtr {
+  void* data;
+  std::unique_ptr<void, void (*)(void*)> owner;
+  Device device;
+};
+
+struct CheckpointDelta {
+  std::vector<void*> freed;
+  std::vector<DataPtr> allocated;
+};
+
+constexpr int8_t kCuda = 1;
 // Several times the size of a c10::Error.
 constexpr size_t kErrorBytes = 1024;
 
@@ -56,6 +81,15 @@ void (*construct_error)(void*, SourceLocation, std::string);
 std::type_info* out_of_memory_type;
 TorchStream (*current_stream)(int8_t);
 void* (*handle_of)(const TorchStream*);
+bool (*is_profiling)();
+void (*report_usage)(void*, int64_t, size_t, size_t, Device);
+void (*report_refusal)(int64_t, size_t, size_t, Device);
+// Set once a checkpoint can be restored.
+DataPtr (*allocate_owned)(void* allocator, size_t bytes);
+
+// Blocks that the pool has allocated, and that PyTorch has yet to learn of.
+thread_local std::vector<Restored> to_hand_over;
+thread_local void* next_address;
 
 template <typename Pointer>
 void find(Pointer& pointer, const char* symbol) {
@@ -84,6 +118,27 @@ void cache_info(void* /* this */, int8_t device, size_t* largest_block) {
   if (!rust.room(device, largest_block, &failure)) raise(failure);
 }
 
+// Each block goes through PyTorch's own `allocate`, which notes it and gives it a deleter.
+CheckpointDelta restore_checkpoint(void* allocator, int8_t /* device */, void* /* state */) {
+  CheckpointDelta delta;
+  for (const Restored& block : std::exchange(to_hand_over, {})) {
+    next_address = block.address;
+    try {
+      delta.allocated.push_back(allocate_owned(allocator, block.bytes));
+    } catch (...) {
+      next_address = nullptr;
+      throw;
+    }
+  }
+  return delta;
+}
+
+[[noreturn]] void refuse_tracker() {
+  throw std::runtime_error(
+      "custrata's pool has no segments for NCCL to register; unset "
+      "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK, or leave out custrata.torch.install()");
+}
+
 }  // namespace
 
 extern "C" {
@@ -96,9 +151,14 @@ void custrata_shim_connect(Fallible fallible, const char* library) noexcept {
   find(out_of_memory_type, "_ZTIN3c1016OutOfMemoryErrorE");
   find(current_stream, "_ZN3c104cuda20getCurrentCUDAStreamEa");
   find(handle_of, "_ZNK3c104cuda10CUDAStream6streamEv");
+  find(is_profiling, "_ZN3c1022memoryProfilingEnabledEv");
+  find(report_usage, "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE");
+  find(report_refusal, "_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE");
+  allocate_owned = nullptr;
 }
 
 void* custrata_shim_allocate(size_t bytes, int device, void* stream) {
+  if (next_address) return std::exchange(next_address, nullptr);
   void* address;
   Failure failure;
   if (!rust.allocate(bytes, device, stream, &address, &failure)) raise(failure);
@@ -122,27 +182,70 @@ CurrentStream custrata_shim_current_stream(int device) noexcept {
   }
 }
 
-// cuDNN's benchmark mode asks the allocator how large a workspace may be. A pluggable allocator has
-// no hook for that and throws, so the installed one gets a copy of its vtable with our answer.
-bool custrata_shim_answer_cache_info() noexcept {
+bool custrata_shim_is_profiling() noexcept {
+  return is_profiling && report_usage && report_refusal && is_profiling();
+}
+
+void custrata_shim_profile(void* address, int64_t change, size_t used, size_t reserved,
+                           int index) noexcept {
+  if (!report_usage || !report_refusal) return;
+  Device device{kCuda, static_cast<int8_t>(index)};
+  try {
+    if (address) {
+      report_usage(address, change, used, reserved, device);
+    } else {
+      report_refusal(change, used, reserved, device);
+    }
+  } catch (...) {
+    // The profile lacks an event, which must not fail the allocation.
+  }
+}
+
+bool custrata_shim_can_restore() noexcept { return allocate_owned; }
+
+void custrata_shim_hand_over(const Restored* blocks, size_t count) noexcept {
+  to_hand_over.assign(blocks, blocks + count);
+}
+
+#define PLUGGABLE "_ZN5torch4cuda22CUDAPluggableAllocator22CUDAPluggableAllocator"
+
+// A pluggable allocator throws from the methods that it has no hooks for, so the installed one gets
+// a copy of its vtable with ours in their place.
+void custrata_shim_override_methods() noexcept {
   void**** installed;
-  void *vtable, *refusal;
+  void* vtable;
   find(installed, "_ZN3c104cuda20CUDACachingAllocator9allocatorE");
   find(vtable, "_ZTVN5torch4cuda22CUDAPluggableAllocator22CUDAPluggableAllocatorE");
-  find(refusal, "_ZN5torch4cuda22CUDAPluggableAllocator22CUDAPluggableAllocator9cacheInfoEaPm");
   Dl_info info;
   void* symbol = nullptr;
-  if (!installed || !*installed || !vtable || !refusal) return false;
-  if (!dladdr1(vtable, &info, &symbol, RTLD_DL_SYMENT) || !symbol) return false;
+  if (!installed || !*installed || !vtable) return;
+  if (!dladdr1(vtable, &info, &symbol, RTLD_DL_SYMENT) || !symbol) return;
 
   void** begin = static_cast<void**>(vtable);
   void** end = begin + static_cast<const ElfW(Sym)*>(symbol)->st_size / sizeof(void*);
   void**& in_use = **installed;
-  if (in_use < begin || in_use >= end || std::count(begin, end, refusal) != 1) return false;
+  if (in_use < begin || in_use >= end) return;
   void** copy = new void*[end - begin];
-  std::replace_copy(begin, end, copy, refusal, reinterpret_cast<void*>(cache_info));
+  std::copy(begin, end, copy);
+  auto replace = [&](const char* name, auto* ours) {
+    void* theirs;
+    find(theirs, name);
+    if (!theirs || std::count(begin, end, theirs) != 1) return false;
+    copy[std::find(begin, end, theirs) - begin] = reinterpret_cast<void*>(ours);
+    return true;
+  };
+  // cuDNN's benchmark mode asks how large a workspace may be.
+  replace(PLUGGABLE "9cacheInfoEaPm", cache_info);
+  replace(PLUGGABLE
+          "27attachAllocatorTraceTrackerESt8functionIFvRKN3c1022CachingDeviceAllocator10TraceEntryEEE",
+          refuse_tracker);
+  if (replace(PLUGGABLE
+              "22setCheckpointPoolStateEaSt10shared_ptrIN3c104cuda20CUDACachingAllocator"
+              "14AllocatorStateEE",
+              restore_checkpoint)) {
+    find(allocate_owned, PLUGGABLE "8allocateEm");
+  }
   in_use = copy + (in_use - begin);
-  return true;
 }
 
 }  // extern "C"

@@ -9,7 +9,7 @@ use custrata::sys::{CUgraph, CUstream, CUstreamCaptureStatus};
 use custrata::{Context, Error, ErrorKind, Event, EventFlags, Result};
 
 /// The driver's handle of a stream. It repeats once the stream is destroyed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct Handle(usize);
 
 impl Handle {
@@ -24,6 +24,11 @@ impl Handle {
 
     pub(super) fn is_default(self) -> bool {
         self == Self::LEGACY || self == Self::PER_THREAD
+    }
+
+    /// The handle as the frameworks show it.
+    pub(super) fn number(self) -> usize {
+        if self == Self::LEGACY { 0 } else { self.0 }
     }
 
     fn raw(self) -> CUstream {

@@ -12,10 +12,11 @@ use super::Allocator;
 use super::graphs::PoolId;
 use super::streams::{Handle, Keeper};
 
-/// PyTorch's hooks take no argument of ours.
+/// PyTorch's hooks take no argument of ours. It is written only while no hook is at work, so an
+/// observer that frees a tensor can read it again.
 static SERVING: RwLock<Option<Arc<Allocator>>> = RwLock::new(None);
 
-/// These three are as in the shim.
+/// These four are as in the shim.
 #[repr(C)]
 struct Failure {
     is_out_of_memory: bool,
@@ -37,10 +38,18 @@ struct CurrentStream {
     is_torchs_own: bool,
 }
 
+#[repr(C)]
+struct Restored {
+    address: u64,
+    bytes: usize,
+}
+
 unsafe extern "C" {
     fn custrata_shim_connect(fallible: Fallible, torch_library: *const c_char);
     safe fn custrata_shim_current_stream(device: c_int) -> CurrentStream;
-    pub(super) safe fn custrata_shim_answer_cache_info() -> bool;
+    pub(super) safe fn custrata_shim_override_methods();
+    safe fn custrata_shim_can_restore() -> bool;
+    fn custrata_shim_hand_over(blocks: *const Restored, count: usize);
     // These throw, so only PyTorch calls them.
     fn custrata_shim_allocate();
     fn custrata_shim_set_fraction();
@@ -48,7 +57,7 @@ unsafe extern "C" {
 
 /// Makes `allocator` the one behind the hooks, and returns their addresses. `library` is loaded,
 /// and PyTorch's symbols are found through it.
-pub(super) fn serve(allocator: Arc<Allocator>, library: &CStr) -> [(&'static str, usize); 8] {
+pub(super) fn serve(allocator: Arc<Allocator>, library: &CStr) -> [(&'static str, usize); 9] {
     let mut serving = SERVING.write();
     // SAFETY: the text outlives the call, and no hook is at work.
     unsafe { custrata_shim_connect(Fallible { allocate, set_fraction, room }, library.as_ptr()) };
@@ -60,15 +69,38 @@ pub(super) fn serve(allocator: Arc<Allocator>, library: &CStr) -> [(&'static str
         ("set_reset_fn", empty_cache as *const ()),
         ("set_memory_fraction_fn", custrata_shim_set_fraction as *const ()),
         ("set_base_alloc_fn", base_allocation as *const ()),
-        // `set_release_pool` is not needed: the driver says when a graph is gone.
         ("set_begin_allocate_to_pool", begin_capture as *const ()),
         ("set_end_allocate_to_pool_fn", end_capture as *const ()),
+        ("set_release_pool", release_pool as *const ()),
     ]
     .map(|(name, function)| (name, function.expose_provenance()))
 }
 
 pub(super) fn stop_serving() -> Option<Arc<Allocator>> {
     SERVING.write().take()
+}
+
+/// Allocates blocks of a private pool again, for PyTorch to take over in its next
+/// `setCheckpointPoolState` on this thread.
+pub(super) fn restore(
+    allocator: &Allocator,
+    device: usize,
+    pool: PoolId,
+    blocks: &[(u64, usize)],
+) -> Result<()> {
+    if !custrata_shim_can_restore() {
+        let message = "custrata cannot restore graph memory in this release of PyTorch; use 2.11, \
+                       or compile without CUDA graphs";
+        return Err(Error::new(ErrorKind::Unsupported, message));
+    }
+    let device = allocator.open(device)?;
+    device.restore(pool, blocks)?;
+    blocks.iter().for_each(|(address, _)| allocator.observers.allocated(device, *address));
+    let blocks: Vec<_> =
+        blocks.iter().map(|&(address, bytes)| Restored { address, bytes }).collect();
+    // SAFETY: the pointer and the count are those of a live list, which the shim copies.
+    unsafe { custrata_shim_hand_over(blocks.as_ptr(), blocks.len()) };
+    Ok(())
 }
 
 #[inline]
@@ -92,9 +124,8 @@ unsafe fn report<T>(outcome: Result<T>, value: *mut T, failure: *mut Failure) ->
     #[cold]
     fn describe(error: &Error) -> Failure {
         let is_out_of_memory = error.kind() == ErrorKind::OutOfMemory;
-        // Handlers that predate PyTorch's own type look for these words.
-        let prefix = if is_out_of_memory { "CUDA out of memory. " } else { "" };
-        let (text, mut message) = (format!("{prefix}custrata: {error}"), [0; _]);
+        let prefix = if is_out_of_memory { "" } else { "custrata: " };
+        let (text, mut message) = (format!("{prefix}{error}"), [0; _]);
         let len = text.floor_char_boundary(message.len() - 1);
         message[..len].copy_from_slice(&text.as_bytes()[..len]);
         Failure { is_out_of_memory, message }
@@ -115,14 +146,17 @@ unsafe extern "C" fn allocate(
             return Ok(0);
         }
         let (on_device, handle) = (allocator.open(device as usize)?, Handle::new(stream));
+        let miss = || {
+            let current = custrata_shim_current_stream(device);
+            let lasts = current.is_torchs_own && current.handle == stream;
+            // SAFETY: as below, and a stream that lasts needs nothing to keep it.
+            unsafe { on_device.miss(handle, lasts.then(|| Box::new(()) as Keeper), bytes) }
+                .map_err(|error| allocator.observers.failed(on_device, bytes, handle, error))
+        };
         // SAFETY: PyTorch names a living stream of the device.
-        if let Some(address) = unsafe { on_device.hit(handle, bytes) } {
-            return Ok(address);
-        }
-        let current = custrata_shim_current_stream(device);
-        let lasts = current.is_torchs_own && current.handle == stream;
-        // SAFETY: as above, and a stream that lasts needs nothing to keep it.
-        unsafe { on_device.miss(handle, lasts.then(|| Box::new(()) as Keeper), bytes) }
+        let address = unsafe { on_device.hit(handle, bytes) }.map_or_else(miss, Ok)?;
+        allocator.observers.allocated(on_device, address);
+        Ok(address)
     });
     // SAFETY: the shim gives its locals.
     unsafe { report(outcome, address, failure) }
@@ -130,8 +164,11 @@ unsafe extern "C" fn allocate(
 
 unsafe extern "C" fn free(address: u64, _bytes: usize, device: c_int, _stream: usize) {
     serving_quietly(|allocator| {
+        let device = allocator.opened(device as usize)?;
+        allocator.observers.freeing(device, address);
         // SAFETY: PyTorch frees a block after its last use, and has recorded its other streams.
-        allocator.opened(device as usize).map(|device| unsafe { device.free(address) })
+        unsafe { device.free(address) };
+        Some(())
     });
 }
 
@@ -141,7 +178,11 @@ unsafe extern "C" fn record_stream(address: u64, stream: usize) {
 }
 
 extern "C" fn empty_cache() {
-    _ = serving(|allocator| Ok(allocator.trim()));
+    serving_quietly(|allocator| {
+        allocator.trim();
+        allocator.all_opened().for_each(|device| allocator.observers.history.trimmed(device));
+        Some(())
+    });
 }
 
 unsafe extern "C" fn set_fraction(fraction: f64, device: c_int, failure: *mut Failure) -> bool {
@@ -163,7 +204,8 @@ unsafe extern "C" fn room(device: c_int, bytes: *mut usize, failure: *mut Failur
 /// Each block is an allocation of its own.
 extern "C" fn base_allocation(address: *mut c_void, size: Option<&mut usize>) -> *mut c_void {
     serving_quietly(|allocator| {
-        *size? = allocator.all_opened().find_map(|device| device.size_of(address.addr() as u64))?;
+        let block = allocator.all_opened().find_map(|d| d.block_at(address.addr() as u64))?;
+        *size? = block.bytes;
         Some(())
     });
     address
@@ -173,8 +215,9 @@ extern "C" fn base_allocation(address: *mut c_void, size: Option<&mut usize>) ->
 /// third, is left alone: it can dangle after a failed capture.
 extern "C" fn begin_capture(device: c_int, pool: PoolId) {
     serving_quietly(|allocator| {
-        let origin = Some(custrata_shim_current_stream(device)).filter(|stream| stream.is_known)?;
         let captures = &allocator.open(device as usize).ok()?.captures;
+        captures.retain(pool);
+        let origin = Some(custrata_shim_current_stream(device)).filter(|stream| stream.is_known)?;
         // SAFETY: PyTorch's own streams last.
         unsafe { captures.announce(Handle::new(origin.handle), origin.is_torchs_own, pool) };
         Some(())
@@ -183,4 +226,11 @@ extern "C" fn begin_capture(device: c_int, pool: PoolId) {
 
 extern "C" fn end_capture(device: c_int, pool: PoolId) {
     serving_quietly(|allocator| allocator.opened(device as usize).map(|d| d.captures.end(pool)));
+}
+
+/// It is called once for each `begin_capture`. The memory goes when the driver is done with it too.
+extern "C" fn release_pool(device: c_int, pool: PoolId) {
+    serving_quietly(|allocator| {
+        allocator.opened(device as usize).map(|device| device.captures.release(pool))
+    });
 }

@@ -1,6 +1,7 @@
 //! Freed blocks that other streams than their own still use.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 
 use custrata::Event;
@@ -8,6 +9,7 @@ use custrata::plumbing::Block;
 use custrata::plumbing::sync::{AtomicBool, Mutex, Ordering};
 
 use super::lanes::Lane;
+use super::private::{PrivatePool, range_of};
 use super::streams::ForeignStream;
 
 /// A block that has been handed out.
@@ -15,6 +17,8 @@ pub(super) struct Live {
     pub(super) block: Block,
     pub(super) asked_bytes: usize,
     pub(super) lane: Arc<Lane>,
+    /// The pool whose segment it is part of. Otherwise it is a whole block of the lane.
+    pub(super) private: Option<Arc<PrivatePool>>,
     /// The streams that the framework has recorded on it. They stay alive until it is freed.
     pub(super) others: Vec<ForeignStream>,
 }
@@ -46,8 +50,11 @@ impl Live {
     /// Only the block's own stream may still use it.
     #[inline]
     unsafe fn free(&self) {
-        // SAFETY: the block is the lane's, whose fence sees its own stream.
-        unsafe { self.lane.allocator.free(&self.block) };
+        match &self.private {
+            Some(pool) => pool.free(&self.block),
+            // SAFETY: the block is the lane's, whose fence sees its own stream.
+            None => unsafe { self.lane.allocator.free(&self.block) },
+        }
     }
 }
 
@@ -98,6 +105,10 @@ impl Waiting {
         if self.any.load(Ordering::Relaxed) {
             self.collect_some(effort);
         }
+    }
+
+    pub(super) fn ranges(&self) -> Vec<Range<u64>> {
+        self.blocks.lock().iter().map(|freed| range_of(&freed.live.block)).collect()
     }
 
     fn collect_some(&self, effort: Effort) {

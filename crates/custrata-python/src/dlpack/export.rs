@@ -109,14 +109,13 @@ impl Request {
             ));
         }
         let (memory, access) = (&buffer.memory, buffer.access());
-        let (loan, hashing) = gpu.run(py, || {
-            let Some(handle) = self.stream else { return Ok(memory.lend(access)) };
-            let stream = stream::borrow(gpu, handle)?;
-            memory.catch_up(access)?;
-            let (loan, _) = memory.lend(access);
-            // These now include the loan's hash.
-            stream.follow(&memory.conflicts(access))?;
-            Ok((loan, Pending::new()))
+        let named = self.stream.map(|handle| {
+            gpu.peek(py, || Ok((stream::borrow(gpu, handle)?, stream::id_of(gpu, handle)?)))
+        });
+        let named = named.transpose()?;
+        let (loan, hashing) = gpu.run(py, || match &named {
+            Some((stream, id)) => Ok((memory.lend_to(access, stream, *id)?, Pending::new())),
+            None => memory.lend(access),
         })?;
         // A consumer that orders its own work does not know of the hash.
         if !hashing.is_empty() {
