@@ -1,6 +1,7 @@
 """CuPy's allocator, called as CuPy calls it. The simulator reports any race that results."""
 
 import gc
+import time
 import weakref
 from types import SimpleNamespace
 
@@ -199,3 +200,17 @@ def test_an_array_gets_the_room_of_a_view_that_has_just_gone(cupy):
     View.of(stored).close()
     cupy.full(8 * MIB, Stream(0))
     assert stored.numpy().all()
+
+
+def test_captures_use_the_memory_of_graphs_that_have_ended(cupy):
+    stream = cupy.stream()
+    cupy.pool.install(limit="64MiB")
+    for _ in range(40):
+        cupy.full(1, stream)
+        with cupy.driver.capture(stream.ptr) as graph:
+            cupy.full(4 * MIB, stream)
+        graph.replay(stream.ptr)
+        graph.destroy()
+        # The driver reports the end from a thread of its own.
+        time.sleep(0.005)
+    assert cupy.pool.stats()["peak_reserved_bytes"] <= 32 * MIB

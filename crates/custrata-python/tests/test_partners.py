@@ -152,7 +152,8 @@ def test_a_scan_through_cupy(gpu, cupy):
 
 
 def test_jax_takes_read_views(make_runtime, jnp):
-    gpu = make_runtime(device_budget="256KiB")
+    # Tight host tiers would drop their copies, which then have to be written again.
+    gpu = make_runtime(device_budget=4 * PART)
     parts = [gpu.store(part(i)) for i in range(16)]
     for i, view in enumerate(gpu.scan(parts)):
         assert int(jnp.from_dlpack(view).max()) == i

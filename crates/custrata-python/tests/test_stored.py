@@ -34,6 +34,7 @@ def test_four_times_the_budgets_spill_to_disk(gpu):
     assert all(stats[tier]["peak_bytes"] == stats[tier]["budget"] for tier in TIERS[:3])
     del parts, stored
     assert [gpu.stats()["storage"][tier]["bytes"] for tier in TIERS[:3]] == [0, 0, 0]
+    # Files are deleted in the background.
     eventually(lambda: gpu.stats()["storage"]["disk"]["bytes"] == 0)
 
 

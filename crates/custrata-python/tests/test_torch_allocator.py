@@ -169,19 +169,19 @@ def test_stored_objects_spill_when_pytorch_needs_the_room(torch):
 @with_torch
 def test_graphs_that_come_and_go_leave_no_memory_behind(torch):
     custrata.torch.install()
-    a = torch.ones(1024, 1024, device="cuda")
-
-    def free_after(captures):
-        for _ in range(captures):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        a = torch.ones(1024, 1024, device="cuda")
+        assert (a @ a)[0, 0] == 1024
+        reserved = torch.cuda.memory_reserved()
+        # Unlike `torch.cuda.graph`, these calls do not empty the cache.
+        for _ in range(100):
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph):
-                product = a @ a
+            graph.capture_begin()
+            product = a @ a
+            graph.capture_end()
             graph.replay()
             assert product[0, 0] == 1024
-        return torch.cuda.mem_get_info()[0]
-
-    assert (a @ a)[0, 0] == 1024
-    assert free_after(5) - free_after(100) < 16 * MIB
+    assert torch.cuda.memory_reserved() - reserved < 25 * a.nbytes
 
 
 @with_torch

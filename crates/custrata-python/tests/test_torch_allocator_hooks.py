@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_size_t
@@ -272,3 +273,16 @@ def test_a_release_with_other_symbols_loses_only_conveniences(torch, torch_libra
 def test_the_pool_cannot_be_changed_later(torch, make_runtime):
     with pytest.raises(custrata.InvalidInputError, match="in the first call"):
         torch.install(runtime=make_runtime())
+
+
+def test_captures_use_the_memory_of_graphs_that_have_ended(torch):
+    stream = torch.driver.stream()
+    torch.install(limit="64MiB")
+    for pool in range(1, 40):
+        with torch.graph(stream, pool) as graph:
+            torch.free(torch.written(4 * MIB, stream))
+        graph.replay(stream)
+        graph.destroy()
+        # The driver reports the end from a thread of its own.
+        time.sleep(0.005)
+    assert torch.figure("reserved_bytes", "peak") <= 32 * MIB

@@ -35,11 +35,12 @@ def answers(torch: Any, allocator: _Allocator) -> dict[str, Callable[..., Any]]:
         _annotations: bool = False,
         skipped: Sequence[str] = (),
     ) -> None:
-        for name, value, allowed in [
+        choices: list[tuple[str, str | None, list[str | None]]] = [
             ("enabled", enabled, [None, "state", "all"]),
             ("context", context, list(WITH_STACKS)),
             ("stacks", stacks, ["python", "all"]),
-        ]:
+        ]
+        for name, value, allowed in choices:
             if value not in allowed:
                 raise InvalidInputError(f"`{name}` is {value!r}, and must be one of {allowed}")
         gather = functools.partial(torch._C._profiler.gather_traceback, True, True, stacks == "all")

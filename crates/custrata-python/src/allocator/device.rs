@@ -130,6 +130,9 @@ impl OnDevice {
             let taken = private.take(stream, rounded(bytes))?;
             return Some(self.books.lock().admit(taken, bytes, Some(private)));
         }
+        if graphs.is_none() && self.captures.any_ended() {
+            return None;
+        }
         let key = Key::of(stream, graphs.as_ref());
         let hit_in = |key| {
             let mut books = self.books.lock();
@@ -158,6 +161,9 @@ impl OnDevice {
         self.waiting.collect(Effort::All);
         // SAFETY: by the caller's promise.
         let graphs = unsafe { self.graphs_of(stream) }?;
+        if graphs.is_none() && self.captures.any_ended() {
+            self.release_ended_graphs();
+        }
         let private = self.captures.private_pool_for(graphs.as_ref());
         let graphs = graphs.or_else(|| Some(private.as_ref()?.graphs.clone()));
         let is_for_graphs = graphs.is_some();
@@ -268,11 +274,28 @@ impl OnDevice {
             || !is_capturing && self.sees_no_capture() && self.context().synchronize().is_ok();
         // SAFETY: synchronizing the context waits for all its work.
         self.lanes().into_iter().for_each(|lane| unsafe { lane.release(wait_for_device) });
+        let left = self.close_idle_lanes(|_| true);
+        self.books.lock().busy_lanes = left;
+    }
+
+    /// Lets the whole pool have the memory of graphs that have ended. That takes a fence on every
+    /// stream, so it cannot wait until a capture needs the memory.
+    pub(super) fn release_ended_graphs(&self) {
+        self.captures.acknowledge_ends();
+        for lane in self.lanes().into_iter().filter(|lane| lane.has_outlived_its_graphs()) {
+            lane.allocator.publish();
+        }
+        self.close_idle_lanes(Lane::has_outlived_its_graphs);
+    }
+
+    /// Returns how many lanes are left.
+    fn close_idle_lanes(&self, may_close: impl Fn(&Lane) -> bool) -> usize {
         let mut books = self.books.lock();
-        let idle: Vec<_> = books.lanes.extract_if(|_, lane| lane.is_idle()).collect();
-        books.busy_lanes = books.lanes.len();
+        let idle: Vec<_> = books.lanes.extract_if(|_, l| may_close(l) && l.is_idle()).collect();
+        let left = books.lanes.len();
         drop(books);
         drop(idle);
+        left
     }
 
     fn lanes(&self) -> Vec<Arc<Lane>> {

@@ -9,12 +9,15 @@ use std::ptr;
 use std::sync::{Arc, Weak};
 use std::thread::{self, ThreadId};
 
-use custrata::plumbing::sync::{AtomicBool, Mutex, Ordering};
+use custrata::plumbing::sync::{AtomicBool, AtomicUsize, Mutex, Ordering};
 use custrata::sys::{CUuserObject_flags, CUuserObjectRetain_flags};
 use custrata::{Context, Result};
 
 use super::private::PrivatePool;
 use super::streams::{Capture, Handle, capture_of};
+
+/// How many graphs have let go of their memory, on all devices.
+static GRAPHS_ENDED: AtomicUsize = AtomicUsize::new(0);
 
 /// PyTorch's name for memory that several graphs share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -50,6 +53,8 @@ impl Graphs {
 pub(super) struct Captures {
     known: Mutex<Known>,
     any_routed: AtomicBool,
+    /// [`GRAPHS_ENDED`], as last acknowledged.
+    ends_seen: AtomicUsize,
 }
 
 #[derive(Default)]
@@ -145,6 +150,16 @@ impl Captures {
         .cloned()
     }
 
+    /// Whether a graph has ended since [`Self::acknowledge_ends`].
+    #[inline]
+    pub(super) fn any_ended(&self) -> bool {
+        GRAPHS_ENDED.load(Ordering::Relaxed) != self.ends_seen.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn acknowledge_ends(&self) {
+        self.ends_seen.store(GRAPHS_ENDED.load(Ordering::Acquire), Ordering::Relaxed);
+    }
+
     pub(super) fn any_announced(&self) -> bool {
         !self.known.lock().announced.is_empty()
     }
@@ -177,6 +192,7 @@ fn give_to_graph(context: &Context, capture: &Capture, count: Arc<()>) -> Result
     unsafe extern "C" fn release(count: *mut c_void) {
         // SAFETY: it is the count that the user object was given, which is destroyed once.
         drop(unsafe { Arc::from_raw(count.cast::<()>()) });
+        GRAPHS_ENDED.fetch_add(1, Ordering::Release);
     }
     let (mut object, count) = (ptr::null_mut(), Arc::into_raw(count).cast_mut().cast());
     let unsynchronized = CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC.0;

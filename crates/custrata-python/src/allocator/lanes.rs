@@ -74,6 +74,10 @@ impl Lane {
         self.graphs.as_ref().is_some_and(|graphs| !graphs.are_gone())
     }
 
+    pub(super) fn has_outlived_its_graphs(&self) -> bool {
+        self.graphs.as_ref().is_some_and(Graphs::are_gone)
+    }
+
     /// Lets the rest of the pool have the freed memory, unless a graph may still use it.
     ///
     /// # Safety

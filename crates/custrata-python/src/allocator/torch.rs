@@ -215,7 +215,9 @@ extern "C" fn base_allocation(address: *mut c_void, size: Option<&mut usize>) ->
 /// third, is left alone: it can dangle after a failed capture.
 extern "C" fn begin_capture(device: c_int, pool: PoolId) {
     serving_quietly(|allocator| {
-        let captures = &allocator.open(device as usize).ok()?.captures;
+        let on_device = allocator.open(device as usize).ok()?;
+        on_device.release_ended_graphs();
+        let captures = &on_device.captures;
         captures.retain(pool);
         let origin = Some(custrata_shim_current_stream(device)).filter(|stream| stream.is_known)?;
         // SAFETY: PyTorch's own streams last.

@@ -3,7 +3,7 @@
 use custrata::sim::Simulator;
 use custrata::storage::Tier;
 use custrata::sys::{CUdevice_attribute, CUresult};
-use custrata::{ErrorKind, Instance, MIB, Result, Runtime};
+use custrata::{ErrorKind, MIB, Result, Runtime};
 use custrata_testkit::{Gpu, in_own_environment, simulate};
 
 fn maps_memory(gpu: &Gpu, setting: Option<bool>) -> Result<bool> {
@@ -61,7 +61,7 @@ fn the_built_in_kernels_run_on_compute_capability_6_0() {
     let major = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
     simulate(Simulator::builder().attribute(major.0, 6), |gpu| {
         custrata::sim::register_builtins(gpu.sim.as_ref().unwrap());
-        let instance = Instance::new(&Runtime::builder().context(&gpu.context).build()?)?;
+        let instance = Runtime::builder().context(&gpu.context).build()?.instance()?;
         assert_eq!(instance.sum(&instance.stream().upload(&[1_u32, 2, 3])?)?, 6);
         Ok(())
     });
