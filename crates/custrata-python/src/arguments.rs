@@ -1,6 +1,6 @@
 //! Arguments that several functions take.
 
-use custrata::storage::Tier;
+use custrata::storage::{Priority, Tier};
 use pyo3::exceptions::PyOverflowError;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
@@ -64,4 +64,13 @@ pub(crate) fn tier_named(name: &str) -> PyResult<Tier> {
     TIERS.into_iter().find(|tier| tier.to_string() == name).ok_or_else(|| {
         invalid(format!("there is no tier {name:?}; choose device, pinned, host or disk"))
     })
+}
+
+pub(crate) fn priority_named(name: &str) -> PyResult<Priority> {
+    match name {
+        "low" => Ok(Priority::Low),
+        "normal" => Ok(Priority::Normal),
+        "high" => Ok(Priority::High),
+        _ => Err(invalid(format!("there is no priority {name:?}; choose low, normal or high"))),
+    }
 }

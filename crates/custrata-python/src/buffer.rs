@@ -3,8 +3,9 @@
 use std::sync::{Arc, OnceLock};
 
 use custrata::plumbing::Access;
+use custrata::plumbing::sync::Mutex;
 use pyo3::prelude::*;
-use pyo3::types::{PyCapsule, PyDict};
+use pyo3::types::{PyCapsule, PyDict, PyTuple};
 
 use crate::dlpack::Request;
 use crate::error::invalid;
@@ -19,19 +20,23 @@ use crate::stream::Order;
 /// An array on the device, in C order, which other libraries can use with no copy.
 #[pyclass(frozen, weakref, module = "custrata")]
 pub(crate) struct Buffer {
-    pub(crate) memory: Arc<Memory>,
+    /// `None` once it has been released.
+    memory: Mutex<Option<Arc<Memory>>>,
+    /// What a library that borrows it may do.
+    pub(crate) access: Access,
     pub(crate) layout: Layout,
     pub(crate) is_readonly: bool,
     /// Whoever reads `__cuda_array_interface__` may use the memory while this object lives.
     described: OnceLock<Loan>,
-    _caller: Caller,
+    gpu: Caller,
 }
 
 impl Buffer {
     pub(crate) fn new(memory: Arc<Memory>, layout: Layout, is_readonly: bool) -> Self {
         Self {
-            _caller: Caller::new(&memory.gpu),
-            memory,
+            gpu: Caller::new(&memory.gpu),
+            access: if is_readonly && !memory.is_watched() { Access::Read } else { Access::Write },
+            memory: Mutex::new(Some(memory)),
             layout,
             is_readonly,
             described: OnceLock::new(),
@@ -76,12 +81,18 @@ impl Buffer {
     }
 
     pub(crate) fn gpu(&self) -> &Arc<Gpu> {
-        &self.memory.gpu
+        &self.gpu
+    }
+
+    pub(crate) fn memory(&self) -> PyResult<Arc<Memory>> {
+        let memory = self.memory.lock().clone();
+        memory.ok_or_else(|| invalid("the buffer has been released; take a new view of its object"))
     }
 
     pub(crate) fn download(&self, py: Python<'_>, to: &mut [u8]) -> PyResult<()> {
-        self.gpu().wait(py, || self.memory.catch_up(Access::Read))?;
-        self.gpu().run(py, || self.gpu().downloads.copy_to_host(&self.memory.slice(), to))
+        let memory = self.memory()?;
+        self.gpu().wait(py, || memory.catch_up(Access::Read))?;
+        self.gpu().run(py, || self.gpu().downloads.copy_to_host(&memory.slice(), to))
     }
 
     pub(crate) fn export<'py>(
@@ -95,17 +106,12 @@ impl Buffer {
         let order = Order::new(self.gpu(), None)?;
         request.lend(py, &Self::copy_of(py, &Source::of(self, &order)?, &order)?)
     }
+}
 
-    /// What a library that borrows it may do.
-    pub(crate) fn access(&self) -> Access {
-        if self.is_readonly && !self.memory.is_watched() { Access::Read } else { Access::Write }
-    }
-
-    fn overlaps(&self, source: &Source) -> bool {
-        let Place::Device(array) = &source.place else { return false };
-        let (ours, theirs) = (self.memory.range(), array.memory.range());
-        ours.start < theirs.end && theirs.start < ours.end
-    }
+fn overlaps(memory: &Memory, source: &Source) -> bool {
+    let Place::Device(array) = &source.place else { return false };
+    let (ours, theirs) = (memory.range(), array.memory.range());
+    ours.start < theirs.end && theirs.start < ours.end
 }
 
 #[pymethods]
@@ -132,34 +138,49 @@ impl Buffer {
             ));
         }
         let (py, order) = (source.py(), Order::new(self.gpu(), stream.as_ref())?);
-        let mut source = Source::new(source, &order)?;
+        let (memory, mut source) = (self.memory()?, Source::new(source, &order)?);
         if source.layout != self.layout {
             let (from, to) = (&source.layout, &self.layout);
             return Err(invalid(format!(
                 "cannot copy {from} into {to}; convert or reshape it first"
             )));
         }
-        if self.overlaps(&source) {
+        if overlaps(&memory, &source) {
             source = Source::of(&Self::copy_of(py, &source, &order)?, &order)?;
         }
         order.gpu.run(py, || {
-            self.memory.catch_up(Access::Write)?;
-            source.copy_to(self.memory.slice_mut(), &order)
+            memory.catch_up(Access::Write)?;
+            source.copy_to(memory.slice_mut(), &order)
         })?;
-        source.finish(py, Some(&self.memory), &order)
+        source.finish(py, Some(&memory), &order)
+    }
+
+    /// Ends it now, as dropping it would, so that a stored object can be evicted. Another library's
+    /// arrays over it stay valid, and hold the memory until they go.
+    fn release(&self) {
+        let _memory = self.memory.lock().take();
+    }
+
+    fn __enter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
+        this
+    }
+
+    #[pyo3(signature = (*_arguments))]
+    fn __exit__(&self, _arguments: Bound<'_, PyTuple>) {
+        self.release();
     }
 
     /// Version 3. Reading it waits for the work that uses the buffer.
     #[getter]
     fn __cuda_array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        let described = interface::describe(py, self)?;
+        let (described, memory) = (interface::describe(py, self)?, self.memory()?);
         self.gpu().wait(py, || {
-            self.memory.catch_up(self.access())?;
+            memory.catch_up(self.access)?;
             if self.described.get().is_none() {
-                _ = self.described.set(self.memory.lend(self.access())?.0);
+                _ = self.described.set(memory.lend(self.access)?.0);
             }
             // These now include the loan's hash.
-            Ok(self.memory.conflicts(self.access()))
+            Ok(memory.conflicts(self.access))
         })?;
         Ok(described)
     }

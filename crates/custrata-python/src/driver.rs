@@ -66,7 +66,8 @@ pub(crate) fn _restart_simulator(
 /// call until it next uses another driver.
 #[pyfunction]
 pub(crate) fn _driver_function(runtime: &Runtime, name: &str) -> PyResult<usize> {
-    let driver = runtime.inner().driver();
+    let gpu = runtime.gpu()?;
+    let driver = gpu.runtime.driver();
     let function = Function::ALL.iter().find(|function| function.name() == name);
     let function = function.ok_or_else(|| invalid(format!("there is no function {name:?}")))?;
     // Any call selects the simulator for this thread.

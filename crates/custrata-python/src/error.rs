@@ -1,9 +1,11 @@
 //! Turning errors into exceptions.
 
-use std::io;
+use std::{fmt, io};
 
 use custrata::{Error, ErrorKind, Result};
 use pyo3::prelude::*;
+
+use crate::gil::Object;
 
 mod exceptions {
     pyo3::import_exception!(custrata._errors, BusyError);
@@ -47,10 +49,41 @@ pub(crate) fn invalid(message: impl Into<String>) -> PyErr {
     exceptions::InvalidInputError::new_err(message.into())
 }
 
+/// An exception from a user's function, on its way through the storage to the call that ran it.
+pub(crate) struct Raised {
+    message: String,
+    exception: Object,
+}
+
+impl Raised {
+    pub(crate) fn error(py: Python<'_>, exception: PyErr) -> Error {
+        let message = exception.to_string();
+        let exception = Object::new(exception.into_value(py).into_any());
+        Error::new(ErrorKind::Other, Self { message, exception })
+    }
+}
+
+impl fmt::Debug for Raised {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl fmt::Display for Raised {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Raised {}
+
 /// Runs `work` without the GIL.
 pub(crate) fn detached<T: Send>(
     py: Python<'_>,
     work: impl FnOnce() -> Result<T> + Send,
 ) -> PyResult<T> {
-    py.detach(work).map_err(raise)
+    py.detach(work).map_err(|error| match error.detail::<Raised>() {
+        Some(raised) => PyErr::from_value(raised.exception.get(py).into_bound(py)),
+        None => raise(error),
+    })
 }

@@ -6,12 +6,13 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
-use custrata::plumbing::sync::{AtomicUsize, Mutex, Ordering};
+use custrata::plumbing::sync::{AtomicBool, AtomicUsize, Mutex, Ordering};
 use custrata::plumbing::{Pending, Promise, Use};
 use custrata::{Context, Error, ErrorKind, Event, EventFlags, Function, Result, Runtime, Stream};
 use pyo3::prelude::*;
 
 use crate::error::detached;
+use crate::gil::release_dropped;
 use crate::memory::Claim;
 use crate::watch::Hasher;
 
@@ -36,6 +37,7 @@ pub(crate) struct Gpu {
     /// Loans that have ended, and have yet to be fenced.
     overdue: Mutex<Vec<Claim>>,
     settling: Mutex<()>,
+    is_closed: AtomicBool,
     callers: AtomicUsize,
     calls_in_progress: AtomicUsize,
     pub(crate) gather: Mutex<Option<Function>>,
@@ -69,6 +71,10 @@ impl Drop for Caller {
     }
 }
 
+pub(crate) fn closed() -> Error {
+    Error::new(ErrorKind::ShutDown, "the runtime has been closed; make a new one")
+}
+
 struct InProgress<'a>(&'a AtomicUsize);
 
 impl Drop for InProgress<'_> {
@@ -91,6 +97,7 @@ impl Gpu {
             fence_event: context.driver().has("cuCtxRecordEvent").then(new_event).transpose()?,
             overdue: Mutex::default(),
             settling: Mutex::default(),
+            is_closed: AtomicBool::new(false),
             callers: AtomicUsize::new(0),
             calls_in_progress: AtomicUsize::new(0),
             gather: Mutex::default(),
@@ -105,6 +112,26 @@ impl Gpu {
     /// False in a forked child, where any lock may be held for ever.
     pub(crate) fn is_usable(&self) -> bool {
         self.runtime.driver().is_usable()
+    }
+
+    /// Waits for the device, and frees all that no view or other library's array holds.
+    pub(crate) fn close(&self, py: Python<'_>) -> PyResult<()> {
+        if !self.is_usable() {
+            return Ok(());
+        }
+        let waited = self.wait(py, || self.fence(&[]));
+        self.is_closed.store(true, Ordering::SeqCst);
+        py.detach(|| {
+            self.settle_overdue();
+            self.runtime.storage().close();
+            self.trim();
+        });
+        waited
+    }
+
+    pub(crate) fn trim(&self) -> usize {
+        let pools = &self.runtime;
+        pools.device_pool().trim() + pools.pinned_pool().trim() + pools.host_pool().trim()
     }
 
     /// Runs `work` without the GIL. Whatever takes a lock or calls the driver goes through here.
@@ -127,7 +154,13 @@ impl Gpu {
         py: Python<'_>,
         work: impl FnOnce() -> Result<T> + Send,
     ) -> PyResult<T> {
+        if self.is_usable() {
+            release_dropped(py);
+        }
         detached(py, || {
+            if self.is_closed.load(Ordering::SeqCst) {
+                return Err(closed());
+            }
             if !self.is_usable() {
                 let message = "CUDA does not work in a forked child or during exit; start \
                                processes with the \"spawn\" method";

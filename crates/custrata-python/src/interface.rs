@@ -22,7 +22,7 @@ pub(crate) fn describe<'py>(py: Python<'py>, buffer: &Buffer) -> PyResult<Bound<
     interface.set_item("version", 3)?;
     interface.set_item("typestr", typestr)?;
     interface.set_item("shape", buffer.layout.shape_tuple(py)?)?;
-    interface.set_item("data", (buffer.memory.range().start, buffer.is_readonly))?;
+    interface.set_item("data", (buffer.memory()?.range().start, buffer.is_readonly))?;
     Ok(interface)
 }
 

@@ -1,7 +1,7 @@
 //! `custrata._native`, the module behind the Python package.
 //!
-//! Nothing that holds one of our locks ever needs the GIL, and whatever can wait runs without it,
-//! in [`gpu::Gpu::run`]. So the two cannot deadlock.
+//! Whatever takes one of our locks or can wait runs without the GIL, in [`gpu::Gpu::run`]. So the
+//! two cannot deadlock, even when a loader takes the GIL under a lock.
 
 #![allow(unexpected_cfgs, reason = "`#[pymethods]` expands to systems that this Rust lacks")]
 
@@ -19,10 +19,12 @@ mod gpu;
 mod host;
 mod interface;
 mod layout;
+mod lazy;
 mod memory;
 mod owner;
 mod runtime;
 mod scan;
+mod sets;
 mod source;
 mod stored;
 mod stream;
@@ -37,6 +39,7 @@ fn native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<buffer::Buffer>()?;
     module.add_class::<runtime::Runtime>()?;
     module.add_class::<stored::Stored>()?;
+    module.add_class::<stored::Pin>()?;
     module.add_class::<stream::Stream>()?;
     module.add_function(wrap_pyfunction!(driver::device_count, module)?)?;
     module.add_function(wrap_pyfunction!(driver::_restart_simulator, module)?)?;

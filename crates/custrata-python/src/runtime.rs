@@ -3,15 +3,19 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use custrata::plumbing::sync::Mutex;
 use custrata::{Error, ErrorKind, RuntimeBuilder};
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 
 use crate::arguments::{Count, Shape, Size};
 use crate::buffer::Buffer;
-use crate::error::{detached, invalid};
-use crate::gpu::{Caller, Gpu};
+use crate::error::{detached, invalid, raise};
+use crate::gpu::{Caller, Gpu, closed};
 use crate::layout::{Dtype, FLOAT32, Layout};
+use crate::lazy;
 use crate::scan::Scan;
+use crate::sets::{Set, Writes};
 use crate::source::Source;
 use crate::stored::Stored;
 use crate::stream::{Order, Stream};
@@ -23,17 +27,15 @@ use crate::stream::{Order, Stream};
 /// "sim" for the simulator; neither falls back to the other.
 #[pyclass(frozen, weakref, module = "custrata")]
 pub(crate) struct Runtime {
-    gpu: Caller,
+    /// `None` once it has been closed.
+    gpu: Mutex<Option<Caller>>,
+    device: usize,
     driver: String,
 }
 
 impl Runtime {
-    pub(crate) fn inner(&self) -> &custrata::Runtime {
-        &self.gpu.runtime
-    }
-
-    pub(crate) fn gpu(&self) -> &Arc<Gpu> {
-        &self.gpu
+    pub(crate) fn gpu(&self) -> PyResult<Arc<Gpu>> {
+        self.gpu.lock().as_deref().cloned().ok_or_else(|| raise(closed()))
     }
 }
 
@@ -90,13 +92,17 @@ impl Runtime {
         }
         let gpu =
             detached(py, || Gpu::new(builder.driver(&crate::driver::open(driver)?).build()?))?;
-        Ok(Self { gpu: Caller::new(&gpu), driver: driver.to_owned() })
+        Ok(Self {
+            gpu: Mutex::new(Some(Caller::new(&gpu))),
+            device: device.0,
+            driver: driver.to_owned(),
+        })
     }
 
     /// The device's number.
     #[getter]
     fn device(&self) -> usize {
-        self.inner().device().ordinal()
+        self.device
     }
 
     /// "cuda" or "sim".
@@ -106,15 +112,17 @@ impl Runtime {
     }
 
     /// The configuration, a setting a line.
-    fn describe(&self) -> String {
-        self.inner().describe()
+    fn describe(&self) -> PyResult<String> {
+        let gpu = self.gpu()?;
+        Ok(gpu.runtime.describe())
     }
 
     /// The figures of the pools and the storage, as plain dictionaries. It walks the pools, so keep
     /// it out of inner loops.
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        let json = self.gpu.run(py, || {
-            let json = serde_json::to_string(&self.inner().stats());
+        let gpu = self.gpu()?;
+        let json = gpu.run(py, || {
+            let json = serde_json::to_string(&gpu.runtime.stats());
             json.map_err(|error| Error::new(ErrorKind::Other, error))
         })?;
         py.import("json")?.call_method1("loads", (json,))
@@ -122,26 +130,27 @@ impl Runtime {
 
     /// Gives the pools' idle memory back to the driver and the system, and returns its bytes.
     fn trim(&self, py: Python<'_>) -> PyResult<usize> {
-        let gpu = self.inner();
-        self.gpu.run(py, || {
-            Ok(gpu.device_pool().trim() + gpu.pinned_pool().trim() + gpu.host_pool().trim())
-        })
+        let gpu = self.gpu()?;
+        gpu.run(py, || Ok(gpu.trim()))
     }
 
     /// Waits for all work on the device, other libraries' too.
     fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
-        self.gpu.wait(py, || self.gpu.fence(&[]))
+        let gpu = self.gpu()?;
+        gpu.wait(py, || gpu.fence(&[]))
     }
 
     /// The next of the runtime's streams, in turn. None of them waits for the default stream.
-    fn stream(&self) -> Stream {
-        Stream { gpu: self.gpu.clone(), inner: self.inner().stream() }
+    fn stream(&self) -> PyResult<Stream> {
+        let gpu = self.gpu()?;
+        Ok(Stream { inner: gpu.runtime.stream(), gpu })
     }
 
     /// A new buffer of zeros.
     #[pyo3(signature = (shape, dtype = FLOAT32), text_signature = "($self, shape, dtype='float32')")]
     fn zeros(&self, py: Python<'_>, shape: Shape, dtype: Dtype) -> PyResult<Buffer> {
-        Buffer::zeros(py, &self.gpu, Layout::new(dtype, shape.0)?)
+        let gpu = self.gpu()?;
+        Buffer::zeros(py, &gpu, Layout::new(dtype, shape.0)?)
     }
 
     /// Copies any array, on the host or the device, into a new buffer.
@@ -154,7 +163,8 @@ impl Runtime {
         source: &Bound<'_, PyAny>,
         stream: Option<Bound<'_, PyAny>>,
     ) -> PyResult<Buffer> {
-        let order = Order::new(&self.gpu, stream.as_ref())?;
+        let gpu = self.gpu()?;
+        let order = Order::new(&gpu, stream.as_ref())?;
         Buffer::copy_of(source.py(), &Source::new(source, &order)?, &order)
     }
 
@@ -164,7 +174,8 @@ impl Runtime {
     #[pyo3(signature = (source, /, *, copy = None))]
     #[expect(clippy::wrong_self_convention)]
     fn from_dlpack(&self, source: &Bound<'_, PyAny>, copy: Option<bool>) -> PyResult<Buffer> {
-        Buffer::import(source, &Order::new(&self.gpu, None)?, copy)
+        let gpu = self.gpu()?;
+        Buffer::import(source, &Order::new(&gpu, None)?, copy)
     }
 
     /// Stores a copy of any array: in host memory if it is on the host, and else on the device.
@@ -177,24 +188,51 @@ impl Runtime {
         source: &Bound<'_, PyAny>,
         stream: Option<Bound<'_, PyAny>>,
     ) -> PyResult<Stored> {
-        let order = Order::new(&self.gpu, stream.as_ref())?;
+        let gpu = self.gpu()?;
+        let order = Order::new(&gpu, stream.as_ref())?;
         Stored::copy_of(source.py(), &Source::new(source, &order)?, &order)
     }
 
     /// Stores zeros, which take no room until they are used.
     #[pyo3(signature = (shape, dtype = FLOAT32), text_signature = "($self, shape, dtype='float32')")]
     fn store_zeros(&self, py: Python<'_>, shape: Shape, dtype: Dtype) -> PyResult<Stored> {
+        let gpu = self.gpu()?;
         let layout = Layout::new(dtype, shape.0)?;
-        self.gpu.run(py, || {
-            Ok(Stored::new(&self.gpu, self.inner().storage().zeros(layout.nbytes)?, layout))
-        })
+        gpu.run(py, || Ok(Stored::new(&gpu, gpu.runtime.storage().zeros(layout.nbytes)?, layout)))
     }
 
-    /// Gives a view of each part in turn, with the next ones already on their way to the device.
-    #[pyo3(signature = (parts, *, write = false, passes = Count(1)))]
+    /// Stores the array that `loader()` returns, which is called whenever no tier has the object.
+    /// Eviction drops it, unless it was written.
+    ///
+    /// The loader may run on any thread, and may not use stored objects. Its exception is raised by
+    /// the call that needed the object.
+    fn lazy(&self, shape: Shape, dtype: Dtype, loader: Bound<'_, PyAny>) -> PyResult<Stored> {
+        let gpu = self.gpu()?;
+        lazy::new(&gpu, Layout::new(dtype, shape.0)?, loader)
+    }
+
+    /// Brings a Stored, or a tuple, list or dict of them, to the device at once, and gives views in
+    /// the same form, which `with` or `release()` ends. `write` is True, or the objects to write.
+    #[pyo3(signature = (objects, *, write = Writes::All(false)))]
+    #[pyo3(text_signature = "($self, objects, *, write=False)")]
+    fn acquire<'py>(
+        &self,
+        objects: &Bound<'py, PyAny>,
+        write: Writes,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let gpu = self.gpu()?;
+        let (py, set) = (objects.py(), Set::new(&gpu, objects, &write)?);
+        let views = set.arrange(py, gpu.run(py, || set.acquire(&gpu))?)?;
+        py.import("custrata._views")?.call_method1("releasable", (views,))
+    }
+
+    /// Gives the views of each of `parts` in turn, with the next ones already on their way to the
+    /// device. Each part, and `write`, are as for `acquire`.
+    #[pyo3(signature = (parts, *, write = Writes::All(false), passes = Count(1)))]
     #[pyo3(text_signature = "($self, parts, *, write=False, passes=1)")]
-    fn scan(&self, parts: &Bound<'_, PyAny>, write: bool, passes: Count) -> PyResult<Scan> {
-        Scan::new(&self.gpu, parts, write, passes.0)
+    fn scan(&self, parts: &Bound<'_, PyAny>, write: Writes, passes: Count) -> PyResult<Scan> {
+        let gpu = self.gpu()?;
+        Scan::new(&gpu, parts, &write, passes.0)
     }
 
     /// The object that was persisted under `key`, or None. It is read when it is first used.
@@ -203,17 +241,39 @@ impl Runtime {
     /// one dimension of that type. Any object opens as bytes with "uint8".
     #[pyo3(signature = (key, *, dtype = None))]
     fn open(&self, py: Python<'_>, key: &str, dtype: Option<Dtype>) -> PyResult<Option<Stored>> {
-        self.gpu.run(py, || Stored::open(&self.gpu, key, dtype))
+        let gpu = self.gpu()?;
+        gpu.run(py, || Stored::open(&gpu, key, dtype))
     }
 
     /// The keys of the persistent objects in the cache folder, in order.
     fn keys(&self, py: Python<'_>) -> PyResult<Vec<String>> {
-        self.gpu.run(py, || self.inner().storage().keys())
+        let gpu = self.gpu()?;
+        gpu.run(py, || gpu.runtime.storage().keys())
     }
 
     /// Removes a key for good, and says whether it was there. Open objects keep their values.
     fn remove(&self, py: Python<'_>, key: &str) -> PyResult<bool> {
-        self.gpu.run(py, || self.inner().storage().remove(key))
+        let gpu = self.gpu()?;
+        gpu.run(py, || gpu.runtime.storage().remove(key))
+    }
+
+    /// Waits for the device, frees the stored objects and the pools' memory, and deletes the spill
+    /// files. Persistent keys stay. After that, using anything made from it is a ShutDownError; other
+    /// libraries' arrays stay valid.
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        let Some(gpu) = self.gpu.lock().take() else { return Ok(()) };
+        let closed = gpu.close(py);
+        py.detach(|| drop(gpu));
+        closed
+    }
+
+    fn __enter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
+        this
+    }
+
+    #[pyo3(signature = (*_arguments))]
+    fn __exit__(&self, _arguments: Bound<'_, PyTuple>) -> PyResult<()> {
+        self.close(_arguments.py())
     }
 
     fn __repr__(&self) -> String {

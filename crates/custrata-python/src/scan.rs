@@ -2,88 +2,64 @@
 
 use std::sync::Arc;
 
-use custrata::Result;
-use custrata::plumbing::Access;
 use custrata::plumbing::sync::Mutex;
-use custrata::storage::{self, DeviceGuard, DeviceGuardMut};
+use custrata::{Result, storage};
 use pyo3::prelude::*;
 
 use crate::buffer::Buffer;
-use crate::error::invalid;
 use crate::gpu::Gpu;
-use crate::stored::Stored;
-
-enum Guards {
-    Shared(storage::Scan<'static, DeviceGuard<u8>>),
-    Unique(storage::Scan<'static, DeviceGuardMut<u8>>),
-}
+use crate::sets::{Guards, Set, Writes};
 
 struct Progress {
-    guards: Guards,
-    /// The views given so far.
+    guards: storage::Scan<'static, Guards>,
+    /// The steps given so far.
     given: usize,
     /// `guards` has moved past the step that failed, so that one is tried again without it.
     has_failed: bool,
 }
 
-/// Gives a view of each part in turn. After an exception, it goes on with the part that failed.
+/// Gives the views of each step in turn. After an exception, it goes on with the step that failed.
 #[pyclass(frozen, module = "custrata._native")]
 pub(crate) struct Scan {
     gpu: Arc<Gpu>,
-    /// It borrows from `parts`, so it is dropped first.
     progress: Mutex<Progress>,
-    parts: Vec<Py<Stored>>,
-    steps: usize,
+    steps: Vec<Set>,
 }
 
 impl Scan {
     pub(crate) fn new(
         gpu: &Arc<Gpu>,
-        parts: &Bound<'_, PyAny>,
-        write: bool,
+        steps: &Bound<'_, PyAny>,
+        writes: &Writes,
         passes: usize,
     ) -> PyResult<Self> {
-        let py = parts.py();
-        let parts = parts.try_iter()?.map(|part| Ok(part?.cast_into::<Stored>()?.unbind()));
-        let parts = parts.collect::<PyResult<Vec<_>>>()?;
-        if !parts.iter().all(|part| Arc::ptr_eq(part.get().gpu(), gpu)) {
-            return Err(invalid("a part belongs to another runtime; ask that one to scan it"));
-        }
+        let py = steps.py();
+        let steps = steps.try_iter()?.map(|step| Set::new(gpu, &step?, writes));
+        let steps = steps.collect::<PyResult<Vec<_>>>()?;
         let guards = gpu.run(py, || {
-            // SAFETY: a Python object never moves, and `parts` keeps these alive for longer.
-            let objects =
-                parts.iter().map(|part| unsafe { &*std::ptr::from_ref(&part.get().bytes) });
-            let (storage, stream) = (gpu.runtime.storage(), &gpu.work);
-            // A loop's variable holds one more part. And a view's release follows the uploads
-            // queued by then, so only the write-back of a still older part can overlap them.
-            Ok(match write {
-                true => Guards::Unique(
-                    storage.scan_mut(objects, stream).passes(passes).with_spare_room(2),
-                ),
-                false => {
-                    Guards::Shared(storage.scan(objects, stream).passes(passes).with_spare_room(1))
-                }
-            })
+            // A loop's variable holds one more step. And a view's release follows the uploads
+            // queued by then, so only the write-back of a still older step can overlap them.
+            let spare = 1 + usize::from(steps.iter().any(Set::is_written));
+            let scan = gpu.runtime.storage().scan_sets(steps.iter().map(Set::request), &gpu.work);
+            Ok(scan.passes(passes).with_spare_room(spare))
         })?;
         let progress = Mutex::new(Progress { guards, given: 0, has_failed: false });
-        Ok(Self { gpu: gpu.clone(), progress, steps: parts.len().saturating_mul(passes), parts })
+        Ok(Self { gpu: gpu.clone(), progress, steps })
     }
 
-    fn step(&self) -> Result<Option<Buffer>> {
+    fn step(&self) -> Result<Option<(&Set, Vec<Buffer>)>> {
         let Progress { guards, given, has_failed } = &mut *self.progress.lock();
-        if *given == self.steps {
+        if guards.len() == 0 && !*has_failed {
             return Ok(None);
         }
-        let (part, left) = (self.parts[*given % self.parts.len()].get(), "a step is left");
-        let view = match (guards, *has_failed) {
-            (Guards::Shared(all), false) => part.view(Access::Read, || all.next().expect(left)),
-            (Guards::Unique(all), false) => part.view(Access::Write, || all.next().expect(left)),
-            (Guards::Shared(_), true) => part.reader(),
-            (Guards::Unique(_), true) => part.writer(),
+        let step = &self.steps[*given % self.steps.len()];
+        let views = match *has_failed {
+            true => step.acquire(&self.gpu),
+            false => step.views(|| guards.next().expect("a step is left")),
         };
-        *has_failed = view.is_err();
-        *given += usize::from(view.is_ok());
-        view.map(Some)
+        *has_failed = views.is_err();
+        *given += usize::from(views.is_ok());
+        Ok(Some((step, views?)))
     }
 }
 
@@ -93,7 +69,8 @@ impl Scan {
         this
     }
 
-    fn __next__(&self, py: Python<'_>) -> PyResult<Option<Buffer>> {
-        self.gpu.run(py, || self.step())
+    fn __next__<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let step = self.gpu.run(py, || self.step())?;
+        step.map(|(set, views)| set.arrange(py, views)).transpose()
     }
 }

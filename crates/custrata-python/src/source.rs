@@ -70,7 +70,7 @@ impl Source {
             return Err(elsewhere());
         }
         let array = DeviceArray {
-            memory: buffer.memory.clone(),
+            memory: buffer.memory()?,
             strides: Strides::new(&buffer.layout, None),
             is_readonly: buffer.is_readonly,
             is_handed_over: false,

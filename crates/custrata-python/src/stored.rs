@@ -7,15 +7,15 @@
 
 use std::sync::{Arc, Weak};
 
-use custrata::plumbing::sync::Mutex;
-use custrata::plumbing::{Access, copy_in_parallel};
+use custrata::plumbing::sync::{Mutex, MutexGuard};
+use custrata::plumbing::{Access, copy_in_parallel, fresh_id};
 use custrata::storage::disk::Meta;
-use custrata::storage::{self, Tier};
-use custrata::{Error, ErrorKind, Result, View, ViewMut};
+use custrata::storage::{self, PinGuard, Tier};
+use custrata::{Error, ErrorKind, Result, Slice, View, ViewMut};
 use pyo3::prelude::*;
-use pyo3::types::PyCapsule;
+use pyo3::types::{PyCapsule, PyTuple};
 
-use crate::arguments::tier_named;
+use crate::arguments::{Count, priority_named, tier_named};
 use crate::borrower::SoleBorrower;
 use crate::buffer::Buffer;
 use crate::dlpack::Request;
@@ -33,6 +33,8 @@ use crate::watch::Watch;
 #[pyclass(frozen, weakref, module = "custrata")]
 pub(crate) struct Stored {
     gpu: Caller,
+    /// Rises with the time of its making.
+    pub(crate) number: u64,
     pub(crate) bytes: storage::Stored<u8>,
     pub(crate) layout: Layout,
     /// What its file said of the elements, which `persist` keeps whatever it was opened as.
@@ -43,11 +45,68 @@ pub(crate) struct Stored {
     borrower: Arc<SoleBorrower>,
 }
 
+/// An object's views, locked.
+pub(crate) struct Views<'a> {
+    stored: &'a Stored,
+    shared: MutexGuard<'a, Weak<Memory>>,
+    /// Taken before the guard, so that it is of the same replica.
+    known: Option<Arc<Memory>>,
+}
+
+impl Views<'_> {
+    /// `whole` is of a guard on the device, a unique one for writing.
+    pub(crate) fn add(&mut self, whole: Slice<'_, u8>, access: Access) -> Result<Buffer> {
+        let Stored { gpu, bytes, layout, watch, borrower, .. } = self.stored;
+        if access == Access::Write {
+            watch.allow_writes();
+        } else if self.known.is_none() {
+            watch.forget_views();
+        }
+        let pin = || -> Result<_> {
+            let (pin, watch) = (bytes.pin_held(&gpu.work)?, watch.clone());
+            Ok(Memory::new(gpu, whole, Keeper::Storage { pin, watch, borrower: borrower.clone() }))
+        };
+        let memory = self.known.take().map_or_else(pin, Ok)?;
+        *self.shared = Arc::downgrade(&memory);
+        Ok(Buffer::new(memory, layout.clone(), access != Access::Write))
+    }
+}
+
+/// Keeps a stored object on the device until `release()`, the end of a `with`, or its own end.
+#[pyclass(frozen, module = "custrata")]
+pub(crate) struct Pin(Mutex<Option<PinGuard>>);
+
+#[pymethods]
+impl Pin {
+    /// Lets the object be evicted again.
+    fn release(&self) {
+        let _pin = self.0.lock().take();
+    }
+
+    fn __enter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
+        this
+    }
+
+    #[pyo3(signature = (*_arguments))]
+    fn __exit__(&self, _arguments: Bound<'_, PyTuple>) {
+        self.release();
+    }
+}
+
 impl Stored {
     pub(crate) fn new(gpu: &Arc<Gpu>, bytes: storage::Stored<u8>, layout: Layout) -> Self {
         let watch = Watch::new(&bytes, &gpu.hasher);
         let (views, borrower) = Default::default();
-        Self { gpu: Caller::new(gpu), bytes, layout, meta: None, views, watch, borrower }
+        Self {
+            gpu: Caller::new(gpu),
+            number: fresh_id(),
+            bytes,
+            layout,
+            meta: None,
+            views,
+            watch,
+            borrower,
+        }
     }
 
     pub(crate) fn open(gpu: &Arc<Gpu>, key: &str, dtype: Option<Dtype>) -> Result<Option<Self>> {
@@ -76,37 +135,18 @@ impl Stored {
         Ok(stored)
     }
 
-    /// A view on the device. `acquire` gives a guard of this object, a unique one for writing.
-    pub(crate) fn view<G: View<Element = u8>>(
-        &self,
-        access: Access,
-        acquire: impl FnOnce() -> Result<G>,
-    ) -> Result<Buffer> {
-        let (mut views, may_write) = (self.views.lock(), access == Access::Write);
-        // Taken first, so that it is of the same copy as the guard.
-        let known = views.upgrade();
-        let guard = acquire()?;
-        if may_write {
-            self.watch.allow_writes();
-        } else if known.is_none() {
-            self.watch.forget_views();
-        }
-        let pin = || -> Result<_> {
-            let (pin, watch) = (self.bytes.pin_held(&self.gpu.work)?, self.watch.clone());
-            let keeper = Keeper::Storage { pin, watch, borrower: self.borrower.clone() };
-            Ok(Memory::new(&self.gpu, guard.as_slice(), keeper))
-        };
-        let memory = known.map_or_else(pin, Ok)?;
-        *views = Arc::downgrade(&memory);
-        Ok(Buffer::new(memory, self.layout.clone(), !may_write))
+    /// Call it before acquiring the guard that [`Views::add`] is given.
+    pub(crate) fn lock_views(&self) -> Views<'_> {
+        let shared = self.views.lock();
+        Views { stored: self, known: shared.upgrade(), shared }
     }
 
-    pub(crate) fn reader(&self) -> Result<Buffer> {
-        self.view(Access::Read, || self.bytes.read(&self.gpu.work))
+    fn reader(&self) -> Result<Buffer> {
+        self.lock_views().add(self.bytes.read(&self.gpu.work)?.as_slice(), Access::Read)
     }
 
-    pub(crate) fn writer(&self) -> Result<Buffer> {
-        self.view(Access::Write, || self.bytes.write(&self.gpu.work))
+    fn writer(&self) -> Result<Buffer> {
+        self.lock_views().add(self.bytes.write(&self.gpu.work)?.as_slice(), Access::Write)
     }
 
     pub(crate) fn gpu(&self) -> &Arc<Gpu> {
@@ -172,6 +212,28 @@ impl Stored {
         self.gpu.run(py, || self.bytes.prefetch(&self.gpu.work))
     }
 
+    /// Brings it to the device, and keeps it there while the result lives.
+    fn pin(&self, py: Python<'_>) -> PyResult<Pin> {
+        self.gpu.run(py, || Ok(Pin(Mutex::new(Some(self.bytes.pin(&self.gpu.work)?)))))
+    }
+
+    /// Each tier evicts all its "low" objects before any "normal" one, and "high" ones last.
+    fn set_priority(&self, py: Python<'_>, priority: &str) -> PyResult<()> {
+        let priority = priority_named(priority)?;
+        self.gpu.peek(py, || {
+            self.bytes.set_priority(priority);
+            Ok(())
+        })
+    }
+
+    /// Says that it is next needed after about this many uses of other objects; None for never.
+    fn set_next_use(&self, py: Python<'_>, in_uses: Option<Count>) -> PyResult<()> {
+        self.gpu.peek(py, || {
+            self.bytes.set_next_use(in_uses.map_or(u64::MAX, |Count(uses)| uses as u64));
+            Ok(())
+        })
+    }
+
     /// Takes it off the device, or out of all tiers above `to`. A view there makes it a BusyError.
     #[pyo3(signature = (to = None))]
     fn evict(&self, py: Python<'_>, to: Option<&str>) -> PyResult<()> {
@@ -179,9 +241,10 @@ impl Stored {
         self.gpu.run(py, || {
             let evicted = tier.map_or_else(|| self.bytes.evict(), |tier| self.bytes.evict_to(tier));
             evicted.map_err(|error| match error.kind() {
-                ErrorKind::Busy => {
-                    Error::new(ErrorKind::Busy, "a view holds the object; drop it first")
-                }
+                ErrorKind::Busy => Error::new(
+                    ErrorKind::Busy,
+                    "a view or a pin holds the object; release it first",
+                ),
                 _ => error,
             })
         })

@@ -10,7 +10,7 @@ from custrata._errors import (
     OutOfMemoryError,
     ShutDownError,
 )
-from custrata._native import Buffer, Runtime, Stored, Stream, __version__, device_count
+from custrata._native import Buffer, Pin, Runtime, Stored, Stream, __version__, device_count
 from custrata._types import Tier
 
 __all__ = [
@@ -22,6 +22,7 @@ __all__ = [
     "InvalidInputError",
     "NoDriverError",
     "OutOfMemoryError",
+    "Pin",
     "Runtime",
     "ShutDownError",
     "Stored",

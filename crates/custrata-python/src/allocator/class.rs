@@ -53,9 +53,10 @@ impl Drop for Allocation {
 #[pymethods]
 impl PyAllocator {
     #[new]
-    fn new(runtime: Option<Py<Runtime>>) -> Self {
-        let inner = Allocator::new(runtime.as_ref().map(|runtime| runtime.get().gpu().clone()));
-        Self { inner: Arc::new(inner), runtime }
+    fn new(runtime: Option<Py<Runtime>>) -> PyResult<Self> {
+        let inner =
+            Allocator::new(runtime.as_ref().map(|runtime| runtime.get().gpu()).transpose()?);
+        Ok(Self { inner: Arc::new(inner), runtime })
     }
 
     fn set_limit(&self, py: Python<'_>, limit: Size) -> PyResult<()> {

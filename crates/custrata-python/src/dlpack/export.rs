@@ -102,13 +102,13 @@ impl Request {
         buffer: &Buffer,
     ) -> PyResult<Bound<'py, PyCapsule>> {
         let gpu = buffer.gpu();
-        if buffer.access() == Access::Read && !self.is_versioned {
+        if buffer.access == Access::Read && !self.is_versioned {
             return Err(refusal(
                 "DLPack before 1.0 cannot say that an array is read-only; pass a copy, such as \
                  `runtime.array(buffer)`",
             ));
         }
-        let (memory, access) = (&buffer.memory, buffer.access());
+        let (memory, access) = (buffer.memory()?, buffer.access);
         let named = self.stream.map(|handle| {
             gpu.peek(py, || Ok((stream::borrow(gpu, handle)?, stream::id_of(gpu, handle)?)))
         });
@@ -122,7 +122,7 @@ impl Request {
             gpu.wait(py, || Ok(hashing))?;
         }
         let flags = if buffer.is_readonly { READ_ONLY } else { 0 };
-        self.capsule(py, &buffer.layout, buffer.memory.range().start, flags, loan)
+        self.capsule(py, &buffer.layout, memory.range().start, flags, loan)
     }
 
     fn capsule<'py>(

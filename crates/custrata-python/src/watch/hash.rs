@@ -146,8 +146,9 @@ impl Drop for Digest {
 /// For tests: the hash of a buffer's bytes from `start` to `end`.
 #[pyfunction]
 pub(crate) fn _hash(py: Python<'_>, buffer: &Buffer, start: usize, end: usize) -> PyResult<Hash> {
+    let memory = buffer.memory()?;
     buffer.gpu().run(py, || {
-        let (hasher, whole) = (&buffer.gpu().hasher, buffer.memory.slice());
+        let (hasher, whole) = (&buffer.gpu().hasher, memory.slice());
         hasher.start(whole.slice(start..end)?, Occasion::Lending)?.wait()
     })
 }

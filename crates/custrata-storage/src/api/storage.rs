@@ -103,6 +103,15 @@ impl Storage {
         self.engine.copier.folder()?.remove(key)
     }
 
+    /// For a language whose handles may live on: frees every object that no guard or pin holds, and
+    /// waits for their files to go. Nothing can be moved afterwards.
+    #[doc(hidden)]
+    pub fn close(&self) {
+        if self.engine.lock().map(|mut state| state.table.close()).is_ok() {
+            self.engine.copier.folder.iter().for_each(|folder| folder.finish_deletions());
+        }
+    }
+
     /// Replaces the observer of moves.
     #[doc(hidden)]
     pub fn set_observer(&self, observer: Option<Arc<Observer>>) {

@@ -104,6 +104,7 @@ pub(crate) struct Table<M: Memory> {
     made: u64,
     /// The bytes of those that exist.
     total_bytes: u128,
+    is_closed: bool,
     queues: Queues,
     granted: BTreeMap<Ticket, Granted>,
     pub(crate) leftovers: Leftovers<M>,
@@ -137,6 +138,7 @@ impl<M: Memory> Table<M> {
             turnover: 0,
             made: 0,
             total_bytes: 0,
+            is_closed: false,
             queues: Queues::default(),
             granted: BTreeMap::new(),
             leftovers: Leftovers::default(),
@@ -204,6 +206,17 @@ impl<M: Memory> Table<M> {
         self.total_bytes -= entry.device_bytes as u128;
         self.vacant.push(id);
         self.leftovers.removed.push(entry);
+    }
+
+    /// Gives up every object that nothing holds, and refuses all requests from now on.
+    pub(crate) fn close(&mut self) {
+        self.is_closed = true;
+        for id in 0..self.entries.len() as Id {
+            let entry = &self[id];
+            if !(entry.is_busy() || entry.excludes(Member::new(id, true)) || entry.pins > 0) {
+                self.discard_all_but(id, None);
+            }
+        }
     }
 
     /// Makes a loading replica ready.

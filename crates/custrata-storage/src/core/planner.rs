@@ -54,6 +54,9 @@ pub(super) fn plan<M: Memory>(
     ticket: Ticket,
     request: &mut Request,
 ) -> Result<Vec<Op<M>>, Obstacle> {
+    if table.is_closed {
+        return Err(Error::new(ErrorKind::ShutDown, "the storage has been closed").into());
+    }
     let (ledger, first) = (Ledger::new(&table.tiers), request.members.first().copied());
     let mut planner = Planner { table, request, ticket, ops: Vec::new(), ledger };
     let planned = match (planner.request.goal, first) {
@@ -196,13 +199,18 @@ impl<M: Memory> Planner<'_, M> {
             // Without room on the host it passes through a buffer instead.
             is_caching |= self.fetch_to_host(id, distance).is_ok();
         }
-        if is_caching {
-            return Ok(());
-        }
+        let mut is_clear = !is_caching;
         for &id in ids {
-            if self.clear_route(id, tier)? == Room::Coming {
-                return Ok(());
+            is_clear = is_clear && self.clear_route(id, tier)? == Room::Free;
+        }
+        if !is_clear {
+            // Others could otherwise take each tier's room while it makes the other's, for ever.
+            // During a slow read it keeps none, as it has then come nearer.
+            let is_fetch = |op: &Op<M>| matches!(op, Op::Copy(it) if it.purpose == Purpose::Fetch);
+            if !self.ops.iter().any(is_fetch) {
+                self.ledger.promise(tier, bytes);
             }
+            return Ok(());
         }
         ids.iter().for_each(|&id| self.copy(id, tier, Purpose::Fetch));
         Ok(())

@@ -47,6 +47,10 @@ impl Ledger {
         Self { accounts, passed: Vec::new(), shortages: Vec::new() }
     }
 
+    pub(super) fn promise(&mut self, tier: TierId, bytes: usize) {
+        self.accounts[tier.index()].promised += bytes;
+    }
+
     pub(super) fn expect(&mut self, tier: TierId, bytes: usize) {
         self.accounts[tier.index()].coming += bytes;
     }
@@ -105,7 +109,7 @@ impl<M: Memory> Planner<'_, M> {
                 return Err(shortage);
             }
         }
-        self.ledger.accounts[tier.index()].promised += bytes;
+        self.ledger.promise(tier, bytes);
         Ok(Room::Coming)
     }
 

@@ -408,6 +408,18 @@ fn room_that_a_request_has_freed_is_kept_for_it() {
 }
 
 #[test]
+fn room_on_the_device_is_kept_while_room_to_cache_is_made() {
+    let mut rig = Rig::new([1, 1, 0, 0], 2);
+    let on_host = rig.ask_at(Place::Host, &[shared(0)], Patience::Room);
+    rig.finish_all();
+    rig.table.end(on_host);
+    let id = rig.table.insert(Entry::new(PART, BackingKind::Loader, ())).unwrap();
+    rig.ask(&[shared(id)]);
+    rig.ask(&[shared(1)]);
+    assert!(matches!(rig.in_flight[..], [(_, Op::Free(_))]));
+}
+
+#[test]
 fn a_suspected_write_is_checked_before_its_replica_is_dropped() {
     for was_written in [false, true] {
         let mut rig = Rig::new([1, 2, 0, 0], 2);
