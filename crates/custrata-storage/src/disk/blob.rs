@@ -9,13 +9,26 @@ use super::file_ref::FileRef;
 use super::format::{Header, Layout};
 use super::os::File;
 use super::pieces::{self, Scratch};
-use super::{ALIGN, Folder, Meta};
+use super::segment::Extent;
+use super::{ALIGN, Meta};
 
 /// One value of an object on the disk. It stays the same whatever happens to its key.
 ///
-/// Dropping it does no I/O, unless that closes the [`Folder`]: its file is deleted in the background.
+/// Dropping it does no I/O, unless that closes the [`Folder`](super::Folder): its room is freed in the background.
 #[derive(Debug)]
-pub struct Blob {
+pub struct Blob(Place);
+
+#[derive(Debug)]
+enum Place {
+    File(Box<OwnFile>),
+    Segment(Extent),
+}
+
+// With an `Arc`'s counts and the allocator's own word, a small object's blob takes 64 bytes.
+const _: () = assert!(size_of::<Blob>() <= 40);
+
+#[derive(Debug)]
+struct OwnFile {
     file_ref: FileRef,
     name: Box<str>,
     header: Option<Box<Header>>,
@@ -29,12 +42,34 @@ impl Blob {
         header: Option<Header>,
         layout: Layout,
     ) -> Self {
-        Self { file_ref, name: name.into(), header: header.map(Box::new), layout }
+        let (name, header) = (name.into(), header.map(Box::new));
+        Self(Place::File(Box::new(OwnFile { file_ref, name, header, layout })))
+    }
+
+    pub(super) fn in_segment(extent: Extent) -> Self {
+        Self(Place::Segment(extent))
+    }
+
+    pub(super) fn extent(&self) -> Option<&Extent> {
+        match &self.0 {
+            Place::Segment(extent) => Some(extent),
+            Place::File(_) => None,
+        }
+    }
+
+    fn own_file(&self) -> Option<&OwnFile> {
+        match &self.0 {
+            Place::File(file) => Some(file),
+            Place::Segment(_) => None,
+        }
     }
 
     /// Its size in bytes.
     pub fn len(&self) -> usize {
-        self.layout.len
+        match &self.0 {
+            Place::File(file) => file.layout.len,
+            Place::Segment(extent) => extent.len(),
+        }
     }
 
     /// Whether it has no bytes.
@@ -44,23 +79,24 @@ impl Blob {
 
     /// Its key, if it is persistent.
     pub fn key(&self) -> Option<&str> {
-        Some(&self.header.as_ref()?.key)
+        Some(&self.own_file()?.header.as_ref()?.key)
     }
 
     /// What its bytes stand for, if it is persistent.
     pub fn meta(&self) -> Option<&Meta> {
-        Some(&self.header.as_ref()?.meta)
+        Some(&self.own_file()?.header.as_ref()?.meta)
     }
 
     /// Whether its key names this very file now. False if any process has replaced or removed the
     /// key, if the folder or this process's link to the file is gone, and for a temporary object.
     pub fn is_under_its_key(&self) -> Result<bool> {
-        let (Some(key), folder) = (self.key(), &self.file_ref.folder) else { return Ok(false) };
+        let (Some(key), Some(file)) = (self.key(), self.own_file()) else { return Ok(false) };
+        let folder = &file.file_ref.folder;
         let compare = || -> Result<_, DiskError> {
             folder.check_process()?;
             let named = folder.0.os.status(&folder.key_path(key))?;
             // Second, so that this file existed all along, and no other can have had its inode.
-            let own = self.file_ref.status()?;
+            let own = file.file_ref.status()?;
             Ok(named.zip(own).is_some_and(|(named, own)| named.is_same_file(&own)))
         };
         match compare() {
@@ -70,27 +106,46 @@ impl Blob {
                 Ok(false)
             }
             outcome => outcome
-                .map_err(|cause| cause.during(format!("look for {}", self.name), folder.path())),
+                .map_err(|cause| cause.during(format!("look for {}", file.name), folder.path())),
         }
     }
 
     /// Fills `bytes` from `offset` on; after an error they are all zero. Whole chunks into
     /// [aligned](ALIGN) memory need no copy, and a long read uses several threads.
     pub fn read_at(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        let folder = &self.file_ref.folder;
-        self.read(folder, offset, bytes).map_err(|cause| {
+        self.read(offset, bytes).map_err(|cause| {
             bytes.fill(0);
-            cause.during(format!("read {}", self.name), folder.path())
+            let (name, folder) = match &self.0 {
+                Place::File(file) => (file.name.to_string(), &file.file_ref.folder),
+                Place::Segment(it) => (format!("object {}", it.number), it.segment.folder()),
+            };
+            cause.during(format!("read {name}"), folder.path())
         })
     }
 
-    fn read(&self, folder: &Folder, offset: usize, bytes: &mut [u8]) -> Result<(), DiskError> {
-        folder.check_process()?;
-        let (layout, len) = (&self.layout, bytes.len());
-        if offset.checked_add(len).is_none_or(|end| end > layout.len) {
-            let message = format!("{len} bytes at {offset} lie outside its {}", layout.len);
+    fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<(), DiskError> {
+        let (len, total) = (bytes.len(), self.len());
+        if offset.checked_add(len).is_none_or(|end| end > total) {
+            let message = format!("{len} bytes at {offset} lie outside its {total}");
             return Err(DiskError::Invalid(message));
         }
+        match &self.0 {
+            Place::File(file) => file.read(offset, bytes),
+            Place::Segment(extent) => {
+                let mut blocks = Scratch::default();
+                blocks.resize(total);
+                extent.segment.read_at(extent.blocks().start, &mut blocks)?;
+                bytes.copy_from_slice(&extent.check(&blocks)?[offset..][..len]);
+                Ok(())
+            }
+        }
+    }
+}
+
+impl OwnFile {
+    fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<(), DiskError> {
+        let (folder, layout, len) = (&self.file_ref.folder, &self.layout, bytes.len());
+        folder.check_process()?;
         let step = folder.0.threads.piece_len(len, layout.chunk);
         let mut read = |file: &File| {
             folder.0.threads.for_each(

@@ -4,22 +4,28 @@
 //! has to wait for them takes the next one itself, so they finish even if no thread can start.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock, PoisonError, Weak};
+use std::time::Duration;
 use std::{fmt, io};
 
-use custrata_driver::plumbing::sync::{Condvar, Mutex, MutexGuard};
+use custrata_driver::plumbing::sync::{Condvar, Instant, Mutex, MutexGuard, thread};
 use custrata_driver::plumbing::{BlockingPool, catch_panic};
 use custrata_driver::sys::process;
 
+use super::holes::Holes;
 use super::os::{self, File, Os};
 use super::quota::Charge;
 
-/// A name to remove and a descriptor to close. The file counts against the quota until then.
-pub(super) struct Deletion {
-    pub(super) path: Option<PathBuf>,
-    pub(super) descriptor: Option<File>,
-    pub(super) _charge: Arc<Charge>,
+/// Holes wait this long for their neighbours, as each punch holds up the file's reads and writes.
+const HOLE_DELAY: Duration = Duration::from_millis(20);
+
+pub(super) enum Deletion {
+    /// A name to remove and a descriptor to close. The file counts against the quota until then.
+    File { path: Option<PathBuf>, descriptor: Option<File>, _charge: Arc<Charge> },
+    /// Parts of a segment: those that wait in `holes`, and those that have `failed` before.
+    Holes { holes: Arc<Holes>, failed: Vec<Range<u64>>, asked: Instant },
 }
 
 /// One folder's deletions. Dropping it finishes them, and so does a normal exit.
@@ -61,11 +67,26 @@ impl Deleter {
 
     /// Does no I/O, unless the process is exiting.
     pub(super) fn push(&self, deletion: Deletion) {
+        self.push_with(|| Some(deletion));
+    }
+
+    /// As [`push`](Self::push), for a part of a segment. It joins the segment's others that wait.
+    pub(super) fn push_hole(&self, holes: &Arc<Holes>, range: Range<u64>) {
+        self.push_with(|| {
+            (!range.is_empty() && holes.add(range)).then(|| Deletion::Holes {
+                holes: holes.clone(),
+                failed: Vec::new(),
+                asked: Instant::now(),
+            })
+        });
+    }
+
+    fn push_with(&self, deletion: impl FnOnce() -> Option<Deletion>) {
         if self.epoch != process::watch() {
             return;
         }
         let mut state = self.queue.state.lock();
-        state.waiting.push_back(deletion);
+        state.waiting.extend(deletion());
         if state.is_exiting {
             self.queue.finish_until(&mut state, || false);
         } else if !state.has_job {
@@ -108,7 +129,14 @@ impl fmt::Debug for Deleter {
 impl Queue {
     fn drain(&self) {
         let mut state = self.state.lock();
-        while !state.waiting.is_empty() {
+        while let Some(next) = state.waiting.front() {
+            let pause = match next {
+                Deletion::Holes { asked, .. } => HOLE_DELAY.saturating_sub(asked.elapsed()),
+                Deletion::File { .. } => Duration::ZERO,
+            };
+            if !pause.is_zero() {
+                MutexGuard::unlocked(&mut state, || thread::sleep(pause));
+            }
             self.delete_next(&mut state);
         }
         state.has_job = false;
@@ -141,9 +169,17 @@ impl Queue {
     /// Says whether the file is gone.
     fn delete(&self, state: &mut MutexGuard<'_, State>, mut deletion: Deletion) -> bool {
         let failed = MutexGuard::unlocked(state, || {
-            // First, as NFS renames a file that is removed while it is open.
-            deletion.descriptor = None;
-            let remove = || deletion.path.as_ref().is_none_or(|path| self.remove(path));
+            let remove = || match &mut deletion {
+                Deletion::File { path, descriptor, .. } => {
+                    // First, as NFS renames a file that is removed while it is open.
+                    *descriptor = None;
+                    path.as_ref().is_none_or(|path| self.remove(path))
+                }
+                Deletion::Holes { holes, failed, .. } => {
+                    holes.punch(&self.os, failed);
+                    failed.is_empty()
+                }
+            };
             (!catch_panic("a fault hook", remove).unwrap_or(false)).then_some(deletion)
         });
         let is_gone = failed.is_none();

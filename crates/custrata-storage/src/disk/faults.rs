@@ -14,6 +14,7 @@ pub enum Operation {
     Open { direct: bool },
     Lock,
     Allocate,
+    Punch,
     Read { direct: bool },
     Write { direct: bool },
     Sync,

@@ -98,7 +98,7 @@ impl Drop for FileRef {
         let (path, descriptor) = (self.path(), self.descriptor.take());
         if (path.is_some() || descriptor.is_some()) && self.folder.check_process().is_ok() {
             let _charge = Arc::clone(&self.charge);
-            self.folder.0.deleter.push(Deletion { path, descriptor, _charge });
+            self.folder.0.deleter.push(Deletion::File { path, descriptor, _charge });
         }
     }
 }

@@ -18,6 +18,7 @@ use super::os::{Os, is_read_only, is_shortage};
 use super::pieces::IoThreads;
 use super::quota::{Charge, Quota};
 use super::scope::LockScope;
+use super::segment::Tails;
 use super::session::Session;
 use super::sweep::{Reach, sweep};
 use super::{Blob, FaultHook, Meta, Writer, check_key};
@@ -55,8 +56,11 @@ pub(super) struct Shared {
     /// Before the session, so that it finishes before the session ends.
     pub(super) deleter: Deleter,
     pub(super) session: Session,
-    quota: Quota,
+    pub(super) quota: Quota,
+    pub(super) tails: Tails,
     reserving: Mutex<()>,
+    /// Held while a batch of persistent objects has its files open.
+    pub(super) persisting: Mutex<()>,
 }
 
 impl Folder {
@@ -82,8 +86,18 @@ impl Folder {
                 started => started?,
             };
             let (threads, deleter) = (IoThreads::new(threads), Deleter::new(&os));
-            let reserving = Mutex::new(());
-            Ok(Self(Arc::new(Shared { path, os, threads, deleter, session, quota, reserving })))
+            let (tails, reserving, persisting) = Default::default();
+            Ok(Self(Arc::new(Shared {
+                path,
+                os,
+                threads,
+                deleter,
+                session,
+                quota,
+                tails,
+                reserving,
+                persisting,
+            })))
         };
         open().map_err(|error| DiskError::Io(error).during("keep files", path))
     }
@@ -129,11 +143,15 @@ impl Folder {
     pub fn get(&self, key: &str) -> Result<Option<Blob>> {
         check_key(key)?;
         let get = || -> Result<_, DiskError> {
+            // Without the lock, so that many keys' headers can be read at once.
+            let Some(mut opened) = self.open_key(key)? else { return Ok(None) };
+            let mut status = opened.file.status()?;
             let mut keys = self.0.quota.keys();
-            let Some(Opened { file, header, layout }) = self.open_key(key)? else {
-                return Ok(None);
-            };
-            let status = file.status()?;
+            if !self.0.os.status(&self.key_path(key))?.is_some_and(|it| it.is_same_file(&status)) {
+                let Some(newer) = self.open_key(key)? else { return Ok(None) };
+                (status, opened) = (newer.file.status()?, newer);
+            }
+            let Opened { file, header, layout } = opened;
             let charge = keys.observe(key_number(key), status);
             drop(keys);
             let file_ref = match FileRef::link(self, &self.key_path(key), &charge) {
@@ -219,12 +237,19 @@ impl Folder {
         }
     }
 
-    /// Makes the `written` file the value of `key`.
+    /// Makes the `written` file, which is synced, the value of `key`. The folder must be synced next.
     pub(super) fn publish(&self, key: &str, written: FileRef) -> Result<FileRef, DiskError> {
         let Shared { os, quota, .. } = &*self.0;
         let (path, charge) = (written.path().ok_or(DiskError::Missing)?, written.charge.clone());
-        let inode =
-            written.with_file(0, |file| Ok(file.sync().and_then(|()| file.status())?.inode))?;
+        let inode = written.with_file(0, |file| Ok(file.status()?.inode))?;
+        // A link replaces nothing, and gives a new key both names in one step.
+        let mut keys = quota.keys();
+        if os.link(&path, &self.key_path(key)).is_ok() {
+            keys.assign(key_number(key), inode, charge);
+            drop(keys);
+            return Ok(written.close());
+        }
+        drop(keys);
         self.check_replaceable(key)?;
         let kept = match FileRef::link(self, &path, &charge) {
             Some(link) => link,
@@ -233,8 +258,6 @@ impl Folder {
         let mut keys = quota.keys();
         written.rename(&self.key_path(key))?;
         keys.assign(key_number(key), inode, charge);
-        drop(keys);
-        os.sync_folder(self.path())?;
         Ok(kept)
     }
 

@@ -2,10 +2,12 @@
 //!
 //! A [`Writer`] fills a file in this process's session folder and becomes a [`Blob`], which reads
 //! it. A persistent object has a second name for the same file, made from its key. So replacing a
-//! key is one rename, and a `Blob` keeps its value without holding a descriptor.
+//! key is one rename, and a `Blob` keeps its value without holding a descriptor. Small
+//! temporary objects have no file of their own, but share segments.
 //!
 //! `docs/disk-format.md` specifies what is on the disk.
 
+mod batch;
 mod blob;
 mod catalog;
 mod deleter;
@@ -15,6 +17,7 @@ mod faults;
 mod file_ref;
 mod folder;
 mod format;
+mod holes;
 pub mod inspect;
 mod listing;
 mod names;
@@ -22,6 +25,7 @@ mod os;
 mod pieces;
 mod quota;
 mod scope;
+mod segment;
 mod session;
 mod sweep;
 mod writer;
@@ -31,6 +35,7 @@ pub use self::error::DiskFull;
 pub use self::faults::{Fault, FaultHook, Operation};
 pub use self::folder::{Folder, Options};
 pub use self::format::{Meta, check_key};
+pub use self::segment::SMALL;
 pub use self::writer::Writer;
 
 /// The bytes under one checksum. Writes start and end at its multiples, or at the object's end.

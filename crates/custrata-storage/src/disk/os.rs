@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::fs::{self, DirBuilder, Metadata, OpenOptions, TryLockError};
 use std::io::{self, ErrorKind};
 use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
@@ -14,7 +15,7 @@ use custrata_driver::plumbing::sync::{AtomicBool, Ordering};
 use super::{ALIGN, Fault, FaultHook, Operation};
 
 /// Below this, waiting for the device costs far more than a copy into the page cache.
-const SMALLEST_DIRECT_FILE: u64 = 64 << 10;
+pub(super) const SMALLEST_DIRECT_FILE: u64 = 64 << 10;
 
 /// What `statfs` calls the file systems that only one kernel can have mounted.
 const LOCAL_FILE_SYSTEMS: [u32; 8] = [
@@ -54,6 +55,8 @@ pub(super) struct Status {
     pub(super) device: u64,
     pub(super) inode: u64,
     pub(super) size: u64,
+    /// What it takes on the disk, which is less than its size if it has holes.
+    pub(super) allocated: u64,
     pub(super) links: u64,
     /// When the inode last changed, in seconds and nanoseconds.
     pub(super) changed: (i64, i64),
@@ -78,6 +81,7 @@ impl From<Metadata> for Status {
             device: metadata.dev(),
             inode: metadata.ino(),
             size: metadata.len(),
+            allocated: metadata.blocks().saturating_mul(512),
             links: metadata.nlink(),
             changed: (metadata.ctime(), metadata.ctime_nsec()),
             is_own_file: own && metadata.is_file(),
@@ -103,7 +107,7 @@ pub(super) fn is_read_only(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::ReadOnlyFilesystem | ErrorKind::PermissionDenied)
 }
 
-fn is_unsupported(error: &io::Error) -> bool {
+pub(super) fn is_unsupported(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EOPNOTSUPP | libc::ENOSYS))
 }
 
@@ -218,26 +222,33 @@ impl Os {
                 other => other?,
             }
         }
-        if size >= SMALLEST_DIRECT_FILE {
-            file.allocate(size)?;
-        }
+        file.allocate(0..size)?;
         Ok(file)
     }
 
     /// Opens a file in order to read about `size` bytes.
     pub(super) fn open(&self, path: &Path, size: u64) -> io::Result<File> {
+        self.open_for(OpenOptions::new().read(true), path, size)
+    }
+
+    /// Opens a file that exists in order to write about `size` bytes.
+    pub(super) fn open_to_write(&self, path: &Path, size: u64) -> io::Result<File> {
+        self.open_for(OpenOptions::new().write(true), path, size)
+    }
+
+    fn open_for(&self, options: &mut OpenOptions, path: &Path, size: u64) -> io::Result<File> {
         if self.suits_direct(size) {
-            match self.open_with(OpenOptions::new().read(true), path, libc::O_DIRECT) {
+            match self.open_with(options, path, libc::O_DIRECT) {
                 Err(error) if is_unsupported(&error) => self.give_up_direct(&error),
                 other => return other,
             }
         }
-        self.open_with(OpenOptions::new().read(true), path, 0)
+        self.open_with(options, path, 0)
     }
 
     /// NFS grants an exclusive lock only on a file that is open for writing.
     pub(super) fn open_to_lock(&self, path: &Path) -> io::Result<File> {
-        match self.open_with(OpenOptions::new().write(true), path, 0) {
+        match self.open_to_write(path, 0) {
             Err(error) if is_read_only(&error) => self.open(path, 0),
             other => other,
         }
@@ -297,20 +308,38 @@ impl File {
     }
 
     /// Finds a full disk early, and lets threads write at once: writes that extend a file queue up.
-    fn allocate(&self, size: u64) -> io::Result<()> {
-        let length = libc::off_t::try_from(size).map_err(|_| ErrorKind::FileTooLarge)?;
-        let allocated = self.os.begin(Operation::Allocate).and_then(|_| {
-            // SAFETY: the descriptor is open, and the call takes only integers.
-            match unsafe { libc::fallocate(self.file.as_raw_fd(), 0, 0, length) } {
-                0 => Ok(()),
-                _ => Err(io::Error::last_os_error()),
-            }
-        });
-        match allocated {
+    /// `range` ends where the file is to end.
+    pub(super) fn allocate(&self, range: Range<u64>) -> io::Result<()> {
+        if range.end - range.start < SMALLEST_DIRECT_FILE {
+            return Ok(());
+        }
+        match self.fallocate(Operation::Allocate, 0, &range) {
             Err(error) if is_unsupported(&error) || error.kind() == ErrorKind::Interrupted => {
-                self.file.set_len(size)
+                self.file.set_len(range.end)
             }
             other => other,
+        }
+    }
+
+    /// Frees the blocks in `range`.
+    pub(super) fn punch(&self, range: Range<u64>) -> io::Result<()> {
+        let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
+        loop {
+            match self.fallocate(Operation::Punch, mode, &range) {
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                other => return other,
+            }
+        }
+    }
+
+    fn fallocate(&self, operation: Operation, mode: i32, range: &Range<u64>) -> io::Result<()> {
+        let offset = |at| libc::off_t::try_from(at).map_err(|_| ErrorKind::FileTooLarge);
+        let (start, len) = (offset(range.start)?, offset(range.end - range.start)?);
+        self.os.begin(operation)?;
+        // SAFETY: the descriptor is open, and the call takes only integers.
+        match unsafe { libc::fallocate(self.file.as_raw_fd(), mode, start, len) } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
         }
     }
 
@@ -329,6 +358,12 @@ impl File {
             Err(TryLockError::Error(error)) => return Err(error),
         };
         Ok(self.os.status(path)?.is_some_and(|named| named.is_same_file(&own)).then_some(lock))
+    }
+
+    /// Starts to write the file out, so that a later sync has less to wait for. Only advice.
+    pub(super) fn start_writeback(&self) {
+        // SAFETY: the descriptor is open, and the call takes only integers.
+        unsafe { libc::sync_file_range(self.file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
     }
 
     pub(super) fn sync(&self) -> io::Result<()> {

@@ -8,7 +8,7 @@ use custrata_driver::plumbing::sync::Mutex;
 use super::ALIGN;
 use super::error::DiskError;
 
-const SMALLEST_PIECE: usize = 1 << 20;
+pub(super) const SMALLEST_PIECE: usize = 1 << 20;
 pub(super) const LARGEST_PIECE: usize = 4 << 20;
 /// So many long transfers can each have all their threads at once.
 const FULL_TRANSFERS: usize = 16;
@@ -54,6 +54,27 @@ impl IoThreads {
             }
         });
         queue.into_inner().map(drop)
+    }
+
+    /// Runs `work` on every item, with `factor` times the threads of a transfer.
+    pub(super) fn map<T: Send, R: Send>(
+        &self,
+        factor: usize,
+        items: Vec<T>,
+        work: impl Fn(T, &mut Scratch) -> R + Sync,
+    ) -> Vec<R> {
+        let mut outcomes = Vec::from_iter(items.iter().map(|_| None));
+        let threads = self.per_transfer.saturating_mul(factor).min(items.len());
+        let queue = Mutex::new(items.into_iter().zip(&mut outcomes));
+        let next = || queue.lock().next();
+        self.pool.run(threads, &|| {
+            let mut scratch = Scratch::default();
+            while let Some((item, outcome)) = next() {
+                *outcome = Some(work(item, &mut scratch));
+            }
+        });
+        drop(queue);
+        outcomes.into_iter().flatten().collect()
     }
 }
 

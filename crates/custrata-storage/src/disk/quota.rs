@@ -29,12 +29,29 @@ struct Known {
 #[derive(Debug)]
 pub(super) struct Charge {
     used: Arc<AtomicU64>,
-    bytes: u64,
+    bytes: AtomicU64,
+}
+
+impl Charge {
+    /// Takes over the bytes of `other`, as the file grows.
+    pub(super) fn absorb(&self, other: &Self) {
+        self.bytes.fetch_add(other.bytes.swap(0, Ordering::Relaxed), Ordering::Relaxed);
+    }
+
+    /// Some of the file's bytes have been freed.
+    pub(super) fn release(&self, bytes: u64) {
+        self.bytes.fetch_sub(bytes, Ordering::Relaxed);
+        self.used.fetch_sub(bytes, Ordering::Relaxed);
+    }
+
+    fn bytes(&self) -> u64 {
+        self.bytes.load(Ordering::Relaxed)
+    }
 }
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        self.used.fetch_sub(self.bytes, Ordering::Relaxed);
+        self.used.fetch_sub(self.bytes(), Ordering::Relaxed);
     }
 }
 
@@ -58,9 +75,14 @@ impl Quota {
         Some(self.charged(before, bytes))
     }
 
+    /// For a file that is yet to grow.
+    pub(super) fn empty_charge(&self) -> Arc<Charge> {
+        self.charged(0, 0)
+    }
+
     fn charged(&self, before: u64, bytes: u64) -> Arc<Charge> {
         self.peak.fetch_max(before.saturating_add(bytes), Ordering::Relaxed);
-        Arc::new(Charge { used: Arc::clone(&self.used), bytes })
+        Arc::new(Charge { used: Arc::clone(&self.used), bytes: AtomicU64::new(bytes) })
     }
 
     /// Hold this while looking at keys' files or changing them, so that none is counted twice.
@@ -78,7 +100,8 @@ impl Keys<'_> {
     /// Counts a key's existing file, once, whether or not it fits.
     pub(super) fn observe(&mut self, key: u128, file: Status) -> Arc<Charge> {
         let known = self.known.files.remove(&key);
-        let same = known.filter(|(inode, known)| (*inode, known.bytes) == (file.inode, file.size));
+        let same =
+            known.filter(|(inode, known)| (*inode, known.bytes()) == (file.inode, file.size));
         let charge = same.map(|(_, charge)| charge).unwrap_or_else(|| {
             self.quota.charged(self.quota.used.fetch_add(file.size, Ordering::Relaxed), file.size)
         });

@@ -16,7 +16,7 @@ pub struct Usage {
     pub sessions: u64,
     /// Their temporary files.
     pub files: u64,
-    /// The bytes in those files, without any that a persistent object shares.
+    /// The bytes in those files, without holes, or any that a persistent object shares.
     pub bytes: u64,
 }
 
@@ -36,7 +36,7 @@ fn spills(os: &Os, folder: &Path, visit: impl Fn(&Path) -> io::Result<()>) -> io
         if status.is_own_file {
             visit(&path)?;
             usage.files += 1;
-            usage.bytes += if status.links == 1 { status.size } else { 0 };
+            usage.bytes += if status.links == 1 { status.size.min(status.allocated) } else { 0 };
         }
     }
     Ok(usage)

@@ -97,22 +97,54 @@ impl Writer {
 
     /// Ends the write. A persistent object takes over its key at once and durably; after an error
     /// the key holds the old value or the new one, whole.
-    pub fn finish(self) -> Result<Blob> {
-        let Self { file_ref, name, header, mut layout, sums } = self;
-        let folder = file_ref.folder.clone();
-        let seal = || {
-            folder.check_process()?;
-            let written = sums.into_iter().map(|sum| u32::try_from(sum.into_inner()));
-            layout.sums = written
+    pub fn finish(mut self) -> Result<Blob> {
+        self.seal()?;
+        let Self { file_ref, name, header, layout, .. } = &self;
+        if header.is_none() {
+            return self.publish();
+        }
+        let (folder, name, len) = (file_ref.folder.clone(), name.clone(), layout.len as u64);
+        self.sync()?;
+        let blob = self.publish()?;
+        match folder.0.os.sync_folder(folder.path()) {
+            Ok(()) => Ok(blob),
+            Err(error) => Err(DiskError::from(error).writing(&name, len, folder.path())),
+        }
+    }
+
+    /// Fixes the checksums, and writes the header if there is one.
+    pub(super) fn seal(&mut self) -> Result<()> {
+        let mut seal = || {
+            self.file_ref.folder.check_process()?;
+            let written = self.sums.iter().map(|sum| u32::try_from(sum.load(Ordering::Relaxed)));
+            self.layout.sums = written
                 .collect::<Result<_, _>>()
                 .map_err(|_| DiskError::Invalid("some of its chunks were not written".into()))?;
-            let Some(header) = &header else { return Ok(file_ref.close()) };
+            let Some(header) = &self.header else { return Ok(()) };
             let mut blocks = Scratch::default();
-            blocks.load(&format::encode(header, &layout));
-            write_to(&file_ref, |file| Ok(file.write_at(0, &blocks)?))?;
-            folder.publish(&header.key, file_ref)
+            blocks.load(&format::encode(header, &self.layout));
+            write_to(&self.file_ref, |file| {
+                file.write_at(0, &blocks)?;
+                file.start_writeback();
+                Ok(())
+            })
         };
-        match seal() {
+        seal().map_err(|cause| self.error(cause))
+    }
+
+    pub(super) fn sync(&self) -> Result<()> {
+        self.file_ref.with_file(0, |file| Ok(file.sync()?)).map_err(|cause| self.error(cause))
+    }
+
+    /// Gives a sealed and synced file to its key. That is durable once the folder is synced.
+    pub(super) fn publish(self) -> Result<Blob> {
+        let Self { file_ref, name, header, layout, .. } = self;
+        let folder = file_ref.folder.clone();
+        let published = match &header {
+            Some(header) => folder.publish(&header.key, file_ref),
+            None => Ok(file_ref.close()),
+        };
+        match published {
             Ok(file_ref) => Ok(Blob::new(file_ref, name, header, layout)),
             Err(cause) => Err(cause.writing(&name, layout.len as u64, folder.path())),
         }

@@ -140,15 +140,17 @@ fn odd_lengths_and_addresses_keep_direct_io() -> Result<()> {
 }
 
 #[test]
-fn a_value_is_synced_before_its_rename_and_the_folder_after() -> Result<()> {
-    use Operation::{Rename, Sync, Write};
+fn a_value_is_synced_before_it_gets_its_name_and_the_folder_after() -> Result<()> {
+    use Operation::{Link, Rename, Sync, Write};
     let root = tempfile::tempdir()?;
     let (folder, log) = recording(root.path())?;
-    put(&folder, "key", b"value")?;
-    let mut log = log.lock().unwrap().clone();
-    log.retain(|operation| matches!(operation, Write { .. } | Sync | Rename));
-    log.dedup();
-    assert_eq!(log, [Write { direct: false }, Sync, Rename, Sync]);
+    for naming in [Link, Rename] {
+        put(&folder, "key", b"value")?;
+        let mut log = std::mem::take(&mut *log.lock().unwrap());
+        log.retain(|&operation| matches!(operation, Write { .. } | Sync) || operation == naming);
+        log.dedup();
+        assert_eq!(log, [Write { direct: false }, Sync, naming, Sync]);
+    }
     assert_eq!(inspect::list(&root)?.objects.len(), 1);
     Ok(())
 }

@@ -7,6 +7,7 @@ mod format;
 mod objects;
 mod processes;
 mod read_only;
+mod segments;
 mod sharing;
 
 use std::path::{Path, PathBuf};

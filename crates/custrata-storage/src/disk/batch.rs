@@ -1,0 +1,119 @@
+//! Reads, opens and persists many objects in one call. Each has its own outcome.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use custrata_driver::Result;
+
+use super::error::{DiskError, name_of};
+use super::pieces::{SMALLEST_PIECE, Scratch};
+use super::segment::Extent;
+use super::{Blob, Folder, Meta, Writer};
+
+/// Reading over a gap of this many bytes costs less than another call.
+const WIDEST_GAP: usize = 32 << 10;
+/// The most files that batches of persistent objects have open, of the 1,024 that a process may.
+const OPEN_FILES: usize = 128;
+/// A sync only waits, and the disk serves all that wait with one flush. So syncs get this many times
+/// the threads of a transfer.
+const SYNC_FACTOR: usize = 4;
+
+/// An object, its place in the batch, and the memory for it.
+type Read<'a> = (&'a Blob, usize, &'a mut [u8]);
+
+/// The blocks of a segment that hold all of `run`, if it is in one.
+fn span<'a>(run: &[Read<'a>]) -> Option<(&'a Extent, Range<usize>)> {
+    let first = run.first()?.0.extent()?;
+    Some((first, first.blocks().start..run.last()?.0.extent()?.blocks().end))
+}
+
+fn continues(run: &[Read], next: &Blob) -> bool {
+    span(run).zip(next.extent()).is_some_and(|((first, span), next)| {
+        Arc::ptr_eq(&first.segment, &next.segment)
+            && next.blocks().start <= span.end + WIDEST_GAP
+            && next.blocks().end <= span.start + SMALLEST_PIECE
+    })
+}
+
+fn read_run(run: Vec<Read>, scratch: &mut Scratch) -> Vec<(usize, Result<()>)> {
+    let start = span(&run).and_then(|(first, span)| {
+        scratch.resize(span.len());
+        first.segment.read_at(span.start, scratch).is_ok().then_some(span.start)
+    });
+    let read = |(blob, place, bytes): Read| {
+        let in_run = start.zip(blob.extent()).and_then(|(start, extent)| {
+            extent.check(&scratch[extent.blocks().start - start..]).ok()
+        });
+        match in_run.filter(|value| value.len() == bytes.len()) {
+            Some(value) => bytes.copy_from_slice(value),
+            // Alone, so that damage fails only the objects that it touches.
+            None => return (place, blob.read_at(0, bytes)),
+        }
+        (place, Ok(()))
+    };
+    run.into_iter().map(read).collect()
+}
+
+impl Folder {
+    /// As [`Blob::read_at`] from the start of each. Neighbours in a segment take one read.
+    pub fn read_all<'a>(
+        &self,
+        reads: impl IntoIterator<Item = (&'a Blob, &'a mut [u8])>,
+    ) -> Vec<Result<()>> {
+        let reads = reads.into_iter().enumerate().map(|(place, (blob, to))| (blob, place, to));
+        let mut reads = Vec::from_iter(reads);
+        reads.sort_by_key(|(blob, ..)| {
+            blob.extent().map(|it| (Arc::as_ptr(&it.segment), it.blocks().start, it.len()))
+        });
+        let (mut outcomes, mut runs) = (vec![Ok(()); reads.len()], Vec::<Vec<Read>>::new());
+        for read in reads {
+            match runs.last_mut().filter(|run| continues(run, read.0)) {
+                Some(run) => run.push(read),
+                None => runs.push(vec![read]),
+            }
+        }
+        for (place, outcome) in self.0.threads.map(1, runs, read_run).into_iter().flatten() {
+            outcomes[place] = outcome;
+        }
+        outcomes
+    }
+
+    /// As [`get`](Self::get) for each key, on several threads.
+    pub fn get_all(&self, keys: Vec<&str>) -> Vec<Result<Option<Blob>>> {
+        self.0.threads.map(1, keys, |key, _| self.get(key))
+    }
+
+    /// Writes each value under its key, atomically and durably. The files are synced together, and
+    /// the folder once.
+    pub fn persist_all(&self, values: &[(&str, &Meta, &[u8])]) -> Vec<Result<Blob>> {
+        let threads = &self.0.threads;
+        let write = |&(key, meta, bytes): &(&str, &Meta, &[u8])| {
+            let mut writer = self.create_persistent(key, bytes.len(), meta.clone())?;
+            writer.write_at(0, bytes)?;
+            writer.seal().map(|()| writer)
+        };
+        let sync = |writer: Writer| writer.sync().map(|()| writer);
+        let mut blobs = Vec::with_capacity(values.len());
+        for group in values.chunks(OPEN_FILES) {
+            let _turn = (group.len() > 1).then(|| self.0.persisting.lock());
+            let written = threads.map(1, Vec::from_iter(group), |value, _| write(value));
+            let synced = threads.map(SYNC_FACTOR, written, |writer, _| writer.and_then(sync));
+            let published = Vec::from_iter(synced.into_iter().map(|it| it?.publish()));
+            // A value may have failed for want of the descriptors that the others held.
+            let retry = |(outcome, value): (Result<Blob>, _)| match outcome {
+                Err(_) if group.len() > 1 => sync(write(value)?)?.publish(),
+                outcome => outcome,
+            };
+            blobs.extend(published.into_iter().zip(group).map(retry));
+        }
+        if let Some(first) = blobs.iter().position(Result::is_ok)
+            && let Err(error) = self.0.os.sync_folder(self.path())
+        {
+            let (key, _, bytes) = values[first];
+            let error =
+                DiskError::from(error).writing(&name_of(key), bytes.len() as u64, self.path());
+            blobs.iter_mut().filter(|it| it.is_ok()).for_each(|it| *it = Err(error.clone()));
+        }
+        blobs
+    }
+}
