@@ -18,6 +18,7 @@ mod room;
 mod route;
 mod schedule;
 mod shortage;
+mod spill;
 #[cfg(test)]
 mod tests;
 mod tier;

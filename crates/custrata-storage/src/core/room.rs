@@ -174,7 +174,7 @@ impl<M: Memory> Planner<'_, M> {
     }
 
     /// Starts to evict `wanted` bytes, unless fewer than `least` can be found.
-    fn search(&mut self, tier: TierId, wanted: usize, least: usize, distance: u64) -> Search {
+    fn search(&mut self, tier: TierId, mut wanted: usize, least: usize, distance: u64) -> Search {
         let (mut search, period) = (Search::default(), self.period(tier));
         while search.evicted < wanted {
             let (mut victims, mut found) = (SmallVec::<[Id; 4]>::new(), search.evicted);
@@ -188,7 +188,7 @@ impl<M: Memory> Planner<'_, M> {
                     victims.push(id);
                 }
             }
-            let is_enough = found >= least && !victims.is_empty();
+            let (is_enough, first) = (found >= least && !victims.is_empty(), self.ops.len());
             for &id in &victims {
                 let bytes = self.table[id].bytes_in(tier);
                 match is_enough.then(|| self.evict_replica(id, tier)) {
@@ -205,6 +205,7 @@ impl<M: Memory> Planner<'_, M> {
             if !is_enough {
                 break;
             }
+            wanted = wanted.max(self.least_batch(tier, first));
         }
         search
     }
