@@ -3,6 +3,7 @@
 use std::ptr;
 
 use super::copy_pool;
+use crate::plumbing::sync::Mutex;
 use crate::{LengthMismatch, Result};
 
 const PIECE: usize = 1 << 20;
@@ -15,6 +16,27 @@ pub fn copy_in_parallel(from: &[u8], to: &mut [u8]) -> Result<()> {
         let to = ptr::with_exposed_provenance_mut(target + piece.start);
         // SAFETY: the piece lies within both slices, and no other thread has it.
         unsafe { copy_past_caches(from[piece.start..].as_ptr(), to, piece.len()) };
+    });
+    Ok(())
+}
+
+/// As `copy_from_slice` for each of many short pairs, on several threads where that pays.
+pub fn copy_all_in_parallel<'a>(
+    pairs: impl IntoIterator<Item = (&'a [u8], &'a mut [u8])>,
+) -> Result<()> {
+    let (mut pairs, mut bytes) = (Vec::from_iter(pairs), 0);
+    for (from, to) in &pairs {
+        LengthMismatch::check(from.len(), to.len())?;
+        bytes += from.len();
+    }
+    let pieces = bytes.div_ceil(PIECE / 2).max(1);
+    let per_piece = pairs.len().div_ceil(pieces).max(1);
+    let queue = Mutex::new(pairs.chunks_mut(per_piece));
+    let next = || queue.lock().next();
+    copy_pool::run(copy_pool::copy_threads().min(pieces), &|| {
+        while let Some(piece) = next() {
+            piece.iter_mut().for_each(|(from, to)| to.copy_from_slice(from));
+        }
     });
     Ok(())
 }

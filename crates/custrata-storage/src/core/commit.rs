@@ -69,7 +69,7 @@ impl<M: Memory> Table<M> {
             Purpose::Fetch => self.count_fetch(it),
             Purpose::Save => {}
             Purpose::Evict(victim) => return self.evict(id, victim),
-            Purpose::Flush => request.is_done = true,
+            Purpose::Flush => _ = request.flushed.insert(id),
         }
         None
     }

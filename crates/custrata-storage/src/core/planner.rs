@@ -64,7 +64,7 @@ pub(super) fn plan<M: Memory>(
         (Goal::Prefetch(prefetch), _) => planner.prefetch(prefetch),
         (Goal::Adopt(tier), Some(member)) => planner.adopt(member.id, tier),
         (Goal::Evict(tier), Some(member)) => planner.evict(member.id, tier),
-        (Goal::Flush { is_forced }, Some(member)) => planner.flush(member, is_forced),
+        (Goal::Flush { is_forced }, _) => planner.flush(is_forced),
         (Goal::Reclaim { tier, bytes }, _) => planner.reclaim(tier, bytes),
         (Goal::Trim(tier), _) => planner.trim(tier),
         (_, None) => Ok(()),

@@ -1,6 +1,6 @@
 //! Requests, and the operations that serve them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use custrata_driver::Error;
 use smallvec::SmallVec;
@@ -50,7 +50,7 @@ pub(crate) enum Goal {
     Adopt(TierId),
     /// The member is on no device, and in no tier above this one.
     Evict(Option<Tier>),
-    /// The member's key holds it. Unless `is_forced`, a file that was flushed earlier will do.
+    /// Each member's key holds it. Unless `is_forced`, a file that was flushed earlier will do.
     Flush { is_forced: bool },
     /// Some of the tier's memory has gone back to its pool.
     Reclaim { tier: TierId, bytes: usize },
@@ -229,8 +229,10 @@ pub(super) struct Request {
     pub(super) is_polling: bool,
     /// It has no owner, and ends with its operations.
     pub(super) is_cancelled: bool,
-    /// Its flush has been written, or its reclaim has freed something.
+    /// Its reclaim has freed something.
     pub(super) is_done: bool,
+    /// The members that its flush has written.
+    pub(super) flushed: BTreeSet<Id>,
 
     /// The members that it has marked as being fetched.
     pub(super) fetching: Vec<Id>,
@@ -261,6 +263,7 @@ impl Request {
             is_polling: false,
             is_cancelled: false,
             is_done: false,
+            flushed: BTreeSet::new(),
             fetching: Vec::new(),
             reserved: SmallVec::new(),
             frees: SmallVec::new(),

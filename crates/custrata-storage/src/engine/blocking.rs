@@ -9,7 +9,7 @@ use custrata_driver::plumbing::sync::{Condvar, Instant, Mutex};
 use smallvec::smallvec;
 
 use super::executor::{Owner, check_may_wait};
-use super::{Data, Key, Locked, State};
+use super::{Data, Locked, State};
 use crate::Tier;
 use crate::core::{
     FIRST_GRACE, Goal, Id, Member, Members, Patience, Refusal, Ticket, TierId, Wait,
@@ -118,24 +118,17 @@ impl Locked<'_> {
     }
 
     /// Returns with the goal held.
-    pub(super) fn reach(
-        &mut self,
-        goal: Goal,
-        id: Id,
-        key: Option<Key>,
-        limit: Option<Limit>,
-    ) -> Result<()> {
+    fn reach(&mut self, goal: Goal, id: Id) -> Result<()> {
         check_may_wait()?;
         let ticket = self.submit(goal, one(id), Patience::Locks, Owner::Thread);
-        self.tasks.entry(ticket).and_modify(|task| task.key = key);
-        self.block(ticket, limit).map_err(|refusal| self.explain(refusal, false))?;
+        self.block(ticket, None).map_err(|refusal| self.explain(refusal, false))?;
         self.end(ticket);
         Ok(())
     }
 
     /// Makes room for a new object, which [`Self::adopt`] must take before the lock is left.
     pub(crate) fn make_room(&mut self, id: Id, tier: TierId) -> Result<()> {
-        self.reach(Goal::Adopt(tier), id, None, None)
+        self.reach(Goal::Adopt(tier), id)
     }
 
     pub(crate) fn adopt(&mut self, id: Id, tier: TierId, data: Data) {
@@ -150,6 +143,6 @@ impl Locked<'_> {
         if tier == Some(Tier::Disk) {
             self.engine.copier.folder()?;
         }
-        self.reach(Goal::Evict(tier), id, None, None)
+        self.reach(Goal::Evict(tier), id)
     }
 }

@@ -15,8 +15,8 @@ use super::staging::Staging;
 use crate::Tier;
 use crate::backing::Backing;
 use crate::codec::{Codec, Decoded};
-use crate::core::{Cost, Failure, TierId, Transfer};
-use crate::disk::Folder;
+use crate::core::{Cost, Failure, Memory, Source, TierId, Transfer};
+use crate::disk::{Folder, SMALL};
 use crate::error::contain_panic;
 
 /// A copy between tiers, as an [`Observer`] sees it.
@@ -39,7 +39,7 @@ pub struct Move<'a> {
 /// is done, or queued on its stream.
 pub type Observer = dyn for<'a> Fn(&Move<'a>) -> Box<dyn Send> + Send + Sync;
 
-type Copied = Result<Data, Failure>;
+pub(super) type Copied = Result<Data, Failure>;
 
 /// A transfer, with all that it needs from the table. Nothing writes `source` while it exists.
 pub(super) struct Copy {
@@ -72,29 +72,58 @@ impl Copy {
         self.stream().zip(self.source.resource()).filter(|_| is_queued)
     }
 
-    /// The copies on one stream go in one batch. A graph's object goes alone.
-    fn batch(&self) -> Option<u64> {
-        self.as_queued().filter(|(_, source)| !source.is_in_graph()).map(|(stream, _)| stream.id())
+    /// Whether it is small, and goes to or from the disk or between a device and pageable memory.
+    pub(super) fn is_small(&self) -> bool {
+        let Transfer { from, to, route, .. } = self.transfer;
+        let is_direct = match from {
+            Source::Tier(_) if route.through.is_some() => false,
+            Source::Tier(TierId::DISK) => true,
+            Source::Tier(TierId::HOST) => to.is_device(),
+            Source::Tier(from) => from.is_device() && to == TierId::HOST,
+            Source::Backing(_) => false,
+        };
+        self.bytes <= SMALL && (is_direct || to == TierId::DISK)
     }
 
-    fn read<'a>(&self, source: &'a Arc<Resource>) -> Slice<'a, u8> {
+    /// What the small copies of one batch have in common.
+    pub(super) fn small_route(&self) -> Option<impl Ord + std::marker::Copy + use<>> {
+        let Transfer { from, to, route, .. } = self.transfer;
+        let from = if let Source::Tier(tier) = from { Some(tier) } else { None };
+        self.is_small().then_some((from, to, route.through, self.key.is_some()))
+    }
+
+    /// The copies on one stream go in one batch, and so do small ones with one route. A graph's
+    /// object goes alone.
+    fn joins(&self, other: &Self) -> bool {
+        let is_alike = match (self.as_queued(), other.as_queued()) {
+            (Some((own, _)), Some((other, _))) => own.id() == other.id(),
+            _ => self.is_small() && self.small_route() == other.small_route(),
+        };
+        is_alike && !self.source.is_in_graph() && !other.source.is_in_graph()
+    }
+
+    pub(super) fn read<'a>(&self, source: &'a Arc<Resource>) -> Slice<'a, u8> {
         // SAFETY: every replica holds the object's bytes, and nothing writes a copy's source.
         unsafe { Slice::from_resource(source, 0, self.bytes) }
     }
 
     /// The `&mut` stands for a block that nothing else has seen yet.
-    fn write<'a>(&self, fresh: &'a mut Arc<Resource>) -> SliceMut<'a, u8> {
+    pub(super) fn write<'a>(&self, fresh: &'a mut Arc<Resource>) -> SliceMut<'a, u8> {
         // SAFETY: the block was allocated for this copy, which is its only user.
         unsafe { SliceMut::from_resource(fresh, 0, self.bytes) }
     }
 
-    fn read_on_host<'a>(&self, source: &'a Data) -> Result<&'a [u8]> {
+    pub(super) fn read_on_host<'a>(&self, source: &'a Data) -> Result<&'a [u8]> {
         source.wait(Access::Read)?;
         // SAFETY: the bytes are initialised, earlier writes are done, and none can start.
         Ok(unsafe { &*source.on_host(self.bytes) })
     }
 
-    fn allocate(&self, from: &Arc<dyn Allocator>, tier: TierId) -> Result<Arc<Resource>, Failure> {
+    pub(super) fn allocate(
+        &self,
+        from: &Arc<dyn Allocator>,
+        tier: TierId,
+    ) -> Result<Arc<Resource>, Failure> {
         let block = Resource::allocate(from, self.bytes).map_err(failure_of(tier))?;
         if tier == self.transfer.to {
             block.inherit(self.after.clone());
@@ -143,7 +172,7 @@ impl Copier {
     pub(super) fn run(&self, copies: &[Copy]) -> Vec<Copied> {
         let observer = self.observer.lock().clone();
         let mut made = Vec::with_capacity(copies.len());
-        for batch in copies.chunk_by(|a, b| a.batch().is_some() && a.batch() == b.batch()) {
+        for batch in copies.chunk_by(Copy::joins) {
             let (first, end) = (&batch[0], made.len() + batch.len());
             let outcome = contain_panic(|| {
                 let _observed = observer.as_ref().map(|observer| {
@@ -159,6 +188,12 @@ impl Copier {
                 let _steady = first.source.resource().and_then(|source| source.hold_off_replays());
                 match first.as_queued() {
                     Some((stream, _)) => self.queue(stream, batch, &mut made),
+                    // On the disk, even one alone shares a file.
+                    None if batch.len() > 1
+                        || first.is_small() && first.transfer.to == TierId::DISK =>
+                    {
+                        self.copy_small(batch, &mut made)
+                    }
                     None => self.follow_route(first).map(|data| made.push(Ok(data))),
                 }
             });
@@ -201,13 +236,10 @@ impl Copier {
         }
     }
 
-    fn hop(&self, copy: &Copy, source: &Data, to: TierId) -> Copied {
+    pub(super) fn hop(&self, copy: &Copy, source: &Data, to: TierId) -> Copied {
         match (to, &copy.up) {
             (TierId::PINNED, _) => self.copy_to_pinned(copy, source),
-            (TierId::HOST, _) => {
-                let fresh = self.host.alloc::<u8>(copy.bytes).map_err(failure_of(to))?;
-                fill_on_host(copy, source, fresh.into())
-            }
+            (TierId::HOST, _) => fill_on_host(copy, source, self.allocate_on_host(copy, to)?),
             (_, Some(link)) => self.copy_to_device(copy, source, link),
             (_, None) => self.copy_to_disk(copy, source),
         }
@@ -238,13 +270,21 @@ impl Copier {
         made
     }
 
+    /// Pinned or pageable memory that the GPU has finished with.
+    pub(super) fn allocate_on_host(&self, copy: &Copy, tier: TierId) -> Copied {
+        if tier == TierId::HOST {
+            return Ok(self.host.alloc::<u8>(copy.bytes).map_err(failure_of(tier))?.into());
+        }
+        let fresh = Data::Pinned(copy.allocate(&self.pinned, tier)?);
+        fresh.wait(Access::Write).map_err(failure_of(tier))?;
+        Ok(fresh)
+    }
+
     fn copy_to_pinned(&self, copy: &Copy, source: &Data) -> Copied {
-        let mut block = copy.allocate(&self.pinned, TierId::PINNED)?;
         let Some(link) = copy.down.as_ref().filter(|_| source.tier() == Some(Tier::Device)) else {
-            let fresh = Data::Pinned(block);
-            fresh.wait(Access::Write).map_err(failure_of(TierId::PINNED))?;
-            return fill_on_host(copy, source, fresh);
+            return fill_on_host(copy, source, self.allocate_on_host(copy, TierId::PINNED)?);
         };
+        let mut block = copy.allocate(&self.pinned, TierId::PINNED)?;
         match source {
             Data::Decoded(decoded) => encode(copy, &**decoded, &link.down, &mut block)?,
             Data::Device(source) => {

@@ -1,7 +1,7 @@
 //! Runs the operations that plans start, on their owners' threads or on workers.
 
 use std::cell::Cell;
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 
@@ -12,7 +12,9 @@ use custrata_driver::{Error, ErrorKind, Result};
 use super::data::{Data, Key};
 use super::job::Job;
 use super::{Engine, Locked, State};
-use crate::core::{Cost, Goal, Members, Outcome, Patience, Purpose, Refusal, Step, Ticket, TierId};
+use crate::core::{
+    Cost, Goal, Id, Members, Outcome, Patience, Purpose, Refusal, Step, Ticket, TierId,
+};
 
 /// The most workers for each [`Cost`].
 pub(super) const THREADS: [usize; 3] = [2, 4, 16];
@@ -64,8 +66,8 @@ pub(super) struct Task {
     /// Those that no thread has taken yet, the quickest first.
     jobs: VecDeque<Job>,
     waker: Option<Waker>,
-    /// For a flush under a new key.
-    pub(super) key: Option<Key>,
+    /// For a flush under new keys.
+    pub(super) keys: BTreeMap<Id, Key>,
 }
 
 impl State {
@@ -121,7 +123,7 @@ impl State {
         let Outcome::Copied(transfer, Ok(made)) = outcome else { return };
         self.relocation.note_arrival(transfer.id, transfer.to);
         let entry = &mut self.table[transfer.id];
-        if let Some(key) = self.tasks.get(&ticket).and_then(|task| task.key.as_ref())
+        if let Some(key) = self.tasks.get(&ticket).and_then(|task| task.keys.get(&transfer.id))
             && transfer.purpose == Purpose::Flush
         {
             entry.recipe.key = Some(key.clone());
@@ -146,8 +148,10 @@ impl Locked<'_> {
     ) -> Ticket {
         self.read_clock();
         let ticket = self.table.submit(goal, members, patience);
-        self.tasks
-            .insert(ticket, Task { owner, goal, jobs: VecDeque::new(), waker: None, key: None });
+        self.tasks.insert(
+            ticket,
+            Task { owner, goal, jobs: VecDeque::new(), waker: None, keys: BTreeMap::new() },
+        );
         ticket
     }
 

@@ -8,6 +8,7 @@ use super::State;
 use super::copy::{Copier, Copy};
 use super::data::{Data, Key};
 use super::executor::as_job;
+use super::small::BATCH_BYTES;
 use crate::backing::Backing;
 use crate::core::{
     BackingKind, Cost, Encoding, Garbage, Id, Op, Outcome, Purpose, Source, Suspicion, Ticket,
@@ -101,7 +102,8 @@ impl State {
     pub(super) fn group(&mut self, ticket: Ticket, ops: Vec<Op<Data>>) -> VecDeque<Job> {
         let (mut queued, mut serial) = (Job::new(Cost::Queued), Job::new(Cost::Serial));
         let (mut parallel, mut after) = (Vec::new(), vec![None; self.tiers.len()]);
-        let key = self.tasks.get(&ticket).and_then(|task| task.key.clone());
+        // The jobs that small copies may still join: their route, their place and their bytes.
+        let mut open = Vec::<(_, usize, usize)>::new();
         for op in ops {
             let transfer = match op {
                 Op::Free(garbage) => {
@@ -114,17 +116,36 @@ impl State {
                 }
                 Op::Copy(transfer) => transfer,
             };
+            let after =
+                after[transfer.to.index()].get_or_insert_with(|| self.take_draining(transfer.to));
+            let key = self.tasks.get(&ticket).and_then(|task| task.keys.get(&transfer.id));
+            let copy = self.prepare(transfer, key, after.clone());
             let job = match transfer.route.cost {
                 Cost::Queued => &mut queued,
                 Cost::Serial => &mut serial,
+                Cost::Parallel if copy.is_small() => {
+                    let (route, bytes) = (copy.small_route(), copy.batch_bytes());
+                    open.retain(|&(other, _, taken)| {
+                        other != route || taken + bytes <= BATCH_BYTES
+                    });
+                    let known = open.iter().position(|&(other, ..)| other == route);
+                    let (_, place, taken) = match known {
+                        Some(known) => &mut open[known],
+                        None => open.push_mut((route, parallel.len(), 0)),
+                    };
+                    *taken += bytes;
+                    parallel
+                        .resize_with(parallel.len().max(*place + 1), || Job::new(Cost::Parallel));
+                    &mut parallel[*place]
+                }
                 Cost::Parallel => parallel.push_mut(Job::new(Cost::Parallel)),
             };
             job.runs_user_code |= transfer.from == Source::Backing(BackingKind::Loader)
                 || self.table[transfer.id].encoding == Encoding::Value;
-            let after =
-                after[transfer.to.index()].get_or_insert_with(|| self.take_draining(transfer.to));
-            job.copies.push(self.prepare(transfer, key.as_ref(), after.clone()));
+            job.copies.push(copy);
         }
+        // Neighbours with one route make a batch.
+        serial.copies.sort_by_key(Copy::small_route);
         [queued, serial].into_iter().filter(|job| !job.is_empty()).chain(parallel).collect()
     }
 }

@@ -18,6 +18,7 @@ mod lease;
 mod link;
 mod refusal;
 mod relocation;
+mod small;
 mod staging;
 
 use std::collections::BTreeMap;
@@ -39,6 +40,7 @@ use self::data::Check;
 pub(crate) use self::data::{Data, Key, Recipe};
 use self::draining::Draining;
 use self::executor::Task;
+pub(crate) use self::flush::Caller;
 pub(crate) use self::future::Acquisition;
 use self::job::free;
 pub(crate) use self::lease::Leases;
@@ -58,6 +60,8 @@ pub(crate) struct Engine {
     /// One for each [`Cost`], so that no copy waits for a thread behind slower kinds.
     pools: [Arc<BlockingPool>; 3],
     ticker: BlockingPool,
+    /// For awaited calls, which block there for their own requests.
+    pub(crate) callers: BlockingPool,
     began: Instant,
     pub(crate) driver: Driver,
 }
@@ -172,6 +176,7 @@ impl Engine {
             copier,
             pools: executor::THREADS.map(pool).map(Arc::new),
             ticker: pool(1),
+            callers: BlockingPool::elastic("custrata-keys"),
             began: Instant::now(),
             driver: driver.clone(),
         })

@@ -1,5 +1,7 @@
-//! Copies between a device and the disk, through a few pinned buffers outside the budgets.
+//! Copies between a device and the disk, and batches of small ones between a device and pageable
+//! memory, through a few pinned buffers outside the budgets.
 
+use std::mem;
 use std::ops::Range;
 
 use custrata_driver::plumbing::sync::{Condvar, Mutex};
@@ -13,6 +15,8 @@ use crate::disk::{Blob, CHUNK, Writer};
 /// Enough for all of the disk's threads at once.
 pub(crate) const PIECE: usize = 32 << 20;
 const DOUBLE_BUFFERS: usize = 2;
+/// Each object of a batch starts at a multiple of this, as device blocks do.
+const SLOT_ALIGN: usize = 256;
 
 /// One piece crosses the link while the other is read or written. A copy takes both buffers at
 /// once, so that no two copies can each wait for the other's.
@@ -28,7 +32,7 @@ struct Taken<'a>(&'a Staging, DoubleBuffer);
 
 impl Drop for Taken<'_> {
     fn drop(&mut self) {
-        self.0.idle.lock().push(std::mem::take(&mut self.1));
+        self.0.idle.lock().push(mem::take(&mut self.1));
         self.0.returned.notify_one();
     }
 }
@@ -43,12 +47,92 @@ impl Taken<'_> {
         };
         Ok(slot.insert(buffer))
     }
+
+    /// The buffer that the last batch did not use, so that this one is staged while that one moves.
+    fn next_buffer(&mut self, stream: &Stream, bytes: usize) -> Result<&mut PinnedBuffer<u8>> {
+        self.1.swap(0, 1);
+        self.buffer(stream, &(0..bytes))
+    }
+}
+
+fn slot_bytes(len: usize) -> usize {
+    len.next_multiple_of(SLOT_ALIGN)
+}
+
+/// Where objects of these lengths lie in a buffer, and how much of it they take.
+fn slots(lens: impl Iterator<Item = usize>) -> (Vec<Range<usize>>, usize) {
+    let mut end = 0;
+    let slot = |len| {
+        let start = end;
+        end += slot_bytes(len);
+        start..start + len
+    };
+    (lens.map(slot).collect(), end)
 }
 
 impl Staging {
     pub(crate) fn new(piece: usize) -> Self {
         let idle = Mutex::new((0..DOUBLE_BUFFERS).map(|_| DoubleBuffer::default()).collect());
         Self { piece: piece.max(1).next_multiple_of(CHUNK), idle, returned: Condvar::new() }
+    }
+
+    /// The most bytes in a buffer.
+    pub(super) fn piece(&self) -> usize {
+        self.piece
+    }
+
+    /// Has `fill` write each target's bytes, and uploads in one batch those that it could.
+    pub(super) fn upload_all(
+        &self,
+        stream: &Stream,
+        to: Vec<SliceMut<u8>>,
+        fill: impl FnOnce(Vec<&mut [u8]>) -> Result<Vec<Result<()>>>,
+    ) -> Result<Vec<Result<()>>> {
+        if to.is_empty() {
+            return Ok(Vec::new());
+        }
+        let (mut pair, (slots, bytes)) = (self.take(), slots(to.iter().map(SliceMut::len)));
+        let buffer = pair.next_buffer(stream, bytes)?;
+        let outcomes = {
+            let mut memory = buffer.write()?;
+            let mut rest = &mut memory[..];
+            let lend = |slot: &Range<usize>| {
+                let lent;
+                (lent, rest) = mem::take(&mut rest).split_at_mut(slot_bytes(slot.len()));
+                &mut lent[..slot.len()]
+            };
+            fill(slots.iter().map(lend).collect())?
+        };
+        let filled =
+            slots.into_iter().zip(to).zip(&outcomes).filter(|(_, outcome)| outcome.is_ok());
+        let pairs = filled.map(|((slot, to), _)| Ok((buffer.slice(slot)?, to)));
+        stream.copy_batch(pairs.collect::<Result<Vec<_>>>()?)?;
+        mark(stream);
+        Ok(outcomes)
+    }
+
+    /// Downloads the sources in one batch, and lends their bytes to `take`.
+    pub(super) fn download_all<R>(
+        &self,
+        stream: &Stream,
+        from: Vec<Slice<u8>>,
+        take: impl FnOnce(Vec<&[u8]>) -> Result<R>,
+    ) -> Result<R> {
+        if from.is_empty() {
+            return take(Vec::new());
+        }
+        let (mut pair, (slots, bytes)) = (self.take(), slots(from.iter().map(Slice::len)));
+        let buffer = pair.next_buffer(stream, bytes)?;
+        let (mut rest, mut pairs) = (buffer.slice_mut(..bytes)?, Vec::with_capacity(from.len()));
+        for from in from {
+            let (to, after) = rest.into_halves(from.len())?;
+            rest = after.into_halves(slot_bytes(from.len()) - from.len())?.1;
+            pairs.push((from, to));
+        }
+        stream.copy_batch(pairs)?;
+        mark(stream);
+        let memory = buffer.read()?;
+        take(slots.into_iter().map(|slot| &memory[slot]).collect())
     }
 
     fn take(&self) -> Taken<'_> {
@@ -85,7 +169,7 @@ impl Staging {
                 stream.copy(&from.slice(piece.clone())?, &mut target)?;
                 mark(stream);
             }
-            if let Some(piece) = std::mem::replace(&mut arriving, piece) {
+            if let Some(piece) = mem::replace(&mut arriving, piece) {
                 let bytes = pair.buffer(stream, &piece)?.read()?;
                 to.write_at(piece.start, &bytes[..piece.len()])
                     .map_err(failure_of(TierId::DISK))?;

@@ -1,16 +1,17 @@
 //! Buffers that stay on the disk under keys.
 
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use custrata_driver::plumbing::bytes_of;
-use custrata_driver::{Error, ErrorKind, Pod, Result};
+use custrata_driver::plumbing::{Promise, bytes_of};
+use custrata_driver::{Completion, Error, ErrorKind, Pod, Result};
 
 use super::{Object, Stored};
 use crate::Storage;
 use crate::backing::Backing;
-use crate::core::TierId;
+use crate::core::{Id, TierId};
 use crate::disk::{Blob, Meta, check_key};
-use crate::engine::Data;
+use crate::engine::{Caller, Data, Key};
 
 impl Storage {
     /// Opens the value that was last flushed under `key`, if there is one. It is read from the
@@ -19,8 +20,117 @@ impl Storage {
     /// Elements of another size are refused, and so are numbers or arrays of one kind as another,
     /// such as `f32` as `i32` or `[f32; 2]` as `f64`. A struct or a `[u8; N]` of the same size, on
     /// either side, reinterprets the bytes.
+    ///
+    /// Each call makes a new object. Two of one key share its file and nothing else: each has its
+    /// own copies in memory and its own lock, and sees none of the other's writes. To share those,
+    /// clone the handle.
     pub fn open<T: Pod>(&self, key: &str) -> Result<Option<Stored<T>>> {
-        let Some(blob) = self.engine.copier.folder()?.get(key)? else { return Ok(None) };
+        self.engine.copier.folder()?.get(key)?.map(|blob| self.adopt_typed(key, blob)).transpose()
+    }
+
+    /// As [`open`](Self::open) for each key, in order, reading many headers at once. It fails if
+    /// any would.
+    pub fn open_all<T: Pod>(
+        &self,
+        keys: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Result<Vec<Option<Stored<T>>>> {
+        let keys = Vec::from_iter(keys);
+        let blobs = self.engine.copier.folder()?.get_all(keys.iter().map(AsRef::as_ref).collect());
+        let adopt = |(key, blob): (&str, Result<Option<Blob>>)| {
+            blob?.map(|blob| self.adopt_typed(key, blob)).transpose()
+        };
+        keys.iter().map(AsRef::as_ref).zip(blobs).map(adopt).collect()
+    }
+
+    /// As [`open_all`](Self::open_all), on a background thread.
+    #[must_use = "the objects are dropped unless they are awaited"]
+    pub fn open_all_async<T: Pod>(
+        &self,
+        keys: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Completion<Vec<Option<Stored<T>>>> {
+        let keys = Vec::from_iter(keys.into_iter().map(|key| key.as_ref().to_owned()));
+        self.in_background(move |storage| storage.open_all(keys))
+    }
+
+    /// As [`Stored::persist`] for each key and object. Small objects are written and synced
+    /// together, which is several times faster than a call each.
+    ///
+    /// Each key changes atomically, but not all at once: after an error or a crash, some may hold
+    /// their new values and the rest their old ones. A key or an object that is named twice is
+    /// refused, and nothing is written.
+    pub fn persist_all<'a, T: Pod>(
+        &self,
+        entries: impl IntoIterator<Item = (impl AsRef<str>, &'a Stored<T>)>,
+    ) -> Result<()> {
+        let (keys, _objects) = self.check_entries(entries)?;
+        self.engine.lock()?.persist(keys, Caller::current())
+    }
+
+    /// As [`persist_all`](Self::persist_all), on a background thread. It starts at once, and
+    /// writes each object as it is at some moment before it completes.
+    ///
+    /// # Cancel safety
+    /// Dropping the completion cancels nothing, and loses any error.
+    #[must_use = "the keys are durable only once this has completed"]
+    pub fn persist_all_async<'a, T: Pod>(
+        &self,
+        entries: impl IntoIterator<Item = (impl AsRef<str>, &'a Stored<T>)>,
+    ) -> Completion<()> {
+        Completion::started_by(|| {
+            let ((keys, objects), caller) = (self.check_entries(entries)?, Caller::current());
+            Ok(self.in_background(move |storage| {
+                let _objects = objects;
+                storage.engine.lock()?.persist(keys, caller)
+            }))
+        })
+    }
+
+    /// The objects' keys, and the handles that keep their ids valid.
+    fn check_entries<'a, T: Pod>(
+        &self,
+        entries: impl IntoIterator<Item = (impl AsRef<str>, &'a Stored<T>)>,
+    ) -> Result<(BTreeMap<Id, Key>, Vec<Object>)> {
+        let (mut keys, mut objects, meta) = (BTreeMap::new(), Vec::new(), Meta::of::<T>());
+        let entries = Vec::from_iter(entries);
+        let mut seen = HashSet::with_capacity(entries.len());
+        for (key, stored) in &entries {
+            let (key, object) = (key.as_ref(), &stored.0);
+            check_key(key)?;
+            let flaw = if !Arc::ptr_eq(&object.0.engine, &self.engine) {
+                "belongs to another storage; persist it there"
+            } else if !seen.insert(key) {
+                "has the key of an earlier one; name each key once"
+            } else if keys.insert(object.0.id, Arc::new((key.to_owned(), meta.clone()))).is_some() {
+                "is named twice, and can have only one key; name it once"
+            } else {
+                objects.push(object.clone());
+                continue;
+            };
+            return Err(Error::new(
+                ErrorKind::InvalidInput,
+                format!("the object for {key:?} {flaw}"),
+            ));
+        }
+        Ok((keys, objects))
+    }
+
+    fn in_background<R: Send + 'static>(
+        &self,
+        call: impl FnOnce(&Self) -> Result<R> + Send + 'static,
+    ) -> Completion<R> {
+        Completion::started_by(|| {
+            let ((promise, completion), storage) = (Promise::new(), self.clone());
+            self.engine.callers.spawn(move || {
+                let outcome = call(&storage);
+                // First, so that the owner's handle can be the one that closes the folder.
+                drop(storage);
+                promise.settle(outcome);
+            })?;
+            Ok(completion)
+        })
+    }
+
+    fn adopt_typed<T: Pod>(&self, key: &str, blob: Blob) -> Result<Stored<T>> {
         let found = blob.meta().cloned().unwrap_or_default();
         let len = blob.len().checked_div(size_of::<T>()).unwrap_or(0);
         let is_whole = bytes_of::<T>(len)? == blob.len();
@@ -33,7 +143,7 @@ impl Storage {
             );
             return Err(Error::new(ErrorKind::InvalidInput, message));
         };
-        self.adopt_blob(key, blob, meta, len).map(Some)
+        self.adopt_blob(key, blob, meta, len)
     }
 
     /// As [`open`](Self::open), whatever the elements, with what the file says of them.
@@ -71,8 +181,8 @@ impl<T: Pod> Stored<T> {
     #[doc(hidden)]
     pub fn persist_as(&self, key: &str, meta: Meta) -> Result<()> {
         check_key(key)?;
-        let key = Arc::new((key.to_owned(), meta));
-        self.0.0.engine.lock()?.flush(self.0.0.id, Some(key))
+        let keys = BTreeMap::from([(self.0.0.id, Arc::new((key.to_owned(), meta)))]);
+        self.0.0.engine.lock()?.persist(keys, Caller::current())
     }
 
     /// Writes a persistent object under its key unless the key holds it already. The write is
@@ -82,6 +192,6 @@ impl<T: Pod> Stored<T> {
     /// [`Busy`](ErrorKind::Busy) after half a second if this thread acquired the guard, and after
     /// 30 seconds if another did.
     pub fn flush(&self) -> Result<()> {
-        self.0.0.engine.lock()?.flush(self.0.0.id, None)
+        self.0.0.engine.lock()?.flush(self.0.0.id)
     }
 }

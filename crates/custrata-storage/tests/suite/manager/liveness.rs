@@ -84,7 +84,11 @@ fn a_sets_loaders_and_disk_reads_run_at_the_same_time(gpu: &Gpu) -> Result<()> {
     let (gate, all_loading) = (Gate::default(), Arc::new(Barrier::new(4)));
     let rig = Rig::with(gpu, |builder| builder.disk_options(gate.options(is_read)))?;
     let mut parts = rig.parts(4)?;
-    parts.iter().try_for_each(|part| part.evict_to(Tier::Disk))?;
+    // Far enough apart on the disk to need a read each.
+    for part in &parts {
+        part.evict_to(Tier::Disk)?;
+        rig.storage.insert(&[0_u32; 12 * LEN])?.evict_to(Tier::Disk)?;
+    }
     for i in 4..8 {
         let all_loading = all_loading.clone();
         parts.push(rig.storage.lazy(LEN, move |elements| {

@@ -16,6 +16,7 @@ mod on_disk;
 mod room;
 mod scans;
 mod sets;
+mod small;
 mod steering;
 mod stress;
 mod writes;

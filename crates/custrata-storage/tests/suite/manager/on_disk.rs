@@ -11,7 +11,7 @@ use custrata_testkit::{Gpu, KIB, MIB, on_both_drivers};
 
 use super::{LEN, PART, Rig, assert_patterns, pattern, pattern_of, refused};
 
-fn spill_files(folder: &Path) -> Vec<PathBuf> {
+pub(super) fn spill_files(folder: &Path) -> Vec<PathBuf> {
     let entries = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
     let within = |path: PathBuf| if path.is_dir() { spill_files(&path) } else { vec![path] };
     entries.flat_map(within).filter(|path| path.extension() == Some("spill".as_ref())).collect()
@@ -71,7 +71,9 @@ fn a_spill_that_finds_the_disk_full_loses_nothing_and_works_later(gpu: &Gpu) -> 
             full.asked_bytes() >= 4 * PART as u64 && text.contains(full.folder().to_str().unwrap())
         );
     }
-    assert_eq!((parts[2].tier(), spill_files(rig.folder.path()).len()), (Some(Tier::Pinned), 2));
+    assert_eq!((parts[2].tier(), rig.storage.stats().disk.bytes), (Some(Tier::Pinned), 8 * PART));
+    let sizes = spill_files(rig.folder.path()).into_iter().map(|it| it.metadata().unwrap().len());
+    assert_eq!(sizes.sum::<u64>(), 8 * PART as u64);
     for (i, part) in (0..).zip(&parts) {
         assert!(rig.download(part)? == pattern_of(i, 4 * LEN));
     }
