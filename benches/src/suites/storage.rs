@@ -3,6 +3,7 @@
 mod lower_tiers;
 mod pipelines;
 mod residency;
+mod small_files;
 
 use std::time::Duration;
 
@@ -66,7 +67,7 @@ fn percent(share: f64) -> String {
 }
 
 pub fn run(bench: &mut Bench) -> Result<()> {
-    let cases: [(&str, crate::bench::Suite); 7] = [
+    let cases: [(&str, crate::bench::Suite); 9] = [
         ("process memory", lower_tiers::process_memory),
         ("update", pipelines::update),
         ("read loop", pipelines::read_loop),
@@ -74,6 +75,8 @@ pub fn run(bench: &mut Bench) -> Result<()> {
         ("acquire", residency::acquire),
         ("pageable", lower_tiers::pageable),
         ("disk", lower_tiers::disk),
+        ("small spills", small_files::spill),
+        ("small keys", small_files::persist),
     ];
     cases.into_iter().try_for_each(|(name, case)| {
         timed(1, || case(bench)).map(|time| println!("storage, {name}: {time:.1?}"))
