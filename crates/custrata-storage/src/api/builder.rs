@@ -154,6 +154,7 @@ impl StorageBuilder {
             folder: self.cache_dir.map(|path| Folder::open(&path, options)).transpose()?,
             disk_budget: if has_disk { quota } else { 0 },
             staging: Staging::new(self.staging_piece),
+            pageable_staging: Staging::for_pageable(),
             observer: Default::default(),
         };
         let engine = Engine::new(driver, copier, tiers);

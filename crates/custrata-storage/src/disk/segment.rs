@@ -100,11 +100,14 @@ impl Drop for Extent {
 /// The segments that have room, and that no thread is appending to.
 #[derive(Debug, Default)]
 pub(super) struct Tails {
-    /// Each with its length; those for buffered I/O first.
-    idle: [Mutex<Vec<(Weak<Segment>, usize)>>; 2],
+    /// For buffered I/O, and for direct.
+    idle: [Mutex<Vec<IdleTail>>; 2],
     /// The file system cannot free part of a file.
     lacks_holes: AtomicBool,
 }
+
+/// A segment, and its length.
+type IdleTail = (Weak<Segment>, usize);
 
 /// A segment that one thread is appending to.
 struct Tail {
@@ -152,7 +155,10 @@ impl Folder {
         while let rest @ [first, ..] = &values[blobs.len()..] {
             let run = &rest[..count_within(rest, most_bytes)];
             let name = || format!("object {}", first.0);
-            let error = match self.retry_after_deletions(|| self.append(run)) {
+            let error = match self
+                .check_process()
+                .and_then(|()| self.retry_after_deletions(|| self.append(run)))
+            {
                 Ok(Some(written)) => {
                     blobs.extend(written.into_iter().map(Ok));
                     continue;
@@ -182,7 +188,6 @@ impl Folder {
 
     /// `None` if the values need a file each.
     fn append(&self, run: &[Value]) -> Result<Option<Vec<Blob>>, DiskError> {
-        self.check_process()?;
         let tails = &self.0.tails;
         if run[0].1.len() > SMALL || tails.lacks_holes.load(Ordering::Relaxed) {
             return Ok(None);

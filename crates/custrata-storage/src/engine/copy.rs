@@ -157,6 +157,8 @@ pub(crate) struct Copier {
     pub(crate) folder: Option<Folder>,
     pub(crate) disk_budget: usize,
     pub(crate) staging: Staging,
+    /// Apart, so that no batch from memory waits for the disk.
+    pub(crate) pageable_staging: Staging,
     pub(crate) observer: Mutex<Option<Arc<Observer>>>,
 }
 

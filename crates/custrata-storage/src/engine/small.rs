@@ -7,7 +7,8 @@ use custrata_driver::{Result, Stream};
 
 use super::copy::{Copied, Copier, Copy, failure_of};
 use super::data::Data;
-use crate::core::{Failure, TierId};
+use super::staging::Staging;
+use crate::core::{Failure, Source, TierId};
 use crate::disk::ALIGN;
 use crate::error::contain_panic;
 
@@ -49,7 +50,7 @@ impl Copier {
         made: &mut Vec<Copied>,
     ) -> Result<(), Failure> {
         while let Some(first) = all.first() {
-            let (mut room, before) = (BATCH_BYTES.min(self.staging.piece()), made.len());
+            let (mut room, before) = (BATCH_BYTES.min(self.staging_for(first).piece()), made.len());
             let fits =
                 |copy: &&Copy| room.checked_sub(copy.batch_bytes()).map(|it| room = it).is_some();
             let batch = &all[..all.iter().take_while(fits).count().max(1)];
@@ -69,17 +70,25 @@ impl Copier {
         Ok(())
     }
 
+    fn staging_for(&self, copy: &Copy) -> &Staging {
+        match (copy.transfer.from, copy.transfer.to) {
+            (Source::Tier(TierId::DISK), _) | (_, TierId::DISK) => &self.staging,
+            _ => &self.pageable_staging,
+        }
+    }
+
     fn upload(
         &self,
         batch: &[Copy],
         stream: &Stream,
         made: &mut Vec<Copied>,
     ) -> Result<(), Failure> {
+        let staging = self.staging_for(&batch[0]);
         let (mut blocks, allocated) =
             up_to_failure(batch, |copy| copy.allocate(stream.allocator(), copy.transfer.to));
         let batch = &batch[..blocks.len()];
         let to = batch.iter().zip(&mut blocks).map(|(copy, block)| copy.write(block)).collect();
-        let outcomes = self.staging.upload_all(stream, to, |staged| self.read(batch, staged))?;
+        let outcomes = staging.upload_all(stream, to, |staged| self.read(batch, staged))?;
         let replica =
             |(outcome, block): (Result<()>, _)| Ok(outcome.map(|()| Data::Device(block))?);
         made.extend(outcomes.into_iter().zip(blocks).map(replica));
@@ -92,6 +101,7 @@ impl Copier {
         stream: &Stream,
         made: &mut Vec<Copied>,
     ) -> Result<(), Failure> {
+        let staging = self.staging_for(&batch[0]);
         let sources = |batch| {
             let source = |copy| Some(Copy::read(copy, copy.source.resource()?));
             <[Copy]>::iter(batch).filter_map(source).collect()
@@ -99,12 +109,12 @@ impl Copier {
         if batch[0].transfer.to == TierId::DISK {
             let write =
                 |staged: Vec<&[u8]>| self.write(batch.iter().zip(staged.into_iter().map(Ok)));
-            made.extend(self.staging.download_all(stream, sources(batch), write)?);
+            made.extend(staging.download_all(stream, sources(batch), write)?);
             return Ok(());
         }
         let (mut fresh, allocated) =
             up_to_failure(batch, |copy| self.allocate_on_host(copy, copy.transfer.to));
-        self.staging.download_all(stream, sources(&batch[..fresh.len()]), |staged| {
+        staging.download_all(stream, sources(&batch[..fresh.len()]), |staged| {
             // SAFETY: the memory has just been allocated.
             copy_all_in_parallel(staged.into_iter().zip(unsafe { targets(batch, &mut fresh) }))
         })?;

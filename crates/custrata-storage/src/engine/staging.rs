@@ -14,6 +14,8 @@ use crate::disk::{Blob, CHUNK, Writer};
 
 /// Enough for all of the disk's threads at once.
 pub(crate) const PIECE: usize = 32 << 20;
+/// Enough for the threads that copy memory.
+const PAGEABLE_PIECE: usize = 4 << 20;
 const DOUBLE_BUFFERS: usize = 2;
 /// Each object of a batch starts at a multiple of this, as device blocks do.
 const SLOT_ALIGN: usize = 256;
@@ -74,6 +76,10 @@ impl Staging {
     pub(crate) fn new(piece: usize) -> Self {
         let idle = Mutex::new((0..DOUBLE_BUFFERS).map(|_| DoubleBuffer::default()).collect());
         Self { piece: piece.max(1).next_multiple_of(CHUNK), idle, returned: Condvar::new() }
+    }
+
+    pub(crate) fn for_pageable() -> Self {
+        Self::new(PAGEABLE_PIECE)
     }
 
     /// The most bytes in a buffer.

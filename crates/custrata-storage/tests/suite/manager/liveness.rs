@@ -79,6 +79,27 @@ fn an_upload_from_memory_does_not_wait_for_others_disk_reads(gpu: &Gpu) -> Resul
     assert_patterns(&on_disk, 0)
 }
 
+on_both_drivers!(a_batch_from_pageable_memory_does_not_wait_for_others_disk_reads);
+fn a_batch_from_pageable_memory_does_not_wait_for_others_disk_reads(gpu: &Gpu) -> Result<()> {
+    let gate = Gate::default();
+    let rig = Rig::with(gpu, |builder| {
+        builder.pinned_budget(0).host_budget(2 * PART).disk_options(gate.options(is_read))
+    })?;
+    // Too large for host memory, so their reads hold the staging buffers.
+    let large = || Ok(rig.storage.adopt(rig.stream.upload(&[1_u32; 3 * LEN])?)?);
+    let (on_disk, in_memory) =
+        ([(); 2].map(|()| large()).into_iter().collect::<Result<Vec<_>>>()?, rig.parts(2)?);
+    on_disk.iter().try_for_each(|part| part.evict_to(Tier::Disk))?;
+
+    let _shut = gate.shut();
+    on_disk.iter().try_for_each(|part| part.prefetch(&rig.stream))?;
+    gate.await_held(2);
+    let set = rig.storage.acquire([in_memory[0].shared(), in_memory[1].shared()], &rig.stream);
+    let [_, second] = drive(set, || {})?;
+    assert!(rig.stream.download(&second)? == pattern(1));
+    Ok(())
+}
+
 on_both_drivers!(a_sets_loaders_and_disk_reads_run_at_the_same_time);
 fn a_sets_loaders_and_disk_reads_run_at_the_same_time(gpu: &Gpu) -> Result<()> {
     let (gate, all_loading) = (Gate::default(), Arc::new(Barrier::new(4)));

@@ -12,8 +12,10 @@ use super::on_disk::spill_files;
 use super::{LEN, PART, Rig, assert_patterns, loading, pattern, pattern_of, refused};
 
 /// The source, the target and the number of objects of each move.
-#[derive(Clone, Default)]
-struct Moves(Arc<Mutex<Vec<(Option<Tier>, Tier, usize)>>>);
+type Log = Vec<(Option<Tier>, Tier, usize)>;
+
+#[derive(Default)]
+struct Moves(Arc<Mutex<Log>>);
 
 impl Moves {
     fn of(rig: &Rig) -> Self {
@@ -148,6 +150,20 @@ fn many_keys_are_persisted_from_any_tier_and_opened_in_one_call(gpu: &Gpu) -> Re
     rig.increase(&parts[5], 1).and_then(|()| parts[5].flush())?;
     assert!(*storage.open::<u32>(&keys[5])?.unwrap().read_host()? == pattern(6));
     Ok(())
+}
+
+on_both_drivers!(many_keys_are_replaced_with_room_for_only_one_more);
+fn many_keys_are_replaced_with_room_for_only_one_more(gpu: &Gpu) -> Result<()> {
+    // A file is a header and a part.
+    let rig = Rig::with(gpu, |builder| builder.disk_budget(9 * 2 * PART))?;
+    let (parts, keys) = (rig.parts(8)?, keys(8));
+    for is_written in [false, false, true] {
+        parts.iter().filter(|_| is_written).try_for_each(|part| rig.increase(part, 1))?;
+        rig.storage.persist_all(keys.iter().zip(&parts))?;
+    }
+    rig.assert_within_budgets();
+    let opened = rig.storage.open_all::<u32>(&keys)?;
+    assert_patterns(&Vec::from_iter(opened.into_iter().map(Option::unwrap)), 1)
 }
 
 on_both_drivers!(an_awaited_persist_waits_for_a_writer_and_outlives_the_handles);
