@@ -92,16 +92,16 @@ impl Folder {
             writer.write_at(0, bytes)?;
             writer.seal().map(|()| writer)
         };
-        let sync = |writer: Writer| writer.sync().map(|()| writer);
+        let finish = |writer: Writer| writer.sync().and_then(|()| writer.publish());
         let mut blobs = Vec::with_capacity(values.len());
         for group in values.chunks(OPEN_FILES) {
             let _turn = (group.len() > 1).then(|| self.0.persisting.lock());
             let written = threads.map(1, Vec::from_iter(group), |value, _| write(value));
-            let synced = threads.map(SYNC_FACTOR, written, |writer, _| writer.and_then(sync));
-            let published = Vec::from_iter(synced.into_iter().map(|it| it?.publish()));
+            // Only now, as a new file's sync may write its folder, which each creation changes.
+            let published = threads.map(SYNC_FACTOR, written, |writer, _| finish(writer?));
             // A value may have failed for want of the descriptors that the others held.
             let retry = |(outcome, value): (Result<Blob>, _)| match outcome {
-                Err(_) if group.len() > 1 => sync(write(value)?)?.publish(),
+                Err(_) if group.len() > 1 => finish(write(value)?),
                 outcome => outcome,
             };
             blobs.extend(published.into_iter().zip(group).map(retry));

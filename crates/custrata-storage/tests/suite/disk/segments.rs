@@ -182,7 +182,7 @@ fn persist_all(folder: &Folder, values: &[Vec<u8>]) -> Vec<Result<Blob>> {
 }
 
 #[test]
-fn a_batch_syncs_each_value_before_it_names_any_and_the_folder_once() -> Result<()> {
+fn a_batch_syncs_each_value_before_it_names_it_and_the_folder_once() -> Result<()> {
     use Operation::{Link, Rename, Sync};
     let root = folder_in_memory()?;
     let ((folder, log), values) = (recording(root.path())?, pages(20));
@@ -191,7 +191,12 @@ fn a_batch_syncs_each_value_before_it_names_any_and_the_folder_once() -> Result<
         assert!(persist_all(&folder, &values).iter().all(Result::is_ok));
         let mut log = log.lock().unwrap().clone();
         log.retain(|&operation| operation == Sync || operation == naming);
-        assert_eq!(log, [&[Sync; 20][..], &[naming; 20], &[Sync]].concat());
+        assert_eq!(log.pop(), Some(Sync));
+        let unnamed = log.iter().try_fold(0_u32, |unnamed, &operation| match operation {
+            Sync => Some(unnamed + 1),
+            _ => unnamed.checked_sub(1),
+        });
+        assert_eq!((unnamed, log.len()), (Some(0), 40), "{log:?}");
     }
     Ok(())
 }
