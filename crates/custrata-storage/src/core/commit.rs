@@ -2,13 +2,13 @@
 
 use std::mem;
 
-use super::entry::ReplicaState;
+use super::entry::{Replica, ReplicaState};
 use super::policy::Id;
 use super::queues::Blocker;
 use super::request::{Request, Status, TierFailure};
 use super::{
-    BackingKind, Encoding, Failure, Garbage, Goal, Memory, Outcome, Purpose, Source, Suspicion,
-    Table, Ticket, TierId, Transfer,
+    BackingKind, Encoding, Failure, Garbage, Goal, Memory, NO_TICKET, Outcome, Purpose, Source,
+    Suspicion, Table, Ticket, TierId, Transfer,
 };
 
 impl<M: Memory> Table<M> {
@@ -83,7 +83,13 @@ impl<M: Memory> Table<M> {
             victim.state = ReplicaState::Ready;
             self.tiers[victim.tier].leaving -= victim.bytes;
         }
+        let is_lost = |replica: &Replica<M>| replica.memory.is_lost();
+        let has_better_source =
+            transfer.source.and_then(|it| entry.replica(it)).is_some_and(is_lost)
+                && entry.source(NO_TICKET).is_some_and(|it| !is_lost(it));
         match failure {
+            // The copy was the first to meet its device's fault. The next plan reads another replica.
+            Failure::Object(_) if has_better_source => {}
             Failure::Full(tier, _) | Failure::TooLarge(tier, _) | Failure::Unusable(tier, _) => {
                 let (bytes, frees) = (entry.bytes_in(tier), request.frees[tier.index()]);
                 if !request.failed_tiers.iter().any(|it| it.tier == tier && it.bytes <= bytes) {
