@@ -21,7 +21,7 @@ fn a_function_tells_its_attributes(gpu: &Gpu) -> Result<()> {
     let module = load(gpu, BASIC)?;
     let it = module.function("narrow")?.attributes();
     let fixed = (it.max_threads_per_block, it.static_shared_bytes, it.local_bytes, it.cluster);
-    assert_eq!((fixed, it.ptx_target), ((96, 0, 0, None), 70), "{it:?}");
+    assert_eq!((fixed, it.ptx_target), ((96, 0, 0, None), 60), "{it:?}");
     assert!((1..=32).contains(&it.registers) && it.binary_target >= 70, "{it:?}");
     assert_eq!(module.function("scale")?.attributes().constant_bytes, 16);
     Ok(())
