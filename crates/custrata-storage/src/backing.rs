@@ -6,7 +6,7 @@ use custrata_driver::Result;
 
 use crate::core::BackingKind;
 
-type Loader = dyn Fn(&mut [u8]) -> Result<()> + Send + Sync;
+pub(crate) type Loader = dyn Fn(&mut [u8]) -> Result<()> + Send + Sync;
 
 #[derive(Clone, Default)]
 pub(crate) enum Backing {
@@ -14,18 +14,15 @@ pub(crate) enum Backing {
     #[default]
     None,
     Zeros,
-    /// Zeros, also in place of what was written.
-    Scratch,
     Loader(Arc<Loader>),
 }
 
 impl Backing {
-    pub(crate) fn kind(&self) -> BackingKind {
-        match self {
-            Self::None => BackingKind::None,
-            Self::Zeros => BackingKind::Zeros,
-            Self::Scratch => BackingKind::Scratch,
-            Self::Loader(_) => BackingKind::Loader,
+    pub(crate) fn new(kind: BackingKind, loader: Option<&Arc<Loader>>) -> Self {
+        match (kind, loader) {
+            (BackingKind::None, _) => Self::None,
+            (BackingKind::Loader, Some(loader)) => Self::Loader(loader.clone()),
+            _ => Self::Zeros,
         }
     }
 
@@ -33,7 +30,7 @@ impl Backing {
     pub(crate) fn read(&self, bytes: &mut [u8]) -> Result<()> {
         match self {
             Self::None => {}
-            Self::Zeros | Self::Scratch => bytes.fill(0),
+            Self::Zeros => bytes.fill(0),
             Self::Loader(load) => {
                 // A loader need not write every byte.
                 bytes.fill(0);

@@ -7,7 +7,7 @@ use custrata::storage::Stored;
 use custrata::{KIB, Result};
 
 use super::{Rig, percent};
-use crate::bench::{Bench, Goal, nanoseconds, timed};
+use crate::bench::{Bench, Goal, nanoseconds, resident_bytes, timed};
 
 const OBJECTS: usize = 256;
 const ROOM: usize = 64;
@@ -66,7 +66,22 @@ pub(super) fn acquire(bench: &mut Bench) -> Result<()> {
     let mut parts: Vec<Stored<u32>> = Vec::new();
     for (work, objects, in_use, goal) in cases {
         let known = parts.len();
-        parts.extend(rig.parts(objects - known, 256)?);
+        parts.reserve_exact(objects - known);
+        let before = resident_bytes()?.saturating_sub(rig.pinned.stats().reserved_bytes);
+        (known..objects).try_for_each(|_| rig.storage.insert(&[1; 64]).map(|it| parts.push(it)))?;
+        if objects > known + BURST {
+            let after = resident_bytes()?.saturating_sub(rig.pinned.stats().reserved_bytes);
+            let each = after.saturating_sub(before) / (objects - known);
+            let (work, ours) =
+                ("Bookkeeping for an object in pinned memory", format!("{each} bytes"));
+            bench.report(
+                work,
+                &ours,
+                "a limit of 300 bytes",
+                each as f64 / 300.0,
+                Goal::AtMost(1.0),
+            );
+        }
         rig.storage.scan(&parts[known..], &rig.stream).try_for_each(|part| part.map(drop))?;
 
         let mut random = random();

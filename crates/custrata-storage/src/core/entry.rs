@@ -99,7 +99,7 @@ pub(crate) struct Entry<M: Memory> {
     pub(crate) backing: BackingKind,
     pub(crate) recipe: M::Recipe,
 
-    pub(super) replicas: SmallVec<[Replica<M>; 2]>,
+    pub(super) replicas: SmallVec<[Replica<M>; 1]>,
     pub(super) next_serial: Serial,
     pub(super) version: u64,
     /// Until these are settled, no replica's version can be trusted.

@@ -235,6 +235,10 @@ impl<M: Memory> Table<M> {
     fn detach(&mut self, id: Id, serial: Serial) -> Option<Garbage<M>> {
         let replicas = &mut self.entries[id as usize].replicas;
         let replica = replicas.swap_remove(replicas.iter().position(|it| it.serial == serial)?);
+        if replicas.len() <= 1 {
+            // Most objects of a large storage are in one tier, and take no allocation for that.
+            replicas.shrink_to_fit();
+        }
         let tier = &mut self.tiers[replica.tier];
         if replica.is_listed() {
             tier.policy.remove(id);

@@ -7,7 +7,7 @@ use custrata_driver::Result;
 use custrata_driver::plumbing::{Access, Pending, Resource};
 use custrata_pool::HostBuffer;
 
-use crate::backing::Backing;
+use crate::backing::Loader;
 use crate::codec::{Codec, Decoded};
 use crate::core::Memory;
 use crate::disk::{Blob, Meta};
@@ -19,16 +19,26 @@ pub(crate) type Key = Arc<(String, Meta)>;
 /// What the engine knows of an object, and the table does not.
 #[derive(Default)]
 pub(crate) struct Recipe {
-    pub(crate) backing: Backing,
-    pub(crate) codec: Option<Arc<dyn Codec>>,
-    pub(crate) key: Option<Key>,
+    extras: Option<Box<Extras>>,
     /// Stands for the thread that last acquired it uniquely.
     pub(super) writer: usize,
 }
 
+/// What most objects lack.
+#[derive(Default)]
+pub(crate) struct Extras {
+    pub(crate) loader: Option<Arc<Loader>>,
+    pub(crate) codec: Option<Arc<dyn Codec>>,
+    pub(crate) key: Option<Key>,
+}
+
 impl Recipe {
-    pub(crate) fn new(backing: Backing) -> Self {
-        Self { backing, ..Self::default() }
+    pub(crate) fn extras(&self) -> &Extras {
+        self.extras.as_deref().unwrap_or(&Extras { loader: None, codec: None, key: None })
+    }
+
+    pub(crate) fn extras_mut(&mut self) -> &mut Extras {
+        self.extras.get_or_insert_default()
     }
 }
 

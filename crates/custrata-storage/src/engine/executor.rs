@@ -126,7 +126,7 @@ impl State {
         if let Some(key) = self.tasks.get(&ticket).and_then(|task| task.keys.get(&transfer.id))
             && transfer.purpose == Purpose::Flush
         {
-            entry.recipe.key = Some(key.clone());
+            entry.recipe.extras_mut().key = Some(key.clone());
         }
         // A graph may go on writing the object on another device, which a graph here must notice.
         let Some(made) = made.resource().filter(|_| transfer.to.is_device()) else { return };

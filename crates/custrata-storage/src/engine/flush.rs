@@ -37,7 +37,7 @@ impl Locked<'_> {
     pub(crate) fn flush(&mut self, id: Id) -> Result<()> {
         self.engine.copier.folder()?;
         self.check_saved(id)?;
-        if self.table[id].recipe.key.is_none() {
+        if self.table[id].recipe.extras().key.is_none() {
             return Err(self.table[id].error(ErrorKind::InvalidInput, "has no key; call `persist`"));
         }
         let write = |state: &mut Self, is_forced| {

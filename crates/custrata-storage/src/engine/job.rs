@@ -80,7 +80,9 @@ impl State {
     fn prepare(&self, transfer: Transfer, key: Option<&Key>, after: Pending) -> Copy {
         let entry = &self.table[transfer.id];
         let source = transfer.source.and_then(|serial| entry.replica(serial));
-        let key = key.or(entry.recipe.key.as_ref()).filter(|_| transfer.purpose == Purpose::Flush);
+        let key = key
+            .or(entry.recipe.extras().key.as_ref())
+            .filter(|_| transfer.purpose == Purpose::Flush);
         Copy {
             transfer,
             number: entry.number,
@@ -89,10 +91,10 @@ impl State {
             down: source.and_then(|source| self.link(source.tier).cloned()),
             up: self.link(transfer.to).cloned(),
             backing: match transfer.from {
-                Source::Backing(BackingKind::Zeros) => Backing::Zeros,
-                _ => entry.recipe.backing.clone(),
+                Source::Backing(kind) => Backing::new(kind, entry.recipe.extras().loader.as_ref()),
+                Source::Tier(_) => Backing::None,
             },
-            codec: entry.recipe.codec.clone(),
+            codec: entry.recipe.extras().codec.clone(),
             is_immutable: entry.is_immutable,
             key: key.cloned(),
             after,

@@ -7,7 +7,7 @@ use custrata_driver::plumbing::{Resource, bytes_of};
 use custrata_driver::{DeviceBuffer, Pod, Refused, Result, Slice, SliceMut, Stream, View, ViewMut};
 
 use super::{Lend, Object};
-use crate::backing::Backing;
+use crate::core::BackingKind;
 use crate::engine::{Data, Lease};
 use crate::{OnHost, Storage};
 
@@ -37,7 +37,7 @@ guard! {
 }
 
 impl Storage {
-    fn buffer<T: Pod>(&self, len: usize, backing: Backing) -> Result<Stored<T>> {
+    fn buffer<T: Pod>(&self, len: usize, backing: BackingKind) -> Result<Stored<T>> {
         self.create(Object::entry(bytes_of::<T>(len)?, backing), len).map(Stored::new)
     }
 
@@ -68,7 +68,7 @@ impl Storage {
         len: usize,
         fill: impl FnOnce(&mut [T]) -> Result<()>,
     ) -> Result<Stored<T>> {
-        let stored = self.buffer(len, Backing::None)?;
+        let stored = self.buffer(len, BackingKind::None)?;
         fill(&mut stored.write_host()?)?;
         Ok(stored)
     }
@@ -79,7 +79,7 @@ impl Storage {
         buffer: DeviceBuffer<T>,
     ) -> Result<Stored<T>, Refused<DeviceBuffer<T>>> {
         let prepare = |buffer: &DeviceBuffer<T>| {
-            let entry = Object::entry(bytes_of::<T>(buffer.len())?, Backing::None);
+            let entry = Object::entry(bytes_of::<T>(buffer.len())?, BackingKind::None);
             Ok((entry, buffer.len(), self.engine.lock()?.tier_for(buffer.resource())?))
         };
         self.adopt_as(buffer, prepare, |buffer| Data::Device(buffer.into_resource()))
@@ -88,13 +88,13 @@ impl Storage {
 
     /// Stores `len` zeros, which take no room until they are acquired.
     pub fn zeros<T: Pod>(&self, len: usize) -> Result<Stored<T>> {
-        self.buffer(len, Backing::Zeros)
+        self.buffer(len, BackingKind::Zeros)
     }
 
     /// As [`zeros`](Self::zeros), but eviction discards the elements instead of saving them. They
     /// are then zeros again, and guards say so with [`was_discarded`](DeviceGuard::was_discarded).
     pub fn scratch<T: Pod>(&self, len: usize) -> Result<Stored<T>> {
-        self.buffer(len, Backing::Scratch)
+        self.buffer(len, BackingKind::Scratch)
     }
 
     /// Stores `len` elements that `load` writes whenever they are needed and no tier has them.
@@ -111,7 +111,9 @@ impl Storage {
             [] => Ok(()),
             bytes => load(bytemuck::cast_slice_mut(bytes)),
         };
-        self.buffer(len, Backing::Loader(Arc::new(load)))
+        let mut entry = Object::entry(bytes_of::<T>(len)?, BackingKind::Loader);
+        entry.recipe.extras_mut().loader = Some(Arc::new(load));
+        self.create(entry, len).map(Stored::new)
     }
 }
 

@@ -7,9 +7,8 @@ use custrata_driver::{Refused, Result, Stream};
 use smallvec::smallvec;
 
 use super::Guard;
-use crate::backing::Backing;
 use crate::codec::Codec;
-use crate::core::{Encoding, Id, Member, Pin, Prefetch, Table, TierId};
+use crate::core::{BackingKind, Encoding, Id, Member, Pin, Prefetch, Table, TierId};
 use crate::engine::{AccessRequest, Data, Entry, Handle, Lease, Recipe, Timeout};
 use crate::{Priority, Storage, Tier, WriteCheck};
 
@@ -70,14 +69,14 @@ impl Storage {
 }
 
 impl Object {
-    pub(super) fn entry(bytes: usize, backing: Backing) -> Entry {
-        Entry::new(bytes, backing.kind(), Recipe::new(backing))
+    pub(super) fn entry(bytes: usize, backing: BackingKind) -> Entry {
+        Entry::new(bytes, backing, Recipe::default())
     }
 
     pub(super) fn encoded(bytes: usize, encoding: Encoding, codec: impl Codec + 'static) -> Entry {
-        let mut entry = Self::entry(bytes, Backing::None);
+        let mut entry = Self::entry(bytes, BackingKind::None);
         entry.encoding = encoding;
-        entry.recipe.codec = Some(Arc::new(codec));
+        entry.recipe.extras_mut().codec = Some(Arc::new(codec));
         entry
     }
 

@@ -8,8 +8,7 @@ use custrata_driver::{Completion, Error, ErrorKind, Pod, Result};
 
 use super::{Object, Stored};
 use crate::Storage;
-use crate::backing::Backing;
-use crate::core::{Id, TierId};
+use crate::core::{BackingKind, Id, TierId};
 use crate::disk::{Blob, Meta, check_key};
 use crate::engine::{Caller, Data, Key};
 
@@ -162,8 +161,8 @@ impl Storage {
         len: usize,
     ) -> Result<Stored<T>> {
         let prepare = |blob: &Blob| {
-            let mut entry = Object::entry(blob.len(), Backing::None);
-            entry.recipe.key = Some(Arc::new((key.to_owned(), meta)));
+            let mut entry = Object::entry(blob.len(), BackingKind::None);
+            entry.recipe.extras_mut().key = Some(Arc::new((key.to_owned(), meta)));
             Ok((entry, len, TierId::DISK))
         };
         Ok(Stored::new(self.adopt_as(blob, prepare, |blob| Data::Disk(Arc::new(blob)))?))
