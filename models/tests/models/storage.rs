@@ -47,6 +47,12 @@ impl Rig {
         self.stream.fill(&mut part.write(&self.stream)?, value)
     }
 
+    fn increase(&self, part: &Stored<u32>) -> Result<()> {
+        let mut guard = part.write(&self.stream)?;
+        let seen = self.stream.download(&guard)?[0];
+        self.stream.fill(&mut guard, seen + 1)
+    }
+
     fn capture_fill(&self, part: &Stored<u32>, value: u32) -> Result<Graph> {
         let mut guard = part.write(&self.stream)?;
         self.stream.capture(|stream| stream.fill(&mut guard, value))
@@ -79,7 +85,7 @@ fn a_write_is_not_lost_to_an_eviction() {
         let (rig, [part]) = Rig::new(gpu)?;
         rig.fill(&part, 1)?;
         let evicted = part.clone();
-        let ((), eviction) = race(|| rig.fill(&part, 2), move || Ok(evicted.evict()))?;
+        let ((), eviction) = race(|| rig.increase(&part), move || Ok(evicted.evict()))?;
         assert!(eviction.err().is_none_or(|error| error.kind() == ErrorKind::Busy));
         rig.assert_has(&[(&part, 2)])
     });
@@ -100,12 +106,10 @@ fn a_writer_on_the_host_and_one_on_the_device_exclude_each_other() {
     model(3, |gpu| {
         let (rig, [part]) = Rig::new(gpu)?;
         let shared = part.clone();
-        let on_device = || {
-            let mut guard = part.write(&rig.stream)?;
-            let seen = rig.stream.download(&guard)?[0];
-            rig.stream.fill(&mut guard, seen + 1)
-        };
-        race(on_device, move || Ok(shared.write_host()?.iter_mut().for_each(|x| *x += 1)))?;
+        race(
+            || rig.increase(&part),
+            move || Ok(shared.write_host()?.iter_mut().for_each(|x| *x += 1)),
+        )?;
         rig.assert_has(&[(&part, 2)])
     });
 }
