@@ -307,6 +307,13 @@ impl<M: Memory> Table<M> {
         self.rehint(id, None);
     }
 
+    /// As [`Self::set_next_use`], for one tier, if the object is there and nothing else is known.
+    pub(crate) fn suggest_next_use(&mut self, id: Id, tier: TierId, in_accesses: u64) {
+        if self[id].listed_in(tier).is_some() && self.tiers[tier].policy.hint(id) == Hint::Unknown {
+            self.tiers[tier].policy.set_hint(id, Hint::At(self.accesses + in_accesses));
+        }
+    }
+
     pub(crate) fn set_priority(&mut self, id: Id, priority: Priority) {
         let entry = &mut self.entries[id as usize];
         entry.priority = priority;

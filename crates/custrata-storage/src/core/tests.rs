@@ -420,6 +420,22 @@ fn room_on_the_device_is_kept_while_room_to_cache_is_made() {
 }
 
 #[test]
+fn a_writer_waits_for_a_transfer_that_reads_its_replica() {
+    let mut rig = Rig::new([1, 1, 0, 0], 1);
+    let on_host = rig.ask_at(Place::Host, &[shared(0)], Patience::Room);
+    rig.finish_all();
+    rig.table.end(on_host);
+    let prefetch = Prefetch { tier: rig.device, needed_in: 0, reuse: 0, scanning_since: None };
+    let prefetch =
+        rig.table.submit(Goal::Prefetch(prefetch), [shared(0)][..].into(), Patience::Nothing);
+    rig.advance(prefetch);
+    let writer = rig.ask_at(Place::Host, &[unique(0)], Patience::Room);
+    assert!(!rig.is_ready(writer));
+    rig.finish_all();
+    assert!(rig.is_ready(writer));
+}
+
+#[test]
 fn a_suspected_write_is_checked_before_its_replica_is_dropped() {
     for was_written in [false, true] {
         let mut rig = Rig::new([1, 2, 0, 0], 2);

@@ -142,6 +142,16 @@ impl List {
         ScanPlan::new(&objects, ends, budget.unwrap_or(0), (stages, spare))
     }
 
+    /// Tells the tier when the objects that it has are first needed, so that others go before them.
+    fn announce(&self, state: &mut Locked, tier: TierId, coming: Range<usize>) {
+        for (distance, place) in (1..).zip(coming.start..coming.end.min(self.uses.len())) {
+            let handle = &self.uses[place].0;
+            if Arc::ptr_eq(&handle.engine, &self.engine) {
+                state.table.suggest_next_use(handle.id, tier, distance);
+            }
+        }
+    }
+
     /// A step's places in the list.
     fn places(&self, step: usize) -> Range<usize> {
         let step = step % self.ends.len();
@@ -252,6 +262,9 @@ impl Window {
         }
         let mut state = list.engine.lock()?;
         let (tier, accesses) = (state.tier_of(&list.context)?, state.table.accesses);
+        if self.start.is_none() && !list.plan.fits() {
+            list.announce(&mut state, tier, coming.clone());
+        }
         let (first_access, first_use) = *self.start.get_or_insert((accesses, coming.start));
         self.pace = ((accesses - first_access) / (coming.start - first_use).max(1) as u64).max(1);
         loop {

@@ -195,6 +195,10 @@ impl Policy {
         self.change(id, |node| node.note_use(is_hot, hint, now));
     }
 
+    pub(crate) fn hint(&self, id: Id) -> Hint {
+        self.nodes[id as usize].hint
+    }
+
     pub(crate) fn set_hint(&mut self, id: Id, hint: Hint) {
         if self.nodes[id as usize].hint != hint {
             self.change(id, |node| node.hint = hint);

@@ -1,7 +1,7 @@
 //! What a scan keeps on the device, and how far it fetches ahead.
 //!
 //! Keeping an object from one use to the next saves its upload, and takes its room at every step
-//! between. The shortest such stretches are taken first, as long as every step still has room for
+//! between. Those within the pass are taken first, and the shortest before others, as long as every step still has room for
 //! its own objects and for those that are fetched ahead.
 
 use std::cmp::Reverse;
@@ -105,10 +105,12 @@ impl<'a> Pass<'a> {
             // Each step gets one before any gets a second.
             let (last_step, rank) = ranks.entry(kind).or_insert((usize::MAX, 0_u32));
             *rank = if std::mem::replace(last_step, step) == step { *rank + 1 } else { 0 };
-            keys.extend((kind.0 > 1).then_some((kind, *rank, step.reverse_bits(), place)));
+            // Another pass may never come.
+            let is_last = self.next[place] <= place;
+            keys.extend((kind.0 > 1).then_some((is_last, kind, *rank, step.reverse_bits(), place)));
         }
         keys.sort_unstable();
-        self.order = keys.into_iter().map(|key| key.3).collect();
+        self.order = keys.into_iter().map(|key| key.4).collect();
     }
 
     /// The steps between a use and the next, which may run into the next pass.
@@ -217,10 +219,15 @@ impl ScanPlan {
         Self { uses, most_ahead, streaming, typical, spare, uploads }
     }
 
+    /// Whether all of the list stays.
+    pub(crate) fn fits(&self) -> bool {
+        self.uploads.is_empty()
+    }
+
     /// The most bytes to have fetched and not yet used, during a step of any pass.
     pub(crate) fn ahead(&self, step: usize) -> usize {
         let upload = |step: usize| self.uploads[step % self.uploads.len()].max(self.typical);
-        let held = (step.saturating_sub(self.spare)..=step).filter(|_| !self.uploads.is_empty());
+        let held = (step.saturating_sub(self.spare)..=step).filter(|_| !self.fits());
         let ahead = held.map(upload).fold(self.streaming, u64::saturating_sub);
         usize::try_from(ahead.min(self.most_ahead)).unwrap_or(usize::MAX)
     }
