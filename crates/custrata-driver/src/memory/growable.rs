@@ -4,11 +4,10 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::{fmt, mem};
 
-use custrata_sys::{CUmemAccess_flags, CUmemAccessDesc};
-
 use super::buffer::bytes_of;
 use super::errors::{Refused, blame_input};
 use super::parts::require_unshared;
+use super::virtual_memory::{grant_access, reserve_addresses};
 use crate::plumbing::sync::Mutex;
 use crate::tracking::{Access, Block, Owner, Pending, Resource};
 use crate::{
@@ -61,12 +60,10 @@ impl Context {
     /// reserved, so terabytes cost nothing.
     pub fn reserve_growable<T: Pod>(&self, capacity: usize) -> Result<GrowableBuffer<T>> {
         const { assert!(size_of::<T>() > 0, "elements of no size cannot fill mapped memory") };
-        let (bytes, mut address) = (self.whole_granules(bytes_of::<T>(capacity)?)?, 0);
-        // SAFETY: the pointer is to a live local.
-        self.allocating(bytes, "reserved virtual", |driver| unsafe {
-            driver.cuMemAddressReserve(&raw mut address, bytes, 0, 0, 0)
-        })
-        .map_err(blame_input("the driver cannot reserve that many addresses; ask for less"))?;
+        let bytes = self.whole_granules(bytes_of::<T>(capacity)?)?;
+        let address = self
+            .allocating(bytes, "reserved virtual", |driver| reserve_addresses(driver, bytes, 0))
+            .map_err(blame_input("the driver cannot reserve that many addresses; ask for less"))?;
         let range = Arc::new(Reservation { context: self.clone(), chunks: Mutex::default() });
         let block = Block::new(address, bytes, 0);
         // SAFETY: the range is new, and this owner frees it.
@@ -169,11 +166,8 @@ impl<T: Pod> GrowableBuffer<T> {
         self.require_room(bytes)?;
         // SAFETY: the handle is alive and of this driver, and the range is reserved and unmapped.
         context.call_relaxed(|d| unsafe { d.cuMemMap(start, bytes, 0, memory.as_raw(), 0) })?;
-        let flags = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-        let grant = CUmemAccessDesc { location: context.location(), flags };
-        // SAFETY: the range is mapped, and the pointer is to one live descriptor.
-        let granted =
-            context.call_relaxed(|d| unsafe { d.cuMemSetAccess(start, bytes, &grant, 1) });
+        let range = start..start + bytes as u64;
+        let granted = context.call_relaxed(|d| grant_access(d, &range, [context.device()]));
         // SAFETY: no work can have used the new mapping.
         granted.inspect_err(|_| _ = context.destroy_now(|d| unsafe { d.cuMemUnmap(start, bytes) }))
     }

@@ -15,6 +15,7 @@ mod pinned;
 pub(crate) mod plain;
 mod pointer;
 mod view;
+mod virtual_memory;
 
 pub(crate) mod exports {
     pub use super::buffer::{Buffer, DeviceBuffer, ManagedBuffer, PinnedBuffer, kind};
@@ -32,4 +33,5 @@ pub(crate) mod exports {
 
 pub(crate) mod plumbing {
     pub use super::buffer::bytes_of;
+    pub use super::virtual_memory::{PhysicalKind, grant_access, reserve_addresses};
 }

@@ -4,13 +4,12 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::ptr;
 
 use custrata_sys::{
-    CUdevice_attribute as Attribute, CUmemAllocationGranularity_flags, CUmemAllocationHandleType,
-    CUmemAllocationProp, CUmemAllocationType, CUmemGenericAllocationHandle, CUmemLocation,
-    CUmemLocationType,
+    CUdevice_attribute as Attribute, CUmemAllocationHandleType, CUmemGenericAllocationHandle,
 };
 
 use super::buffer::bytes_of;
 use super::errors::{blame_input, require_feature};
+use super::virtual_memory::PhysicalKind;
 use crate::tracking::Pending;
 use crate::{Context, Error, ErrorKind, Result};
 
@@ -36,31 +35,12 @@ pub struct PhysicalMemory {
 }
 
 impl Context {
-    pub(super) fn location(&self) -> CUmemLocation {
-        let type_ = CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
-        CUmemLocation { type_, id: self.device().as_raw() }
-    }
-
-    fn properties(&self, flags: PhysicalFlags) -> CUmemAllocationProp {
-        CUmemAllocationProp {
-            type_: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
-            requestedHandleTypes: CUmemAllocationHandleType((flags & PhysicalFlags::all()).bits()),
-            location: self.location(),
-            ..Default::default()
-        }
-    }
-
     /// The unit of [`PhysicalMemory`], in bytes: usually 2 MiB.
     pub fn physical_granularity(&self) -> Result<usize> {
         let feature = Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED;
         require_feature(self.device(), feature, "virtual memory; use plain buffers")?;
-        let (mut granule, properties) = (0, self.properties(PhysicalFlags::empty()));
-        let least = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
-        // SAFETY: both pointers are to live locals.
-        self.call(|driver| unsafe {
-            driver.cuMemGetAllocationGranularity(&raw mut granule, &raw const properties, least)
-        })?;
-        Ok(granule.max(1))
+        let kind = PhysicalKind::new(self.device(), PhysicalFlags::empty());
+        self.call(|driver| kind.granularity(driver))
     }
 
     /// The size of the granules, at least one, that hold `bytes`.
@@ -70,7 +50,7 @@ impl Context {
 
     /// Allocates memory with unspecified values: `bytes`, rounded up to one or more granules.
     pub fn alloc_physical(&self, bytes: usize, flags: PhysicalFlags) -> Result<PhysicalMemory> {
-        let (bytes, properties, mut raw) = (self.whole_granules(bytes)?, self.properties(flags), 0);
+        let (bytes, kind) = (self.whole_granules(bytes)?, PhysicalKind::new(self.device(), flags));
         if flags.contains(PhysicalFlags::SHAREABLE) {
             let feature =
                 Attribute::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED;
@@ -80,10 +60,7 @@ impl Context {
                 "sharing by descriptor; export a plain buffer",
             )?;
         }
-        // SAFETY: both pointers are to live locals.
-        self.allocating(bytes, "device", |driver| unsafe {
-            driver.cuMemCreate(&raw mut raw, bytes, &raw const properties, 0)
-        })?;
+        let raw = self.allocating(bytes, "device", |driver| kind.create(driver, bytes))?;
         Ok(PhysicalMemory { context: self.clone(), raw, bytes })
     }
 
