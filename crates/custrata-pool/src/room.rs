@@ -72,11 +72,7 @@ impl<T: Send + 'static, F: Fn() -> Result<T> + Send + 'static> Request for (Prom
 
 /// Whether freeing the pool's live blocks could make room for the refused request.
 fn could_fit(refusal: &Error) -> bool {
-    refusal.detail::<OutOfMemory>().is_some_and(
-        |OutOfMemory { asked_bytes, limit, stats, .. }| {
-            stats.live_blocks > 0 && *asked_bytes <= limit.unwrap_or(stats.reserved_bytes)
-        },
-    )
+    refusal.detail::<OutOfMemory>().is_some_and(OutOfMemory::could_fit)
 }
 
 impl Default for Room {

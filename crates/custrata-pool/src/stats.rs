@@ -85,20 +85,46 @@ pub struct OutOfMemory {
     /// The labels that hold the most memory, largest first.
     pub largest_labels: Vec<LabelUsage>,
     pool: &'static str,
+    /// What the pool can use of its limit.
+    usable_limit: Option<usize>,
 }
 
 impl OutOfMemory {
-    /// `pool` reads like "device", and `labels` come from [`LabelUsage::tally`].
+    /// [`OutOfMemory::new`] as an error.
     pub(crate) fn error(
         pool: &'static str,
         asked_bytes: usize,
         limit: Option<usize>,
         stats: Stats,
-        mut labels: Vec<LabelUsage>,
+        labels: Vec<LabelUsage>,
     ) -> Error {
+        Self::new(pool, asked_bytes, limit, stats, labels).into_error()
+    }
+
+    /// `pool` reads like "device", and `labels` come from [`LabelUsage::tally`].
+    pub(crate) fn new(
+        pool: &'static str,
+        asked_bytes: usize,
+        limit: Option<usize>,
+        stats: Stats,
+        mut labels: Vec<LabelUsage>,
+    ) -> Self {
         labels.truncate(LABELS_NAMED);
-        let detail = Self { asked_bytes, limit, stats, largest_labels: labels, pool };
-        Error::new(ErrorKind::OutOfMemory, detail)
+        Self { asked_bytes, limit, stats, largest_labels: labels, pool, usable_limit: limit }
+    }
+
+    pub(crate) fn with_usable_limit(self, bytes: usize) -> Self {
+        Self { usable_limit: self.limit.map(|_| bytes), ..self }
+    }
+
+    pub(crate) fn into_error(self) -> Error {
+        Error::new(ErrorKind::OutOfMemory, self)
+    }
+
+    /// Whether freeing the pool's live blocks could make room for the refused request.
+    pub(crate) fn could_fit(&self) -> bool {
+        let most = self.usable_limit.unwrap_or(self.stats.reserved_bytes);
+        self.stats.live_blocks > 0 && self.asked_bytes <= most
     }
 }
 
@@ -113,6 +139,9 @@ impl fmt::Display for OutOfMemory {
         match self.limit {
             Some(limit) => write!(f, " under its limit of {}", format_size(limit))?,
             None => write!(f, ", and no more {pool} memory is to be had")?,
+        }
+        if let Some(usable) = self.usable_limit.filter(|&usable| Some(usable) < self.limit) {
+            write!(f, " ({} in whole pages)", format_size(usable))?;
         }
         write!(
             f,

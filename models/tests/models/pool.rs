@@ -1,4 +1,4 @@
-//! The device pool's lanes: their lock, frees from other threads and streams, and stealing.
+//! The device pool's heaps: their lock, frees from other threads and streams, and stealing.
 
 use std::time::Duration;
 
@@ -36,7 +36,7 @@ fn assert_holds(stream: &Stream, buffer: &DeviceBuffer<u32>, value: u32) {
 }
 
 #[test]
-fn a_hit_and_another_threads_free_share_a_lane() {
+fn a_hit_and_another_threads_free_share_a_heap() {
     model(3, |gpu| {
         let (pool, [stream, _]) = pool_of(gpu, 2)?;
         let freed = filled(&stream, 1)?;
@@ -50,7 +50,7 @@ fn a_hit_and_another_threads_free_share_a_lane() {
 }
 
 #[test]
-fn the_last_block_goes_to_its_lane_or_to_a_thief_and_never_to_both() {
+fn the_last_block_goes_to_its_heap_or_to_a_thief_and_never_to_both() {
     model(2, |gpu| {
         let (pool, [owner, thief]) = pool_of(gpu, 1)?;
         drop(filled(&owner, 1)?);
@@ -103,7 +103,7 @@ fn a_thief_follows_the_uncounted_work_on_a_raw_block() {
 }
 
 #[test]
-fn two_lanes_that_miss_at_once_keep_the_limit_and_both_get_a_block() {
+fn two_heaps_that_miss_at_once_keep_the_limit_and_both_get_a_block() {
     model(1, |gpu| {
         let (pool, [one, other]) = pool_of(gpu, 2)?;
         let (first, second) = race(|| filled(&one, 1), move || filled(&other, 2))?;

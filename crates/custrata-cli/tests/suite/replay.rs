@@ -37,9 +37,12 @@ fn page(trace: impl AsRef<[u8]>) -> String {
 fn recorded_programs_replay_warm_with_no_driver_call(driver: &str) {
     let workspace = PathBuf::from(concat!(env!("CARGO_MANIFEST_DIR"), "/../.."));
     let root = std::env::var_os("CUSTRATA_PACK").map_or(workspace, PathBuf::from);
-    for (name, peak_gib) in
-        [("gpt2-train", 21.64), ("llama-generate", 4.82), ("resnet50-train", 10.31)]
-    {
+    for (name, peak_gib) in [
+        ("gpt2-train", 21.64),
+        ("llama-generate", 4.82),
+        ("resnet50-train", 10.31),
+        ("qwen-checkpointed", 11.51),
+    ] {
         let trace = root.join(format!("benches/traces/{name}.trace"));
         let report =
             run(command().args(["replay", "--json", "--driver", driver]).arg(&trace)).json();

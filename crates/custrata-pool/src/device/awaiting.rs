@@ -36,7 +36,12 @@ impl DevicePool {
                     pool.context().check_fault().and(Err(refusal))
                 })
             };
-            self.pool.hooks.room.request(bytes, || self.limit(), take_free, allocate)
+            self.pool.hooks.room.request(bytes, || self.usable_limit(), take_free, allocate)
         })
+    }
+
+    fn usable_limit(&self) -> Option<usize> {
+        let allocator = self.pool.enter().ok()?.chunks.lock();
+        allocator.limit.map(|_| allocator.ceiling() as usize)
     }
 }

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use custrata_driver::plumbing::sync::{Mutex, RwLock};
 use custrata_driver::{Context, Result};
 
+use super::chunk_allocator::ChunkAllocator;
+use super::heaps::Heaps;
 use super::hooks::Hooks;
 use super::memory::Memory;
 use super::report::LeakReport;
-use super::supply::Supply;
 use super::{DevicePool, Pool, recording};
 use crate::placement::UNIT;
 
@@ -72,11 +73,13 @@ impl DevicePoolBuilder {
     pub fn build(self) -> Result<DevicePool> {
         let Self { context, limit, .. } = self;
         let memory = Arc::new(Memory::new(&context, self.virtual_memory, limit)?);
+        let chunks = ChunkAllocator::new(memory.clone(), limit);
+        let heaps = Heaps { ceiling: chunks.ceiling(), ..Heaps::default() };
         let pool = Arc::new(Pool {
             hooks: Hooks::new(self.poison.then(|| context.new_stream()).transpose()?),
-            supply: Mutex::new(Supply::new(memory.clone(), limit)),
+            chunks: Mutex::new(chunks),
             trimming: RwLock::default(),
-            lanes: Mutex::default(),
+            heaps: Mutex::new(heaps),
             labels: Mutex::default(),
             memory,
             context,

@@ -1,4 +1,4 @@
-//! Other streams' work on a lane's free memory.
+//! Other streams' work on a heap's free memory.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -39,7 +39,7 @@ impl Hazards {
                 self.add(range.end..end, pending);
             }
         }
-        // A lane's hits are quickest once it has none, so finished ones go as they come up.
+        // A heap's hits are quickest once it has none, so finished ones go as they come up.
         while let Some(first) = self.0.first_entry()
             && first.get().1.points().iter().all(Point::is_known_done)
         {

@@ -4,27 +4,19 @@ use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
-use custrata_driver::Stream;
-use custrata_driver::plumbing::{Block, Pending, Point, Timeline};
+use custrata_driver::plumbing::{Block, Pending, Point};
 use smallvec::{SmallVec, smallvec};
 
-use super::fenced::Withheld;
+use super::accounting::Account;
 use super::hazards::Hazards;
+use super::last_use::LastUse;
+use super::order::{Order, Unfenced};
+use super::request::Request;
 use super::stitch::Stitch;
 use crate::placement::{Placement, Run, Slot};
 
 /// The token of a block that is made of several pieces.
 pub(super) const STITCHED: u64 = u64::MAX;
-
-/// What a caller asks for.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Request {
-    pub(super) bytes: usize,
-    /// The bytes, rounded up for placement.
-    pub(super) len: u64,
-    pub(super) alignment: u64,
-    pub(super) label: u32,
-}
 
 /// What a live run is, kept in its stamp.
 #[derive(Clone, Copy, Debug)]
@@ -60,34 +52,6 @@ impl Note {
     }
 }
 
-/// The work that last used some free memory.
-#[derive(Default)]
-pub(super) struct LastUse {
-    pending: Pending,
-    /// Streams whose work so far is meant, which has yet to be counted.
-    uncounted: SmallVec<[Stream; 1]>,
-}
-
-impl LastUse {
-    pub(super) fn add(&mut self, other: Self) {
-        self.pending.extend(other.pending);
-        self.uncounted.extend(other.uncounted);
-    }
-
-    /// Counting can call the driver, so no lock may be held.
-    pub(super) fn into_pending(mut self) -> Pending {
-        self.pending.extend(self.uncounted.iter().map(Stream::now));
-        self.pending
-    }
-
-    /// The points of several runs of one lane, unmerged. No lock may be held.
-    pub(super) fn each_point(last_uses: Vec<Self>) -> Vec<Point> {
-        let uncounted = last_uses.iter().find_map(|last_use| last_use.uncounted.first());
-        let now = uncounted.map(Stream::now);
-        last_uses.into_iter().flat_map(|last_use| last_use.pending).chain(now).collect()
-    }
-}
-
 /// A block that is about to be handed out.
 pub(super) struct Found {
     pub(super) block: Block,
@@ -103,34 +67,47 @@ pub(super) struct Stitched {
 
 pub(super) type Pieces = SmallVec<[Slot; 2]>;
 
-/// A lane's blocks. Offsets are addresses, and a free run's stamp is the count on the lane's
-/// timeline after which the lane's own stream no longer uses it.
-#[derive(Default)]
+/// A heap's blocks. Offsets are addresses, and a free run's stamp is the count on the heap's
+/// timeline after which the heap's own stream no longer uses it.
 pub(super) struct Heap {
     pub(super) placement: Placement,
-    pub(super) requested: usize,
-    /// How far `requested` can rise before the pool's peak might.
-    pub(super) allowance: usize,
-    pub(super) blocks: usize,
+    pub(super) account: Account,
     pub(super) hazards: Hazards,
-    /// The frugal lane has none: every stream is foreign to it.
-    pub(super) timeline: Option<Arc<Timeline>>,
+    pub(super) order: Order,
     /// Freed blocks that other streams still use, oldest first.
     pub(super) held: VecDeque<(Slot, Pending)>,
     /// By address.
     pub(super) stitched: HashMap<u64, Stitched>,
-    /// One for each raw allocator, whose stamps can be ahead of the timeline.
-    pub(super) raw_streams: Vec<Stream>,
-    /// A fenced allocator's stamps can be too, and only it can bring the timeline up to them.
-    pub(super) withheld: Option<Box<Withheld>>,
+    /// Whether another heap has taken memory from it since the last trim.
+    pub(super) was_robbed: bool,
 }
 
 impl Heap {
+    pub(super) fn new(order: Order, account: Account) -> Self {
+        let (placement, hazards, held, stitched) = Default::default();
+        Self { placement, account, hazards, order, held, stitched, was_robbed: false }
+    }
+
+    /// Adds free memory that no work uses, and joins it to the heap's own where `joins_at` agrees.
+    pub(super) fn add_finished(&mut self, range: Range<u64>, joins_at: impl Fn(u64) -> bool) {
+        let slot = self.placement.add_block(range, joins_at);
+        self.placement.free(slot, 0);
+    }
+
+    /// Gives up part of a free run.
+    pub(super) fn remove(&mut self, run: &Run, part: Range<u64>) -> LastUse {
+        let part = self.placement.cut(run.slot, part);
+        let last_use = self.claim(&part);
+        self.placement.remove(part.slot);
+        self.was_robbed = true;
+        last_use
+    }
+
     /// Counts a run that was just cut as a live block.
     #[inline]
     pub(super) fn admit(&mut self, slot: Slot, address: u64, request: &Request) -> Block {
         self.placement.set_stamp(slot, Note::Block { label: request.label }.stamp());
-        self.count_in(request.bytes);
+        self.account.add(request.bytes);
         Block::new(address, request.bytes, slot.0.into())
     }
 
@@ -140,26 +117,8 @@ impl Heap {
             self.placement.set_stamp(piece, Note::Piece { label }.stamp());
         }
         self.stitched.insert(address, stitched);
-        self.count_in(bytes);
+        self.account.add(bytes);
         Block::new(address, bytes, STITCHED)
-    }
-
-    #[inline]
-    fn count_in(&mut self, bytes: usize) {
-        self.requested += bytes;
-        self.blocks += 1;
-    }
-
-    #[inline]
-    fn count_out(&mut self, bytes: usize) {
-        self.requested -= bytes;
-        self.blocks -= 1;
-    }
-
-    /// Whether the pool's peak already accounts for what the lane holds.
-    #[inline]
-    pub(super) fn is_covered(&self) -> bool {
-        self.requested <= self.allowance
     }
 
     /// Marks a live run as no block's.
@@ -170,18 +129,18 @@ impl Heap {
     /// Frees a block of one piece that no other stream uses.
     #[inline(always)]
     pub(super) fn free(&mut self, block: &Block, stamp: u64) {
-        self.count_out(block.bytes);
+        self.account.remove(block.bytes);
         self.placement.free(Slot(block.token as u32), stamp);
     }
 
     /// Ends any block's life, and returns its pieces for [`Heap::give_back`].
     pub(super) fn retire(&mut self, block: &Block, pending: &Pending) -> Pieces {
-        self.count_out(block.bytes);
+        self.account.remove(block.bytes);
         let pieces = match self.stitched.remove(&block.address) {
             Some(Stitched { stitch, pieces, .. }) => {
                 stitch.note_use(pending);
-                if let Some(withheld) = &mut self.withheld {
-                    withheld.keep_mapped(stitch);
+                if let Some(unfenced) = self.order.unfenced() {
+                    unfenced.keep_mapped(stitch);
                 }
                 pieces
             }
@@ -202,13 +161,13 @@ impl Heap {
         }
     }
 
-    pub(super) fn is_own(&self, point: &Point) -> bool {
-        self.timeline.as_ref().is_some_and(|own| Arc::ptr_eq(own, point.timeline()))
+    fn is_own(&self, point: &Point) -> bool {
+        self.order.timeline().is_some_and(|own| Arc::ptr_eq(own, point.timeline()))
     }
 
-    /// Whether the lane's stream would need a new wait for `pending`.
+    /// Whether the heap's stream would need a new wait for `pending`.
     fn is_foreign(&self, pending: &Pending) -> bool {
-        !pending.points().iter().all(|point| match &self.timeline {
+        !pending.points().iter().all(|point| match self.order.timeline() {
             Some(own) => own.follows(point.timeline(), point.count()),
             None => point.is_known_done(),
         })
@@ -218,7 +177,13 @@ impl Heap {
         let own = pending.points().iter().find(|point| self.is_own(point)).map_or(0, Point::count);
         let foreign = pending.into_iter().filter(|point| !self.is_own(point)).collect();
         self.hazards.add(self.placement.run(piece).range(), foreign);
-        self.placement.free(piece, self.withheld.as_mut().map_or(own, |withheld| withheld.stamp()));
+        self.placement.free(piece, self.order.unfenced().map_or(own, Unfenced::stamp));
+    }
+
+    /// The other streams' work on the held blocks.
+    pub(super) fn held_points(&self) -> impl Iterator<Item = &Point> {
+        let points = self.held.iter().flat_map(|(_, pending)| pending.points());
+        points.filter(|point| !self.is_own(point))
     }
 
     /// Frees the oldest held block, so that its next user will wait. False if there is none.
@@ -246,7 +211,7 @@ impl Heap {
     }
 
     /// The last use of a run that was just cut.
-    pub(super) fn claim(&mut self, run: &Run) -> LastUse {
+    fn claim(&mut self, run: &Run) -> LastUse {
         let last_use = self.last_use(&run.range(), run.stamp);
         self.hazards.clear(&run.range());
         last_use
@@ -256,43 +221,38 @@ impl Heap {
     pub(super) fn last_use(&self, range: &Range<u64>, stamp: u64) -> LastUse {
         let hazards = self.hazards.over(range).flat_map(|(_, pending)| pending.points());
         let mut last_use = LastUse { pending: hazards.cloned().collect(), ..LastUse::default() };
-        if let Some(timeline) = &self.timeline {
+        if let Some(timeline) = self.order.timeline() {
             if stamp <= timeline.submitted() {
                 last_use.pending.add(Point::new(timeline.clone(), stamp));
             } else {
-                last_use.uncounted.extend(self.raw_streams.first().cloned());
+                last_use.uncounted.extend(self.order.raw_stream().cloned());
             }
         }
         last_use
     }
 
-    /// All work so far on the lane's stream, which a raw block may be in use by.
+    /// All work so far on the heap's stream, which a raw block may be in use by.
     pub(super) fn work_so_far(&self) -> LastUse {
-        let submitted = self.timeline.as_ref().map_or(0, |timeline| timeline.submitted());
-        self.last_use(&(0..0), submitted + u64::from(!self.raw_streams.is_empty()))
+        let submitted = self.order.timeline().map_or(0, |timeline| timeline.submitted());
+        self.last_use(&(0..0), submitted + u64::from(self.order.raw_stream().is_some()))
     }
 
-    /// All work on the lane's memory, once it has no user left.
+    /// All work on the heap's memory, once it has no user left.
     pub(super) fn all_uses(&mut self) -> Pending {
         self.unhold_all();
-        let stamp = match &self.timeline {
+        let stamp = match self.order.timeline() {
             // Raw blocks that were never freed.
-            Some(timeline) if self.blocks > 0 => timeline.submitted(),
+            Some(timeline) if self.account.blocks > 0 => timeline.submitted(),
             _ => self.placement.free_runs().map(|run| run.stamp).max().unwrap_or(0),
         };
         self.last_use(&(0..u64::MAX), stamp).pending
-    }
-
-    /// Whether a free run is for this lane alone, as nothing stands for its work yet.
-    pub(super) fn withholds(&self, run: &Run) -> bool {
-        self.withheld.is_some() && self.timeline.as_ref().is_some_and(|t| run.stamp > t.submitted())
     }
 
     /// Whether all work on a free run is known to be done.
     pub(super) fn is_finished(&self, run: &Run) -> bool {
         let range = run.range();
         let mut hazards = self.hazards.over(&range).flat_map(|(_, pending)| pending.points());
-        self.timeline.as_ref().is_none_or(|timeline| run.stamp <= timeline.completed())
+        self.order.timeline().is_none_or(|timeline| run.stamp <= timeline.completed())
             && hazards.all(Point::is_known_done)
     }
 }

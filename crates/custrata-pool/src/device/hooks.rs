@@ -7,7 +7,8 @@ use custrata_driver::plumbing::sync::{AtomicU32, Mutex, Ordering};
 use custrata_driver::plumbing::{Block, Pending};
 use custrata_driver::{Result, Stream};
 
-use super::lanes::Lane;
+use super::heap::STITCHED;
+use super::heaps::StreamHeap;
 use super::recording::Recorder;
 use super::{DevicePool, Pool};
 use crate::hooks::{Reclaim, Reclaimers};
@@ -117,28 +118,44 @@ impl Hooks {
 }
 
 impl Pool {
-    /// Frees any block of `lane`. It neither waits nor calls the driver.
+    /// Frees any block of `heap`. It neither waits nor calls the driver.
     #[inline(never)]
-    pub(super) fn release(self: &Arc<Self>, lane: &Arc<Lane>, block: &Block, pending: Pending) {
-        let mut heap = lane.heap.lock();
-        let pieces = heap.retire(block, &pending);
+    pub(super) fn release(
+        self: &Arc<Self>,
+        heap: &Arc<StreamHeap>,
+        block: &Block,
+        pending: Pending,
+    ) {
+        let mut locked = heap.lock();
+        let pieces = locked.retire(block, &pending);
         let Some(poisoner) = self.hooks.poisoner.clone() else {
-            heap.give_back(&pieces, &pending);
-            drop(heap);
+            locked.give_back(&pieces, &pending);
+            drop(locked);
+            self.shrink_stitches_after(block);
             return self.after_free();
         };
-        let runs: Vec<_> = pieces.iter().map(|&piece| heap.placement.run(piece)).collect();
-        drop(heap);
-        let (pool, lane) = (self.clone(), lane.clone());
+        let runs: Vec<_> = pieces.iter().map(|&piece| locked.placement.run(piece)).collect();
+        drop(locked);
+        self.shrink_stitches_after(block);
+        let (pool, heap) = (self.clone(), heap.clone());
         self.context.device().cleanup().defer(pending, move || {
             // SAFETY: the pieces are held, and their work is done.
             let outcome = runs.iter().try_for_each(|run| unsafe { poison(&poisoner, run.range()) });
             if let Err(error) = outcome.and_then(|()| poisoner.synchronize()) {
                 tracing::warn!(%error, "a freed block could not be poisoned");
             }
-            lane.heap.lock().give_back(&pieces, &poisoner.timeline().last_point().into());
+            heap.lock().give_back(&pieces, &poisoner.timeline().last_point().into());
             pool.after_free();
         });
+    }
+
+    /// A free must not wait for the lock, so it leaves a busy cache to the next stitched block.
+    fn shrink_stitches_after(&self, freed: &Block) {
+        if freed.token == STITCHED
+            && let Some(mut allocator) = self.chunks.try_lock()
+        {
+            allocator.stitches.shrink();
+        }
     }
 
     /// Tells those who wait for memory to be freed.

@@ -3,13 +3,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use custrata_driver::plumbing::Pending;
 use custrata_driver::plumbing::sync::{AtomicU64, Mutex, Ordering};
-use custrata_driver::sys::{
-    CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationProp, CUmemAllocationType, CUmemLocation,
-    CUmemLocationType, CallError,
-};
-use custrata_driver::{Context, Device, Driver, ErrorKind, PeerAccess, Result};
+use custrata_driver::plumbing::{Pending, PhysicalKind, grant_access, reserve_addresses};
+use custrata_driver::sys::CallError;
+use custrata_driver::{Context, Driver, ErrorKind, PeerAccess, PhysicalFlags, Result};
 
 use super::paging::Paging;
 use crate::placement::Placement;
@@ -25,8 +22,8 @@ pub(super) struct Memory {
     pub(super) context: Context,
     /// Otherwise each chunk is a plain allocation.
     pub(super) is_virtual: bool,
-    /// Whether network cards can reach the mapped chunks.
-    is_rdma_capable: bool,
+    /// What mapped chunks are made of.
+    kind: PhysicalKind,
     pub(super) page: u64,
     /// The device's memory.
     pub(super) capacity: u64,
@@ -38,18 +35,6 @@ pub(super) struct Memory {
     /// Reserved addresses with no chunk.
     vacant: Mutex<Placement>,
     reservations: Mutex<Vec<Range<u64>>>,
-}
-
-pub(super) fn location(device: &Device) -> CUmemLocation {
-    CUmemLocation { type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: device.as_raw() }
-}
-
-pub(super) fn properties(device: &Device, is_rdma_capable: bool) -> CUmemAllocationProp {
-    let type_ = CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
-    let mut properties =
-        CUmemAllocationProp { type_, location: location(device), ..Default::default() };
-    properties.allocFlags.gpuDirectRDMACapable = is_rdma_capable.into();
-    properties
 }
 
 /// Whether whole pages would leave much of this limit unused. It is then taken as one plain
@@ -69,7 +54,8 @@ impl Memory {
         Ok(Self {
             context: context.clone(),
             is_virtual: paging.is_some(),
-            is_rdma_capable: paging.is_some_and(|paging| paging.is_rdma_capable),
+            kind: paging
+                .map_or(PhysicalKind::new(context.device(), PhysicalFlags::empty()), |p| p.kind),
             page: paging.map_or(PLAIN_PAGE, |paging| paging.page),
             capacity: context.memory_info()?.total_bytes as u64,
             reserved: AtomicU64::new(0),
@@ -81,11 +67,11 @@ impl Memory {
         })
     }
 
-    pub(super) fn count_call(&self) {
+    fn count_call(&self) {
         self.driver_calls.fetch_add(1, Ordering::Relaxed);
     }
 
-    fn call(&self, call: impl FnOnce(&Driver) -> Result<(), CallError>) -> Result<()> {
+    fn call<R>(&self, call: impl FnOnce(&Driver) -> Result<R, CallError>) -> Result<R> {
         self.count_call();
         self.context.call_relaxed(call)
     }
@@ -105,11 +91,7 @@ impl Memory {
 
     /// Reserves addresses, which are the caller's to [free](Memory::free_addresses).
     pub(super) fn reserve_addresses(&self, len: u64) -> Result<Range<u64>> {
-        let mut start = 0;
-        // SAFETY: the pointer is to a live local.
-        self.call(|driver| unsafe {
-            driver.cuMemAddressReserve(&raw mut start, len as usize, self.page as usize, 0, 0)
-        })?;
+        let start = self.call(|d| reserve_addresses(d, len as usize, self.page as usize))?;
         Ok(start..start + len)
     }
 
@@ -131,15 +113,9 @@ impl Memory {
 
     /// Lets the device, its peers, and `newcomer` use mapped addresses.
     pub(super) fn open(&self, range: &Range<u64>, newcomer: Option<&Context>) -> Result<()> {
-        let flags = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-        let grant = |user: &Context| CUmemAccessDesc { location: location(user.device()), flags };
-        let mut grants: Vec<_> = self.peers.lock().iter().map(|(peer, _)| grant(peer)).collect();
-        grants.extend(newcomer.into_iter().chain([&self.context]).map(grant));
-        grants.sort_by_key(|grant| grant.location.id);
-        grants.dedup_by_key(|grant| grant.location.id);
-        let len = (range.end - range.start) as usize;
-        // SAFETY: the pointer and the count are those of a live list.
-        self.call(|d| unsafe { d.cuMemSetAccess(range.start, len, grants.as_ptr(), grants.len()) })
+        let peers: Vec<_> = self.peers.lock().iter().map(|(peer, _)| peer.clone()).collect();
+        let users = peers.iter().chain(newcomer).chain([&self.context]);
+        self.call(|driver| grant_access(driver, range, users.map(Context::device)))
     }
 
     pub(super) fn is_peer(&self, context: &Context) -> bool {
@@ -148,10 +124,10 @@ impl Memory {
 
     /// Takes vacant addresses for new chunks: those that `choose` picks within one gap, at the
     /// lowest cost. If it picks none, it is offered a new range of at least `least` bytes.
-    pub(super) fn take_addresses(
+    pub(super) fn take_addresses<Cost: Ord + Copy>(
         &self,
         least: u64,
-        choose: impl Fn(Range<u64>) -> Option<(u64, Range<u64>)>,
+        choose: impl Fn(Range<u64>) -> Option<(Cost, Range<u64>)>,
     ) -> Result<Range<u64>> {
         loop {
             let mut vacant = self.vacant.lock();
@@ -202,8 +178,8 @@ impl Drop for Memory {
 /// Dropping it calls the driver at once, so whoever owns it first sees its work done.
 pub(super) struct Chunk {
     memory: Arc<Memory>,
-    /// Where the lanes know it.
-    pub(super) home: Range<u64>,
+    /// Its first mapping, which is where the heaps know it.
+    pub(super) primary: Range<u64>,
     /// A plain allocation has none.
     handle: Option<u64>,
 }
@@ -217,30 +193,26 @@ impl Chunk {
     }
 
     /// Maps new memory at addresses that the caller has taken. If that works, they are the chunk's.
-    pub(super) fn mapped(memory: &Arc<Memory>, home: Range<u64>) -> Result<Self> {
-        let (mut handle, len) = (0, (home.end - home.start) as usize);
-        let properties = properties(memory.context.device(), memory.is_rdma_capable);
-        // SAFETY: both pointers are to live locals.
-        memory.call(|driver| unsafe {
-            driver.cuMemCreate(&raw mut handle, len, &raw const properties, 0)
-        })?;
+    pub(super) fn mapped(memory: &Arc<Memory>, primary: Range<u64>) -> Result<Self> {
+        let len = (primary.end - primary.start) as usize;
+        let handle = memory.call(|driver| memory.kind.create(driver, len))?;
         // SAFETY: the handle is alive, and the addresses are reserved and vacant.
-        let mapped = memory.call(|d| unsafe { d.cuMemMap(home.start, len, 0, handle, 0) });
+        let mapped = memory.call(|d| unsafe { d.cuMemMap(primary.start, len, 0, handle, 0) });
         if let Err(error) = mapped {
             // SAFETY: the handle is ours, and is not used again.
             memory.undo(|driver| unsafe { driver.cuMemRelease(handle) });
             return Err(error);
         }
-        Ok(Self::counted(memory, home, Some(handle)))
+        Ok(Self::counted(memory, primary, Some(handle)))
     }
 
-    fn counted(memory: &Arc<Memory>, home: Range<u64>, handle: Option<u64>) -> Self {
-        memory.reserved.fetch_add(home.end - home.start, Ordering::SeqCst);
-        Self { memory: memory.clone(), home, handle }
+    fn counted(memory: &Arc<Memory>, primary: Range<u64>, handle: Option<u64>) -> Self {
+        memory.reserved.fetch_add(primary.end - primary.start, Ordering::SeqCst);
+        Self { memory: memory.clone(), primary, handle }
     }
 
     pub(super) fn len(&self) -> u64 {
-        self.home.end - self.home.start
+        self.primary.end - self.primary.start
     }
 
     /// Maps the chunk a second time.
@@ -262,13 +234,13 @@ impl Drop for Chunk {
         }
         if let Some(handle) = self.handle {
             // SAFETY: the mapping is this chunk's, and its work is done.
-            unsafe { memory.unmap(&self.home) };
+            unsafe { memory.unmap(&self.primary) };
             // SAFETY: the handle is this chunk's.
             memory.undo(|driver| unsafe { driver.cuMemRelease(handle) });
-            memory.return_addresses(self.home.clone());
+            memory.return_addresses(self.primary.clone());
         } else {
             // SAFETY: the allocation is this chunk's, and its work is done.
-            memory.undo(|driver| unsafe { driver.cuMemFree(self.home.start) });
+            memory.undo(|driver| unsafe { driver.cuMemFree(self.primary.start) });
         }
         memory.reserved.fetch_sub(self.len(), Ordering::SeqCst);
     }

@@ -1,30 +1,36 @@
 //! The device pool.
 //!
-//! Each stream has a *lane*: a heap of its own under a lock of its own, which serves a hit alone.
-//! On a miss, `resort` looks through all lanes and turns to the *supply*, which owns the chunks
-//! of physical memory.
+//! Each stream has a heap of its own under a lock of its own, which serves a hit alone. On a miss,
+//! `slow_path` steals from another heap, or turns to the chunk allocator, which owns the physical
+//! memory.
 //!
-//! Lock order: the supply, the list of lanes, then lanes. Only the holder of the list takes more
-//! than one lane. Only the supply's lock is held across driver calls, none of which wait for work.
+//! Lock order: the chunk allocator, the list of heaps, then heaps. Only the holder of the list
+//! takes more than one heap. Only the chunk allocator's lock is held across driver calls, none of
+//! which wait for work.
 
+mod accounting;
 mod awaiting;
 mod builder;
+mod chunk_allocator;
 mod client;
 mod fenced;
 mod hazards;
 mod heap;
+mod heaps;
 mod hooks;
-mod lane_lock;
-mod lanes;
+mod last_use;
+mod locked_heaps;
 mod memory;
+mod order;
 mod paging;
 mod raw;
 mod recording;
 mod report;
-mod resort;
+mod request;
+mod slow_path;
+mod spin_lock;
+mod steal;
 mod stitch;
-mod supply;
-mod survey;
 mod trim;
 
 pub(crate) mod exports {
@@ -44,12 +50,12 @@ use custrata_driver::plumbing::sync::{Mutex, RwLock};
 use custrata_driver::plumbing::{Allocator, require_usable};
 use custrata_driver::{Context, Error, ErrorKind, Result, Stream};
 
+use self::chunk_allocator::ChunkAllocator;
 use self::client::Client;
+use self::heaps::Heaps;
 use self::hooks::Hooks;
-use self::lanes::Lanes;
 use self::memory::Memory;
 use self::report::LeakReport;
-use self::supply::Supply;
 use crate::labels::Labels;
 use crate::placement::UNIT;
 
@@ -86,10 +92,10 @@ struct Pool {
     context: Context,
     hooks: Hooks,
     memory: Arc<Memory>,
-    supply: Mutex<Supply>,
+    chunks: Mutex<ChunkAllocator>,
     /// Shared by trims, whose chunks are reserved but unlisted until they end.
     trimming: RwLock<()>,
-    lanes: Mutex<Lanes>,
+    heaps: Mutex<Heaps>,
     labels: Mutex<Labels>,
 }
 
@@ -118,7 +124,7 @@ impl DevicePool {
     /// the pool: the oldest first. It calls no reclaimer.
     #[doc(hidden)]
     pub fn frugal_allocator(&self, stream: &Stream) -> Result<Arc<dyn Allocator>> {
-        Ok(Arc::new(Client::frugal(self, stream)?))
+        Ok(Arc::new(Client::reusing_first(self, stream)?))
     }
 
     /// A handle that does not put the leak report off.
@@ -154,7 +160,7 @@ impl DevicePool {
         if peer == self.context() {
             Ok(())
         } else {
-            self.pool.enter()?.supply.lock().allow_peer(peer)
+            self.pool.enter()?.chunks.lock().allow_peer(peer)
         }
     }
 }

@@ -2,21 +2,18 @@
 
 use std::env;
 
-use custrata_driver::sys::{
-    CUdevice_attribute as Attribute, CUmemAccess_flags, CUmemAccessDesc,
-    CUmemAllocationGranularity_flags,
-};
-use custrata_driver::{Context, Device, Error, ErrorKind, Result};
+use custrata_driver::plumbing::{PhysicalKind, grant_access, reserve_addresses};
+use custrata_driver::sys::CUdevice_attribute as Attribute;
+use custrata_driver::{Context, Device, Error, ErrorKind, PhysicalFlags, Result};
 
-use super::memory::{PLAIN_PAGE, location, properties};
+use super::memory::PLAIN_PAGE;
 
 const VARIABLE: &str = "CUSTRATA_VIRTUAL_MEMORY";
 
 #[derive(Clone, Copy)]
 pub(super) struct Paging {
     pub(super) page: u64,
-    /// UCX and NCCL can register only memory that was created with this flag.
-    pub(super) is_rdma_capable: bool,
+    pub(super) kind: PhysicalKind,
 }
 
 impl Paging {
@@ -33,8 +30,10 @@ impl Paging {
         // Some drivers advertise what they then refuse, so each kind is tried, the best first.
         let has_rdma = has(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)?;
         for is_rdma_capable in [true, false].into_iter().skip(usize::from(!has_rdma)) {
-            let outcome = page_size(context, is_rdma_capable).and_then(|page| {
-                let paging = Self { page, is_rdma_capable };
+            let kind =
+                PhysicalKind::new(device, PhysicalFlags::empty()).rdma_capable(is_rdma_capable);
+            let outcome = context.call(|driver| kind.granularity(driver)).and_then(|granule| {
+                let paging = Self { page: PLAIN_PAGE.max(granule as u64), kind };
                 match paging.map_a_page(context) {
                     // A full device says nothing against mapping, nor anything for the flag.
                     Err(error) if error.kind() == ErrorKind::OutOfMemory && !is_rdma_capable => {
@@ -54,20 +53,17 @@ impl Paging {
 
     /// Maps one page as the pool would, and frees it.
     fn map_a_page(self, context: &Context) -> Result<()> {
-        let (len, properties) =
-            (self.page as usize, properties(context.device(), self.is_rdma_capable));
-        let flags = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-        let grant = CUmemAccessDesc { location: location(context.device()), flags };
+        let len = self.page as usize;
         let (mut start, mut handle, mut steps) = (0, 0, 0);
-        // SAFETY: the pointers are to live locals, and each call uses what the ones before made.
-        let outcome = context.call_relaxed(|driver| unsafe {
-            driver.cuMemAddressReserve(&raw mut start, len, len, 0, 0)?;
+        let outcome = context.call_relaxed(|driver| {
+            start = reserve_addresses(driver, len, len)?;
             steps = 1;
-            driver.cuMemCreate(&raw mut handle, len, &raw const properties, 0)?;
+            handle = self.kind.create(driver, len)?;
             steps = 2;
-            driver.cuMemMap(start, len, 0, handle, 0)?;
+            // SAFETY: the handle and the addresses were made just now, for each other.
+            unsafe { driver.cuMemMap(start, len, 0, handle, 0) }?;
             steps = 3;
-            driver.cuMemSetAccess(start, len, &raw const grant, 1)
+            grant_access(driver, &(start..start + self.page), [context.device()])
         });
         for step in (1..=steps).rev() {
             // SAFETY: it undoes a step that succeeded, and no work has used the page.
@@ -81,16 +77,6 @@ impl Paging {
         }
         outcome
     }
-}
-
-fn page_size(context: &Context, is_rdma_capable: bool) -> Result<u64> {
-    let (mut page, properties) = (0, properties(context.device(), is_rdma_capable));
-    let minimum = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
-    // SAFETY: both pointers are to live locals.
-    context.call(|driver| unsafe {
-        driver.cuMemGetAllocationGranularity(&raw mut page, &raw const properties, minimum)
-    })?;
-    Ok(PLAIN_PAGE.max(page as u64))
 }
 
 /// Between devices that are not peers, `cudaMemcpyAsync` refuses mapped memory. Frameworks copy

@@ -35,7 +35,7 @@ pub struct RawBlock {
     address: u64,
     len: usize,
     token: u64,
-    lane: u64,
+    heap: u64,
     #[expect(clippy::box_collection, reason = "most blocks have none, and stay small")]
     other_streams: Option<Box<Vec<Stream>>>,
 }
@@ -44,7 +44,9 @@ impl DevicePool {
     /// An untyped allocator for work on `stream`.
     pub fn raw_allocator(&self, stream: &Stream) -> Result<RawAllocator> {
         let client = Client::new(self, stream)?;
-        client.lane.heap.lock().raw_streams.push(stream.clone());
+        if let Some(raw_streams) = client.heap.lock().order.raw_streams() {
+            raw_streams.push(stream.clone());
+        }
         Ok(RawAllocator { client, stream: stream.clone() })
     }
 }
@@ -66,14 +68,14 @@ impl RawAllocator {
             Some((block, _)) => block,
             None => self.miss(bytes)?,
         };
-        Ok(RawBlock { address, len: bytes, token, lane: self.client.lane.id, other_streams: None })
+        Ok(RawBlock { address, len: bytes, token, heap: self.client.heap.id, other_streams: None })
     }
 
     #[cold]
     fn miss(&self, bytes: usize) -> Result<Block> {
         let (block, pending) = self.client.miss(bytes)?;
         let followed = self.stream.follow(&pending);
-        followed.inspect_err(|_| self.client.free_slowly(&self.client.lane, &block, pending))?;
+        followed.inspect_err(|_| self.client.free_slowly(&self.client.heap, &block, pending))?;
         Ok(block)
     }
 
@@ -89,7 +91,7 @@ impl RawAllocator {
         }
         // The next count comes after all work so far, whenever someone needs it to be made.
         let stamp = self.client.timeline.submitted() + 1;
-        let is_private = block.lane == self.client.lane.id && block.other_streams.is_none();
+        let is_private = block.heap == self.client.heap.id && block.other_streams.is_none();
         if !(is_private && self.client.free_quickly(&block.parts(), stamp)) {
             self.free_slowly(block);
         }
@@ -99,13 +101,13 @@ impl RawAllocator {
     fn free_slowly(&self, block: RawBlock) {
         let streams = block.other_streams.iter().flat_map(|streams| streams.iter());
         let mut pending: Pending = streams.chain([&self.stream]).map(Stream::now).collect();
-        let lane = self.client.pool.lanes.lock().find(block.lane);
-        let Some(lane) = lane else { return };
-        if lane.id != self.client.lane.id {
-            let last_use = lane.heap.lock().work_so_far();
+        let heap = self.client.pool.heaps.lock().find(block.heap);
+        let Some(heap) = heap else { return };
+        if heap.id != self.client.heap.id {
+            let last_use = heap.lock().work_so_far();
             pending.extend(last_use.into_pending());
         }
-        self.client.free_slowly(&lane, &block.parts(), pending);
+        self.client.free_slowly(&heap, &block.parts(), pending);
     }
 }
 
@@ -114,7 +116,7 @@ impl Drop for RawAllocator {
         if self.client.driver.is_usable() {
             // Makes the count that freed blocks refer to, while the stream is known to be alive.
             self.stream.now();
-            let stream = self.client.lane.heap.lock().raw_streams.pop();
+            let stream = self.client.heap.lock().order.raw_streams().and_then(Vec::pop);
             drop(stream);
         }
     }
@@ -148,7 +150,7 @@ impl RawBlock {
     /// Says that `stream` uses the block too. Once freed, the block is not used again before all
     /// that `stream` was given until then is done.
     pub fn record_use(&mut self, stream: &Stream) {
-        if stream.id() != self.lane {
+        if stream.id() != self.heap {
             let streams = self.other_streams.get_or_insert_default();
             if !streams.contains(stream) {
                 streams.push(stream.clone());

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use custrata_driver::Error;
 use custrata_driver::plumbing::sync::Ordering;
 
-use super::heap::{Heap, Note, Request};
+use super::heap::{Heap, Note};
+use super::request::Request;
 use super::{DevicePool, Pool};
 use crate::hooks::report_leaks;
 use crate::placement::Run;
@@ -57,7 +58,7 @@ impl DevicePool {
     pub fn layout(&self) -> Vec<Segment> {
         let Ok(pool) = self.pool.enter() else { return Vec::new() };
         let mut runs = Vec::new();
-        for heap in &pool.lanes.lock().lock_all() {
+        for heap in &pool.heaps.lock().lock_all() {
             runs.extend(heap.placement.free_runs().map(|run| (run, free_state(heap, &run), 0)));
             runs.extend(heap.placement.blocks().map(|run| match Note::of(&run) {
                 Note::Block { label } | Note::Piece { label } => (run, SegmentState::Live, label),
@@ -90,10 +91,10 @@ fn free_state(heap: &Heap, run: &Run) -> SegmentState {
 
 impl Pool {
     fn stats(&self) -> Stats {
-        let lanes = self.lanes.lock();
-        let survey = lanes.survey(|_, heap| heap.placement.outer_runs().collect());
-        let extents = survey.extents().into_iter().map(|extent| extent.end - extent.start);
-        let runs = survey.heaps.iter().map(|heap| heap.placement.largest_free());
+        let heaps = self.heaps.lock();
+        let locked = heaps.lock_runs(|_, heap| heap.placement.outer_runs().collect());
+        let extents = locked.extents().into_iter().map(|extent| extent.end - extent.start);
+        let runs = locked.heaps.iter().map(|heap| heap.placement.largest_free());
         let reserved_bytes = self.memory.reserved.load(Ordering::SeqCst) as usize;
         let peak_reserved = self.memory.peak_reserved.load(Ordering::Relaxed) as usize;
         let mut stats = Stats {
@@ -103,9 +104,9 @@ impl Pool {
             driver_calls: self.memory.driver_calls.load(Ordering::Relaxed),
             ..Stats::default()
         };
-        for heap in &survey.heaps {
-            stats.requested_bytes += heap.requested;
-            stats.live_blocks += heap.blocks;
+        for heap in &locked.heaps {
+            stats.requested_bytes += heap.account.requested;
+            stats.live_blocks += heap.account.blocks;
             let held = heap.held.iter().map(|(slot, pending)| {
                 let is_finished = pending.points().iter().all(|point| point.is_known_done());
                 (heap.placement.run(*slot).len, is_finished)
@@ -116,13 +117,13 @@ impl Pool {
                     len as usize;
             }
         }
-        stats.peak_requested_bytes = lanes.peak.max(stats.requested_bytes);
+        stats.peak_requested_bytes = heaps.totals.peak().max(stats.requested_bytes);
         stats
     }
 
     fn label_usage(&self) -> Vec<LabelUsage> {
         let mut blocks = Vec::new();
-        for heap in &self.lanes.lock().lock_all() {
+        for heap in &self.heaps.lock().lock_all() {
             blocks.extend(heap.stitched.values().map(|s| (s.request.label, s.request.len)));
             blocks.extend(heap.placement.blocks().filter_map(|run| match Note::of(&run) {
                 Note::Block { label } => Some((label, run.len)),
@@ -135,12 +136,15 @@ impl Pool {
 
     #[cold]
     pub(super) fn out_of_memory(&self, request: &Request) -> Error {
-        let supply = self.supply.lock();
-        let in_the_way =
-            |&limit: &usize| limit as u64 == supply.ceiling() && request.len > supply.room();
-        let limit = supply.limit.filter(in_the_way);
-        drop(supply);
-        OutOfMemory::error("device", request.bytes, limit, self.stats(), self.label_usage())
+        let allocator = self.chunks.lock();
+        let (ceiling, lacks_room) = (allocator.ceiling(), request.len > allocator.room());
+        let in_the_way = |&limit: &usize| limit as u64 <= self.memory.capacity && lacks_room;
+        let limit = allocator.limit.filter(in_the_way);
+        drop(allocator);
+        let (stats, labels) = (self.stats(), self.label_usage());
+        let refusal = OutOfMemory::new("device", request.bytes, limit, stats, labels);
+        let is_paged = self.memory.is_virtual;
+        if is_paged { refusal.with_usable_limit(ceiling as usize) } else { refusal }.into_error()
     }
 }
 

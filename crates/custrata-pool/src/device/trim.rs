@@ -1,20 +1,18 @@
 //! Giving memory back: on request, under a lowered limit, and when the pool goes.
 
-use std::collections::HashSet;
+use std::collections::BTreeMap;
 use std::mem;
-use std::sync::Arc;
 
 use custrata_driver::plumbing::{Pending, in_host_function};
 
+use super::chunk_allocator::ChunkAllocator;
+use super::last_use::is_done;
 use super::{DevicePool, Pool};
-
-/// A chunk or a stitch that the pool no longer lists, and the work that may still use it.
-type Leaving = (Arc<dyn Send + Sync>, Pending);
 
 impl DevicePool {
     /// The most that the pool may reserve, if it has a limit.
     pub fn limit(&self) -> Option<usize> {
-        self.pool.enter().ok()?.supply.lock().limit
+        self.pool.enter().ok()?.chunks.lock().limit
     }
 
     /// Changes the most that the pool may reserve. Virtual memory comes in pages, usually of
@@ -24,7 +22,7 @@ impl DevicePool {
     /// the rest as blocks are freed.
     pub fn set_limit(&self, bytes: impl Into<Option<usize>>) {
         let (limit, Ok(pool)) = (bytes.into(), self.pool.enter()) else { return };
-        pool.supply.lock().limit = limit;
+        pool.chunks.lock().limit = limit;
         pool.trim_to_limit();
         pool.hooks.wake();
     }
@@ -40,7 +38,7 @@ impl Pool {
     pub(super) fn trim_to_limit(&self) {
         // Set first, so that a block freed meanwhile asks for another round.
         self.hooks.set_over_limit(true);
-        let ceiling = self.supply.lock().ceiling();
+        let ceiling = self.chunks.lock().ceiling();
         self.trim(ceiling);
     }
 
@@ -49,48 +47,60 @@ impl Pool {
         if !self.context.driver().is_usable() {
             return 0;
         }
-        self.publish_for(None);
+        self.flush_for(None);
         // Recursive, so that no trim waits for one that is stalled in the driver.
         let _trimming = self.trimming.read_recursive();
-        let mut supply = self.supply.lock();
-        let before: u64 = supply.chunks.values().map(|chunk| chunk.len()).sum();
-        let mut lanes = self.lanes.lock();
+        let mut allocator = self.chunks.lock();
+        let before: u64 = allocator.chunks.values().map(|chunk| chunk.len()).sum();
+        let mut heaps = self.heaps.lock();
+        heaps.ceiling = allocator.ceiling();
         let mut left = before;
         let mut chunks = Vec::new();
         if left > keep {
-            let smallest = supply.chunks.values().map(|chunk| chunk.len()).min().unwrap_or(0);
-            let mut survey = lanes.survey_all(smallest, None);
-            // These would stay reserved, and be of use to no one.
-            let busy = supply.stitches.iter().filter(|stitch| !stitch.is_idle());
-            let pinned: HashSet<_> = busy.flat_map(|s| &s.chunks).map(|c| c.home.start).collect();
-            let free = survey.extents();
-            let idle = free.iter().flat_map(|extent| supply.chunks_within(extent));
-            let mut idle: Vec<_> = idle.filter(|c| !pinned.contains(&c.home.start)).collect();
+            let smallest = allocator.chunks.values().map(|chunk| chunk.len()).min().unwrap_or(0);
+            let mut locked = heaps.lock_long_runs(smallest, None);
+            let free = locked.extents();
+            let mut idle: Vec<_> =
+                free.iter().flat_map(|extent| allocator.chunks_within(extent)).collect();
             let mut chosen = Vec::new();
             while let Some(chunk) = idle.pop().filter(|_| left > keep) {
                 left -= chunk.len();
                 chosen.push(chunk.clone());
             }
-            chunks
-                .extend(chosen.into_iter().rev().map(|chunk| (survey.remove(&chunk.home), chunk)));
+            chunks.extend(
+                chosen.into_iter().rev().map(|chunk| (locked.remove(&chunk.primary), chunk)),
+            );
         }
+        for listed in &heaps.all {
+            // What the streams needed before says little about what comes after a trim.
+            let mut heap = listed.lock();
+            heap.was_robbed = false;
+            heap.account.revoke_credit();
+        }
+        heaps.totals.forget_recent_peak();
         for (_, chunk) in &chunks {
-            supply.chunks.remove(&chunk.home.start);
-            lanes.walls.remove(&chunk.home.start);
+            allocator.remove(&chunk.primary);
+            heaps.segment_starts.remove(&chunk.primary.start);
         }
-        lanes.close_unused();
-        drop(lanes);
-        let (kept, broken): (Vec<_>, _) =
-            mem::take(&mut supply.stitches).into_iter().partition(|stitch| {
-                stitch.chunks.iter().all(|chunk| supply.chunks.contains_key(&chunk.home.start))
-            });
-        supply.stitches = kept.into();
-        self.hooks.set_over_limit(left > supply.ceiling());
-        drop(supply);
+        heaps.close_unused();
+        drop(heaps);
+        let ChunkAllocator { chunks: kept, stitches, .. } = &mut *allocator;
+        let (whole, parts) = stitches.release(|chunk| !kept.contains_key(&chunk.primary.start));
+        stitches.shrink();
+        self.hooks.set_over_limit(left > allocator.ceiling());
+        drop(allocator);
 
-        let stitches = broken.into_iter().map(|stitch| (stitch.uses(), stitch));
-        stitches.for_each(|(uses, stitch)| self.dismiss((stitch, uses)));
-        chunks.into_iter().for_each(|(used, chunk)| self.dismiss((chunk, used.into_pending())));
+        let chunks: BTreeMap<_, _> = chunks
+            .into_iter()
+            .map(|(used, chunk)| (chunk.primary.start, (chunk, used.into_pending())))
+            .collect();
+        whole.into_iter().for_each(|stitch| self.release_after(stitch.uses(), stitch));
+        for part in parts {
+            // Work through a stitch is work on its chunks.
+            let uses = part.chunks().into_iter().flat_map(|chunk| chunks[&chunk.start].1.clone());
+            self.release_after(uses.collect(), part);
+        }
+        chunks.into_values().for_each(|(chunk, used)| self.release_after(used, chunk));
         if left < before {
             tracing::debug!(bytes = before - left, reserved = left, "the device pool was trimmed");
         }
@@ -105,23 +115,25 @@ impl Pool {
         self.context.device().wait_for_cleanup();
     }
 
-    fn dismiss(&self, (leaving, pending): Leaving) {
-        if in_host_function() || !pending.points().iter().all(|point| self.is_done(point)) {
-            self.context.device().cleanup().defer(pending, move || drop(leaving));
+    /// Drops a chunk or a stitch that the pool no longer lists, once its work is done.
+    fn release_after(&self, pending: Pending, unlisted: impl Send + 'static) {
+        if in_host_function() || !pending.points().iter().all(is_done) {
+            self.context.device().cleanup().defer(pending, move || drop(unlisted));
         }
     }
 }
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        let (supply, lanes) = (self.supply.get_mut(), mem::take(self.lanes.get_mut()));
-        let (stitches, chunks) = (mem::take(&mut supply.stitches), mem::take(&mut supply.chunks));
+        let (allocator, heaps) = (self.chunks.get_mut(), mem::take(self.heaps.get_mut()));
+        let (stitches, chunks) =
+            (mem::take(&mut allocator.stitches), mem::take(&mut allocator.chunks));
         let mut pending = Pending::new();
         if self.context.driver().is_usable() {
             pending.extend(stitches.iter().flat_map(|stitch| stitch.uses()));
-            pending.extend(lanes.all.iter().flat_map(|lane| lane.heap.lock().all_uses()));
+            pending.extend(heaps.all.iter().flat_map(|heap| heap.lock().all_uses()));
         }
-        let leaving = (lanes, stitches, chunks, self.memory.clone());
-        self.context.device().cleanup().defer(pending, move || drop(leaving));
+        let everything = (heaps, stitches, chunks, self.memory.clone());
+        self.context.device().cleanup().defer(pending, move || drop(everything));
     }
 }

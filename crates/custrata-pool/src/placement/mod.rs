@@ -201,11 +201,11 @@ impl Placement {
         debug_assert!(offset <= range.start && range.end <= offset + len);
         if offset < range.start {
             let padding = self.insert_below(free, offset..range.start, stamp, State::Free);
-            self.file(padding);
+            self.insert_free(padding);
         }
         let block_len = range.end - range.start;
         let slot = if range.end == offset + len {
-            self.unfile(free);
+            self.remove_free(free);
             let node = &mut self.nodes[free];
             (node.offset, node.len, node.state) = (range.start, block_len, State::Live);
             free
@@ -228,7 +228,7 @@ impl Placement {
                 range = range.start.min(node.offset)..range.end.max(node.offset + node.len);
                 stamp = stamp.max(node.stamp);
                 if slot != block {
-                    self.unfile(slot);
+                    self.remove_free(slot);
                 }
                 self.vacate(slot);
                 slot = neighbour;
@@ -237,7 +237,7 @@ impl Placement {
         let node = &mut self.nodes[slot];
         (node.stamp, node.state) = (stamp, State::Free);
         if slot == block {
-            self.file(slot);
+            self.insert_free(slot);
         } else {
             self.resize(slot, range.clone());
         }
@@ -304,18 +304,18 @@ impl Placement {
         let node = &mut self.nodes[free];
         (node.offset, node.len) = (range.start, range.end - range.start);
         if node.class != class {
-            self.unfile(free);
-            self.file_under(free, class);
+            self.remove_free(free);
+            self.insert_free_in(free, class);
         }
     }
 
     #[inline(always)]
-    fn file(&mut self, free: Slot) {
-        self.file_under(free, self.class_of(&self.run(free).range()));
+    fn insert_free(&mut self, free: Slot) {
+        self.insert_free_in(free, self.class_of(&self.run(free).range()));
     }
 
     #[inline(always)]
-    fn file_under(&mut self, free: Slot, class: Class) {
+    fn insert_free_in(&mut self, free: Slot, class: Class) {
         let next = self.bins.head(class);
         let node = &mut self.nodes[free];
         (node.class, node.previous, node.next) = (class, Slot::NONE, next);
@@ -324,7 +324,7 @@ impl Placement {
     }
 
     #[inline(always)]
-    fn unfile(&mut self, free: Slot) {
+    fn remove_free(&mut self, free: Slot) {
         let Node { previous, next, class, .. } = self.nodes[free];
         self.nodes[next].previous = previous;
         match (previous, next) {

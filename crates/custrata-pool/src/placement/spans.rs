@@ -34,7 +34,7 @@ impl Placement {
     pub(crate) fn remove(&mut self, slot: Slot) {
         let Node { offset, len, below, above, state, .. } = self.nodes[slot];
         if state == State::Free {
-            self.unfile(slot);
+            self.remove_free(slot);
         }
         self.drop_node(slot);
         if self.nodes[below].state == State::Edge {
@@ -64,6 +64,21 @@ impl Placement {
     pub(crate) fn is_whole_span(&self, slot: Slot) -> bool {
         let Node { below, above, .. } = self.nodes[slot];
         self.nodes[below].state == State::Edge && self.nodes[above].state == State::Edge
+    }
+
+    /// Whether the run is the last of its span, and not the first.
+    pub(crate) fn ends_span(&self, slot: Slot) -> bool {
+        self.nodes[self.nodes[slot].above].state == State::Edge && !self.is_whole_span(slot)
+    }
+
+    /// Frees all but the first `len` of a block that nothing has used.
+    pub(crate) fn shorten(&mut self, block: Slot, len: u64) {
+        let Node { offset, len: whole, above, .. } = self.nodes[block];
+        if len < whole {
+            self.nodes[block].len = len;
+            let rest = self.insert_below(above, offset + len..offset + whole, 0, State::Live);
+            self.free(rest, 0);
+        }
     }
 
     /// The free runs at the ends of spans, which alone can merge with another placement's.

@@ -157,6 +157,23 @@ fn a_reclaimer_frees_into_the_pool_that_is_asking(gpu: &Gpu) -> Result<()> {
     Ok(())
 }
 
+on_both_drivers!(a_request_for_more_than_the_whole_pages_of_the_limit_is_refused_at_once);
+fn a_request_for_more_than_the_whole_pages_of_the_limit_is_refused_at_once(
+    gpu: &Gpu,
+) -> Result<()> {
+    let (pool, bytes) = (limited(gpu, 65)?, 64 * MIB + MIB / 2);
+    let stream = pool.new_stream()?;
+    let spiller = Arc::new(Spiller(pool.clone(), Mutex::new(vec![stream.alloc(4 * MIB)?])));
+    pool.add_reclaimer(Arc::downgrade(&spiller) as _);
+    let awaited = pool.alloc_async::<u8>(&stream, bytes).wait();
+    for refusal in [stream.alloc::<u8>(bytes), awaited] {
+        let message = refusal.unwrap_err().to_string();
+        assert!(message.contains("its limit of 65 MiB (64 MiB in whole pages);"), "{message}");
+    }
+    assert_eq!(spiller.1.lock().unwrap().len(), 1, "nothing is spilled in vain");
+    stream.alloc::<u8>(64 * MIB).map(drop)
+}
+
 on_both_drivers!(a_waiter_is_woken_once_by_a_free_or_a_new_limit);
 fn a_waiter_is_woken_once_by_a_free_or_a_new_limit(gpu: &Gpu) -> Result<()> {
     struct Count(AtomicUsize);

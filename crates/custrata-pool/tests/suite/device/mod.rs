@@ -3,15 +3,16 @@
 mod basics;
 mod failures;
 mod fenced;
-mod frugal;
 mod limits;
 mod machines;
 mod model;
 mod process;
 mod raw;
 mod reuse;
+mod reuse_first;
 mod seeing;
 mod stitching;
+mod streams;
 mod traces;
 mod workloads;
 

@@ -23,7 +23,7 @@ fn idle_stream(gpu: &Gpu) -> Result<(Stream, CUstream)> {
 
 on_both_drivers!(a_freed_block_waits_for_work_that_was_never_counted);
 fn a_freed_block_waits_for_work_that_was_never_counted(gpu: &Gpu) -> Result<()> {
-    for (drops_allocator, same_lane) in [(false, false), (true, false), (false, true)] {
+    for (drops_allocator, same_heap) in [(false, false), (true, false), (false, true)] {
         let (pool, (stream, handle), other) = (limited(gpu, 2)?, idle_stream(gpu)?, gpu.stream()?);
         let allocator = pool.raw_allocator(&stream)?;
         let block = allocator.allocate(2 * MIB)?;
@@ -31,7 +31,7 @@ fn a_freed_block_waits_for_work_that_was_never_counted(gpu: &Gpu) -> Result<()> 
         // SAFETY: only the allocator's stream uses the block.
         unsafe { allocator.free(block) };
         let _allocator = (!drops_allocator).then_some(allocator);
-        let mut again = pool.attach(if same_lane { &stream } else { &other })?.alloc(2 * WORDS)?;
+        let mut again = pool.attach(if same_heap { &stream } else { &other })?.alloc(2 * WORDS)?;
         other.fill(&mut again, 2)?;
         stream.synchronize()?;
         assert!(holds(&other, &again, 2)?);

@@ -131,7 +131,7 @@ fn free_neighbours_merge_across_streams(gpu: &Gpu) -> Result<()> {
     assert_eq!(pool.stats().largest_free_bytes, 64 * MIB);
     let mut large = streams[1].alloc::<u32>(48 * WORDS)?;
     assert_eq!(address(&large), start);
-    assert!(pool.stats().driver_calls < calls + 8, "it took more than asking about the streams");
+    assert_eq!(pool.stats().driver_calls, calls, "it took more than asking about the streams");
     streams[1].fill(&mut large.slice_mut(..16)?, 2)?;
     streams[0].synchronize()?;
     assert_eq!(streams[1].download(&large.slice(..16)?)?, [2; 16]);

@@ -1,7 +1,8 @@
 //! One block from free memory that lies apart.
 
 use custrata_driver::{ErrorKind, Result};
-use custrata_testkit::{Gpu, KIB, MIB, Stall, on_both_drivers};
+use custrata_sim::Simulator;
+use custrata_testkit::{Gpu, KIB, MIB, Stall, on_both_drivers, simulate};
 
 use super::{WORDS, address, checkerboard, filled, holds, limited};
 
@@ -76,12 +77,51 @@ fn trimming_gives_back_chunks_that_were_stitched(gpu: &Gpu) -> Result<()> {
     let _kept = checkerboard(&stream)?;
     drop(filled(&stream, 6 * WORDS, 2)?);
     let part = filled(&stream, 3 * WORDS, 3)?;
-    assert_eq!(pool.trim(), 0, "the live stitch still maps the free chunk");
+    assert_eq!(pool.trim(), 2 * MIB, "the live stitch gives up the chunk that it does not use");
     assert!(holds(&stream, &part, 3)?);
     drop(part);
-    assert_eq!((pool.trim(), pool.stats().reserved_bytes), (6 * MIB, 6 * MIB));
+    gpu.device().wait_for_cleanup();
+    assert_eq!((pool.trim(), pool.stats().reserved_bytes), (4 * MIB, 6 * MIB));
     assert!(gpu.sim.as_ref().is_none_or(|sim| sim.used_memory(0) == 6 * MIB));
     Ok(())
+}
+
+on_both_drivers!(a_small_block_in_a_long_stitch_keeps_only_its_own_chunks_from_a_trim);
+fn a_small_block_in_a_long_stitch_keeps_only_its_own_chunks_from_a_trim(gpu: &Gpu) -> Result<()> {
+    let pool = limited(gpu, 64)?;
+    let stream = pool.new_stream()?;
+    let chunks = (0..32).map(|_| stream.alloc::<u8>(2 * MIB)).collect::<Result<Vec<_>>>()?;
+    let _kept: Vec<_> = chunks.into_iter().step_by(2).collect();
+    let (long, mut seen) = (filled(&stream, 32 * WORDS, 1)?, gpu.stream()?.alloc(1024)?);
+    let (place, stall) = (address(&long), Stall::new(&stream)?);
+    // This work reaches the last chunk through the stitch, and is still pending at the trim.
+    stream.copy(&long.slice(32 * WORDS - 1024..)?, &mut seen)?;
+    drop(long);
+    let small = filled(&stream, 3 * WORDS, 2)?;
+    assert_eq!((address(&small), pool.trim()), (place, 28 * MIB));
+    drop(stall);
+    gpu.device().wait_for_cleanup();
+    assert_eq!(pool.stats().reserved_bytes, 36 * MIB);
+    assert!(holds(&stream, &small, 2)? && holds(&stream, &seen, 1)?);
+    drop(small);
+    assert!(holds(&stream, &filled(&stream, 32 * WORDS, 3)?, 3)?);
+    Ok(())
+}
+
+#[test]
+fn the_stitches_of_freed_blocks_are_unmapped_but_for_32() {
+    const STITCHES: usize = 50;
+    simulate(Simulator::builder(), |gpu| {
+        let stream = limited(gpu, 8 * STITCHES)?.new_stream()?;
+        let chunks = (0..4 * STITCHES).map(|_| stream.alloc::<u8>(2 * MIB));
+        let _kept: Vec<_> = chunks.collect::<Result<Vec<_>>>()?.into_iter().step_by(2).collect();
+        let unmapped = || gpu.sim.as_ref().unwrap().calls_to("cuMemAddressFree") as usize;
+        let before = unmapped();
+        drop((0..STITCHES).map(|_| stream.alloc::<u8>(4 * MIB)).collect::<Result<Vec<_>>>()?);
+        gpu.device().wait_for_cleanup();
+        assert_eq!(unmapped() - before, STITCHES - 32);
+        Ok(())
+    });
 }
 
 on_both_drivers!(a_stitch_that_newer_ones_push_out_is_unmapped_only_after_its_work);

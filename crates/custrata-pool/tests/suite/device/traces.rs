@@ -59,8 +59,25 @@ fn resnet_training_is_packed_tightly() {
 }
 
 #[test]
+fn checkpointed_training_with_a_large_vocabulary_is_packed_tightly() {
+    check(&Trace::parse(RECORDED[3].1), 1.18);
+}
+
+#[test]
 fn other_programs_are_packed_tightly() {
     for seed in 0..4 {
         check(&Trace::synthetic(seed).resized(|size| size >> (seed % 2)), 1.08);
     }
+}
+
+#[test]
+fn recorded_programs_fit_a_limit_of_a_hundredth_above_their_peak() {
+    for (_, text) in RECORDED {
+        replay(&vec![Trace::parse(text); 2], Some(1.01));
+    }
+}
+
+#[test]
+fn a_growing_kv_cache_fits_a_limit_of_a_fiftieth_above_its_peak() {
+    replay(&vec![Trace::kv_cache(0); 2], Some(1.02));
 }

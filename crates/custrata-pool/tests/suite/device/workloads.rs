@@ -1,14 +1,16 @@
 //! Allocation traces, recorded and synthetic, and a replayer. The benchmarks use this file too.
 
+use std::num::NonZero;
 use std::time::{Duration, Instant};
 
 use super::{RawAllocator, Result};
 
 /// The recorded traces, by name.
-pub const RECORDED: [(&str, &str); 3] = [
+pub const RECORDED: [(&str, &str); 4] = [
     ("gpt2-train", include_str!("../../../../../benches/traces/gpt2-train.trace")),
     ("llama-generate", include_str!("../../../../../benches/traces/llama-generate.trace")),
     ("resnet50-train", include_str!("../../../../../benches/traces/resnet50-train.trace")),
+    ("qwen-checkpointed", include_str!("../../../../../benches/traces/qwen-checkpointed.trace")),
 ];
 
 /// SplitMix64.
@@ -31,9 +33,17 @@ impl Random {
 /// A program's allocations and frees, which end with nothing live.
 #[derive(Clone, Default)]
 pub struct Trace {
-    /// The number of a block, and its size if it is allocated rather than freed.
-    pub events: Vec<(u32, Option<std::num::NonZero<usize>>)>,
-    blocks: u32,
+    pub events: Vec<Event>,
+    /// The stream of each block, on which it is allocated and freed.
+    streams: Vec<u16>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Event {
+    block: u32,
+    stream: u16,
+    /// A free has none.
+    size: Option<NonZero<usize>>,
 }
 
 impl Trace {
@@ -75,27 +85,91 @@ impl Trace {
         trace.finished()
     }
 
+    /// Batched decoding with a cache that grows by concatenation. Requests come and go, and each
+    /// step replaces every layer's keys and values of every request with longer ones.
+    pub fn kv_cache(seed: u64) -> Self {
+        const TOKEN_BYTES: usize = 8 << 10;
+        const TENSORS: usize = 32;
+        let (mut trace, mut random) = (Self::default(), Random(seed));
+        (0..TENSORS).for_each(|_| _ = trace.allocate(96 << 20));
+        let mut requests = Vec::new();
+        for _ in 0..100 {
+            while requests.len() < 16 {
+                let tokens = 32 + random.below(2000);
+                let cache = [(); TENSORS].map(|()| trace.allocate(tokens * TOKEN_BYTES));
+                requests.push((tokens, tokens + 16 * (1 + random.below(40)), cache));
+            }
+            for (tokens, _, cache) in &mut requests {
+                *tokens += 16;
+                for tensor in cache {
+                    let longer = trace.allocate(*tokens * TOKEN_BYTES);
+                    trace.free(std::mem::replace(tensor, longer));
+                }
+            }
+            let ended = requests.extract_if(.., |(tokens, end, _)| tokens >= end);
+            ended.flat_map(|(.., cache)| cache).for_each(|tensor| trace.free(tensor));
+        }
+        trace.finished()
+    }
+
+    /// Blocks of 256 B to 1 MiB on random streams, 1,000 of them live, freed in random order.
+    /// `benches/peers/allocators.cpp` makes the same trace.
+    pub fn random(streams: usize) -> Self {
+        let (mut trace, mut random, mut live) = (Self::default(), Random(1), Vec::new());
+        for _ in 0..20_000 {
+            if live.len() == 1000 {
+                trace.free(live.swap_remove(random.below(1000)));
+            }
+            let bytes = (8.0 + 12.0 * random.fraction()).exp2() as usize;
+            live.push(trace.allocate_on(random.below(streams), bytes));
+        }
+        trace.finished()
+    }
+
+    /// A copy of the trace on each stream, at a share of its sizes, interleaved at random.
+    /// `benches/peers/allocators.cpp` makes the same trace.
+    pub fn interleaved(&self, streams: usize) -> Self {
+        let (mut trace, mut random) = (Self::default(), Random(1));
+        let mut turns: Vec<_> = (0..streams * self.events.len()).map(|at| at % streams).collect();
+        (1..turns.len()).rev().for_each(|last| turns.swap(last, random.below(last + 1)));
+        let mut copies = vec![(self.events.iter(), Vec::new()); streams];
+        for stream in turns {
+            let (events, blocks) = &mut copies[stream];
+            let event = events.next().expect("an event for each turn");
+            match event.size {
+                Some(size) => blocks.push(trace.allocate_on(stream, size.get() / streams)),
+                None => trace.free(blocks[event.block as usize]),
+            }
+        }
+        trace
+    }
+
     fn allocate(&mut self, bytes: usize) -> u32 {
-        self.events.push((self.blocks, bytes.max(1).try_into().ok()));
-        self.blocks += 1;
-        self.blocks - 1
+        self.allocate_on(0, bytes)
+    }
+
+    fn allocate_on(&mut self, stream: usize, bytes: usize) -> u32 {
+        let (block, stream) = (self.streams.len() as u32, stream as u16);
+        self.events.push(Event { block, stream, size: NonZero::new(bytes.max(1)) });
+        self.streams.push(stream);
+        block
     }
 
     fn free(&mut self, block: u32) {
-        self.events.push((block, None));
+        self.events.push(Event { block, stream: self.streams[block as usize], size: None });
     }
 
     fn finished(mut self) -> Self {
-        let mut live = vec![false; self.blocks as usize];
-        self.events.iter().for_each(|&(block, size)| live[block as usize] = size.is_some());
-        (0..self.blocks).filter(|&block| live[block as usize]).for_each(|block| self.free(block));
+        let mut live = vec![false; self.streams.len()];
+        self.events.iter().for_each(|event| live[event.block as usize] = event.size.is_some());
+        (0..).zip(live).filter(|(_, is_live)| *is_live).for_each(|(block, _)| self.free(block));
         self
     }
 
     /// The same trace with `change` applied to each size.
     pub fn resized(&self, mut change: impl FnMut(usize) -> usize) -> Self {
         let mut trace = self.clone();
-        for (_, size) in &mut trace.events {
+        for Event { size, .. } in &mut trace.events {
             *size = size.and_then(|size| change(size.get()).max(1).try_into().ok());
         }
         trace
@@ -107,8 +181,8 @@ impl Trace {
     }
 
     pub fn peak_live(&self) -> usize {
-        let (mut sizes, mut live, mut peak) = (vec![0; self.blocks as usize], 0, 0);
-        for &(block, size) in &self.events {
+        let (mut sizes, mut live, mut peak) = (vec![0; self.streams.len()], 0, 0);
+        for &Event { block, size, .. } in &self.events {
             let size = size.map_or(0, usize::from);
             live = live + size - std::mem::replace(&mut sizes[block as usize], size);
             peak = peak.max(live);
@@ -116,31 +190,40 @@ impl Trace {
         peak
     }
 
-    /// Times one pass.
+    /// Times one pass. Both functions are given the number of the stream.
     #[inline]
     pub fn replay_with<B>(
         &self,
-        allocate: impl Fn(usize) -> Result<B>,
-        free: impl Fn(B),
+        allocate: impl Fn(usize, usize) -> Result<B>,
+        free: impl Fn(usize, B),
     ) -> Result<Duration> {
-        let mut blocks: Vec<_> = (0..self.blocks).map(|_| None).collect();
+        let mut blocks: Vec<_> = self.streams.iter().map(|_| None).collect();
         let start = Instant::now();
-        for &(block, size) in &self.events {
+        for &Event { block, stream, size } in &self.events {
             let block = &mut blocks[block as usize];
             match size {
-                Some(size) => *block = Some(allocate(size.get())?),
-                None => free(block.take().expect("a live block")),
+                Some(size) => *block = Some(allocate(stream.into(), size.get())?),
+                None => free(stream.into(), block.take().expect("a live block")),
             }
         }
         Ok(start.elapsed())
     }
 
-    /// Times one pass through the untyped allocator.
+    /// Times one pass through one untyped allocator.
     pub fn replay(&self, allocator: &RawAllocator) -> Result<Duration> {
         // SAFETY: the block is this allocator's, and nothing uses it.
         self.replay_with(
-            |bytes| allocator.allocate(bytes),
-            |block| unsafe { allocator.free(block) },
+            |_, bytes| allocator.allocate(bytes),
+            |_, block| unsafe { allocator.free(block) },
+        )
+    }
+
+    /// Times one pass through an untyped allocator for each stream.
+    pub fn replay_on_streams(&self, allocators: &[RawAllocator]) -> Result<Duration> {
+        // SAFETY: the block is this allocator's, and nothing uses it.
+        self.replay_with(
+            |stream, bytes| allocators[stream].allocate(bytes),
+            |stream, block| unsafe { allocators[stream].free(block) },
         )
     }
 }

@@ -14,29 +14,29 @@ const SPINS: u32 = 100;
 const YIELDS: u32 = 10;
 const NAP: Duration = Duration::from_micros(50);
 
-pub(super) struct LaneLock<T> {
+pub(super) struct SpinLock<T> {
     is_held: AtomicBool,
     value: UnsafeCell<T>,
 }
 
 /// The marker lets threads share it only if they may share a `T`.
-pub(super) struct LaneGuard<'a, T>(&'a LaneLock<T>, PhantomData<&'a mut T>);
+pub(super) struct SpinGuard<'a, T>(&'a SpinLock<T>, PhantomData<&'a mut T>);
 
 // SAFETY: only the thread whose exchange turns the flag on reaches the value, and its release is
 // ordered before the next holder's acquire.
-unsafe impl<T: Send> Sync for LaneLock<T> {}
+unsafe impl<T: Send> Sync for SpinLock<T> {}
 
-impl<T> LaneLock<T> {
+impl<T> SpinLock<T> {
     pub(super) fn new(value: T) -> Self {
         Self { is_held: AtomicBool::new(false), value: UnsafeCell::new(value) }
     }
 
     #[inline]
-    pub(super) fn lock(&self) -> LaneGuard<'_, T> {
+    pub(super) fn lock(&self) -> SpinGuard<'_, T> {
         while self.is_held.swap(true, Ordering::Acquire) {
             self.wait_until_free();
         }
-        LaneGuard(self, PhantomData)
+        SpinGuard(self, PhantomData)
     }
 
     pub(super) fn get_mut(&mut self) -> &mut T {
@@ -56,7 +56,7 @@ impl<T> LaneLock<T> {
     }
 }
 
-impl<T> Deref for LaneGuard<'_, T> {
+impl<T> Deref for SpinGuard<'_, T> {
     type Target = T;
 
     #[inline]
@@ -66,7 +66,7 @@ impl<T> Deref for LaneGuard<'_, T> {
     }
 }
 
-impl<T> DerefMut for LaneGuard<'_, T> {
+impl<T> DerefMut for SpinGuard<'_, T> {
     #[inline]
     fn deref_mut(&mut self) -> &mut T {
         // SAFETY: the guard holds the lock, and is borrowed uniquely.
@@ -74,7 +74,7 @@ impl<T> DerefMut for LaneGuard<'_, T> {
     }
 }
 
-impl<T> Drop for LaneGuard<'_, T> {
+impl<T> Drop for SpinGuard<'_, T> {
     #[inline]
     fn drop(&mut self) {
         self.0.is_held.store(false, Ordering::Release);

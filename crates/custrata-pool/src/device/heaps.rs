@@ -1,0 +1,100 @@
+//! The list of a pool's heaps.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use custrata_driver::plumbing::Timeline;
+
+use super::accounting::{Account, Totals};
+use super::heap::Heap;
+use super::order::Order;
+use super::spin_lock::{SpinGuard, SpinLock};
+
+/// A pool that can hold no more than this for each heap is cramped.
+const CRAMPED_BYTES_PER_HEAP: u64 = 32 << 20;
+
+/// A heap, and the lock that its stream's threads take.
+#[repr(align(128))] // Keeps two streams' locks out of one cache line.
+pub(super) struct StreamHeap {
+    /// The stream's, or 0 for the reuse-first heap.
+    pub(super) id: u64,
+    heap: SpinLock<Heap>,
+}
+
+impl StreamHeap {
+    #[inline]
+    pub(super) fn lock(&self) -> SpinGuard<'_, Heap> {
+        self.heap.lock()
+    }
+
+    pub(super) fn reuses_first(&self) -> bool {
+        self.id == 0
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Heaps {
+    /// By id.
+    pub(super) all: Vec<Arc<StreamHeap>>,
+    /// The starts of plain allocations, across which free runs never merge.
+    pub(super) segment_starts: BTreeSet<u64>,
+    pub(super) totals: Arc<Totals>,
+    /// The chunk allocator's, copied so that a steal need not wait for its lock.
+    pub(super) ceiling: u64,
+    /// Where the next search for a heap to steal from begins.
+    pub(super) cursor: usize,
+    /// The searches since the free runs of all heaps were last merged.
+    pub(super) searches: usize,
+}
+
+impl Heaps {
+    /// Whether heaps that each kept pages of their own would leave too few for a large block. They
+    /// then take no more memory than a request needs, and grow in one piece.
+    pub(super) fn is_cramped(&self) -> bool {
+        self.ceiling <= self.all.len() as u64 * CRAMPED_BYTES_PER_HEAP
+    }
+
+    /// Where the heap is listed, or else where it belongs.
+    pub(super) fn position(&self, id: u64) -> Result<usize, usize> {
+        self.all.binary_search_by_key(&id, |heap| heap.id)
+    }
+
+    pub(super) fn find(&self, id: u64) -> Option<Arc<StreamHeap>> {
+        self.position(id).ok().map(|index| self.all[index].clone())
+    }
+
+    /// The heap of a stream, or with none the reuse-first heap.
+    pub(super) fn open(&mut self, timeline: Option<&Arc<Timeline>>) -> Arc<StreamHeap> {
+        let id = timeline.map_or(0, |timeline| timeline.id());
+        self.find(id).unwrap_or_else(|| {
+            self.close_unused();
+            let order = timeline.map_or(Order::Unordered, Order::of);
+            let heap = SpinLock::new(Heap::new(order, Account::new(self.totals.clone())));
+            let heap = Arc::new(StreamHeap { id, heap });
+            self.all.insert(self.all.partition_point(|other| other.id < id), heap.clone());
+            heap
+        })
+    }
+
+    /// Drops the heaps that have neither users nor memory.
+    pub(super) fn close_unused(&mut self) {
+        self.all.retain_mut(|heap| {
+            Arc::get_mut(heap).is_none_or(|unused| !unused.heap.get_mut().placement.is_empty())
+        });
+    }
+
+    pub(super) fn lock_all(&self) -> Vec<SpinGuard<'_, Heap>> {
+        self.all.iter().map(|heap| heap.lock()).collect()
+    }
+
+    /// Raises the peak to the bytes requested now, after `heap` has charged more than it.
+    #[cold]
+    pub(super) fn update_peak(&mut self, heap: &StreamHeap) {
+        let exact = heap.lock().account.exact_total();
+        self.totals.raise_peak(exact.unwrap_or_else(|| {
+            let mut heaps = self.lock_all();
+            heaps.iter_mut().for_each(|heap| heap.account.revoke_credit());
+            self.totals.charged()
+        }));
+    }
+}

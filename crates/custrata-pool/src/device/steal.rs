@@ -1,0 +1,151 @@
+//! Taking a free run from one other heap, at a cost that does not grow with the number of streams.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::Pool;
+use super::heap::{Found, Heap};
+use super::heaps::{Heaps, StreamHeap};
+use super::last_use::{LastUse, is_done};
+use super::request::Request;
+use crate::placement::Run;
+
+/// A search takes the best fit among this many heaps, and goes on only while it has found none.
+const HEAPS_COMPARED: usize = 8;
+/// A search asks the driver about at most this many heaps.
+const HEAPS_POLLED: usize = 4;
+/// How many of a heap's fitting runs are checked for one that will do.
+pub(super) const RUNS_CHECKED: usize = 16;
+/// A steal of finished memory looks for a run of at least this much, so that small blocks do not
+/// miss one by one.
+pub(super) const SMALLEST_STEAL: u64 = 64 << 10;
+/// A steal of finished memory brings along up to this much, or this fraction of what the thief has
+/// live. So a heap that keeps growing steals ever more rarely.
+const LEAST_SURPLUS: u64 = 1 << 20;
+const SURPLUS_FRACTION: u64 = 16;
+
+/// Which free memory of other streams will do.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Accept {
+    Finished,
+    Pending,
+}
+
+impl Accept {
+    pub(super) fn allows(self, heap: &Heap, run: &Run) -> bool {
+        match self {
+            Self::Finished => heap.is_finished(run),
+            Self::Pending => !heap.order.is_unfenced(run.stamp),
+        }
+    }
+}
+
+/// The runs of a heap that are worth stealing for a request, best fit first.
+fn stealable(heap: &Heap, request: &Request, is_exact: bool) -> impl Iterator<Item = Run> {
+    let len = request.len.max(if is_exact { 0 } else { SMALLEST_STEAL });
+    heap.placement.fitting(len, request.alignment, RUNS_CHECKED).take(RUNS_CHECKED)
+}
+
+/// How much to steal with a block. It is room for whole blocks of the same size, since a sliver
+/// would be lost to a program whose blocks all have one size.
+fn surplus(thief: &Heap, request: &Request) -> u64 {
+    let most = LEAST_SURPLUS.max(thief.account.requested as u64 / SURPLUS_FRACTION);
+    most - most % request.len
+}
+
+impl Pool {
+    /// Serves a request from one run of another heap. It can overlook one that would do.
+    pub(super) fn steal(
+        &self,
+        thief: &StreamHeap,
+        request: &Request,
+        accept: Accept,
+    ) -> Option<Found> {
+        let victims = self.heaps.lock().victims(thief, request, accept);
+        for victim in &victims {
+            let steal = || self.heaps.lock().steal(victim, thief, request, accept);
+            let last_use = match steal() {
+                Ok(found) => return Some(found),
+                Err(last_use) => last_use,
+            };
+            victim.flush();
+            if let Some(last_use) = last_use.filter(|_| accept == Accept::Finished) {
+                _ = last_use.into_pending().points().iter().all(is_done);
+            }
+            if let Ok(found) = steal() {
+                return Some(found);
+            }
+        }
+        None
+    }
+}
+
+impl Heaps {
+    /// Whether a steal takes only its block. Pending memory beyond that would add to the wait.
+    fn steals_exactly(&self, accept: Accept) -> bool {
+        accept == Accept::Pending || self.is_cramped()
+    }
+
+    /// Heaps with a run for the request, the best first. Searches take turns around the list.
+    fn victims(
+        &mut self,
+        thief: &StreamHeap,
+        request: &Request,
+        accept: Accept,
+    ) -> SmallVec<[Arc<StreamHeap>; HEAPS_POLLED]> {
+        self.searches += 1;
+        let is_exact = self.steals_exactly(accept);
+        let mut found = SmallVec::<[_; HEAPS_COMPARED]>::new();
+        // A cramped pool needs the very best fit more than it needs speed.
+        let is_cramped = self.is_cramped();
+        for compared in 0..self.all.len() {
+            if compared >= HEAPS_COMPARED && !found.is_empty() && !is_cramped {
+                break;
+            }
+            self.cursor = if self.cursor + 1 < self.all.len() { self.cursor + 1 } else { 0 };
+            if self.all[self.cursor].id != thief.id {
+                let heap = self.all[self.cursor].lock();
+                // A whole span goes first: taking it cuts nothing that the victim could merge.
+                let rank =
+                    |run: Run| (is_cramped || !heap.placement.is_whole_span(run.slot), run.len);
+                let best = stealable(&heap, request, is_exact).next();
+                found.extend(best.map(|run| (rank(run), self.cursor)));
+            }
+        }
+        found.sort_unstable();
+        found.iter().take(HEAPS_POLLED).map(|&(_, index)| self.all[index].clone()).collect()
+    }
+
+    /// If no run of the victim will do, it gives the work on the one that fits best.
+    fn steal(
+        &mut self,
+        victim: &StreamHeap,
+        thief: &StreamHeap,
+        request: &Request,
+        accept: Accept,
+    ) -> Result<Found, Option<LastUse>> {
+        let (is_exact, mut victim) = (self.steals_exactly(accept), victim.lock());
+        let Some(run) =
+            stealable(&victim, request, is_exact).find(|run| accept.allows(&victim, run))
+        else {
+            let best = stealable(&victim, request, is_exact).next();
+            return Err(best.map(|run| victim.last_use(&run.range(), run.stamp)));
+        };
+        let mut thief = thief.lock();
+        let surplus = if is_exact { 0 } else { surplus(&thief, request) };
+        let len = if run.len < request.len + 2 * surplus { run.len } else { request.len + surplus };
+        // Cutting at the end of the victim's span leaves the rest of it in one piece.
+        let lowest = run.offset.next_multiple_of(request.alignment);
+        let start = if victim.placement.ends_span(run.slot) {
+            (run.end().saturating_sub(len) / request.alignment * request.alignment).max(lowest)
+        } else {
+            lowest
+        };
+        let (end, surplus_end) = (start + request.len, run.end().min(start + len));
+        let last_use = victim.remove(&run, start..surplus_end);
+        let slot = thief.placement.add_block(start..surplus_end, |at| self.joins_at(at));
+        thief.placement.shorten(slot, end - start);
+        Ok(Found { block: thief.admit(slot, start, request), last_use })
+    }
+}
