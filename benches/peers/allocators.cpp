@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <barrier>
 #include <chrono>
+#include <cmath>
 #include <cstdio>
 #include <filesystem>
 #include <fstream>
@@ -89,26 +90,79 @@ struct Peer {
 };
 #endif
 
+// SplitMix64, drawn as in `workloads.rs`, so that both sides make the same traces.
+struct Random {
+    uint64_t state = 1;
+    double fraction() {
+        uint64_t bits = state += 0x9E3779B97F4A7C15;
+        bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9;
+        bits = (bits ^ bits >> 27) * 0x94D049BB133111EB;
+        return double(bits >> 11) / double(1ULL << 53);
+    }
+    size_t below(size_t end) { return fraction() * end; }
+};
+
+using Streams = std::vector<cudaStream_t>;
+
 struct Trace {
     struct Event { bool allocates; size_t block; };
     std::vector<Event> events;  // Ends by freeing what the program never did.
     std::vector<size_t> sizes;
+    std::vector<uint16_t> streams;
+
+    Trace() = default;
 
     explicit Trace(const char* path) {
         std::ifstream file(path);
-        std::vector<bool> live;
         for (std::string line; std::getline(file, line);) {
-            if (line[0] != '+' && line[0] != '-') continue;
-            size_t number = std::stoull(line.substr(1));
-            if (line[0] == '+') {
-                events.push_back({true, sizes.size()});
-                sizes.push_back(std::max<size_t>(number, 1));
-                live.push_back(true);
-            } else {
-                events.push_back({false, number});
-                live.at(number) = false;
-            }
+            if (line[0] == '+') allocate(0, std::stoull(line.substr(1)));
+            if (line[0] == '-') events.push_back({false, std::stoull(line.substr(1))});
         }
+        finish();
+    }
+
+    static Trace random(size_t streams) {
+        Trace trace;
+        Random random;
+        std::vector<size_t> live;
+        for (int i = 0; i < 20000; ++i) {
+            if (live.size() == 1000) {
+                std::swap(live[random.below(1000)], live.back());
+                trace.events.push_back({false, live.back()});
+                live.pop_back();
+            }
+            size_t bytes = std::exp2(8 + 12 * random.fraction());
+            live.push_back(trace.allocate(random.below(streams), bytes));
+        }
+        trace.finish();
+        return trace;
+    }
+
+    Trace interleaved(size_t streams) const {
+        Trace trace;
+        Random random;
+        std::vector<size_t> turns(streams * events.size()), done(streams);
+        for (size_t at = 0; at < turns.size(); ++at) turns[at] = at % streams;
+        for (size_t last = turns.size() - 1; last > 0; --last) std::swap(turns[last], turns[random.below(last + 1)]);
+        std::vector<std::vector<size_t>> blocks(streams);
+        for (size_t stream : turns) {
+            auto [allocates, block] = events[done[stream]++];
+            if (allocates) blocks[stream].push_back(trace.allocate(stream, sizes[block] / streams));
+            else trace.events.push_back({false, blocks[stream][block]});
+        }
+        return trace;
+    }
+
+    size_t allocate(size_t stream, size_t bytes) {
+        events.push_back({true, sizes.size()});
+        sizes.push_back(std::max<size_t>(bytes, 1));
+        streams.push_back(stream);
+        return sizes.size() - 1;
+    }
+
+    void finish() {
+        std::vector<bool> live(sizes.size());
+        for (auto [allocates, block] : events) live.at(block) = allocates;
         for (size_t block = 0; block < live.size(); ++block)
             if (live[block]) events.push_back({false, block});
     }
@@ -127,17 +181,17 @@ struct Trace {
     }
 
     // Nanoseconds for the whole pass.
-    double replay(Peer& peer, cudaStream_t stream) const {
+    double replay(Peer& peer, const Streams& on) const {
         std::vector<void*> blocks(sizes.size());
         auto start = Clock::now();
         try {
             for (auto [allocates, block] : events) {
-                if (allocates) blocks[block] = peer.allocate(sizes[block], stream);
-                else peer.free(std::exchange(blocks[block], nullptr), sizes[block], stream);
+                if (allocates) blocks[block] = peer.allocate(sizes[block], on[streams[block]]);
+                else peer.free(std::exchange(blocks[block], nullptr), sizes[block], on[streams[block]]);
             }
         } catch (...) {
             for (size_t block = 0; block < blocks.size(); ++block)
-                if (blocks[block]) peer.free(blocks[block], sizes[block], stream);
+                if (blocks[block]) peer.free(blocks[block], sizes[block], on[streams[block]]);
             throw;
         }
         return std::chrono::duration<double, std::nano>(Clock::now() - start).count();
@@ -149,6 +203,14 @@ template <class Sample> double median(int count, Sample sample) {
     for (int i = 0; i < count; ++i) samples.push_back(sample(i));
     std::sort(samples.begin(), samples.end());
     return samples[count / 2];
+}
+
+// The median of up to three samples of nanoseconds: fewer once they have taken a second.
+template <class Sample> double short_median(Sample sample) {
+    std::vector<double> samples;
+    for (double total = 0; samples.size() < 3 && total < 1e9; total += samples.back()) samples.push_back(sample());
+    std::sort(samples.begin(), samples.end());
+    return samples[(samples.size() - 1) / 2];
 }
 
 static cudaStream_t new_stream() {
@@ -190,24 +252,42 @@ int main(int count, char** arguments) {
         std::fflush(stdout);
     };
     check(cudaSetDevice(0));
-    cudaStream_t stream = new_stream();
+    Streams streams(64);
+    std::generate(streams.begin(), streams.end(), new_stream);
     {
         Peer peer;
-        print("pair_1mib", median(9, [&](int) { return pairs(peer, stream, 20000); }));
+        print("pair_1mib", median(9, [&](int) { return pairs(peer, streams[0], 20000); }));
     }
     print("threads_8", pairs_a_second(8));
+
+    auto on_many_streams = [&](const std::string& kind, auto make) {
+        for (size_t count : {4, 16, 64}) {
+            const Trace trace = make(count);
+            const std::string stem = kind + "-" + std::to_string(count);
+            std::unique_ptr<Peer> peer;
+            print(stem + "/cold", short_median([&] {
+                peer.reset();
+                peer = std::make_unique<Peer>();
+                return trace.replay(*peer, streams);
+            }) / 1e6);
+            print(stem + "/warm", short_median([&] { return trace.replay(*peer, streams); }) / trace.events.size());
+            print(stem + "/reserved", double(peer->peak_reserved()) / trace.peak_live());
+        }
+    };
+    on_many_streams("random", Trace::random);
 
     for (int i = 2; i < count; ++i) {
         const Trace trace(arguments[i]);
         const std::string stem = std::filesystem::path(arguments[i]).stem();
         const double events = trace.events.size();
-        print(stem + "/cold", median(3, [&](int) { Peer peer; return trace.replay(peer, stream); }) / 1e6);
+        print(stem + "/cold", median(3, [&](int) { Peer peer; return trace.replay(peer, streams); }) / 1e6);
         {
             Peer peer;
-            trace.replay(peer, stream);
-            print(stem + "/warm", median(5, [&](int) { return trace.replay(peer, stream); }) / events);
+            trace.replay(peer, streams);
+            print(stem + "/warm", median(5, [&](int) { return trace.replay(peer, streams); }) / events);
             print(stem + "/reserved", double(peer.peak_reserved()) / trace.peak_live());
         }
+        if (stem == "resnet50-train") on_many_streams(stem, [&](size_t count) { return trace.interleaved(count); });
         if (name != "pytorch-expandable") continue;
 
         std::mt19937_64 random(1);
@@ -223,8 +303,8 @@ int main(int count, char** arguments) {
             for (double room = 1.03; room < 2; room += 0.01) try {
                 Peer peer;
                 peer.limit(peak * room);
-                passes[0].replay(peer, stream);
-                print(what, median(5, [&](int pass) { return passes[pass + 1].replay(peer, stream); }) / events);
+                passes[0].replay(peer, streams);
+                print(what, median(5, [&](int pass) { return passes[pass + 1].replay(peer, streams); }) / events);
                 print(what + "/room", room);
                 break;
             } catch (const std::exception&) {

@@ -19,6 +19,7 @@ pub const ALL: &[(&str, Suite)] = &[
     ("launch", launch::run),
     ("pinned", pinned::run),
     ("pool", pool::run),
+    ("pool-streams", pool::run_on_streams),
     ("profile", profile::run),
     ("storage", storage::run),
     ("transfer", transfer::run),

@@ -28,12 +28,74 @@ pub fn run(bench: &mut Bench) -> Result<()> {
         warm(bench, name, &trace)?;
         cold(bench, name, &trace)?;
         limited(bench, name, &trace)?;
-        tightest(bench, name, &trace)?;
+        tightest(bench, name, &trace, 1.01)?;
     }
     let synthetic = Trace::synthetic(0);
     warm(bench, "synthetic", &synthetic)?;
-    tightest(bench, "synthetic", &synthetic)?;
+    tightest(bench, "synthetic", &synthetic, 1.02)?;
+    tightest(bench, "kv-cache", &Trace::kv_cache(0), 1.02)?;
     crowded(bench, RECORDED[0].0, &Trace::parse(RECORDED[0].1))
+}
+
+/// The same on 4, 16 and 64 streams, which one thread serves in turn.
+pub fn run_on_streams(bench: &mut Bench) -> Result<()> {
+    let (name, resnet) = (RECORDED[2].0, Trace::parse(RECORDED[2].1));
+    many_streams(bench, "random", Trace::random)?;
+    many_streams(bench, name, |streams| resnet.interleaved(streams))
+}
+
+fn many_streams(bench: &mut Bench, kind: &str, make: impl Fn(usize) -> Trace) -> Result<()> {
+    let mut costs = Vec::new();
+    for count in [4, 16, 64] {
+        let (context, trace) =
+            (bench.context.clone(), make(if bench.sim.is_some() { 2 } else { count }));
+        let (case, work) = (format!("{kind}-{count}"), format!("{kind} on {count} streams"));
+        let streams = (0..count).map(|_| context.new_stream()).collect::<Result<Vec<_>>>()?;
+        let fresh = || {
+            context.device().wait_for_cleanup();
+            let pool = DevicePool::new(&context)?;
+            let allocators = streams.iter().map(|stream| pool.raw_allocator(stream));
+            allocators.collect::<Result<Vec<_>>>().map(|allocators| (pool, allocators))
+        };
+        let cold = (0..3).map(|_| trace.replay_on_streams(&fresh()?.1));
+        let cold = (median(cold.collect::<Result<_>>()?) * 1e3, "ms");
+        let peer = expandable(&format!("{case}/cold"));
+        report_speed(bench, &format!("{work}, cold"), cold, peer, 1.0);
+
+        let (pool, allocators) = fresh()?;
+        trace.replay_on_streams(&allocators)?;
+        let warm = |rounds| passes(rounds, || trace.replay_on_streams(&allocators));
+        let warm = per_event(&trace, bench.time(&case, warm)?);
+        report_speed(bench, &format!("{work}, warm"), warm, fastest(&format!("{case}/warm")), 5.0);
+        costs.push(warm.0);
+
+        let peer = figures(&format!("{case}/reserved")).min_by(|a, b| a.1.total_cmp(&b.1));
+        report_reserved(bench, &work, &pool, peer, 0.05);
+    }
+    let [few, many] = [costs[0], costs[2]].map(|cost| format!("{cost:.1} ns/event"));
+    let work = format!("{kind}, warm, 64 streams against 4");
+    bench.report(&work, &many, &few, costs[2] / costs[0], Goal::AtMost(2.0));
+    Ok(())
+}
+
+/// Reports the peak of reserved bytes over that of live ones, which may be `margin` above a peer's.
+fn report_reserved(
+    bench: &mut Bench,
+    work: &str,
+    pool: &DevicePool,
+    peer: Option<(&str, f64)>,
+    margin: f64,
+) {
+    let stats = pool.stats();
+    let ours = stats.peak_reserved_bytes as f64 / stats.peak_requested_bytes as f64;
+    let (baseline, goal) = match peer {
+        Some((peer, ratio)) => {
+            (format!("{ratio:.3} ({peer})"), Goal::AtMost(((ratio + margin) * 1e4).round() / 1e4))
+        }
+        None => ("no peer's figure".into(), Goal::None),
+    };
+    let work = format!("{work}, reserved over live");
+    bench.report(&work, &format!("{ours:.3}"), &baseline, ours, goal);
 }
 
 /// A new pool, once all earlier ones have gone.
@@ -146,7 +208,9 @@ fn warm(bench: &mut Bench, name: &str, trace: &Trace) -> Result<()> {
     let [raw, safe] = bench.race(
         name,
         [&mut |rounds| passes(rounds, || trace.replay(&allocator)), &mut |rounds| {
-            passes(rounds, || trace.replay_with(|bytes| stream.alloc::<u8>(bytes), drop))
+            passes(rounds, || {
+                trace.replay_with(|_, bytes| stream.alloc::<u8>(bytes), |_, b| drop(b))
+            })
         }],
     )?;
     let (stats, peer) = (pool.stats(), fastest(&format!("{name}/warm")));
@@ -156,19 +220,7 @@ fn warm(bench: &mut Bench, name: &str, trace: &Trace) -> Result<()> {
     let work = format!("{name}, driver calls when warm");
     bench.report(&work, &calls.to_string(), "", calls as f64, Goal::AtMost(0.0));
 
-    let ours = stats.peak_reserved_bytes as f64 / trace.peak_live() as f64;
-    let theirs = figure(EXPANDABLE, &format!("{name}/reserved"));
-    let baseline =
-        theirs.map_or("no peer's figure".into(), |ratio| format!("{ratio:.3} ({EXPANDABLE})"));
-    let goal =
-        theirs.map_or(Goal::None, |ratio| Goal::AtMost(((ratio + 0.01) * 1e4).round() / 1e4));
-    bench.report(
-        &format!("{name}, reserved over live"),
-        &format!("{ours:.3}"),
-        &baseline,
-        ours,
-        goal,
-    );
+    report_reserved(bench, name, &pool, expandable(&format!("{name}/reserved")), 0.01);
     Ok(())
 }
 
@@ -199,8 +251,8 @@ fn limited(bench: &mut Bench, name: &str, trace: &Trace) -> Result<()> {
     Ok(())
 }
 
-/// Goes down from the target until three passes no longer finish.
-fn tightest(bench: &mut Bench, name: &str, trace: &Trace) -> Result<()> {
+/// Lowers the limit until three passes no longer finish.
+fn tightest(bench: &mut Bench, name: &str, trace: &Trace, goal: f64) -> Result<()> {
     let mut tightest = f64::INFINITY;
     for ratio in [1.02, 1.01, 1.005] {
         let limit = (trace.peak_live() as f64 * ratio) as usize;
@@ -212,7 +264,7 @@ fn tightest(bench: &mut Bench, name: &str, trace: &Trace) -> Result<()> {
         }
     }
     let work = format!("{name}, smallest limit that fits, of 1.02, 1.01 and 1.005");
-    bench.report(&work, &tightest.to_string(), "peak live", tightest, Goal::AtMost(1.02));
+    bench.report(&work, &tightest.to_string(), "peak live", tightest, Goal::AtMost(goal));
     Ok(())
 }
 
