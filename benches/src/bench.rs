@@ -47,7 +47,6 @@ pub fn median(mut times: Vec<Duration>) -> f64 {
 impl Bench {
     pub fn new(simulated: bool) -> Result<Self> {
         let sim = simulated.then(|| Simulator::builder().allow_unwritten_reads().build());
-        sim.iter().for_each(custrata_testkit::kernels::register);
         let driver = sim.as_ref().map_or_else(Driver::load, |sim| Ok(sim.driver()))?;
         let criterion = Criterion::default()
             .sample_size(SAMPLES)

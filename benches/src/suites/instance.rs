@@ -10,7 +10,6 @@ use crate::bench::{Bench, Goal, gb_s};
 
 pub fn run(bench: &mut Bench) -> Result<()> {
     if let Some(sim) = &bench.sim {
-        custrata::sim::register_builtins(sim);
         sim.register_kernel("churn", |_| Ok(()));
     }
     let runtime = Runtime::builder().context(&bench.context).build()?;

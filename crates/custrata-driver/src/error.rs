@@ -135,6 +135,20 @@ impl From<CallError> for Error {
     }
 }
 
+/// A failed call whose cause a simulator knows.
+#[derive(Debug, thiserror::Error)]
+#[error("{} failed with {}: {cause}", .source.function(), .source.status())]
+struct Explained {
+    source: CallError,
+    cause: String,
+}
+
+impl Error {
+    pub(crate) fn explained(source: CallError, cause: String) -> Self {
+        Self::new(Self::from(source).kind(), Explained { source, cause })
+    }
+}
+
 /// A driver call that another library made.
 #[derive(Debug, thiserror::Error)]
 #[error("{call} failed with {status}; see this status in the CUDA driver API reference")]

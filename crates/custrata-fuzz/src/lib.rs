@@ -23,18 +23,19 @@ use std::fs;
 use custrata::sim::Simulator;
 use custrata::storage::disk::{Folder, Options};
 use custrata::storage::inspect;
-use custrata::{Device, Error, ErrorKind, JitOptions, Result};
+use custrata::{Device, Error, ErrorKind, JitOptions, LaunchConfig, Result};
 use tempfile::TempDir;
 
 /// Takes any bytes.
 pub type Target = fn(&[u8]) -> Result<()>;
 
 /// By the names of their programs and their folders of seeds.
-pub const TARGETS: [(&str, Target); 6] = [
+pub const TARGETS: [(&str, Target); 7] = [
     ("disk_object", disk_object),
     ("image", image),
     ("npy", npy),
     ("parameters", parameters),
+    ("ptx", ptx),
     ("size", size),
     ("trace", trace),
 ];
@@ -93,6 +94,25 @@ pub fn image(bytes: &[u8]) -> Result<()> {
     no_simulator_panic(linked.and_then(|linked| linked.load(&context)).map(drop));
     no_simulator_panic(used.clone());
     used
+}
+
+/// PTX, through the parser and then the interpreter. The kernel `k` is run if it takes one pointer.
+pub fn ptx(bytes: &[u8]) -> Result<()> {
+    let sim = Simulator::builder().device_memory(64 << 20).step_limit(5000).build();
+    let stream = Device::new(&sim.driver(), 0)?.new_stream()?;
+    // SAFETY: the simulator trusts nothing of an image but its length, and checks every access.
+    let (module, mut buffer) =
+        (unsafe { stream.context().load_module(bytes) }?, stream.zeros::<u8>(4096)?);
+    let shape = LaunchConfig::new(2, 40).shared_bytes(256);
+    // SAFETY: as above.
+    let outcome = unsafe { stream.launch(&module.function("k")?, shape, &mut buffer) };
+    let outcome = outcome.and_then(|()| stream.synchronize());
+    assert!(
+        !outcome.as_ref().is_err_and(|error| error.to_string().ends_with("panicked")),
+        "{outcome:?}"
+    );
+    no_simulator_panic(outcome.clone());
+    outcome
 }
 
 /// A panic in the simulator comes out as the driver's own failure.

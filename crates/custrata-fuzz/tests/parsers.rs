@@ -79,6 +79,24 @@ fn each_seed_is_accepted_or_refused_as_its_name_says() {
     }
 }
 
+/// A little of what the fuzzer does. The target itself asserts that nothing panics.
+#[test]
+fn a_kernel_with_one_word_changed_runs_or_is_refused() {
+    let text = String::from_utf8(seed("ptx/kernel")).unwrap();
+    let words: Vec<_> = text.split_inclusive([' ', '.', ',', ';', '[', ']', '+']).collect();
+    let runs = (0..4 * words.len()).filter(|round| {
+        let (mut changed, place) = (words.clone(), round / 4);
+        let end = &words[place][words[place].len() - 1..];
+        let others = ["", "-1", "4294967295", words[(round * 37) % words.len()]];
+        let word =
+            others[round % 4].trim_end_matches([' ', '.', ',', ';', '[', ']', '+']).to_owned()
+                + end;
+        changed[place] = &word;
+        custrata_fuzz::ptx(changed.concat().as_bytes()).is_ok()
+    });
+    assert!((50..3 * words.len()).contains(&runs.count()));
+}
+
 fn lines(count: usize, line: impl Fn(usize) -> String) -> String {
     (0..count).map(|index| line(index) + "\n").collect()
 }
@@ -150,6 +168,11 @@ fn time_and_memory_are_linear_below_the_limits() {
         ("kernels", image, |n| ptx(n, |i| format!(".entry k{i}(.param .u64 a) {{}}"))),
         ("variables", image, |n| ptx(n, |i| format!(".global .u64 v{i} = 1;"))),
         ("calls", image, |n| ptx(n, |i| format!(".extern .func f{i}; .func f{i} {{}}"))),
+        ("instructions", image, |n| {
+            let body =
+                lines(n, |i| format!("l{i}: @%p bra l{}; add.u32 %r{i}, %r{i}, {i};", n - 1 - i));
+            ptx(1, |_| format!(".func f {{ .reg .pred %p; .reg .b32 %r<4000000000>; {body} }}"))
+        }),
         ("symbols", image, |n| cubin(n, 8)),
         ("entries", image, |n| {
             fatbin(&[fatbin_entry(b"no").repeat(n), fatbin_entry(&ptx(0, |_| "".into()))].concat())
@@ -190,6 +213,8 @@ fn what_is_past_a_limit_is_refused_without_being_read() {
         (disk_object, with_word(32, 1 << 31), "chunk size"),
         (disk_object, with_word(40, u32::MAX), "too long"),
         (image, nested, "nested"),
+        (image, ptx(1, |_| format!(".func f {}", "{".repeat(MIB))), "nested"),
+        (image, ptx(1, |_| format!(".global .u32 v = {};", "(".repeat(MIB))), "nested"),
         (image, cubin(10_000, 200 * KIB), "damaged"),
         (image, [&fatbin(&[])[..8], &[0x7f; 8]].concat(), "cut short"),
         (npy, matrix(&long_header, 1), "not a .npy file"),

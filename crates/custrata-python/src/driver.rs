@@ -1,7 +1,7 @@
 //! The choice of driver, and the process's simulator.
 
 use custrata::plumbing::sync::Mutex;
-use custrata::sim::{Builder, Simulator};
+use custrata::sim::Simulator;
 use custrata::sys::{Function, Version};
 use custrata::{Device, Driver, Error, ErrorKind, Result};
 use pyo3::prelude::*;
@@ -11,13 +11,6 @@ use crate::runtime::Runtime;
 
 /// One for the process, so that runtimes share its devices as they would share real ones.
 static SIMULATOR: Mutex<Option<Simulator>> = Mutex::new(None);
-
-fn start(builder: Builder) -> Simulator {
-    let simulator = builder.build();
-    crate::gather::register_twin(&simulator);
-    crate::watch::register_twin(&simulator);
-    simulator
-}
 
 /// Opens `cuda` or `sim`.
 pub(crate) fn open(name: &str) -> Result<Driver> {
@@ -29,7 +22,7 @@ pub(crate) fn open(name: &str) -> Result<Driver> {
                 let builder = Simulator::builder().with_environment();
                 let builder =
                     builder.map_err(|error| Error::new(ErrorKind::InvalidInput, error))?;
-                Ok(vacant.insert(start(builder)).driver())
+                Ok(vacant.insert(builder.build()).driver())
             }
         },
         _ => {
@@ -57,7 +50,7 @@ pub(crate) fn _restart_simulator(
 ) -> Vec<String> {
     py.detach(|| {
         let new = Simulator::builder().seed(seed).devices(devices);
-        let old = SIMULATOR.lock().replace(start(new.version(Version::from_raw(version))));
+        let old = SIMULATOR.lock().replace(new.version(Version::from_raw(version)).build());
         old.iter().flat_map(Simulator::finish).map(|found| found.to_string()).collect()
     })
 }

@@ -2,8 +2,7 @@
 
 use std::ops::Range;
 
-use custrata::sim::{Launch, Simulator};
-use custrata::{Function, Result, Slice, SliceMut, Stream};
+use custrata::{Function, Indirect, Result, Slice, SliceMut, Stream};
 
 use crate::gpu::Gpu;
 use crate::layout::{Layout, MOST_DIMENSIONS};
@@ -66,14 +65,14 @@ impl Strides {
         }
         let (run, outer) = (self.0[0][0], &self.0[1..]);
         let before_first: i64 = outer.iter().map(|[len, stride]| stride.min(&0) * (1 - len)).sum();
-        let from = from.slice(before_first as usize..)?;
+        let (span, from) = (from, from.slice(before_first as usize..)?);
         let offsets = outer.iter().fold(run, |bits, [_, stride]| bits | stride) as u64;
         let width =
             1_i64 << (offsets | from.address() | to.address() | WIDEST_WORD).trailing_zeros();
         let mut axes: Axes = [[run / width, width]; _];
         axes[1..self.0.len()].copy_from_slice(outer);
         let words = to.len() / width as usize;
-        let arguments = (&from, &mut to, words, width, self.0.len(), axes);
+        let arguments = (&from, &mut to, words, width, self.0.len(), axes, Indirect(span));
         // SAFETY: the kernel reads aligned words within the span, and writes all of `to`.
         unsafe { stream.launch(&kernel(gpu)?, words.min(MOST_THREADS), arguments) }
     }
@@ -88,21 +87,4 @@ fn kernel(gpu: &Gpu) -> Result<Function> {
             Ok(vacant.insert(module.function(KERNEL)?).clone())
         }
     }
-}
-
-pub(crate) fn register_twin(simulator: &Simulator) {
-    let twin = |k: &mut Launch<'_>| {
-        let (from, to, words) = (k.arg::<u64>(0)?, k.arg(1)?, k.arg::<i64>(2)?);
-        let (width, count, axes) = (k.arg(3)?, k.arg(4)?, k.arg::<Axes>(5)?);
-        let mut packed = Vec::new();
-        for word in 0..words {
-            let step =
-                |(offset, rest), &[len, stride]: &Axis| (offset + rest % len * stride, rest / len);
-            let (offset, _) = axes[..count].iter().fold((0, word), step);
-            packed.extend(k.read::<u8>(from.wrapping_add_signed(offset), width)?);
-        }
-        k.write(to, &packed)
-    };
-    // SAFETY: the twin touches only what the kernel does.
-    unsafe { simulator.register_reserved_kernel(KERNEL, twin) };
 }

@@ -49,6 +49,7 @@ macro_rules! adapters {
     };
 }
 
+mod extensions;
 mod library;
 mod lookup;
 mod shorthands;

@@ -34,6 +34,10 @@ impl Library {
     }
 }
 
+pub(crate) fn driver() -> Option<&'static Driver> {
+    LIBRARY.as_ref().map(|library| &library.driver)
+}
+
 /// Unlike `eprintln!`, this cannot panic.
 fn say(message: impl fmt::Display) {
     _ = writeln!(io::stderr(), "custrata-sim: {message}");

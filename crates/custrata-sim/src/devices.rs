@@ -69,6 +69,8 @@ pub(crate) struct Device {
     pub(crate) retains: usize,
     /// The first of any of its contexts, after which no new one can be made.
     pub(crate) fault: Option<CUresult>,
+    /// The first work that faulted, and what it did.
+    pub(crate) fault_cause: Option<(CUresult, String)>,
 }
 
 impl Device {

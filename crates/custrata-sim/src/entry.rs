@@ -13,6 +13,7 @@ use std::sync::Arc;
 use custrata_sys::*;
 
 use crate::ViolationKind;
+use crate::contract::Contract;
 use crate::state::{Call, Shared, Status, require};
 
 thread_local! {
@@ -21,6 +22,8 @@ thread_local! {
     pub(crate) static IN_HOST_FUNCTION: Cell<bool> = const { Cell::new(false) };
     /// While a user's closure runs under the simulator's lock.
     pub(crate) static HOLDS_LOCK: Cell<bool> = const { Cell::new(false) };
+    /// The last call that was refused as a violation, its status, and why.
+    pub(crate) static REFUSAL: Cell<Option<(&'static str, CUresult, String)>> = const { Cell::new(None) };
 }
 
 pub(crate) struct Selector(pub(crate) Arc<Shared>);
@@ -28,6 +31,20 @@ pub(crate) struct Selector(pub(crate) Arc<Shared>);
 impl Provider for Selector {
     fn select(&self) {
         SELECTED.set(Arc::as_ptr(&self.0));
+    }
+
+    fn declare(&self, buffers: Option<&[Declared]>) {
+        Contract::declare(buffers);
+    }
+
+    fn explain(&self, function: &str, status: CUresult, device: CUdevice) -> Option<String> {
+        if !status.is_sticky() {
+            let (name, refused_with, why) = REFUSAL.try_with(Cell::take).ok()??;
+            return ((name, refused_with) == (function, status)).then_some(why);
+        }
+        let state = (!HOLDS_LOCK.get()).then(|| self.0.state.lock())?;
+        let (faulted_with, cause) = state.devices.get(device as usize)?.fault_cause.clone()?;
+        (faulted_with == status).then_some(cause)
     }
 }
 

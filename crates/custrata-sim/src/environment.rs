@@ -44,6 +44,7 @@ impl Builder {
     /// | `CUDA_VISIBLE_DEVICES` | [`visible_devices`](Self::visible_devices), only with `CUSTRATA_SIM_DEVICES`: alone, it is meant for real GPUs |
     /// | `CUSTRATA_SIM_MEMORY` | [`device_memory`](Self::device_memory), in bytes |
     /// | `CUSTRATA_SIM_SEED` | [`seed`](Self::seed) |
+    /// | `CUSTRATA_SIM_STEP_LIMIT` | [`step_limit`](Self::step_limit) |
     /// | `CUSTRATA_SIM_VERSION` | [`version`](Self::version), as `12080` for 12.8 |
     /// | `CUSTRATA_SIM_WITHOUT` | [`without_function`](Self::without_function), with commas between the names |
     pub fn with_environment(mut self) -> Result<Self, SettingError> {
@@ -58,6 +59,9 @@ impl Builder {
         }
         if let Some(seed) = number("CUSTRATA_SIM_SEED", 0..=u64::MAX)? {
             self = self.seed(seed);
+        }
+        if let Some(steps) = number("CUSTRATA_SIM_STEP_LIMIT", 1..=u64::MAX)? {
+            self = self.step_limit(steps);
         }
         if let Some(raw) = number("CUSTRATA_SIM_VERSION", 10_000..=99_990)? {
             self = self.version(Version::from_raw(raw as u32));

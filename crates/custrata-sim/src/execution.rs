@@ -39,7 +39,7 @@ pub(crate) struct Piece {
 }
 
 impl Piece {
-    fn pointer(&self) -> *mut u8 {
+    pub(crate) fn pointer(&self) -> *mut u8 {
         ptr::with_exposed_provenance_mut(self.physical.host_address + self.offset)
     }
 
@@ -55,22 +55,45 @@ pub(crate) struct Execution<'a> {
     pub(crate) context: u64,
     /// Kernels reach only what is mapped for their device; copy engines reach any device.
     pub(crate) is_kernel: bool,
+    /// While it is `Some`, reports go here instead.
+    pub(crate) held_reports: Option<Vec<(ViolationKind, String)>>,
+}
+
+fn describe(operation: &Operation, what: &str) -> String {
+    let (stamp, space) = (&operation.stamp, if what.starts_with(':') { "" } else { " " });
+    format!("{} on stream {}{space}{what}", stamp.label, stamp.lane)
 }
 
 impl Execution<'_> {
     pub(crate) fn run(state: &mut State, operation: &Operation, context: u64) {
         let Work::Device(work) = &operation.work else { return };
+        state.last_report = None;
         if state.check_fault(context).is_ok()
-            && let Err(Fault(status)) =
-                work(&mut Execution { state, operation, context, is_kernel: false })
+            && let Err(Fault(status)) = work(&mut Execution {
+                state,
+                operation,
+                context,
+                is_kernel: false,
+                held_reports: None,
+            })
         {
+            let what = state.last_report.take().unwrap_or_else(|| "faulted".into());
+            if let Some(device) = state.context_by_id(context).map(|context| context.device) {
+                state.devices[device]
+                    .fault_cause
+                    .get_or_insert((status, describe(operation, &what)));
+            }
             state.fault_context(context, status);
         }
     }
 
+    /// `what` is a predicate, or a colon and a sentence.
     pub(crate) fn report(&mut self, kind: ViolationKind, what: &str) {
-        let stamp = &self.operation.stamp;
-        self.state.report(kind, format!("{} on stream {} {what}", stamp.label, stamp.lane));
+        if let Some(held) = &mut self.held_reports {
+            return held.push((kind, what.into()));
+        }
+        self.state.last_report = Some(what.into());
+        self.state.report(kind, describe(self.operation, what));
     }
 
     /// Finds the bytes of a range, and records the access.

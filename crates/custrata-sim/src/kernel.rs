@@ -1,4 +1,4 @@
-//! Kernels as Rust closures.
+//! A launch as it runs, and kernels as Rust closures.
 
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -6,11 +6,14 @@ use std::sync::Arc;
 use std::{fmt, mem};
 
 use bytemuck::Pod;
+use custrata_ptx::Permission;
 
 use crate::ViolationKind;
+use crate::contract::Contract;
 use crate::entry::HOLDS_LOCK;
 use crate::execution::{Execution, Fault, Piece};
 use crate::handles::Handle;
+use crate::memory::Access;
 
 /// Safe code launches custrata's own kernels, so it must not be able to say what they do.
 pub(crate) const RESERVED_PREFIX: &str = "custrata_";
@@ -21,6 +24,7 @@ pub(crate) type Kernel = Arc<dyn Fn(&mut Launch<'_>) -> Result<(), Fault> + Send
 pub(crate) struct Kernels {
     pub(crate) by_name: HashMap<String, Kernel>,
     pub(crate) fallback: Option<Kernel>,
+    pub(crate) step_limit: u64,
 }
 
 impl Kernels {
@@ -40,13 +44,18 @@ pub(crate) struct Request {
     pub(crate) shared_bytes: u32,
     pub(crate) cluster: [u32; 3],
     pub(crate) starts_early: bool,
+    pub(crate) is_cooperative: bool,
+    pub(crate) resident_blocks: usize,
+    pub(crate) device: usize,
     pub(crate) module: Handle,
+    pub(crate) contract: Option<Contract>,
     pub(crate) arguments: Vec<Vec<u8>>,
 }
 
 impl Request {
     pub(crate) fn run(&self, execution: &mut Execution<'_>) -> Result<(), Fault> {
-        let execution = Execution { state: execution.state, is_kernel: true, ..*execution };
+        let execution =
+            Execution { state: execution.state, is_kernel: true, held_reports: None, ..*execution };
         let mut launch = Launch { request: self, execution, is_early: self.starts_early };
         HOLDS_LOCK.set(true);
         let outcome = catch_unwind(AssertUnwindSafe(|| (self.kernel)(&mut launch)));
@@ -65,7 +74,7 @@ pub struct Launch<'a> {
     pub(crate) request: &'a Request,
     pub(crate) execution: Execution<'a>,
     /// Whether the kernel before it may still be running.
-    is_early: bool,
+    pub(crate) is_early: bool,
 }
 
 impl Launch<'_> {
@@ -128,18 +137,14 @@ impl Launch<'_> {
         self.is_early = false;
     }
 
-    fn forbid_early(&mut self, action: &str) {
+    pub(crate) fn forbid_early(&mut self, action: &str) {
         if mem::take(&mut self.is_early) {
             let what = format!("starts early, and {action} before `wait_for_previous`");
             self.execution.report(ViolationKind::Race, &what);
         }
     }
 
-    /// Reads `len` elements.
-    pub fn read<T: Pod>(&mut self, address: u64, len: usize) -> Result<Vec<T>, Fault> {
-        aligned::<T>(address)?;
-        // Checked before the vector is made, which a wild length would abort.
-        let pieces = self.execution.resolve(address, len.saturating_mul(size_of::<T>()))?;
+    pub(crate) fn check_early_read(&mut self, address: u64, pieces: &[Piece]) {
         let submitted_at = self.execution.operation.stamp.submitted_at;
         let is_unsettled = |piece: &Piece| {
             let range = piece.offset..piece.offset + piece.len;
@@ -148,6 +153,39 @@ impl Launch<'_> {
         if self.is_early && pieces.iter().any(is_unsettled) {
             self.forbid_early(&format!("reads {address:#x}"));
         }
+    }
+
+    /// Whether an allocation is a variable of the kernel's module, which need not be declared.
+    pub(crate) fn is_variable(&self, base: u64) -> bool {
+        self.execution
+            .state
+            .modules
+            .get(self.request.module)
+            .is_some_and(|module| module.has_variable_at(base))
+    }
+
+    fn check_contract(&mut self, address: u64, len: usize, access: Access) {
+        let Some(contract) = self.request.contract.as_ref().filter(|_| len > 0) else { return };
+        let Some(why) = contract.breach(address..address + len as u64, access == Access::Write)
+        else {
+            return;
+        };
+        let region = self.execution.state.memory.region_at(address);
+        if contract.at(address).0 != Permission::Undeclared
+            || !region.is_some_and(|it| self.is_variable(it.base))
+        {
+            let what = format!("{access}s {len} bytes at {address:#x}, {why}");
+            self.execution.report(ViolationKind::BrokenContract, &what);
+        }
+    }
+
+    /// Reads `len` elements.
+    pub fn read<T: Pod>(&mut self, address: u64, len: usize) -> Result<Vec<T>, Fault> {
+        aligned::<T>(address)?;
+        // Checked before the vector is made, which a wild length would abort.
+        let pieces = self.execution.resolve(address, len.saturating_mul(size_of::<T>()))?;
+        self.check_early_read(address, &pieces);
+        self.check_contract(address, len * size_of::<T>(), Access::Read);
         let mut values = vec![T::zeroed(); len];
         self.execution.read(address, bytemuck::cast_slice_mut(&mut values))?;
         Ok(values)
@@ -157,7 +195,9 @@ impl Launch<'_> {
     pub fn write<T: Pod>(&mut self, address: u64, values: &[T]) -> Result<(), Fault> {
         aligned::<T>(address)?;
         self.forbid_early("writes");
-        self.execution.write(address, bytemuck::cast_slice(values))
+        self.execution.write(address, bytemuck::cast_slice(values))?;
+        self.check_contract(address, size_of_val(values), Access::Write);
+        Ok(())
     }
 
     /// Reads `len` elements, lets `change` work on them, and writes them back.

@@ -2,21 +2,17 @@
 //!
 //! It moves real bytes, runs stream work late and in a seeded order, recycles handles and
 //! addresses, and fails on demand. It reports each mistake that a GPU would let pass as a
-//! [`Violation`]. It does not imitate timing, and does not run PTX: a kernel is a Rust closure
-//! registered under the kernel's name.
+//! [`Violation`]. It does not imitate timing. A launch runs its module's PTX, unless a Rust closure
+//! is registered under the kernel's name.
 //!
 //! ```
 //! let sim = custrata_sim::Simulator::builder().devices(2).seed(7).build();
-//! sim.register_kernel("negate", |launch| {
-//!     let (address, len) = (launch.arg::<u64>(0)?, launch.arg::<usize>(1)?);
-//!     let negated: Vec<f32> = launch.read::<f32>(address, len)?.iter().map(|x| -x).collect();
-//!     launch.write(address, &negated)
-//! });
 //! let driver = sim.driver(); // give this to the code under test
 //! assert_eq!(sim.finish(), []);
 //! ```
 
 mod api;
+mod contract;
 mod devices;
 mod entry;
 mod environment;
@@ -24,6 +20,7 @@ mod execution;
 mod faults;
 mod handles;
 mod image;
+mod interpreter;
 mod kernel;
 mod memory;
 mod os;

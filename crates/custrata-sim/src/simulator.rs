@@ -34,6 +34,7 @@ pub struct Builder {
     memory: usize,
     attributes: HashMap<u32, i32>,
     seed: u64,
+    step_limit: u64,
     version: Version,
     missing: Vec<&'static str>,
     allow_unwritten_reads: bool,
@@ -83,9 +84,15 @@ impl Builder {
         self
     }
 
-    /// Chooses the order in which unordered work runs. The default is 0.
+    /// Chooses the order in which unordered work runs, and in which warps take turns. The default is 0.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
+    }
+
+    /// Fails a kernel once its warps have run this many instructions with no block finishing. The
+    /// default is 100 million, which takes a few seconds.
+    pub fn step_limit(self, steps: u64) -> Self {
+        Self { step_limit: steps, ..self }
     }
 
     /// The driver's version; it lacks every newer function. The default is 13.0.
@@ -117,6 +124,7 @@ impl Builder {
     pub fn build(self) -> Simulator {
         let mut state = State::default();
         state.schedule.seed = self.seed;
+        state.kernels.step_limit = self.step_limit;
         state.allow_unwritten_reads = self.allow_unwritten_reads;
         state.on_violation = self.on_violation;
         let visible = match &self.visible {
@@ -139,6 +147,7 @@ impl Builder {
                 primary: state.contexts.insert(Context::inactive(ordinal)),
                 retains: 0,
                 fault: None,
+                fault_cause: None,
             });
         }
         let version = self.version;
@@ -187,6 +196,7 @@ impl Simulator {
             memory: devices::h100_memory(),
             attributes: devices::h100_attributes(),
             seed: 0,
+            step_limit: 100_000_000,
             version: Version::BINDINGS,
             missing: Vec::new(),
             allow_unwritten_reads: false,
@@ -205,7 +215,7 @@ impl Simulator {
         self.driver.clone()
     }
 
-    /// Runs `kernel` for each launch of the kernel with this name.
+    /// Runs `kernel` for each launch of the kernel with this name, in place of its PTX.
     ///
     /// # Panics
     /// If the name starts with `custrata_`: safe code relies on what those kernels do.
@@ -215,23 +225,11 @@ impl Simulator {
         kernel: impl Fn(&mut Launch<'_>) -> Result<(), Fault> + Send + Sync + 'static,
     ) {
         assert!(!name.starts_with(RESERVED_PREFIX), "names like `{name}` are reserved");
-        // SAFETY: the name is not reserved.
-        unsafe { self.register_reserved_kernel(name, kernel) }
-    }
-
-    /// # Safety
-    /// If the name is reserved, the closure touches only what the real kernel does.
-    #[doc(hidden)]
-    pub unsafe fn register_reserved_kernel(
-        &self,
-        name: &str,
-        kernel: impl Fn(&mut Launch<'_>) -> Result<(), Fault> + Send + Sync + 'static,
-    ) {
         let replaced = self.state().kernels.by_name.insert(name.to_owned(), Arc::new(kernel));
         drop(replaced);
     }
 
-    /// Runs `kernel` for launches of kernels with no closure of their own, which otherwise fail.
+    /// Runs `kernel` for launches of kernels with no closure of their own, in place of their PTX.
     /// It never stands in for custrata's own kernels.
     pub fn register_fallback(
         &self,

@@ -16,6 +16,7 @@ use crate::api::module::link::Links;
 use crate::api::module::{Function, Module};
 use crate::api::stream::Stream;
 use crate::devices::Device;
+use crate::entry::REFUSAL;
 use crate::faults::Faults;
 use crate::handles::Table;
 use crate::kernel::Kernels;
@@ -64,6 +65,8 @@ pub(crate) struct State {
     pub(crate) kernels: Kernels,
     pub(crate) faults: Faults,
     pub(crate) violations: Vec<Violation>,
+    /// Of the running work. If that faults, this is why.
+    pub(crate) last_report: Option<String>,
     pub(crate) on_violation: Option<Listener>,
     pub(crate) allow_unwritten_reads: bool,
     pub(crate) is_shut_down: bool,
@@ -139,6 +142,7 @@ impl<'a> Call<'a> {
     /// Reports a mistake in this call, and returns the status to fail it with.
     pub(crate) fn refuse(&mut self, kind: ViolationKind, why: &str, status: CUresult) -> CUresult {
         let message = format!("{} {why}", self.name);
+        _ = REFUSAL.try_with(|last| last.set(Some((self.name, status, format!("it {why}")))));
         self.report(kind, message);
         status
     }

@@ -53,9 +53,9 @@ pub enum ViolationKind {
     Race,
     /// Work touched freed memory, or memory was freed before its work was known to be done.
     UseAfterFree,
-    /// Work touched an address that is not mapped for its device.
+    /// Work touched an address that is not mapped for its device, or is out of bounds or misaligned.
     IllegalAddress,
-    /// A kernel, or a copy to the host, read device bytes that nothing had written.
+    /// A kernel, or a copy to the host, read device or shared bytes that nothing had written.
     UnwrittenRead,
     /// A call was made with no context current, or another than its handles'.
     WrongContext,
@@ -65,6 +65,11 @@ pub enum ViolationKind {
     Leak,
     /// A driver call was made from a host function.
     ForbiddenCall,
-    /// A kernel has no closure, or its closure panicked or misread its arguments.
+    /// A kernel cannot be run: it has neither PTX nor a closure, reaches an instruction that is not
+    /// implemented or the step limit, or its closure panicked or misread its arguments.
     BadKernel,
+    /// A kernel wrote what its launch passed as `&x`, or touched memory outside the launch's buffers.
+    BrokenContract,
+    /// Only some of the threads that a barrier or a warp's instruction needs came to it.
+    DivergentBarrier,
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::table::{Function, Prototypes};
-use crate::{CUresult, CallError, LoadError, loader, process};
+use crate::{CUdevice, CUresult, CallError, LoadError, loader, process};
 
 /// A CUDA version, such as 12.4.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -50,11 +50,27 @@ impl fmt::Display for Version {
     }
 }
 
-/// An in-process driver with several instances. Driver calls carry no instance, so each call
+/// What a simulator has beyond the function table. Driver calls carry no instance, so each call
 /// is announced first.
 pub trait Provider: Send + Sync {
     /// Makes this instance the target of the calling thread's next driver call.
     fn select(&self);
+
+    /// As [`Driver::declare`].
+    fn declare(&self, buffers: Option<&[Declared]>);
+
+    /// As [`Driver::explain`].
+    fn explain(&self, function: &str, status: CUresult, device: CUdevice) -> Option<String>;
+}
+
+/// Memory that a launch may touch.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct Declared {
+    pub address: u64,
+    pub bytes: usize,
+    pub is_writable: bool,
 }
 
 /// An initialised CUDA driver: the installed one, or a simulator. Clones share it.
@@ -133,6 +149,22 @@ impl Driver {
     #[inline]
     pub fn prototypes(&self) -> &Prototypes {
         &self.0.prototypes
+    }
+
+    /// Tells a simulator all that the kernel of the thread's next launch may touch. `None` takes that
+    /// back.
+    #[doc(hidden)]
+    #[inline]
+    pub fn declare(&self, buffers: Option<&[Declared]>) {
+        if let Some(provider) = &self.0.provider {
+            provider.declare(buffers);
+        }
+    }
+
+    /// Why this thread's call about a device failed, if the driver is a simulator that knows.
+    #[doc(hidden)]
+    pub fn explain(&self, function: &str, status: CUresult, device: CUdevice) -> Option<String> {
+        self.0.provider.as_ref().filter(|_| self.is_usable())?.explain(function, status, device)
     }
 
     #[inline]

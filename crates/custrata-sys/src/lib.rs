@@ -30,7 +30,7 @@ pub use error::{Attempt, CallError, LoadError, Problem};
 pub use types::*;
 #[doc(hidden)]
 pub use {
-    driver::Provider,
+    driver::{Declared, Provider},
     loader::load_from_candidates,
     table::{Function, Prototypes},
 };

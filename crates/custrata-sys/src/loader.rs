@@ -9,7 +9,10 @@ use std::{env, ptr};
 use libloading::Library;
 
 use crate::table::{Function, Prototypes};
-use crate::{Attempt, CUresult, CallError, Driver, LoadError, Problem, Version, process};
+use crate::{
+    Attempt, CUdevice, CUresult, CallError, Declared, Driver, LoadError, Problem, Provider,
+    Version, process,
+};
 
 // The unversioned `libcuda.so` is often the toolkit's stub.
 const SEARCHED: [&str; 2] = ["libcuda.so.1", "/usr/lib/wsl/lib/libcuda.so.1"];
@@ -94,7 +97,12 @@ unsafe fn load(path: &Path) -> Result<Driver, Problem> {
     // library stays loaded.
     let driver = unsafe {
         let prototypes = Prototypes::resolve(resolve);
-        Driver::from_prototypes(prototypes, version, path.display().to_string(), None)
+        Driver::from_prototypes(
+            prototypes,
+            version,
+            path.display().to_string(),
+            SimulatorLibrary::of(&library),
+        )
     };
     loaded.push((init as usize, driver.clone()));
     Ok(driver)
@@ -106,6 +114,46 @@ unsafe fn symbol<F: Copy>(library: &Library, name: &'static str) -> Result<F, Pr
     // SAFETY: by the caller's promise.
     let found = unsafe { library.get::<F>(name.as_bytes()) };
     found.map(|symbol| *symbol).map_err(|_| Problem::NotADriver(name))
+}
+
+/// What the simulator's shared library exports beside the driver's functions.
+struct SimulatorLibrary {
+    declare: unsafe extern "C" fn(*const Declared, usize),
+    explain: unsafe extern "C" fn(*const c_char, CUresult, CUdevice, *mut u8, usize) -> usize,
+}
+
+impl SimulatorLibrary {
+    /// # Safety
+    /// The library stays loaded, and these names, if it has them, are the simulator's.
+    unsafe fn of(library: &Library) -> Option<Box<dyn Provider>> {
+        // SAFETY: by the caller's promise.
+        let (declare, explain) = unsafe {
+            (symbol(library, "custrata_sim_declare"), symbol(library, "custrata_sim_explain"))
+        };
+        Some(Box::new(Self { declare: declare.ok()?, explain: explain.ok()? }))
+    }
+}
+
+impl Provider for SimulatorLibrary {
+    fn select(&self) {}
+
+    fn declare(&self, buffers: Option<&[Declared]>) {
+        let (start, count) =
+            buffers.map_or((ptr::null(), 0), |buffers| (buffers.as_ptr(), buffers.len()));
+        // SAFETY: it copies that many, unless the pointer is null.
+        unsafe { (self.declare)(start, count) }
+    }
+
+    fn explain(&self, function: &str, status: CUresult, device: CUdevice) -> Option<String> {
+        let (function, mut text) = (CString::new(function).ok()?, [0; 4096]);
+        // SAFETY: the name ends in NUL, and it writes at most that many bytes.
+        let len = unsafe {
+            (self.explain)(function.as_ptr(), status, device, text.as_mut_ptr(), text.len())
+        };
+        text.get(..len)
+            .filter(|text| !text.is_empty())
+            .map(|text| String::from_utf8_lossy(text).into())
+    }
 }
 
 fn started(function: Function, status: CUresult) -> Result<(), Problem> {

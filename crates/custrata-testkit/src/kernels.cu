@@ -1,4 +1,4 @@
-// Kernels for tests. Each has a twin for the simulator in kernels.rs.
+// Kernels for tests.
 
 #define EACH(i, len)                                                         \
     for (size_t i = blockIdx.x * (size_t)blockDim.x + threadIdx.x; i < (len); \

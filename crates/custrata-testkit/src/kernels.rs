@@ -1,47 +1,14 @@
-//! The kernels of `kernels.cu`: their twins for the simulator, and safe ways to launch them.
+//! Safe ways to launch the kernels of `kernels.cu`.
 
+use std::ptr;
 use std::time::Duration;
 
-use custrata_driver::{Context, Function, LaunchConfig, Module, Result, Stream, View, ViewMut};
-use custrata_sim::{Fault, Simulator};
+use custrata_driver::{
+    ArgList, Context, Function, LaunchConfig, Module, Result, Stream, View, ViewMut,
+};
 
 /// The compiled kernels.
 pub const PTX: &str = include_str!("kernels.ptx");
-
-/// Gives a simulator a closure for each kernel.
-pub fn register(sim: &Simulator) {
-    sim.register_kernel("empty", |_| Ok(()));
-    sim.register_kernel("spin", |_| Ok(()));
-    sim.register_kernel("trap", |_| Err(Fault::TRAP));
-    sim.register_kernel("add", |k| {
-        let (a, b, sum, len) = (k.arg(0)?, k.arg(1)?, k.arg(2)?, k.arg(3)?);
-        let pairs = k.read::<u32>(a, len)?.into_iter().zip(k.read::<u32>(b, len)?);
-        k.write(sum, &pairs.map(|(a, b)| a.wrapping_add(b)).collect::<Vec<_>>())
-    });
-    sim.register_kernel("increase", |k| {
-        let (values, len, by) = (k.arg(0)?, k.arg(1)?, k.arg(2)?);
-        k.update::<u32>(values, len, |values| {
-            values.iter_mut().for_each(|v| *v = v.wrapping_add(by))
-        })
-    });
-    sim.register_kernel("gather", |k| {
-        let (pointer, to, len) = (k.arg(0)?, k.arg(1)?, k.arg(2)?);
-        let from = k.read::<u64>(pointer, 1)?[0];
-        let values = k.read::<u32>(from, len)?;
-        k.write(to, &values)
-    });
-    sim.register_kernel("shape", |k| {
-        let out = k.arg(0)?;
-        k.write(out, &[k.grid(), k.block()])
-    });
-    sim.register_kernel("through_shared", |k| {
-        let (out, words) = (k.arg(0)?, k.arg::<u32>(1)?);
-        if words as usize * size_of::<u32>() > k.shared_bytes() {
-            return Err(Fault::TRAP);
-        }
-        k.write(out, &[words])
-    });
-}
 
 /// The kernels, loaded into a context.
 #[derive(Clone, Debug)]
@@ -71,6 +38,27 @@ impl Kernels {
         let len = values.len();
         // SAFETY: the kernel touches `len` values.
         unsafe { stream.launch(&self.increase, len, (values, len, by)) }
+    }
+
+    /// Adds 1 to each value, through the driver itself, so that the library cannot order the work.
+    ///
+    /// # Safety
+    /// The values and these kernels outlive the work, and the caller orders it against other uses.
+    pub unsafe fn increase_untracked(
+        &self,
+        stream: &Stream,
+        address: u64,
+        len: usize,
+    ) -> Result<()> {
+        let (driver, kernel) = (stream.context().driver(), self.increase.as_raw());
+        let mut words = [address, len as u64, 1];
+        let mut arguments = words.each_mut().map(|word| ptr::from_mut(word).cast());
+        let (arguments, extra) = (arguments.as_mut_ptr(), ptr::null_mut());
+        // SAFETY: by the caller's promise; each pointer is to an argument.
+        let launch = |raw| unsafe {
+            driver.cuLaunchKernel(kernel, 4, 1, 1, 256, 1, 1, 0, raw, arguments, extra)
+        };
+        Ok(stream.with_raw(&ArgList::new(), launch)??)
     }
 
     /// Adds two buffers into a third, up to the length of the shortest.

@@ -103,7 +103,6 @@ fn test_name() -> String {
 /// Runs `body` on one simulator, which must then report no violation and no leak.
 pub fn simulate(builder: Builder, body: impl FnOnce(&Gpu) -> Result<()>) {
     let sim = builder.build();
-    kernels::register(&sim);
     let context = Device::new(&sim.driver(), 0).and_then(|device| device.primary_context());
     let outcome = body(&Gpu { context: context.expect("a context"), sim: Some(sim.clone()) });
     let violations: Vec<_> = sim.finish().iter().map(ToString::to_string).collect();

@@ -18,6 +18,7 @@ pages! {
     guide "docs/guide.md"
     instances "docs/instances.md"
     interop "docs/interop.md"
+    interpreter "docs/interpreter.md"
     migrating "docs/migrating.md"
     profiling "docs/profiling.md"
     kernels "docs/kernels.md"

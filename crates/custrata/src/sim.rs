@@ -5,11 +5,14 @@ use std::str::FromStr;
 
 pub use custrata_sim::*;
 
-pub use crate::instance::twins::register_builtins;
 use crate::{Error, ErrorKind, Result};
 
 const FALLBACK_NOTE: &str = "note: no usable GPU, so this runs on the simulator, whose timings are \
                              not a GPU's; choose the `cuda` driver to see why";
+
+/// Does nothing: the simulator runs the built-in kernels from their PTX.
+#[deprecated = "the simulator needs no help with the built-in kernels; delete the call"]
+pub fn register_builtins(_: &Simulator) {}
 
 /// A program's choice of driver. It parses from `auto`, `cuda` and `sim`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -54,7 +57,6 @@ impl DriverChoice {
         }
         let settings = Simulator::builder().with_environment();
         let simulator = settings.map_err(|e| Error::new(ErrorKind::InvalidInput, e))?.build();
-        register_builtins(&simulator);
         Ok(Backend { driver: simulator.driver(), simulator: Some(simulator) })
     }
 }
@@ -72,7 +74,7 @@ impl Backend {
         &self.driver
     }
 
-    /// The simulator, if that is what it is. Register the program's kernels with it.
+    /// The simulator, if that is what it is.
     pub fn simulator(&self) -> Option<&Simulator> {
         self.simulator.as_ref()
     }

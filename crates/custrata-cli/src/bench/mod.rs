@@ -175,7 +175,7 @@ impl Storage {
     }
 
     fn measure(&self, backend: &Backend, gpu: &Runtime, count: usize) -> Result<Report> {
-        let (storage, kernel) = (gpu.storage(), visit::load(backend, gpu.context())?);
+        let (storage, kernel) = (gpu.storage(), visit::load(gpu.context())?);
         let visitor = |_| Visitor::new(gpu.device_pool().new_stream()?, &kernel);
         let mut visitors = (0..self.threads).map(visitor).collect::<Result<Vec<_>>>()?;
         let mut random = Random(self.seed);

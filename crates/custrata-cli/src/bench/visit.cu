@@ -1,4 +1,4 @@
-// Checks a part's bytes against its pattern, and may add 1 to each. The twin is in visit.rs.
+// Checks a part's bytes against its pattern, and may add 1 to each.
 
 // Adds byte by byte, with no carry between them.
 __device__ unsigned add_bytes(unsigned a, unsigned b) {

@@ -1,6 +1,5 @@
-//! The kernel of `visit.cu`: its pattern, its twin for the simulator, and safe ways to launch it.
+//! The kernel of `visit.cu`: its pattern, and safe ways to launch it.
 
-use custrata::sim::{Backend, Fault, Launch};
 use custrata::{
     Arg, Context, DeviceBuffer, Function, LaunchConfig, Result, Slice, SliceMut, Stream,
 };
@@ -26,23 +25,7 @@ pub fn fill(salt: u32, bytes: &mut [u8]) {
     words.iter_mut().enumerate().for_each(|(index, word)| *word = pattern(salt, index));
 }
 
-fn twin(launch: &mut Launch<'_>) -> Result<(), Fault> {
-    let (address, len, salt) = (launch.arg(0)?, launch.arg(1)?, launch.arg(2)?);
-    let (writes, increase) = (launch.arg::<u32>(3)? as u8, launch.arg::<u32>(4)?);
-    let (mismatches, mut found) = (launch.arg(5)?, launch.read::<u8>(address, len)?);
-    let mut unwritten = vec![0; len];
-    fill(salt, &mut unwritten);
-    let wrong = found.iter().zip(unwritten).filter(|&(&it, was)| it != was.wrapping_add(writes));
-    let wrong = wrong.count() as u64;
-    if increase != 0 {
-        found.iter_mut().for_each(|byte| *byte = byte.wrapping_add(1));
-        launch.write(address, &found)?;
-    }
-    launch.update::<u64>(mismatches, 1, |total| total[0] += wrong)
-}
-
-pub fn load(backend: &Backend, context: &Context) -> Result<Function> {
-    backend.simulator().inspect(|sim| sim.register_kernel("visit", twin));
+pub fn load(context: &Context) -> Result<Function> {
     // SAFETY: it is PTX, which the driver checks.
     unsafe { context.load_module(include_str!("visit.ptx")) }?.function("visit")
 }
@@ -102,7 +85,7 @@ mod tests {
     fn counts_each_wrong_byte(driver: &str) -> Result<()> {
         let backend = driver.parse::<DriverChoice>().unwrap().open()?;
         let context = Device::new(backend.driver(), 0)?.primary_context()?;
-        let mut visitor = Visitor::new(context.new_stream()?, &load(&backend, &context)?)?;
+        let mut visitor = Visitor::new(context.new_stream()?, &load(&context)?)?;
         let mut bytes = [0; 4099];
         fill(7, &mut bytes);
         [0, 1, 2000, 4098].into_iter().for_each(|place| bytes[place] ^= 0x80);

@@ -8,7 +8,7 @@ const LEN: usize = 100_000;
 fn main() -> Result<()> {
     let driver = Driver::load().unwrap_or_else(|why| {
         eprintln!("{why}\nrunning on the simulator instead\n");
-        simulator().driver()
+        Simulator::new().driver()
     });
     let device = Device::new(&driver, 0)?;
     let context = device.primary_context()?;
@@ -25,16 +25,4 @@ fn main() -> Result<()> {
     assert!(y.iter().enumerate().all(|(i, &y)| y == 2.0 * i as f32 + 1.0));
     println!("{} computed {LEN} values: {:?}...", device.info()?.name, &y[..4]);
     Ok(())
-}
-
-/// The simulator runs a closure in place of each kernel.
-fn simulator() -> Simulator {
-    let simulator = Simulator::new();
-    simulator.register_kernel("saxpy", |kernel| {
-        let (a, x, y, len) =
-            (kernel.arg::<f32>(0)?, kernel.arg(1)?, kernel.arg(2)?, kernel.arg(3)?);
-        let x = kernel.read::<f32>(x, len)?;
-        kernel.update::<f32>(y, len, |y| y.iter_mut().zip(x).for_each(|(y, x)| *y += a * x))
-    });
-    simulator
 }

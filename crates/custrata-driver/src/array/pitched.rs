@@ -111,13 +111,15 @@ impl<T: Pod> RegionViewMut for PitchedBuffer<T> {
 
 impl<'a, 'b: 'a, T: Pod> Arg<'a, Shaped> for &'b PitchedBuffer<T> {
     fn append(self, list: &mut ArgList<'a>, _: Seal) {
-        list.declare(Use { resource: &self.resource, access: Access::Read }).push(self.address());
+        let used = Use { resource: &self.resource, access: Access::Read };
+        list.declare_buffer(used, self.address(), self.resource.block().bytes).push(self.address());
     }
 }
 
 impl<'a, 'b: 'a, T: Pod> Arg<'a, Shaped> for &'b mut PitchedBuffer<T> {
     fn append(self, list: &mut ArgList<'a>, _: Seal) {
-        list.declare(Use { resource: &self.resource, access: Access::Write }).push(self.address());
+        let used = Use { resource: &self.resource, access: Access::Write };
+        list.declare_buffer(used, self.address(), self.resource.block().bytes).push(self.address());
     }
 }
 

@@ -215,7 +215,8 @@ impl Context {
     /// Converts an error, keeping the first fault and reporting it in place of later ones.
     #[cold]
     pub(crate) fn failure(&self, error: CallError) -> Error {
-        match Error::from(error) {
+        let cause = self.driver().explain(error.function(), error.status(), self.device().as_raw());
+        match cause.map_or_else(|| error.into(), |cause| Error::explained(error, cause)) {
             fault if fault.kind() == ErrorKind::DeviceFault => {
                 self.0.fault.get_or_init(|| fault).clone()
             }

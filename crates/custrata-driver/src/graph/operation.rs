@@ -151,7 +151,7 @@ impl<'a> Operation<'a> {
         context.call_relaxed(|d| unsafe {
             match &self.parameters {
                 Parameters::Empty => d.cuGraphAddEmptyNode(out, graph, after, count),
-                Parameters::Launch(launch) => self.list.with_pointers(|arguments| {
+                Parameters::Launch(launch) => self.list.with_pointers(d, |arguments| {
                     d.cuGraphAddKernelNode(out, graph, after, count, &with(launch, arguments))
                 }),
                 Parameters::Copy(p) => d.cuGraphAddMemcpyNode(out, graph, after, count, p, owner),
@@ -174,7 +174,7 @@ impl<'a> Operation<'a> {
         context.call_relaxed(|d| unsafe {
             match &self.parameters {
                 Parameters::Empty => Ok(()),
-                Parameters::Launch(launch) => self.list.with_pointers(|arguments| {
+                Parameters::Launch(launch) => self.list.with_pointers(d, |arguments| {
                     d.cuGraphExecKernelNodeSetParams(executable, node, &with(launch, arguments))
                 }),
                 Parameters::Copy(p) => d.cuGraphExecMemcpyNodeSetParams(executable, node, p, owner),

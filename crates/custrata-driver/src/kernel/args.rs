@@ -3,10 +3,11 @@
 use std::ffi::c_void;
 use std::ptr;
 
+use custrata_sys::Declared;
 use smallvec::SmallVec;
 
-use crate::tracking::Use;
-use crate::{Pod, Slice, SliceMut, View, ViewMut};
+use crate::tracking::{Access, Use};
+use crate::{Driver, Pod, Slice, SliceMut, View, ViewMut};
 
 /// A launch with up to this many pointers and numbers allocates nothing.
 const INLINE: usize = 16;
@@ -56,13 +57,20 @@ pub struct ArgList<'a> {
     words: SmallVec<[u64; INLINE]>,
     sizes: SmallVec<[usize; INLINE]>,
     uses: SmallVec<[Use<'a>; INLINE]>,
+    /// The addresses behind the uses, which only a simulator looks at.
+    buffers: SmallVec<[Declared; INLINE]>,
 }
 
 impl<'a> ArgList<'a> {
     /// No arguments.
     #[inline]
     pub fn new() -> Self {
-        Self { words: SmallVec::new(), sizes: SmallVec::new(), uses: SmallVec::new() }
+        Self {
+            words: SmallVec::new(),
+            sizes: SmallVec::new(),
+            uses: SmallVec::new(),
+            buffers: SmallVec::new(),
+        }
     }
 
     /// Appends an argument.
@@ -95,6 +103,22 @@ impl<'a> ArgList<'a> {
         self
     }
 
+    /// Declares memory that the kernel reaches by address.
+    #[inline(always)]
+    pub(crate) fn declare_buffer(
+        &mut self,
+        used: Use<'a>,
+        address: u64,
+        bytes: usize,
+    ) -> &mut Self {
+        self.buffers.push(Declared {
+            address,
+            bytes,
+            is_writable: matches!(used.access, Access::Write),
+        });
+        self.declare(used)
+    }
+
     #[inline]
     pub(crate) fn sizes(&self) -> &[usize] {
         &self.sizes
@@ -105,9 +129,14 @@ impl<'a> ArgList<'a> {
         &self.uses
     }
 
-    /// Lends a pointer to each value, as the driver takes them. It only reads through them.
+    /// Lends a pointer to each value, as the driver takes them. It only reads through them. A
+    /// simulator is told the buffers of the launch that `call` makes.
     #[inline]
-    pub(crate) fn with_pointers<R>(&self, call: impl FnOnce(*mut *mut c_void) -> R) -> R {
+    pub(crate) fn with_pointers<R>(
+        &self,
+        driver: &Driver,
+        call: impl FnOnce(*mut *mut c_void) -> R,
+    ) -> R {
         let (mut few, mut many) = ([ptr::null_mut(); INLINE], Vec::new());
         let sizes = self.sizes();
         let pointers = few.get_mut(..sizes.len()).unwrap_or_else(|| {
@@ -119,7 +148,10 @@ impl<'a> ArgList<'a> {
             *pointer = next.cast_mut().cast();
             next = next.wrapping_add(size.div_ceil(size_of::<u64>()));
         }
-        call(pointers.as_mut_ptr())
+        driver.declare(Some(&self.buffers));
+        let outcome = call(pointers.as_mut_ptr());
+        driver.declare(None);
+        outcome
     }
 }
 
@@ -133,14 +165,14 @@ impl<'a, T: Pod> Arg<'a, ByValue> for T {
 impl<'a, 'b: 'a, T: Pod> Arg<'a, Tracked> for Slice<'b, T> {
     #[inline(always)]
     fn append(self, list: &mut ArgList<'a>, _: Seal) {
-        list.declare(self.as_use()).push(self.address());
+        list.declare_buffer(self.as_use(), self.address(), self.bytes()).push(self.address());
     }
 }
 
 impl<'a, 'b: 'a, T: Pod> Arg<'a, Tracked> for SliceMut<'b, T> {
     #[inline(always)]
     fn append(self, list: &mut ArgList<'a>, _: Seal) {
-        list.declare(self.as_use()).push(self.address());
+        list.declare_buffer(self.as_use(), self.address(), self.bytes()).push(self.address());
     }
 }
 
@@ -171,6 +203,7 @@ impl<'a, 'b: 'a, 'c: 'b> Arg<'a, Several> for &'b ArgList<'c> {
     fn append(self, list: &mut ArgList<'a>, _: Seal) {
         list.words.extend_from_slice(&self.words);
         list.sizes.extend_from_slice(&self.sizes);
+        list.buffers.extend_from_slice(&self.buffers);
         self.uses.iter().for_each(|&used| _ = list.declare(used));
     }
 }

@@ -165,7 +165,7 @@ impl Stream {
         self.submit(list.uses(), |driver, stream| {
             // SAFETY: the uses keep the module and the buffers alive, each pointer is to an
             // argument, and the caller vouches for the kernel.
-            list.with_pointers(|arguments| unsafe {
+            list.with_pointers(driver, |arguments| unsafe {
                 let (shared, extra) = (shared_bytes, ptr::null_mut());
                 driver.cuLaunchKernel(raw, gx, gy, gz, bx, by, bz, shared, stream, arguments, extra)
             })

@@ -218,7 +218,7 @@ impl Stream {
         self.submit_as(launch, list.uses(), |driver, stream| {
             let raw = checked.to_raw(stream, &mut attributes);
             // SAFETY: as in a plain launch; the configuration points to live locals.
-            list.with_pointers(|arguments| unsafe {
+            list.with_pointers(driver, |arguments| unsafe {
                 driver.cuLaunchKernelEx(&raw, function.as_raw(), arguments, ptr::null_mut())
             })
         })

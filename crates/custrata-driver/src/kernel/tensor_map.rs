@@ -261,7 +261,7 @@ fn push_map(list: &mut ArgList<'_>, raw: CUtensorMap, is_current: bool) {
 impl<'a, 'b: 'a, V: View> Arg<'a, Mapped> for &'b TensorMap<V> {
     fn append(self, list: &mut ArgList<'a>, _: Seal) {
         let memory = self.memory();
-        list.declare(memory.as_use());
+        list.declare_buffer(memory.as_use(), memory.address(), memory.bytes());
         push_map(list, self.raw, self.described == (memory.address(), memory.bytes()));
     }
 }
@@ -269,7 +269,7 @@ impl<'a, 'b: 'a, V: View> Arg<'a, Mapped> for &'b TensorMap<V> {
 impl<'a, 'b: 'a, V: ViewMut> Arg<'a, Mapped> for &'b mut TensorMap<V> {
     fn append(self, list: &mut ArgList<'a>, _: Seal) {
         let memory = self.memory.as_slice_mut();
-        list.declare(memory.as_use());
+        list.declare_buffer(memory.as_use(), memory.address(), memory.bytes());
         push_map(list, self.raw, self.described == (memory.address(), memory.bytes()));
     }
 }

@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use custrata::plumbing::sync::Mutex;
 use custrata::plumbing::{Access, Pending};
-use custrata::sim::{Launch, Simulator};
 use custrata::{Function, LaunchConfig, PinnedBuffer, Result, Slice, Stream, View};
 use pyo3::prelude::*;
 
@@ -151,34 +150,4 @@ pub(crate) fn _hash(py: Python<'_>, buffer: &Buffer, start: usize, end: usize) -
         let (hasher, whole) = (&buffer.gpu().hasher, memory.slice());
         hasher.start(whole.slice(start..end)?, Occasion::Lending)?.wait()
     })
-}
-
-/// Philox4x32-7, as in the kernel.
-fn encipher(word: u128, index: u64) -> Hash {
-    let [mut x, mut y, mut z, mut w] = [0, 32, 64, 96].map(|shift| (word >> shift) as u32);
-    let (mut key0, mut key1) = (index as u32, (index >> 32) as u32);
-    for _ in 0..7 {
-        let (first, second) = (0xD251_1F53 * u64::from(x), 0xCD9E_8D57 * u64::from(z));
-        (x, y) = ((second >> 32) as u32 ^ y ^ key0, second as u32);
-        (z, w) = ((first >> 32) as u32 ^ w ^ key1, first as u32);
-        (key0, key1) = (key0.wrapping_add(0x9E37_79B9), key1.wrapping_add(0xBB67_AE85));
-    }
-    [u64::from(y) << 32 | u64::from(x), u64::from(w) << 32 | u64::from(z)]
-}
-
-pub(crate) fn register_twin(simulator: &Simulator) {
-    let twin = |k: &mut Launch<'_>| {
-        let (from, len, to) = (k.arg(0)?, k.arg(1)?, k.arg(2)?);
-        let bytes = if len == 0 { Vec::new() } else { k.read::<u8>(from, len)? };
-        let mut sum = Hash::default();
-        for (index, chunk) in (0..).zip(bytes.chunks(16)) {
-            let mut word = [0; 16];
-            word[..chunk.len()].copy_from_slice(chunk);
-            let [low, high] = encipher(u128::from_le_bytes(word), index);
-            sum = [sum[0].wrapping_add(low), sum[1].wrapping_add(high)];
-        }
-        k.write(to, &sum)
-    };
-    // SAFETY: the twin touches only what the kernel does.
-    unsafe { simulator.register_reserved_kernel(KERNEL, twin) };
 }

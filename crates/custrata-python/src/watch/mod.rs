@@ -22,7 +22,7 @@ use custrata::plumbing::{Pending, Resource};
 use custrata::storage::{Object, PinGuard, Tier, WriteCheck};
 
 use self::check::{AssumeWritten, Comparison};
-pub(crate) use self::hash::{_hash, Hasher, register_twin};
+pub(crate) use self::hash::{_hash, Hasher};
 use self::hash::{Digest, Occasion};
 
 /// What is known of the writes to one stored object that the storage cannot see.

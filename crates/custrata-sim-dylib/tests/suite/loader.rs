@@ -4,9 +4,9 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::{fs, ptr};
 
-use custrata_driver::{Device, ErrorKind};
+use custrata_driver::{Device, ErrorKind, LaunchConfig};
 use custrata_sys::{CUresult, Driver, LoadError, Problem, Version, load_from_candidates};
-use custrata_testkit::MIB;
+use custrata_testkit::{Kernels, MIB, child_role, in_own_environment};
 
 use crate::{simulator_library, with_environment};
 
@@ -31,6 +31,32 @@ fn custrata_driver_names_the_library_and_one_library_is_one_driver() {
         assert_eq!(Driver::load().unwrap(), driver);
         round_trip(&driver).unwrap();
     });
+}
+
+#[test]
+fn launches_run_their_ptx_keep_their_contract_and_explain_their_faults() {
+    let launch = || -> custrata_driver::Result<()> {
+        let stream = Device::new(&Driver::load()?, 0)?.new_stream()?;
+        let (kernels, mut values) = (Kernels::load(stream.context())?, stream.upload(&[1_u32, 2])?);
+        kernels.increase(&stream, &mut values, 5)?;
+        assert_eq!(stream.download(&values)?, [6, 7]);
+        // SAFETY: the simulator checks every access.
+        unsafe {
+            stream.launch(&kernels.module.function("increase")?, 2, (&values, 2_usize, 1))?;
+            stream.launch(&kernels.module.function("spin")?, LaunchConfig::new(1, 1), u64::MAX)?;
+        }
+        let error = stream.synchronize().unwrap_err().to_string();
+        assert!(error.contains("`spin`") && error.contains("after 5000 steps"), "{error}");
+        Ok(())
+    };
+    let library = simulator_library();
+    let variables =
+        [("CUSTRATA_DRIVER", library.to_str().unwrap()), ("CUSTRATA_SIM_STEP_LIMIT", "5000")];
+    let text = in_own_environment(&variables, || launch().unwrap());
+    assert!(
+        child_role().is_some() || text.matches("BrokenContract: kernel `increase`").count() == 1,
+        "{text}"
+    );
 }
 
 #[test]

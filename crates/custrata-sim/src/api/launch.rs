@@ -9,9 +9,10 @@ use custrata_sys::{
 };
 
 use crate::ViolationKind;
+use crate::contract::Contract;
 use crate::entry::In;
 use crate::image::volume;
-use crate::kernel::{RESERVED_PREFIX, Request};
+use crate::kernel::Request;
 use crate::schedule::Work;
 use crate::state::{Call, Status, require};
 
@@ -129,11 +130,11 @@ impl Call<'_> {
         require(volume(block) <= function.max_threads)?;
         require(shared_bytes as usize <= function.max_dynamic_shared_bytes)?;
         let cluster = self.cluster(&function, &shape)?;
+        let resident_blocks = self.resident_blocks(&function, volume(block), shared_bytes as usize);
         if shape.is_cooperative {
             let support = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH;
             self.require_feature(function.device, support)?;
-            if volume(grid) > self.resident_blocks(&function, volume(block), shared_bytes as usize)
-            {
+            if volume(grid) > resident_blocks {
                 return Err(CUresult::CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE);
             }
         }
@@ -142,10 +143,11 @@ impl Call<'_> {
         // SAFETY: by the caller's promise.
         let arguments =
             unsafe { copy_arguments(&function.signature.parameters, arguments, extra) }?;
-        let Some(kernel) = self.kernels.find(&name) else {
-            let is_ours = name.starts_with(RESERVED_PREFIX);
-            let remedy = if is_ours { "register_builtins" } else { "register_kernel" };
-            let why = format!("launches `{name}`, which has no closure; use `{remedy}`");
+        let Some(kernel) = self.kernels.find(&name).or_else(|| function.interpreted()) else {
+            let why = format!(
+                "launches `{name}`, whose module has machine code and no PTX to interpret; build \
+                 it as PTX, or give it a closure with `register_kernel`"
+            );
             return Err(self.refuse(
                 ViolationKind::BadKernel,
                 &why,
@@ -160,7 +162,11 @@ impl Call<'_> {
             shared_bytes,
             cluster,
             starts_early,
+            is_cooperative: shape.is_cooperative,
+            resident_blocks,
+            device: function.device,
             module: function.module,
+            contract: Contract::take(),
             arguments,
         };
         let label = format!("kernel `{}`", request.name).into();

@@ -1,13 +1,13 @@
-//! What an image of GPU code declares. Its instructions are not interpreted.
+//! What an image of GPU code declares.
 
 mod cubin;
-mod ptx;
 
 use std::collections::HashSet;
 use std::ffi::CStr;
 use std::slice;
 use std::sync::Arc;
 
+use custrata_ptx::Module;
 use custrata_sys::CUresult;
 
 const ELF: &[u8] = b"\x7fELF";
@@ -29,9 +29,11 @@ pub(crate) struct Signature {
     /// From `__cluster_dims__`.
     pub(crate) cluster: Option<[u32; 3]>,
     pub(crate) needs_cluster: bool,
+    /// Its index in [`Code::ptx`], unless it is machine code.
+    pub(crate) ptx_kernel: Option<usize>,
 }
 
-/// A `__device__` or `__constant__` variable.
+/// A `__device__` or `__constant__` variable of a cubin.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Variable {
     pub(crate) name: String,
@@ -45,13 +47,14 @@ pub(crate) struct Variable {
 pub(crate) struct Code {
     /// The lowest compute capability, as `10 * major + minor`.
     pub(crate) target: usize,
-    /// The 8 of PTX 8.0, and 0 for a binary.
-    pub(crate) ptx_major: u32,
+    /// Only those of cubins, until it is [resolved](Code::resolved).
     pub(crate) kernels: Vec<Signature>,
     pub(crate) variables: Vec<Variable>,
-    /// The device functions that it defines, and those that it expects of others.
+    /// All its PTX, once it is resolved.
+    pub(crate) ptx: Arc<Module>,
+    unlinked: Vec<Module>,
+    /// The device functions that its cubins define.
     defined: Vec<String>,
-    expected: Vec<String>,
 }
 
 /// A status, and the text for the error log.
@@ -131,11 +134,13 @@ fn read_nested(image: &[u8], device: usize, depth: usize) -> Result<Code, Refusa
         return runs.then_some(code).ok_or((CUresult::CUDA_ERROR_NO_BINARY_FOR_GPU, String::new()));
     }
     let (text, invalid) = (String::from_utf8_lossy(image), CUresult::CUDA_ERROR_INVALID_PTX);
-    match ptx::parse(&text) {
-        Some(code) if code.target <= device => Ok(code),
-        Some(code) => Err((invalid, format!("sm_{} is newer than sm_{device}", code.target))),
-        None if text.contains(".version") => Err((invalid, "syntax error in the PTX".into())),
-        None => Err(malformed()),
+    match Module::parse(&text).map(|module| (module.target() as usize, module)) {
+        Ok((target, module)) if target <= device => {
+            Ok(Code { target, unlinked: vec![module], ..Code::default() })
+        }
+        Ok((target, _)) => Err((invalid, format!("sm_{target} is newer than sm_{device}"))),
+        Err(error) if text.contains(".version") => Err((invalid, error.to_string())),
+        Err(_) => Err(malformed()),
     }
 }
 
@@ -148,16 +153,17 @@ fn read_linked(image: &[u8], device: usize, depth: usize) -> Result<Code, Refusa
         whole.kernels.extend(code.kernels);
         whole.variables.extend(code.variables);
         whole.defined.extend(code.defined);
-        whole.expected.extend(code.expected);
+        whole.unlinked.extend(code.unlinked);
         rest = &rest[8 + input.len()..];
     }
     Ok(whole)
 }
 
-/// Takes the first entry that suits the device.
+/// Takes the first entry that suits the device. PTX comes before machine code, as it can be run.
 fn read_fatbin(image: &[u8], device: usize, depth: usize) -> Result<Code, Refusal> {
     let mut rest = image.get(16..).ok_or_else(malformed)?;
     let mut refusal = (CUresult::CUDA_ERROR_NO_BINARY_FOR_GPU, String::new());
+    let mut binary = None;
     while !rest.is_empty() {
         let header = number(rest, 4, 4).filter(|&bytes| bytes > 0).ok_or_else(malformed)?;
         let entry = number(rest, 8, 8).and_then(|len| part(rest, header, len));
@@ -166,6 +172,7 @@ fn read_fatbin(image: &[u8], device: usize, depth: usize) -> Result<Code, Refusa
             refusal.1 = "the simulator cannot read a compressed fatbin; use --no-compress".into();
         } else {
             match read_nested(entry, device, depth + 1) {
+                Ok(code) if code.unlinked.is_empty() => _ = binary.get_or_insert(code),
                 Ok(code) => return Ok(code),
                 Err((_, log)) if !log.is_empty() => refusal.1 = log,
                 Err(_) => {}
@@ -173,20 +180,38 @@ fn read_fatbin(image: &[u8], device: usize, depth: usize) -> Result<Code, Refusa
         }
         rest = &rest[header + entry.len()..];
     }
-    Err(refusal)
+    binary.ok_or(refusal)
 }
 
 impl Code {
-    /// Fails, with `status`, if it calls a function that neither it nor the driver defines.
-    pub(crate) fn resolved(self, status: CUresult) -> Result<Self, Refusal> {
+    /// Links its PTX. Fails, with `status`, if that calls a function that nothing defines.
+    pub(crate) fn resolved(mut self, status: CUresult) -> Result<Self, Refusal> {
         let in_driver = |name: &str| {
             ["vprintf", "malloc", "free"].contains(&name)
                 || ["__", "cuda"].iter().any(|prefix| name.starts_with(prefix))
         };
-        let defined: HashSet<_> = self.defined.iter().collect();
-        match self.expected.iter().find(|name| !in_driver(name) && !defined.contains(name)) {
-            Some(name) => Err((status, format!("undefined reference to '{name}'"))),
-            None => Ok(self),
+        let defined: HashSet<_> = self.defined.iter().map(String::as_str).collect();
+        let ptx = Module::link(self.unlinked.drain(..));
+        if let Some(name) =
+            ptx.undefined_functions().find(|name| !in_driver(name) && !defined.contains(name))
+        {
+            return Err((status, format!("undefined reference to '{name}'")));
         }
+        self.kernels.extend(ptx.kernels().map(|kernel| Signature {
+            name: kernel.name().into(),
+            parameters: kernel.parameters(),
+            // It takes a walk of the call graph, so it is found when the kernel is asked for.
+            static_shared_bytes: 0,
+            max_threads: kernel.max_threads(),
+            cluster: kernel.cluster(),
+            needs_cluster: kernel.needs_cluster(),
+            ptx_kernel: Some(kernel.index()),
+        }));
+        Ok(Self { ptx: Arc::new(ptx), ..self })
+    }
+
+    pub(crate) fn kernel_names(&self) -> impl Iterator<Item = &str> {
+        let unlinked = self.unlinked.iter().flat_map(Module::kernels).map(|kernel| kernel.name());
+        self.kernels.iter().map(|kernel| &*kernel.name).chain(unlinked)
     }
 }

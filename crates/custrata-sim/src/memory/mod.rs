@@ -76,11 +76,13 @@ impl Physical {
         Ok(physical)
     }
 
-    /// Gives new, zeroed memory its first bytes.
-    pub(crate) fn initialise(&mut self, bytes: &[u8]) {
-        let start = ptr::with_exposed_provenance_mut::<u8>(self.host_address);
-        // SAFETY: nothing else refers to the memory yet, and the copy stays within it.
-        unsafe { start.copy_from(bytes.as_ptr(), bytes.len().min(self.len)) };
+    /// Gives new, zeroed memory its first value, as runs of bytes by offset.
+    pub(crate) fn initialise(&mut self, runs: &[(usize, Vec<u8>)]) {
+        for (offset, bytes) in runs.iter().filter(|(offset, _)| *offset < self.len) {
+            let start = ptr::with_exposed_provenance_mut::<u8>(self.host_address + offset);
+            // SAFETY: nothing else refers to the memory yet, and the copy stays within it.
+            unsafe { start.copy_from(bytes.as_ptr(), bytes.len().min(self.len - offset)) };
+        }
         *self.shadow.get_mut() = Shadow::initialised(self.len);
     }
 

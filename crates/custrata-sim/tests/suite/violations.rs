@@ -247,9 +247,29 @@ fn handles_and_addresses_are_recycled_and_stale_ones_caught() -> Outcome {
 }
 
 #[test]
-fn a_kernel_without_a_closure_or_with_a_panicking_one_is_caught() -> Outcome {
+fn a_kernel_with_nothing_to_run_or_with_a_panicking_closure_is_caught() -> Outcome {
     let p = Program::new(0);
-    assert!(p.touch(0, p.stream()?).is_err());
+    let cubin = include_bytes!("../../../../fuzz/seeds/image/cubin");
+    let (mut module, mut kernel, mut zeros) = (null_mut(), null_mut(), [0_u64; 8]);
+    let mut arguments = [zeros.as_mut_ptr().cast(); 8];
+    let refused = unsafe {
+        p.cu.cuModuleLoadData(&mut module, cubin.as_ptr().cast())?;
+        p.cu.cuModuleGetFunction(&mut kernel, module, c"k".as_ptr())?;
+        p.cu.cuLaunchKernel(
+            kernel,
+            1,
+            1,
+            1,
+            1,
+            1,
+            1,
+            0,
+            p.stream()?,
+            arguments.as_mut_ptr(),
+            null_mut(),
+        )
+    };
+    assert_eq!(refused.unwrap_err().status(), CUresult::CUDA_ERROR_NOT_FOUND);
     p.sim.register_kernel("touch", |_| panic!("on purpose"));
     p.touch(0, p.stream()?)?;
     assert_eq!(p.caught(), [ViolationKind::BadKernel; 2]);
@@ -293,12 +313,23 @@ fn the_controls_refuse_what_would_mislead_safe_code_or_a_test() {
 }
 
 #[test]
-fn the_fallback_never_stands_in_for_custratas_own_kernels() -> Outcome {
-    let p = Program::new(0);
-    p.sim.register_fallback(|_| Ok(()));
-    let launch = |name| p.launch(p.kernel(name)?, 0, p.stream()?);
-    assert!(launch("anything").is_ok() && launch("custrata_anything").is_err());
-    assert_eq!(p.caught(), [ViolationKind::BadKernel]);
+fn a_named_closure_wins_and_the_fallback_never_stands_in_for_custratas_own_kernels() -> Outcome {
+    let (p, ran) = (Program::new(0), Arc::new(Mutex::new(Vec::new())));
+    let (named, fallback) = (ran.clone(), ran.clone());
+    p.sim.register_kernel("named", move |k| {
+        named.lock().unwrap().push(format!("own {}", k.name()));
+        Ok(())
+    });
+    p.sim.register_fallback(move |k| {
+        fallback.lock().unwrap().push(format!("fallback {}", k.name()));
+        Ok(())
+    });
+    let stream = p.stream()?;
+    for name in ["named", "anything", "custrata_anything"] {
+        p.launch(p.kernel(name)?, 0, stream)?;
+    }
+    assert_eq!(p.caught(), []);
+    assert_eq!(*ran.lock().unwrap(), ["own named", "fallback anything"]);
     Ok(())
 }
 

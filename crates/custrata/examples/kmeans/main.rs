@@ -3,7 +3,6 @@
 //! `cargo run --release --example kmeans -- --help`
 
 mod clusters;
-mod kernel;
 mod matrix;
 mod npy;
 mod options;
@@ -16,6 +15,8 @@ use custrata::{LaunchConfig, Result, Runtime};
 use crate::clusters::{Clusters, Outcome};
 use crate::matrix::Matrix;
 
+const PTX: &str = include_str!("kernel.ptx");
+
 /// There are no events, copy streams or pinned buffers here: `scan` keeps the link busy, and the
 /// budget holds however large the matrix is.
 fn kmeans(
@@ -26,7 +27,7 @@ fn kmeans(
 ) -> Result<Outcome> {
     let stream = gpu.stream();
     // SAFETY: it is PTX, which the driver checks.
-    let assign = unsafe { gpu.context().load_module(kernel::PTX) }?.function("assign")?;
+    let assign = unsafe { gpu.context().load_module(PTX) }?.function("assign")?;
     let (k, columns) = (clusters.count(), matrix.columns());
     let parts = matrix
         .parts(part_rows)

@@ -9,7 +9,6 @@ use custrata::sim::DriverChoice;
 use custrata::{Error, ErrorKind, GIB, MIB, Result, Runtime, format_size, parse_size};
 
 use crate::clusters::{Clusters, Outcome};
-use crate::kernel;
 use crate::matrix::Matrix;
 use crate::npy::NpyFile;
 
@@ -31,7 +30,7 @@ struct Options {
     /// The most passes; it stops earlier once no centre moves
     #[arg(long, value_name = "N", default_value_t = 10, value_parser = clap::value_parser!(u64).range(1..))]
     iterations: u64,
-    /// GPU memory for the data, like 512MiB or 8GB [default: 1GiB; 8MiB on the simulator]
+    /// GPU memory for the data, like 512MiB or 8GB [default: 1GiB; 256KiB on the simulator]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     device_budget: Option<usize>,
     /// Generate this much data, in 64 columns
@@ -77,9 +76,8 @@ fn check_room(gpu: &Runtime, bytes: usize) -> Result<()> {
 impl Options {
     fn run(self, algorithm: Algorithm) -> Result<()> {
         let backend = self.driver.open()?;
-        backend.simulator().inspect(|sim| sim.register_kernel("assign", kernel::assign));
         let budget =
-            self.device_budget.unwrap_or(if backend.simulator().is_some() { 8 * MIB } else { GIB });
+            self.device_budget.unwrap_or(if backend.simulator().is_some() { MIB / 4 } else { GIB });
         let matrix = match &self.file {
             Some(path) => Matrix::File(NpyFile::open(path)?),
             None => Matrix::generated(self.generate.unwrap_or(budget.saturating_mul(4))),

@@ -84,7 +84,6 @@ impl Options {
 pub fn run() -> Result<()> {
     let options = Options::parse();
     let backend = options.driver.open()?;
-    backend.simulator().inspect(|sim| sim.register_kernel("nearest", kernel::nearest));
     let device = options.device_budget.unwrap_or(backend.simulator().map_or(256 * MIB, |_| MIB));
     let host = options.host_budget.unwrap_or(device);
     let four_times = device.saturating_add(host).saturating_mul(4);

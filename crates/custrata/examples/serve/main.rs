@@ -88,7 +88,6 @@ async fn serve_clients(gpu: &Runtime, options: &Options) -> Result<(Tally, usize
 
 fn run(options: &Options) -> Result<()> {
     let backend = options.driver.open()?;
-    backend.simulator().inspect(|sim| sim.register_kernel("dense", model::dense));
     let gpu = Runtime::builder().driver(backend.driver()).build()?;
     let executor = tokio::runtime::Builder::new_current_thread().build()?;
     let (Tally { replies, waited }, batches) = executor.block_on(serve_clients(&gpu, options))?;

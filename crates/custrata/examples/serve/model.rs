@@ -1,7 +1,5 @@
 //! The model: one dense layer. Its numbers are small integers, so every sum is exact.
 
-use custrata::sim::{Fault, Launch};
-
 pub const PTX: &str = include_str!("kernel.ptx");
 /// The length of an input, and of an output.
 pub const WIDTH: usize = 32;
@@ -20,12 +18,4 @@ pub fn input(seed: usize) -> Row {
 pub fn on_cpu(weights: &[Row], input: &Row) -> Row {
     let sum = |neuron: &Row| neuron.iter().zip(input).map(|(w, x)| w * x).sum::<f32>();
     std::array::from_fn(|neuron| sum(&weights[neuron]).max(0.0))
-}
-
-/// The kernel's twin for the simulator.
-pub fn dense(launch: &mut Launch<'_>) -> Result<(), Fault> {
-    let (weights, inputs, outputs) = (launch.arg(0)?, launch.arg(1)?, launch.arg(2)?);
-    let rows = launch.arg::<usize>(4)? / WIDTH;
-    let (weights, inputs) = (launch.read::<Row>(weights, WIDTH)?, launch.read(inputs, rows)?);
-    launch.write(outputs, &Vec::from_iter(inputs.iter().map(|input| on_cpu(&weights, input))))
 }

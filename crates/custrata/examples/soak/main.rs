@@ -153,7 +153,7 @@ fn run(options: &Options) -> Result<()> {
     let folder = tempfile::tempdir_in(options.spill_dir.clone().unwrap_or_else(env::temp_dir))?;
     let builder = Runtime::builder().driver(backend.driver()).cache_dir(folder.path());
     let gpu = builder.device_budget(budget).pinned_budget(budget).host_budget(budget).build()?;
-    let kernels = Kernels::load(&backend, gpu.context())?;
+    let kernels = Kernels::load(gpu.context())?;
     let mut gauges = Gauge::all(gpu.context(), is_real, budget);
     let workload = Workload::new(gpu, kernels, 4 * 3 * budget, budget / shares, options.seed);
 

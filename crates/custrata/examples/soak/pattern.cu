@@ -1,4 +1,4 @@
-// Writes and checks the pattern that a salt stands for. The twins are in pattern.rs.
+// Writes and checks the pattern that a salt stands for.
 
 #define EACH(i, len)                                                         \
     for (size_t i = blockIdx.x * (size_t)blockDim.x + threadIdx.x; i < (len); \

@@ -1,6 +1,5 @@
 //! What an object should hold. Two salts differ in every word, and so do two places.
 
-use custrata::sim::Backend;
 use custrata::{Context, DeviceBuffer, Function, Result, Slice, SliceMut, Stream};
 
 fn word(salt: u32, place: usize) -> u32 {
@@ -23,19 +22,7 @@ pub struct Kernels {
 }
 
 impl Kernels {
-    pub fn load(backend: &Backend, context: &Context) -> Result<Self> {
-        if let Some(sim) = backend.simulator() {
-            sim.register_kernel("write_pattern", |launch| {
-                let (address, mut words) = (launch.arg(0)?, vec![0; launch.arg(1)?]);
-                write(&mut words, launch.arg(2)?);
-                launch.write(address, &words)
-            });
-            sim.register_kernel("check_pattern", |launch| {
-                let (address, len, total) = (launch.arg(0)?, launch.arg(1)?, launch.arg(3)?);
-                let wrong = wrong_words(&launch.read(address, len)?, launch.arg(2)?);
-                launch.update::<u64>(total, 1, |total| total[0] += wrong)
-            });
-        }
+    pub fn load(context: &Context) -> Result<Self> {
         // SAFETY: it is PTX, which the driver checks.
         let module = unsafe { context.load_module(include_str!("pattern.ptx")) }?;
         Ok(Self {

@@ -6,8 +6,6 @@ mod partition;
 mod scratch;
 mod state;
 mod team;
-#[cfg(feature = "sim")]
-pub(crate) mod twins;
 
 pub(crate) mod exports {
     pub use super::builtins::Number;

@@ -60,7 +60,6 @@ fn a_full_device_under_wsl_spills() {
 fn the_built_in_kernels_run_on_compute_capability_6_0() {
     let major = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
     simulate(Simulator::builder().attribute(major.0, 6), |gpu| {
-        custrata::sim::register_builtins(gpu.sim.as_ref().unwrap());
         let instance = Runtime::builder().context(&gpu.context).build()?.instance()?;
         assert_eq!(instance.sum(&instance.stream().upload(&[1_u32, 2, 3])?)?, 6);
         Ok(())

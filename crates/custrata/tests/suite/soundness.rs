@@ -10,7 +10,6 @@ use std::task::{Context, Wake, Waker};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use custrata::sim::register_builtins;
 use custrata::storage::{Storable, Tier};
 use custrata::{
     DeviceBuffer, ErrorKind, Pod, Result, Runtime, RuntimeBuilder, Slice, SliceMut, Stream, View,
@@ -22,7 +21,6 @@ use tempfile::TempDir;
 const PATIENCE: Duration = Duration::from_secs(20);
 
 fn builder(gpu: &Gpu) -> RuntimeBuilder {
-    gpu.sim.iter().for_each(register_builtins);
     Runtime::builder().context(&gpu.context)
 }
 

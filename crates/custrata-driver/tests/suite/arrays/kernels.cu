@@ -1,4 +1,4 @@
-// Kernels that use textures, surfaces and pitched memory. Their twins are in kernels.rs.
+// Kernels that use textures, surfaces and pitched memory.
 
 #define INDEX (blockIdx.x * (size_t)blockDim.x + threadIdx.x)
 

@@ -1,7 +1,6 @@
-//! The kernels of `kernels.cu`: their twins for the simulator, and safe ways to launch them.
+//! Safe ways to launch the kernels of `kernels.cu`.
 
 use custrata_driver::{DeviceBuffer, Module, PitchedBuffer, Pod, Result, Stream, Surface, Texture};
-use custrata_sim::{Fault, Launch, Simulator};
 use custrata_testkit::Gpu;
 
 /// How a texture or surface is addressed.
@@ -16,59 +15,10 @@ pub enum Form {
     Levels,
 }
 
-fn form(k: &mut Launch<'_>) -> Result<Form, Fault> {
-    use Form::*;
-    Ok([Line, Plane, Volume, Lines, Planes, Levels][k.arg::<u32>(1)? as usize])
-}
-
-fn sample(k: &mut Launch<'_>) -> Result<(), Fault> {
-    let (texture, form, at, out, len) = (k.arg(0)?, form(k)?, k.arg(2)?, k.arg(3)?, k.arg(4)?);
-    let points = k.read::<[f32; 4]>(at, len)?;
-    let values = points.iter().map(|at| match form {
-        Form::Line => k.sample::<u32>(texture, &at[..1]),
-        Form::Plane | Form::Lines => k.sample(texture, &at[..2]),
-        Form::Volume | Form::Planes => k.sample(texture, &at[..3]),
-        Form::Levels => k.sample_level(texture, &at[..2], at[2]),
-    });
-    let values = values.collect::<Result<Vec<_>, _>>()?;
-    k.write(out, &values)
-}
-
-fn register(sim: &Simulator) {
-    sim.register_kernel("sample_floats", sample);
-    sim.register_kernel("sample_integers", sample);
-    sim.register_kernel("number", |k| {
-        let (surface, form, first) = (k.arg(0)?, form(k)?, k.arg::<u32>(3)?);
-        let [width, height, depth] = k.arg::<[usize; 3]>(2)?;
-        (0..width * height * depth).try_for_each(|index| {
-            let (x, y, z) = (index % width, index / width % height, index / width / height);
-            let at: &[usize] = match form {
-                Form::Line => &[x],
-                Form::Plane | Form::Levels => &[x, y],
-                Form::Lines => &[x, z],
-                Form::Volume | Form::Planes => &[x, y, z],
-            };
-            k.surface_write(surface, at, first + index as u32)
-        })
-    });
-    sim.register_kernel("load", |k| {
-        let (surface, x, y, out) = (k.arg(0)?, k.arg::<u32>(1)?, k.arg::<u32>(2)?, k.arg(3)?);
-        let value: u32 = k.surface_read(surface, &[x as usize, y as usize])?;
-        k.write(out, &[value])
-    });
-    sim.register_kernel("increase_rows", |k| {
-        let (rows, pitch, width) = (k.arg::<u64>(0)?, k.arg::<u64>(1)?, k.arg(2)?);
-        (0..k.arg::<u64>(3)?).try_for_each(|y| {
-            k.update::<u32>(rows + y * pitch, width, |row| row.iter_mut().for_each(|v| *v += 1))
-        })
-    });
-}
-
 pub struct ArrayKernels(pub Module);
 
 impl ArrayKernels {
     pub fn load(gpu: &Gpu) -> Result<Self> {
-        gpu.sim.iter().for_each(register);
         // SAFETY: it is PTX.
         unsafe { gpu.context.load_module(include_str!("kernels.ptx")) }.map(Self)
     }

@@ -4,7 +4,8 @@ use custrata_driver::{
     AddressMode, ArrayShape, ErrorKind, Filter, HalfBits, Region, Result, Texel, TextureDescriptor,
     TextureFlags,
 };
-use custrata_testkit::{Gpu, on_both_drivers};
+use custrata_sim::Simulator;
+use custrata_testkit::{Gpu, on_both_drivers, simulate};
 
 use super::kernels::{ArrayKernels, Form};
 use super::refusal;
@@ -195,4 +196,31 @@ fn sampling_that_cannot_work_is_refused_with_the_remedy(gpu: &Gpu) -> Result<()>
         assert!(error.kind() == ErrorKind::InvalidInput && error.to_string().contains(remedy));
     }
     Ok(())
+}
+
+#[test]
+fn a_closure_samples_and_uses_surfaces_as_the_ptx_does() {
+    simulate(Simulator::builder(), |gpu| {
+        let (stream, kernels) = (gpu.stream()?, ArrayKernels::load(gpu)?);
+        let run = || {
+            let mut surface = stream.upload_array(&[0_u32; 6], [3, 2])?.surface()?;
+            kernels.number(&stream, (&mut surface, Form::Plane), [3, 2, 1], 10)?;
+            let sampled = sample_ramp(gpu, ([3, 2], Form::Plane), linear(), &[[1.0, 1.25]])?;
+            Ok::<_, custrata_driver::Error>((kernels.element(&stream, &surface, [2, 1])?, sampled))
+        };
+        assert_eq!(run()?, (15, vec![2.75]));
+        let sim = gpu.sim.as_ref().unwrap();
+        sim.register_kernel("sample_floats", |k| {
+            let (texture, at, out) = (k.arg(0)?, k.arg(2)?, k.arg(3)?);
+            let at = k.read::<f32>(at, 2)?;
+            k.sample::<f32>(texture, &at).and_then(|channels| k.write(out, &channels))
+        });
+        sim.register_kernel("number", |k| k.arg(0).and_then(|it| k.surface_write(it, &[2, 1], 99)));
+        sim.register_kernel("load", |k| {
+            let (surface, out) = (k.arg(0)?, k.arg(3)?);
+            k.surface_read::<u32>(surface, &[2, 1]).and_then(|value| k.write(out, &[value]))
+        });
+        assert_eq!(run()?, (99, vec![2.75]));
+        Ok(())
+    });
 }

@@ -34,13 +34,12 @@ use std::ptr;
 use custrata_driver::sys::CUcontext;
 use custrata_driver::{Device, Driver, Result};
 use custrata_sim::Simulator;
-use custrata_testkit::{in_own_process, kernels};
+use custrata_testkit::in_own_process;
 
 type Body = fn(&Device, Option<&Simulator>) -> Result<()>;
 
 fn run_simulated(body: Body) {
     let sim = Simulator::builder().devices(2).build();
-    kernels::register(&sim);
     body(&Device::new(&sim.driver(), 0).unwrap(), Some(&sim)).unwrap();
     assert_eq!(sim.finish(), []);
 }

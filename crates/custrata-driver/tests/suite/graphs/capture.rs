@@ -103,10 +103,9 @@ fn a_capture_has_only_the_edges_that_it_needs(gpu: &Gpu) -> Result<()> {
 on_both_drivers!(joins_and_checkpoints_order_what_buffers_do_not);
 fn joins_and_checkpoints_order_what_buffers_do_not(gpu: &Gpu) -> Result<()> {
     let (kernels, stream) = (gpu.kernels()?, gpu.stream()?);
-    let (increase, values) = (kernels.module.function("increase")?, stream.zeros::<u32>(LEN)?);
+    let values = stream.zeros::<u32>(LEN)?;
     // SAFETY: the buffer outlives the work, and the joins below order its uses.
-    let untracked =
-        |s: &Stream| unsafe { s.launch(&increase, LEN, (values.address(), LEN, 1_u32)) };
+    let untracked = |s: &Stream| unsafe { kernels.increase_untracked(s, values.address(), LEN) };
     let work = |main: &Stream| {
         let (late, other) = (main.fork()?, main.fork()?);
         kernels.delay(&late, LATE)?;

@@ -29,18 +29,22 @@ fn nodes_of_every_kind_are_ordered_by_their_buffers(gpu: &Gpu) -> Result<()> {
 on_both_drivers!(dependencies_order_nodes_through_an_empty_one);
 fn dependencies_order_nodes_through_an_empty_one(gpu: &Gpu) -> Result<()> {
     let (kernels, stream) = (gpu.kernels()?, gpu.stream()?);
-    let (spin, increase) = (kernels.module.function("spin")?, kernels.module.function("increase")?);
-    let mut values = stream.zeros::<u32>(LEN)?;
+    // SAFETY: it is PTX.
+    let module = unsafe { gpu.context.load_module(include_str!("../kernels/basic.ptx")) }?;
+    let (spin, count) = (kernels.module.function("spin")?, module.function("count")?);
+    let mut values = module.global::<u32>("counter")?;
     let mut builder = stream.graph_builder()?;
     // SAFETY: the kernel touches no memory.
     let late =
         unsafe { builder.launch(&[], &spin, LaunchConfig::new(1, 1), LATE.as_nanos() as u64) }?;
     let filled = builder.fill(&[late], &mut values, 5)?;
     let gate = builder.empty(&[filled])?;
-    // SAFETY: the fill keeps the buffer alive, and the dependency orders this after it.
-    unsafe { builder.launch(&[gate], &increase, LEN, (values.address(), LEN, 1_u32)) }?;
+    // SAFETY: it adds 1 to the variable, and the dependency orders that after the fill.
+    unsafe {
+        builder.launch(&[gate], &count, LaunchConfig::new(1, 1), &custrata_driver::ArgList::new())
+    }?;
     stream.replay(&builder.build()?)?;
-    assert_eq!(stream.download(&values)?, [6; LEN]);
+    assert_eq!(stream.download(&values)?, [6]);
     Ok(())
 }
 

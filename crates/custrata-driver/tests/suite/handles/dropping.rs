@@ -119,7 +119,6 @@ fn whichever_call_fails_nothing_is_wrong_or_leaked() {
     for status in [CUresult::CUDA_ERROR_UNKNOWN, CUresult::CUDA_ERROR_ILLEGAL_ADDRESS] {
         for skip in 0.. {
             let sim = Simulator::builder().seed(skip).build();
-            kernels::register(&sim);
             sim.fail_call(skip, status);
             let outcome = program(&sim);
             assert_eq!(sim.finish(), [], "call {skip} failing with {status} gave {outcome:?}");

@@ -12,46 +12,14 @@ use std::fmt::Debug;
 
 use custrata_driver::sys::CUdevice_attribute;
 use custrata_driver::{Error, ErrorKind, Module, Result};
-use custrata_sim::{Fault, Launch, Simulator};
+use custrata_sim::Simulator;
 use custrata_testkit::Gpu;
 
 const BASIC: &str = include_str!("basic.ptx");
 const HOPPER: &str = include_str!("hopper.ptx");
 
+/// The interpreter has no bulk copies through tensor maps.
 fn register(sim: &Simulator) {
-    fn update_word(k: &mut Launch<'_>, at: u64, to: impl Fn(u32) -> u32) -> Result<(), Fault> {
-        k.update::<u32>(at, 1, |word| word[0] = to(word[0]))
-    }
-    sim.register_kernel("scale", |k| {
-        let (values, len, factors) = (k.arg(0)?, k.arg(1)?, k.global("factors")?);
-        let factors = k.read::<u32>(factors, 4)?;
-        k.update::<u32>(values, len, |values| {
-            values.iter_mut().zip(factors.iter().cycle()).for_each(|(v, factor)| *v *= factor);
-        })
-    });
-    sim.register_kernel("count", |k| {
-        let counter = k.global("counter")?;
-        update_word(k, counter, |count| count + 1)
-    });
-    for name in ["narrow", "tiled"] {
-        sim.register_kernel(name, |k| k.arg(0).and_then(|out| k.write(out, &[k.block()[0]])));
-    }
-    sim.register_kernel("meet", |k| {
-        let (arrived, blocks) = (k.arg(0)?, k.grid()[0]);
-        update_word(k, arrived, |count| count + blocks)
-    });
-    sim.register_kernel("call_triple", |k| k.arg(0).and_then(|at| update_word(k, at, |v| 3 * v)));
-    for name in ["any_cluster", "fixed_cluster"] {
-        sim.register_kernel(name, |k| {
-            let (out, [x, y, z]) = (k.arg(0)?, k.cluster());
-            k.write(out, &[x, y, z, k.grid()[0]])
-        });
-    }
-    sim.register_kernel("chained", |k| {
-        let (value, digit) = (k.arg(0)?, k.arg::<u32>(1)?);
-        k.wait_for_previous();
-        update_word(k, value, |before| before * 10 + digit)
-    });
     sim.register_kernel("move_tile", |k| {
         let origin = [k.arg(2)?, k.arg(3)?];
         let tile = k.read_tile::<u32>(0, &origin)?;

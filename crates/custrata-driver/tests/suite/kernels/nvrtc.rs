@@ -11,7 +11,7 @@ use custrata_driver::{
 use custrata_sim::Simulator;
 use custrata_testkit::{Gpu, child_process, child_role, on_both_drivers, simulate};
 
-use super::{check_basic, load, refused, register};
+use super::{check_basic, load, refused};
 
 /// Where `cargo xtask codegen` leaves one.
 const FETCHED: &str = concat!(
@@ -33,6 +33,10 @@ fn source_compiles_to_a_cubin_that_runs(gpu: &Gpu) -> Result<()> {
     let text = format!("\u{feff}{}", include_str!("basic.cu").replace('\n', "\r\n"));
     let compiled = nvrtc.compile(text, gpu.device())?;
     assert_eq!(compiled.as_ref()[..4], *b"\x7fELF");
+    // A cubin has no PTX to interpret.
+    gpu.sim.iter().for_each(|sim| {
+        sim.register_kernel("narrow", |k| k.arg(0).and_then(|out| k.write(out, &[k.block()[0]])));
+    });
     check_basic(gpu, &load(gpu, &compiled)?)
 }
 
@@ -55,7 +59,12 @@ fn templates_are_found_by_their_cpp_names(gpu: &Gpu) -> Result<()> {
 on_both_drivers!(relocatable_cubins_link);
 fn relocatable_cubins_link(gpu: &Gpu) -> Result<()> {
     let (Some(nvrtc), stream) = (compiler(), gpu.stream()?) else { return Ok(()) };
-    gpu.sim.iter().for_each(register);
+    // A cubin has no PTX to interpret.
+    gpu.sim.iter().for_each(|sim| {
+        sim.register_kernel("call_triple", |k| {
+            k.arg(0).and_then(|at| k.update::<u32>(at, 1, |word| word[0] *= 3))
+        });
+    });
     let compile = |text| nvrtc.compile(CudaSource::new(text).option("-rdc=true"), gpu.device());
     let (caller, callee) =
         (compile(include_str!("caller.cu"))?, compile(include_str!("callee.cu"))?);

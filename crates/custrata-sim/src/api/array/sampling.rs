@@ -1,4 +1,4 @@
-//! What a kernel's closure can do with textures and surfaces.
+//! What a kernel can do with textures and surfaces.
 
 use bytemuck::Pod;
 use custrata_sys::{CU_TRSF_NORMALIZED_COORDINATES, CU_TRSF_SRGB, CUaddress_mode, CUfilter_mode};
@@ -33,12 +33,24 @@ impl Launch<'_> {
         at: &[f32],
         level: f32,
     ) -> Result<[T; 4], Fault> {
+        let at: Vec<_> = at.iter().copied().map(f64::from).collect();
+        let value = self.sample_bits(texture, &at, level)?;
+        bytemuck::try_cast(value).map_err(|_| self.misuse("samples a type that is not 4 bytes"))
+    }
+
+    /// The coordinates are wide enough for any index of `tex1Dfetch`.
+    pub(crate) fn sample_bits(
+        &mut self,
+        texture: u64,
+        at: &[f64],
+        level: f32,
+    ) -> Result<Value, Fault> {
         let source = self.source(ObjectKind::Texture, texture)?;
         self.check_coordinates(&source.levels[0], at.len())?;
         let sampling = &source.sampling;
         let level = (level + sampling.mipmapLevelBias).max(sampling.minMipmapLevelClamp);
         let level = level.min(sampling.maxMipmapLevelClamp).min(source.levels.len() as f32 - 1.0);
-        let levels = neighbours(level.max(0.0) + 0.5, sampling.mipmapFilterMode == LINEAR);
+        let levels = neighbours((level.max(0.0) + 0.5).into(), sampling.mipmapFilterMode == LINEAR);
         let mut samples = Vec::new();
         for (index, weight) in levels {
             let level = &source.levels[index as usize];
@@ -46,14 +58,13 @@ impl Launch<'_> {
                 samples.push((self.texel(&source, level, element)?, weight * share));
             }
         }
-        let value = match samples[..] {
+        Ok(match samples[..] {
             [(only, _)] => only,
             _ => [0, 1, 2, 3].map(|channel| {
                 let terms = samples.iter().map(|(value, w)| f32::from_bits(value[channel]) * w);
                 terms.sum::<f32>().to_bits()
             }),
-        };
-        bytemuck::try_cast(value).map_err(|_| self.misuse("samples a type that is not 4 bytes"))
+        })
     }
 
     /// Loads an element of a surface. Unlike in `surf2Dread`, x counts elements and not bytes. A
@@ -95,6 +106,31 @@ impl Launch<'_> {
         Ok(level.address_of(element))
     }
 
+    /// As [`custrata_ptx::Host::surface`].
+    pub(crate) fn surface_bytes(
+        &mut self,
+        surface: u64,
+        at: &[i32],
+        bytes: usize,
+        clamps: bool,
+    ) -> Result<Option<u64>, Fault> {
+        let level = self.source(ObjectKind::Surface, surface)?.levels[0];
+        self.check_coordinates(&level, at.len())?;
+        let [width, height, depth] = level.extent.map(|size| size as i64);
+        let last = [
+            (width * level.format.bytes() as i64 / bytes as i64 - 1) * bytes as i64,
+            height - 1,
+            depth - 1,
+        ];
+        let mut wanted = [0; 3];
+        for (axis, &coordinate) in at.iter().enumerate() {
+            wanted[if axis < level.dimensions { axis } else { 2 }] = i64::from(coordinate);
+        }
+        let nearest @ [x, y, z] = [0, 1, 2].map(|axis| wanted[axis].min(last[axis]).max(0));
+        let is_inside = last[0] >= 0 && (clamps || nearest == wanted);
+        Ok(is_inside.then(|| level.address_of([0, y as usize, z as usize]) + x as u64))
+    }
+
     fn check_coordinates(&mut self, level: &Level, given: usize) -> Result<(), Fault> {
         let needed = level.dimensions + usize::from(level.layered);
         if given == needed {
@@ -128,7 +164,7 @@ impl Launch<'_> {
 }
 
 /// The elements that a sample blends, each with its weight. `None` is the border.
-fn footprint(source: &Source, level: &Level, at: &[f32]) -> Vec<(Option<[usize; 3]>, f32)> {
+fn footprint(source: &Source, level: &Level, at: &[f64]) -> Vec<(Option<[usize; 3]>, f32)> {
     let layer = at.get(level.dimensions).map_or(0, |&layer| layer as usize);
     let mut elements = vec![(Some([0, 0, layer.min(level.extent[2] - 1)]), 1.0)];
     for (axis, &coordinate) in at[..level.dimensions].iter().enumerate() {
@@ -147,9 +183,9 @@ fn footprint(source: &Source, level: &Level, at: &[f32]) -> Vec<(Option<[usize; 
     elements
 }
 
-fn taps(source: &Source, axis: usize, size: usize, coordinate: f32) -> Vec<Tap> {
+fn taps(source: &Source, axis: usize, size: usize, coordinate: f64) -> Vec<Tap> {
     let normalized = source.has(CU_TRSF_NORMALIZED_COORDINATES);
-    let position = if normalized { coordinate * size as f32 } else { coordinate };
+    let position = if normalized { (coordinate as f32 * size as f32).into() } else { coordinate };
     let size = size as i64;
     let address = |index: i64| match source.sampling.addressMode[axis] {
         CUaddress_mode::CU_TR_ADDRESS_MODE_BORDER => (0..size).contains(&index).then_some(index),
@@ -166,7 +202,7 @@ fn taps(source: &Source, axis: usize, size: usize, coordinate: f32) -> Vec<Tap> 
 
 /// The cells around a position, with their weights, which have 8 fractional bits as on the
 /// hardware. Cell `i` is centred on `i + 0.5`.
-fn neighbours(position: f32, blends: bool) -> impl Iterator<Item = (i64, f32)> {
+fn neighbours(position: f64, blends: bool) -> impl Iterator<Item = (i64, f32)> {
     let steps = if blends { ((position - 0.5) * 256.0).round() } else { position.floor() * 256.0 };
     let (first, share) = (steps as i64 >> 8, (steps as i64 & 255) as f32 / 256.0);
     let share = if blends { share } else { 0.0 };

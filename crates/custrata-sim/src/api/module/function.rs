@@ -1,15 +1,17 @@
 //! Functions and their attributes.
 
-use std::collections::HashMap;
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::sync::Arc;
 
 use custrata_sys::{CUdevice_attribute, CUfunc_cache, CUfunction, CUfunction_attribute, CUresult};
 
-use super::link::Jit;
+use super::Module;
+use crate::devices::Device;
 use crate::entry::Out;
 use crate::handles::Handle;
-use crate::image::{Code, Signature};
+use crate::image::Signature;
+use crate::interpreter;
+use crate::kernel::Kernel;
 use crate::state::{Call, Status, require};
 
 /// Only a compiler knows how many registers a kernel gets. With these, they limit nothing.
@@ -25,6 +27,7 @@ pub(crate) struct Function {
     pub(crate) max_threads: usize,
     pub(crate) max_dynamic_shared_bytes: usize,
     pub(super) allows_large_clusters: bool,
+    ptx: Arc<custrata_ptx::Module>,
     c_name: Arc<CStr>,
     registers: usize,
     constant_bytes: usize,
@@ -32,40 +35,46 @@ pub(crate) struct Function {
     carveout: c_int,
 }
 
-impl Call<'_> {
-    pub(super) fn add_functions(
-        &mut self,
-        (module, context, device): (Handle, u64, usize),
-        code: Code,
-        jit: &Jit,
-    ) -> HashMap<Arc<str>, Handle> {
-        let [threads, shared] = [
-            CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK,
-            CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK,
-        ]
-        .map(|attribute| self.devices[device].attribute(attribute));
-        let constants = code.variables.iter().filter(|variable| variable.is_constant);
-        let constant_bytes = constants.map(|it| it.bytes).fold(0, usize::saturating_add);
-        let functions = code.kernels.into_iter().map(|signature| {
-            let function = Function {
-                module,
-                context,
-                device,
-                max_threads: signature.max_threads.unwrap_or(threads).min(threads),
-                max_dynamic_shared_bytes: shared.saturating_sub(signature.static_shared_bytes),
-                allows_large_clusters: false,
-                c_name: CString::new(&*signature.name).unwrap_or_default().into(),
-                registers: jit.max_registers.unwrap_or(REGISTERS).min(REGISTERS),
-                constant_bytes,
-                target: code.target,
-                carveout: -1,
-                signature: Arc::new(signature),
-            };
-            (function.signature.name.clone(), self.functions.insert(function))
-        });
-        functions.collect()
+impl Function {
+    pub(super) fn new(
+        (handle, module): (Handle, &Module),
+        device: &Device,
+        mut signature: Signature,
+    ) -> Self {
+        let threads =
+            device.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK);
+        let shared =
+            device.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK);
+        if let Some(kernel) = signature.ptx_kernel.and_then(|index| module.code.ptx.kernel(index)) {
+            signature.static_shared_bytes = kernel.static_shared_bytes().min(i32::MAX as usize);
+        }
+        Self {
+            module: handle,
+            context: module.context,
+            device: module.device,
+            max_threads: signature.max_threads.unwrap_or(threads).min(threads),
+            max_dynamic_shared_bytes: shared.saturating_sub(signature.static_shared_bytes),
+            allows_large_clusters: false,
+            ptx: module.code.ptx.clone(),
+            c_name: CString::new(&*signature.name).unwrap_or_default().into(),
+            registers: module.max_registers.unwrap_or(REGISTERS).min(REGISTERS),
+            constant_bytes: module.constant_bytes,
+            target: module.code.target,
+            carveout: -1,
+            signature: Arc::new(signature),
+        }
     }
 
+    /// What runs its PTX, if it has any.
+    pub(crate) fn interpreted(&self) -> Option<Kernel> {
+        let (ptx, index) = (self.ptx.clone(), self.signature.ptx_kernel?);
+        Some(Arc::new(move |launch| {
+            ptx.kernel(index).map_or(Ok(()), |kernel| interpreter::run(kernel, launch))
+        }))
+    }
+}
+
+impl Call<'_> {
     pub(crate) fn function(&mut self, handle: CUfunction) -> Status<Function> {
         let function = self.functions.get(handle.addr()).cloned();
         let function = function.ok_or_else(|| self.stale("a function"))?;

@@ -67,8 +67,8 @@ impl Jit {
             self.errors.write(&text);
             status
         })?;
-        let kernels = code.kernels.iter().filter(|_| self.verbose);
-        let lines = kernels.map(|kernel| format!("read the entry function '{}'\n", kernel.name));
+        let kernels = code.kernel_names().filter(|_| self.verbose);
+        let lines = kernels.map(|name| format!("read the entry function '{name}'\n"));
         self.information.write(&lines.collect::<String>());
         Ok(code)
     }

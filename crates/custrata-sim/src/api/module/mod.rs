@@ -4,6 +4,7 @@ mod function;
 pub(crate) mod link;
 mod occupancy;
 mod tensor_map;
+mod variables;
 
 use std::collections::HashMap;
 use std::ffi::{CStr, c_char, c_uint, c_void};
@@ -16,11 +17,9 @@ pub(crate) use self::function::Function;
 use self::link::Jit;
 use crate::entry::Out;
 use crate::handles::{Handle, opaque};
-use crate::image::{self, Variable};
-use crate::memory::Kind;
+use crate::image::{self, Code};
 use crate::state::{Call, State, Status, require};
 
-const VARIABLE_ALIGNMENT: usize = 256;
 /// CUDA 12 reads PTX 8, and CUDA 13 reads PTX 9.
 const PTX_LAG: u32 = 4;
 
@@ -31,10 +30,15 @@ pub(crate) struct Module {
     device: usize,
     /// In [`State::now`].
     loaded_at: u64,
-    functions: HashMap<Arc<str>, Handle>,
-    variables: HashMap<String, Variable>,
-    /// Of the variables asked for so far, as compilers declare dozens that nothing uses.
-    addresses: HashMap<String, u64>,
+    code: Arc<Code>,
+    max_registers: Option<usize>,
+    constant_bytes: usize,
+    /// By name, an index into the code's, and the handle once it has been asked for.
+    kernels: HashMap<Arc<str>, (usize, Option<Handle>)>,
+    /// By name, an index as for [`State::variable`].
+    variables: HashMap<String, usize>,
+    /// Of the variables used so far, as compilers declare dozens that nothing uses.
+    addresses: HashMap<usize, u64>,
 }
 
 impl State {
@@ -43,26 +47,6 @@ impl State {
         let get = |attribute| self.devices[device].attribute(attribute);
         10 * get(A::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
             + get(A::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)
-    }
-
-    /// The address and the size of a variable.
-    pub(crate) fn global(&mut self, handle: Handle, name: &str) -> Status<(u64, usize)> {
-        let module = self.modules.get(handle).ok_or(CUresult::CUDA_ERROR_INVALID_HANDLE)?;
-        let variable = module.variables.get(name).ok_or(CUresult::CUDA_ERROR_NOT_FOUND)?;
-        if let Some(&address) = module.addresses.get(name) {
-            return Ok((address, variable.bytes));
-        }
-        let (Variable { bytes, initial, .. }, &Module { context, device, loaded_at, .. }) =
-            (variable.clone(), module);
-        let mut physical = self.device_memory(device, bytes)?;
-        physical.initialise(&initial);
-        let address = self.memory.take_addresses(bytes, VARIABLE_ALIGNMENT)?;
-        self.add_region(address, Kind::Plain, Arc::new(physical), Some(context));
-        self.memory.regions.entry(address).and_modify(|region| region.born_at = loaded_at);
-        if let Some(module) = self.modules.get_mut(handle) {
-            module.addresses.insert(name.into(), address);
-        }
-        Ok((address, bytes))
     }
 }
 
@@ -92,17 +76,26 @@ impl Call<'_> {
         let code = image::read(image, self.compute_capability(device));
         let code =
             jit.log(code.and_then(|code| code.resolved(CUresult::CUDA_ERROR_INVALID_PTX)))?;
-        if code.ptx_major > self.shared.version.major().saturating_sub(PTX_LAG) {
+        if code.ptx.version().0 > self.shared.version.major().saturating_sub(PTX_LAG) {
             return Err(CUresult::CUDA_ERROR_UNSUPPORTED_PTX_VERSION);
         }
         // Loading waits for running work, as on the hardware.
         self.drain_context(context)?;
-        let variables = code.variables.iter().map(|it| (it.name.clone(), it.clone())).collect();
-        let (loaded_at, functions, addresses) = (self.now, HashMap::new(), HashMap::new());
-        let module = Module { context, device, loaded_at, functions, variables, addresses };
+        let kernels =
+            code.kernels.iter().enumerate().map(|(index, it)| (it.name.clone(), (index, None)));
+        let constants = variables::all(&code).filter(|variable| variable.is_constant);
+        let module = Module {
+            context,
+            device,
+            loaded_at: self.now,
+            max_registers: jit.max_registers,
+            constant_bytes: constants.map(|it| it.bytes).fold(0, usize::saturating_add),
+            kernels: kernels.collect(),
+            variables: variables::by_name(&code),
+            addresses: HashMap::new(),
+            code: Arc::new(code),
+        };
         let handle = self.modules.insert(module);
-        let functions = self.add_functions((handle, context, device), code, &jit);
-        self.module(opaque(handle))?.functions = functions;
         out.set(opaque(handle))
     }
 
@@ -119,7 +112,8 @@ impl Call<'_> {
         self.require_current(context, "a module")?;
         self.drain_context(context)?;
         let module = self.modules.remove(handle.addr()).ok_or_else(|| self.stale("a module"))?;
-        module.functions.into_values().for_each(|function| _ = self.functions.remove(function));
+        let functions = module.kernels.into_values().filter_map(|(_, handle)| handle);
+        functions.for_each(|function| _ = self.functions.remove(function));
         module.addresses.into_values().for_each(|address| self.remove_region(address));
         Ok(())
     }
@@ -132,8 +126,20 @@ impl Call<'_> {
     ) -> Status {
         // SAFETY: the caller gives a C string.
         let name = unsafe { symbol(name) }?;
-        let function = self.module(module)?.functions.get(&*name);
-        out.set(opaque(*function.ok_or(CUresult::CUDA_ERROR_NOT_FOUND)?))
+        self.module(module)?;
+        let State { modules, functions, devices, .. } = &mut **self;
+        let loaded = modules.get_mut(module.addr()).ok_or(CUresult::CUDA_ERROR_INVALID_HANDLE)?;
+        let &(index, handle) = loaded.kernels.get(&*name).ok_or(CUresult::CUDA_ERROR_NOT_FOUND)?;
+        let handle = handle.unwrap_or_else(|| {
+            let signature = loaded.code.kernels[index].clone();
+            functions.insert(Function::new(
+                (module.addr(), loaded),
+                &devices[loaded.device],
+                signature,
+            ))
+        });
+        loaded.kernels.insert(name.into(), (index, Some(handle)));
+        out.set(opaque(handle))
     }
 
     pub(crate) unsafe fn cuModuleGetGlobal(

@@ -66,7 +66,6 @@ impl Bench {
     pub fn simulated(body: fn(&Self)) {
         for seed in 0..3 {
             let sim = Simulator::builder().seed(seed).build();
-            kernels::register(&sim);
             Self::run(sim.driver(), false, body);
         }
     }

@@ -48,7 +48,6 @@ differences! {
         Status(SUCCESS), Status(INVALID_RESOURCE_CONFIGURATION);
     CUBEMAP "A cubemap array" Status(SUCCESS), Status(NOT_SUPPORTED);
     MEMORY_NODE "`cuMemAllocAsync` on a capturing stream" Status(SUCCESS), Status(NOT_SUPPORTED);
-    BAD_INSTRUCTION "PTX with an unknown instruction" Status(INVALID_PTX), Status(SUCCESS);
     SMALLEST_GROUPS "Groups of 8 in a split of 132 SMs, which depends on the chip"
         Number(15), Number(16);
 }

@@ -3,7 +3,6 @@
 use std::ffi::CStr;
 
 use super::bench::pointers_to;
-use super::differences::BAD_INSTRUCTION;
 use super::*;
 
 const DYNAMIC_SHARED: CUfunction_attribute =
@@ -49,7 +48,7 @@ ask_both_drivers! {
         let newer = c".version 99.0\n.target sm_70\n.address_size 64\n";
         t.check("a newer version", load(newer), UNSUPPORTED_PTX_VERSION);
         let wrong = c".version 8.0\n.target sm_70\n.address_size 64\n.entry k() { nonsense; }";
-        t.check("an unknown instruction", load(wrong), BAD_INSTRUCTION);
+        t.check("an unknown instruction", load(wrong), INVALID_PTX);
         rules! { t;
             cuModuleLoadData(&mut null_mut(), null()) => INVALID_VALUE;
             cuModuleGetFunction(&mut function, module, c"absent".as_ptr()) => NOT_FOUND;
@@ -83,7 +82,7 @@ ask_both_drivers! {
             (A::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, 1024),
             (A::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, 16),
             (DYNAMIC_SHARED, (48 << 10) - 16),
-            (A::CU_FUNC_ATTRIBUTE_PTX_VERSION, 70),
+            (A::CU_FUNC_ATTRIBUTE_PTX_VERSION, 60),
             (A::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, -1),
         ] {
             let mut value = 0;

@@ -30,7 +30,6 @@ use self::program::{PARTS, Stage};
 
 on_both_drivers!(isolated the_program_gives_the_right_results);
 fn the_program_gives_the_right_results(gpu: &Gpu) -> Result<()> {
-    gpu.sim.iter().for_each(program::register);
     let stage = Stage::new(gpu, Default::default());
     PARTS.iter().try_for_each(|part| (part.run)(&stage))
 }

@@ -5,7 +5,7 @@ use std::thread;
 use custrata::sim::{CUresult, Simulator, Violation, ViolationKind};
 
 use super::injector::{Failure, Injector};
-use super::program::{self, PARTS, Part};
+use super::program::{PARTS, Part};
 use super::sweep::play;
 
 const STATUS: CUresult = CUresult::CUDA_ERROR_UNKNOWN;
@@ -37,7 +37,6 @@ const RELEASES: &[(&str, &[&str])] = &[
 
 fn check(part: &Part, release: &'static str, may_be_left: &[&str]) {
     let sim = Simulator::builder().devices(2).build();
-    program::register(&sim);
     sim.fail_when(move |function| (function == release).then_some(STATUS));
     if let Err(error) = play(part, &sim, &Injector::default(), &mut None) {
         assert!(Failure::Driver(STATUS).explains(&error), "{release}: {error:?}");

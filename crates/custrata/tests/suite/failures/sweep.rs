@@ -78,7 +78,6 @@ pub fn play(
 /// Says whether the program met an error, and panics if it broke a rule.
 fn run(part: &Part, (failure, then): (Failure, Then), seed: u64, injector: &Injector) -> bool {
     let sim = Simulator::builder().devices(2).seed(seed).build();
-    program::register(&sim);
     sim.fail_when(injector.driver_hook());
     if then == Then::Retry {
         retry_after(failure);

@@ -11,7 +11,6 @@ use custrata::{Module, Result, Runtime};
 use custrata_testkit::Gpu;
 
 fn runtime(gpu: &Gpu) -> Result<Runtime> {
-    gpu.sim.iter().for_each(custrata::sim::register_builtins);
     Runtime::builder().context(&gpu.context).build()
 }
 

@@ -3,9 +3,8 @@
 use std::thread;
 
 use custrata::StateRoute::{Argument, Constant, Global};
-use custrata::sim::{Fault, Launch};
 use custrata::{
-    DeviceBuffer, ErrorKind, Indirect, Instance, KIB, LaunchConfig, Module, Result, StateKernel,
+    DeviceBuffer, ErrorKind, Indirect, Instance, KIB, LaunchConfig, Result, StateKernel,
     StateModule,
 };
 use custrata_testkit::{Gpu, LATE, on_both_drivers};
@@ -15,38 +14,8 @@ use super::{module, runtime};
 /// A `Table` of `kernels.cu`, in words.
 const TABLE: usize = 256;
 
-/// The first `len` words of a launch's state, where the argument has `N`.
-fn state_of<const N: usize>(k: &mut Launch<'_>, len: usize) -> Result<Vec<u32>, Fault>
-where
-    [u32; N]: custrata::Pod,
-{
-    let address = match k.name().rsplit('_').next() {
-        Some("argument") => return Ok(k.arg::<[u32; N]>(0)?[..len].to_vec()),
-        Some("constant") => k.global("custrata_state")?,
-        _ => k.arg(0)?,
-    };
-    k.read(address, len)
-}
-
 fn kernels(gpu: &Gpu) -> Result<StateModule> {
-    kernels_in(gpu, &module(gpu)?)
-}
-
-fn kernels_in(gpu: &Gpu, module: &Module) -> Result<StateModule> {
-    for (sim, route) in
-        gpu.sim.iter().flat_map(|s| ["argument", "constant", "global"].map(|r| (s, r)))
-    {
-        sim.register_kernel(&format!("echo_{route}"), |k| {
-            let (out, len) = (k.arg(k.arg_count() - 2)?, k.arg(k.arg_count() - 1)?);
-            let state = state_of::<128>(k, len)?;
-            k.write(out, &state)
-        });
-        sim.register_kernel(&format!("echo_table_{route}"), |k| {
-            let state = state_of::<TABLE>(k, TABLE)?;
-            k.write(u64::from(state[0]) | u64::from(state[1]) << 32, &state[2..])
-        });
-    }
-    StateModule::new(module)
+    StateModule::new(&module(gpu)?)
 }
 
 fn echo(instance: &Instance, kernel: &StateKernel, state: &[u32]) -> Result<DeviceBuffer<u32>> {
@@ -145,7 +114,7 @@ fn a_module_needs_the_header_and_has_one_owner_of_its_state(gpu: &Gpu) -> Result
 on_both_drivers!(a_replay_leaves_the_constant_state_of_other_launches_alone);
 fn a_replay_leaves_the_constant_state_of_other_launches_alone(gpu: &Gpu) -> Result<()> {
     let (runtime, module) = (runtime(gpu)?, module(gpu)?);
-    let (instance, kernel) = (runtime.instance()?, kernels_in(gpu, &module)?.kernel("echo")?);
+    let (instance, kernel) = (runtime.instance()?, StateModule::new(&module)?.kernel("echo")?);
     let (stream, mut out) = (instance.stream(), runtime.stream().alloc::<u32>(300)?);
     let graph = stream.capture(|stream| {
         let (instance, arguments) = (runtime.instance_on(stream)?, (&mut out, 300_usize));

@@ -2,7 +2,6 @@
 
 use std::collections::HashSet;
 
-use custrata::sim::Fault;
 use custrata::{DeviceBuffer, ErrorKind, Function, LaunchConfig, Result, Stream, TeamScratch};
 use custrata_testkit::{Gpu, Stall, on_both_drivers};
 
@@ -11,20 +10,6 @@ use super::{module, runtime};
 const THREADS: u32 = 64;
 
 fn stamp_regions(gpu: &Gpu) -> Result<Function> {
-    if let Some(sim) = &gpu.sim {
-        sim.register_kernel("stamp_regions", |k| {
-            let [memory, locks, region_bytes, regions] = k.arg::<[u64; 4]>(0)?;
-            let (words, kept) = (k.arg::<u32>(1)?, k.arg(2)?);
-            let unlocked = vec![0_u32; regions as usize];
-            if k.read::<u32>(locks, unlocked.len())? != unlocked || region_bytes < 4 * words as u64
-            {
-                return Err(Fault::TRAP);
-            }
-            k.write(locks, &unlocked)?;
-            k.write(memory, &vec![1_u8; (regions * region_bytes) as usize])?;
-            k.write(kept, &vec![words; k.grid()[0] as usize])
-        });
-    }
     module(gpu)?.function("stamp_regions")
 }
 

@@ -47,7 +47,6 @@ where
 
 on_both_drivers!(the_built_in_kernels_round_as_the_cpu_does);
 fn the_built_in_kernels_round_as_the_cpu_does(gpu: &Gpu) -> Result<()> {
-    gpu.sim.iter().for_each(custrata::sim::register_builtins);
     let instance = Runtime::builder().context(&gpu.context).build()?.instance()?;
     check_builtins(&instance, f16::from_bits, f16::from_f32)?;
     check_builtins(&instance, bf16::from_bits, bf16::from_f32)

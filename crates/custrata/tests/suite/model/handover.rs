@@ -25,13 +25,13 @@ impl Program<'_> {
 
     pub fn hand_over(&mut self) -> Result<()> {
         let (world, first, second) = (self.world, self.stream(), self.stream());
-        let (mut cell, increase) = (self.lock_one(), world.kernels.module.function("increase")?);
+        let mut cell = self.lock_one();
         cell.lend_mut(world, &first, |mut values| {
             // The record of the cell ends at this checkpoint, before the first kernel.
             first.with_raw(values.as_slice_mut(), |_| ())?;
             first.checkpoint()?;
             // SAFETY: the kernel stays within the cell, and the next one follows it.
-            unsafe { first.launch(&increase, values.len(), (values.address(), values.len(), 1)) }?;
+            unsafe { world.kernels.increase_untracked(&first, values.address(), values.len()) }?;
             self.order(&first, &second)?;
             world.kernels.increase(&second, &mut values, 2)
         })?;

@@ -1,5 +1,3 @@
-// Each has a twin for the simulator in kernels.rs.
-
 #include "../../../../include/custrata.cuh"
 
 __device__ unsigned counter = 7;

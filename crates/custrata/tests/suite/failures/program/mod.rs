@@ -17,7 +17,6 @@ use std::ops::Deref;
 use custrata::{Context, Device, Result};
 use custrata_testkit::Gpu;
 
-pub use self::kernels::register;
 pub use self::sharing::{EXPORTER, export};
 use super::injector::Injector;
 

@@ -1,0 +1,70 @@
+//! Messages that name the thread and the line.
+
+use super::warp::Path;
+use super::{Bound, Grid, Machine, coordinates};
+use crate::syntax::Statement;
+use crate::{Finding, FindingKind};
+
+/// In one launch. One mistake tends to show in many places.
+const MOST_REPORTS: usize = 16;
+
+impl<'a> Bound<'a> {
+    /// Only an empty function has an instruction with no statement, and nothing fails there.
+    pub(super) fn statement(&self, pc: u32) -> &'a Statement {
+        &self.function.statements[self.code.instructions[pc as usize].statement as usize]
+    }
+}
+
+impl<'a> Grid<'a> {
+    /// The function of a site, and the instruction in it.
+    pub(super) fn locate(&self, site: u32) -> (&Bound<'a>, u32) {
+        let bound = &self.functions[self.functions.partition_point(|it| it.first_site <= site) - 1];
+        (bound, site - bound.first_site)
+    }
+
+    /// Names the first of some lanes of a warp, at a site.
+    pub(super) fn place(&self, (warp, lanes, site): (u32, u32, u32)) -> String {
+        let warps = self.thread_indices.len() as u32;
+        let [x, y, z] = coordinates(warp % warps * 32 + lanes.trailing_zeros(), self.launch.block);
+        let [i, j, k] = coordinates(warp / warps, self.launch.grid);
+        let thread = format!("thread ({x}, {y}, {z}) of block ({i}, {j}, {k})");
+        match self.locate(site) {
+            (bound, _) if bound.function.statements.is_empty() => thread,
+            (bound, pc) => format!("{thread} at {}", bound.function.describe(bound.statement(pc))),
+        }
+    }
+
+    pub(super) fn is_news(&self, kind: FindingKind, site: u32, other: u32) -> bool {
+        self.reported.len() < MOST_REPORTS
+            && !self.reported.contains(&(kind, site.min(other), site.max(other)))
+    }
+
+    /// Reports a mistake once for each pair of sites.
+    pub(super) fn report(
+        &mut self,
+        kind: FindingKind,
+        place: (u32, u32, u32),
+        other: u32,
+        what: impl FnOnce() -> String,
+    ) {
+        if self.is_news(kind, place.2, other) {
+            self.reported.insert((kind, place.2.min(other), place.2.max(other)));
+            let message = format!("{} {}", self.place(place), what());
+            self.host.report(Finding::new(kind, message));
+        }
+    }
+}
+
+impl Machine<'_, '_> {
+    #[cold]
+    pub(super) fn finding(
+        &self,
+        kind: FindingKind,
+        path: &Path<'_>,
+        lanes: u32,
+        what: &str,
+    ) -> Finding {
+        let place = self.grid.place((self.warp.order.warp, lanes, path.site()));
+        Finding::new(kind, format!("{place} {what}"))
+    }
+}
