@@ -11,28 +11,15 @@ use crate::{Arg, ArgList, Driver, Result, Stream};
 struct Submission<'a> {
     timeline: &'a Arc<Timeline>,
     uses: &'a [Use<'a>],
-    /// For writes, by index, the uses that they waited for.
-    superseded: Vec<(usize, Pending)>,
+    /// The conflicting work that the stream has waited for.
+    waited: Pending,
 }
 
 impl Drop for Submission<'_> {
     #[inline]
     fn drop(&mut self) {
-        Use::stamp_all(self.uses, self.timeline, self.timeline.count());
-        for (index, waited) in &self.superseded {
-            self.uses[*index].clear(self.timeline, waited);
-        }
+        Use::stamp_all(self.uses, self.timeline, self.timeline.count(), &self.waited);
     }
-}
-
-/// Gives [`Submission::superseded`]. Out of line, it leaves the usual path short.
-#[inline(never)]
-fn wait_for_conflicts(timeline: &Timeline, uses: &[Use<'_>]) -> Result<Vec<(usize, Pending)>> {
-    let mut superseded = Vec::new();
-    for (index, used) in uses.iter().enumerate().filter(|(_, used)| used.may_conflict(timeline)) {
-        superseded.extend(used.wait(timeline)?.map(|waited| (index, waited)));
-    }
-    Ok(superseded)
 }
 
 impl Stream {
@@ -84,9 +71,9 @@ impl Stream {
             return capture.submit(timeline, uses, work);
         }
         let may_conflict = uses.iter().any(|used| used.may_conflict(timeline));
-        let superseded =
-            if may_conflict { wait_for_conflicts(timeline, uses)? } else { Vec::new() };
-        let _submission = Submission { timeline, uses, superseded };
+        let waited =
+            if may_conflict { Use::wait_for_conflicts(uses, timeline)? } else { Pending::new() };
+        let _submission = Submission { timeline, uses, waited };
         work(context.driver(), timeline.raw()).map_err(|error| context.failure(error))
     }
 

@@ -25,7 +25,12 @@ impl<T> Few<T> {
     fn push_another(&mut self, item: T) {
         let mut items = match mem::replace(self, Self::None) {
             Self::Many(items) => items,
-            few => few.into_items().collect(),
+            few => {
+                // Collecting would leave no room, and the push would allocate again.
+                let mut items = Vec::with_capacity(4);
+                items.extend(few.into_items());
+                items
+            }
         };
         items.push(item);
         *self = Self::Many(items);

@@ -84,6 +84,26 @@ impl Pending {
         }
     }
 
+    /// As [`Pending::add`], touching the timeline's reference count only if it is new here.
+    #[inline]
+    pub(super) fn add_count(&mut self, timeline: &Arc<Timeline>, count: u64) {
+        match self.0.iter_mut().find(|known| Arc::ptr_eq(&known.timeline, timeline)) {
+            Some(known) => known.raise(count),
+            None if timeline.completed() < count => {
+                self.0.push(Point::new(timeline.clone(), count))
+            }
+            None => {}
+        }
+    }
+
+    /// Whether `point` is done once all of this is.
+    #[inline]
+    pub(super) fn covers(&self, point: &Point) -> bool {
+        self.0
+            .iter()
+            .any(|it| Arc::ptr_eq(&it.timeline, &point.timeline) && it.count >= point.count)
+    }
+
     /// The points.
     #[inline]
     pub fn points(&self) -> &[Point] {

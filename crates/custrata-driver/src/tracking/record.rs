@@ -89,15 +89,18 @@ impl Record {
         sole_user == timeline.id() || sole_user == NO_STREAM
     }
 
-    pub(super) fn conflicts(&self, access: Access) -> Pending {
+    /// Adds the uses that `access` has to wait for to `found`.
+    pub(super) fn add_conflicts(&self, access: Access, found: &mut Pending) {
         let mut entries = self.entries.lock();
         catch_up(&mut entries, &self.latest);
-        let conflict = |entry: &Entry| match access {
-            Access::Hold => None,
-            Access::Read => Some(Point::new(entry.last_use.timeline().clone(), entry.last_write)),
-            Access::Write => Some(entry.last_use.clone()),
-        };
-        entries.iter().filter_map(conflict).collect()
+        for Entry { last_use, last_write } in entries.iter() {
+            let count = match access {
+                Access::Hold => 0,
+                Access::Read => *last_write,
+                Access::Write => last_use.count(),
+            };
+            found.add_count(last_use.timeline(), count);
+        }
     }
 
     /// Stamps if the stream with this id, whose stamping lock the caller holds, is the sole user.
@@ -128,9 +131,20 @@ impl Record {
         self.sole_user.store(sole_user(entries), Ordering::Release);
     }
 
-    pub(super) fn stamp(&self, timeline: &Arc<Timeline>, count: u64, access: Access) {
+    /// A write stands for the uses that its stream `waited` for, whose entries go. Newer ones, by
+    /// the holder of another sub-slice, stay.
+    pub(super) fn stamp(
+        &self,
+        timeline: &Arc<Timeline>,
+        count: u64,
+        access: Access,
+        waited: &Pending,
+    ) {
         let written = if access == Access::Write { count } else { 0 };
         let is_own = |entry: &Entry| Arc::ptr_eq(entry.last_use.timeline(), timeline);
+        let is_over = |Entry { last_use, .. }: &Entry| {
+            last_use.is_known_done() || (access == Access::Write && waited.covers(last_use))
+        };
         let mut entries = self.entries.lock();
         if let [only] = &mut **entries
             && is_own(only)
@@ -138,7 +152,7 @@ impl Record {
             return only.raise(count, written);
         }
         self.rearrange(&mut entries, |entries| {
-            entries.retain(|entry| is_own(entry) || !entry.last_use.is_known_done());
+            entries.retain(|entry| is_own(entry) || !is_over(entry));
             match entries.iter_mut().find(|entry| is_own(entry)) {
                 Some(own) => own.raise(count, written),
                 None => {
@@ -149,24 +163,10 @@ impl Record {
         });
     }
 
-    /// After a write has been stamped, drops the uses that it waited for and now stands for.
-    /// Newer ones, by the holder of another sub-slice, stay.
-    pub(super) fn clear(&self, timeline: &Timeline, waited: &Pending) {
-        self.rearrange(&mut self.entries.lock(), |entries| {
-            entries.retain(|Entry { last_use, .. }| {
-                let covers = |point: &Point| {
-                    Arc::ptr_eq(point.timeline(), last_use.timeline())
-                        && point.count() >= last_use.count()
-                };
-                last_use.timeline().id() == timeline.id() || !waited.points().iter().any(covers)
-            });
-        });
-    }
-
     /// Makes every later use wait for `pending` too.
     pub(super) fn inherit(&self, pending: Pending) {
         for point in pending {
-            self.stamp(point.timeline(), point.count(), Access::Write);
+            self.stamp(point.timeline(), point.count(), Access::Write, &Pending::new());
         }
     }
 
@@ -178,7 +178,12 @@ impl Record {
         match mem::replace(entries, Few::None) {
             Few::None => Pending::new(),
             Few::One(only) => only.last_use.into(),
-            Few::Many(entries) => entries.into_iter().map(|entry| entry.last_use).collect(),
+            many => {
+                // Mapping reuses the entries' heap block.
+                let mut pending = Pending(many.map(|entry| entry.last_use));
+                pending.prune();
+                pending
+            }
         }
     }
 }
@@ -201,7 +206,7 @@ mod tests {
         let use_repeatedly = |timeline: &Arc<Timeline>, synchronize_every| {
             for round in 0..5000 {
                 let count = timeline.count();
-                Use::stamp_all(&uses, timeline, count);
+                Use::stamp_all(&uses, timeline, count, &Pending::new());
                 let conflicts = buffer.resource().conflicts(Access::Write);
                 let own = conflicts.points().iter().find(|p| p.timeline().id() == timeline.id());
                 assert!(own.map_or(0, Point::count).max(timeline.completed()) >= count);

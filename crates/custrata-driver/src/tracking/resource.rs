@@ -147,7 +147,9 @@ impl Resource {
 
     /// The work that a use with this access has to wait for.
     pub fn conflicts(&self, access: Access) -> Pending {
-        self.record.conflicts(access)
+        let mut found = Pending::new();
+        self.record.add_conflicts(access, &mut found);
+        found
     }
 
     /// Makes every later use, and the release, wait for `pending` too.
@@ -237,17 +239,21 @@ impl Use<'_> {
         self.access != Access::Hold && !self.resource.record.is_private_to(timeline)
     }
 
-    /// Makes the stream wait for the uses that conflict, and returns those that a write will
-    /// stand for.
-    pub(crate) fn wait(&self, timeline: &Timeline) -> Result<Option<Pending>> {
-        let conflicts = self.resource.conflicts(self.access);
+    /// Makes the stream wait for the work that conflicts with `uses`, once for each other stream,
+    /// and returns that work. Out of line, it leaves the usual path short.
+    #[inline(never)]
+    pub(crate) fn wait_for_conflicts(uses: &[Self], timeline: &Timeline) -> Result<Pending> {
+        let mut conflicts = Pending::new();
+        for used in uses.iter().filter(|used| used.may_conflict(timeline)) {
+            used.resource.record.add_conflicts(used.access, &mut conflicts);
+        }
         conflicts.points().iter().try_for_each(|point| timeline.follow(point))?;
-        Ok((self.access == Access::Write).then_some(conflicts))
+        Ok(conflicts)
     }
 
-    /// Records that the stream's submission `count` has these uses.
+    /// Records that the stream's submission `count` has these uses, and follows `waited`.
     #[inline]
-    pub(crate) fn stamp_all(uses: &[Self], timeline: &Arc<Timeline>, count: u64) {
+    pub(crate) fn stamp_all(uses: &[Self], timeline: &Arc<Timeline>, count: u64, waited: &Pending) {
         let mut stamping = None;
         for Use { resource, access } in uses {
             let (record, id) = (&resource.record, timeline.id());
@@ -259,11 +265,7 @@ impl Use<'_> {
             }
             // A record's lock comes before a stream's.
             stamping = None;
-            record.stamp(timeline, count, *access);
+            record.stamp(timeline, count, *access, waited);
         }
-    }
-
-    pub(crate) fn clear(&self, timeline: &Timeline, waited: &Pending) {
-        self.resource.record.clear(timeline, waited);
     }
 }
