@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 use crate::context::Owner;
 use crate::memory::plain::PlainDevice;
 use crate::tracking::{Allocator, Timeline};
+use crate::transfer::TableMemory;
 use crate::{Context, Error, ErrorKind, Result, StreamFlags};
 
 /// A queue of GPU work, which runs in order. Clones are cheap, and are the same stream.
@@ -24,6 +25,7 @@ struct StreamInner {
 struct Users {
     timeline: Arc<Timeline>,
     side_stream: OnceLock<Stream>,
+    table_memory: TableMemory,
     /// Keeps a borrowed stream alive.
     owner: Owner,
 }
@@ -50,8 +52,9 @@ impl Context {
 impl Stream {
     pub(crate) fn on(timeline: Arc<Timeline>) -> Self {
         let allocator = Arc::new(PlainDevice(timeline.context().clone()));
-        let (side_stream, owner) = Default::default();
-        let users = Arc::new(Users { timeline: timeline.clone(), side_stream, owner });
+        let (side_stream, table_memory, owner) = Default::default();
+        let users =
+            Arc::new(Users { timeline: timeline.clone(), side_stream, table_memory, owner });
         Self(Arc::new(StreamInner { timeline, allocator, users }))
     }
 
@@ -68,6 +71,10 @@ impl Stream {
         known
             .get()
             .map_or_else(|| self.context().new_stream().map(|new| known.get_or_init(|| new)), Ok)
+    }
+
+    pub(crate) fn table_memory(&self) -> &TableMemory {
+        &self.0.users.table_memory
     }
 
     /// The stream's context.

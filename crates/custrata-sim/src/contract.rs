@@ -2,9 +2,13 @@
 
 use std::cell::Cell;
 use std::ops::Range;
+use std::sync::Arc;
 
 use custrata_ptx::Permission;
 use custrata_sys::Declared;
+
+use crate::execution::Execution;
+use crate::schedule::Work;
 
 thread_local! {
     /// For the launch that this thread is making.
@@ -13,6 +17,7 @@ thread_local! {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Contract {
+    declared: Vec<Declared>,
     pub(crate) buffers: Vec<Range<u64>>,
     /// In order. Buffers that overlap are joined, and neighbours are not.
     readable: Vec<Range<u64>>,
@@ -46,13 +51,30 @@ fn around(ranges: &[Range<u64>], address: u64) -> Result<Range<u64>, Range<u64>>
 }
 
 impl Contract {
-    pub(crate) fn declare(buffers: Option<&[Declared]>) {
-        let contract = buffers.map(|buffers| Self {
+    fn new(buffers: &[Declared]) -> Self {
+        Self {
+            declared: buffers.to_vec(),
             buffers: buffers.iter().map(addresses).collect(),
             readable: joined(buffers.iter()),
             writable: joined(buffers.iter().filter(|buffer| buffer.is_writable)),
-        });
-        _ = DECLARED.try_with(|declared| declared.set(contract));
+        }
+    }
+
+    pub(crate) fn declare(buffers: Option<&[Declared]>) {
+        _ = DECLARED.try_with(|declared| declared.set(buffers.map(Self::new)));
+    }
+
+    pub(crate) fn and(&self, other: &Self) -> Self {
+        Self::new(&[&self.declared[..], &other.declared].concat())
+    }
+
+    /// Lets the kernels of a graph's work touch these buffers too.
+    pub(crate) fn widen(self: &Arc<Self>, work: Work) -> Work {
+        let (Work::Device(run), contract) = (work.clone(), self.clone()) else { return work };
+        Work::device(move |execution| {
+            let (state, replay_declared) = (&mut *execution.state, Some(&*contract));
+            run(&mut Execution { state, held_reports: None, replay_declared, ..*execution })
+        })
     }
 
     /// `None` for a launch through the driver's own interface, which declares nothing.

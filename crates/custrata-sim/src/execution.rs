@@ -6,6 +6,7 @@ use std::{fmt, ptr};
 use custrata_sys::CUresult;
 
 use crate::ViolationKind;
+use crate::contract::Contract;
 use crate::memory::{Access, Kind, Physical};
 use crate::schedule::{Operation, Work};
 use crate::state::State;
@@ -57,6 +58,8 @@ pub(crate) struct Execution<'a> {
     pub(crate) is_kernel: bool,
     /// While it is `Some`, reports go here instead.
     pub(crate) held_reports: Option<Vec<(ViolationKind, String)>>,
+    /// In a graph, the buffers that its launch declared besides those of its nodes.
+    pub(crate) replay_declared: Option<&'a Contract>,
 }
 
 fn describe(operation: &Operation, what: &str) -> String {
@@ -75,6 +78,7 @@ impl Execution<'_> {
                 context,
                 is_kernel: false,
                 held_reports: None,
+                replay_declared: None,
             })
         {
             let what = state.last_report.take().unwrap_or_else(|| "faulted".into());

@@ -56,7 +56,14 @@ impl Request {
     pub(crate) fn run(&self, execution: &mut Execution<'_>) -> Result<(), Fault> {
         let execution =
             Execution { state: execution.state, is_kernel: true, held_reports: None, ..*execution };
-        let mut launch = Launch { request: self, execution, is_early: self.starts_early };
+        let contract = self.contract.as_ref().zip(execution.replay_declared);
+        let widened =
+            contract.map(|(own, more)| Self { contract: Some(own.and(more)), ..self.clone() });
+        let mut launch = Launch {
+            request: widened.as_ref().unwrap_or(self),
+            execution,
+            is_early: self.starts_early,
+        };
         HOLDS_LOCK.set(true);
         let outcome = catch_unwind(AssertUnwindSafe(|| (self.kernel)(&mut launch)));
         HOLDS_LOCK.set(false);

@@ -19,6 +19,12 @@ extern "C" __global__ void gather(const unsigned* const* pointer, unsigned* to, 
     EACH(i, len) to[i] = (*pointer)[i];
 }
 
+// Adds each of `count` pages of `len` values to the page at the same place in `sums`.
+extern "C" __global__ void add_pages(const unsigned* const* pages, unsigned* const* sums,
+                                     size_t count, size_t len) {
+    EACH(i, count * len) sums[i / len][i % len] += pages[i / len][i % len];
+}
+
 // Writes the grid's and the block's extents.
 extern "C" __global__ void shape(unsigned* out) {
     unsigned extents[] = {gridDim.x, gridDim.y, gridDim.z, blockDim.x, blockDim.y, blockDim.z};

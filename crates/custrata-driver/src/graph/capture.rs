@@ -28,8 +28,8 @@ use crate::{Driver, Error, ErrorKind, Result, Stream};
 /// A capture, as its branches share it.
 pub(crate) struct Capture {
     carrier: Stream,
-    /// Keeps the stream of the branches' allocator usable.
-    _origin: Stream,
+    /// The stream that was asked to capture. Holding it keeps the branches' allocator usable.
+    origin: Stream,
     lender: Option<Arc<Lender>>,
     /// `None` once it has ended.
     state: Mutex<Option<State>>,
@@ -80,6 +80,10 @@ pub(super) fn ended() -> Error {
 impl Capture {
     pub(crate) fn carrier(&self) -> &Timeline {
         self.carrier.timeline()
+    }
+
+    pub(crate) fn origin(&self) -> &Stream {
+        &self.origin
     }
 
     /// Makes the capture end in an error, and returns the first such error.
@@ -252,7 +256,7 @@ impl Source {
         context.call(|d| unsafe { d.cuStreamBeginCapture(carrier.timeline().raw(), mode) })?;
         let capture = Arc::new(Capture {
             carrier,
-            _origin: self.stream.clone(),
+            origin: self.stream.clone(),
             lender: self.temporaries.clone().map(Lender::new),
             state: Mutex::new(Some(State {
                 plan: Plan::new(),

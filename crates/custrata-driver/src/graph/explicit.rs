@@ -7,7 +7,9 @@ use super::operation::{Kind, Operation};
 use super::plan::{Nodes, Plan};
 use super::{Graph, Recording, Source};
 use crate::tracking::{Pending, Raw};
-use crate::{Arg, Error, ErrorKind, Function, LaunchConfig, Pod, Result, Stream, View, ViewMut};
+use crate::{
+    Arg, ArgList, Error, ErrorKind, Function, LaunchConfig, Pod, Result, Stream, View, ViewMut,
+};
 
 /// Builds a [`Graph`] node by node.
 ///
@@ -77,7 +79,10 @@ impl GraphBuilder {
         config: impl Into<LaunchConfig>,
         arguments: impl Arg<'a, M>,
     ) -> Result<Node> {
-        self.add(after, Operation::launch(function, config.into(), arguments)?)
+        let stream = self.source.stream.clone();
+        stream.place_tables_for_graph(ArgList::new().push(arguments), |placed| {
+            self.add(after, Operation::launch(function, config.into(), placed)?)
+        })
     }
 
     /// Adds a [`Stream::copy`].
@@ -138,7 +143,10 @@ impl Graph {
         config: impl Into<LaunchConfig>,
         arguments: impl Arg<'a, M>,
     ) -> Result<()> {
-        self.set(node, Operation::launch(function, config.into(), arguments)?)
+        let stream = self.source.stream.clone();
+        stream.place_tables_for_graph(ArgList::new().push(arguments), |placed| {
+            self.set(node, Operation::launch(function, config.into(), placed)?)
+        })
     }
 
     /// Replaces the buffers of a copy node with others of the same kinds of memory.

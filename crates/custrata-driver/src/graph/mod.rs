@@ -14,7 +14,8 @@ pub(crate) mod exports {
     pub use super::temporaries::Temporaries;
 }
 
-use std::{fmt, iter};
+use std::fmt;
+use std::sync::Arc;
 
 pub(crate) use self::capture::Capture;
 pub(crate) use self::exclusion::Activity;
@@ -23,7 +24,7 @@ use self::plan::Plan;
 use self::temporaries::Temporaries;
 use crate::observe::Work;
 use crate::tracking::{Access, Passage, Pending, Use};
-use crate::{Context, Error, Result, Stream};
+use crate::{Arg, ArgList, Context, Error, Result, Stream, ViewMut};
 
 /// Recorded work, from [`Stream::capture`] or a [`GraphBuilder`](crate::GraphBuilder), which
 /// [`Stream::replay`] submits for far less than its launches would cost.
@@ -105,19 +106,59 @@ impl Stream {
     /// [`Busy`](crate::ErrorKind::Busy) while the host has a view of one of its buffers.
     pub fn replay(&self, graph: &Graph) -> Result<()> {
         self.forbid_in_capture("a replay", "run the graph's closure on this stream")?;
+        self.replay_using(graph, None)
+    }
+
+    /// Runs a graph on buffers that it did not capture, and that its kernels reach through `table`.
+    ///
+    /// The start of `table` first gets what a [`Table`](crate::Table) of `contents` holds: for
+    /// `&pages` their addresses, and for `(pages.len(), &pages)` their number before those. The
+    /// replay is ordered like a launch with `contents`, and the graph does not keep them.
+    /// [`Indirect`](crate::Indirect) contents are declared without being written.
+    ///
+    /// # Errors
+    /// As [`Stream::replay`]. [`OutOfBounds`](crate::ErrorKind::OutOfBounds) if `table` is too
+    /// short.
+    pub fn replay_with<'a, M>(
+        &self,
+        graph: &Graph,
+        table: &mut impl ViewMut<Element = u64>,
+        contents: impl Arg<'a, M>,
+    ) -> Result<()> {
+        self.forbid_in_capture("a replay", "run the graph's closure on this stream")?;
+        let mut list = ArgList::new();
+        self.write_table(list.push(contents), table.as_slice_mut())?;
+        // The graph may reach the table, too, only through a pointer.
+        let mut declared = ArgList::new();
+        self.replay_using(graph, Some(declared.push((&list, table.as_slice()))))
+    }
+
+    fn replay_using(&self, graph: &Graph, list: Option<&ArgList<'_>>) -> Result<()> {
+        let declared = list.map_or(&[][..], ArgList::uses);
         // No gate is taken in a forked child or a host function, where this fails.
         let _entered = self.context().enter()?;
         let executable = graph.executable.as_ref().map_err(Error::clone)?;
-        let resources = iter::once((&executable.0, Access::Write)).chain(graph.plan.resources());
-        let (mut uses, mut passages) = (Vec::new(), Vec::new());
-        for (retained, access) in resources {
-            passages.push(retained.enter(access)?);
-            uses.push(Use { resource: retained.resource(), access });
+        let mut passages = vec![executable.0.enter(Access::Write)?];
+        let mut uses = vec![Use { resource: executable.0.resource(), access: Access::Write }];
+        // Declared buffers may be in this graph or another. Each gate is passed once, in order.
+        let (mut gated, mut borrowed) = (Use::gated(declared).into_iter().peekable(), Vec::new());
+        for (retained, access) in graph.plan.resources() {
+            let resource = retained.resource();
+            let order = |used: &Use<'_>| Arc::as_ptr(used.resource).cmp(&Arc::as_ptr(resource));
+            while let Some(earlier) = gated.next_if(|used| order(used).is_lt()) {
+                borrowed.extend(earlier.pass_gate());
+            }
+            let same = gated.next_if(|used| order(used).is_eq());
+            passages.push(retained.enter(same.map_or(access, |used| used.access.max(access)))?);
+            uses.push(Use { resource, access });
         }
+        borrowed.extend(gated.filter_map(Use::pass_gate));
+        uses.extend_from_slice(declared);
         let outcome = self.submit_ungated(&uses, |driver, raw| {
             // SAFETY: the uses keep the executable and all that it refers to alive, and its gate
             // keeps other threads from it.
             let launch = || unsafe { driver.cuGraphLaunch(executable.raw(), raw) };
+            let launch = || list.map_or_else(launch, |list| list.declaring(driver, launch));
             self.watched(|| Work::Replay, raw, launch)
         });
         passages.into_iter().for_each(Passage::finish);

@@ -6,6 +6,7 @@ use std::ptr;
 use custrata_sys::Declared;
 use smallvec::SmallVec;
 
+use super::table::Unplaced;
 use crate::tracking::{Access, Use};
 use crate::{Driver, Pod, Slice, SliceMut, View, ViewMut};
 
@@ -20,6 +21,8 @@ const INLINE: usize = 16;
 /// | `&buffer`, or a [`Slice`] | a pointer | a read |
 /// | `&mut buffer`, or a [`SliceMut`] | a pointer | a write |
 /// | [`Indirect`] | nothing | what it wraps |
+/// | [`Table`](crate::Table) | a pointer to what it wraps, in device memory | what it wraps |
+/// | `&buffers` or `&mut buffers`: a slice, array or vector of them | each in turn | reads, writes |
 /// | a tuple of up to 16, or `&`[`ArgList`] | each in turn | |
 ///
 /// `Marker` only keeps these cases apart, and is always inferred. The trait is sealed.
@@ -54,8 +57,9 @@ pub struct Indirect<A>(pub A);
 #[derive(Debug, Default)]
 pub struct ArgList<'a> {
     /// Each value starts on a word.
-    words: SmallVec<[u64; INLINE]>,
-    sizes: SmallVec<[usize; INLINE]>,
+    pub(super) words: SmallVec<[u64; INLINE]>,
+    pub(super) sizes: SmallVec<[usize; INLINE]>,
+    pub(super) tables: Vec<Unplaced>,
     uses: SmallVec<[Use<'a>; INLINE]>,
     /// The addresses behind the uses, which only a simulator looks at.
     buffers: SmallVec<[Declared; INLINE]>,
@@ -68,6 +72,7 @@ impl<'a> ArgList<'a> {
         Self {
             words: SmallVec::new(),
             sizes: SmallVec::new(),
+            tables: Vec::new(),
             uses: SmallVec::new(),
             buffers: SmallVec::new(),
         }
@@ -95,6 +100,13 @@ impl<'a> ArgList<'a> {
             self.sizes.push(bytes.len());
         }
         self
+    }
+
+    fn reserve(&mut self, buffers: usize) {
+        self.words.reserve(buffers);
+        self.sizes.reserve(buffers);
+        self.uses.reserve(buffers);
+        self.buffers.reserve(buffers);
     }
 
     #[inline(always)]
@@ -148,8 +160,14 @@ impl<'a> ArgList<'a> {
             *pointer = next.cast_mut().cast();
             next = next.wrapping_add(size.div_ceil(size_of::<u64>()));
         }
+        self.declaring(driver, || call(pointers.as_mut_ptr()))
+    }
+
+    /// Tells a simulator that the kernels that `call` launches may touch the buffers.
+    #[inline]
+    pub(crate) fn declaring<R>(&self, driver: &Driver, call: impl FnOnce() -> R) -> R {
         driver.declare(Some(&self.buffers));
-        let outcome = call(pointers.as_mut_ptr());
+        let outcome = call();
         driver.declare(None);
         outcome
     }
@@ -192,21 +210,46 @@ impl<'a, 'b: 'a, V: ViewMut> Arg<'a, Tracked> for &'b mut V {
 
 impl<'a, M, A: Arg<'a, M>> Arg<'a, Indirect<M>> for Indirect<A> {
     fn append(self, list: &mut ArgList<'a>, _: Seal) {
-        let (words, sizes) = (list.words.len(), list.sizes.len());
+        let (words, sizes, tables) = (list.words.len(), list.sizes.len(), list.tables.len());
         list.push(self.0);
         list.words.truncate(words);
         list.sizes.truncate(sizes);
+        list.tables.truncate(tables);
     }
 }
 
 impl<'a, 'b: 'a, 'c: 'b> Arg<'a, Several> for &'b ArgList<'c> {
     fn append(self, list: &mut ArgList<'a>, _: Seal) {
+        for mut table in self.tables.iter().cloned() {
+            table.pointer += list.words.len();
+            list.tables.push(table);
+        }
         list.words.extend_from_slice(&self.words);
         list.sizes.extend_from_slice(&self.sizes);
         list.buffers.extend_from_slice(&self.buffers);
-        self.uses.iter().for_each(|&used| _ = list.declare(used));
+        list.uses.extend_from_slice(&self.uses);
     }
 }
+
+macro_rules! sets {
+    ($($set:ty $(, const $len:ident)?;)*) => {$(
+        impl<'a, 'b: 'a, V: View $(, const $len: usize)?> Arg<'a, Several> for &'b $set {
+            fn append(self, list: &mut ArgList<'a>, _: Seal) {
+                list.reserve(self.len());
+                self.iter().for_each(|view| _ = list.push(view.as_slice()));
+            }
+        }
+
+        impl<'a, 'b: 'a, V: ViewMut $(, const $len: usize)?> Arg<'a, Several> for &'b mut $set {
+            fn append(self, list: &mut ArgList<'a>, _: Seal) {
+                list.reserve(self.len());
+                self.iter_mut().for_each(|view| _ = list.push(view.as_slice_mut()));
+            }
+        }
+    )*};
+}
+
+sets!([V]; Vec<V>; [V; N], const N;);
 
 macro_rules! tuples {
     () => {};

@@ -143,12 +143,29 @@ impl Stream {
 
     /// # Safety
     /// As for [`Stream::launch`].
+    #[inline(never)]
+    unsafe fn launch_with_tables(
+        &self,
+        function: &Function,
+        config: &LaunchConfig,
+        list: &ArgList<'_>,
+    ) -> Result<()> {
+        // SAFETY: by the caller's promise.
+        self.place_tables(list, |placed| unsafe { self.launch_list(function, config, placed) })
+    }
+
+    /// # Safety
+    /// As for [`Stream::launch`].
     unsafe fn launch_list(
         &self,
         function: &Function,
         config: &LaunchConfig,
         list: &ArgList<'_>,
     ) -> Result<()> {
+        if !list.tables.is_empty() {
+            // SAFETY: by the caller's promise.
+            return unsafe { self.launch_with_tables(function, config, list) };
+        }
         if function.0.needs_cluster || !config.scheduling.is_plain() || self.context().is_watched()
         {
             // SAFETY: by the caller's promise.

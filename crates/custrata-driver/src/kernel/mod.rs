@@ -14,6 +14,7 @@ mod module;
 mod nvrtc;
 mod occupancy;
 mod scheduling;
+mod table;
 mod tensor_map;
 
 pub(crate) mod exports {
@@ -26,5 +27,6 @@ pub(crate) mod exports {
     pub use super::module::Module;
     #[cfg(feature = "nvrtc")]
     pub use super::nvrtc::{CudaSource, Nvrtc};
+    pub use super::table::Table;
     pub use super::tensor_map::{TensorElement, TensorLayout, TensorMap};
 }

@@ -152,13 +152,21 @@ impl<'a> Use<'a> {
 
     /// Goes through the gate of each resource that is in a graph.
     pub(crate) fn pass_gates(uses: &[Self]) -> Vec<Passage<'a>> {
+        Self::gated(uses).into_iter().filter_map(Self::pass_gate).collect()
+    }
+
+    /// Each resource that has a gate, with its strongest access, in the order of the gates.
+    pub(crate) fn gated(uses: &[Self]) -> SmallVec<[Self; 8]> {
         Self::report_captured(uses);
         let mut gated: SmallVec<[Self; 8]> =
             uses.iter().copied().filter(Self::may_meet_replay).collect();
         gated.sort_unstable_by_key(|used| (Arc::as_ptr(used.resource), Reverse(used.access)));
         gated.dedup_by_key(|used| Arc::as_ptr(used.resource));
-        let pass = |used: Self| Some(used.resource.retention_in_use()?.pass(used.access));
-        gated.into_iter().filter_map(pass).collect()
+        gated
+    }
+
+    pub(crate) fn pass_gate(self) -> Option<Passage<'a>> {
+        Some(self.resource.retention_in_use()?.pass(self.access))
     }
 }
 

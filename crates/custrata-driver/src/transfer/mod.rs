@@ -10,6 +10,7 @@ mod pinned_pages;
 mod ring;
 mod route;
 mod staged;
+mod words;
 
 pub(crate) mod plumbing {
     pub use super::available::{available_memory, total_memory};
@@ -22,6 +23,7 @@ pub(crate) mod plumbing {
 
 pub(crate) use self::pageable::filled_by;
 pub(crate) use self::ring::Ring;
+pub(crate) use self::words::{TableMemory, write_words};
 use crate::observe::Work;
 use crate::{LengthMismatch, Pod, Result, Stream, View, ViewMut};
 

@@ -174,20 +174,13 @@ impl<'a> SliceCopy<'a> {
         // SAFETY: the part is within the slice, and we wait below if the GPU may still use it.
         let queued = unsafe { self.queue(self.slice + part.start as u64, part) };
         // Asked only now, so that the question does not delay the copy.
-        let must_wait = self.direction == Direction::Down || self.gpu_reaches_slice();
+        let must_wait =
+            self.direction == Direction::Down || stream.context().reads_in_place(self.slice);
         // A failed call may have queued its copy all the same.
         if must_wait && stream.timeline().submitted() != before {
             return queued.and(stream.end_borrow());
         }
         queued
-    }
-
-    /// If not, the driver has no way to read the slice but to copy it during the call.
-    fn gpu_reaches_slice(&self) -> bool {
-        let shares_page_tables =
-            CUdevice_attribute::CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES;
-        !self.stream.context().lies_in(self.slice, PAGEABLE)
-            || !matches!(self.stream.context().device().raw_attribute(shares_page_tables), Ok(0))
     }
 
     /// Queues the copy between part of the buffer and the host memory at `host`.
@@ -209,6 +202,15 @@ impl<'a> SliceCopy<'a> {
 }
 
 impl Context {
+    /// Whether the GPU can reach this host memory. If not, the driver has no way to upload it but
+    /// to copy it during the call.
+    pub(super) fn reads_in_place(&self, address: u64) -> bool {
+        let shares_page_tables =
+            CUdevice_attribute::CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES;
+        !self.lies_in(address, PAGEABLE)
+            || !matches!(self.device().raw_attribute(shares_page_tables), Ok(0))
+    }
+
     /// False if the driver does not say, which is always the safe course.
     pub(crate) fn lies_in(&self, address: u64, kind: CUmemorytype) -> bool {
         let mut attribute = CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;

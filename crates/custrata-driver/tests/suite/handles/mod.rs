@@ -4,4 +4,5 @@ mod buffers;
 mod dropping;
 mod launches;
 mod ordering;
+mod tables;
 mod waits;

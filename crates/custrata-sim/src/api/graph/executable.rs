@@ -10,6 +10,7 @@ use custrata_sys::{
 };
 
 use super::{Node, Task, UserObject};
+use crate::contract::Contract;
 use crate::entry::{In, Out};
 use crate::handles::opaque;
 use crate::schedule::{Clock, Work};
@@ -106,6 +107,7 @@ impl Call<'_> {
         let Executable { context, nodes, objects, order, last_launch, .. } =
             self.executable(handle)?.clone();
         self.require_current(context, "an executable graph")?;
+        let declared = Contract::take().map(Arc::new);
         let mut start = self.end_of_stream(stream);
         start.join(&last_launch);
         let (mut ends, mut end) = (vec![Clock::default(); nodes.len()], start.clone());
@@ -113,7 +115,8 @@ impl Call<'_> {
             let Node { task, after, .. } = &nodes[place];
             self.follow(lane, &start);
             after.iter().for_each(|&before| self.follow(lane, &ends[before]));
-            ends[place] = self.enqueue(lane, task.label.clone(), task.work.clone());
+            let work = declared.iter().fold(task.work.clone(), |work, it| it.widen(work));
+            ends[place] = self.enqueue(lane, task.label.clone(), work);
             end.join(&ends[place]);
             if matches!(task.work, Work::Host(_)) {
                 self.start_host_thread(lane)?;

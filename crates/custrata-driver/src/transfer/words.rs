@@ -1,0 +1,77 @@
+//! Uploads of the tables that kernels read, which do not wait for the stream.
+
+use custrata_sys::{CUstream, CallError};
+
+use crate::plumbing::sync::Mutex;
+use crate::{DeviceBuffer, Driver, ErrorKind, Result, Stream};
+
+/// The driver queues an upload of up to 64 KiB of pageable memory without waiting for the stream,
+/// until 4 MiB of them are queued.
+pub(super) const WORDS_PER_UPLOAD: usize = (48 << 10) / size_of::<u64>();
+
+/// A stream's memory for tables. Stream order lets each launch overwrite the table of the one
+/// before, so there is one buffer, or one for each thread that submits at the same time.
+#[derive(Default)]
+pub(crate) struct TableMemory(Mutex<Vec<DeviceBuffer<u64>>>);
+
+impl Stream {
+    /// Lends at least `len` words of the stream's own, which come from the driver and so count
+    /// against no pool's limit.
+    pub(super) fn with_own_memory<R>(
+        &self,
+        len: usize,
+        work: impl FnOnce(&mut DeviceBuffer<u64>) -> R,
+    ) -> Result<R> {
+        // This fails in a forked child, where the lock may be held for ever.
+        let _entered = self.context().enter()?;
+        let spare = self.table_memory().0.lock().pop().filter(|spare| spare.len() >= len);
+        let allocate = || self.context().alloc(len.max(WORDS_PER_UPLOAD).next_power_of_two());
+        let mut memory = spare.map_or_else(allocate, Ok)?;
+        let outcome = work(&mut memory);
+        self.table_memory().0.lock().push(memory);
+        Ok(outcome)
+    }
+
+    /// Lends at least `len` words of device memory, for one submission and its upload.
+    pub(crate) fn with_table_memory<R>(
+        &self,
+        len: usize,
+        mut work: impl FnMut(&mut DeviceBuffer<u64>) -> Result<R>,
+    ) -> Result<R> {
+        match self.with_own_memory(len, &mut work) {
+            // The stream's pool may hold all of the device's memory.
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => work(&mut self.alloc(len)?),
+            outcome => outcome?,
+        }
+    }
+
+    /// Lets `upload` queue copies from `words`, and keeps them for as long as those need them.
+    pub(crate) fn lend_words(
+        &self,
+        words: Vec<u64>,
+        upload: impl FnOnce(&[u64]) -> Result<()>,
+    ) -> Result<()> {
+        let outcome = upload(&words);
+        if self.context().reads_in_place(words.as_ptr().addr() as u64) {
+            self.context().device().cleanup().defer(self.now().into(), move || drop(words));
+        }
+        outcome
+    }
+}
+
+/// # Safety
+/// `words` are from [`Stream::lend_words`], and `to` has room for them until the copy is done.
+pub(crate) unsafe fn write_words(
+    driver: &Driver,
+    stream: CUstream,
+    words: &[u64],
+    mut to: u64,
+) -> Result<(), CallError> {
+    for piece in words.chunks(WORDS_PER_UPLOAD) {
+        let (from, bytes) = (piece.as_ptr().expose_provenance() as u64, size_of_val(piece));
+        // SAFETY: by the caller's promise.
+        unsafe { driver.cuMemcpyAsync(to, from, bytes, stream) }?;
+        to += bytes as u64;
+    }
+    Ok(())
+}
