@@ -1,9 +1,9 @@
-//! A batching inference service on one tokio thread, with its clients in the same process.
+//! A paged KV cache on one tokio thread, with its clients in the same process.
 //!
 //! `cargo run --release --example serve -- --help`
 
+mod cache;
 mod model;
-mod service;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -11,26 +11,29 @@ use std::time::{Duration, Instant};
 
 use clap::{Parser, value_parser};
 use custrata::sim::DriverChoice;
-use custrata::{Error, ErrorKind, Result, Runtime};
-use tokio::sync::{mpsc, oneshot};
+use custrata::{Error, ErrorKind, Result, Runtime, format_size, parse_size};
 use tokio::task::JoinSet;
 
-use crate::service::{Request, Service};
+use crate::cache::Conversation;
+use crate::model::State;
 
-/// Serves a one-layer model to clients that each send one request after another, and checks every
-/// reply against the CPU.
+/// Serves conversations whose pages do not all fit on the GPU. Each request reads every page of
+/// its conversation and adds one, and each reply is checked against the CPU.
 #[derive(Parser)]
 #[command(name = "serve")]
 struct Options {
-    /// The number of clients
-    #[arg(long, value_name = "N", default_value_t = 256, value_parser = value_parser!(u16).range(1..))]
+    /// The number of clients, each with a conversation
+    #[arg(long, value_name = "N", default_value_t = 16, value_parser = value_parser!(u16).range(1..))]
     clients: u16,
-    /// The requests that each sends
-    #[arg(long, value_name = "N", default_value_t = 100, value_parser = value_parser!(u16).range(1..))]
+    /// The requests that each sends, one after another
+    #[arg(long, value_name = "N", default_value_t = 8, value_parser = value_parser!(u16).range(1..))]
     requests: u16,
-    /// The most requests in a batch
-    #[arg(long, value_name = "N", default_value_t = 64, value_parser = value_parser!(u16).range(1..=4096))]
-    batch: u16,
+    /// The 16 KiB pages of each prompt, of which all clients share the first quarter
+    #[arg(long, value_name = "N", default_value_t = 256)]
+    pages: u16,
+    /// GPU memory for the pages
+    #[arg(long, value_name = "SIZE", default_value = "16MiB", value_parser = parse_size)]
+    device_budget: usize,
     /// `cuda`, `sim`, or `auto`, which is the simulator only when there is no GPU
     #[arg(long, default_value = "auto")]
     driver: DriverChoice,
@@ -39,70 +42,82 @@ struct Options {
     json: bool,
 }
 
-#[derive(Default)]
-struct Tally {
-    replies: u64,
-    waited: Duration,
-}
-
 fn failure(cause: impl ToString) -> Error {
     Error::new(ErrorKind::Other, cause.to_string())
 }
 
-async fn client(
-    service: mpsc::Sender<Request>,
-    seeds: impl Iterator<Item = usize>,
-) -> Result<Tally> {
-    let (weights, mut tally) = (model::weights(), Tally::default());
-    for seed in seeds {
-        let (input, (reply, replied), sent) =
-            (model::input(seed), oneshot::channel(), Instant::now());
-        service.send(Request { input, reply }).await.map_err(failure)?;
-        let output = replied.await.map_err(failure)??;
-        tally.waited += sent.elapsed();
-        tally.replies += 1;
-        if output != model::on_cpu(&weights, &input) {
-            return Err(failure(format!("the reply to request {seed} differs from the CPU's")));
-        }
-    }
-    Ok(tally)
+/// A conversation, and what the CPU makes of the same pages.
+#[derive(Clone)]
+struct Client {
+    conversation: Conversation,
+    expected: State,
 }
 
-/// The clients' tally, and the number of batches.
-async fn serve_clients(gpu: &Runtime, options: &Options) -> Result<(Tally, usize)> {
-    let (sender, queue) = mpsc::channel(options.batch.into());
-    let service = tokio::spawn(Service::new(gpu)?.run(queue, options.batch.into()));
-    let each = usize::from(options.requests);
-    let mut clients: JoinSet<_> = (0..usize::from(options.clients))
-        .map(|id| client(sender.clone(), id * each..(id + 1) * each))
-        .collect();
-    drop(sender);
-    let mut total = Tally::default();
-    while let Some(tally) = clients.join_next().await {
-        let tally = tally.map_err(failure)??;
-        total.replies += tally.replies;
-        total.waited += tally.waited;
+impl Client {
+    fn prompt(mut self, seeds: impl Iterator<Item = u32>) -> Result<Self> {
+        for page in seeds.map(model::prompt_page) {
+            self.conversation.append(&page)?;
+            self.expected.append(&page);
+        }
+        Ok(self)
     }
-    Ok((total, service.await.map_err(failure)?))
+
+    /// How long each reply took.
+    async fn talk(mut self, requests: u16) -> Result<Vec<Duration>> {
+        let mut waits = Vec::new();
+        for token in 0..requests.into() {
+            let sent = Instant::now();
+            let reply = self.conversation.step(token).await?;
+            waits.push(sent.elapsed());
+            if reply != self.expected.next_page(token) {
+                return Err(failure(format!(
+                    "the reply to request {token} differs from the CPU's"
+                )));
+            }
+            self.expected.append(&reply);
+        }
+        Ok(waits)
+    }
+}
+
+async fn serve_clients(gpu: &Runtime, options: &Options) -> Result<Vec<Duration>> {
+    let pages = u32::from(options.pages);
+    let empty = Client { conversation: Conversation::new(gpu)?, expected: State::new() };
+    let (shared, mut clients) = (empty.prompt(0..pages / 4)?, JoinSet::new());
+    for id in 0..u32::from(options.clients) {
+        let client = shared.clone().prompt(id * pages + pages / 4..(id + 1) * pages)?;
+        clients.spawn(client.talk(options.requests));
+    }
+    let mut waits = Vec::new();
+    while let Some(outcome) = clients.join_next().await {
+        waits.extend(outcome.map_err(failure)??);
+    }
+    Ok(waits)
 }
 
 fn run(options: &Options) -> Result<()> {
     let backend = options.driver.open()?;
-    let gpu = Runtime::builder().driver(backend.driver()).build()?;
+    let gpu =
+        Runtime::builder().driver(backend.driver()).device_budget(options.device_budget).build()?;
     let executor = tokio::runtime::Builder::new_current_thread().build()?;
-    let (Tally { replies, waited }, batches) = executor.block_on(serve_clients(&gpu, options))?;
+    let waits = executor.block_on(serve_clients(&gpu, options))?;
+    let stats = gpu.storage().stats();
     gpu.shutdown()?;
 
-    let (driver, mean) = (backend.name(), waited.div_f64(replies as f64));
+    let (driver, replies) = (backend.name(), waits.len());
+    let mean = waits.iter().sum::<Duration>().div_f64(replies as f64);
+    let (uploaded, peak) = (stats.uploaded_bytes, stats.device.peak_bytes);
     let report = if options.json {
-        let seconds = mean.as_secs_f64();
         serde_json::json!({
-            "driver": driver, "replies": replies, "batches": batches, "mean_seconds": seconds,
+            "driver": driver, "replies": replies, "mean_seconds": mean.as_secs_f64(),
+            "uploaded_bytes": uploaded, "peak_device_bytes": peak,
         })
         .to_string()
     } else {
+        let [uploaded, peak] = [uploaded as usize, peak].map(format_size);
         format!(
-            "{replies} correct replies in {batches} batches on {driver}, after {mean:.1?} on average"
+            "{replies} correct replies on {driver}, after {mean:.1?} on average; \
+             {uploaded} uploaded, and at most {peak} on the device"
         )
     };
     Ok(writeln!(io::stdout(), "{report}")?)

@@ -1,21 +1,29 @@
-//! The model: one dense layer. Its numbers are small integers, so every sum is exact.
+//! The model on the CPU. Its numbers are integers, so the GPU's must be the same.
 
-pub const PTX: &str = include_str!("kernel.ptx");
-/// The length of an input, and of an output.
-pub const WIDTH: usize = 32;
+/// The length of a page, which is 16 KiB.
+pub const WORDS: usize = 4096;
 
-pub type Row = [f32; WIDTH];
-
-pub fn weights() -> Vec<Row> {
-    (0..WIDTH).map(|neuron| std::array::from_fn(|j| ((neuron + 3 * j) % 7) as f32 - 3.0)).collect()
+/// A page of a prompt. No two seeds give the same one.
+pub fn prompt_page(seed: u32) -> Vec<u32> {
+    (0..WORDS as u32).map(|i| (seed ^ i.reverse_bits()).wrapping_mul(0x9e37_79b1)).collect()
 }
 
-pub fn input(seed: usize) -> Row {
-    std::array::from_fn(|j| (seed.wrapping_mul(j + 1) % 1009) as f32)
-}
+/// What `kernel.cu` makes of the pages so far.
+#[derive(Clone)]
+pub struct State(Vec<u32>);
 
-/// What `kernel.cu` computes for one row.
-pub fn on_cpu(weights: &[Row], input: &Row) -> Row {
-    let sum = |neuron: &Row| neuron.iter().zip(input).map(|(w, x)| w * x).sum::<f32>();
-    std::array::from_fn(|neuron| sum(&weights[neuron]).max(0.0))
+impl State {
+    pub fn new() -> Self {
+        Self(vec![0; WORDS])
+    }
+
+    pub fn append(&mut self, page: &[u32]) {
+        for (state, &word) in self.0.iter_mut().zip(page) {
+            *state = state.wrapping_mul(31).wrapping_add(word);
+        }
+    }
+
+    pub fn next_page(&self, token: u32) -> Vec<u32> {
+        self.0.iter().map(|state| state ^ token).collect()
+    }
 }

@@ -61,12 +61,15 @@ fn tasks_await_stored_objects_their_holders_and_room(gpu: &Gpu) -> Result<()> {
     runtime.shutdown()
 }
 
-on_both_drivers!(the_serve_example_answers_every_request_in_batches);
-fn the_serve_example_answers_every_request_in_batches(gpu: &Gpu) -> Result<()> {
-    let flags = ["--clients", "20", "--requests", "5", "--batch", "8"];
+on_both_drivers!(the_serve_example_answers_every_request_within_its_budget);
+fn the_serve_example_answers_every_request_within_its_budget(gpu: &Gpu) -> Result<()> {
+    let flags = "--clients 4 --requests 3 --pages 100 --device-budget 3MiB".split(' ');
     let report = json_of(example("serve").args(flags).args(driver_flag(gpu))).unwrap();
-    let expected = (&json!(100), &json!(driver_flag(gpu)[1]));
+    let expected = (&json!(12), &json!(driver_flag(gpu)[1]));
     assert_eq!((&report["replies"], &report["driver"]), expected);
-    assert!((13..100).contains(&report["batches"].as_u64().unwrap()), "{report}");
+    let bytes = |key: &str| report[key].as_u64().unwrap() as usize;
+    // Pages were evicted and came back: the prompts have 325 in all.
+    assert!(bytes("uploaded_bytes") > 325 * 16 * KIB, "{report}");
+    assert!(bytes("peak_device_bytes") <= 3072 * KIB, "{report}");
     Ok(())
 }
