@@ -3,6 +3,7 @@
 mod lower_tiers;
 mod pipelines;
 mod residency;
+mod sets;
 mod small_files;
 
 use std::time::Duration;
@@ -67,10 +68,11 @@ fn percent(share: f64) -> String {
 }
 
 pub fn run(bench: &mut Bench) -> Result<()> {
-    let cases: [(&str, crate::bench::Suite); 9] = [
+    let cases: [(&str, crate::bench::Suite); 10] = [
         ("process memory", lower_tiers::process_memory),
         ("update", pipelines::update),
         ("read loop", pipelines::read_loop),
+        ("sets", sets::scattered),
         ("hit rates", residency::hit_rates),
         ("acquire", residency::acquire),
         ("pageable", lower_tiers::pageable),

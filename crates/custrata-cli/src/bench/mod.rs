@@ -15,7 +15,7 @@ use serde::Serialize;
 
 use self::pattern::{Pattern, Random};
 use self::visit::Visitor;
-use self::workload::{Part, Pass};
+use self::workload::{Part, Pass, into_sets};
 use crate::options::{DriverOption, Format};
 use crate::os;
 use crate::output::table;
@@ -52,6 +52,9 @@ pub struct Storage {
     /// The order of the accesses
     #[arg(long, default_value = "loop")]
     pattern: Pattern,
+    /// Acquire the parts of N accesses together, and run one kernel on them
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
+    set: u32,
     /// A pass has as many accesses as there are parts
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = value_parser!(u32).range(1..=1_000_000))]
     passes: u32,
@@ -131,6 +134,13 @@ impl Storage {
                 "a part of {part} bytes does not fit a --device-budget of {budget}; lower --part"
             ));
         }
+        let (set, budget) = (self.set, self.device_budget);
+        let bytes = part.saturating_mul(set as usize).min(self.data);
+        if bytes > budget {
+            return refusal(format!(
+                "a set of {bytes} bytes does not fit a --device-budget of {budget}; lower --set"
+            ));
+        }
         if parts > MOST_PARTS {
             return refusal(format!("{parts} parts are more than {MOST_PARTS}; raise --part"));
         }
@@ -175,8 +185,8 @@ impl Storage {
     }
 
     fn measure(&self, backend: &Backend, gpu: &Runtime, count: usize) -> Result<Report> {
-        let (storage, kernel) = (gpu.storage(), visit::load(gpu.context())?);
-        let visitor = |_| Visitor::new(gpu.device_pool().new_stream()?, &kernel);
+        let (storage, module) = (gpu.storage(), visit::load(gpu.context())?);
+        let visitor = |_| Visitor::new(gpu.device_pool().new_stream()?, &module);
         let mut visitors = (0..self.threads).map(visitor).collect::<Result<Vec<_>>>()?;
         let mut random = Random(self.seed);
         let part = |index: usize| {
@@ -192,17 +202,20 @@ impl Storage {
         let mut accesses = self.pattern.accesses(count, random).map(|index| &parts[index]);
         let (mut time, mut bytes, mut uploaded_bytes) = (Duration::ZERO, 0.0, Vec::new());
         for _ in 0..self.passes {
-            let accesses: Vec<_> = accesses.by_ref().take(count).collect();
+            let mut accesses: Vec<_> = accesses.by_ref().take(count).collect();
+            let sets = into_sets(&mut accesses, self.set as usize);
             let (before, start) = (storage.stats().uploaded_bytes, Instant::now());
-            pass.run(&accesses, &mut visitors)?;
+            pass.run(&sets, &mut visitors)?;
             time += start.elapsed();
-            bytes += accesses.iter().map(|part| part.stored.len() as f64).sum::<f64>();
+            bytes +=
+                sets.iter().copied().flatten().map(|part| part.stored.len() as f64).sum::<f64>();
             uploaded_bytes.push(storage.stats().uploaded_bytes - before);
         }
         let hit_rate = storage.stats().device.hit_rate();
 
         let check = Pass { writes: false, has_hints: true, ..pass };
-        check.run(&Vec::from_iter(&parts), &mut visitors[..1])?;
+        check
+            .run(&into_sets(&mut Vec::from_iter(&parts), self.set as usize), &mut visitors[..1])?;
         let stats = storage.stats();
         let [device, pinned, host, disk] =
             [stats.device, stats.pinned, stats.host, stats.disk].map(|tier| tier.peak_bytes);

@@ -10,8 +10,8 @@ __device__ unsigned pattern(unsigned salt, size_t word) {
     return bits ^ (bits >> 15);
 }
 
-extern "C" __global__ void visit(unsigned char* bytes, size_t len, unsigned salt, unsigned writes,
-                                 unsigned increase, unsigned long long* mismatches) {
+__device__ void check(unsigned char* bytes, size_t len, unsigned salt, unsigned writes,
+                      unsigned increase, unsigned long long* mismatches) {
     const size_t first = blockIdx.x * (size_t)blockDim.x + threadIdx.x;
     unsigned* words = reinterpret_cast<unsigned*>(bytes);
     unsigned long long wrong = 0;
@@ -28,4 +28,22 @@ extern "C" __global__ void visit(unsigned char* bytes, size_t len, unsigned salt
         if (increase) ++last;
     }
     if (wrong) atomicAdd(mismatches, wrong);
+}
+
+struct Expected {
+    size_t len;
+    unsigned salt, writes;
+};
+
+extern "C" __global__ void visit(unsigned char* part, Expected expected, unsigned increase,
+                                 unsigned long long* mismatches) {
+    check(part, expected.len, expected.salt, expected.writes, increase, mismatches);
+}
+
+// A row of blocks takes each part.
+extern "C" __global__ void visit_set(unsigned char* const* parts, const Expected* expected,
+                                     size_t count, unsigned increase,
+                                     unsigned long long* mismatches) {
+    for (size_t i = blockIdx.y; i < count; i += gridDim.y)
+        check(parts[i], expected[i].len, expected[i].salt, expected[i].writes, increase, mismatches);
 }

@@ -1,7 +1,8 @@
-//! The kernel of `visit.cu`: its pattern, and safe ways to launch it.
+//! The kernels of `visit.cu`: their pattern, and safe ways to launch them.
 
 use custrata::{
-    Arg, Context, DeviceBuffer, Function, LaunchConfig, Result, Slice, SliceMut, Stream,
+    Arg, ArgList, Context, DeviceBuffer, Function, LaunchConfig, Module, Result, Stream, Table,
+    View, ViewMut,
 };
 
 const BLOCK: usize = 256;
@@ -25,49 +26,77 @@ pub fn fill(salt: u32, bytes: &mut [u8]) {
     words.iter_mut().enumerate().for_each(|(index, word)| *word = pattern(salt, index));
 }
 
-pub fn load(context: &Context) -> Result<Function> {
+/// An [`Expected`] after the part's length, as the kernels take it.
+type Packed = [u64; 2];
+
+fn pack(parts: &[impl View], expected: impl IntoIterator<Item = Expected>) -> Vec<Packed> {
+    let pack = |(len, Expected { salt, writes })| [len, u64::from(writes) << 32 | u64::from(salt)];
+    parts.iter().map(|part| part.as_slice().len() as u64).zip(expected).map(pack).collect()
+}
+
+pub fn load(context: &Context) -> Result<Module> {
     // SAFETY: it is PTX, which the driver checks.
-    unsafe { context.load_module(include_str!("visit.ptx")) }?.function("visit")
+    unsafe { context.load_module(include_str!("visit.ptx")) }
 }
 
 /// One thread's stream, and the wrong bytes that its kernels have met.
 pub struct Visitor {
     pub stream: Stream,
-    kernel: Function,
+    visit: Function,
+    visit_set: Function,
     mismatches: DeviceBuffer<u64>,
 }
 
 impl Visitor {
-    /// `kernel` is from [`load`].
-    pub fn new(stream: Stream, kernel: &Function) -> Result<Self> {
-        Ok(Self { mismatches: stream.zeros(1)?, kernel: kernel.clone(), stream })
+    /// `module` is from [`load`].
+    pub fn new(stream: Stream, module: &Module) -> Result<Self> {
+        let (visit, visit_set) = (module.function("visit")?, module.function("visit_set")?);
+        Ok(Self { mismatches: stream.zeros(1)?, visit, visit_set, stream })
     }
 
-    pub fn check(&mut self, part: Slice<u8>, expected: Expected) -> Result<()> {
-        // SAFETY: it is a whole buffer, and is not written.
-        unsafe { self.launch(part.len(), part, expected, false) }
+    /// `parts` are whole buffers.
+    pub fn check(
+        &mut self,
+        parts: &[impl View<Element = u8>],
+        expected: impl IntoIterator<Item = Expected>,
+    ) -> Result<()> {
+        // SAFETY: whole buffers start on a word, and these are not written.
+        unsafe { self.launch(&pack(parts, expected), parts, false) }
     }
 
-    pub fn check_and_increase(&mut self, part: SliceMut<u8>, expected: Expected) -> Result<()> {
-        // SAFETY: it is a whole buffer, borrowed uniquely.
-        unsafe { self.launch(part.len(), part, expected, true) }
+    /// `parts` are whole buffers.
+    pub fn check_and_increase(
+        &mut self,
+        parts: &mut [impl ViewMut<Element = u8>],
+        expected: impl IntoIterator<Item = Expected>,
+    ) -> Result<()> {
+        // SAFETY: whole buffers start on a word, and these are borrowed uniquely.
+        unsafe { self.launch(&pack(parts, expected), parts, true) }
     }
 
     /// # Safety
-    /// `part` has `len` bytes, starts on a word, and may be written if `increase` is set.
+    /// Each part has the length that is expected of it, starts on a word, and may be written if
+    /// `increase` is set.
     unsafe fn launch<'a, M>(
         &'a mut self,
-        len: usize,
-        part: impl Arg<'a, M>,
-        Expected { salt, writes }: Expected,
+        expected: &[Packed],
+        parts: impl Arg<'a, M>,
         increase: bool,
     ) -> Result<()> {
-        let blocks = len.div_ceil(4 * BLOCK).min(MOST_BLOCKS);
-        let config = LaunchConfig::new(blocks as u32, BLOCK as u32);
-        let arguments =
-            (part, len, salt, u32::from(writes), u32::from(increase), &mut self.mismatches);
-        // SAFETY: by the caller's promise; beside the part it touches only the count.
-        unsafe { self.stream.launch(&self.kernel, config, arguments) }
+        let longest = expected.iter().map(|&[len, _]| len as usize).max().unwrap_or(0);
+        let rows = expected.len().clamp(1, MOST_BLOCKS);
+        let blocks = longest.div_ceil(4 * BLOCK).min(MOST_BLOCKS / rows);
+        let config = LaunchConfig::new((blocks as u32, rows as u32), BLOCK as u32);
+        let (stream, rest) = (&self.stream, (u32::from(increase), &mut self.mismatches));
+        if let &[only] = expected {
+            // SAFETY: by the caller's promise; beside the part it touches only the count.
+            return unsafe { stream.launch(&self.visit, config, (parts, only, rest)) };
+        }
+        let (mut table, mut values) = (ArgList::new(), ArgList::new());
+        expected.iter().for_each(|&one| _ = values.push(one));
+        let arguments = (&*table.push(Table(parts)), Table(&values), expected.len(), rest);
+        // SAFETY: likewise.
+        unsafe { stream.launch(&self.visit_set, config, arguments) }
     }
 
     pub fn mismatches(&self) -> Result<u64> {
@@ -77,8 +106,8 @@ impl Visitor {
 
 #[cfg(test)]
 mod tests {
+    use custrata::Device;
     use custrata::sim::DriverChoice;
-    use custrata::{Device, View, ViewMut};
 
     use super::*;
 
@@ -89,13 +118,17 @@ mod tests {
         let mut bytes = [0; 4099];
         fill(7, &mut bytes);
         [0, 1, 2000, 4098].into_iter().for_each(|place| bytes[place] ^= 0x80);
-        let mut part = visitor.stream.upload(&bytes)?;
-        visitor.check_and_increase(part.as_slice_mut(), Expected { salt: 7, writes: 0 })?;
-        visitor.check(part.as_slice(), Expected { salt: 7, writes: 1 })?;
+        let mut parts = [visitor.stream.upload(&bytes)?, visitor.stream.upload(&bytes[..2001])?];
+        let after = |writes| Expected { salt: 7, writes };
+        visitor.check_and_increase(&mut parts[..1], [after(0)])?;
+        visitor.check(&parts[..1], [after(1)])?;
         assert_eq!(visitor.mismatches()?, 8);
         // As if the write had been lost.
-        visitor.check(part.as_slice(), Expected { salt: 7, writes: 2 })?;
+        visitor.check(&parts[..1], [after(2)])?;
         assert_eq!(visitor.mismatches()?, 8 + 4099);
+        visitor.check_and_increase(&mut parts, [after(1), after(0)])?;
+        visitor.check(&parts, [after(2), after(2)])?;
+        assert_eq!(visitor.mismatches()?, 8 + 4099 + (4 + 3) + (4 + 2001));
         Ok(())
     }
 

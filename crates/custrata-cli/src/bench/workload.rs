@@ -2,10 +2,10 @@
 
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Duration;
-use std::{panic, thread};
+use std::{panic, ptr, thread};
 
 use custrata::storage::{OnDevice, Storage, Stored, WorkingSet};
-use custrata::{ErrorKind, Result, Stream, View, ViewMut};
+use custrata::{ErrorKind, Result, Stream};
 use indicatif::ProgressBar;
 
 use super::visit::{self, Expected, Visitor};
@@ -52,12 +52,12 @@ pub struct Pass<'a> {
 }
 
 impl Pass<'_> {
-    /// Deals the accesses out to the visitors, a thread each, and waits for the GPU.
-    pub fn run(self, accesses: &[&Part], visitors: &mut [Visitor]) -> Result<()> {
+    /// Deals the sets out to the visitors, a thread each, and waits for the GPU.
+    pub fn run(self, sets: &[&[&Part]], visitors: &mut [Visitor]) -> Result<()> {
         let count = visitors.len();
         thread::scope(|scope| {
             let threads = visitors.iter_mut().enumerate().map(|(first, visitor)| {
-                let share: Vec<_> = accesses.iter().copied().skip(first).step_by(count).collect();
+                let share: Vec<_> = sets.iter().copied().skip(first).step_by(count).collect();
                 thread::Builder::new().spawn_scoped(scope, move || self.visit(&share, visitor))
             });
             Vec::from_iter(threads)
@@ -66,36 +66,54 @@ impl Pass<'_> {
         })
     }
 
-    fn visit(self, parts: &[&Part], visitor: &mut Visitor) -> Result<()> {
+    fn visit(self, sets: &[&[&Part]], visitor: &mut Visitor) -> Result<()> {
         let stream = &visitor.stream.clone();
-        let hinted = parts.iter().filter(|_| self.has_hints).map(|part| &part.stored);
         if self.writes {
-            let mut scan = self.storage.scan_mut(hinted, stream);
-            for part in parts {
-                let mut guard = self.guard(scan.next(), part.stored.unique(), stream)?;
-                visitor.check_and_increase(guard.as_slice_mut(), part.expected(1))?;
-            }
+            self.acquire_each(sets, Stored::unique, stream, |set, mut guards| {
+                visitor.check_and_increase(&mut guards, set.iter().map(|part| part.expected(1)))
+            })?;
         } else {
-            let mut scan = self.storage.scan(hinted, stream);
-            for part in parts {
-                let guard = self.guard(scan.next(), part.stored.shared(), stream)?;
-                visitor.check(guard.as_slice(), part.expected(0))?;
-            }
+            self.acquire_each(sets, Stored::shared, stream, |set, guards| {
+                visitor.check(&guards, set.iter().map(|part| part.expected(0)))
+            })?;
         }
         stream.synchronize()
     }
 
-    /// The scan's guard if it has one. It does not wait for room that other threads hold.
-    fn guard<W: WorkingSet<OnDevice>>(
+    fn acquire_each<W: WorkingSet<OnDevice>>(
         self,
-        scanned: Option<Result<W::Guards>>,
-        part: W,
+        sets: &[&[&Part]],
+        want: fn(&Stored<u8>) -> W,
         stream: &Stream,
-    ) -> Result<W::Guards> {
-        self.progress.inc(1);
-        let found_room =
-            |it: &Result<_>| !matches!(it, Err(e) if e.kind() == ErrorKind::OutOfMemory);
-        let wait = || self.storage.acquire(part, stream).wait_timeout(Duration::MAX);
-        scanned.filter(found_room).unwrap_or_else(wait)
+        mut work: impl FnMut(&[&Part], Vec<W::Guards>) -> Result<()>,
+    ) -> Result<()> {
+        let wanted = |set: &&[&Part]| Vec::from_iter(set.iter().map(|part| want(&part.stored)));
+        let hinted = sets.iter().filter(|_| self.has_hints).map(wanted);
+        let mut scan = self.storage.scan_sets(hinted, stream);
+        for set in sets {
+            let guards = match scan.next() {
+                Some(Err(error)) if error.kind() != ErrorKind::OutOfMemory => Err(error),
+                Some(Ok(guards)) => Ok(guards),
+                // A scan does not wait for room that other threads hold.
+                _ => self.storage.acquire(wanted(set), stream).wait_timeout(Duration::MAX),
+            };
+            work(set, guards?)?;
+            self.progress.inc(set.len() as u64);
+        }
+        Ok(())
     }
+}
+
+/// Takes `len` accesses at a time as a set, in which a part that is repeated comes once.
+pub fn into_sets<'a>(accesses: &'a mut [&'a Part], len: usize) -> Vec<&'a [&'a Part]> {
+    let distinct = |set: &'a mut [&'a Part]| {
+        set.sort_unstable_by_key(|&part| ptr::from_ref(part));
+        let mut kept = 0;
+        for next in 1..set.len() {
+            kept += usize::from(!ptr::eq(set[kept], set[next]));
+            set[kept] = set[next];
+        }
+        &set[..=kept]
+    };
+    accesses.chunks_mut(len).map(distinct).collect()
 }

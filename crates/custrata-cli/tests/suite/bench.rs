@@ -41,6 +41,8 @@ fn every_pattern_keeps_its_bytes_and_budgets(driver: &str) {
         ("zipf --write --threads 3", 8, 0),
         ("shift --write --no-hints --threads 6", 0, 8),
         ("random --threads 6", 0, 0),
+        ("zipf --write --set 4 --threads 3", 8, 8),
+        ("loop --set 3 --no-hints", 8, 0),
     ];
     for (flags, pinned, host) in cases {
         let flags = format!(
@@ -70,6 +72,26 @@ fn every_pattern_keeps_its_bytes_and_budgets_real() {
     every_pattern_keeps_its_bytes_and_budgets("cuda");
 }
 
+fn large_sets_move_each_part_once(driver: &str) {
+    let flags = "--data 96KiB --part 255 --device-budget 64KiB --write --set 100";
+    let uploads = uploads(&report(driver, flags));
+    assert!(uploads[0] == 96 << 10 && uploads[2] < 96 << 10, "{uploads:?}");
+    // A set larger than the data is the whole pass.
+    let whole = report(driver, "--data 4KiB --part 64 --device-budget 4KiB --set 4000000000");
+    assert_eq!(whole["uploaded_bytes"], serde_json::json!([4096, 0, 0]));
+}
+
+#[test]
+fn large_sets_move_each_part_once_simulated() {
+    large_sets_move_each_part_once("sim");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn large_sets_move_each_part_once_real() {
+    large_sets_move_each_part_once("cuda");
+}
+
 #[test]
 fn the_seed_chooses_the_accesses_and_hints_do_no_harm() {
     let run = |flags: &str| {
@@ -89,6 +111,7 @@ fn impossible_settings_are_refused_by_name_and_text_names_the_simulator() {
     let cases = [
         ("--data 0 --part 1", "at least 1 byte"),
         ("--data 1MiB --part 8KiB", "lower --part"),
+        ("--data 1MiB --part 1KiB --set 5", "lower --set"),
         ("--data 1TiB --part 1", "raise --part"),
         ("--data 1MiB --part 1KiB --pinned-budget 8KiB --host-budget 0", "--spill-dir"),
     ];
