@@ -8,12 +8,12 @@ use std::{fmt, mem};
 use bytemuck::Pod;
 use custrata_ptx::Permission;
 
-use crate::ViolationKind;
 use crate::contract::Contract;
 use crate::entry::HOLDS_LOCK;
 use crate::execution::{Execution, Fault, Piece};
 use crate::handles::Handle;
 use crate::memory::Access;
+use crate::{ViolationKind, builtin};
 
 /// Safe code launches custrata's own kernels, so it must not be able to say what they do.
 pub(crate) const RESERVED_PREFIX: &str = "custrata_";
@@ -29,6 +29,9 @@ pub(crate) struct Kernels {
 
 impl Kernels {
     pub(crate) fn find(&self, name: &str) -> Option<Kernel> {
+        if name == builtin::COPY_BATCH {
+            return Some(Arc::new(builtin::copy_batch));
+        }
         let fallback = self.fallback.as_ref().filter(|_| !name.starts_with(RESERVED_PREFIX));
         self.by_name.get(name).or(fallback).cloned()
     }

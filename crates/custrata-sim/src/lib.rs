@@ -12,6 +12,7 @@
 //! ```
 
 mod api;
+mod builtin;
 mod contract;
 mod devices;
 mod entry;

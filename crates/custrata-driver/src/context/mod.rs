@@ -32,7 +32,7 @@ use crate::graph::Activity;
 use crate::observe::Watchers;
 use crate::plumbing::sync::{AtomicUsize, Mutex, Ordering};
 use crate::tracking::{Pending, Raw, Timeline, fresh_id, readiness};
-use crate::transfer::Ring;
+use crate::transfer::{Gather, Ring};
 use crate::{Device, Driver, Error, ErrorKind, Result};
 
 /// A CUDA context, which owns streams, modules and memory. Clones are cheap.
@@ -50,6 +50,7 @@ pub(crate) struct ContextInner {
     pub(crate) memory_id: u64,
     pub(crate) spare_events: Mutex<Vec<Raw<CUevent_st>>>,
     pub(crate) ring: Ring,
+    pub(crate) gather: Gather,
     pub(crate) watchers: Watchers,
     /// Keeps a borrowed context alive.
     pub(crate) owner: Owner,
@@ -93,6 +94,7 @@ impl Known {
             memory_id: fresh_id(),
             spare_events: Mutex::default(),
             ring: Ring::default(),
+            gather: Gather::default(),
             watchers: Watchers::default(),
             owner: Owner::new(),
             origin,
@@ -259,6 +261,7 @@ impl Drop for ContextInner {
         let (device, raw, origin) = (self.device.clone(), self.raw, self.origin);
         let events = mem::take(self.spare_events.get_mut());
         let (ring, owner) = (mem::take(&mut self.ring), self.owner.take());
+        let kernel = self.gather.take();
         self.device.cleanup().defer(Pending::new(), move || {
             let driver = device.driver();
             for event in events {
@@ -273,6 +276,13 @@ impl Drop for ContextInner {
                     let _entered = Entered::new(driver, raw.get())?;
                     // SAFETY: the context is current, and its streams outlived their work.
                     Ok(current::relaxed(driver, || unsafe { ring.free(driver) })?)
+                });
+            }
+            if let Some(kernel) = kernel {
+                persist(|| {
+                    let _entered = Entered::new(driver, raw.get())?;
+                    // SAFETY: as for the ring.
+                    Ok(current::relaxed(driver, || unsafe { kernel.unload(driver) })?)
                 });
             }
             match origin {

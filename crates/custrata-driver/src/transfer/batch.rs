@@ -4,18 +4,27 @@ use std::sync::Arc;
 
 use custrata_sys::{CUmemcpyAttributes, CUmemcpySrcAccessOrder, CUstream, CallError};
 
+use super::gather::{FEWEST_COPIES, Kernel, Locator, WORDS_PER_COPY, suits};
+use super::words::WORDS_PER_UPLOAD;
 use crate::observe::Work;
-use crate::{Driver, LengthMismatch, Pod, Result, Slice, SliceMut, Stream};
+use crate::tracking::{Block, Resource, Use};
+use crate::{Driver, LengthMismatch, Pod, Result, Slice, SliceMut, Stream, ViewMut};
 
 /// The driver prepares a whole call before it starts any of it. With several calls, the link
 /// carries one while the next is prepared.
 const COPIES_PER_CALL: usize = 256;
 
+/// An iterator's length is only a hint, and its copies may all be empty.
+const MOST_RESERVED: usize = 4096;
+
 /// One copy of a batch, in the unified address space.
-struct RawCopy {
+#[derive(Clone, Copy)]
+struct RawCopy<'a> {
     from: u64,
     to: u64,
     bytes: usize,
+    /// The source's and the destination's.
+    resources: [&'a Arc<Resource>; 2],
 }
 
 impl Stream {
@@ -28,35 +37,121 @@ impl Stream {
         &self,
         pairs: impl IntoIterator<Item = (Slice<'a, T>, SliceMut<'a, T>)>,
     ) -> Result<()> {
-        let (mut copies, mut reads, mut writes) = (Vec::new(), Vec::new(), Vec::new());
+        let pairs = pairs.into_iter();
+        let mut batch = Batch::with_capacity(pairs.size_hint().0.min(MOST_RESERVED));
         for (from, to) in pairs {
             LengthMismatch::check(from.len(), to.len())?;
-            reads.push(from.as_use());
-            writes.push(to.as_use());
-            let bytes = from.bytes();
-            if bytes > 0 {
-                let (from, to) = (from.unified_address(), to.unified_address());
-                copies.push(RawCopy { from, to, bytes });
+            batch.push(from, to);
+        }
+        batch.submit(self)
+    }
+}
+
+/// Copies, and the buffers that they use.
+struct Batch<'a> {
+    copies: Vec<RawCopy<'a>>,
+    uses: Vec<Use<'a>>,
+}
+
+impl<'a> Batch<'a> {
+    fn with_capacity(pairs: usize) -> Self {
+        Self { copies: Vec::with_capacity(pairs), uses: Vec::with_capacity(2 * pairs) }
+    }
+
+    #[inline]
+    fn push<T: Pod>(&mut self, from: Slice<'a, T>, to: SliceMut<'a, T>) {
+        let (read, write, bytes) = (from.as_use(), to.as_use(), from.bytes());
+        // The parts of one buffer usually follow each other, and need only one use.
+        let last = self.copies.last().map(|last| last.resources);
+        for (end, used) in [read, write].into_iter().enumerate() {
+            if !last.is_some_and(|last| Arc::ptr_eq(last[end], used.resource)) {
+                self.uses.push(used);
             }
         }
-        let mut uses = [reads, writes].concat();
-        uses.dedup_by_key(|used| (Arc::as_ptr(used.resource), used.access));
-        let batch =
-            || Work::Copy { name: "copy batch", bytes: copies.iter().map(|c| c.bytes).sum() };
-        self.submit_as(batch, &uses, |driver, stream| {
-            let batches = driver.prototypes().cuMemcpyBatchAsync.is_some()
-                && !self.is_capturing()
-                && !self.is_default();
-            let per_call = if batches { COPIES_PER_CALL } else { 1 };
-            // SAFETY: each range lies in one of the uses, and no destination is borrowed twice.
-            copies.chunks(per_call).try_for_each(|copies| unsafe {
-                match copies {
-                    [only] => driver.cuMemcpyAsync(only.to, only.from, only.bytes, stream),
-                    _ => submit_batch(driver, stream, copies),
-                }
-            })
-        })
+        if bytes > 0 {
+            let (from, to) = (from.unified_address(), to.unified_address());
+            self.copies.push(RawCopy {
+                from,
+                to,
+                bytes,
+                resources: [read.resource, write.resource],
+            });
+        }
     }
+
+    fn submit(self, stream: &Stream) -> Result<()> {
+        let Self { copies, uses } = self;
+        // Once for all the calls below, which would each push and pop it.
+        let _entered = stream.context().enter()?;
+        let describe =
+            || Work::Copy { name: "copy batch", bytes: copies.iter().map(|c| c.bytes).sum() };
+        if let Some((kernel, words, rest)) = divide(stream, &copies)
+            && let Ok(outcome) = stream.with_own_memory(WORDS_PER_UPLOAD, |table| {
+                let (table, mut uses) = (table.as_slice_mut(), uses.clone());
+                uses.push(table.as_use());
+                stream.lend_words(words, |words| {
+                    // SAFETY: each range lies in one of the uses, and no destination is borrowed
+                    // twice. `divide` gives the kernel only what suits it.
+                    stream.submit_as(describe, &uses, |driver, raw| unsafe {
+                        kernel.submit(driver, raw, words, table.address())?;
+                        submit_to_driver(stream, raw, &rest)
+                    })
+                })
+            })
+        {
+            return outcome;
+        }
+        // SAFETY: each range lies in one of the uses, and no destination is borrowed twice.
+        stream
+            .submit_as(describe, &uses, |_, raw| unsafe { submit_to_driver(stream, raw, &copies) })
+    }
+}
+
+/// The gather kernel, its table, and the copies that are left, if enough of them suit it.
+fn divide<'a, 'b>(
+    stream: &'a Stream,
+    copies: &[RawCopy<'b>],
+) -> Option<(&'a Kernel, Vec<u64>, Vec<RawCopy<'b>>)> {
+    // A graph could not keep the table, which the stream's next batch overwrites.
+    if copies.len() < FEWEST_COPIES || stream.is_capturing() {
+        return None;
+    }
+    let [mut sources, mut targets] = [(); 2].map(|()| Locator::new(stream.context()));
+    let (mut words, mut rest) = (Vec::with_capacity(copies.len() * WORDS_PER_COPY), Vec::new());
+    for &copy in copies {
+        let RawCopy { from, to, bytes, resources: [source, target] } = copy;
+        let mut sides = || sources.side_of(source).zip(targets.side_of(target));
+        if suits(from, to, bytes) && sides().is_some_and(|(from, to)| from != to) {
+            let for_kernels = |at: u64, it: &Block| at - it.address + it.device_address;
+            let (from, to) = (for_kernels(from, source.block()), for_kernels(to, target.block()));
+            words.extend([from, to, bytes as u64]);
+        } else {
+            rest.push(copy);
+        }
+    }
+    let is_worthwhile = copies.len() - rest.len() >= FEWEST_COPIES;
+    Some((is_worthwhile.then(|| stream.gather_kernel())??, words, rest))
+}
+
+/// # Safety
+/// As for [`submit_batch`], within a submission to `stream`, whose handle is `raw`.
+unsafe fn submit_to_driver(
+    stream: &Stream,
+    raw: CUstream,
+    copies: &[RawCopy<'_>],
+) -> Result<(), CallError> {
+    let driver = stream.context().driver();
+    let batches = driver.prototypes().cuMemcpyBatchAsync.is_some()
+        && !stream.is_capturing()
+        && !stream.is_default();
+    let per_call = if batches { COPIES_PER_CALL } else { 1 };
+    // SAFETY: by the caller's promise.
+    copies.chunks(per_call).try_for_each(|copies| unsafe {
+        match copies {
+            [only] => driver.cuMemcpyAsync(only.to, only.from, only.bytes, raw),
+            _ => submit_batch(driver, raw, copies),
+        }
+    })
 }
 
 /// # Safety
@@ -64,7 +159,7 @@ impl Stream {
 unsafe fn submit_batch(
     driver: &Driver,
     stream: CUstream,
-    copies: &[RawCopy],
+    copies: &[RawCopy<'_>],
 ) -> Result<(), CallError> {
     let (mut targets, mut sources, mut sizes): (Vec<_>, Vec<_>, Vec<_>) =
         copies.iter().map(|copy| (copy.to, copy.from, copy.bytes)).collect();

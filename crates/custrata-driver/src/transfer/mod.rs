@@ -3,6 +3,7 @@
 mod available;
 mod batch;
 mod copy_pool;
+mod gather;
 mod memcpy;
 pub(crate) mod os;
 mod pageable;
@@ -21,6 +22,7 @@ pub(crate) mod plumbing {
     pub use super::route::Route;
 }
 
+pub(crate) use self::gather::Gather;
 pub(crate) use self::pageable::filled_by;
 pub(crate) use self::ring::Ring;
 pub(crate) use self::words::{TableMemory, write_words};

@@ -14,6 +14,7 @@ impl Link {
     pub(crate) fn new(pool: &DevicePool) -> Result<Self> {
         let (up, down) = (pool.context().new_stream()?, pool.context().new_stream()?);
         let up = up.with_allocator(pool.frugal_allocator(&up)?);
+        pool.context().prepare_batches();
         Ok(Self { up, down, pool: pool.without_leak_report() })
     }
 

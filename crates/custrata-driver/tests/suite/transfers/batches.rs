@@ -20,6 +20,9 @@ fn a_batch_scatters_pages_up_and_gathers_them_back(gpu: &Gpu) -> Result<()> {
     let (mut pinned, mut device) =
         (gpu.context.alloc_pinned(PAGES * PAGE)?, stream.alloc(PAGES * PAGE)?);
     pinned.write()?.copy_from_slice(&data);
+    // Without the gather kernel, so that the driver gets both batches.
+    let no_compiler = CUresult::CUDA_ERROR_JIT_COMPILER_NOT_FOUND;
+    gpu.sim.iter().for_each(|sim| sim.fail_function("cuModuleLoadDataEx", 0, no_compiler));
     let reversed: Vec<_> = device.chunks_mut(PAGE)?.collect();
     stream.copy_batch(pinned.chunks(PAGE)?.zip(reversed.into_iter().rev()))?;
     stream.copy_batch(device.chunks(PAGE)?.zip(pinned.chunks_mut(PAGE)?))?;

@@ -1,6 +1,7 @@
 //! Copies of slices, and batches.
 
 mod batches;
+mod gather;
 mod slices;
 
 /// Bytes in which no two pieces of a copy are alike.

@@ -6,6 +6,7 @@ mod compaction;
 mod failures;
 mod fairness;
 mod futures;
+mod gather;
 mod graphs;
 mod hints;
 mod kinds;

@@ -83,8 +83,11 @@ fn a_set_crosses_the_link_in_one_batch_from_and_to_pageable_memory_and_the_disk(
                 rig.stream.copy_from_host(&pattern_of(i, guard.len()), &mut guard)?;
             }
         }
-        let (moves, copies) =
-            (Moves::of(&rig), |sim: &custrata_sim::Simulator| sim.calls_to("cuMemcpyAsync"));
+        let moves = Moves::of(&rig);
+        // Each launch of the gather kernel uploads its table.
+        let copies = |sim: &custrata_sim::Simulator| {
+            sim.calls_to("cuMemcpyAsync") - sim.calls_to("cuLaunchKernelEx")
+        };
         let before = gpu.sim.as_ref().map(copies);
         let guards = acquire(&parts[..50])?;
         assert_eq!(gpu.sim.as_ref().map(copies), before);

@@ -1,0 +1,243 @@
+//! The kernel that carries out a batch of small copies between pinned and device memory.
+//!
+//! A copy engine pays for each copy, which at 4 KiB leaves the link nine tenths idle. A kernel
+//! reads or writes pinned memory in place, and pays only for the bytes.
+
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::{Arc, OnceLock};
+
+use custrata_sys::{
+    CUdevice_attribute, CUfunc_st, CUlaunchAttribute, CUlaunchAttributeID, CUlaunchConfig,
+    CUmemorytype, CUmod_st, CUpointer_attribute, CUstream, CallError,
+};
+
+use super::words::{WORDS_PER_UPLOAD, write_words};
+use crate::graph::Activity;
+use crate::plumbing::sync::{AtomicBool, Ordering};
+use crate::tracking::{Raw, Resource};
+use crate::{Context, Driver, ErrorKind, Result, Stream};
+
+const PTX: &str = concat!(include_str!("gather.ptx"), "\0");
+
+/// From this length the driver's batch fills the link too. It then has the advantage: it takes no
+/// SM, and runs both ways at once at twice the rate.
+const LONG_COPY: usize = 32 << 10;
+/// Likewise for a copy that the kernel makes byte by byte, at a quarter of its rate.
+const LONG_UNALIGNED_COPY: usize = 8 << 10;
+/// For fewer, uploading the table and launching cost more than they save.
+pub(super) const FEWEST_COPIES: usize = 16;
+/// A copy in the kernel's table: its source, its destination and its bytes.
+pub(super) const WORDS_PER_COPY: usize = 3;
+/// What a warp has in flight.
+const BYTES_PER_WARP: u64 = 4 << 10;
+const WARPS_PER_BLOCK: u32 = 8;
+/// Enough to fill the link. The other SMs are left to the program's own kernels.
+const MOST_BLOCKS: u32 = 16;
+
+/// Whether the kernel makes a copy between these addresses faster than the driver.
+#[inline]
+pub(super) fn suits(from: u64, to: u64, bytes: usize) -> bool {
+    bytes < if (from ^ to).is_multiple_of(4) { LONG_COPY } else { LONG_UNALIGNED_COPY }
+}
+
+/// A context's copy of the kernel.
+#[derive(Default)]
+pub(crate) struct Gather {
+    requested: AtomicBool,
+    kernel: OnceLock<Kernel>,
+}
+
+/// Bare handles, as a `Function` would keep its own context alive.
+pub(crate) struct Kernel {
+    module: Raw<CUmod_st>,
+    function: Raw<CUfunc_st>,
+    priority: i32,
+}
+
+impl Gather {
+    pub(crate) fn take(&mut self) -> Option<Kernel> {
+        self.kernel.take()
+    }
+}
+
+impl Context {
+    /// Loads the gather kernel now, for a caller that is starting up. Loading waits for running
+    /// kernels, and meanwhile the driver holds up every thread's launches.
+    #[doc(hidden)]
+    pub fn prepare_batches(&self) {
+        if !self.0.gather.requested.swap(true, Ordering::Relaxed) {
+            self.load_gather_kernel();
+        }
+    }
+
+    fn load_gather_kernel(&self) {
+        match Kernel::load(self) {
+            Ok(kernel) => _ = self.0.gather.kernel.set(kernel),
+            Err(error) => {
+                tracing::debug!(%error, "small copies stay with the driver");
+                let may_pass = error.kind() == ErrorKind::OutOfMemory;
+                self.0.gather.requested.store(!may_pass, Ordering::Relaxed);
+            }
+        }
+    }
+}
+
+impl Stream {
+    /// The kernel, once it is loaded. The first call has that done in the background, after the
+    /// stream's work so far, which may be waiting for the caller.
+    pub(super) fn gather_kernel(&self) -> Option<&Kernel> {
+        let (context, Gather { requested, kernel }) = (self.context(), &self.context().0.gather);
+        if kernel.get().is_none() && !requested.swap(true, Ordering::Relaxed) {
+            let load = Box::new(Context::load_gather_kernel);
+            Activity::between_captures(context.clone(), self.now().into(), load);
+            return None;
+        }
+        kernel.get()
+    }
+}
+
+impl Kernel {
+    fn load(context: &Context) -> Result<Self> {
+        let priority = *context.stream_priorities()?.start();
+        let (mut module, mut function) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the text is terminated, and the output is a live local.
+        context.call_relaxed(|driver| unsafe {
+            let none = ptr::null_mut();
+            driver.cuModuleLoadDataEx(&raw mut module, PTX.as_ptr().cast(), 0, none, none.cast())
+        })?;
+        // SAFETY: the module is loaded, and the output is a live local.
+        let found = context.call_relaxed(|driver| unsafe {
+            driver.cuModuleGetFunction(&raw mut function, module, c"custrata_copy_batch".as_ptr())
+        });
+        if let Err(error) = found {
+            // SAFETY: nothing has used the module.
+            context.destroy_now(|driver| unsafe { driver.cuModuleUnload(module) });
+            return Err(error);
+        }
+        Ok(Self { module: Raw::new(module), function: Raw::new(function), priority })
+    }
+
+    /// # Safety
+    /// Its context is current, its launches are done, and there will be no more.
+    pub(crate) unsafe fn unload(&self, driver: &Driver) -> Result<(), CallError> {
+        // SAFETY: by the caller's promise.
+        unsafe { driver.cuModuleUnload(self.module.get()) }
+    }
+
+    /// Queues the copies, in as many launches as their table needs uploads.
+    ///
+    /// # Safety
+    /// The stream is of the kernel's context, which is current. `copies` are lent words. Their
+    /// ranges, and the [`WORDS_PER_UPLOAD`] at `table`, are valid for kernels until the work is
+    /// done. No copy depends on another, and each [`suits`] the kernel.
+    pub(super) unsafe fn submit(
+        &self,
+        driver: &Driver,
+        stream: CUstream,
+        copies: &[u64],
+        mut table: u64,
+    ) -> Result<(), CallError> {
+        for copies in
+            copies.as_chunks::<WORDS_PER_COPY>().0.chunks(WORDS_PER_UPLOAD / WORDS_PER_COPY)
+        {
+            let mut count = copies.len() as u32;
+            let mean = copies.iter().map(|[_, _, bytes]| bytes).sum::<u64>() / u64::from(count);
+            let mut parts = mean.div_ceil(BYTES_PER_WARP) as u32;
+            // So that its blocks start ahead of those that a large kernel still has to start.
+            let id = CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PRIORITY;
+            let mut urgent = CUlaunchAttribute { id, ..Default::default() };
+            urgent.value.priority = self.priority;
+            let config = CUlaunchConfig {
+                gridDimX: (count * parts).div_ceil(WARPS_PER_BLOCK).min(MOST_BLOCKS),
+                gridDimY: 1,
+                gridDimZ: 1,
+                blockDimX: WARPS_PER_BLOCK * 32,
+                blockDimY: 1,
+                blockDimZ: 1,
+                sharedMemBytes: 0,
+                hStream: stream,
+                attrs: &raw mut urgent,
+                numAttrs: 1,
+            };
+            let mut arguments: [*mut c_void; 3] =
+                [(&raw mut table).cast(), (&raw mut count).cast(), (&raw mut parts).cast()];
+            // SAFETY: by the caller's promise; the arguments are those of `gather.cu`.
+            unsafe {
+                write_words(driver, stream, copies.as_flattened(), table)?;
+                let (function, extra) = (self.function.get(), ptr::null_mut());
+                driver.cuLaunchKernelEx(&config, function, arguments.as_mut_ptr(), extra)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// An end of the link.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Side {
+    Device,
+    Host,
+}
+
+/// Finds where a context's kernels reach resources. All of an owner's blocks are of one kind, so
+/// a run of them costs one question to the driver.
+pub(super) struct Locator<'a> {
+    context: &'a Context,
+    /// The last owner, and the answer for it.
+    known: Option<(*const (), Option<Side>)>,
+}
+
+impl<'a> Locator<'a> {
+    pub(super) fn new(context: &'a Context) -> Self {
+        Self { context, known: None }
+    }
+
+    /// `None` unless kernels reach it at its block's `device_address`, in the device's own memory
+    /// or in pinned memory.
+    #[inline]
+    pub(super) fn side_of(&mut self, resource: &Resource) -> Option<Side> {
+        let owner = Arc::as_ptr(resource.owner()).cast();
+        match self.known {
+            Some((known, side)) if known == owner => side,
+            _ => self.known.insert((owner, self.ask(resource))).1,
+        }
+    }
+
+    fn ask(&self, resource: &Resource) -> Option<Side> {
+        let block = resource.block();
+        let (mut kind, mut is_managed, mut for_kernels) = (CUmemorytype(0), 0_u32, 0_u64);
+        let mut attributes = [
+            CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+            CUpointer_attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED,
+            CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
+        ];
+        let mut outputs: [*mut c_void; 3] =
+            [(&raw mut kind).cast(), (&raw mut is_managed).cast(), (&raw mut for_kernels).cast()];
+        // SAFETY: each attribute has an output of its type.
+        let asked = self.context.call(|driver| unsafe {
+            let (attributes, outputs) = (attributes.as_mut_ptr(), outputs.as_mut_ptr());
+            driver.cuPointerGetAttributes(3, attributes, outputs, block.address)
+        });
+        if asked.is_err() || is_managed != 0 || for_kernels != block.device_address {
+            return None;
+        }
+        let is_own = resource.belongs_to(self.context);
+        // Otherwise a block's second address holds only in the context that pinned it.
+        let has_one_address = |context: &Context| {
+            let same =
+                CUdevice_attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM;
+            context.device().raw_attribute(same).is_ok_and(|value| value != 0)
+        };
+        match kind {
+            CUmemorytype::CU_MEMORYTYPE_DEVICE if is_own => Some(Side::Device),
+            CUmemorytype::CU_MEMORYTYPE_HOST
+                if is_own
+                    || [self.context, resource.context()].into_iter().all(has_one_address) =>
+            {
+                Some(Side::Host)
+            }
+            _ => None,
+        }
+    }
+}
