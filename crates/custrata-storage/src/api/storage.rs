@@ -65,9 +65,7 @@ impl Storage {
                 return Err(Error::new(ErrorKind::InvalidInput, message));
             }
         };
-        let mut state = self.engine.lock()?;
-        state.table.changes += 1;
-        state.table.tiers[tier].set_soft_limit(bytes)
+        self.engine.lock()?.set_soft_limit(tier, bytes)
     }
 
     /// The counters. In a forked child they are all 0.

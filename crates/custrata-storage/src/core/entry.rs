@@ -6,7 +6,7 @@ use custrata_driver::{Error, ErrorKind};
 use smallvec::SmallVec;
 
 use super::policy::{Hint, Priority};
-use super::{Member, Memory, Place, Ticket, TierId};
+use super::{Member, Memory, NO_TICKET, Place, Ticket, TierId};
 use crate::Tier;
 
 /// The version that an object's backing has.
@@ -205,7 +205,7 @@ impl<M: Memory> Entry<M> {
     #[inline]
     pub(super) fn resident(&self, place: Place, ticket: Ticket) -> Option<&Replica<M>> {
         let serves = |it: &&Replica<M>| place.includes(it.tier) && self.can_serve(it, ticket);
-        self.replicas.iter().filter(serves).min_by_key(|replica| replica.tier)
+        self.replicas.iter().find(serves)
     }
 
     /// The replica that a guard at `place` would overwrite, for want of a resident one.
@@ -251,6 +251,15 @@ impl<M: Memory> Entry<M> {
     #[inline]
     pub(super) fn changes_when_shared(&self) -> bool {
         self.encoding == Encoding::Value && !self.is_immutable
+    }
+
+    /// The commonest case of a resident member, found with the least work: a buffer that is read.
+    #[inline]
+    pub(super) fn is_plain_hit(&mut self, member: Member, place: Place) -> bool {
+        self.observe();
+        let is_in_doubt = self.has_lost_write || self.suspicions.is_some();
+        !(member.is_unique || self.has_writer || is_in_doubt || self.changes_when_shared())
+            && self.resident(place, NO_TICKET).is_some()
     }
 
     /// Whether its guards keep this one out.

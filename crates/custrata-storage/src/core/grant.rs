@@ -63,7 +63,7 @@ pub(super) enum Standing {
 
 impl<M: Memory> Table<M> {
     /// Takes no account of other requests' turns.
-    #[inline]
+    #[inline(never)]
     pub(super) fn standing(
         &mut self,
         member: Member,
@@ -142,7 +142,9 @@ impl<M: Memory> Table<M> {
     #[inline]
     pub(crate) fn is_hit(&mut self, members: &[Member], at: Place) -> Result<bool> {
         for &member in members {
-            if !matches!(self.standing(member, at, NO_TICKET)?, Standing::Resident) {
+            if !self[member.id].is_plain_hit(member, at)
+                && !matches!(self.standing(member, at, NO_TICKET)?, Standing::Resident)
+            {
                 return Ok(false);
             }
         }

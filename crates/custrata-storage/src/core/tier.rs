@@ -30,7 +30,7 @@ impl TierId {
 
     #[inline]
     pub(crate) fn is_device(self) -> bool {
-        self.kind() == Tier::Device
+        self > Self::DISK
     }
 
     #[inline]
@@ -55,7 +55,10 @@ pub(crate) enum Place {
 impl Place {
     #[inline]
     pub(super) fn includes(self, tier: TierId) -> bool {
-        tier != TierId::DISK && tier.place() == self
+        match self {
+            Self::Device(device) => tier == device,
+            Self::Host => tier < TierId::DISK,
+        }
     }
 }
 
@@ -145,6 +148,10 @@ impl Tiers {
     pub(crate) fn add_device(&mut self, device: TierState) -> TierId {
         self.0.push(device);
         TierId(self.0.len() as u16 - 1)
+    }
+
+    pub(crate) fn have_soft_limits(&self) -> bool {
+        self.0.iter().any(|tier| tier.soft_limit < tier.stats.budget)
     }
 
     #[inline]

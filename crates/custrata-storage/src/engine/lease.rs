@@ -186,7 +186,10 @@ impl State {
         place: Place,
         ticket: Ticket,
     ) -> Leases {
-        let mut leases = Leases::with_capacity(wanted.len());
+        let mut leases = Leases::new();
+        if wanted.len() > 1 {
+            leases.reserve_exact(wanted.len());
+        }
         for one in wanted {
             let (hold, data) = self.table.grant(one.member, place, ticket, one.reuse);
             let (data, was_discarded) = (data.clone(), self.table.was_discarded(hold.id));

@@ -84,6 +84,7 @@ pub(crate) struct State {
     unserved: Vec<(Ticket, Cost)>,
     /// The jobs in flight that run a loader, `save`, `load` or a value's `Drop`.
     user_jobs: usize,
+    has_soft_limits: bool,
     is_ticking: bool,
     ticks: u64,
     /// The pools only have them weakly.
@@ -161,6 +162,7 @@ impl Engine {
         let pool = |most_threads| BlockingPool::new("custrata-storage", driver, most_threads);
         let state = State {
             tiers: tiers.ids().map(|_| TierDriver::default()).collect(),
+            has_soft_limits: tiers.have_soft_limits(),
             table: Table::new(tiers),
             tasks: BTreeMap::new(),
             wakers: Vec::new(),
@@ -208,7 +210,16 @@ impl Engine {
 impl State {
     pub(crate) fn add_device(&mut self, link: Link, tier: TierState) -> TierId {
         self.tiers.push(TierDriver { link: Some(Arc::new(link)), ..TierDriver::default() });
-        self.table.tiers.add_device(tier)
+        let device = self.table.tiers.add_device(tier);
+        self.has_soft_limits = self.table.tiers.have_soft_limits();
+        device
+    }
+
+    pub(crate) fn set_soft_limit(&mut self, tier: TierId, bytes: usize) -> Result<()> {
+        self.table.tiers[tier].set_soft_limit(bytes)?;
+        self.table.changes += 1;
+        self.has_soft_limits = self.table.tiers.have_soft_limits();
+        Ok(())
     }
 
     #[inline]
@@ -262,7 +273,8 @@ impl Locked<'_> {
     /// Does all that the last changes call for. It may leave the lock.
     #[inline]
     fn catch_up(&mut self) {
-        let has_excess = self.table.tiers.ids().any(|tier| self.table.tiers[tier].excess() > 0);
+        let has_excess = self.has_soft_limits
+            && self.table.tiers.ids().any(|tier| self.table.tiers[tier].excess() > 0);
         if has_excess || self.has_news() || self.table.needs_ticks() {
             self.catch_up_fully();
         }
