@@ -10,10 +10,6 @@ use crate::{Error, ErrorKind, Result};
 const FALLBACK_NOTE: &str = "note: no usable GPU, so this runs on the simulator, whose timings are \
                              not a GPU's; choose the `cuda` driver to see why";
 
-/// Does nothing: the simulator runs the built-in kernels from their PTX.
-#[deprecated = "the simulator needs no help with the built-in kernels; delete the call"]
-pub fn register_builtins(_: &Simulator) {}
-
 /// A program's choice of driver. It parses from `auto`, `cuda` and `sim`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
