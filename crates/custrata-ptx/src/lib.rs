@@ -2,6 +2,7 @@
 //!
 //! [`Module::parse`] reads the text, and [`Kernel::run`] runs one launch. Global memory, textures
 //! and output come from a [`Host`]. `custrata-sim` is one, and is the way to use this crate in tests.
+//! This crate's own API serves the simulator, and may change in any release.
 //!
 //! A warp runs at a time, over registers that are 32 lanes wide. Accesses out of bounds, misaligned
 //! or to unwritten memory, races and divergent barriers each give a [`Finding`]. An instruction that

@@ -187,6 +187,11 @@ def test_the_default_pool_limits_counts_and_frees_both_pools(cupy):
     assert pool.total_bytes() == MIB
 
 
+def test_the_default_pools_malloc_stays_in_the_pool(cupy):
+    kept = cupy.get_default_memory_pool().malloc(2 * MIB)
+    assert kept.ptr and cupy.pool.stats()["requested_bytes"] == 2 * MIB
+
+
 def test_an_old_release_is_refused_by_name():
     cupy = Cupy()
     cupy.__version__ = "12.3.0"

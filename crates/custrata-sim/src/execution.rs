@@ -96,7 +96,11 @@ impl Execution<'_> {
         if let Some(held) = &mut self.held_reports {
             return held.push((kind, what.into()));
         }
-        self.state.last_report = Some(what.into());
+        // Work goes on after these, so they are not the cause of a later fault.
+        use ViolationKind::{BrokenContract, Race, UnwrittenRead};
+        if !matches!(kind, BrokenContract | Race | UnwrittenRead) {
+            self.state.last_report = Some(what.into());
+        }
         self.state.report(kind, describe(self.operation, what));
     }
 

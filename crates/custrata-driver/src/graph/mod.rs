@@ -116,6 +116,9 @@ impl Stream {
     /// replay is ordered like a launch with `contents`, and the graph does not keep them.
     /// [`Indirect`](crate::Indirect) contents are declared without being written.
     ///
+    /// `table` keeps the addresses afterwards, though the buffers may be gone. So a graph whose
+    /// kernels follow them must be replayed in this way each time; its launches vouch for that.
+    ///
     /// # Errors
     /// As [`Stream::replay`]. [`OutOfBounds`](crate::ErrorKind::OutOfBounds) if `table` is too
     /// short.

@@ -128,6 +128,9 @@ impl Stream {
     /// among them, within their bounds, and writes only those passed as `&mut`. A variable of its
     /// module counts as a buffer if it is ever used as a [`Global`](crate::Global). An
     /// [early start](LaunchConfig::early_start) has one more condition.
+    ///
+    /// A captured launch must meet these conditions at every replay, with whatever its buffers then
+    /// hold. It may also touch what [`Stream::replay_with`] declares for that replay.
     #[inline]
     pub unsafe fn launch<'a, M>(
         &self,

@@ -25,7 +25,8 @@ impl Stream {
         // This fails in a forked child, where the lock may be held for ever.
         let _entered = self.context().enter()?;
         let spare = self.table_memory().0.lock().pop().filter(|spare| spare.len() >= len);
-        let allocate = || self.context().alloc(len.max(WORDS_PER_UPLOAD).next_power_of_two());
+        let capacity = len.max(WORDS_PER_UPLOAD).next_power_of_two();
+        let allocate = || self.context().alloc_words_without_waiting(capacity);
         let mut memory = spare.map_or_else(allocate, Ok)?;
         let outcome = work(&mut memory);
         self.table_memory().0.lock().push(memory);

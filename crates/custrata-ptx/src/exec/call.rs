@@ -9,6 +9,10 @@ use crate::ir::{Argument, Call, FUNCTION_WINDOW, Op, Source, Special, lanes_in};
 use crate::syntax::Slot;
 
 const DEEPEST_CALL: u32 = 1024;
+/// Callers' registers take host memory, which runaway recursion would exhaust before it got too deep.
+const MOST_SAVED_REGISTERS: usize = 1 << 16;
+/// Shallower calls are not held to that limit, since one large kernel can exceed it.
+const SHALLOW_CALL: u32 = 16;
 /// The driver's limit on a thread's local memory.
 const LARGEST_STACK: usize = 512 << 10;
 /// Where a kernel's frame starts, so that a null pointer is not in it.
@@ -125,7 +129,10 @@ impl<'a> Machine<'_, 'a> {
             predicates: caller.predicates + caller.bound.code.predicates as usize,
             local: caller.local_end().next_multiple_of(function.frame_alignment.max(1) as usize),
         };
-        if frame.depth > DEEPEST_CALL || frame.local_end() > LARGEST_STACK {
+        if frame.depth > DEEPEST_CALL
+            || frame.local_end() > LARGEST_STACK
+            || (frame.depth > SHALLOW_CALL && frame.registers > MOST_SAVED_REGISTERS)
+        {
             let what = format!("overflows its stack, {} calls deep", frame.depth);
             return Err(self.finding(FindingKind::OutOfBounds, path, path.lanes, &what));
         }

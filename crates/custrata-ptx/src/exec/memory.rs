@@ -95,7 +95,8 @@ impl Grid<'_> {
         let buffers = self.launch.buffers;
         let bounds = self.parameters.chunks(8).take(63).map(little_endian).map(|pointer| {
             let own = buffers.iter().find(|buffer| buffer.start == pointer)?.clone();
-            let around = buffers.iter().filter(|buffer| buffer.contains(&pointer));
+            // The word may also be the end pointer of the buffer before.
+            let around = buffers.iter().filter(|it| (it.start..=it.end).contains(&pointer));
             Some(
                 around
                     .fold(own, |all, buffer| all.start.min(buffer.start)..all.end.max(buffer.end)),

@@ -34,9 +34,10 @@ impl<'a> Grid<'a> {
         }
     }
 
+    /// Each kind has a limit of its own, so that findings which the host ignores hide no others.
     pub(super) fn is_news(&self, kind: FindingKind, site: u32, other: u32) -> bool {
-        self.reported.len() < MOST_REPORTS
-            && !self.reported.contains(&(kind, site.min(other), site.max(other)))
+        !self.reported.contains(&(kind, site.min(other), site.max(other)))
+            && self.reported.iter().filter(|report| report.0 == kind).count() < MOST_REPORTS
     }
 
     /// Reports a mistake once for each pair of sites.

@@ -4,6 +4,7 @@ mod contracts;
 mod instructions;
 mod mistakes;
 mod programs;
+mod reports;
 mod syntax;
 
 use custrata_driver::{Function, LaunchConfig, Result, Stream};

@@ -1,6 +1,7 @@
 """custrata's device pool as CuPy's allocator."""
 
 import gc
+from collections.abc import Callable
 from typing import Any
 
 import cupy
@@ -50,15 +51,19 @@ def install(*, limit: Limit = None, runtime: Runtime | None = None) -> None:
         return MemoryPointer(UnownedMemory(block.address, size, block, device), 0)
 
     cupy.cuda.set_allocator(malloc)
-    cupy._default_memory_pool = _DefaultPool()
+    cupy._default_memory_pool = _DefaultPool(malloc)
     _installed = allocator
 
 
 class _DefaultPool(cupy.cuda.MemoryPool):  # type: ignore[misc]
     """What `cupy.get_default_memory_pool()` gives: CuPy's own pool and ours, as one."""
 
+    def __init__(self, malloc: Callable[[int], MemoryPointer]) -> None:
+        super().__init__()
+        self._malloc = malloc
+
     def malloc(self, size: int) -> MemoryPointer:
-        return _own_pool.malloc(size)
+        return self._malloc(size)
 
     def set_limit(self, size: int | None = None, fraction: float | None = None) -> None:
         _own_pool.set_limit(size, fraction)

@@ -275,7 +275,12 @@ impl State {
                 false => CUresult::CUDA_ERROR_OUT_OF_MEMORY,
             });
         }
-        let mut physical = Physical::on_host(len)?;
+        self.overdrawn_device_memory(ordinal, len)
+    }
+
+    /// Device memory that is counted as used, but is given even if the device is full.
+    pub(crate) fn overdrawn_device_memory(&self, ordinal: usize, len: usize) -> Status<Physical> {
+        let (device, mut physical) = (&self.devices[ordinal], Physical::on_host(len)?);
         device.used_memory.fetch_add(len, Ordering::Relaxed);
         physical.device = Some(ordinal);
         physical.account = Some(device.used_memory.clone());

@@ -136,6 +136,21 @@ fn a_table_comes_from_the_streams_allocator_if_the_driver_is_full() {
     });
 }
 
+#[test]
+fn a_full_driver_does_not_make_a_table_wait_for_dropped_buffers() {
+    simulate(Simulator::builder(), |gpu| {
+        let (stream, kernel) = (gpu.stream()?, gpu.kernels()?.module.function("add_pages")?);
+        let (terms, mut sums) = (pages(&stream, [1])?, pages(&stream, [2])?);
+        let stall = Stall::new(&stream)?;
+        drop(stream.zeros::<u32>(LEN)?);
+        let full = CUresult::CUDA_ERROR_OUT_OF_MEMORY;
+        gpu.sim.as_ref().unwrap().fail_function("cuMemAlloc", 0, full);
+        add(&stream, &kernel, 1, (Table(&terms), Table(&mut sums)))?;
+        drop(stall);
+        check(&stream, &sums, [3])
+    });
+}
+
 on_both_drivers!(a_graph_keeps_its_tables);
 fn a_graph_keeps_its_tables(gpu: &Gpu) -> Result<()> {
     let (stream, other, kernels) = (gpu.stream()?, gpu.stream()?, gpu.kernels()?);

@@ -118,7 +118,8 @@ impl State {
         let Described { bytes, alignment, .. } =
             describe(&module.code, index).ok_or(CUresult::CUDA_ERROR_NOT_FOUND)?;
         let &Module { context, device, loaded_at, .. } = module;
-        let physical = self.device_memory(device, bytes.max(1))?;
+        // A real module has had this memory since it was loaded, so a full device cannot refuse it.
+        let physical = self.overdrawn_device_memory(device, bytes.max(1))?;
         let address = self.memory.take_addresses(physical.len, alignment.max(ALIGNMENT))?;
         self.add_region(address, Kind::Plain, Arc::new(physical), Some(context));
         self.memory.regions.entry(address).and_modify(|region| region.born_at = loaded_at);

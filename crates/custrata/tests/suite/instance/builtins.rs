@@ -129,10 +129,10 @@ fn a_runtime_loads_the_kernels_once_on_first_use_and_a_warm_sum_clears_nothing()
         let loads = || sim.calls_to("cuModuleLoadData") + sim.calls_to("cuModuleLoadDataEx");
         let (first, second) = (runtime.instance()?, runtime.instance()?);
         let mut values = first.stream().alloc(10)?;
-        assert_eq!(loads(), 0);
+        assert_eq!(loads(), 1, "only the storage's copying kernel");
         first.fill(&mut values, 0.5)?;
         assert_eq!((second.sum(&values)?, second.sum(&values)?), (5.0, 5.0));
-        assert_eq!((loads(), sim.calls_to("cuMemsetD8Async")), (1, 1));
+        assert_eq!((loads(), sim.calls_to("cuMemsetD8Async")), (2, 1));
         Ok(())
     });
 }
