@@ -14,6 +14,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -24,15 +25,13 @@ BLOCK = 256
 SIZES = 400 * BLOCK, 4000 * BLOCK, 40000 * BLOCK
 
 
-@cuda.jit
-def saxpy(x, y):
+def saxpy(x: Any, y: Any) -> None:
     i = cuda.grid(1)
     if i < len(x):
         y[i] += 2 * x[i]
 
 
-@cuda.jit
-def reduce(x, y):
+def reduce(x: Any, y: Any) -> None:
     tile, t = cuda.shared.array(BLOCK, float32), cuda.threadIdx.x
     tile[t] = x[cuda.grid(1)]
     cuda.syncthreads()
@@ -46,20 +45,21 @@ def reduce(x, y):
         y[cuda.blockIdx.x] = tile[0]
 
 
-def check(name, y):
+def check(name: str, y: Any) -> None:
     assert (y == 3).all() if name == "saxpy" else (y[: len(y) // BLOCK] == BLOCK).all()
 
 
-def with_numba(name, threads):
+def with_numba(name: str, threads: int) -> float:
     x, y = np.ones((2, threads), "f4")
+    kernel = cuda.jit(globals()[name])
     start = time.process_time()
-    globals()[name][threads // BLOCK, BLOCK](x, y)
+    kernel[threads // BLOCK, BLOCK](x, y)
     seconds = time.process_time() - start
     check(name, y)
     return seconds
 
 
-def with_ours(library, name, threads):
+def with_ours(library: str, name: str, threads: int) -> tuple[float, int]:
     """Seconds for a launch, and the most bytes that it adds to the process."""
     cu = C.CDLL(library)
     context, module, kernel = C.c_void_p(), C.c_void_p(), C.c_void_p()
@@ -87,14 +87,14 @@ def with_ours(library, name, threads):
     return seconds, peak - before
 
 
-def in_new_process(library, name, threads):
+def in_new_process(library: str, name: str, threads: int) -> list[float]:
     """So that each launch pays for its own memory."""
     command = [sys.executable, __file__, library, name, str(threads)]
     runs = [subprocess.check_output(command).split() for _ in range(3)]
     return [statistics.median(map(float, column)) for column in zip(*runs, strict=True)]
 
 
-def main(library):
+def main(library: str) -> None:
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     print("| Kernel | Threads | ns each | Numba's | Ratio (2,000) | Growth (12) | Bytes a thread |")
     print("| --- | --- | --- | --- | --- | --- | --- |")
