@@ -10,7 +10,7 @@ use custrata_driver::{Context, Error, ErrorKind, Result};
 use smallvec::SmallVec;
 
 use super::executor::check_may_wait;
-use super::{Data, Engine, Handle, State, Timeout};
+use super::{Data, Engine, Handle, Locked, State, Timeout};
 use crate::core::{
     ANY_DISTANCE, Goal, Hold, Member, Members, NO_TICKET, Place, Reuse, Ticket, TierId,
 };
@@ -110,15 +110,8 @@ impl Engine {
         device: Option<&Context>,
         timeout: Timeout,
     ) -> Result<Leases> {
-        let members = self.members(wanted)?;
         let began = matches!(timeout, Timeout::After(_)).then(Instant::now);
-        let mut state = self.lock()?;
-        let place = state.place_of(device)?;
-        check_may_wait()?;
-        let ticket = match state.table.is_hit(&members, place)? {
-            true => NO_TICKET,
-            false => state.block_to_acquire(goal(wanted, place), members, timeout)?,
-        };
+        let (mut state, place, ticket) = self.make_ready(wanted, device, timeout)?;
         let leases = state.lend(wanted, place, ticket);
         drop(state);
         match (place, timeout) {
@@ -131,6 +124,42 @@ impl Engine {
             (_, Timeout::Never) => {}
         }
         self.open_on_host(leases)
+    }
+
+    /// Acquires one object on a device. Moving its lease through a list would cost a fifth more.
+    #[inline]
+    pub(crate) fn acquire_one(
+        self: &Arc<Self>,
+        wanted: AccessRequest,
+        device: &Context,
+    ) -> Result<Lease> {
+        let (mut state, place, ticket) =
+            self.make_ready(&[wanted], Some(device), Timeout::Never)?;
+        let lease = state.lend_one(&wanted, place, ticket);
+        if ticket != NO_TICKET {
+            state.end(ticket);
+        }
+        drop(state);
+        Ok(lease)
+    }
+
+    /// Blocks until the objects can be lent. A hit has no ticket.
+    #[inline(always)]
+    fn make_ready(
+        self: &Arc<Self>,
+        wanted: &[AccessRequest],
+        device: Option<&Context>,
+        timeout: Timeout,
+    ) -> Result<(Locked<'_>, Place, Ticket)> {
+        let members = self.members(wanted)?;
+        let mut state = self.lock()?;
+        let place = state.place_of(device)?;
+        check_may_wait()?;
+        let ticket = match state.table.is_hit(&members, place)? {
+            true => NO_TICKET,
+            false => state.block_to_acquire(goal(wanted, place), members, timeout)?,
+        };
+        Ok((state, place, ticket))
     }
 
     #[inline]
@@ -186,26 +215,24 @@ impl State {
         place: Place,
         ticket: Ticket,
     ) -> Leases {
-        let mut leases = Leases::new();
-        if wanted.len() > 1 {
-            leases.reserve_exact(wanted.len());
-        }
-        for one in wanted {
-            let (hold, data) = self.table.grant(one.member, place, ticket, one.reuse);
-            let (data, was_discarded) = (data.clone(), self.table.was_discarded(hold.id));
-            if hold.is_unique {
-                self.table[hold.id].recipe.writer = this_thread();
-            }
-            if place != Place::Host {
-                self.table.open(hold);
-            }
-            let marks_its_work = hold.tier.is_device() && self.table.is_pressed(hold.tier);
-            let handle = one.handle.clone();
-            leases.push(Lease { handle, data, hold, marks_its_work, was_discarded });
-        }
+        let leases = wanted.iter().map(|one| self.lend_one(one, place, ticket)).collect();
         if ticket != NO_TICKET {
             self.end(ticket);
         }
         leases
+    }
+
+    #[inline(always)]
+    fn lend_one(&mut self, one: &AccessRequest, place: Place, ticket: Ticket) -> Lease {
+        let (hold, data) = self.table.grant(one.member, place, ticket, one.reuse);
+        let (data, was_discarded) = (data.clone(), self.table.was_discarded(hold.id));
+        if hold.is_unique {
+            self.table[hold.id].recipe.writer = this_thread();
+        }
+        if place != Place::Host {
+            self.table.open(hold);
+        }
+        let marks_its_work = hold.tier.is_device() && self.table.is_pressed(hold.tier);
+        Lease { handle: one.handle.clone(), data, hold, marks_its_work, was_discarded }
     }
 }

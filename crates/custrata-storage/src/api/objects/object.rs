@@ -88,9 +88,11 @@ impl Object {
 
     #[inline]
     fn lease(&self, stream: Option<&Stream>, is_unique: bool) -> Result<Lease> {
-        let requests = &[AccessRequest::new(&self.0, is_unique)];
-        let device = stream.map(Stream::context);
-        Ok(self.0.engine.acquire(requests, device, Timeout::Never)?.swap_remove(0))
+        let (engine, wanted) = (&self.0.engine, AccessRequest::new(&self.0, is_unique));
+        match stream {
+            Some(stream) => engine.acquire_one(wanted, stream.context()),
+            None => Ok(engine.acquire(&[wanted], None, Timeout::Never)?.swap_remove(0)),
+        }
     }
 
     /// Does nothing in a forked child.
