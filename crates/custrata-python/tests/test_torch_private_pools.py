@@ -115,3 +115,22 @@ def test_a_released_pool_lasts_until_its_last_block_goes(torch):
     assert not torch.is_empty() and torch.driver.first_byte(stream, block) == 3
     torch.free(block)
     eventually(torch.is_empty)
+
+
+def test_a_released_pool_keeps_only_the_segments_of_its_live_blocks(torch):
+    stream = torch.driver.stream()
+    with torch.routed(stream, POOL):
+        kept = torch.written(100, stream, 3)
+        early, late = torch.written(2 * MIB - 512, stream), torch.written(MIB, stream)
+        second = torch.written(MIB, stream)
+        torch.free(early, late)
+    torch.free(second)
+
+    def has_one_segment():
+        torch.empty_cache()
+        return torch.figure("reserved_bytes") == 2 * MIB
+
+    eventually(has_one_segment)
+    assert torch.driver.first_byte(stream, kept) == 3
+    torch.free(kept)
+    eventually(torch.is_empty)

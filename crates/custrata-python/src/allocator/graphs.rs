@@ -106,7 +106,7 @@ impl Captures {
         *self.known.lock().uses.entry(pool).or_default() += 1;
     }
 
-    /// After the last release, a private pool lasts only as long as its blocks.
+    /// After the last release, a private pool keeps only the segments of its live blocks.
     pub(super) fn release(&self, pool: PoolId) {
         let mut known = self.known.lock();
         let uses = known.uses.remove(&pool).unwrap_or(0);
@@ -115,7 +115,7 @@ impl Captures {
         } else {
             let private = known.private.remove(&pool);
             drop(known);
-            drop(private);
+            private.inspect(|private| private.release());
         }
     }
 

@@ -23,8 +23,6 @@ const SEGMENT_STEP: usize = 2 << 20;
 
 pub(super) struct PrivatePool {
     pub(super) graphs: Graphs,
-    /// Keeps the lanes from passing the segments on, even before the first graph exists.
-    _alive: GraphsAlive,
     state: Mutex<State>,
 }
 
@@ -43,6 +41,9 @@ struct Segment {
 
 #[derive(Default)]
 struct State {
+    /// Keeps the lanes from passing the segments on, even before the first graph exists. It is
+    /// gone once PyTorch has released the pool.
+    alive: Option<GraphsAlive>,
     segments: BTreeMap<u64, Segment>,
     /// The end of each free run, by its start. No run spans two segments.
     free: BTreeMap<u64, u64>,
@@ -56,7 +57,25 @@ impl Class {
     }
 }
 
+impl Drop for Segment {
+    fn drop(&mut self) {
+        // SAFETY: a segment goes when all of it is free, or with the pool, which every live block
+        // holds. The lane's fence waits for the graphs.
+        unsafe { self.lane.allocator.free(&self.block) };
+    }
+}
+
 impl State {
+    /// Removes the segment that starts at `start`, if all of it is free and the pool is released.
+    fn remove_if_unused(&mut self, start: u64) -> Option<Segment> {
+        let segment = self.segments.get(&start).filter(|_| self.alive.is_none())?;
+        if self.free.get(&start) != Some(&range_of(&segment.block).end) {
+            return None;
+        }
+        self.remove_run(segment.class, start);
+        self.segments.remove(&start)
+    }
+
     fn segment_at(&self, address: u64) -> Option<&Segment> {
         self.segments.range(..=address).next_back().map(|(_, segment)| segment)
     }
@@ -88,7 +107,18 @@ impl State {
 
 impl PrivatePool {
     pub(super) fn new(alive: GraphsAlive) -> Self {
-        Self { graphs: alive.graphs(), _alive: alive, state: Mutex::default() }
+        let graphs = alive.graphs();
+        Self { graphs, state: Mutex::new(State { alive: Some(alive), ..State::default() }) }
+    }
+
+    /// From now on, each segment goes back to its lane as soon as it has no live block.
+    pub(super) fn release(&self) {
+        let mut state = self.state.lock();
+        state.alive = None;
+        let starts = Vec::from_iter(state.segments.keys().copied());
+        let unused = Vec::from_iter(starts.into_iter().filter_map(|at| state.remove_if_unused(at)));
+        drop(state);
+        drop(unused);
     }
 
     /// The size of the segment to add for a block that does not fit.
@@ -123,7 +153,7 @@ impl PrivatePool {
 
     /// Frees one of its blocks for later work on the same stream.
     pub(super) fn free(&self, block: &Block) {
-        let state = &mut *self.state.lock();
+        let mut state = self.state.lock();
         let Some(segment) = state.segment_at(block.address) else { return };
         let (class, whole) = (segment.class, range_of(&segment.block));
         let mut run = range_of(block);
@@ -136,19 +166,13 @@ impl PrivatePool {
             run.end = state.remove_run(class, run.end).unwrap_or(run.end);
         }
         state.add_run(class, run);
+        let unused = state.remove_if_unused(whole.start);
+        drop(state);
+        drop(unused);
     }
 
     pub(super) fn segments(&self) -> Vec<Range<u64>> {
         self.state.lock().segments.values().map(|segment| range_of(&segment.block)).collect()
-    }
-}
-
-impl Drop for PrivatePool {
-    fn drop(&mut self) {
-        for Segment { block, lane, .. } in self.state.get_mut().segments.values() {
-            // SAFETY: every live block holds the pool, and the lane's fence waits for the graphs.
-            unsafe { lane.allocator.free(block) };
-        }
     }
 }
 
