@@ -1,6 +1,6 @@
 //! Reports name the right cause, hide no others, and spare correct kernels.
 
-use custrata_driver::{LaunchConfig, Result, View};
+use custrata_driver::{ErrorKind, LaunchConfig, Result, View};
 use custrata_sim::{Fault, Simulator, ViolationKind};
 
 use crate::mistakes::gpu;
@@ -53,6 +53,17 @@ fn a_loaded_module_has_its_variables_when_the_device_is_full() -> Result<()> {
     // SAFETY: it writes one word.
     unsafe { stream.launch(&kernel, LaunchConfig::new(1, 1), &mut word) }?;
     assert_eq!(stream.download(&word)?, [7]);
+    Ok(())
+}
+
+#[test]
+fn a_variable_larger_than_the_device_is_refused() -> Result<()> {
+    let (gpu, _) = gpu(Simulator::builder().device_memory(64 << 20));
+    let ptx = module(".visible .global .b8 huge[134217728];", "", "");
+    // SAFETY: it is PTX.
+    let module = unsafe { gpu.context.load_module(ptx.as_str()) }?;
+    let kind = module.global::<u8>("huge").err().map(|error| error.kind());
+    assert_eq!(kind, Some(ErrorKind::OutOfMemory));
     Ok(())
 }
 

@@ -118,7 +118,11 @@ impl State {
         let Described { bytes, alignment, .. } =
             describe(&module.code, index).ok_or(CUresult::CUDA_ERROR_NOT_FOUND)?;
         let &Module { context, device, loaded_at, .. } = module;
-        // A real module has had this memory since it was loaded, so a full device cannot refuse it.
+        // A real module has had this memory since it was loaded, so a full device cannot refuse it,
+        // but one that is too small does.
+        if bytes > self.devices[device].total_memory {
+            return Err(CUresult::CUDA_ERROR_OUT_OF_MEMORY);
+        }
         let physical = self.overdrawn_device_memory(device, bytes.max(1))?;
         let address = self.memory.take_addresses(physical.len, alignment.max(ALIGNMENT))?;
         self.add_region(address, Kind::Plain, Arc::new(physical), Some(context));
