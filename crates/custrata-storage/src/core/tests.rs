@@ -333,14 +333,20 @@ fn a_release_makes_one_of_many_writers_ready() {
     }
 }
 
-#[test]
-fn a_request_that_let_a_large_set_go_first_waits_for_its_guards() {
+/// The large set needs the whole device, and has just been given its turn.
+fn small_request_behind_a_large_set() -> (Rig, Ticket, Ticket) {
     let mut rig = Rig::new([2, 4, 0, 0], 4);
     let held = rig.hold(shared(0));
     let large = rig.ask(&[shared(1), shared(2)]);
     rig.use_up_free_passes(0);
     let small = rig.ask_at(rig.on_device(), &[shared(3)], Patience::Locks);
     rig.release(held);
+    (rig, large, small)
+}
+
+#[test]
+fn a_request_that_let_a_large_set_go_first_waits_for_its_guards() {
+    let (mut rig, large, small) = small_request_behind_a_large_set();
     let holds = rig.try_take(large, rig.on_device()).unwrap();
     rig.pass_time(100 * FIRST_GRACE);
     assert_eq!(rig.states[&small], State::Pending);
@@ -353,12 +359,7 @@ fn a_request_that_let_a_large_set_go_first_waits_for_its_guards() {
 
 #[test]
 fn a_blocking_request_does_not_wait_for_ever_for_those_that_it_let_go_first() {
-    let mut rig = Rig::new([2, 4, 0, 0], 4);
-    let held = rig.hold(shared(0));
-    let large = rig.ask(&[shared(1), shared(2)]);
-    rig.use_up_free_passes(0);
-    let small = rig.ask_at(rig.on_device(), &[shared(3)], Patience::Locks);
-    rig.release(held);
+    let (mut rig, large, small) = small_request_behind_a_large_set();
     rig.take(large);
     rig.pass_time(queues::LONGEST_GRACE);
     assert!(matches!(rig.states[&small], State::Refused(_)));
