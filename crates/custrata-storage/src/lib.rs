@@ -29,6 +29,7 @@ mod codec;
 mod core;
 #[doc(hidden)]
 pub mod disk;
+mod element;
 mod engine;
 mod error;
 #[cfg(feature = "serde")]
@@ -41,12 +42,13 @@ pub use crate::api::acquire::{
 };
 pub use crate::api::builder::StorageBuilder;
 pub use crate::api::objects::{
-    ArrayGuard, ArrayGuardMut, DeviceGuard, DeviceGuardMut, HostGuard, HostGuardMut, Lend, Object,
-    PinGuard, Storable, Stored, StoredArray, StoredValue, ValueGuard, ValueGuardMut,
+    ArrayGuard, ArrayGuardMut, DataFile, DeviceGuard, DeviceGuardMut, HostGuard, HostGuardMut,
+    Lend, Object, PinGuard, Storable, Stored, StoredArray, StoredValue, ValueGuard, ValueGuardMut,
 };
 pub use crate::api::storage::Storage;
 pub use crate::core::policy::Priority;
 pub use crate::disk::{DiskFull, inspect};
+pub use crate::element::ElementType;
 #[doc(hidden)]
 pub use crate::engine::{Move, Observer};
 pub use crate::error::NoRoom;

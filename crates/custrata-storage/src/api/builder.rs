@@ -8,7 +8,7 @@ use custrata_pool::{DevicePool, HostPool, PinnedPool};
 
 use crate::core::{TierId, TierState, Tiers};
 use crate::disk::{self, Folder};
-use crate::engine::{Copier, Engine, PIECE, Staging};
+use crate::engine::{Copier, Engine, FileReader, PIECE, Staging};
 use crate::{Storage, Tier};
 
 /// A tier's hard limit, and its soft one.
@@ -155,6 +155,7 @@ impl StorageBuilder {
             disk_budget: if has_disk { quota } else { 0 },
             staging: Staging::new(self.staging_piece),
             pageable_staging: Staging::for_pageable(),
+            files: FileReader::default(),
             observer: Default::default(),
         };
         let engine = Engine::new(driver, copier, tiers);

@@ -59,6 +59,7 @@ impl<M: Memory> Table<M> {
         let Transfer { id, from, to, target, bytes, purpose, .. } = it;
         self.queues.note_own_progress(request);
         self.count_bytes(id, from, to);
+        self[id].was_loaded |= from == Source::Backing(BackingKind::File);
         // A flush writes a file beside the one that the object may have.
         if let Some(replaced) = self[id].listed_in(to) {
             self.discard(id, replaced.serial);
@@ -109,7 +110,7 @@ impl<M: Memory> Table<M> {
         let bytes = self[id].bytes as u64;
         match from {
             Source::Tier(from) => self.tiers[from].stats.bytes_out += bytes,
-            Source::Backing(BackingKind::Loader) if to.is_device() => {}
+            Source::Backing(BackingKind::Loader | BackingKind::File) if to.is_device() => {}
             Source::Backing(_) => return,
         }
         self.tiers[to].stats.bytes_in += bytes;

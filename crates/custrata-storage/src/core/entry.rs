@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::policy::{Hint, Priority};
 use super::{Member, Memory, NO_TICKET, Place, Ticket, TierId};
-use crate::Tier;
+use crate::{ElementType, Tier};
 
 /// The version that an object's backing has.
 pub(super) const UNWRITTEN: u64 = 0;
@@ -47,6 +47,8 @@ pub(crate) enum BackingKind {
     /// Zeros, also in place of what was written.
     Scratch,
     Loader,
+    /// A range of a user's file.
+    File,
 }
 
 /// Tells an object's replicas apart.
@@ -97,6 +99,9 @@ pub(crate) struct Entry<M: Memory> {
     /// The encoding on a device. Below, it is always bytes.
     pub(crate) encoding: Encoding,
     pub(crate) backing: BackingKind,
+    /// Its backing has been read before.
+    pub(super) was_loaded: bool,
+    pub(crate) element_type: Option<ElementType>,
     pub(crate) recipe: M::Recipe,
 
     pub(super) replicas: SmallVec<[Replica<M>; 1]>,
@@ -290,7 +295,9 @@ impl<M: Memory> Entry<M> {
         };
         let is_backed = match self.backing {
             BackingKind::None => false,
-            BackingKind::Zeros | BackingKind::Loader => self.version == UNWRITTEN,
+            BackingKind::Zeros | BackingKind::Loader | BackingKind::File => {
+                self.version == UNWRITTEN
+            }
             BackingKind::Scratch => true,
         };
         !self.is_current(replica)

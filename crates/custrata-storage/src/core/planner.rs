@@ -194,6 +194,10 @@ impl<M: Memory> Planner<'_, M> {
                 (Source::Tier(TierId::DISK), _) => reuse,
                 (Source::Tier(from), _) if from.is_device() => ANY_DISTANCE,
                 (Source::Backing(BackingKind::Loader), _) => ANY_DISTANCE,
+                // Most ranges are read once, and the page cache has them too.
+                (Source::Backing(BackingKind::File), _) if self.table[id].was_loaded => {
+                    NEVER_REUSED
+                }
                 _ => continue,
             };
             // Without room on the host it passes through a buffer instead.

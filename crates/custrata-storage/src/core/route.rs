@@ -17,7 +17,7 @@ pub(crate) enum Cost {
     Queued,
     /// Memory bandwidth or a buffer, which several copies at once would only compete for.
     Serial,
-    /// The disk or a loader, which several copies at once use better.
+    /// A file or a loader, which several copies at once use better.
     Parallel,
 }
 
@@ -34,6 +34,7 @@ pub(super) fn route(from: Source, to: TierId, encoding: Encoding) -> Route {
     use Tier::{Device, Disk, Host, Pinned};
     let is_plain = encoding == Encoding::Bytes;
     let cost = match (from, to.kind()) {
+        (Source::Backing(BackingKind::File), Device | Pinned | Host) => Some(Cost::Parallel),
         (Source::Backing(BackingKind::Loader), Pinned | Host) => Some(Cost::Parallel),
         (Source::Backing(BackingKind::Loader), _) | (Source::Backing(_), Disk) => None,
         (Source::Backing(_), Device) => Some(Cost::Queued),

@@ -1,97 +1,69 @@
-//! The type of a stored buffer's elements, as far as opening it under another type must be refused.
+//! What the tag of a persistent object says of its elements, and which types may open it.
+//!
+//! Tags are text, as format 1 has them: `f32`, `f32[2,3]`, `[[f32; 2]; 3]`, `half::bfloat::bf16`.
 
 use std::any::{TypeId, type_name};
 
 use super::Meta;
+use crate::ElementType;
 
-/// The kind of number that an element is, or is an array of. [`Meta`] has the element's size.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Element {
-    /// Each has its width in bytes.
-    Unsigned(usize),
-    Signed(usize),
-    Float(usize),
-    Bfloat16,
-    /// An array of bytes, or a type whose name says nothing reliable, such as a struct.
-    Opaque,
-}
-
-/// The primitive numbers: their tags, and the ids of the type and of its common arrays.
 macro_rules! primitives {
-    ($($kind:ident: $($type:ident)*;)*) => {
-        [$($((stringify!($type), Element::$kind(size_of::<$type>()), primitives!(@ids $type, 1 2 3 4 8 16)),)*)*]
-    };
-    (@ids $type:ident, $($len:literal)*) => {
-        [TypeId::of::<$type>(), $(TypeId::of::<[$type; $len]>()),*]
+    ($($type:ident: $number:ident),* $(,)?) => {
+        [$((stringify!($type), TypeId::of::<$type>(), ElementType::$number)),*]
     };
 }
 
-static PRIMITIVES: [(&str, Element, [TypeId; 7]); 14] = primitives! {
-    Unsigned: u8 u16 u32 u64 u128 usize;
-    Signed: i8 i16 i32 i64 i128 isize;
-    Float: f32 f64;
+static PRIMITIVES: [(&str, TypeId, ElementType); 14] = primitives! {
+    u8: U8, u16: U16, u32: U32, u64: U64, u128: U128, usize: U64,
+    i8: I8, i16: I16, i32: I32, i64: I64, i128: I128, isize: I64,
+    f32: F32, f64: F64,
 };
-
-impl Element {
-    /// `None` for `half`'s numbers and for most arrays, whose ids this crate cannot name.
-    fn of_type(id: TypeId) -> Option<Self> {
-        let (_, number, [scalar, ..]) = PRIMITIVES.iter().find(|(.., ids)| ids.contains(&id))?;
-        Some(if id == *scalar { *number } else { number.in_array() })
-    }
-
-    /// Reads tags such as `f32`, `f32[2,3]`, `[[f32; 2]; 3]` and `half::bfloat::bf16`.
-    fn of_tag(Meta { element_size, tag }: &Meta) -> Self {
-        let path = tag.trim_start_matches('[').split(['[', ';']).next().unwrap_or_default();
-        let (number, count) = match path.rsplit("::").next().unwrap_or_default() {
-            "f16" => (Self::Float(2), 1),
-            "bf16" => (Self::Bfloat16, 1),
-            "complex32" => (Self::Float(2), 2),
-            "complex64" => (Self::Float(4), 2),
-            "complex128" => (Self::Float(8), 2),
-            name => {
-                let primitive = PRIMITIVES.iter().find(|(tag, ..)| *tag == name);
-                (primitive.map_or(Self::Opaque, |(_, number, _)| *number), 1)
-            }
-        };
-        let (size, each) = (*element_size as usize, number.width() * count);
-        // A user's own type may have a number's name and another size.
-        match tag.starts_with('[') {
-            true if size.is_multiple_of(each) => number.in_array(),
-            false if size == each => number,
-            _ => Self::Opaque,
-        }
-    }
-
-    fn width(self) -> usize {
-        match self {
-            Self::Unsigned(width) | Self::Signed(width) | Self::Float(width) => width,
-            Self::Bfloat16 => 2,
-            Self::Opaque => 1,
-        }
-    }
-
-    fn in_array(self) -> Self {
-        if self == Self::Unsigned(1) { Self::Opaque } else { self }
-    }
-}
 
 impl Meta {
     /// Describes elements of type `T`.
     pub(crate) fn of<T: 'static>() -> Self {
-        let primitive = PRIMITIVES.iter().find(|(.., ids)| ids[0] == TypeId::of::<T>());
+        let primitive = PRIMITIVES.iter().find(|(_, id, _)| *id == TypeId::of::<T>());
         let tag = primitive.map_or(type_name::<T>(), |(tag, ..)| tag);
         Self { element_size: size_of::<T>() as u32, tag: tag.into() }
     }
 
+    /// The number that each element is, or is an array of.
+    pub fn element_type(&self) -> Option<ElementType> {
+        let path = self.tag.trim_start_matches('[').split(['[', ';']).next()?;
+        let number = match path.rsplit("::").next()? {
+            "f16" => ElementType::F16,
+            "bf16" => ElementType::Bf16,
+            name => match PRIMITIVES.iter().find(|(tag, ..)| *tag == name) {
+                Some(&(.., number)) => number,
+                None => ElementType::from_name(name)?,
+            },
+        };
+        let size = self.element_size as usize;
+        // A user's own type may have a number's name and another size.
+        let each = number.size();
+        (size == each || (self.is_array() && size.is_multiple_of(each))).then_some(number)
+    }
+
+    fn is_array(&self) -> bool {
+        self.tag.starts_with('[')
+    }
+
     /// What a flush writes once these elements are opened as `T`, or `None` if they may not be.
     pub(crate) fn opened_as<T: 'static>(&self) -> Option<Self> {
+        use ElementType::{I8, U8};
+        // Arrays of bytes can hold anything, and Rust has no type for the other numbers of one byte.
+        let compared = |meta: &Self, number: Option<ElementType>| match number?.real() {
+            U8 if meta.is_array() => None,
+            number if number.size() == 1 && !matches!(number, U8 | I8) => None,
+            number => Some(number),
+        };
         let own = Self::of::<T>();
-        let wanted = Element::of_type(TypeId::of::<T>()).unwrap_or_else(|| Element::of_tag(&own));
-        match (Element::of_tag(self), wanted) {
+        let wanted = ElementType::of::<T>().or_else(|| own.element_type());
+        match (compared(self, self.element_type()), compared(&own, wanted)) {
             _ if self.element_size != own.element_size => None,
-            (Element::Opaque, _) | (_, Element::Opaque) => Some(own),
             // It keeps the shape that another language gave it.
-            (found, wanted) => (found == wanted).then(|| self.clone()),
+            (Some(found), Some(wanted)) => (found == wanted).then(|| self.clone()),
+            _ => Some(own),
         }
     }
 }

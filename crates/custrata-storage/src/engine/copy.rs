@@ -10,6 +10,7 @@ use custrata_driver::{Error, ErrorKind, Result, Slice, SliceMut, Stream};
 use custrata_pool::{HostPool, OutOfMemory};
 
 use super::data::{Data, Key};
+use super::files::FileReader;
 use super::link::{Link, mark};
 use super::staging::Staging;
 use crate::Tier;
@@ -72,7 +73,12 @@ impl Copy {
         self.stream().zip(self.source.resource()).filter(|_| is_queued)
     }
 
-    /// Whether it is small, and goes to or from the disk or between a device and pageable memory.
+    /// Whether it goes from a user's file straight into a tier in memory.
+    fn reads_file(&self) -> bool {
+        matches!(self.backing, Backing::File(_)) && self.transfer.route.through.is_none()
+    }
+
+    /// Whether it is small, and goes to or from a file or between a device and pageable memory.
     pub(super) fn is_small(&self) -> bool {
         let Transfer { from, to, route, .. } = self.transfer;
         let is_direct = match from {
@@ -80,7 +86,7 @@ impl Copy {
             Source::Tier(TierId::DISK) => true,
             Source::Tier(TierId::HOST) => to.is_device(),
             Source::Tier(from) => from.is_device() && to == TierId::HOST,
-            Source::Backing(_) => false,
+            Source::Backing(_) => self.reads_file(),
         };
         self.bytes <= SMALL && (is_direct || to == TierId::DISK)
     }
@@ -159,6 +165,7 @@ pub(crate) struct Copier {
     pub(crate) staging: Staging,
     /// Apart, so that no batch from memory waits for the disk.
     pub(crate) pageable_staging: Staging,
+    pub(crate) files: FileReader,
     pub(crate) observer: Mutex<Option<Arc<Observer>>>,
 }
 
@@ -190,6 +197,7 @@ impl Copier {
                 let _steady = first.source.resource().and_then(|source| source.hold_off_replays());
                 match first.as_queued() {
                     Some((stream, _)) => self.queue(stream, batch, &mut made),
+                    None if first.reads_file() => self.read_files(batch, &mut made),
                     // On the disk, even one alone shares a file.
                     None if batch.len() > 1
                         || first.is_small() && first.transfer.to == TierId::DISK =>

@@ -7,7 +7,7 @@ use custrata_driver::Result;
 use custrata_driver::plumbing::{Access, Pending, Resource};
 use custrata_pool::HostBuffer;
 
-use crate::backing::Loader;
+use crate::backing::Backing;
 use crate::codec::{Codec, Decoded};
 use crate::core::Memory;
 use crate::disk::{Blob, Meta};
@@ -27,14 +27,15 @@ pub(crate) struct Recipe {
 /// What most objects lack.
 #[derive(Default)]
 pub(crate) struct Extras {
-    pub(crate) loader: Option<Arc<Loader>>,
+    /// Its loader, or its range of a file.
+    pub(crate) backing: Backing,
     pub(crate) codec: Option<Arc<dyn Codec>>,
     pub(crate) key: Option<Key>,
 }
 
 impl Recipe {
     pub(crate) fn extras(&self) -> &Extras {
-        self.extras.as_deref().unwrap_or(&Extras { loader: None, codec: None, key: None })
+        self.extras.as_deref().unwrap_or(&Extras { backing: Backing::None, codec: None, key: None })
     }
 
     pub(crate) fn extras_mut(&mut self) -> &mut Extras {

@@ -91,7 +91,7 @@ impl State {
             down: source.and_then(|source| self.link(source.tier).cloned()),
             up: self.link(transfer.to).cloned(),
             backing: match transfer.from {
-                Source::Backing(kind) => Backing::new(kind, entry.recipe.extras().loader.as_ref()),
+                Source::Backing(kind) => Backing::new(kind, &entry.recipe.extras().backing),
                 Source::Tier(_) => Backing::None,
             },
             codec: entry.recipe.extras().codec.clone(),

@@ -11,6 +11,7 @@ mod copy;
 mod data;
 mod draining;
 mod executor;
+mod files;
 mod flush;
 mod future;
 mod job;
@@ -40,6 +41,7 @@ use self::data::Check;
 pub(crate) use self::data::{Data, Key, Recipe};
 use self::draining::Draining;
 use self::executor::Task;
+pub(crate) use self::files::FileReader;
 pub(crate) use self::flush::Caller;
 pub(crate) use self::future::Acquisition;
 use self::job::free;
@@ -128,7 +130,8 @@ impl Drop for Locked<'_> {
 pub(crate) struct Handle {
     pub(crate) engine: Arc<Engine>,
     pub(crate) id: Id,
-    /// A buffer's elements.
+    /// A buffer's bytes, so that handles of several types can share it. If its elements have no
+    /// size, their number.
     pub(crate) len: usize,
     pub(crate) device_bytes: usize,
 }
@@ -201,7 +204,7 @@ impl Engine {
     }
 
     pub(crate) fn create(self: &Arc<Self>, entry: Entry, len: usize) -> Result<Arc<Handle>> {
-        let device_bytes = entry.device_bytes;
+        let (device_bytes, len) = (entry.device_bytes, entry.bytes.max(len));
         let id = self.lock()?.table.insert(entry)?;
         Ok(Arc::new(Handle { engine: self.clone(), id, len, device_bytes }))
     }

@@ -1,4 +1,4 @@
-//! Copies between a device and the disk, and batches of small ones between a device and pageable
+//! Copies between a device and a file, and batches of small ones between a device and pageable
 //! memory, through a few pinned buffers outside the budgets.
 
 use std::mem;
@@ -26,6 +26,8 @@ type DoubleBuffer = [Option<PinnedBuffer<u8>>; 2];
 
 pub(crate) struct Staging {
     piece: usize,
+    /// The size of the smallest buffer that is made.
+    least: usize,
     idle: Mutex<Vec<DoubleBuffer>>,
     returned: Condvar,
 }
@@ -45,7 +47,9 @@ impl Taken<'_> {
         let slot = &mut self.1[piece.start / self.0.piece % 2];
         let buffer = match slot.take().filter(|buffer| buffer.len() >= piece.len()) {
             Some(buffer) => buffer,
-            None => stream.context().alloc_pinned(piece.len().next_power_of_two().max(CHUNK))?,
+            None => {
+                stream.context().alloc_pinned(piece.len().next_power_of_two().max(self.0.least))?
+            }
         };
         Ok(slot.insert(buffer))
     }
@@ -57,7 +61,7 @@ impl Taken<'_> {
     }
 }
 
-fn slot_bytes(len: usize) -> usize {
+pub(super) fn slot_bytes(len: usize) -> usize {
     len.next_multiple_of(SLOT_ALIGN)
 }
 
@@ -74,8 +78,17 @@ fn slots(lens: impl Iterator<Item = usize>) -> (Vec<Range<usize>>, usize) {
 
 impl Staging {
     pub(crate) fn new(piece: usize) -> Self {
-        let idle = Mutex::new((0..DOUBLE_BUFFERS).map(|_| DoubleBuffer::default()).collect());
-        Self { piece: piece.max(1).next_multiple_of(CHUNK), idle, returned: Condvar::new() }
+        Self::with(DOUBLE_BUFFERS, piece.max(1).next_multiple_of(CHUNK), CHUNK)
+    }
+
+    /// Each of `threads` has a double buffer. They are too many to be pinned again as pieces grow.
+    pub(super) fn for_files(threads: usize, piece: usize) -> Self {
+        Self::with(threads, piece, piece)
+    }
+
+    fn with(double_buffers: usize, piece: usize, least: usize) -> Self {
+        let idle = Mutex::new((0..double_buffers).map(|_| DoubleBuffer::default()).collect());
+        Self { piece, least, idle, returned: Condvar::new() }
     }
 
     pub(crate) fn for_pageable() -> Self {

@@ -3,10 +3,11 @@
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
-use custrata_driver::plumbing::{Resource, bytes_of};
+use custrata_driver::plumbing::Resource;
 use custrata_driver::{DeviceBuffer, Pod, Refused, Result, Slice, SliceMut, Stream, View, ViewMut};
 
 use super::{Lend, Object};
+use crate::backing::Backing;
 use crate::core::BackingKind;
 use crate::engine::{Data, Lease};
 use crate::{OnHost, Storage};
@@ -38,7 +39,7 @@ guard! {
 
 impl Storage {
     fn buffer<T: Pod>(&self, len: usize, backing: BackingKind) -> Result<Stored<T>> {
-        self.create(Object::entry(bytes_of::<T>(len)?, backing), len).map(Stored::new)
+        self.create(Object::buffer_entry::<T>(len, backing)?, len).map(Stored::new)
     }
 
     /// Stores a copy of `elements`, in host memory until a device needs it.
@@ -79,7 +80,7 @@ impl Storage {
         buffer: DeviceBuffer<T>,
     ) -> Result<Stored<T>, Refused<DeviceBuffer<T>>> {
         let prepare = |buffer: &DeviceBuffer<T>| {
-            let entry = Object::entry(bytes_of::<T>(buffer.len())?, BackingKind::None);
+            let entry = Object::buffer_entry::<T>(buffer.len(), BackingKind::None)?;
             Ok((entry, buffer.len(), self.engine.lock()?.tier_for(buffer.resource())?))
         };
         self.adopt_as(buffer, prepare, |buffer| Data::Device(buffer.into_resource()))
@@ -111,8 +112,8 @@ impl Storage {
             [] => Ok(()),
             bytes => load(bytemuck::cast_slice_mut(bytes)),
         };
-        let mut entry = Object::entry(bytes_of::<T>(len)?, BackingKind::Loader);
-        entry.recipe.extras_mut().loader = Some(Arc::new(load));
+        let mut entry = Object::buffer_entry::<T>(len, BackingKind::Loader)?;
+        entry.recipe.extras_mut().backing = Backing::Loader(Arc::new(load));
         self.create(entry, len).map(Stored::new)
     }
 }
@@ -120,7 +121,7 @@ impl Storage {
 impl<T: Pod> Stored<T> {
     /// The number of elements.
     pub fn len(&self) -> usize {
-        self.0.0.len
+        elements::<T>(self.0.0.len)
     }
 
     /// Whether there are no elements.
@@ -145,6 +146,12 @@ impl<T> super::Sealed<OnHost> for Stored<T> {}
 impl<T: Pod> Lend<OnHost> for Stored<T> {
     type Guard = HostGuard<T>;
     type GuardMut = HostGuardMut<T>;
+}
+
+/// The elements in a handle's `len`.
+#[inline]
+fn elements<T>(len: usize) -> usize {
+    len / size_of::<T>().max(1)
 }
 
 #[inline]
@@ -180,7 +187,7 @@ macro_rules! device_guards {
             fn as_slice(&self) -> Slice<'_, T> {
                 // SAFETY: the replica holds the elements, and only a unique guard, through `&mut`,
                 // could write them.
-                unsafe { Slice::from_resource(device_memory(&self.0), 0, self.0.len()) }
+                unsafe { Slice::from_resource(device_memory(&self.0), 0, elements::<T>(self.0.len())) }
             }
         }
     )*};
@@ -195,7 +202,7 @@ macro_rules! host_guards {
             fn deref(&self) -> &[T] {
                 // SAFETY: the elements are initialised and aligned, the GPU's writes are done, and
                 // only a unique guard, through `&mut`, could write them.
-                unsafe { &*self.0.data.on_host(self.0.len()) }
+                unsafe { &*self.0.data.on_host(elements::<T>(self.0.len())) }
             }
         }
     )*};
@@ -213,7 +220,7 @@ impl<T: Pod> ViewMut for DeviceGuardMut<T> {
     #[inline]
     fn as_slice_mut(&mut self) -> SliceMut<'_, T> {
         // SAFETY: the replica holds the elements, and this is its only holder.
-        unsafe { SliceMut::from_resource(device_memory(&self.0), 0, self.0.len()) }
+        unsafe { SliceMut::from_resource(device_memory(&self.0), 0, elements::<T>(self.0.len())) }
     }
 }
 
@@ -222,6 +229,6 @@ impl<T: Pod> DerefMut for HostGuardMut<T> {
     fn deref_mut(&mut self) -> &mut [T] {
         // SAFETY: the elements are initialised and aligned, all GPU work on them is done, and
         // this is their only holder.
-        unsafe { &mut *self.0.data.on_host(self.0.len()) }
+        unsafe { &mut *self.0.data.on_host(elements::<T>(self.0.len())) }
     }
 }

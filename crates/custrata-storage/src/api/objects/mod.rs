@@ -99,6 +99,7 @@ macro_rules! guard {
 
 mod array;
 mod buffer;
+mod file;
 mod object;
 mod persistent;
 mod value;
@@ -107,6 +108,7 @@ use std::ops::Deref;
 
 pub use self::array::{ArrayGuard, ArrayGuardMut, StoredArray};
 pub use self::buffer::{DeviceGuard, DeviceGuardMut, HostGuard, HostGuardMut, Stored};
+pub use self::file::DataFile;
 pub use self::object::{Object, PinGuard};
 pub use self::value::{Storable, StoredValue, ValueGuard, ValueGuardMut};
 use crate::engine::Lease;

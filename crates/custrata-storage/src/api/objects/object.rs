@@ -3,14 +3,15 @@
 use std::fmt;
 use std::sync::Arc;
 
-use custrata_driver::{Refused, Result, Stream};
+use custrata_driver::plumbing::bytes_of;
+use custrata_driver::{Pod, Refused, Result, Stream};
 use smallvec::smallvec;
 
 use super::Guard;
 use crate::codec::Codec;
 use crate::core::{BackingKind, Encoding, Id, Member, Pin, Prefetch, Table, TierId};
 use crate::engine::{AccessRequest, Data, Entry, Handle, Lease, Recipe, Timeout};
-use crate::{Priority, Storage, Tier, WriteCheck};
+use crate::{ElementType, Priority, Storage, Tier, WriteCheck};
 
 /// A stored object of any type, which can be steered but not acquired. Every typed handle derefs
 /// to one. Clones are the same object.
@@ -73,6 +74,12 @@ impl Object {
         Entry::new(bytes, backing, Recipe::default())
     }
 
+    pub(super) fn buffer_entry<T: Pod>(len: usize, backing: BackingKind) -> Result<Entry> {
+        let mut entry = Self::entry(bytes_of::<T>(len)?, backing);
+        entry.element_type = ElementType::of::<T>();
+        Ok(entry)
+    }
+
     pub(super) fn encoded(bytes: usize, encoding: Encoding, codec: impl Codec + 'static) -> Entry {
         let mut entry = Self::entry(bytes, BackingKind::None);
         entry.encoding = encoding;
@@ -103,6 +110,17 @@ impl Object {
     /// What it takes of a device's budget.
     pub fn bytes(&self) -> usize {
         self.0.device_bytes
+    }
+
+    /// The numbers that a buffer holds, if its type, its file or its key says.
+    pub fn element_type(&self) -> Option<ElementType> {
+        self.with_table(|table, id| table[id].element_type)
+    }
+
+    /// For bytes whose elements another language or a file describes.
+    #[doc(hidden)]
+    pub fn set_element_type(&self, element_type: Option<ElementType>) {
+        self.with_table(|table, id| table[id].element_type = element_type);
     }
 
     /// The fastest tier that has it. `None` for an object that is cleared or rebuilt when it is

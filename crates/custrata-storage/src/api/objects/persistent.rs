@@ -162,6 +162,7 @@ impl Storage {
     ) -> Result<Stored<T>> {
         let prepare = |blob: &Blob| {
             let mut entry = Object::entry(blob.len(), BackingKind::None);
+            entry.element_type = meta.element_type();
             entry.recipe.extras_mut().key = Some(Arc::new((key.to_owned(), meta)));
             Ok((entry, len, TierId::DISK))
         };

@@ -5,6 +5,7 @@ mod budgets;
 mod compaction;
 mod failures;
 mod fairness;
+mod files;
 mod futures;
 mod gather;
 mod graphs;

@@ -1,9 +1,12 @@
 //! Where the bytes of an object that was never written can be had again.
 
+mod file;
+
 use std::sync::Arc;
 
 use custrata_driver::Result;
 
+pub(crate) use self::file::{FileRange, UserFile};
 use crate::core::BackingKind;
 
 pub(crate) type Loader = dyn Fn(&mut [u8]) -> Result<()> + Send + Sync;
@@ -15,14 +18,16 @@ pub(crate) enum Backing {
     None,
     Zeros,
     Loader(Arc<Loader>),
+    File(FileRange),
 }
 
 impl Backing {
-    pub(crate) fn new(kind: BackingKind, loader: Option<&Arc<Loader>>) -> Self {
-        match (kind, loader) {
-            (BackingKind::None, _) => Self::None,
-            (BackingKind::Loader, Some(loader)) => Self::Loader(loader.clone()),
-            _ => Self::Zeros,
+    /// `own` is the object's loader or file, which a copy that is to be overwritten does not read.
+    pub(crate) fn new(kind: BackingKind, own: &Self) -> Self {
+        match kind {
+            BackingKind::None => Self::None,
+            BackingKind::Zeros | BackingKind::Scratch => Self::Zeros,
+            BackingKind::Loader | BackingKind::File => own.clone(),
         }
     }
 
@@ -36,6 +41,7 @@ impl Backing {
                 bytes.fill(0);
                 load(bytes)?;
             }
+            Self::File(range) => range.file.read(range.offset, [bytes])?,
         }
         Ok(())
     }

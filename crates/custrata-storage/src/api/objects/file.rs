@@ -1,0 +1,58 @@
+//! Buffers whose elements are in a user's file.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use custrata_driver::plumbing::bytes_of;
+use custrata_driver::{ErrorKind, Pod, Result};
+
+use super::{Object, Stored};
+use crate::Storage;
+use crate::backing::{Backing, FileRange, UserFile};
+use crate::core::BackingKind;
+
+/// A file whose ranges can be stored objects, from [`Storage::open_file`].
+#[derive(Clone, Debug)]
+pub struct DataFile {
+    storage: Storage,
+    pub(crate) file: Arc<UserFile>,
+}
+
+impl Storage {
+    /// Opens a file, to make objects of its [ranges](DataFile::range). It is never written.
+    ///
+    /// If another file is renamed over it, or it is deleted, the objects keep their values. If it is
+    /// cut short or written in place, each acquire that has to read it fails with
+    /// [`Corrupt`](ErrorKind::Corrupt).
+    ///
+    /// Open files keep up to half of the descriptors that the process may have. Further ones are
+    /// opened for each read, so for them a rename is an error too.
+    pub fn open_file(&self, path: impl AsRef<Path>) -> Result<DataFile> {
+        Ok(DataFile { storage: self.clone(), file: Arc::new(UserFile::open(path.as_ref())?) })
+    }
+}
+
+impl DataFile {
+    /// The file's size when it was opened.
+    pub fn bytes(&self) -> u64 {
+        self.file.len()
+    }
+
+    /// Stores the `len` elements that start at byte `offset`, which needs no alignment.
+    ///
+    /// They take no room until they are acquired, and eviction drops them. If they have to be read
+    /// for a device again, they also enter host memory, as far as that has free room. Once they are
+    /// acquired for writing, they are an ordinary object.
+    pub fn range<T: Pod>(&self, offset: u64, len: usize) -> Result<Stored<T>> {
+        let bytes = bytes_of::<T>(len)?;
+        if offset.checked_add(bytes as u64).is_none_or(|end| end > self.bytes()) {
+            let flaw =
+                format!("has {} bytes, too few for {bytes} from byte {offset}", self.bytes());
+            return Err(self.file.error(ErrorKind::OutOfBounds, flaw));
+        }
+        let mut entry = Object::buffer_entry::<T>(len, BackingKind::File)?;
+        let range = FileRange { file: self.file.clone(), offset };
+        entry.recipe.extras_mut().backing = Backing::File(range);
+        self.storage.create(entry, len).map(Stored::new)
+    }
+}

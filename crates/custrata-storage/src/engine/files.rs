@@ -1,0 +1,169 @@
+//! Reads ranges of users' files into a device or host memory, in pieces on several threads.
+//!
+//! A large range is cut into pieces, and small ones share a piece. On its way to a device each piece
+//! takes a staging buffer, and crosses the link while its thread reads the next.
+
+use std::mem;
+
+use custrata_driver::plumbing::ForkJoinPool;
+use custrata_driver::plumbing::sync::Mutex;
+use custrata_driver::{Result, SliceMut};
+
+use super::copy::{Copied, Copier, Copy};
+use super::data::Data;
+use super::staging::{Staging, slot_bytes};
+use crate::backing::{Backing, FileRange};
+use crate::core::Failure;
+use crate::disk::CHUNK;
+
+/// Enough to fill the link from the page cache, and a disk's queue.
+const THREADS: usize = 12;
+const LARGEST_PIECE: usize = 2 << 20;
+
+pub(crate) struct FileReader {
+    threads: ForkJoinPool,
+    staging: Staging,
+}
+
+impl Default for FileReader {
+    fn default() -> Self {
+        let threads = ForkJoinPool::new("custrata-files", THREADS - 1);
+        Self { threads, staging: Staging::for_files(THREADS, LARGEST_PIECE) }
+    }
+}
+
+/// The part of an object that one piece holds.
+struct Span<'a> {
+    /// The object's place in its batch.
+    object: usize,
+    range: &'a FileRange,
+    start: usize,
+    len: usize,
+}
+
+impl Span<'_> {
+    fn offset(&self) -> u64 {
+        self.range.offset + self.start as u64
+    }
+
+    fn precedes(&self, next: &Self) -> bool {
+        std::ptr::eq(&*self.range.file, &*next.range.file)
+            && self.offset() + self.len as u64 == next.offset()
+    }
+}
+
+/// Reads each span into its target, with one call for those that are neighbours in a file.
+fn read(spans: &[Span], targets: Vec<&mut [u8]>) -> Result<Vec<Result<()>>> {
+    let (mut targets, mut outcomes) = (targets.into_iter(), Vec::with_capacity(spans.len()));
+    for run in spans.chunk_by(Span::precedes) {
+        let own = Vec::from_iter(targets.by_ref().take(run.len()));
+        outcomes.resize(outcomes.len() + run.len(), run[0].range.file.read(run[0].offset(), own));
+    }
+    Ok(outcomes)
+}
+
+/// Memory that an object is read into.
+trait Target: Send + Sized {
+    fn split(self, middle: usize) -> Result<(Self, Self)>;
+}
+
+impl Target for SliceMut<'_, u8> {
+    fn split(self, middle: usize) -> Result<(Self, Self)> {
+        self.into_halves(middle)
+    }
+}
+
+impl Target for &mut [u8] {
+    fn split(self, middle: usize) -> Result<(Self, Self)> {
+        Ok(self.split_at_mut(middle))
+    }
+}
+
+type Piece<'a, T> = (Vec<Span<'a>>, Vec<T>);
+
+fn pieces<T: Target>(batch: &[Copy], targets: Vec<T>) -> Result<Vec<Piece<'_, T>>> {
+    let bytes = batch.iter().map(|copy| slot_bytes(copy.bytes)).sum::<usize>();
+    let piece_bytes = (bytes / THREADS).clamp(CHUNK, LARGEST_PIECE).next_multiple_of(CHUNK);
+    let (mut all, mut piece, mut room) = (Vec::new(), Piece::default(), piece_bytes);
+    for (object, (copy, mut rest)) in batch.iter().zip(targets).enumerate() {
+        let Backing::File(range) = &copy.backing else { unreachable!("the batch reads files") };
+        let mut start = 0;
+        while start < copy.bytes {
+            if room == 0 {
+                all.push(mem::take(&mut piece));
+                room = piece_bytes;
+            }
+            let (len, target);
+            len = room.min(copy.bytes - start);
+            (target, rest) = rest.split(len)?;
+            piece.0.push(Span { object, range, start, len });
+            piece.1.push(target);
+            (start, room) = (start + len, room - slot_bytes(len));
+        }
+    }
+    all.push(piece);
+    Ok(all)
+}
+
+impl FileReader {
+    /// Has `fill` do each piece, and gives each object's outcome.
+    fn fill<T: Target>(
+        &self,
+        batch: &[Copy],
+        targets: Vec<T>,
+        fill: impl Fn(&[Span], Vec<T>) -> Result<Vec<Result<()>>> + Sync,
+    ) -> Result<Vec<Result<()>>> {
+        let (outcomes, pieces) = (vec![Ok(()); targets.len()], pieces(batch, targets)?);
+        let threads = THREADS.min(pieces.len());
+        let shared = Mutex::new((pieces.into_iter(), outcomes));
+        let next = || {
+            let (pieces, outcomes) = &mut *shared.lock();
+            pieces.find(|(spans, _)| spans.iter().any(|span| outcomes[span.object].is_ok()))
+        };
+        self.threads.run(threads, &|| {
+            while let Some((spans, targets)) = next() {
+                let filled = fill(&spans, targets).unwrap_or_else(|it| vec![Err(it); spans.len()]);
+                for (span, failure) in spans.iter().zip(filled).filter(|(_, it)| it.is_err()) {
+                    shared.lock().1[span.object] = failure;
+                }
+            }
+        });
+        Ok(shared.into_inner().1)
+    }
+}
+
+impl Copier {
+    /// Appends each copy's replica or its own failure, up to the first that finds no memory.
+    ///
+    /// The copies read files, and go to one tier in memory.
+    pub(super) fn read_files(&self, batch: &[Copy], made: &mut Vec<Copied>) -> Result<(), Failure> {
+        let (tier, link) = (batch[0].transfer.to, batch[0].up.as_ref());
+        let allocate = |copy: &Copy| match link {
+            Some(link) => copy.allocate(link.up.allocator(), tier).map(Data::Device),
+            None => self.allocate_on_host(copy, tier),
+        };
+        let mut fresh = Vec::with_capacity(batch.len());
+        let allocated = batch.iter().try_for_each(|copy| allocate(copy).map(|it| fresh.push(it)));
+        let pairs = batch.iter().zip(&mut fresh);
+        let outcomes = match link {
+            Some(link) => {
+                let targets = pairs.filter_map(|(copy, fresh)| match fresh {
+                    Data::Device(block) => Some(copy.write(block)),
+                    _ => None,
+                });
+                self.files.fill(batch, targets.collect(), |spans, targets| {
+                    self.files.staging.upload_all(&link.up, targets, |staged| read(spans, staged))
+                })?
+            }
+            None => {
+                // SAFETY: pools hand out initialised memory, the GPU has finished with it, and
+                // nothing else has seen it.
+                let targets = pairs.map(|(copy, fresh)| unsafe { &mut *fresh.on_host(copy.bytes) });
+                self.files.fill(batch, targets.collect(), read)?
+            }
+        };
+        let replica = |(outcome, fresh): (Result<()>, _)| Ok(outcome.map(|()| fresh)?);
+        made.extend(outcomes.into_iter().zip(fresh).map(replica));
+        allocated
+    }
+}
