@@ -89,7 +89,8 @@ typedef struct custrata_options {
     size_t size;
     /// The number of the device, whose primary context is used.
     size_t device;
-    /// The folder of the disk tier, in UTF-8. It is made if missing, and never emptied.
+    /// The folder of the disk tier, in UTF-8. It is made if missing, and never emptied. A leading
+    /// `~` is the home folder.
     const char *cache_dir;
     /// The number of streams, up to 1,024. The default is 4.
     size_t streams;
@@ -109,6 +110,9 @@ typedef struct custrata_options {
     size_t disk_budget;
     /// Not 0 turns virtual memory off: the device pool is then cut from plain allocations.
     size_t no_virtual_memory;
+    /// Any settings as text, which is read as their variables are: a `name=value` on each line, as
+    /// in `"device_budget=80%\nhost_budget=8GiB"`. These win over the fields above.
+    const char *settings;
 } custrata_options;
 
 /// Creates a runtime on device 0. The arguments are as in `custrata_options`: 0 gives the default,

@@ -56,6 +56,8 @@ unsafe fn declared_size<T: Versioned>(pointer: *const T, name: &str) -> Outcome<
 }
 
 impl<T> In<T> {
+    pub(crate) const NULL: Self = Self(ptr::null());
+
     pub(crate) fn is_null(&self) -> bool {
         self.0.is_null()
     }

@@ -22,7 +22,8 @@ pub struct custrata_options {
     pub size: usize,
     /// The number of the device, whose primary context is used.
     pub device: usize,
-    /// The folder of the disk tier, in UTF-8. It is made if missing, and never emptied.
+    /// The folder of the disk tier, in UTF-8. It is made if missing, and never emptied. A leading
+    /// `~` is the home folder.
     pub cache_dir: In<c_char>,
     /// The number of streams, up to 1,024. The default is 4.
     pub streams: usize,
@@ -42,6 +43,9 @@ pub struct custrata_options {
     pub disk_budget: usize,
     /// Not 0 turns virtual memory off: the device pool is then cut from plain allocations.
     pub no_virtual_memory: usize,
+    /// Any settings as text, which is read as their variables are: a `name=value` on each line, as
+    /// in `"device_budget=80%\nhost_budget=8GiB"`. These win over the fields above.
+    pub settings: In<c_char>,
 }
 
 // SAFETY: every field is a `usize` or a raw pointer.
@@ -77,6 +81,7 @@ pub extern "C" fn custrata_runtime_create(
         host_budget: 0,
         disk_budget: 0,
         no_virtual_memory: 0,
+        settings: In::NULL,
     };
     boundary(|| runtime.fill("runtime", || create(&options)))
 }
@@ -140,10 +145,14 @@ fn create(options: &custrata_options) -> Outcome<*mut custrata_runtime> {
     let mut builder = given.fold(Runtime::builder(), |builder, (set, value)| set(builder, value));
     builder = builder.virtual_memory((options.no_virtual_memory != 0).then_some(false));
     if !options.cache_dir.is_null() {
-        builder = match options.cache_dir.text("cache_dir")? {
-            "" => return invalid("`cache_dir` is empty; name a folder, or pass null for none"),
-            folder => builder.cache_dir(folder),
+        builder = builder.cache_dir(options.cache_dir.text("cache_dir")?);
+    }
+    let text = if options.settings.is_null() { "" } else { options.settings.text("settings")? };
+    for line in text.lines().filter(|line| !line.trim().is_empty()) {
+        let Some((name, value)) = line.split_once('=') else {
+            return invalid(format!("`settings` has the line {line:?}; write it as name=value"));
         };
+        builder = builder.set(name.trim(), value.trim())?;
     }
     let gpu = builder.driver(handles::driver()?).build()?;
     let state = RuntimeState { gpu, blocks: Blocks::default(), streams: Mutex::default() };

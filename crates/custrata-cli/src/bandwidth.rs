@@ -5,6 +5,7 @@ mod routes;
 use std::iter::once;
 
 use custrata::info::Bandwidth;
+use custrata::sys::setting;
 use custrata::{Context, Device, Error, ErrorKind, GIB, KIB, MIB, Result, format_size, parse_size};
 use indicatif::{ProgressBar, ProgressFinish, ProgressIterator};
 use serde::Serialize;
@@ -21,8 +22,8 @@ const LARGEST_SIMULATED_DEFAULT: usize = MIB;
 /// Times copies in every direction, between every kind of memory.
 #[derive(clap::Args)]
 pub struct Command {
-    /// The device's number
-    #[arg(long, value_name = "N", default_value_t = 0)]
+    /// The device, like 1 or cuda:1
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = setting::device)]
     device: usize,
     /// The sizes to copy, such as 64KiB,1GiB; each at most 4GiB [default: 4KiB to 256MiB]
     #[arg(long, value_delimiter = ',', value_parser = parse_size)]

@@ -6,7 +6,6 @@ mod completions;
 mod info;
 mod occupancy;
 mod options;
-mod os;
 mod output;
 mod replay;
 mod store;

@@ -1,8 +1,16 @@
 //! Options that several commands share.
 
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+use std::path::PathBuf;
+
+use clap::builder::{PathBufValueParser, PossibleValuesParser, TypedValueParser};
 use custrata::Result;
 use custrata::sim::{Backend, DriverChoice};
+use custrata::sys::setting;
+
+/// Reads a path. Shells leave the `~` of `--flag=~/name` alone.
+pub fn path() -> impl TypedValueParser<Value = PathBuf> {
+    PathBufValueParser::new().try_map(setting::path)
+}
 
 #[derive(clap::Args)]
 pub struct DriverOption {

@@ -163,6 +163,12 @@ impl From<LoadError> for Error {
     }
 }
 
+impl From<custrata_sys::setting::Invalid> for Error {
+    fn from(error: custrata_sys::setting::Invalid) -> Self {
+        Self::new(ErrorKind::InvalidInput, error)
+    }
+}
+
 impl From<info::Error> for Error {
     fn from(error: info::Error) -> Self {
         let kind = match error {

@@ -1,9 +1,11 @@
 //! Arguments that several functions take.
 
 use custrata::storage::{Priority, Tier};
-use pyo3::exceptions::PyOverflowError;
+use custrata::sys::setting;
+use custrata::{Device, Driver, MemoryLimit, Result, RuntimeBuilder};
+use pyo3::exceptions::{PyOverflowError, PyTypeError};
 use pyo3::prelude::*;
-use pyo3::types::PyString;
+use pyo3::types::{PyDict, PyString};
 
 use crate::error::{invalid, raise};
 use crate::layout::MOST_DIMENSIONS;
@@ -26,18 +28,73 @@ impl FromPyObject<'_, '_> for Count {
     }
 }
 
-/// A number of bytes, as an integer or as text like `8GiB`.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Size(pub(crate) usize);
+/// A setting as text, so that the one parser of each kind also reads Python's numbers.
+fn setting_text(value: &Bound<'_, PyAny>) -> PyResult<String> {
+    if let Ok(text) = value.cast::<PyString>() {
+        Ok(text.to_str()?.to_owned())
+    } else if let Ok(is_on) = value.extract::<bool>() {
+        Ok(if is_on { "True" } else { "False" }.to_owned())
+    } else if let Ok(whole) = value.py().import("operator")?.call_method1("index", (value,)) {
+        whole.str()?.extract()
+    } else {
+        // Unlike `Display`, this keeps the point that tells the share 1.0 from 1 byte.
+        value.extract::<f64>().map(|number| format!("{number:?}"))
+    }
+}
 
-impl FromPyObject<'_, '_> for Size {
+/// Gives a builder the keyword arguments of `Runtime`.
+pub(crate) fn with_settings(
+    mut builder: RuntimeBuilder,
+    settings: Option<&Bound<'_, PyDict>>,
+) -> PyResult<RuntimeBuilder> {
+    let names = RuntimeBuilder::setting_names();
+    for (name, value) in settings.into_iter().flatten() {
+        let name: String = name.extract()?;
+        if !names.contains(&name) {
+            let message = format!("Runtime() got an unexpected keyword argument '{name}'");
+            return Err(PyTypeError::new_err(message));
+        }
+        if !value.is_none() {
+            let text = setting_text(&value).map_err(|error| {
+                PyTypeError::new_err(format!("argument '{name}': {}", error.value(value.py())))
+            })?;
+            builder = builder.set(&name, text).map_err(raise)?;
+        }
+    }
+    Ok(builder)
+}
+
+/// Bytes, text like `8GiB`, or a share like 0.8.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Limit(pub(crate) MemoryLimit);
+
+impl FromPyObject<'_, '_> for Limit {
     type Error = PyErr;
 
     fn extract(value: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        match value.cast::<PyString>() {
-            Ok(text) => custrata::parse_size(text.to_str()?).map(Self).map_err(raise),
-            Err(_) => value.extract().map(|Count(bytes)| Self(bytes)),
+        setting_text(&value)?.parse().map(Self).map_err(raise)
+    }
+}
+
+/// A device as PyTorch names it: 1, "cuda:1", "cuda", or a `torch.device`.
+#[derive(Clone, Debug)]
+pub(crate) struct DeviceName(pub(crate) String);
+
+impl FromPyObject<'_, '_> for DeviceName {
+    type Error = PyErr;
+
+    fn extract(value: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        value.str()?.extract().map(Self)
+    }
+}
+
+impl DeviceName {
+    pub(crate) fn ordinal(&self, driver: &Driver) -> Result<usize> {
+        // Among several, PyTorch's "cuda" is its current device, which need not be the first.
+        if self.0 == "cuda" && Device::count(driver)? <= 1 {
+            return Ok(0);
         }
+        Ok(setting::device(&self.0)?)
     }
 }
 

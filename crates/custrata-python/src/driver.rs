@@ -1,9 +1,9 @@
 //! The choice of driver, and the process's simulator.
 
 use custrata::plumbing::sync::Mutex;
-use custrata::sim::Simulator;
+use custrata::sim::{DriverChoice, Simulator};
 use custrata::sys::{Function, Version};
-use custrata::{Device, Driver, Error, ErrorKind, Result};
+use custrata::{Device, Driver, Result};
 use pyo3::prelude::*;
 
 use crate::error::{detached, invalid};
@@ -12,31 +12,28 @@ use crate::runtime::Runtime;
 /// One for the process, so that runtimes share its devices as they would share real ones.
 static SIMULATOR: Mutex<Option<Simulator>> = Mutex::new(None);
 
-/// Opens `cuda` or `sim`.
-pub(crate) fn open(name: &str) -> Result<Driver> {
-    match name {
-        "cuda" => Ok(Driver::load()?),
-        "sim" => match &mut *SIMULATOR.lock() {
-            Some(known) => Ok(known.driver()),
-            vacant => {
-                let builder = Simulator::builder().with_environment();
-                let builder =
-                    builder.map_err(|error| Error::new(ErrorKind::InvalidInput, error))?;
-                Ok(vacant.insert(builder.build()).driver())
-            }
-        },
-        _ => {
-            let message = format!("there is no driver {name:?}; choose \"cuda\" or \"sim\"");
-            Err(Error::new(ErrorKind::InvalidInput, message))
+/// Opens `cuda`, `sim` or `auto`, and says which of the first two it came to.
+pub(crate) fn open(name: &str) -> Result<(Driver, &'static str)> {
+    let choice: DriverChoice = name.parse()?;
+    let known = SIMULATOR.lock().clone().filter(|_| choice == DriverChoice::Sim);
+    let simulator = match known {
+        Some(known) => known,
+        None => {
+            let backend = choice.open()?;
+            let Some(new) = backend.simulator() else {
+                return Ok((backend.driver().clone(), backend.name()));
+            };
+            SIMULATOR.lock().get_or_insert_with(|| new.clone()).clone()
         }
-    }
+    };
+    Ok((simulator.driver(), "sim"))
 }
 
 /// The number of devices. It makes no context.
 #[pyfunction]
 #[pyo3(signature = (driver = "cuda"))]
 pub(crate) fn device_count(py: Python<'_>, driver: &str) -> PyResult<usize> {
-    detached(py, || Device::count(&open(driver)?))
+    detached(py, || Device::count(&open(driver)?.0))
 }
 
 /// For tests: starts a new simulator, and returns the last one's violations and leaks.

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use custrata::plumbing::sync::Mutex;
 use custrata::{Error, ErrorKind, RuntimeBuilder};
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyDict, PyTuple};
 
-use crate::arguments::{Count, Shape, Size};
+use crate::arguments::{Count, DeviceName, Shape, with_settings};
 use crate::buffer::Buffer;
-use crate::error::{detached, invalid, raise};
+use crate::error::{detached, raise};
 use crate::gpu::{Caller, Gpu, closed};
 use crate::layout::{Dtype, FLOAT32, Layout};
 use crate::lazy;
@@ -22,15 +22,16 @@ use crate::stream::{Order, Stream};
 
 /// One device's memory pools, storage manager and streams.
 ///
-/// Sizes are bytes, or text like "8GiB". A setting that is left out comes from the environment
-/// variable of its name, such as CUSTRATA_DEVICE_BUDGET, or has a default. `driver` is "cuda", or
-/// "sim" for the simulator; neither falls back to the other.
+/// `device` is like 0 or "cuda:0". Budgets and limits are bytes, text like "8GiB", or a share of the
+/// tier like 0.8 or "80%". A setting that is left out comes from the environment variable of its
+/// name, such as CUSTRATA_DEVICE_BUDGET, or has a default. `driver` is "cuda", "sim" for the
+/// simulator, or "auto", which is the simulator only when there is no GPU.
 #[pyclass(frozen, weakref, module = "custrata")]
 pub(crate) struct Runtime {
     /// `None` once it has been closed.
     gpu: Mutex<Option<Caller>>,
     device: usize,
-    driver: String,
+    driver: &'static str,
 }
 
 impl Runtime {
@@ -43,60 +44,27 @@ impl Runtime {
 impl Runtime {
     #[new]
     #[pyo3(signature = (
-        device = Count(0), *, driver = "cuda", cache_dir = None,
-        device_budget = None, pinned_budget = None, host_budget = None, disk_budget = None,
-        device_soft_limit = None, pinned_soft_limit = None, host_soft_limit = None,
-        device_pool_limit = None, pinned_pool_limit = None, host_pool_limit = None, streams = None,
-        virtual_memory = None,
+        device = DeviceName("0".into()), *, driver = "cuda", cache_dir = None, **settings
     ))]
     #[pyo3(text_signature = "(device=0, *, driver='cuda', cache_dir=None, device_budget=None, \
         pinned_budget=None, host_budget=None, disk_budget=None, device_soft_limit=None, \
         pinned_soft_limit=None, host_soft_limit=None, device_pool_limit=None, \
         pinned_pool_limit=None, host_pool_limit=None, streams=None, virtual_memory=None)")]
-    #[expect(clippy::too_many_arguments)]
     fn new(
         py: Python<'_>,
-        device: Count,
+        device: DeviceName,
         driver: &str,
         cache_dir: Option<PathBuf>,
-        device_budget: Option<Size>,
-        pinned_budget: Option<Size>,
-        host_budget: Option<Size>,
-        disk_budget: Option<Size>,
-        device_soft_limit: Option<Size>,
-        pinned_soft_limit: Option<Size>,
-        host_soft_limit: Option<Size>,
-        device_pool_limit: Option<Size>,
-        pinned_pool_limit: Option<Size>,
-        host_pool_limit: Option<Size>,
-        streams: Option<Count>,
-        virtual_memory: Option<bool>,
+        settings: Option<&Bound<'_, PyDict>>,
     ) -> PyResult<Self> {
-        let mut builder = RuntimeBuilder::default().device(device.0).virtual_memory(virtual_memory);
-        macro_rules! settings {
-            ($($name:ident)*) => {$(
-                if let Some(value) = $name {
-                    builder = builder.$name(value.0);
-                }
-            )*};
-        }
-        settings! {
-            device_budget pinned_budget host_budget disk_budget device_soft_limit pinned_soft_limit
-            host_soft_limit device_pool_limit pinned_pool_limit host_pool_limit streams
-        }
-        if let Some(folder) = cache_dir {
-            if folder.as_os_str().is_empty() {
-                return Err(invalid("`cache_dir` is empty; name a folder, or pass None"));
-            }
-            builder = builder.cache_dir(folder);
-        }
-        let gpu =
-            detached(py, || Gpu::new(builder.driver(&crate::driver::open(driver)?).build()?))?;
-        Ok(Self {
-            gpu: Mutex::new(Some(Caller::new(&gpu))),
-            device: device.0,
-            driver: driver.to_owned(),
-        })
+        let builder = with_settings(RuntimeBuilder::default(), settings)?;
+        let builder = cache_dir.into_iter().fold(builder, RuntimeBuilder::cache_dir);
+        let (gpu, device, driver) = detached(py, || {
+            let (driver, name) = crate::driver::open(driver)?;
+            let device = device.ordinal(&driver)?;
+            Ok((Gpu::new(builder.driver(&driver).device(device).build()?)?, device, name))
+        })?;
+        Ok(Self { gpu: Mutex::new(Some(Caller::new(&gpu))), device, driver })
     }
 
     /// The device's number.
@@ -108,7 +76,7 @@ impl Runtime {
     /// "cuda" or "sim".
     #[getter]
     fn driver(&self) -> &str {
-        &self.driver
+        self.driver
     }
 
     /// The configuration, a setting a line.

@@ -1,7 +1,10 @@
 """Settings, statistics and streams."""
 
+import inspect
 import pickle
+import shutil
 
+import numpy as np
 import pytest
 from support import PART, address_of, assert_same, part
 
@@ -19,13 +22,57 @@ def test_settings_take_numbers_and_text(make_runtime, driver, monkeypatch):
     assert first == third != second and len({first, second, third}) == 2
 
 
+@pytest.mark.parametrize("half", [0.5, np.float32(0.5), "0.5", "50%"])
+def test_a_share_is_of_the_whole_tier(make_runtime, tmp_path, half):
+    def budgets(value):
+        settings = {f"{tier}_budget": value for tier in ["device", "host", "disk"]}
+        stats = make_runtime(cache_dir=tmp_path, **settings).stats()["storage"]
+        return [stats[tier]["budget"] for tier in ["device", "host", "disk"]]
+
+    whole = budgets(1.0)
+    assert min(whole) > 1 << 20 and whole[2] == shutil.disk_usage(tmp_path).total
+    assert budgets(half) == [size // 2 for size in whole]
+    assert budgets(8e9) == [8_000_000_000] * 3 and budgets(np.int64(1)) == [1] * 3
+
+
+def test_the_signature_lists_every_setting(make_runtime):
+    names = [line.split()[0] for line in make_runtime().describe().splitlines()]
+    assert sorted(inspect.signature(custrata.Runtime).parameters) == sorted(names)
+    for mistake in [{"device_bugdet": None}, {"device_budget": [1]}, {"cache_dir": False}]:
+        with pytest.raises(TypeError):
+            make_runtime(**mistake)
+
+
+def test_a_tilde_is_the_home_folder(make_runtime, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("CUSTRATA_CACHE_DIR", "~/variable\r")
+    make_runtime(), make_runtime(cache_dir="~/argument")
+    made = sorted(str(path.relative_to(tmp_path)) for path in tmp_path.glob("*/*"))
+    assert made == ["home/argument", "home/variable"]
+
+
+def test_devices_are_named_as_in_pytorch(make_runtime, driver):
+    last = custrata.device_count(driver) - 1
+    assert make_runtime(f"cuda:{last}").device == make_runtime(np.int64(last)).device == last
+    if last:
+        with pytest.raises(custrata.InvalidInputError, match="cuda:0"):
+            make_runtime("cuda")
+    else:
+        assert make_runtime("cuda").device == 0
+
+
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
         ({"device": 99}, "99"),
-        ({"device": -1}, "-1 is not between"),
+        ({"device": -1}, '"-1" names no device'),
         ({"device_budget": "lots"}, "not a size"),
-        ({"device_budget": 1 << 64}, "not between"),
+        ({"device_budget": 1 << 64}, "too large"),
+        ({"device_budget": 1.5}, 'device_budget: "1.5" needs a unit'),
+        ({"device_budget": True}, "not a size"),
+        ({"device_budget": float("nan")}, "not a size"),
+        ({"cache_dir": "$SCRATCH/kv"}, "only a shell expands"),
         ({"device_budget": 2, "device_soft_limit": 3}, "device_soft_limit"),
         ({"streams": 0}, "streams"),
         ({"cache_dir": ""}, "cache_dir"),
@@ -36,15 +83,17 @@ def test_a_bad_setting_is_named(make_runtime, settings, words):
         make_runtime(**settings)
 
 
-def test_there_is_never_a_fallback(monkeypatch, tmp_path):
-    with pytest.raises(ValueError, match='"cuda" or "sim"'):
-        custrata.Runtime(driver="auto")
+def test_only_auto_falls_back(monkeypatch, tmp_path, capfd):
+    with pytest.raises(ValueError, match="auto, cuda or sim"):
+        custrata.Runtime(driver="gpu")
     monkeypatch.setenv("CUSTRATA_DRIVER", str(tmp_path / "missing.so"))
     for call in [custrata.Runtime, custrata.device_count]:
         with pytest.raises(custrata.NoDriverError, match=r"missing\.so") as caught:
             call()
     assert type(pickle.loads(pickle.dumps(caught.value))) is custrata.NoDriverError
     assert caught.exconly().startswith("custrata.NoDriverError")
+    assert custrata.Runtime(driver="auto").driver == "sim"
+    assert "runs on the simulator" in capfd.readouterr().err
 
 
 def test_devices_do_not_mix(gpu, make_runtime, driver):

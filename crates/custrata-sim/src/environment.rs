@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 use std::{env, fmt};
 
+use custrata_sys::setting::{self, Invalid, Variable};
 use custrata_sys::{Function, Version};
 
 use crate::Builder;
@@ -20,19 +21,15 @@ impl fmt::Display for SettingError {
 
 impl std::error::Error for SettingError {}
 
-fn text(name: &str) -> String {
-    env::var_os(name).unwrap_or_default().to_string_lossy().trim().to_owned()
+impl From<Invalid> for SettingError {
+    fn from(error: Invalid) -> Self {
+        Self(error.to_string())
+    }
 }
 
 /// The number in a variable, unless it is unset or blank.
 pub fn number(name: &str, range: RangeInclusive<u64>) -> Result<Option<u64>, SettingError> {
-    let text = text(name);
-    let number = text.parse().ok().filter(|number| range.contains(number));
-    if number.is_some() || text.is_empty() {
-        return Ok(number);
-    }
-    let (least, most) = range.into_inner();
-    Err(SettingError(format!("{name} must be a whole number from {least} to {most}, not {text:?}")))
+    Ok(Variable::get(name).parse(|text| setting::number(text, *range.start(), *range.end()))?)
 }
 
 impl Builder {
@@ -42,7 +39,7 @@ impl Builder {
     /// | --- | --- |
     /// | `CUSTRATA_SIM_DEVICES` | [`devices`](Self::devices) |
     /// | `CUDA_VISIBLE_DEVICES` | [`visible_devices`](Self::visible_devices), only with `CUSTRATA_SIM_DEVICES`: alone, it is meant for real GPUs |
-    /// | `CUSTRATA_SIM_MEMORY` | [`device_memory`](Self::device_memory), in bytes |
+    /// | `CUSTRATA_SIM_MEMORY` | [`device_memory`](Self::device_memory), such as `8GiB` |
     /// | `CUSTRATA_SIM_SEED` | [`seed`](Self::seed) |
     /// | `CUSTRATA_SIM_STEP_LIMIT` | [`step_limit`](Self::step_limit) |
     /// | `CUSTRATA_SIM_VERSION` | [`version`](Self::version), as `12080` for 12.8 |
@@ -54,8 +51,8 @@ impl Builder {
                 self = self.visible_devices(&list);
             }
         }
-        if let Some(bytes) = number("CUSTRATA_SIM_MEMORY", 0..=usize::MAX as u64)? {
-            self = self.device_memory(bytes as usize);
+        if let Some(bytes) = Variable::get("CUSTRATA_SIM_MEMORY").parse(setting::size)? {
+            self = self.device_memory(bytes);
         }
         if let Some(seed) = number("CUSTRATA_SIM_SEED", 0..=u64::MAX)? {
             self = self.seed(seed);
@@ -66,7 +63,8 @@ impl Builder {
         if let Some(raw) = number("CUSTRATA_SIM_VERSION", 10_000..=99_990)? {
             self = self.version(Version::from_raw(raw as u32));
         }
-        let missing = text("CUSTRATA_SIM_WITHOUT");
+        let missing = Variable::get("CUSTRATA_SIM_WITHOUT").parse(|text| Ok(text.to_owned()))?;
+        let missing = missing.unwrap_or_default();
         for name in missing.split(',').map(str::trim).filter(|name| !name.is_empty()) {
             if Function::named(name).is_none() {
                 return Err(SettingError(format!(

@@ -15,6 +15,8 @@ mod error;
 mod loader;
 #[doc(hidden)]
 pub mod process;
+#[doc(hidden)]
+pub mod setting;
 mod table;
 
 #[allow(missing_docs, missing_debug_implementations, nonstandard_style, unused, clippy::all)]

@@ -3,11 +3,12 @@
 use std::ffi::{CString, c_char, c_int, c_uint, c_void};
 use std::mem::ManuallyDrop;
 use std::path::Path;
+use std::ptr;
 use std::sync::{Mutex, PoisonError};
-use std::{env, ptr};
 
 use libloading::Library;
 
+use crate::setting::{Variable, warn_of_unknown_variables};
 use crate::table::{Function, Prototypes};
 use crate::{
     Attempt, CUdevice, CUresult, CallError, Declared, Driver, LoadError, Problem, Provider,
@@ -28,7 +29,8 @@ type GetProcAddress =
 static LOADED: Mutex<Vec<(usize, Driver)>> = Mutex::new(Vec::new());
 
 pub(crate) fn load_installed() -> Result<Driver, LoadError> {
-    let chosen = env::var_os("CUSTRATA_DRIVER").filter(|path| !path.is_empty());
+    warn_of_unknown_variables();
+    let chosen = Variable::get("CUSTRATA_DRIVER").library();
     let candidates = match &chosen {
         Some(path) => vec![Path::new(path)],
         None => SEARCHED.map(Path::new).to_vec(),

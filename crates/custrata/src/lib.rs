@@ -27,4 +27,4 @@ pub use {custrata_pool as pool, custrata_storage as storage};
 
 pub use crate::instance::exports::*;
 pub use crate::runtime::{Runtime, RuntimeBuilder, RuntimeLock, RuntimeStats};
-pub use crate::size::{GIB, KIB, MIB, format_size, parse_size};
+pub use crate::size::{GIB, KIB, MIB, MemoryLimit, format_size, parse_size};

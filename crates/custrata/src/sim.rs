@@ -43,6 +43,7 @@ impl DriverChoice {
     /// Opens the driver. If `Auto` falls back to the simulator, it says so on standard error.
     /// The simulator is configured by [`Builder::with_environment`].
     pub fn open(self) -> Result<Backend> {
+        crate::sys::setting::warn_of_unknown_variables();
         if self != Self::Sim {
             match Driver::load() {
                 Ok(driver) => return Ok(Backend { driver, simulator: None }),

@@ -54,6 +54,19 @@ static void options_of_older_and_newer_headers_work(Gpu gpu) {
     OK(custrata_runtime_create_with(&newer.known, &gpu.runtime));
     CHECK(stats_of(gpu.runtime, CUSTRATA_TIER_DEVICE).budget == MIB);
     OK(custrata_runtime_destroy(gpu.runtime));
+
+    custrata_options text = {.size = sizeof text, .host_budget = 5};
+    text.settings = "host_budget = 2MiB\r\n\ndevice_budget=100%\nvirtual_memory=off";
+    OK(custrata_runtime_create_with(&text, &gpu.runtime));
+    CHECK(stats_of(gpu.runtime, CUSTRATA_TIER_HOST).budget == 2 * MIB);
+    CHECK(stats_of(gpu.runtime, CUSTRATA_TIER_DEVICE).budget > 100 * MIB);
+    OK(custrata_runtime_destroy(gpu.runtime));
+    const char *mistakes[] = {"device_budget", "device_bugdet=1", "streams=2,host_budget=1"};
+    for (int i = 0; i < 3; i++) {
+        text.settings = mistakes[i];
+        INVALID(custrata_runtime_create_with(&text, &gpu.runtime));
+    }
+
     newer.later = 1;
     GIVES(CUSTRATA_ERROR_UNSUPPORTED, custrata_runtime_create_with(&newer.known, &gpu.runtime));
 

@@ -8,16 +8,16 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use clap::value_parser;
+use custrata::plumbing::disk_total_and_free;
 use custrata::sim::Backend;
-use custrata::{Error, ErrorKind, Result, Runtime, format_size, parse_size};
+use custrata::{Device, Error, ErrorKind, MemoryLimit, Result, Runtime, format_size, parse_size};
 use indicatif::{ProgressBar, ProgressFinish, ProgressIterator};
 use serde::Serialize;
 
 use self::pattern::{Pattern, Random};
 use self::visit::Visitor;
 use self::workload::{Part, Pass, into_sets};
-use crate::options::{DriverOption, Format};
-use crate::os;
+use crate::options::{self, DriverOption, Format};
 use crate::output::table;
 
 const MOST_PARTS: usize = 1 << 24;
@@ -37,17 +37,17 @@ pub struct Storage {
     /// The size of each object
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     part: usize,
-    /// GPU memory for the data
-    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
-    device_budget: usize,
+    /// GPU memory for the data, like 8GB or 80%
+    #[arg(long, value_name = "SIZE")]
+    device_budget: MemoryLimit,
     /// Pinned memory for the data [default: 40% of the free memory]
-    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
-    pinned_budget: Option<usize>,
+    #[arg(long, value_name = "SIZE")]
+    pinned_budget: Option<MemoryLimit>,
     /// Pageable memory for the data [default: 30% of the free memory]
-    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
-    host_budget: Option<usize>,
+    #[arg(long, value_name = "SIZE")]
+    host_budget: Option<MemoryLimit>,
     /// A folder for what does not fit in memory
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", value_parser = options::path())]
     spill_dir: Option<PathBuf>,
     /// The order of the accesses
     #[arg(long, default_value = "loop")]
@@ -108,8 +108,9 @@ fn progress(steps: usize) -> ProgressBar {
 impl Command {
     pub fn run(self) -> Result<()> {
         let Self::Storage(command) = self;
-        let (parts, backend) = (command.count_parts()?, command.driver.open()?);
-        let gpu = command.runtime(&backend)?;
+        let backend = command.driver.open()?;
+        let budget = command.device_budget.on_device(&Device::new(backend.driver(), 0)?)?;
+        let (parts, gpu) = (command.count_parts(budget)?, command.runtime(&backend, budget)?);
         let report = command.measure(&backend, &gpu, parts)?;
         gpu.shutdown()?;
         command.format.print(&report, |report| table(report.rows()))?;
@@ -123,18 +124,17 @@ impl Command {
 }
 
 impl Storage {
-    fn count_parts(&self) -> Result<usize> {
+    fn count_parts(&self, budget: usize) -> Result<usize> {
         if self.data == 0 || self.part == 0 {
             return refusal("--data and --part must each be at least 1 byte".into());
         }
         let (parts, part) = (self.data.div_ceil(self.part), self.part.min(self.data));
-        if part > self.device_budget {
-            let budget = self.device_budget;
+        if part > budget {
             return refusal(format!(
                 "a part of {part} bytes does not fit a --device-budget of {budget}; lower --part"
             ));
         }
-        let (set, budget) = (self.set, self.device_budget);
+        let set = self.set;
         let bytes = part.saturating_mul(set as usize).min(self.data);
         if bytes > budget {
             return refusal(format!(
@@ -147,11 +147,14 @@ impl Storage {
         Ok(parts)
     }
 
-    fn runtime(&self, backend: &Backend) -> Result<Runtime> {
-        let mut builder =
-            Runtime::builder().driver(backend.driver()).device_budget(self.device_budget);
-        builder = self.pinned_budget.into_iter().fold(builder, |it, bytes| it.pinned_budget(bytes));
-        builder = self.host_budget.into_iter().fold(builder, |it, bytes| it.host_budget(bytes));
+    fn runtime(&self, backend: &Backend, device_budget: usize) -> Result<Runtime> {
+        let mut builder = Runtime::builder().driver(backend.driver()).device_budget(device_budget);
+        if let Some(budget) = self.pinned_budget {
+            builder = builder.pinned_budget(budget.on_host()?);
+        }
+        if let Some(budget) = self.host_budget {
+            builder = builder.host_budget(budget.on_host()?);
+        }
         let gpu = self.spill_dir.iter().fold(builder, |it, dir| it.cache_dir(dir)).build()?;
         self.check_room(backend, &gpu)?;
         Ok(gpu)
@@ -162,7 +165,8 @@ impl Storage {
         let (data, stats) = (self.data, gpu.storage().stats());
         let device = stats.device.budget.min(gpu.context().memory_info()?.total_bytes);
         let host = stats.pinned.budget.saturating_add(stats.host.budget);
-        let free_disk = self.spill_dir.as_deref().and_then(os::free_disk_bytes);
+        let free_disk =
+            self.spill_dir.as_deref().and_then(disk_total_and_free).map(|(_, free)| free);
         let disk = stats.disk.budget.min(free_disk.unwrap_or(usize::MAX));
         if data > device.saturating_add(host).saturating_add(disk) {
             let [data, device, host, disk] = [data, device, host, disk].map(format_size);

@@ -7,15 +7,16 @@ mod player;
 mod rmm;
 mod trace;
 
+use std::fs;
 use std::path::PathBuf;
-use std::{env, fs};
 
-use custrata::{Device, Error, ErrorKind, Result, format_size, parse_size};
+use custrata::sys::setting::Variable;
+use custrata::{Device, Error, ErrorKind, MemoryLimit, Result, format_size};
 use serde::Serialize;
 
 use self::player::Player;
 use self::trace::Trace;
-use crate::options::{DriverOption, Format};
+use crate::options::{self, DriverOption, Format};
 use crate::output::table;
 
 const WARM_PASSES: u32 = 2;
@@ -24,12 +25,13 @@ const WARM_PASSES: u32 = 2;
 #[derive(clap::Args)]
 pub struct Command {
     /// A custrata trace, or a CSV log from RMM
+    #[arg(value_parser = options::path())]
     file: PathBuf,
-    /// The most that the pool may reserve, like 512MiB or 8GB
-    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
-    limit: Option<usize>,
+    /// The most that the pool may reserve, like 512MiB, 8GB or 80%
+    #[arg(long, value_name = "SIZE")]
+    limit: Option<MemoryLimit>,
     /// Also write a page of memory over time, the layout at the peak and the largest allocations
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = options::path())]
     html: Option<PathBuf>,
     #[command(flatten)]
     driver: DriverOption,
@@ -52,7 +54,7 @@ impl Command {
     fn protect_trace(&self) -> Result<()> {
         let Ok(trace) = fs::canonicalize(&self.file) else { return Ok(()) };
         // The variable is often still set from the run that recorded the trace.
-        let recording = env::var_os("CUSTRATA_TRACE").map(PathBuf::from);
+        let recording = Variable::get("CUSTRATA_TRACE").path()?;
         for (name, output) in [("--html", &self.html), ("CUSTRATA_TRACE", &recording)] {
             if output.iter().flat_map(fs::canonicalize).any(|output| output == trace) {
                 let message =
@@ -68,7 +70,8 @@ impl Command {
         let trace = Trace::open(&self.file)?;
         let backend = self.driver.open()?;
         let context = Device::new(backend.driver(), 0)?.primary_context()?;
-        let new_player = || Player::new(&context, self.limit, &trace, &self.file);
+        let limit = self.limit.map(|limit| limit.on_device(context.device())).transpose()?;
+        let new_player = || Player::new(&context, limit, &trace, &self.file);
 
         let mut player = new_player()?;
         let cold = player.pass(|_, _| {})?;

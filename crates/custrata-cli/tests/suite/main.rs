@@ -6,6 +6,7 @@ mod completions;
 mod info;
 mod occupancy;
 mod replay;
+mod settings;
 mod store;
 
 use std::ffi::OsStr;

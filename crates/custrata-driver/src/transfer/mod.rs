@@ -17,7 +17,7 @@ pub(crate) mod plumbing {
     pub use super::available::{available_memory, total_memory};
     pub use super::copy_pool::copy_threads;
     pub use super::memcpy::{copy_all_in_parallel, copy_in_parallel};
-    pub use super::os::{HUGE_PAGE, Pages, page_size};
+    pub use super::os::{HUGE_PAGE, Pages, disk_total_and_free, page_size};
     pub use super::pinned_pages::{PINNED_ALIGNMENT, PinnedPages};
     pub use super::route::Route;
 }

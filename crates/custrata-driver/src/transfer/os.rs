@@ -1,6 +1,9 @@
-//! Host memory from the operating system.
+//! Host memory from the operating system, and what it says of a disk.
 
-use std::ffi::c_int;
+use std::ffi::{CString, c_int};
+use std::mem::MaybeUninit;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::sync::Arc;
 use std::{io, ptr};
 
@@ -10,6 +13,19 @@ use crate::{Error, ErrorKind, Result};
 
 /// The size of a transparent huge page.
 pub const HUGE_PAGE: usize = 2 << 20;
+
+/// The size of the file system that holds `path` and the room left in it, if it keeps count.
+pub fn disk_total_and_free(path: &Path) -> Option<(usize, usize)> {
+    let path = CString::new(path.as_os_str().as_bytes()).ok()?;
+    let mut facts = MaybeUninit::uninit();
+    // SAFETY: `path` ends in a nul, and `facts` is read only after the call has filled it.
+    let facts = unsafe {
+        (libc::statvfs(path.as_ptr(), facts.as_mut_ptr()) == 0).then(|| facts.assume_init())
+    };
+    let facts = facts.filter(|facts| facts.f_blocks > 0)?;
+    let bytes = |blocks| usize::try_from(facts.f_frsize.checked_mul(blocks)?).ok();
+    bytes(facts.f_blocks).zip(bytes(facts.f_bavail))
+}
 
 /// Zeroed, resident memory, in huge pages where the system has them. Dropping it gives it back.
 #[derive(Debug)]

@@ -1,10 +1,9 @@
 //! Whether a pool maps virtual memory on this machine, and of which kind.
 
-use std::env;
-
 use custrata_driver::plumbing::{PhysicalKind, grant_access, reserve_addresses};
 use custrata_driver::sys::CUdevice_attribute as Attribute;
-use custrata_driver::{Context, Device, Error, ErrorKind, PhysicalFlags, Result};
+use custrata_driver::sys::setting::{Variable, switch};
+use custrata_driver::{Context, Device, ErrorKind, PhysicalFlags, Result};
 
 use super::memory::PLAIN_PAGE;
 
@@ -20,6 +19,7 @@ impl Paging {
     /// `None` means plain allocations. `wanted` is the program's setting.
     pub(super) fn choose(context: &Context, wanted: Option<bool>) -> Result<Option<Self>> {
         let device = context.device();
+        let from_environment = || Variable::get(VARIABLE).parse(switch);
         let wanted = wanted.map_or_else(from_environment, |wanted| Ok(Some(wanted)))?;
         let has = |feature| device.raw_attribute(feature).map(|value| value != 0);
         if !wanted.map_or_else(|| all_devices_are_peers(device), Ok)?
@@ -89,16 +89,4 @@ fn all_devices_are_peers(device: &Device) -> Result<bool> {
         }
     }
     Ok(true)
-}
-
-fn from_environment() -> Result<Option<bool>> {
-    match env::var_os(VARIABLE).unwrap_or_default().to_string_lossy().trim() {
-        "" => Ok(None),
-        "0" => Ok(Some(false)),
-        "1" => Ok(Some(true)),
-        other => {
-            let message = format!("{VARIABLE} must be 0 or 1, not {other:?}");
-            Err(Error::new(ErrorKind::InvalidInput, message))
-        }
-    }
 }

@@ -5,11 +5,12 @@ use std::fmt::{self, Write as _};
 use std::fs::{File, TryLockError};
 use std::io::{self, Write as _};
 use std::path::{Path, PathBuf};
+use std::process;
 use std::sync::{Arc, OnceLock, Weak};
-use std::{env, process};
 
 use custrata_driver::plumbing::Block;
 use custrata_driver::plumbing::sync::Mutex;
+use custrata_driver::sys::setting::{self, Variable};
 use custrata_driver::{Driver, Error, ErrorKind, Result};
 
 use super::{DevicePool, Pool};
@@ -33,7 +34,7 @@ impl DevicePool {
     /// [`ErrorKind::Busy`] if another recording has the file.
     pub fn record_trace(&self, path: impl AsRef<Path>) -> Result<TraceRecording> {
         let pool = self.pool.enter()?;
-        let recorder = Arc::new(Recorder::create(path.as_ref(), BATCH_BYTES)?);
+        let recorder = Arc::new(Recorder::create(&setting::path(path)?, BATCH_BYTES)?);
         pool.hooks.add_recorder(recorder.clone());
         let driver = self.context().driver().clone();
         Ok(TraceRecording { pool: Arc::downgrade(&self.pool), recorder, driver })
@@ -77,12 +78,12 @@ impl fmt::Debug for TraceRecording {
 /// id is added to the name.
 pub(super) fn from_environment() -> Result<Option<Arc<Recorder>>> {
     static RECORDER: OnceLock<Result<Arc<Recorder>>> = OnceLock::new();
-    let Some(mut path) = env::var_os(VARIABLE).filter(|path| !path.is_empty()) else {
+    let Some(mut path) = Variable::get(VARIABLE).path()? else {
         return Ok(None);
     };
     let create = || match Recorder::create(path.as_ref(), 0) {
         Err(error) if error.kind() == ErrorKind::Busy => {
-            path.push(format!(".{}", process::id()));
+            path.as_mut_os_string().push(format!(".{}", process::id()));
             Recorder::create(path.as_ref(), 0).map(Arc::new)
         }
         other => other.map(Arc::new),

@@ -5,7 +5,7 @@ from typing import SupportsIndex, TypedDict
 from custrata._errors import InvalidInputError
 from custrata._native import Runtime, _Allocator
 
-Limit = SupportsIndex | str | None
+Limit = SupportsIndex | float | str | None
 
 
 class PoolStats(TypedDict):

@@ -1,13 +1,23 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Literal, Self, SupportsIndex, TypeAlias, final, overload, type_check_only
+from typing import (
+    Any,
+    Literal,
+    Protocol,
+    Self,
+    SupportsIndex,
+    TypeAlias,
+    final,
+    overload,
+    type_check_only,
+)
 
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from custrata._types import SupportsCudaStream, Tier
 
-_Driver: TypeAlias = Literal["cuda", "sim"]
-_Size: TypeAlias = SupportsIndex | str | None
+_Driver: TypeAlias = Literal["cuda", "sim", "auto"]
+_Size: TypeAlias = SupportsIndex | float | str | None
 _Shape: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 _Stream: TypeAlias = SupportsCudaStream | int
 _Set: TypeAlias = tuple[Any, ...] | list[Any] | dict[Any, Any]
@@ -15,13 +25,18 @@ _Writes: TypeAlias = bool | Iterable[Stored]
 
 __version__: str
 
+@type_check_only
+class _TorchDevice(Protocol):
+    @property
+    def type(self) -> str: ...
+
 def device_count(driver: _Driver = "cuda") -> int: ...
 
 @final
 class Runtime:
     def __new__(
         cls,
-        device: int = 0,
+        device: SupportsIndex | str | _TorchDevice = 0,
         *,
         driver: _Driver = "cuda",
         cache_dir: str | os.PathLike[str] | None = None,
@@ -41,7 +56,7 @@ class Runtime:
     @property
     def device(self) -> int: ...
     @property
-    def driver(self) -> _Driver: ...
+    def driver(self) -> Literal["cuda", "sim"]: ...
     def describe(self) -> str: ...
     def stats(self) -> dict[str, Any]: ...
     def trim(self) -> int: ...

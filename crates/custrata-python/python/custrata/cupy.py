@@ -24,7 +24,7 @@ _own_pool = cupy.get_default_memory_pool()
 def install(*, limit: Limit = None, runtime: Runtime | None = None) -> None:
     """Makes CuPy allocate from custrata's pool from now on, in all threads and on all devices.
 
-    `limit` caps what the pool reserves on each device, in bytes or as text like "8GiB". With
+    `limit` caps what the pool reserves on each device, like 8e9, "8GiB" or the share 0.8. With
     `runtime`, its device uses its pool, so that its stored objects spill when CuPy needs room. A
     later call changes what it names. Arrays that exist stay where they are.
     """

@@ -22,7 +22,7 @@ class UnsupportedError(Error, RuntimeError):
 def install(*, limit: Limit = None, runtime: Runtime | None = None) -> None:
     """Makes PyTorch allocate from custrata's pool, on all devices. Call it before using CUDA.
 
-    `limit` caps what the pool reserves on each device, in bytes or as text like "8GiB". With
+    `limit` caps what the pool reserves on each device, like 8e9, "8GiB" or the share 0.8. With
     `runtime`, its device uses its pool, so that its stored objects spill when PyTorch needs room.
     A later call can only change the limit.
     """

@@ -14,7 +14,7 @@ use super::graphs::PoolId;
 use super::history::{METADATA, Settings, Snapshot};
 use super::streams::{Handle, Keeper};
 use super::{Allocator, torch};
-use crate::arguments::{Count, Size};
+use crate::arguments::{Count, Limit};
 use crate::error::detached;
 use crate::runtime::Runtime;
 
@@ -59,7 +59,7 @@ impl PyAllocator {
         Ok(Self { inner: Arc::new(inner), runtime })
     }
 
-    fn set_limit(&self, py: Python<'_>, limit: Size) -> PyResult<()> {
+    fn set_limit(&self, py: Python<'_>, limit: Limit) -> PyResult<()> {
         detached(py, || self.inner.set_limit(limit.0))
     }
 

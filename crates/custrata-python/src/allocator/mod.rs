@@ -21,7 +21,7 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use custrata::plumbing::sync::Mutex;
 use custrata::pool::DevicePool;
-use custrata::{Device, Driver, Error, ErrorKind, Result};
+use custrata::{Device, Driver, Error, ErrorKind, MemoryLimit, Result};
 
 pub(crate) use self::class::register;
 use self::device::OnDevice;
@@ -38,7 +38,7 @@ struct Allocator {
     /// A runtime, whose pool serves its device.
     gpu: Option<Arc<Gpu>>,
     /// For each pool. Held while a device is opened.
-    limit: Mutex<Option<usize>>,
+    limit: Mutex<Option<MemoryLimit>>,
     devices: OnceLock<(Driver, Box<[OnceLock<OnDevice>]>)>,
     observers: Observers,
 }
@@ -97,21 +97,20 @@ impl Allocator {
             None => shared_pool(&device)?,
         };
         let new = OnDevice::new(pool, gpu)?;
-        if limit.is_some() {
-            new.pool().set_limit(*limit);
+        if let Some(limit) = *limit {
+            limit_pool(new.pool(), limit)?;
         }
         self.all_opened().try_for_each(|other| connect(new.pool(), other.pool()))?;
         Ok(slot.get_or_init(|| new))
     }
 
     /// Limits every pool, now or when its device is first used.
-    fn set_limit(&self, bytes: usize) -> Result<()> {
+    fn set_limit(&self, new: MemoryLimit) -> Result<()> {
         self.require_usable()?;
         let mut limit = self.limit.lock();
-        *limit = Some(bytes);
-        self.all_opened().for_each(|device| device.pool().set_limit(bytes));
-        self.gpu.iter().for_each(|gpu| gpu.runtime.device_pool().set_limit(bytes));
-        Ok(())
+        *limit = Some(new);
+        self.all_opened().try_for_each(|device| limit_pool(device.pool(), new))?;
+        self.gpu.iter().try_for_each(|gpu| limit_pool(gpu.runtime.device_pool(), new))
     }
 
     /// Notes that a stream also uses the block at `address`, if that is one of ours.
@@ -137,6 +136,10 @@ impl Allocator {
     fn trim(&self) -> usize {
         self.all_opened().map(OnDevice::trim).sum()
     }
+}
+
+fn limit_pool(pool: &DevicePool, limit: MemoryLimit) -> Result<()> {
+    limit.on_device(pool.context().device()).map(|bytes| pool.set_limit(bytes))
 }
 
 fn shared_pool(device: &Device) -> Result<Arc<DevicePool>> {

@@ -17,7 +17,7 @@ fn the_variables_configure_the_simulator() {
     let variables = [
         ("CUSTRATA_SIM_DEVICES", " 3 "),
         ("CUDA_VISIBLE_DEVICES", "2,0"),
-        ("CUSTRATA_SIM_MEMORY", "4096"),
+        ("CUSTRATA_SIM_MEMORY", "4KiB"),
         ("CUSTRATA_SIM_SEED", ""),
         ("CUSTRATA_SIM_VERSION", "12080"),
         ("CUSTRATA_SIM_WITHOUT", "cuMemCreate, cuMemMap,"),
@@ -42,7 +42,7 @@ fn hiding_the_real_gpus_leaves_the_default_device() {
 fn a_bad_value_is_refused_by_name() {
     for (name, value) in [
         ("CUSTRATA_SIM_DEVICES", "65"),
-        ("CUSTRATA_SIM_MEMORY", "1 GiB"),
+        ("CUSTRATA_SIM_MEMORY", "0.5"),
         ("CUSTRATA_SIM_SEED", "-1"),
         ("CUSTRATA_SIM_VERSION", "12"),
         ("CUSTRATA_SIM_WITHOUT", "cuMemAlloc_v2"),

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::time::Instant;
 
 use clap::{Parser, value_parser};
-use custrata::{Error, ErrorKind, Result, Runtime, format_size, parse_size};
+use custrata::{Device, Driver, Error, ErrorKind, MemoryLimit, Result, Runtime, format_size};
 
 use crate::{Multiplier, check};
 
@@ -20,9 +20,9 @@ struct Options {
     /// The rows, and the columns, of each matrix
     #[arg(long, default_value_t = 8192, value_parser = value_parser!(u32).range(1..=1 << 18))]
     size: u32,
-    /// GPU memory for the tiles, like 512MiB or 8GB
-    #[arg(long, value_name = "SIZE", default_value = "128MiB", value_parser = parse_size)]
-    device_budget: usize,
+    /// GPU memory for the tiles, like 512MiB, 8GB or 80%
+    #[arg(long, value_name = "SIZE", default_value = "128MiB")]
+    device_budget: MemoryLimit,
     /// Print one JSON object instead of text
     #[arg(long)]
     json: bool,
@@ -34,6 +34,7 @@ fn refusal(message: String) -> Result<()> {
 
 pub fn run() -> Result<()> {
     let Options { size, device_budget, json } = Options::parse();
+    let device_budget = device_budget.on_device(&Device::new(&Driver::load()?, 0)?)?;
     let (size, budget) = (size as usize, format_size(device_budget));
     let side = (device_budget / TILES_IN_BUDGET / size_of::<f32>()).isqrt().min(size);
     if side * MOST_BANDS < size {

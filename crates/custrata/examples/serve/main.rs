@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use clap::{Parser, value_parser};
 use custrata::sim::DriverChoice;
-use custrata::{Error, ErrorKind, Result, Runtime, format_size, parse_size};
+use custrata::{Device, Error, ErrorKind, MemoryLimit, Result, Runtime, format_size};
 use tokio::task::JoinSet;
 
 use crate::cache::Conversation;
@@ -31,9 +31,9 @@ struct Options {
     /// The 16 KiB pages of each prompt, of which all clients share the first quarter
     #[arg(long, value_name = "N", default_value_t = 256)]
     pages: u16,
-    /// GPU memory for the pages
-    #[arg(long, value_name = "SIZE", default_value = "16MiB", value_parser = parse_size)]
-    device_budget: usize,
+    /// GPU memory for the pages, like 512MiB, 8GB or 80%
+    #[arg(long, value_name = "SIZE", default_value = "16MiB")]
+    device_budget: MemoryLimit,
     /// `cuda`, `sim`, or `auto`, which is the simulator only when there is no GPU
     #[arg(long, default_value = "auto")]
     driver: DriverChoice,
@@ -97,8 +97,8 @@ async fn serve_clients(gpu: &Runtime, options: &Options) -> Result<Vec<Duration>
 
 fn run(options: &Options) -> Result<()> {
     let backend = options.driver.open()?;
-    let gpu =
-        Runtime::builder().driver(backend.driver()).device_budget(options.device_budget).build()?;
+    let budget = options.device_budget.on_device(&Device::new(backend.driver(), 0)?)?;
+    let gpu = Runtime::builder().driver(backend.driver()).device_budget(budget).build()?;
     let executor = tokio::runtime::Builder::new_current_thread().build()?;
     let waits = executor.block_on(serve_clients(&gpu, options))?;
     let stats = gpu.storage().stats();

@@ -56,7 +56,7 @@ impl Report {
 
     /// [Writes the timeline](Self::write_timeline) to a file, in place of what it held.
     pub fn save_timeline(&self, path: impl AsRef<Path>) -> Result<()> {
-        let path = path.as_ref();
+        let path = &crate::sys::setting::path(path)?;
         File::create(path).and_then(|file| self.write_timeline(file)).map_err(|cause| {
             Error::new(ErrorKind::Io, format!("cannot write the timeline to {path:?}: {cause}"))
         })

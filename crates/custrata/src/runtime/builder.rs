@@ -1,7 +1,10 @@
 //! Configuring a runtime.
 
 use std::env;
+use std::ffi::OsStr;
 use std::path::PathBuf;
+
+use custrata_driver::sys::setting::warn_of_unknown_variables;
 
 use super::Runtime;
 use super::claims::Claim;
@@ -54,8 +57,26 @@ impl RuntimeBuilder {
         Self { context: Some(context.clone()), ..self }
     }
 
+    /// Gives the setting of this name as text, which is read as its environment variable is. A
+    /// budget or a limit may then be a [share of its tier](crate::MemoryLimit).
+    ///
+    /// ```
+    /// let builder = custrata::Runtime::builder().set("device_budget", "80%")?.set("streams", "2")?;
+    /// # Ok::<(), custrata::Error>(())
+    /// ```
+    pub fn set(mut self, name: &str, value: impl AsRef<OsStr>) -> Result<Self> {
+        self.settings.set(name, value.as_ref())?;
+        Ok(self)
+    }
+
+    /// The names that [`set`](Self::set) takes.
+    #[doc(hidden)]
+    pub fn setting_names() -> Vec<String> {
+        Settings::names()
+    }
+
     /// The folder of the disk tier, which is made if it is missing and never emptied. Without one
-    /// there is no disk tier.
+    /// there is no disk tier. A leading `~` is the home folder.
     pub fn cache_dir(mut self, path: impl Into<PathBuf>) -> Self {
         self.settings.cache_dir = Some(path.into());
         self
@@ -107,12 +128,14 @@ impl RuntimeBuilder {
     /// Starts the runtime. It reserves no memory and starts no thread until one is needed.
     pub fn build(self) -> Result<Runtime> {
         let Self { driver, device, context, mut settings } = self;
+        warn_of_unknown_variables();
         settings.add_environment(|name| env::var_os(name))?;
-        settings.check()?;
         let diagnostics = Diagnostics::from_environment(|name| env::var_os(name))?;
         let primary =
             || Device::new(&driver.map_or_else(Driver::load, Ok)?, device)?.primary_context();
         let context = context.map_or_else(primary, Ok)?;
+        settings.resolve_limits(context.device())?;
+        settings.check()?;
         let claim = Claim::new(&mut settings, context.memory_info()?.free_bytes);
         Runtime::start(context, settings, diagnostics, claim)
     }

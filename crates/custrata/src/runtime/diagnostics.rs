@@ -1,15 +1,16 @@
 //! Switching the profiler and debug mode on from the environment.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::io::{self, Write};
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
 use custrata_driver::plumbing::sync::Mutex;
+use custrata_driver::sys::setting::{self, Variable};
 
 use crate::profile::Profiler;
-use crate::{Context, Error, ErrorKind, Result};
+use crate::{Context, ErrorKind, Result};
 
 /// Runtimes of one context share its session.
 static SESSIONS: Mutex<Vec<Weak<Session>>> = Mutex::new(Vec::new());
@@ -30,34 +31,16 @@ pub(super) struct Session {
     asked: Diagnostics,
 }
 
-fn refusal(name: &str, expected: &str, text: &OsStr) -> Error {
-    Error::new(ErrorKind::InvalidInput, format!("{name} must be {expected}, not {text:?}"))
-}
-
 impl Diagnostics {
     pub(super) fn from_environment(get: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
-        let get = |name| get(name).filter(|v| !v.as_encoded_bytes().trim_ascii().is_empty());
-        let switch = |name| {
-            let Some(text) = get(name) else { return Ok(false) };
-            match text.to_string_lossy().trim().to_ascii_lowercase().as_str() {
-                "1" | "on" | "true" | "yes" => Ok(true),
-                "0" | "off" | "false" | "no" => Ok(false),
-                _ => Err(refusal(name, "1 or 0", &text)),
-            }
-        };
-        let count = |name| {
-            let parse = |text: OsString| {
-                text.to_string_lossy()
-                    .trim()
-                    .parse()
-                    .map_err(|_| refusal(name, "a whole number above 0", &text))
-            };
-            get(name).map(parse).transpose()
-        };
+        let get = |name| Variable::new(name, get(name));
+        let switch = |name| get(name).parse(setting::switch).map(|is_on| is_on == Some(true));
+        let count = |text: &str| setting::number(text, 1, u32::MAX.into()).map(|n| n as u32);
         Ok(Self {
             table: switch("CUSTRATA_PROFILE")?,
-            trace: get("CUSTRATA_TIMELINE").map(PathBuf::from),
-            time_every: count("CUSTRATA_TIME_EVERY")?,
+            // It is written at the end, when the working folder may be another.
+            trace: get("CUSTRATA_TIMELINE").path()?.map(std::path::absolute).transpose()?,
+            time_every: get("CUSTRATA_TIME_EVERY").parse(count)?.and_then(NonZeroU32::new),
             nvtx: switch("CUSTRATA_NVTX")?,
             debug: switch("CUSTRATA_DEBUG")?,
         })

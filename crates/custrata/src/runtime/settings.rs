@@ -1,10 +1,13 @@
 //! A runtime's settings: what was given, what the environment adds, and the defaults.
 
-use std::ffi::OsString;
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
 use std::fmt::Write;
 use std::path::PathBuf;
 
-use crate::{Error, ErrorKind, Result, format_size, parse_size};
+use custrata_driver::sys::setting::{self, Variable};
+
+use crate::{Device, Error, ErrorKind, MemoryLimit, Result, format_size};
 
 const DEFAULT_STREAMS: usize = 4;
 const MOST_STREAMS: usize = 1024;
@@ -28,10 +31,20 @@ pub(super) struct Tier {
 pub(super) struct Settings {
     pub(super) cache_dir: Option<PathBuf>,
     pub(super) streams: Option<usize>,
-    /// The pool reads its variable itself.
     pub(super) virtual_memory: Option<bool>,
     pub(super) tiers: [Tier; 3],
     pub(super) disk_budget: Option<usize>,
+    /// Limits that came as text, until the size of their tier is known. A limit's own field wins.
+    unresolved: BTreeMap<String, MemoryLimit>,
+}
+
+/// Where a setting is kept, which also says how its text is read.
+enum Field<'a> {
+    Streams(&'a mut Option<usize>),
+    Folder(&'a mut Option<PathBuf>),
+    Switch(&'a mut Option<bool>),
+    /// Of this memory tier, or else of the disk.
+    Limit(&'a mut Option<usize>, Option<usize>),
 }
 
 fn variable(setting: &str) -> String {
@@ -47,6 +60,10 @@ fn refusal(message: String) -> Error {
     Error::new(ErrorKind::InvalidInput, message)
 }
 
+fn disk_needs_folder() -> Error {
+    refusal(format!("{} needs a folder; set {}", named("disk_budget"), named("cache_dir")))
+}
+
 impl Tier {
     fn limits(&mut self, tier: &str) -> [(String, &mut Option<usize>); 3] {
         [
@@ -57,28 +74,87 @@ impl Tier {
     }
 }
 
+fn stream_count(text: &str) -> Result<usize, setting::Invalid> {
+    setting::number(text, 1, MOST_STREAMS as u64).map(|count| count as usize)
+}
+
 impl Settings {
-    fn sizes(&mut self) -> impl Iterator<Item = (String, &mut Option<usize>)> {
-        let tiers =
-            self.tiers.iter_mut().zip(TIER_NAMES).flat_map(|(tier, name)| tier.limits(name));
-        tiers.chain([("disk_budget".to_owned(), &mut self.disk_budget)])
+    /// Every setting. A row here gives it its variable, and its name in Python and C.
+    fn fields(&mut self) -> Vec<(String, Field<'_>)> {
+        let plain = [
+            ("streams", Field::Streams(&mut self.streams)),
+            ("cache_dir", Field::Folder(&mut self.cache_dir)),
+            ("virtual_memory", Field::Switch(&mut self.virtual_memory)),
+        ];
+        let limits = self.tiers.iter_mut().enumerate().flat_map(|(index, tier)| {
+            let limits = tier.limits(TIER_NAMES[index]);
+            limits.map(|(name, bytes)| (name, Field::Limit(bytes, Some(index))))
+        });
+        let disk = ("disk_budget".to_owned(), Field::Limit(&mut self.disk_budget, None));
+        let plain = plain.into_iter().map(|(name, field)| (name.to_owned(), field));
+        plain.chain(limits).chain([disk]).collect()
     }
 
-    /// Fills in from the environment what the program has not set.
-    pub(super) fn add_environment(&mut self, get: impl Fn(&str) -> Option<OsString>) -> Result<()> {
-        let get = |setting: &str| {
-            get(&variable(setting)).filter(|v| !v.as_encoded_bytes().trim_ascii().is_empty())
+    pub(super) fn names() -> Vec<String> {
+        Self::default().fields().into_iter().map(|(name, _)| name).collect()
+    }
+
+    /// Sets one from text.
+    pub(super) fn set(&mut self, name: &str, value: &OsStr) -> Result<()> {
+        let Some((_, field)) = self.fields().into_iter().find(|(known, _)| known == name) else {
+            let names = Self::names().join(", ");
+            return Err(refusal(format!("there is no setting {name:?}; choose from {names}")));
         };
-        self.cache_dir = self.cache_dir.take().or_else(|| get("cache_dir").map(PathBuf::from));
-        if let Some(text) = get("streams").filter(|_| self.streams.is_none()) {
-            let count = text.to_str().and_then(|text| text.trim().parse().ok());
-            let malformed =
-                || refusal(format!("{} must be a whole number, not {text:?}", variable("streams")));
-            self.streams = Some(count.ok_or_else(malformed)?);
+        let (text, of) = (value.to_string_lossy(), |error: setting::Invalid| error.of(name));
+        match field {
+            Field::Streams(count) => *count = Some(stream_count(&text).map_err(of)?),
+            Field::Folder(folder) => *folder = Some(value.into()),
+            Field::Switch(is_on) => *is_on = Some(setting::switch(&text).map_err(of)?),
+            Field::Limit(bytes, _) => {
+                *bytes = None;
+                let limit = MemoryLimit(setting::amount(&text).map_err(of)?);
+                self.unresolved.insert(name.to_owned(), limit);
+            }
         }
-        for (name, size) in self.sizes().filter(|(_, size)| size.is_none()) {
-            let parsed = get(&name).map(|text| parse_size(&text.to_string_lossy())).transpose();
-            *size = parsed.map_err(|error| refusal(format!("{}: {error}", variable(&name))))?;
+        Ok(())
+    }
+
+    /// Fills in from the environment what the program has not set, and expands its folder.
+    pub(super) fn add_environment(&mut self, get: impl Fn(&str) -> Option<OsString>) -> Result<()> {
+        let mut limits = self.unresolved.clone();
+        for (name, field) in self.fields() {
+            let upper = variable(&name);
+            let variable = Variable::new(&upper, get(&upper));
+            match field {
+                Field::Streams(count @ None) => *count = variable.parse(stream_count)?,
+                Field::Folder(folder @ None) => *folder = variable.path()?,
+                Field::Folder(Some(folder)) => {
+                    *folder = setting::path(&folder).map_err(|error| error.of(&name))?;
+                }
+                Field::Switch(is_on @ None) => *is_on = variable.parse(setting::switch)?,
+                Field::Limit(None, _) if !limits.contains_key(&name) => {
+                    limits
+                        .extend(variable.parse(setting::amount)?.map(|it| (name, MemoryLimit(it))));
+                }
+                _ => {}
+            }
+        }
+        self.unresolved = limits;
+        Ok(())
+    }
+
+    /// Turns each limit that came as text into bytes.
+    pub(super) fn resolve_limits(&mut self, device: &Device) -> Result<()> {
+        let (limits, folder) = (std::mem::take(&mut self.unresolved), self.cache_dir.clone());
+        for (name, field) in self.fields() {
+            if let (Field::Limit(bytes @ None, tier), Some(limit)) = (field, limits.get(&name)) {
+                *bytes = Some(match (tier, &folder) {
+                    (Some(DEVICE), _) => limit.on_device(device)?,
+                    (Some(_), _) => limit.on_host()?,
+                    (None, Some(folder)) => limit.on_disk(folder)?,
+                    (None, None) => limit.of(|| Err(disk_needs_folder()))?,
+                });
+            }
         }
         Ok(())
     }
@@ -89,11 +165,7 @@ impl Settings {
             return Err(refusal(format!("{name} is {count}, and must be 1 to {MOST_STREAMS}")));
         }
         if self.disk_budget.is_some_and(|bytes| bytes > 0) && self.cache_dir.is_none() {
-            return Err(refusal(format!(
-                "{} needs a folder; set {}",
-                named("disk_budget"),
-                named("cache_dir")
-            )));
+            return Err(disk_needs_folder());
         }
         for (tier, name) in self.tiers.iter_mut().zip(TIER_NAMES) {
             let given =
@@ -126,14 +198,16 @@ impl Settings {
     }
 
     pub(super) fn describe(&self) -> String {
-        let folder = self
-            .cache_dir
-            .as_ref()
-            .map_or("none, so no disk tier".into(), |dir| format!("{dir:?}"));
-        let mut text =
-            format!("{:18} {}\n{:18} {folder}\n", "streams", self.stream_count(), "cache_dir");
-        for (name, size) in self.clone().sizes() {
-            _ = writeln!(text, "{name:18} {}", size.map_or("not set".to_owned(), format_size));
+        let (mut text, streams) = (String::new(), self.stream_count());
+        for (name, field) in self.clone().fields() {
+            let value = match field {
+                Field::Streams(_) => Some(streams.to_string()),
+                Field::Folder(None) => Some("none, so no disk tier".to_owned()),
+                Field::Folder(Some(folder)) => Some(format!("{folder:?}")),
+                Field::Switch(is_on) => is_on.map(|is_on| if is_on { "on" } else { "off" }.into()),
+                Field::Limit(bytes, _) => bytes.map(format_size),
+            };
+            _ = writeln!(text, "{name:18} {}", value.as_deref().unwrap_or("not set"));
         }
         text
     }
@@ -148,6 +222,8 @@ mod tests {
         settings.add_environment(|name| {
             environment.iter().find(|(n, _)| *n == name).map(|(_, v)| v.into())
         })?;
+        let simulator = custrata_sim::Simulator::builder().device_memory(2000 * MIB).build();
+        settings.resolve_limits(&Device::new(&simulator.driver(), 0)?)?;
         settings.check()?;
         settings.add_defaults(1000 * MIB, 100 * GIB);
         Ok(settings)
@@ -169,6 +245,44 @@ mod tests {
     }
 
     #[test]
+    fn a_share_is_of_the_whole_tier() {
+        let (folder, mut given) = (tempfile::tempdir().unwrap(), Settings::default());
+        given.set("device_budget", "0.25".as_ref()).unwrap();
+        given.set("cache_dir", folder.path().join("not/yet").as_ref()).unwrap();
+        let environment = [
+            ("CUSTRATA_DEVICE_BUDGET", "1"),
+            ("CUSTRATA_DEVICE_POOL_LIMIT", "1.0"),
+            ("CUSTRATA_HOST_BUDGET", "50%"),
+            ("CUSTRATA_DISK_BUDGET", "0.5"),
+        ];
+        let Settings { tiers, disk_budget, .. } = resolve(given, &environment).unwrap();
+        assert_eq!(
+            (tiers[DEVICE].budget, tiers[DEVICE].pool_limit),
+            (Some(500 * MIB), Some(2000 * MIB))
+        );
+        assert_eq!(tiers[HOST].budget, crate::plumbing::total_memory().map(|bytes| bytes / 2));
+        let disk = rustix::fs::statvfs(folder.path()).unwrap();
+        assert_eq!(disk_budget, Some((disk.f_blocks * disk.f_frsize / 2) as usize));
+    }
+
+    #[test]
+    fn the_last_value_that_a_program_gives_wins() {
+        for (values, bytes) in [(["50%", "4096"], 4096), (["4096", "50%"], 1000 * MIB)] {
+            let mut given = Settings::default();
+            values.iter().for_each(|text| given.set("device_budget", text.as_ref()).unwrap());
+            assert_eq!(resolve(given, &[]).unwrap().tiers[DEVICE].budget, Some(bytes));
+        }
+    }
+
+    #[test]
+    fn no_settings_variable_is_warned_of() {
+        for name in Settings::names() {
+            let is_known = setting::VARIABLES.split(' ').any(|it| it.eq_ignore_ascii_case(&name));
+            assert!(is_known, "add {name} to `setting::VARIABLES`");
+        }
+    }
+
+    #[test]
     fn a_default_budget_fits_between_the_limits_given() {
         let environment =
             [("CUSTRATA_DEVICE_SOFT_LIMIT", "900MiB"), ("CUSTRATA_PINNED_POOL_LIMIT", "8MiB")];
@@ -179,10 +293,13 @@ mod tests {
 
     #[test]
     fn contradictions_and_typos_are_refused_by_name() {
-        let cases: [&[(&str, &str)]; 6] = [
+        let cases: [&[(&str, &str)]; 9] = [
             &[("CUSTRATA_DEVICE_BUDGET", "2GB"), ("CUSTRATA_DEVICE_POOL_LIMIT", "1GB")],
             &[("CUSTRATA_HOST_SOFT_LIMIT", "2GB"), ("CUSTRATA_HOST_POOL_LIMIT", "1GB")],
             &[("CUSTRATA_DISK_BUDGET", "1GB"), ("CUSTRATA_CACHE_DIR", "")],
+            &[("CUSTRATA_DISK_BUDGET", "80%"), ("CUSTRATA_CACHE_DIR", "off")],
+            &[("CUSTRATA_CACHE_DIR", "$SCRATCH/kv")],
+            &[("CUSTRATA_VIRTUAL_MEMORY", "maybe")],
             &[("CUSTRATA_STREAMS", "0")],
             &[("CUSTRATA_STREAMS", "many")],
             &[("CUSTRATA_PINNED_BUDGET", "lots")],

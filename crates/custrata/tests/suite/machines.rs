@@ -16,9 +16,13 @@ fn maps_memory(gpu: &Gpu, setting: Option<bool>) -> Result<bool> {
 
 #[test]
 fn the_program_or_else_the_environment_turns_virtual_memory_off() {
-    for (text, by_default) in
-        [("", Some(true)), ("1", Some(true)), ("0", Some(false)), ("no", None)]
-    {
+    for (text, by_default) in [
+        ("", Some(true)),
+        ("1", Some(true)),
+        ("0", Some(false)),
+        ("Off", Some(false)),
+        ("of", None),
+    ] {
         in_own_environment(&[("CUSTRATA_VIRTUAL_MEMORY", text)], || {
             simulate(Simulator::builder(), |gpu| {
                 assert!(maps_memory(gpu, Some(true))? && !maps_memory(gpu, Some(false))?);

@@ -2,7 +2,6 @@
 
 #![allow(non_snake_case)]
 
-use std::env;
 use std::ffi::{c_char, c_int, c_void};
 use std::mem::{self, ManuallyDrop};
 use std::path::{Path, PathBuf};
@@ -60,7 +59,7 @@ pub(super) struct Library {
 
 /// Where an installed library may be, the likeliest first.
 pub(super) fn installed() -> Vec<PathBuf> {
-    let setting = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let setting = |name| custrata_sys::setting::Variable::get(name).library();
     if let Some(chosen) = setting("CUSTRATA_NVRTC") {
         return vec![chosen];
     }
