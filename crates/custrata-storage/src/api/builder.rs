@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use custrata_driver::plumbing::total_memory;
+use custrata_driver::sys::setting;
 use custrata_driver::{Error, ErrorKind, Result};
 use custrata_pool::{DevicePool, HostPool, PinnedPool};
 
@@ -98,7 +99,7 @@ impl StorageBuilder {
     }
 
     /// The folder for spilled and persistent objects, which is made if it is missing. Processes
-    /// may share it. Without one there is no disk tier.
+    /// may share it. Without one there is no disk tier. A leading `~` is the home folder.
     pub fn cache_dir(mut self, path: impl Into<PathBuf>) -> Self {
         self.cache_dir = Some(path.into());
         self
@@ -151,7 +152,10 @@ impl StorageBuilder {
         let copier = Copier {
             pinned: pinned.frugal_allocator(),
             host: host.clone(),
-            folder: self.cache_dir.map(|path| Folder::open(&path, options)).transpose()?,
+            folder: self
+                .cache_dir
+                .map(|path| Folder::open(&setting::path(path)?, options))
+                .transpose()?,
             disk_budget: if has_disk { quota } else { 0 },
             staging: Staging::new(self.staging_piece),
             pageable_staging: Staging::for_pageable(),

@@ -6,7 +6,9 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use custrata::sim::DriverChoice;
-use custrata::{Error, ErrorKind, GIB, MIB, Result, Runtime, format_size, parse_size};
+use custrata::{
+    Device, Error, ErrorKind, GIB, MIB, MemoryLimit, Result, Runtime, format_size, parse_size,
+};
 
 use crate::clusters::{Clusters, Outcome};
 use crate::matrix::Matrix;
@@ -30,9 +32,9 @@ struct Options {
     /// The most passes; it stops earlier once no centre moves
     #[arg(long, value_name = "N", default_value_t = 10, value_parser = clap::value_parser!(u64).range(1..))]
     iterations: u64,
-    /// GPU memory for the data, like 512MiB or 8GB [default: 1GiB; 256KiB on the simulator]
-    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
-    device_budget: Option<usize>,
+    /// GPU memory for the data, like 8GB or 80% [default: 1GiB; 256KiB on the simulator]
+    #[arg(long, value_name = "SIZE")]
+    device_budget: Option<MemoryLimit>,
     /// Generate this much data, in 64 columns
     #[arg(long, value_name = "SIZE", value_parser = parse_size, conflicts_with = "file")]
     generate: Option<usize>,
@@ -76,8 +78,9 @@ fn check_room(gpu: &Runtime, bytes: usize) -> Result<()> {
 impl Options {
     fn run(self, algorithm: Algorithm) -> Result<()> {
         let backend = self.driver.open()?;
-        let budget =
-            self.device_budget.unwrap_or(if backend.simulator().is_some() { MIB / 4 } else { GIB });
+        let default = if backend.simulator().is_some() { MIB / 4 } else { GIB };
+        let budget = self.device_budget.unwrap_or(default.into());
+        let budget = budget.on_device(&Device::new(backend.driver(), 0)?)?;
         let matrix = match &self.file {
             Some(path) => Matrix::File(NpyFile::open(path)?),
             None => Matrix::generated(self.generate.unwrap_or(budget.saturating_mul(4))),

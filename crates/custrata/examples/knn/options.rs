@@ -1,13 +1,16 @@
 //! The command line, and the report.
 
+use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Instant, UNIX_EPOCH};
-use std::{env, fs};
 
 use clap::{Parser, value_parser};
 use custrata::sim::DriverChoice;
-use custrata::{Error, ErrorKind, MIB, Result, Runtime, format_size, parse_size};
+use custrata::sys::setting;
+use custrata::{
+    Device, Error, ErrorKind, MIB, MemoryLimit, Result, Runtime, format_size, parse_size,
+};
 
 use crate::matrix::Matrix;
 use crate::npy::NpyFile;
@@ -30,15 +33,15 @@ struct Options {
     /// Neighbours for each, counting the row itself
     #[arg(long, default_value_t = 5, value_parser = value_parser!(u16).range(1..=1024))]
     k: u16,
-    /// Where the embeddings are kept between runs [default: ~/.cache/custrata-knn]
-    #[arg(long, value_name = "DIR")]
-    cache_dir: Option<PathBuf>,
-    /// GPU memory for the data, like 512MiB or 8GB [default: 256MiB; 1MiB on the simulator]
-    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
-    device_budget: Option<usize>,
+    /// Where the embeddings are kept between runs
+    #[arg(long, value_name = "DIR", default_value = "~/.cache/custrata-knn")]
+    cache_dir: PathBuf,
+    /// GPU memory for the data, like 8GB or 80% [default: 256MiB; 1MiB on the simulator]
+    #[arg(long, value_name = "SIZE")]
+    device_budget: Option<MemoryLimit>,
     /// Host memory for the data, half of it pinned [default: as on the GPU]
-    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
-    host_budget: Option<usize>,
+    #[arg(long, value_name = "SIZE")]
+    host_budget: Option<MemoryLimit>,
     /// Generate this much data, in 64 columns
     #[arg(long, value_name = "SIZE", value_parser = parse_size, conflicts_with = "file")]
     generate: Option<usize>,
@@ -84,8 +87,10 @@ impl Options {
 pub fn run() -> Result<()> {
     let options = Options::parse();
     let backend = options.driver.open()?;
-    let device = options.device_budget.unwrap_or(backend.simulator().map_or(256 * MIB, |_| MIB));
-    let host = options.host_budget.unwrap_or(device);
+    let default = backend.simulator().map_or(256 * MIB, |_| MIB);
+    let device = options.device_budget.unwrap_or(default.into());
+    let device = device.on_device(&Device::new(backend.driver(), 0)?)?;
+    let host = options.host_budget.map_or(Ok(device), MemoryLimit::on_host)?;
     let four_times = device.saturating_add(host).saturating_mul(4);
     let (matrix, name) = match &options.file {
         Some(path) => (Matrix::File(NpyFile::open(path)?), name_of(path)?),
@@ -99,10 +104,7 @@ pub fn run() -> Result<()> {
     }
     let (queries, k) = (options.queries(&matrix)?, options.k.into());
     let part_rows = ((device.min(host) / PARTS_IN_BUDGET).min(LARGEST_PART) / row_bytes).max(1);
-    let in_home = || Some(env::home_dir()?.join(".cache/custrata-knn"));
-    let folder = options.cache_dir.clone().or_else(in_home);
-    let folder =
-        folder.ok_or_else(|| refusal("there is no home folder; give --cache-dir".into()))?;
+    let folder = setting::path(&options.cache_dir)?;
 
     let builder = Runtime::builder().driver(backend.driver()).cache_dir(&folder);
     let gpu =
