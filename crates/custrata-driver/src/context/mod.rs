@@ -31,7 +31,7 @@ use self::settings::ContextFlags;
 use crate::graph::Activity;
 use crate::observe::Watchers;
 use crate::plumbing::sync::{AtomicUsize, Mutex, Ordering};
-use crate::tracking::{Pending, Raw, Timeline, fresh_id, readiness};
+use crate::tracking::{Block, Pending, Raw, Timeline, fresh_id, readiness};
 use crate::transfer::{Gather, Ring};
 use crate::{Device, Driver, Error, ErrorKind, Result};
 
@@ -51,6 +51,8 @@ pub(crate) struct ContextInner {
     pub(crate) spare_events: Mutex<Vec<Raw<CUevent_st>>>,
     pub(crate) ring: Ring,
     pub(crate) gather: Gather,
+    /// Memory from `cuMemAlloc` for the tables of launches on the default stream.
+    pub(crate) default_stream_tables: Mutex<Vec<Block>>,
     pub(crate) watchers: Watchers,
     /// Keeps a borrowed context alive.
     pub(crate) owner: Owner,
@@ -95,6 +97,7 @@ impl Known {
             spare_events: Mutex::default(),
             ring: Ring::default(),
             gather: Gather::default(),
+            default_stream_tables: Mutex::default(),
             watchers: Watchers::default(),
             owner: Owner::new(),
             origin,
@@ -261,7 +264,7 @@ impl Drop for ContextInner {
         let (device, raw, origin) = (self.device.clone(), self.raw, self.origin);
         let events = mem::take(self.spare_events.get_mut());
         let (ring, owner) = (mem::take(&mut self.ring), self.owner.take());
-        let kernel = self.gather.take();
+        let (kernel, tables) = (self.gather.take(), mem::take(self.default_stream_tables.get_mut()));
         self.device.cleanup().defer(Pending::new(), move || {
             let driver = device.driver();
             for event in events {
@@ -271,19 +274,23 @@ impl Drop for ContextInner {
                     Ok(unsafe { driver.cuEventDestroy(event.get()) }?)
                 });
             }
-            if !ring.is_empty() {
+            let free = |call: &dyn Fn() -> Result<(), CallError>| {
                 persist(|| {
                     let _entered = Entered::new(driver, raw.get())?;
-                    // SAFETY: the context is current, and its streams outlived their work.
-                    Ok(current::relaxed(driver, || unsafe { ring.free(driver) })?)
+                    Ok(current::relaxed(driver, call)?)
                 });
+            };
+            if !ring.is_empty() {
+                // SAFETY: the context is current, and its streams outlived their work.
+                free(&|| unsafe { ring.free(driver) });
             }
             if let Some(kernel) = kernel {
-                persist(|| {
-                    let _entered = Entered::new(driver, raw.get())?;
-                    // SAFETY: as for the ring.
-                    Ok(current::relaxed(driver, || unsafe { kernel.unload(driver) })?)
-                });
+                // SAFETY: as for the ring.
+                free(&|| unsafe { kernel.unload(driver) });
+            }
+            for table in tables {
+                // SAFETY: as for the ring.
+                free(&|| unsafe { driver.cuMemFree(table.address) });
             }
             match origin {
                 Origin::Primary => {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use custrata_sys::CallError;
 
 use super::errors::Explained;
-use crate::tracking::{Allocator, Block, Owner, Pending, Resource};
+use crate::tracking::{Allocator, Block, Owner, Pending};
 use crate::{Buffer, Context, DeviceBuffer, Driver, Error, ErrorKind, Pod, Result};
 
 impl Context {
@@ -43,15 +43,13 @@ impl Context {
         unsafe { Buffer::allocate(&allocator, len) }
     }
 
-    /// Allocates `len` words, at least one. If the device is full it fails at once, where
-    /// [`Self::alloc`] would wait for the work on dropped buffers.
-    pub(crate) fn alloc_words_without_waiting(&self, len: usize) -> Result<DeviceBuffer<u64>> {
-        let (mut address, bytes) = (0, len.saturating_mul(size_of::<u64>()));
+    /// A block from `cuMemAlloc`, of at least one byte. If the device is full it fails at once,
+    /// where [`Self::alloc`] would wait for the work on dropped buffers.
+    pub(crate) fn alloc_without_waiting(&self, bytes: usize) -> Result<Block> {
+        let mut address = 0;
         // SAFETY: the pointer is to a live local.
         self.call_relaxed(|driver| unsafe { driver.cuMemAlloc(&raw mut address, bytes) })?;
-        let (owner, block) = (Arc::new(PlainDevice(self.clone())), Block::new(address, bytes, 0));
-        // SAFETY: the block is new device memory from `cuMemAlloc`, aligned and of `len` words.
-        Ok(unsafe { Buffer::from_resource(Resource::new(owner, block, Pending::new()), len) })
+        Ok(Block::new(address, bytes, 0))
     }
 }
 

@@ -1,9 +1,13 @@
 //! Uploads of the tables that kernels read, which do not wait for the stream.
 
+use std::sync::Arc;
+
 use custrata_sys::{CUstream, CallError};
 
+use crate::memory::plain::PlainDevice;
 use crate::plumbing::sync::Mutex;
-use crate::{DeviceBuffer, Driver, ErrorKind, Result, Stream};
+use crate::tracking::{Block, Owner, Pending, Resource};
+use crate::{Context, DeviceBuffer, Driver, ErrorKind, Result, Stream};
 
 /// The driver queues an upload of up to 64 KiB of pageable memory without waiting for the stream,
 /// until 4 MiB of them are queued.
@@ -13,6 +17,32 @@ pub(super) const WORDS_PER_UPLOAD: usize = (48 << 10) / size_of::<u64>();
 /// before, so there is one buffer, or one for each thread that submits at the same time.
 #[derive(Default)]
 pub(crate) struct TableMemory(Mutex<Vec<DeviceBuffer<u64>>>);
+
+/// Returns the default stream's table memory to its context, which outlives the stream's handles.
+/// The context keeps bare blocks, since a buffer would keep the context alive in turn.
+struct DefaultStreamTables(Context);
+
+// SAFETY: a released block is used again only on the default stream, and so after its earlier uses.
+// The context frees it, and lives until that stream's work is done.
+unsafe impl Owner for DefaultStreamTables {
+    fn context(&self) -> &Context {
+        &self.0
+    }
+
+    unsafe fn release(&self, block: Block, _: Pending) {
+        self.0.0.default_stream_tables.lock().push(block);
+    }
+}
+
+/// # Safety
+/// `owner` can release `block`, which is aligned device memory that only `pending` uses.
+unsafe fn words_of(owner: impl Owner, block: Block, pending: Pending) -> DeviceBuffer<u64> {
+    // SAFETY: by the caller's promise.
+    unsafe {
+        let resource = Resource::new(Arc::new(owner), block, pending);
+        DeviceBuffer::from_resource(resource, block.bytes / size_of::<u64>())
+    }
+}
 
 impl Stream {
     /// Lends at least `len` words of the stream's own, which come from the driver and so count
@@ -24,13 +54,33 @@ impl Stream {
     ) -> Result<R> {
         // This fails in a forked child, where the lock may be held for ever.
         let _entered = self.context().enter()?;
+        let bytes = len.max(WORDS_PER_UPLOAD).next_power_of_two().saturating_mul(size_of::<u64>());
+        if self.is_default() {
+            return Ok(work(&mut self.default_stream_memory(bytes)?));
+        }
         let spare = self.table_memory().0.lock().pop().filter(|spare| spare.len() >= len);
-        let capacity = len.max(WORDS_PER_UPLOAD).next_power_of_two();
-        let allocate = || self.context().alloc_words_without_waiting(capacity);
+        let allocate = || -> Result<_> {
+            let block = self.context().alloc_without_waiting(bytes)?;
+            // SAFETY: the block is new, and from `cuMemAlloc`.
+            Ok(unsafe { words_of(PlainDevice(self.context().clone()), block, Pending::new()) })
+        };
         let mut memory = spare.map_or_else(allocate, Ok)?;
         let outcome = work(&mut memory);
         self.table_memory().0.lock().push(memory);
         Ok(outcome)
+    }
+
+    /// At least `bytes` for work on this stream, which is the default one.
+    fn default_stream_memory(&self, bytes: usize) -> Result<DeviceBuffer<u64>> {
+        let context = self.context();
+        let mut spare = context.0.default_stream_tables.lock().pop();
+        if let Some(outgrown) = spare.take_if(|spare| spare.bytes < bytes) {
+            // SAFETY: it is from `cuMemAlloc`, and only this stream's work so far has used it.
+            drop(unsafe { words_of(PlainDevice(context.clone()), outgrown, self.now().into()) });
+        }
+        let block = spare.map_or_else(|| context.alloc_without_waiting(bytes), Ok)?;
+        // SAFETY: the block is new, or its uses are earlier on this stream.
+        Ok(unsafe { words_of(DefaultStreamTables(context.clone()), block, Pending::new()) })
     }
 
     /// Lends at least `len` words of device memory, for one submission and its upload.

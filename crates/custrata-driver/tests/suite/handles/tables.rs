@@ -5,7 +5,7 @@ use std::thread;
 use custrata_driver::sys::{CUdevice_attribute, CUresult};
 use custrata_driver::{
     Arg, ArgList, DeviceBuffer, ErrorKind, Function, Graph, Indirect, Result, Stream, Table,
-    Temporaries,
+    Temporaries, View,
 };
 use custrata_sim::Simulator;
 use custrata_testkit::{Gpu, LATE, Stall, is_sanitized, on_both_drivers, simulate};
@@ -62,6 +62,23 @@ fn tables_wait_neither_for_the_stream_nor_for_memory(gpu: &Gpu) -> Result<()> {
     }
     drop(stall.transpose()?);
     assert_eq!(allocations(), before);
+    check(&stream, &sums, (0..20).rev())
+}
+
+on_both_drivers!(the_default_streams_handles_share_their_memory_for_tables);
+fn the_default_streams_handles_share_their_memory_for_tables(gpu: &Gpu) -> Result<()> {
+    let (stream, kernels) = (gpu.stream()?, gpu.kernels()?);
+    let kernel = kernels.module.function("add_pages")?;
+    let (terms, mut sums) = (pages(&stream, 0..20)?, pages(&stream, [0; 20])?);
+    let allocations = || gpu.sim.as_ref().map(|sim| sim.calls_to("cuMemAlloc"));
+    let before = allocations();
+    kernels.delay(&gpu.context.default_stream(), LATE)?;
+    for (i, sum) in sums.chunks_mut(1).enumerate() {
+        // Half way, a table outgrows the memory that queued launches still read.
+        let term = vec![terms[19 - i].as_slice(); if i == 10 { 9000 } else { 1 }];
+        add(&gpu.context.default_stream(), &kernel, 1, (Table(&term), Table(sum)))?;
+    }
+    assert_eq!(allocations(), before.map(|before| before + 2));
     check(&stream, &sums, (0..20).rev())
 }
 
