@@ -35,6 +35,8 @@ mod graph;
 mod host_function;
 #[cfg(any(feature = "cuda-driver-sys", feature = "cudarc"))]
 pub mod interop;
+#[doc(hidden)]
+pub mod interrupt;
 mod kernel;
 mod memory;
 mod observe;
@@ -68,6 +70,7 @@ pub mod plumbing {
     pub use crate::cleanup::{Cleanup, catch_panic, in_host_function};
     pub use crate::completion::Promise;
     pub use crate::error::require_usable;
+    pub use crate::interrupt;
     pub use crate::memory::plumbing::*;
     pub use crate::observe::{Observer, Submitted, Work};
     pub use crate::sync::exports as sync;

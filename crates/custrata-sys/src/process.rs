@@ -31,8 +31,13 @@ pub fn watch() -> u64 {
 
 /// Call again after each `cuInit`: exit handlers run last first, so ours then precedes the driver's.
 pub(crate) fn watch_exit() {
-    // SAFETY: the handler takes nothing, does not unwind, and may run any number of times.
-    unsafe { libc::atexit(on_exit) };
+    at_exit(on_exit);
+}
+
+/// Has a normal exit call `handler`, before the handlers that were registered earlier.
+pub fn at_exit(handler: extern "C" fn()) {
+    // SAFETY: the handler is a safe function that takes nothing, and cannot unwind.
+    unsafe { libc::atexit(handler) };
 }
 
 extern "C" fn on_fork() {

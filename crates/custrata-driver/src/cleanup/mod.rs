@@ -17,7 +17,7 @@ use crate::context::persist;
 use crate::plumbing::sync::{Condvar, Mutex, thread_local};
 use crate::threads::{BlockingPool, contain_panic, no_thread};
 use crate::tracking::{Pending, fresh_id};
-use crate::{Driver, Error, ErrorKind, Result};
+use crate::{Driver, Error, ErrorKind, Result, interrupt};
 
 thread_local! {
     pub(crate) static IN_HOST_FUNCTION: Cell<bool> = const { Cell::new(false) };
@@ -149,11 +149,17 @@ impl Cleanup {
             return;
         }
         let now = fresh_id();
+        let must_wait = |unfinished: &BTreeMap<_, _>| {
+            unfinished.range(..now).next().is_some()
+                && self.0.worker.resume()
+                && self.0.poller.resume()
+        };
+        if interrupt::is_possible() {
+            _ = interrupt::poll(|| Ok(!must_wait(&self.0.unfinished.lock())));
+            return;
+        }
         let mut unfinished = self.0.unfinished.lock();
-        while unfinished.range(..now).next().is_some()
-            && self.0.worker.resume()
-            && self.0.poller.resume()
-        {
+        while must_wait(&unfinished) {
             self.0.finished.wait(&mut unfinished);
         }
     }

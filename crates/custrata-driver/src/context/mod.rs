@@ -264,7 +264,8 @@ impl Drop for ContextInner {
         let (device, raw, origin) = (self.device.clone(), self.raw, self.origin);
         let events = mem::take(self.spare_events.get_mut());
         let (ring, owner) = (mem::take(&mut self.ring), self.owner.take());
-        let (kernel, tables) = (self.gather.take(), mem::take(self.default_stream_tables.get_mut()));
+        let (kernel, tables) =
+            (self.gather.take(), mem::take(self.default_stream_tables.get_mut()));
         self.device.cleanup().defer(Pending::new(), move || {
             let driver = device.driver();
             for event in events {

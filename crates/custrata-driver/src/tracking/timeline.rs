@@ -10,7 +10,7 @@ use super::{Pending, Point, Raw, fresh_id};
 use crate::context::persist;
 use crate::graph::Capture;
 use crate::plumbing::sync::{AtomicBool, AtomicU64, Mutex, MutexGuard, Ordering, thread};
-use crate::{Context, Error, ErrorKind, Result};
+use crate::{Context, Error, ErrorKind, Result, interrupt};
 
 /// Each time this many more marks are outstanding, the older half is checked and recycled.
 const MARKS_PER_SWEEP: usize = 32;
@@ -315,6 +315,9 @@ impl Timeline {
 
     pub(super) fn wait(&self, count: u64) -> Result<()> {
         self.refuse_wait_in_capture()?;
+        if interrupt::is_possible() {
+            return interrupt::poll(|| self.is_done(count));
+        }
         if self.owned && self.covering(count).is_none() && self.completed() < count {
             return self.synchronize();
         }

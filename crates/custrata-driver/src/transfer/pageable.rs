@@ -14,11 +14,13 @@ use crate::observe::Work;
 use crate::tracking::Use;
 use crate::{
     Context, DeviceBuffer, Error, ErrorKind, LengthMismatch, Pod, Result, Slice, Stream, View,
-    ViewMut,
+    ViewMut, interrupt,
 };
 
 /// What the driver answers for memory that it does not know.
 const PAGEABLE: CUmemorytype = CUmemorytype(0);
+/// The driver waits for the stream before a longer upload of pageable memory.
+const LONGEST_QUEUED_UPLOAD: usize = 64 << 10;
 
 /// A new vector of `len` elements.
 ///
@@ -152,6 +154,9 @@ impl<'a> SliceCopy<'a> {
         }
         // Once for all the calls below, which would each push and pop it.
         let _entered = self.stream.context().enter()?;
+        if self.direction == Direction::Down {
+            self.catch_up_if_interruptible()?;
+        }
         match route {
             // Staging anything else would only add a copy.
             Route::Staged { piece, threads }
@@ -167,9 +172,25 @@ impl<'a> SliceCopy<'a> {
         }
     }
 
+    /// Waits here for the work that the copy follows, as a wait during the copy could not be ended.
+    fn catch_up_if_interruptible(&self) -> Result<()> {
+        if !interrupt::is_possible() {
+            return Ok(());
+        }
+        self.stream.submit(&[self.used], |_, _| Ok(()))?;
+        let earlier = self.stream.timeline().last_point();
+        interrupt::poll(|| earlier.is_done())
+    }
+
     /// Has the driver copy part of the slice, and returns once that is no longer needed.
     pub(super) fn direct(&self, part: Range<usize>) -> Result<()> {
         let stream = self.stream;
+        if self.direction == Direction::Up
+            && interrupt::is_possible()
+            && (part.len() > LONGEST_QUEUED_UPLOAD || stream.context().reads_in_place(self.slice))
+        {
+            self.catch_up_if_interruptible()?;
+        }
         let before = stream.timeline().submitted();
         // SAFETY: the part is within the slice, and we wait below if the GPU may still use it.
         let queued = unsafe { self.queue(self.slice + part.start as u64, part) };

@@ -1,5 +1,6 @@
 //! Waits whose absence shows in no buffer's values.
 
+use custrata_driver::plumbing::interrupt::interruptible;
 use custrata_driver::{EventFlags, Result, Stream, Temporaries, TextureDescriptor, ViewMut};
 use custrata_sim::{CUresult, Simulator};
 use custrata_testkit::waits::assert_put_off;
@@ -158,4 +159,27 @@ fn a_failed_wait_for_a_copy_of_a_region_to_a_slice_is_made_again() {
         assert_eq!(sim.calls_to("cuStreamSynchronize"), before + 2);
         Ok(())
     });
+}
+
+on_both_drivers!(an_interrupted_wait_fails_and_the_work_goes_on);
+fn an_interrupted_wait_fails_and_the_work_goes_on(gpu: &Gpu) -> Result<()> {
+    if custrata_testkit::is_sanitized() {
+        return Ok(());
+    }
+    let (stream, other, values) = (gpu.stream()?, gpu.stream()?, vec![2_u32; 100_000]);
+    let (mut buffer, dropped) = (stream.upload(&values)?, stream.alloc::<u32>(4)?);
+    let stall = Stall::new(&stream)?;
+    stream.fill(&mut buffer, 1)?;
+    fill(dropped, &stream)?;
+    let outcomes = [
+        interruptible(|| true, || stream.now().wait().is_err()),
+        interruptible(|| true, || other.download(&buffer).is_err()),
+        interruptible(|| true, || other.copy_from_host(&values, &mut buffer).is_err()),
+    ];
+    assert_eq!(outcomes, [(true, true); 3]);
+    assert!(interruptible(|| true, || gpu.device().wait_for_cleanup()).1);
+    drop(stall);
+    let (found, is_interrupted) = interruptible(|| false, || other.download(&buffer));
+    assert!(found? == vec![1; values.len()] && !is_interrupted);
+    Ok(())
 }
