@@ -20,6 +20,7 @@ mod host;
 mod interface;
 mod layout;
 mod lazy;
+mod lender;
 mod memory;
 mod owner;
 mod runtime;
@@ -37,6 +38,9 @@ use pyo3::prelude::*;
 fn native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<buffer::Buffer>()?;
+    module.add_class::<lender::Lender>()?;
+    module.add_class::<lender::Loan>()?;
+    module.add_class::<lender::Steps>()?;
     module.add_class::<runtime::Runtime>()?;
     module.add_class::<stored::Stored>()?;
     module.add_class::<stored::Pin>()?;

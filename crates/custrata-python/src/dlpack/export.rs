@@ -75,6 +75,11 @@ impl Request {
         Ok(Self { stream, is_versioned, device, wants_copy: copy == Some(true) || device != ours })
     }
 
+    /// For a consumer whose work the caller orders.
+    pub(crate) fn unordered(gpu: &Gpu) -> Self {
+        Self { stream: None, is_versioned: false, device: device_of(gpu), wants_copy: false }
+    }
+
     pub(crate) fn is_for_host(&self) -> bool {
         self.device.0 == CPU
     }
@@ -125,7 +130,7 @@ impl Request {
         self.capsule(py, &buffer.layout, memory.range().start, flags, loan)
     }
 
-    fn capsule<'py>(
+    pub(crate) fn capsule<'py>(
         &self,
         py: Python<'py>,
         layout: &Layout,

@@ -51,6 +51,15 @@ struct List {
     plan: ScanPlan,
 }
 
+/// What the caller holds of the device's budget during a scan.
+#[derive(Clone, Copy, Default)]
+struct Held {
+    /// Earlier steps, which it releases late.
+    steps: usize,
+    /// Objects that are not in the list.
+    bytes: usize,
+}
+
 /// What has been fetched ahead. Uses are counted through all passes.
 struct Window {
     /// The first use that has not been prepared for.
@@ -122,7 +131,7 @@ impl List {
     fn new(storage: &Storage, all: Vec<AccessRequest>, ends: Vec<usize>, stream: &Stream) -> Self {
         let (engine, context) = (storage.engine.clone(), stream.context().clone());
         let uses = Vec::from_iter(all.iter().map(|one| (one.handle.clone(), one.member)));
-        let plan = Self::plan(&engine, &context, &uses, &ends, 0);
+        let plan = Self::plan(&engine, &context, &uses, &ends, Held::default());
         Self { engine, context, uses, ends, plan }
     }
 
@@ -131,7 +140,7 @@ impl List {
         context: &Context,
         uses: &[(Arc<Handle>, Member)],
         ends: &[usize],
-        spare: usize,
+        held: Held,
     ) -> ScanPlan {
         // Each acquire reports whatever fails here.
         let budget =
@@ -139,7 +148,12 @@ impl List {
         let objects = Vec::from_iter(uses.iter().map(|(it, _)| (it.id, it.device_bytes)));
         // An upload and a kernel, and for a writer a write-back.
         let stages = 2 + u64::from(uses.iter().any(|(_, member)| member.is_unique));
-        ScanPlan::new(&objects, ends, budget.unwrap_or(0), (stages, spare))
+        ScanPlan::new(
+            &objects,
+            ends,
+            budget.unwrap_or(0).saturating_sub(held.bytes),
+            (stages, held.steps),
+        )
     }
 
     /// Tells the tier when the objects that it has are first needed, so that others go before them.
@@ -188,9 +202,19 @@ impl<'a, G> Scan<'a, G> {
 
     /// Leaves room for this many earlier steps, for a caller that releases them late.
     #[doc(hidden)]
-    pub fn with_spare_room(mut self, steps: usize) -> Self {
+    pub fn with_spare_room(self, steps: usize) -> Self {
+        self.replan(Held { steps, bytes: 0 })
+    }
+
+    /// Leaves room for this many bytes of other objects, which the caller keeps on the device.
+    #[doc(hidden)]
+    pub fn beside(self, bytes: usize) -> Self {
+        self.replan(Held { steps: 0, bytes })
+    }
+
+    fn replan(mut self, held: Held) -> Self {
         let List { engine, context, uses, ends, .. } = &self.list;
-        self.list.plan = List::plan(engine, context, uses, ends, steps);
+        self.list.plan = List::plan(engine, context, uses, ends, held);
         self
     }
 
