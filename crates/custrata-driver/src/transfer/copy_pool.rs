@@ -26,7 +26,7 @@ pub(super) fn run(threads: usize, work: &(dyn Fn() + Sync)) {
 }
 
 /// Calls `work` once for each piece of `0..bytes`, on several threads.
-pub(super) fn for_each_piece(bytes: usize, piece: usize, work: impl Fn(Range<usize>) + Sync) {
+pub fn for_each_piece(bytes: usize, piece: usize, work: impl Fn(Range<usize>) + Sync) {
     let pieces = Pieces::new(bytes, piece);
     run(copy_threads().min(pieces.left()), &|| {
         while let Some(range) = pieces.claim() {

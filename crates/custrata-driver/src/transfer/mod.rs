@@ -15,7 +15,7 @@ mod words;
 
 pub(crate) mod plumbing {
     pub use super::available::{available_memory, total_memory};
-    pub use super::copy_pool::copy_threads;
+    pub use super::copy_pool::{copy_threads, for_each_piece};
     pub use super::memcpy::{copy_all_in_parallel, copy_in_parallel};
     pub use super::os::{HUGE_PAGE, Pages, disk_total_and_free, page_size};
     pub use super::pinned_pages::{PINNED_ALIGNMENT, PinnedPages};
