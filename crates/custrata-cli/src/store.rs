@@ -12,7 +12,7 @@ use crate::output::table;
 /// Lists, checks and cleans a storage folder.
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Lists the persistent objects. Exits with 1 if a header is damaged or a file is cut short.
+    /// Lists the persistent objects. Exits with 1 if a header cannot be read or a file is cut short.
     Ls(Arguments),
     /// Checks every byte of every persistent object. Exits with 1 if any is damaged.
     Verify(Arguments),

@@ -6,14 +6,17 @@ use std::sync::Arc;
 use custrata_driver::Result;
 
 use super::error::{DiskError, name_of};
+use super::os::descriptor_limit;
 use super::pieces::{SMALLEST_PIECE, Scratch};
 use super::segment::Extent;
 use super::{Blob, Folder, Meta, Writer};
 
 /// Reading over a gap of this many bytes costs less than another call.
 const WIDEST_GAP: usize = 32 << 10;
-/// The most files that batches of persistent objects have open, of the 1,024 that a process may.
-const OPEN_FILES: usize = 128;
+/// Batches of persistent objects have at most this share of the process's descriptors open. Each
+/// group of files waits for the disk anew, so fewer and larger groups are faster.
+const DESCRIPTOR_DIVISOR: usize = 8;
+const MOST_OPEN_FILES: usize = 512;
 /// A sync only waits, and the disk serves all that wait with one flush. So syncs get this many times
 /// the threads of a transfer.
 const SYNC_FACTOR: usize = 4;
@@ -86,22 +89,25 @@ impl Folder {
     /// Writes each value under its key, atomically and durably. The files are synced together, and
     /// the folder once.
     pub fn persist_all(&self, values: &[(&str, &Meta, &[u8])]) -> Vec<Result<Blob>> {
+        if values.is_empty() {
+            return Vec::new();
+        }
         let threads = &self.0.threads;
-        let write = |&(key, meta, bytes): &(&str, &Meta, &[u8])| {
+        let write = |&(key, meta, bytes): &(&str, &Meta, &[u8]), scratch: &mut Scratch| {
             let mut writer = self.create_persistent(key, bytes.len(), meta.clone())?;
-            writer.write_at(0, bytes)?;
-            writer.seal().map(|()| writer)
+            writer.write_whole(bytes, scratch).map(|()| writer)
         };
         let finish = |writer: Writer| writer.sync().and_then(|()| writer.publish());
         let mut blobs = Vec::with_capacity(values.len());
-        for group in values.chunks(OPEN_FILES) {
+        let open_files = (descriptor_limit() / DESCRIPTOR_DIVISOR).clamp(1, MOST_OPEN_FILES);
+        for group in values.chunks(open_files) {
             let _turn = (group.len() > 1).then(|| self.0.persisting.lock());
-            let written = threads.map(1, Vec::from_iter(group), |value, _| write(value));
+            let written = threads.map(1, Vec::from_iter(group), write);
             // Only now, as a new file's sync may write its folder, which each creation changes.
             let published = threads.map(SYNC_FACTOR, written, |writer, _| finish(writer?));
             // A value may have failed for want of the descriptors that the others held.
             let retry = |(outcome, value): (Result<Blob>, _)| match outcome {
-                Err(_) if group.len() > 1 => finish(write(value)?),
+                Err(_) if group.len() > 1 => finish(write(value, &mut Scratch::default())?),
                 outcome => outcome,
             };
             blobs.extend(published.into_iter().zip(group).map(retry));

@@ -1,4 +1,4 @@
-//! Finds the files in a folder that are ours.
+//! Finds custrata's files in a folder, and opens those that can be trusted.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -30,10 +30,9 @@ pub(super) fn find(
     Ok(os.list(folder)?.filter_map(move |name| examine(name).transpose()))
 }
 
-/// The files of the persistent objects in `folder`.
+/// Everything in `folder` that is named as a persistent object.
 pub(super) fn objects(os: &Os, folder: &Path) -> io::Result<Vec<Found>> {
-    let is_foreign = |found: &Found| !found.status.is_own_file;
-    find(os, folder, OBJECT)?.filter(|found| !found.as_ref().is_ok_and(is_foreign)).collect()
+    find(os, folder, OBJECT)?.collect()
 }
 
 /// A persistent object's open file, with its checked header.
@@ -46,10 +45,21 @@ pub(super) struct Opened {
 /// Opens the object whose key hashes to `number`, if there is one.
 pub(super) fn open(os: &Os, folder: &Path, number: u128) -> Result<Option<Opened>, DiskError> {
     let path = folder.join(OBJECT.name(number));
-    if os.status(&path)?.is_some_and(|status| !status.is_own_file) {
-        return Err(DiskError::Foreign(path));
+    let Some(status) = os.status(&path)? else { return Ok(None) };
+    if !status.is_file {
+        return Err(DiskError::NotAFile(path));
     }
-    let Some(file) = if_present(os.open(&path, 0))? else { return Ok(None) };
+    if !status.is_own_file() && os.folder_status(folder)?.is_none_or(|it| it.is_world_writable) {
+        return Err(DiskError::Untrusted);
+    }
+    let file = match if_present(os.open(&path, 0)) {
+        Ok(Some(file)) => file,
+        Ok(None) => return Ok(None),
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+            return Err(DiskError::Unreadable(error));
+        }
+        Err(error) => return Err(error.into()),
+    };
     let (header, layout) = format::decode(&file)?;
     if names::key_number(&header.key) != number {
         return Err(DiskError::Malformed("it holds another key's object"));

@@ -15,8 +15,9 @@ use custrata_driver::plumbing::{BlockingPool, catch_panic};
 use custrata_driver::sys::process;
 
 use super::holes::Holes;
-use super::os::{self, File, Os};
+use super::os::{File, Os};
 use super::quota::Charge;
+use super::session::Session;
 
 /// Holes wait this long for their neighbours, as each punch holds up the file's reads and writes.
 const HOLE_DELAY: Duration = Duration::from_millis(20);
@@ -28,7 +29,8 @@ pub(super) enum Deletion {
     Holes { holes: Arc<Holes>, failed: Vec<Range<u64>>, asked: Instant },
 }
 
-/// One folder's deletions. Dropping it finishes them, and so does a normal exit.
+/// One folder's deletions. Dropping it finishes them. So does a normal exit, which also ends the
+/// session, as the folder's handles may never be dropped.
 pub(super) struct Deleter {
     queue: Arc<Queue>,
     threads: BlockingPool,
@@ -38,6 +40,7 @@ pub(super) struct Deleter {
 
 struct Queue {
     os: Os,
+    session: Weak<Session>,
     state: Mutex<State>,
     finished_one: Condvar,
 }
@@ -56,9 +59,10 @@ struct State {
 }
 
 impl Deleter {
-    pub(super) fn new(os: &Os) -> Self {
+    pub(super) fn new(os: &Os, session: &Arc<Session>) -> Self {
         let (state, finished_one) = Default::default();
-        let queue = Arc::new(Queue { os: os.clone(), state, finished_one });
+        let session = Arc::downgrade(session);
+        let queue = Arc::new(Queue { os: os.clone(), session, state, finished_one });
         let mut open = OpenQueues::of_this_process();
         open.retain(|queue| queue.strong_count() > 0);
         open.push(Arc::downgrade(&queue));
@@ -211,7 +215,7 @@ impl OpenQueues {
         let epoch = process::watch();
         let new = || Self { epoch, queues: Default::default(), of_child: OnceLock::new() };
         let mut open = FIRST.get_or_init(|| {
-            os::at_exit(finish_at_exit);
+            process::at_exit(finish_at_exit);
             new()
         });
         while open.epoch != epoch {
@@ -227,5 +231,7 @@ extern "C" fn finish_at_exit() {
         let mut state = queue.state.lock();
         state.is_exiting = true;
         queue.finish_until(&mut state, || false);
+        drop(state);
+        queue.session.upgrade().inspect(|session| session.end());
     }
 }

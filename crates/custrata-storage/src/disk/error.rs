@@ -24,6 +24,19 @@ pub(super) enum DiskError {
     Newer(String),
     #[error("{} is not this object's file, or not this user's; move it away", .0.display())]
     Foreign(PathBuf),
+    #[error("{} is a link or no regular file; put a copy of the file in its place", .0.display())]
+    NotAFile(PathBuf),
+    #[error(
+        "its file is another user's, in a folder that anyone can write to; run `chmod o-w` on \
+         the folder, or copy the file as this user"
+    )]
+    Untrusted,
+    #[error("this user may not read its file; have its owner run `chmod -R a+rX` on the folder")]
+    Unreadable(#[source] io::Error),
+    #[error("its key has been given another value, or removed; open it again")]
+    Replaced,
+    #[error("the process is exiting")]
+    Exiting,
     #[error("the folder was opened before this process forked; open it again in the child")]
     Forked,
     #[error("{0}")]
@@ -46,11 +59,12 @@ impl DiskError {
     pub(super) fn during(self, action: impl Into<String>, folder: &Path) -> Error {
         let kind = match &self {
             Self::Io(error) if error.kind() == io::ErrorKind::NotFound => ErrorKind::NotFound,
-            Self::Io(_) | Self::Foreign(_) => ErrorKind::Io,
-            Self::Missing => ErrorKind::NotFound,
+            Self::Io(_) | Self::Foreign(_) | Self::NotAFile(_) => ErrorKind::Io,
+            Self::Untrusted | Self::Unreadable(_) => ErrorKind::Io,
+            Self::Missing | Self::Replaced => ErrorKind::NotFound,
             Self::Truncated | Self::Malformed(_) | Self::Checksum(_) => ErrorKind::Corrupt,
             Self::Newer(_) => ErrorKind::Unsupported,
-            Self::Forked => ErrorKind::ShutDown,
+            Self::Forked | Self::Exiting => ErrorKind::ShutDown,
             Self::Invalid(_) => ErrorKind::InvalidInput,
             Self::Full(_) => ErrorKind::OutOfMemory,
         };
@@ -133,4 +147,9 @@ impl DiskFull {
 pub(super) fn name_of(key: &str) -> String {
     let shown = &key[..key.floor_char_boundary(200)];
     format!("object {shown:?}{}", if shown.len() < key.len() { "..." } else { "" })
+}
+
+/// How errors name an object whose key is not known.
+pub(super) fn name_of_file(path: &Path) -> String {
+    path.file_name().unwrap_or_default().display().to_string()
 }

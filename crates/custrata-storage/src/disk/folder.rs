@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
-use custrata_driver::Result;
-use custrata_driver::plumbing::sync::Mutex;
+use custrata_driver::plumbing::sync::{AtomicUsize, Mutex};
+use custrata_driver::{Error, Result};
 
 use super::catalog::{self, Opened};
 use super::deleter::Deleter;
-use super::error::{DiskError, DiskFull, name_of};
+use super::error::{DiskError, DiskFull, name_of, name_of_file};
 use super::file_ref::FileRef;
 use super::format::Header;
 use super::names::{OBJECT, key_number};
@@ -26,7 +26,7 @@ use super::{Blob, FaultHook, Meta, Writer, check_key};
 /// How to open a [`Folder`].
 #[derive(Clone, Debug)]
 pub struct Options {
-    /// The most bytes in the folder's persistent objects and this process's temporary ones.
+    /// The most bytes in this user's persistent objects and this process's temporary ones.
     pub quota: u64,
     /// Whether to bypass the page cache where the file system allows it.
     pub direct: bool,
@@ -55,12 +55,14 @@ pub(super) struct Shared {
     pub(super) threads: IoThreads,
     /// Before the session, so that it finishes before the session ends.
     pub(super) deleter: Deleter,
-    pub(super) session: Session,
+    pub(super) session: Arc<Session>,
     pub(super) quota: Quota,
     pub(super) tails: Tails,
     reserving: Mutex<()>,
     /// Held while a batch of persistent objects has its files open.
     pub(super) persisting: Mutex<()>,
+    /// How many descriptors are held for objects that can only be read.
+    pub(super) kept_open: AtomicUsize,
 }
 
 impl Folder {
@@ -79,14 +81,18 @@ impl Folder {
             let quota = Quota::new(quota);
             quota.keys().refresh(&os, &path)?;
             let session = match Session::start(&os, &path, &scope) {
-                Err(error) if (is_read_only(&error) || is_shortage(&error)) && quota.used() > 0 => {
+                Err(error)
+                    if (is_read_only(&error) || is_shortage(&error))
+                        && catalog::find(&os, &path, OBJECT)?.next().is_some() =>
+                {
                     tracing::warn!(%error, folder = ?path, "the folder can only be read for now");
                     Session::unstarted(&os, &path, &scope)
                 }
                 started => started?,
             };
-            let (threads, deleter) = (IoThreads::new(threads), Deleter::new(&os));
-            let (tails, reserving, persisting) = Default::default();
+            let session = Arc::new(session);
+            let (threads, deleter) = (IoThreads::new(threads), Deleter::new(&os, &session));
+            let (tails, reserving, persisting, kept_open) = Default::default();
             Ok(Self(Arc::new(Shared {
                 path,
                 os,
@@ -97,6 +103,7 @@ impl Folder {
                 tails,
                 reserving,
                 persisting,
+                kept_open,
             })))
         };
         open().map_err(|error| DiskError::Io(error).during("keep files", path))
@@ -152,12 +159,19 @@ impl Folder {
                 (status, opened) = (newer.file.status()?, newer);
             }
             let Opened { file, header, layout } = opened;
-            let charge = keys.observe(key_number(key), status);
+            let (path, is_own) = (self.key_path(key), status.is_own_file());
+            let charge = match is_own {
+                true => keys.observe(key_number(key), status),
+                false => self.0.quota.empty_charge(),
+            };
             drop(keys);
-            let file_ref = match FileRef::link(self, &self.key_path(key), &charge) {
+            let file_ref = match FileRef::link(self, &path, &charge) {
                 // The key may have been replaced since it was opened.
                 Some(link) if link.status()?.is_some_and(|it| it.is_same_file(&status)) => link,
-                _ => FileRef::keep_open(self, file, &charge),
+                _ if is_own && self.0.session.is_started() => {
+                    FileRef::keep_open(self, file, &charge)
+                }
+                _ => FileRef::keep_or_reopen(self, file, (path, status), &charge),
             };
             Ok(Some(Blob::new(file_ref, name_of(key), Some(header), layout)))
         };
@@ -182,25 +196,41 @@ impl Folder {
         remove().map_err(|cause| cause.during(format!("remove {}", name_of(key)), self.path()))
     }
 
-    /// The keys of the objects whose headers can be read, in order.
+    /// The keys of the objects whose headers can be read, in order. The others are logged.
     pub fn keys(&self) -> Result<Vec<String>> {
+        let (keys, left_out) = self.keys_and_errors()?;
+        left_out.iter().for_each(|error| tracing::warn!(%error, "left a key out"));
+        Ok(keys)
+    }
+
+    /// As [`keys`](Self::keys), with an error for each file that is left out.
+    pub fn keys_and_errors(&self) -> Result<(Vec<String>, Vec<Error>)> {
         let list = || -> Result<_, DiskError> {
-            let mut keys = Vec::new();
-            for found in catalog::objects(&self.0.os, self.path())? {
+            let (mut keys, mut left_out) = (Vec::new(), Vec::new());
+            let mut objects = catalog::objects(&self.0.os, self.path())?;
+            objects.sort_unstable_by_key(|found| found.number);
+            for found in objects {
                 match catalog::open(&self.0.os, self.path(), found.number) {
                     Ok(opened) => keys.extend(opened.map(|opened| opened.header.key)),
                     Err(failed @ DiskError::Io(_)) => return Err(failed),
-                    Err(cause) => tracing::warn!(%cause, file = ?found.path, "skipped a key"),
+                    Err(cause) => {
+                        let action = format!("read {}", name_of_file(&found.path));
+                        left_out.push(cause.during(action, self.path()));
+                    }
                 }
             }
             keys.sort_unstable();
-            Ok(keys)
+            Ok((keys, left_out))
         };
         list().map_err(|cause| cause.during("list the objects", self.path()))
     }
 
     pub(super) fn check_process(&self) -> Result<(), DiskError> {
-        if self.0.session.is_inherited() { Err(DiskError::Forked) } else { Ok(()) }
+        match &self.0.session {
+            session if session.is_inherited() => Err(DiskError::Forked),
+            session if session.has_ended() => Err(DiskError::Exiting),
+            _ => Ok(()),
+        }
     }
 
     pub(super) fn reserve(&self, bytes: u64) -> Result<Arc<Charge>, DiskError> {
@@ -278,7 +308,7 @@ impl Folder {
         let path = self.key_path(key);
         let Some(status) = self.0.os.status(&path)? else { return Ok(()) };
         match self.open_key(key) {
-            _ if !status.is_own_file => Err(DiskError::Foreign(path)),
+            _ if !status.is_own_file() => Err(DiskError::Foreign(path)),
             Err(cause @ DiskError::Foreign(_)) => Err(cause),
             _ => Ok(()),
         }

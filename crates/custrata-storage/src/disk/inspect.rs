@@ -23,7 +23,7 @@ use custrata_driver::{Error, Result};
 use super::Options;
 use super::blob::read_chunks;
 use super::catalog::{self, Found, Opened};
-use super::error::{DiskError, name_of};
+use super::error::{DiskError, name_of, name_of_file};
 use super::os::Os;
 use super::pieces::{IoThreads, LARGEST_PIECE};
 pub use super::sweep::Usage;
@@ -125,7 +125,7 @@ fn examine(folder: &Path, check: impl Fn(&Opened) -> Result<(), DiskError>) -> R
         let error = cause.map(|cause| {
             let name = match &header {
                 Some(header) => name_of(&header.key),
-                None => path.file_name().unwrap_or_default().display().to_string(),
+                None => name_of_file(&path),
             };
             cause.during(format!("read {name}"), folder)
         });

@@ -34,10 +34,9 @@ pub(super) struct Listing {
 }
 
 impl Listing {
-    /// The persistent objects in `folder`, unless they are what this last gave.
+    /// What is named as an object in `folder`, unless that is what this last gave.
     pub(super) fn refresh(&mut self, os: &Os, folder: &Path) -> io::Result<Option<Vec<Found>>> {
-        // The dot follows the folder's own name if that is a symbolic link.
-        let stamp = os.status(&folder.join("."))?.map(|status| (status.inode, status.changed));
+        let stamp = os.folder_status(folder)?.map(|status| (status.inode, status.changed));
         let start = Instant::now();
         let first_seen = match self.seen {
             Some((same, first_seen)) if same == stamp => first_seen,

@@ -36,10 +36,12 @@ pub(super) fn boot_id() -> Option<&'static str> {
     ID.as_deref().map(str::trim).filter(|id| !id.is_empty())
 }
 
-/// Has a normal exit call `handler`.
-pub(super) fn at_exit(handler: extern "C" fn()) {
-    // SAFETY: the handler is a safe function that takes nothing, and cannot unwind.
-    unsafe { libc::atexit(handler) };
+/// How many descriptors the process may have.
+pub(super) fn descriptor_limit() -> usize {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: the pointer is to a live local.
+    unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &raw mut limit) };
+    usize::try_from(limit.rlim_cur).unwrap_or(usize::MAX)
 }
 
 /// The file system, as one folder sees it.
@@ -60,12 +62,29 @@ pub(super) struct Status {
     pub(super) links: u64,
     /// When the inode last changed, in seconds and nanoseconds.
     pub(super) changed: (i64, i64),
-    /// A regular file of this user. The superuser counts everyone's as its own.
-    pub(super) is_own_file: bool,
-    pub(super) is_own_folder: bool,
+    /// A regular file.
+    pub(super) is_file: bool,
+    is_folder: bool,
+    owner: u32,
+    pub(super) is_world_writable: bool,
 }
 
 impl Status {
+    pub(super) fn is_own_file(&self) -> bool {
+        self.is_file && self.is_own()
+    }
+
+    pub(super) fn is_own_folder(&self) -> bool {
+        self.is_folder && self.is_own()
+    }
+
+    /// The superuser counts everyone's as its own.
+    fn is_own(&self) -> bool {
+        // SAFETY: `geteuid` takes nothing and cannot fail.
+        let user = unsafe { libc::geteuid() };
+        user == self.owner || user == 0
+    }
+
     /// Only meaningful while one of the two files is known to exist, as inodes are reused.
     pub(super) fn is_same_file(&self, other: &Self) -> bool {
         (self.device, self.inode) == (other.device, other.inode)
@@ -74,9 +93,6 @@ impl Status {
 
 impl From<Metadata> for Status {
     fn from(metadata: Metadata) -> Self {
-        // SAFETY: `geteuid` takes nothing and cannot fail.
-        let user = unsafe { libc::geteuid() };
-        let own = user == metadata.uid() || user == 0;
         Self {
             device: metadata.dev(),
             inode: metadata.ino(),
@@ -84,8 +100,10 @@ impl From<Metadata> for Status {
             allocated: metadata.blocks().saturating_mul(512),
             links: metadata.nlink(),
             changed: (metadata.ctime(), metadata.ctime_nsec()),
-            is_own_file: own && metadata.is_file(),
-            is_own_folder: own && metadata.is_dir(),
+            is_file: metadata.is_file(),
+            is_folder: metadata.is_dir(),
+            owner: metadata.uid(),
+            is_world_writable: metadata.mode() & 0o002 != 0,
         }
     }
 }
@@ -179,6 +197,11 @@ impl Os {
     pub(super) fn status(&self, path: &Path) -> io::Result<Option<Status>> {
         self.begin(Operation::Stat)?;
         if_present(fs::symlink_metadata(path).map(Status::from))
+    }
+
+    /// As [`status`](Self::status), but `folder` may be a symbolic link to one.
+    pub(super) fn folder_status(&self, folder: &Path) -> io::Result<Option<Status>> {
+        self.status(&folder.join("."))
     }
 
     /// The device number of `folder`'s file system, and whether that is known to be a local one.

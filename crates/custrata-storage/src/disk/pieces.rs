@@ -100,12 +100,15 @@ impl Scratch {
         }
     }
 
-    /// Holds a copy of `bytes`, padded with zeros.
-    pub(super) fn load(&mut self, bytes: &[u8]) {
-        self.resize(bytes.len());
-        let (copy, padding) = self.split_at_mut(bytes.len());
-        copy.copy_from_slice(bytes);
-        padding.fill(0);
+    /// Holds a copy of `parts`, one after another, padded with zeros.
+    pub(super) fn load(&mut self, parts: &[&[u8]]) {
+        self.resize(parts.iter().map(|part| part.len()).sum());
+        let mut end = 0;
+        for part in parts {
+            self[end..][..part.len()].copy_from_slice(part);
+            end += part.len();
+        }
+        self[end..].fill(0);
     }
 }
 

@@ -1,4 +1,4 @@
-//! Counts the bytes of this process's temporary files and of the folder's persistent ones.
+//! Counts the bytes of this process's temporary files and of this user's persistent ones.
 
 use std::collections::HashMap;
 use std::io;
@@ -75,7 +75,7 @@ impl Quota {
         Some(self.charged(before, bytes))
     }
 
-    /// For a file that is yet to grow.
+    /// For a file that is yet to grow, or is another user's.
     pub(super) fn empty_charge(&self) -> Arc<Charge> {
         self.charged(0, 0)
     }
@@ -112,7 +112,8 @@ impl Keys<'_> {
     /// Catches up with what other processes wrote and removed.
     pub(super) fn refresh(&mut self, os: &Os, folder: &Path) -> io::Result<()> {
         let Some(objects) = self.known.listing.refresh(os, folder)? else { return Ok(()) };
-        let present: HashMap<_, _> = objects.iter().map(|it| (it.number, it.status)).collect();
+        let own = objects.iter().filter(|it| it.status.is_own_file());
+        let present: HashMap<_, _> = own.map(|it| (it.number, it.status)).collect();
         self.known.files.retain(|key, _| present.contains_key(key));
         for (key, file) in present {
             self.observe(key, file);

@@ -4,7 +4,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use custrata_driver::plumbing::sync::{AtomicU64, Mutex, Ordering, thread};
+use custrata_driver::plumbing::sync::{AtomicBool, AtomicU64, Mutex, Ordering, thread};
+use custrata_driver::sys::process;
 
 use super::names::{LOCK, SESSION, SPILL};
 use super::os::{File, Lock, Os, if_present};
@@ -15,13 +16,17 @@ use super::sweep::erase;
 const ATTEMPTS: usize = 100;
 /// Between attempts under one name, for the sweep to finish.
 const PAUSE: Duration = Duration::from_millis(10);
+/// How often an ending session is erased, if its folder stays.
+const ERASURES: usize = 8;
 
 #[derive(Debug)]
 pub(super) struct Session {
     os: Os,
     folder: PathBuf,
     number: u128,
-    process: u32,
+    /// Differs in a forked child.
+    epoch: u64,
+    has_ended: AtomicBool,
     files_named: AtomicU64,
     /// `None` until the session's folder could be made.
     lock: Mutex<Option<Lock>>,
@@ -47,7 +52,8 @@ impl Session {
             os: os.clone(),
             folder: root.join(SESSION.name(number)),
             number,
-            process: std::process::id(),
+            epoch: process::watch(),
+            has_ended: AtomicBool::new(false),
             files_named: AtomicU64::new(0),
             lock: Mutex::new(None),
         }
@@ -55,7 +61,33 @@ impl Session {
 
     /// Whether this process is a forked child of the one that the session belongs to.
     pub(super) fn is_inherited(&self) -> bool {
-        self.process != std::process::id()
+        self.epoch != process::watch()
+    }
+
+    pub(super) fn has_ended(&self) -> bool {
+        self.has_ended.load(Ordering::SeqCst)
+    }
+
+    /// Removes the session's files, even while other threads use them.
+    pub(super) fn end(&self) {
+        if self.is_inherited() {
+            return;
+        }
+        let mut lock = self.lock.lock();
+        if self.has_ended.swap(true, Ordering::SeqCst) {
+            return;
+        }
+        // A thread that has found the session started may yet add one file to it.
+        for _ in 0..ERASURES {
+            if matches!(self.os.status(&self.folder), Ok(None)) {
+                break;
+            }
+            if let Err(error) = erase(&self.os, &self.folder, self.number) {
+                tracing::warn!(%error, folder = ?self.folder, "left temporary files for a later sweep");
+                break;
+            }
+        }
+        *lock = None;
     }
 
     /// Whether it has its lock, without which a sweep could take its files.
@@ -77,6 +109,9 @@ impl Session {
 
     fn restart(&self) -> io::Result<()> {
         let mut lock = self.lock.lock();
+        if self.has_ended() {
+            return Err(io::Error::other("the process is exiting"));
+        }
         // Another thread may have come first.
         if lock.is_some() && self.os.status(&self.lock_path())?.is_some() {
             return Ok(());
@@ -121,12 +156,7 @@ impl Session {
 
 impl Drop for Session {
     fn drop(&mut self) {
-        if !self.is_inherited()
-            && !matches!(self.os.status(&self.folder), Ok(None))
-            && let Err(error) = erase(&self.os, &self.folder, self.number)
-        {
-            tracing::warn!(%error, folder = ?self.folder, "left temporary files for a later sweep");
-        }
+        self.end();
     }
 }
 

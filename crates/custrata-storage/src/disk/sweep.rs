@@ -33,7 +33,7 @@ fn spills(os: &Os, folder: &Path, visit: impl Fn(&Path) -> io::Result<()>) -> io
     let mut usage = Usage { sessions: 1, ..Usage::default() };
     for found in if_present(catalog::find(os, folder, SPILL))?.into_iter().flatten() {
         let Found { path, status, .. } = found?;
-        if status.is_own_file {
+        if status.is_own_file() {
             visit(&path)?;
             usage.files += 1;
             usage.bytes += if status.links == 1 { status.size.min(status.allocated) } else { 0 };
@@ -63,7 +63,7 @@ enum State {
 
 fn state(os: &Os, scope: &LockScope, session: &Found) -> io::Result<State> {
     let path = session.path.join(LOCK.name(session.number));
-    if !os.status(&path)?.is_some_and(|status| status.is_own_file) {
+    if !os.status(&path)?.is_some_and(|status| status.is_own_file()) {
         return Ok(State::WithoutLock);
     }
     let Some(file) = if_present(os.open_to_lock(&path))? else { return Ok(State::WithoutLock) };
@@ -84,7 +84,7 @@ fn for_each(
     let mut outcome = Ok(());
     for session in catalog::find(os, root, SESSION)? {
         let session = session?;
-        if session.status.is_own_folder {
+        if session.status.is_own_folder() {
             let visited = state(os, &scope, &session).and_then(|state| visit(&session, &state));
             outcome = outcome.and(visited);
         }

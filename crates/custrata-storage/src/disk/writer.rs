@@ -85,14 +85,33 @@ impl Writer {
         let start = self.layout.data_start + offset as u64;
         file.write_at(start, blocks)?;
         if !rest.is_empty() {
-            scratch.load(rest);
+            scratch.load(&[rest]);
             file.write_at(start + blocks.len() as u64, scratch)?;
         }
 
-        for (sum, chunk) in sums.iter().zip(piece.chunks(CHUNK)) {
-            sum.store(crc32fast::hash(chunk).into(), Ordering::Relaxed);
+        for (sum, chunk_sum) in sums.iter().zip(checksums(piece)) {
+            sum.store(chunk_sum.into(), Ordering::Relaxed);
         }
         Ok(())
+    }
+
+    /// Writes all of a persistent object and [seals](Self::seal) it: in one call, if it is short.
+    pub(super) fn write_whole(&mut self, bytes: &[u8], scratch: &mut Scratch) -> Result<()> {
+        let Some(header) = self.header.as_ref().filter(|_| bytes.len() <= CHUNK) else {
+            return self.write_at(0, bytes).and_then(|()| self.seal());
+        };
+        self.layout.sums = checksums(bytes).collect();
+        scratch.load(&[&format::encode(header, &self.layout), bytes]);
+        self.write_start(scratch).map_err(|cause| self.error(cause))
+    }
+
+    /// The file's last write.
+    fn write_start(&self, blocks: &[u8]) -> Result<(), DiskError> {
+        write_to(&self.file_ref, |file| {
+            file.write_at(0, blocks)?;
+            file.start_writeback();
+            Ok(())
+        })
     }
 
     /// Ends the write. A persistent object takes over its key at once and durably; after an error
@@ -113,7 +132,7 @@ impl Writer {
     }
 
     /// Fixes the checksums, and writes the header if there is one.
-    pub(super) fn seal(&mut self) -> Result<()> {
+    fn seal(&mut self) -> Result<()> {
         let mut seal = || {
             self.file_ref.folder.check_process()?;
             let written = self.sums.iter().map(|sum| u32::try_from(sum.load(Ordering::Relaxed)));
@@ -122,12 +141,8 @@ impl Writer {
                 .map_err(|_| DiskError::Invalid("some of its chunks were not written".into()))?;
             let Some(header) = &self.header else { return Ok(()) };
             let mut blocks = Scratch::default();
-            blocks.load(&format::encode(header, &self.layout));
-            write_to(&self.file_ref, |file| {
-                file.write_at(0, &blocks)?;
-                file.start_writeback();
-                Ok(())
-            })
+            blocks.load(&[&format::encode(header, &self.layout)]);
+            self.write_start(&blocks)
         };
         seal().map_err(|cause| self.error(cause))
     }
@@ -153,6 +168,10 @@ impl Writer {
     fn error(&self, cause: DiskError) -> Error {
         cause.writing(&self.name, self.layout.len as u64, self.file_ref.folder.path())
     }
+}
+
+fn checksums(bytes: &[u8]) -> impl Iterator<Item = u32> {
+    bytes.chunks(CHUNK).map(|chunk| crc32fast::hash(chunk))
 }
 
 fn write_to(

@@ -51,6 +51,12 @@ impl Storage {
         self.in_background(move |storage| storage.open_all(keys))
     }
 
+    /// As [`keys`](Self::keys), with an error for each file that is left out of them: one that is
+    /// damaged, that this user may not read, or that a stranger could have put there.
+    pub fn keys_and_errors(&self) -> Result<(Vec<String>, Vec<Error>)> {
+        self.engine.copier.folder()?.keys_and_errors()
+    }
+
     /// As [`Stored::persist`] for each key and object. Small objects are written and synced
     /// together, which is several times faster than a call each.
     ///

@@ -136,3 +136,22 @@ fn a_persistent_write_works_or_fails_with_its_cause_when_a_folder_goes() -> Resu
     assert_eq!(put(&folder, "key", b"new").unwrap_err().kind(), ErrorKind::Io);
     Ok(())
 }
+
+#[test]
+fn each_file_that_is_left_out_of_the_keys_is_named() -> Result<()> {
+    let (root, folder) = new_folder()?;
+    ["a", "b", "c", "d"].into_iter().try_for_each(|key| put(&folder, key, b"x").map(drop))?;
+    let paths = files(root.path(), "object");
+    edit(&paths[0], |bytes| bytes[20] ^= 1);
+    edit(&paths[1], |bytes| bytes.truncate(100));
+    fs::remove_file(&paths[2])?;
+    std::os::unix::fs::symlink(&paths[3], &paths[2])?;
+    let (keys, left_out) = folder.keys_and_errors()?;
+    assert_eq!((keys.len(), left_out.len()), (1, 3));
+    for ((error, path), cause) in left_out.iter().zip(&paths).zip(["corrupt", "truncated", "link"])
+    {
+        let (error, name) = (error.to_string(), path.file_name().unwrap().to_str().unwrap());
+        assert!(error.contains(name) && error.contains(cause), "{error}");
+    }
+    Ok(())
+}

@@ -61,16 +61,17 @@ fn closing_the_folder_finishes_its_deletions() -> Result<()> {
 }
 
 #[test]
-fn a_normal_exit_finishes_deletions_however_long_they_take() -> Result<()> {
+fn a_normal_exit_leaves_only_the_keys_however_long_that_takes() -> Result<()> {
     if let Some(path) = child_role() {
         // Longer in all than the five seconds that exit gives a background job.
         let folder = slow_to_delete(path.as_ref(), u64::MAX, Duration::from_millis(100))?;
         drop(spills(&folder, 60)?);
+        let _held = (spill(&folder, b"x")?, put(&folder, "key", b"x")?);
         process::exit(0);
     }
     let root = folder_in_memory()?;
     assert!(child_process(root.path().to_str().unwrap()).output()?.status.success());
-    assert_eq!((files(root.path(), "lock").len(), files(root.path(), "spill").len()), (1, 0));
+    assert_eq!(tree(root.path()), [only_file(root.path(), "object")]);
     Ok(())
 }
 

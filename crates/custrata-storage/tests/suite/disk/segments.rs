@@ -202,6 +202,19 @@ fn a_batch_syncs_each_value_before_it_names_it_and_the_folder_once() -> Result<(
 }
 
 #[test]
+fn a_small_value_of_a_batch_takes_one_write() -> Result<()> {
+    use Operation::{Link, Open, Stat, Sync, Write};
+    let root = folder_in_memory()?;
+    let ((folder, log), values) = (recording(root.path())?, [pattern(1, 16 << 10)]);
+    log.lock().unwrap().clear();
+    let blobs = persist_all(&folder, &values);
+    let expected = [Open { direct: false }, Write { direct: false }, Sync, Stat, Link, Sync];
+    assert_eq!(*log.lock().unwrap(), expected);
+    assert!(blobs[0].is_ok() && value(&folder, "0")?.as_ref() == Some(&values[0]));
+    Ok(())
+}
+
+#[test]
 fn each_file_operation_of_a_batch_may_fail() -> Result<()> {
     let (old, new) = (pattern(9, 10), [1, 5000, 70_000].map(|len| pattern(len, len)));
     for times in [1, usize::MAX] {
