@@ -7,8 +7,6 @@
 mod cubin;
 #[path = "../../custrata-driver/src/kernel/image.rs"]
 mod image;
-#[path = "../../custrata/examples/kmeans/npy.rs"]
-mod npy;
 #[path = "../../custrata-cli/src/replay"]
 #[allow(dead_code)]
 mod replay {
@@ -18,11 +16,13 @@ mod replay {
     pub mod trace;
 }
 
-use std::fs;
+use std::fs::{self, File};
+use std::time::UNIX_EPOCH;
 
+use custrata::pool::{DevicePool, PinnedPool};
 use custrata::sim::Simulator;
 use custrata::storage::disk::{Folder, Options};
-use custrata::storage::inspect;
+use custrata::storage::{Storage, StoredTensor, inspect};
 use custrata::{Device, Error, ErrorKind, JitOptions, LaunchConfig, Result};
 use tempfile::TempDir;
 
@@ -30,20 +30,29 @@ use tempfile::TempDir;
 pub type Target = fn(&[u8]) -> Result<()>;
 
 /// By the names of their programs and their folders of seeds.
-pub const TARGETS: [(&str, Target); 7] = [
+pub const TARGETS: [(&str, Target); 9] = [
     ("disk_object", disk_object),
     ("image", image),
     ("npy", npy),
     ("parameters", parameters),
     ("ptx", ptx),
+    ("safetensors", safetensors),
+    ("shard_index", shard_index),
     ("size", size),
     ("trace", trace),
 ];
 
 fn folder_with(name: &str, bytes: &[u8]) -> TempDir {
     let folder = TempDir::new_in("/dev/shm").or_else(|_| TempDir::new()).unwrap();
-    fs::write(folder.path().join(name), bytes).unwrap();
+    add_file(&folder, name, bytes);
     folder
+}
+
+fn add_file(folder: &TempDir, name: &str, bytes: &[u8]) {
+    let path = folder.path().join(name);
+    fs::write(&path, bytes).unwrap();
+    // Opening a file that has just been written waits for the clock.
+    File::open(path).unwrap().set_modified(UNIX_EPOCH).unwrap();
 }
 
 /// Gives a header the checksums that its other bytes call for, which no fuzzer would find.
@@ -127,16 +136,45 @@ pub fn parameters(bytes: &[u8]) -> Result<()> {
     sizes.map(drop).ok_or_else(|| Error::new(ErrorKind::NotFound, "no signature"))
 }
 
-/// A matrix, as the examples read it.
+fn storage() -> Result<Storage> {
+    let context = Device::new(&Simulator::new().driver(), 0)?.primary_context()?;
+    Storage::builder(&DevicePool::new(&context)?, &PinnedPool::new(&context)?).build()
+}
+
+/// The tensor's bytes, which must be as many as its shape says.
+fn bytes_of(tensor: &StoredTensor) -> Vec<u8> {
+    let (bytes, shape) = (tensor.as_bytes().read_host().unwrap(), tensor.shape());
+    let len: usize = if shape.contains(&0) { 0 } else { shape.iter().product() };
+    assert_eq!(bytes.len(), len * tensor.element_type().size());
+    bytes.to_vec()
+}
+
+/// A NumPy array, whole and in parts.
 pub fn npy(bytes: &[u8]) -> Result<()> {
-    let folder = folder_with("it.npy", bytes);
-    let file = npy::NpyFile::open(&folder.path().join("it.npy"))?;
-    assert!(file.rows * file.columns * size_of::<f32>() < bytes.len());
-    let mut values = vec![0.0; file.rows * file.columns];
-    file.read(0, &mut values)?;
-    let mut last_row = vec![0.0; file.columns];
-    file.read(file.rows - 1, &mut last_row).unwrap();
-    assert!(values.ends_with(&last_row));
+    let (storage, folder) = (storage()?, folder_with("it.npy", bytes));
+    let read = |part_size| -> Result<Vec<u8>> {
+        let parts = storage.open_npy(folder.path().join("it.npy"), part_size)?;
+        Ok(parts.iter().flat_map(bytes_of).collect())
+    };
+    let whole = read(usize::MAX)?;
+    assert!(whole.len() < bytes.len() && whole == read(whole.len() / 3).unwrap());
+    Ok(())
+}
+
+/// One file of a checkpoint.
+pub fn safetensors(bytes: &[u8]) -> Result<()> {
+    let folder = folder_with("it.safetensors", bytes);
+    let tensors = storage()?.open_safetensors(&folder)?;
+    assert!(tensors.values().map(|tensor| bytes_of(tensor).len()).sum::<usize>() < bytes.len());
+    Ok(())
+}
+
+/// The index of a folder whose one shard, `s`, has the tensors `a` and `b`.
+pub fn shard_index(bytes: &[u8]) -> Result<()> {
+    let folder = folder_with("model.safetensors.index.json", bytes);
+    add_file(&folder, "s", include_bytes!("../../../fuzz/seeds/safetensors/two"));
+    let tensors = storage()?.open_safetensors(&folder)?;
+    assert!(tensors.iter().all(|(name, it)| "ab".contains(name) && bytes_of(it).len() == 4));
     Ok(())
 }
 

@@ -7,7 +7,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use custrata::{KIB, MIB, Result};
-use custrata_fuzz::{TARGETS, Target, disk_object, image, npy, parameters, size, trace};
+use custrata_fuzz::{
+    TARGETS, Target, disk_object, image, npy, parameters, safetensors, shard_index, size, trace,
+};
 
 /// A thread that holds more than this is refused memory, which ends the tests.
 const MEMORY_CAP: usize = 256 * MIB;
@@ -150,6 +152,16 @@ fn matrix_header(by_columns: &str, rows: usize, columns: usize) -> String {
     format!("{{'descr': '<f4', 'fortran_order': {by_columns}, 'shape': ({rows}, {columns})}}")
 }
 
+/// A `.safetensors` file of so many tensors of 256 bytes.
+fn checkpoint(count: usize) -> Vec<u8> {
+    let entry = |i| {
+        let offsets = [256 * i, 256 * (i + 1)];
+        format!(r#""t{i}":{{"dtype":"U8","shape":[256],"data_offsets":{offsets:?}}}"#)
+    };
+    let header = format!("{{{}}}", Vec::from_iter((0..count).map(entry)).join(","));
+    [&header.len().to_le_bytes()[..], header.as_bytes(), &vec![0; 256 * count]].concat()
+}
+
 /// An object of zeros, in so many chunks of 4 KiB.
 fn object(chunks: usize) -> Vec<u8> {
     let mut file = seed("disk_object/squares")[..64 + "squaresu32".len()].to_vec();
@@ -180,6 +192,7 @@ fn time_and_memory_are_linear_below_the_limits() {
         ("signatures", parameters, |n| ptx(n, |i| format!(".entry k{i}(.param .u8 a) {{}}"))),
         ("rows", npy, |n| matrix(&matrix_header("False", n, 8), 8 * n)),
         ("columns", npy, |n| matrix(&matrix_header("True", 8, n), 8 * n)),
+        ("tensors", safetensors, checkpoint),
         ("spaces", size, |n| format!("{}1", " ".repeat(16 * n)).into()),
         ("labels", trace, |n| lines(n, |i| format!("+1 s{} #\\u{{{i}\\\n-{i}", i % 4096)).into()),
         ("escapes", trace, |n| format!("+1 #{}", "\\u{".repeat(n)).into()),
@@ -217,8 +230,13 @@ fn what_is_past_a_limit_is_refused_without_being_read() {
         (image, ptx(1, |_| format!(".global .u32 v = {};", "(".repeat(MIB))), "nested"),
         (image, cubin(10_000, 200 * KIB), "damaged"),
         (image, [&fatbin(&[])[..8], &[0x7f; 8]].concat(), "cut short"),
-        (npy, matrix(&long_header, 1), "not a .npy file"),
-        (npy, matrix(&matrix_header("False", 1 << 31, 1 << 31), 1), "cut short"),
+        (npy, matrix(&long_header, 1), "too long"),
+        (npy, matrix(&matrix_header("False", 1 << 24, 1 << 24), 1), "cut short"),
+        (npy, matrix(&matrix_header("False", 1 << 40, 1 << 40), 1), "bad shape"),
+        (npy, matrix(&format!("{{'shape': {}}}", "(".repeat(5000)), 1), "bad shape"),
+        (safetensors, u64::MAX.to_le_bytes().into(), "not a .safetensors file"),
+        (safetensors, 100_000_000_u64.to_le_bytes().into(), "cut short"),
+        (shard_index, format!(r#"{{"weight_map":{}"#, "[".repeat(MIB)).into(), "not an index"),
         (parameters, overlapping_sections(10_000, 200 * KIB), "no signature"),
         (size, vec![b'1'; MIB], "not a size"),
         (size, "8192PiB".into(), "too large"),

@@ -13,6 +13,7 @@ mod buffer;
 mod dlpack;
 mod driver;
 mod error;
+mod files;
 mod gather;
 mod gil;
 mod gpu;

@@ -5,12 +5,13 @@
 //! object has no copy in a lower tier. While a read view is lent, such copies are not used, and
 //! afterwards the [`Watch`] tells the storage whether they still hold.
 
+use std::ptr;
 use std::sync::{Arc, Weak};
 
 use custrata::plumbing::sync::{Mutex, MutexGuard};
 use custrata::plumbing::{Access, copy_in_parallel, fresh_id};
 use custrata::storage::disk::Meta;
-use custrata::storage::{self, PinGuard, Tier};
+use custrata::storage::{self, ElementType, PinGuard, Tier};
 use custrata::{Error, ErrorKind, Result, Slice, View, ViewMut};
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyTuple};
@@ -95,6 +96,9 @@ impl Pin {
 
 impl Stored {
     pub(crate) fn new(gpu: &Arc<Gpu>, bytes: storage::Stored<u8>, layout: Layout) -> Self {
+        if matches!(bytes.element_type(), None | Some(ElementType::U8)) {
+            bytes.set_element_type(ElementType::from_name(layout.dtype.name));
+        }
         let watch = Watch::new(&bytes, &gpu.hasher);
         let (views, borrower) = Default::default();
         Self {
@@ -110,11 +114,42 @@ impl Stored {
     }
 
     pub(crate) fn open(gpu: &Arc<Gpu>, key: &str, dtype: Option<Dtype>) -> Result<Option<Self>> {
-        let Some((bytes, meta)) = gpu.runtime.storage().open_bytes(key)? else { return Ok(None) };
+        let opened = gpu.runtime.storage().open_bytes(key)?;
+        opened.map(|opened| Self::opened(gpu, key, opened, dtype)).transpose()
+    }
+
+    pub(crate) fn opened(
+        gpu: &Arc<Gpu>,
+        key: &str,
+        (bytes, meta): (storage::Stored<u8>, Meta),
+        dtype: Option<Dtype>,
+    ) -> Result<Self> {
         let layout = Layout::of_file(&meta, bytes.len(), dtype).map_err(|problem| {
             Error::new(ErrorKind::InvalidInput, format!("{key:?} holds {problem}"))
         })?;
-        Ok(Some(Self { meta: Some(meta), ..Self::new(gpu, bytes, layout) }))
+        Ok(Self { meta: Some(meta), ..Self::new(gpu, bytes, layout) })
+    }
+
+    pub(crate) fn persist_all(gpu: &Gpu, mut entries: Vec<(&str, &Self)>) -> Result<()> {
+        // The order in which a set locks its members' views, too.
+        entries.sort_by_key(|(_, stored)| ptr::from_ref(*stored));
+        let mut objects = Vec::from_iter(entries.iter().map(|(_, stored)| *stored));
+        // The storage refuses an object that is named twice.
+        objects.dedup_by_key(|stored| stored.number);
+        let views = Vec::from_iter(objects.into_iter().map(Self::lock_views));
+        let viewed = || views.iter().filter_map(|it| Some((it.stored, it.known.as_ref()?)));
+        // So that neither a lower copy nor the file stands in for what a view may write.
+        let drop_lower_copies = || {
+            viewed().filter(|(it, _)| it.watch.may_be_written()).try_for_each(|(it, _)| {
+                it.bytes.write(&it.gpu.work).map(|_guard| it.watch.allow_writes())
+            })
+        };
+        drop_lower_copies()?;
+        viewed().try_for_each(|(_, memory)| memory.catch_up(Access::Read).map(drop))?;
+        let meta = |it: &Self| it.meta.clone().unwrap_or_else(|| it.layout.to_meta());
+        let entries = entries.iter().map(|&(key, it)| (key, &it.bytes, meta(it)));
+        let persisted = gpu.runtime.storage().persist_all_as(entries);
+        drop_lower_copies().and(persisted)
     }
 
     pub(crate) fn copy_of(py: Python<'_>, source: &Source, order: &Order) -> PyResult<Self> {
@@ -253,23 +288,6 @@ impl Stored {
     /// Writes it to the cache folder under `key`, atomically and durably, with its shape and type.
     /// Call it again to save later changes.
     fn persist(&self, py: Python<'_>, key: &str) -> PyResult<()> {
-        self.gpu.run(py, || {
-            let views = self.views.lock();
-            let meta = self.meta.clone().unwrap_or_else(|| self.layout.to_meta());
-            let persist = || self.bytes.persist_as(key, meta);
-            let Some(memory) = views.upgrade() else { return persist() };
-            // So that neither a lower copy nor the file stands in for what a view may write.
-            let drop_lower_copies = || -> Result<()> {
-                if self.watch.may_be_written() {
-                    let _guard = self.bytes.write(&self.gpu.work)?;
-                    self.watch.allow_writes();
-                }
-                Ok(())
-            };
-            drop_lower_copies()?;
-            memory.catch_up(Access::Read)?;
-            let persisted = persist();
-            drop_lower_copies().and(persisted)
-        })
+        self.gpu.run(py, || Self::persist_all(&self.gpu, vec![(key, self)]))
     }
 }

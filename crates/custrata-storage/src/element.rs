@@ -71,8 +71,6 @@ element_types! {
     F8E5M2Fnuz "float8_e5m2fnuz" 1,
     /// A power of two, which scales a block of smaller floats.
     F8E8M0 "float8_e8m0fnu" 1,
-    /// Two floats of 4 bits in a byte.
-    F4E2M1x2 "float4_e2m1fn_x2" 1,
     /// `half::f16`.
     F16 "float16" 2,
     /// `half::bf16`.

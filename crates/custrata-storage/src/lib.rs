@@ -46,6 +46,8 @@ pub use crate::api::objects::{
     Lend, Object, PinGuard, Storable, Stored, StoredArray, StoredValue, ValueGuard, ValueGuardMut,
 };
 pub use crate::api::storage::Storage;
+#[cfg(any(feature = "npy", feature = "safetensors"))]
+pub use crate::api::tensors::StoredTensor;
 pub use crate::core::policy::Priority;
 pub use crate::disk::{DiskFull, inspect};
 pub use crate::element::ElementType;

@@ -44,7 +44,7 @@ pub(crate) struct UserFile {
 
 impl UserFile {
     pub(crate) fn open(path: &Path) -> Result<Self> {
-        let failed = |error| cannot_read(path, error);
+        let failed = |error| Self::cannot_read(path, error);
         let file = open_to_read(path).map_err(failed)?;
         let opened = file.metadata().map_err(failed)?;
         if !opened.is_file() {
@@ -67,13 +67,19 @@ impl UserFile {
         Error::new(kind, format!("{} {flaw}", self.path.display()))
     }
 
+    pub(crate) fn cannot_read(path: &Path, source: io::Error) -> Error {
+        let is_missing = source.kind() == io::ErrorKind::NotFound;
+        let kind = if is_missing { ErrorKind::NotFound } else { ErrorKind::Io };
+        Error::new(kind, CannotRead { path: path.into(), source })
+    }
+
     /// Fills each of `targets` in turn with the bytes from `offset` on, as they were at the opening.
     pub(crate) fn read<'a>(
         &self,
         offset: u64,
         targets: impl IntoIterator<Item = &'a mut [u8]>,
     ) -> Result<()> {
-        let failed = |error| cannot_read(&self.path, error);
+        let failed = |error| Self::cannot_read(&self.path, error);
         let file = match &self.kept {
             Some(file) => file,
             None => &open_to_read(&self.path).map_err(failed)?,
@@ -102,11 +108,11 @@ impl Drop for UserFile {
     }
 }
 
-fn cannot_read(path: &Path, error: io::Error) -> Error {
-    let is_missing = error.kind() == io::ErrorKind::NotFound;
-    let kind = if is_missing { ErrorKind::NotFound } else { ErrorKind::Io };
-    let message = format!("cannot read {}: {error}", path.display());
-    Error::new(kind, io::Error::new(error.kind(), message))
+#[derive(Debug, thiserror::Error)]
+#[error("cannot read {}: {source}", path.display())]
+struct CannotRead {
+    path: PathBuf,
+    source: io::Error,
 }
 
 /// It does not wait for a named pipe's writer.

@@ -27,22 +27,23 @@ pub struct Outcome {
 }
 
 impl Clusters {
-    /// Starts from the first `k` rows.
-    pub fn new(matrix: &Matrix, k: usize, most_passes: u64) -> Result<Self> {
-        let (rows, columns) = (matrix.rows(), matrix.columns());
+    pub fn check_count(matrix: &Matrix, k: usize) -> Result<()> {
+        let Matrix { rows, columns, .. } = *matrix;
         let most = rows.min(MOST_CENTRE_VALUES / columns);
         if !(1..=most).contains(&k) {
             let message =
                 format!("--k is {k}, but {rows} rows of {columns} columns allow 1 to {most}");
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
-        let mut first = vec![0.0; k * columns];
-        matrix.read(0, &mut first)?;
-        let centres = first.into_iter().map(f64::from).collect();
-        Ok(Self { columns, centres, most_passes, outcome: Outcome::default() })
+        Ok(())
     }
 
-    pub fn count(&self) -> usize {
+    pub fn new(centres: &[f32], columns: usize, most_passes: u64) -> Self {
+        let centres = centres.iter().copied().map(f64::from).collect();
+        Self { columns, centres, most_passes, outcome: Outcome::default() }
+    }
+
+    fn count(&self) -> usize {
         self.centres.len() / self.columns
     }
 

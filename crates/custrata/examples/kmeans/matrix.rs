@@ -1,66 +1,77 @@
-//! The rows to cluster: from a file, or made up.
+//! A matrix as stored parts of whole rows: from a file, or made up.
 
 use std::num::NonZero;
 use std::ops::Range;
+use std::path::{Path, PathBuf};
 use std::thread;
 
-use custrata::Result;
+use custrata::storage::{ElementType, Storage, Stored};
+use custrata::{Error, ErrorKind, Result};
 
-use crate::npy::NpyFile;
+use crate::floats::kind_of;
 
 const GENERATED_COLUMNS: usize = 64;
 const GENERATED_CLUSTERS: u64 = 16;
 /// Below this, starting a thread takes longer than the work.
 const LEAST_ROWS_A_THREAD: usize = 4096;
 
-pub enum Matrix {
-    File(NpyFile),
-    Generated { rows: usize },
+pub struct Matrix {
+    /// `None` for generated data.
+    pub path: Option<PathBuf>,
+    pub rows: usize,
+    pub columns: usize,
+    pub element_type: ElementType,
+    /// Of each part but the last.
+    pub part_rows: usize,
+    pub parts: Vec<Stored<u8>>,
 }
 
 impl Matrix {
-    pub fn generated(bytes: usize) -> Self {
-        Self::Generated { rows: bytes / (GENERATED_COLUMNS * size_of::<f32>()) }
+    /// Reads only the header. A part is read when it is acquired, and dropped when it is evicted.
+    pub fn open(storage: &Storage, path: &Path, part_size: usize) -> Result<Self> {
+        let parts = storage.open_npy(path, part_size)?;
+        let (element_type, shape) = (parts[0].element_type(), parts[0].shape());
+        let refuse =
+            |flaw| Error::new(ErrorKind::InvalidInput, format!("{} {flaw}", path.display()));
+        let &[part_rows @ (1..), columns @ (1..)] = shape else {
+            return Err(refuse("is not a matrix; it needs rows and columns, and no more".into()));
+        };
+        kind_of(element_type).ok_or_else(|| refuse(format!("holds {element_type}, not reals")))?;
+        let rows = parts.iter().map(|part| part.shape()[0]).sum();
+        let parts = parts.iter().map(|part| part.as_bytes().clone()).collect();
+        Ok(Self { path: Some(path.into()), rows, columns, element_type, part_rows, parts })
     }
 
-    pub fn rows(&self) -> usize {
-        match self {
-            Self::File(file) => file.rows,
-            Self::Generated { rows } => *rows,
-        }
-    }
-
-    pub fn columns(&self) -> usize {
-        match self {
-            Self::File(file) => file.columns,
-            Self::Generated { .. } => GENERATED_COLUMNS,
-        }
+    /// It has no parts yet, so that a size can be refused first.
+    pub fn generated(bytes: usize, part_size: usize) -> Self {
+        let (columns, element_type) = (GENERATED_COLUMNS, ElementType::F32);
+        let [rows, part_rows] = [bytes, part_size].map(|it| it / (columns * element_type.size()));
+        Self { path: None, rows, columns, element_type, part_rows: part_rows.max(1), parts: vec![] }
     }
 
     pub fn row_bytes(&self) -> usize {
-        self.columns() * size_of::<f32>()
+        self.columns * self.element_type.size()
     }
 
-    /// Ranges of at most `len` rows.
-    pub fn parts(&self, len: usize) -> impl Iterator<Item = Range<usize>> {
-        (0..self.rows()).step_by(len).map(move |start| start..self.rows().min(start + len))
+    /// The rows of each part that is not there yet.
+    pub fn missing_parts(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        let Self { rows, part_rows, .. } = *self;
+        let starts = (0..rows).step_by(part_rows).skip(self.parts.len());
+        starts.map(move |start| start..rows.min(start + part_rows))
     }
 
-    /// Fills `values` with whole rows, from row `first` on.
-    pub fn read(&self, first: usize, values: &mut [f32]) -> Result<()> {
-        if let Self::File(file) = self {
-            return file.read(first, values);
-        }
+    pub fn generate_part(&self, storage: &Storage, rows: Range<usize>) -> Result<Stored<u8>> {
         let threads = thread::available_parallelism().map_or(1, NonZero::get);
-        let share = (values.len() / GENERATED_COLUMNS).div_ceil(threads).max(LEAST_ROWS_A_THREAD);
-        thread::scope(|scope| {
-            for (values, first) in
-                values.chunks_mut(share * GENERATED_COLUMNS).zip((first..).step_by(share))
-            {
-                scope.spawn(move || generate(first, values));
-            }
-        });
-        Ok(())
+        let share = rows.len().div_ceil(threads).max(LEAST_ROWS_A_THREAD);
+        storage.insert_with(rows.len() * self.row_bytes(), |bytes| {
+            let shares = bytemuck::cast_slice_mut(bytes).chunks_mut(share * GENERATED_COLUMNS);
+            thread::scope(|scope| {
+                for (values, first) in shares.zip(rows.step_by(share)) {
+                    scope.spawn(move || generate(first, values));
+                }
+            });
+            Ok(())
+        })
     }
 }
 

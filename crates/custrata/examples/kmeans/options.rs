@@ -12,18 +12,17 @@ use custrata::{
 
 use crate::clusters::{Clusters, Outcome};
 use crate::matrix::Matrix;
-use crate::npy::NpyFile;
 
 /// Small enough that several are in flight at once, large enough for the link's full speed.
 const PARTS_IN_BUDGET: usize = 16;
 const LARGEST_PART: usize = 128 * MIB;
 
-/// Lloyd's k-means over a float32 matrix, started from its first K rows. Ties go to the lower
+/// Lloyd's k-means over a matrix, taken as float32 and started from its first K rows. Ties go to the lower
 /// index. The counts and the inertia are those of the last pass.
 #[derive(Parser)]
 #[command(name = "kmeans")]
 struct Options {
-    /// A matrix saved by numpy.save [default: generated data, four times the budget]
+    /// A matrix of floats or integers, saved by numpy.save [default: generated data, four times the budget]
     #[arg(value_name = "FILE.npy")]
     file: Option<PathBuf>,
     /// The number of clusters
@@ -46,7 +45,7 @@ struct Options {
     json: bool,
 }
 
-type Algorithm = fn(&Runtime, &Matrix, Clusters, usize) -> Result<Outcome>;
+type Algorithm = fn(&Runtime, &Matrix, usize, u64) -> Result<Outcome>;
 
 pub fn run(algorithm: Algorithm) -> ExitCode {
     match Options::parse().run(algorithm) {
@@ -81,9 +80,11 @@ impl Options {
         let default = if backend.simulator().is_some() { MIB / 4 } else { GIB };
         let budget = self.device_budget.unwrap_or(default.into());
         let budget = budget.on_device(&Device::new(backend.driver(), 0)?)?;
-        let matrix = match &self.file {
-            Some(path) => Matrix::File(NpyFile::open(path)?),
-            None => Matrix::generated(self.generate.unwrap_or(budget.saturating_mul(4))),
+        let gpu = Runtime::builder().driver(backend.driver()).device_budget(budget).build()?;
+        let part_size = (budget / PARTS_IN_BUDGET).min(LARGEST_PART);
+        let mut matrix = match &self.file {
+            Some(path) => Matrix::open(gpu.storage(), path, part_size)?,
+            None => Matrix::generated(self.generate.unwrap_or(budget.saturating_mul(4)), part_size),
         };
         let row = matrix.row_bytes();
         for (flag, bytes) in [("--device-budget", Some(budget)), ("--generate", self.generate)] {
@@ -92,14 +93,17 @@ impl Options {
                 return Err(Error::new(ErrorKind::InvalidInput, message));
             }
         }
-        let clusters = Clusters::new(&matrix, self.k, self.iterations)?;
-        let part_rows = ((budget / PARTS_IN_BUDGET).min(LARGEST_PART) / row).max(1);
-
-        let gpu = Runtime::builder().driver(backend.driver()).device_budget(budget).build()?;
-        let data = matrix.rows().saturating_mul(row);
+        Clusters::check_count(&matrix, self.k)?;
+        let data = matrix.rows * row;
+        let generated = if self.file.is_some() { 0 } else { data };
         // A simulated device's memory is the host's too.
-        check_room(&gpu, data.saturating_add(backend.simulator().map_or(0, |_| data.min(budget))))?;
-        let outcome = algorithm(&gpu, &matrix, clusters, part_rows)?;
+        let simulated = backend.simulator().map_or(0, |_| data.min(budget));
+        check_room(&gpu, generated.saturating_add(simulated))?;
+        for rows in matrix.missing_parts() {
+            matrix.parts.push(matrix.generate_part(gpu.storage(), rows)?);
+        }
+        let outcome = algorithm(&gpu, &matrix, self.k, self.iterations)?;
+        matrix.parts.clear();
         let (stored, pool) = (gpu.storage().stats(), gpu.device_pool().stats());
         gpu.shutdown()?;
 
@@ -124,7 +128,7 @@ impl Options {
             let data = format_size(data);
             [
                 format!("driver    {}", backend.name()),
-                format!("data      {} x {}, {data}", matrix.rows(), matrix.columns()),
+                format!("data      {} x {}, {data}", matrix.rows, matrix.columns),
                 format!(
                     "on GPU    {} of a budget of {}",
                     format_size(stored.device.peak_bytes),

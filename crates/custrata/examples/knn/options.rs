@@ -1,9 +1,8 @@
 //! The command line, and the report.
 
-use std::fs;
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
-use std::time::{Instant, UNIX_EPOCH};
+use std::path::PathBuf;
+use std::time::Instant;
 
 use clap::{Parser, value_parser};
 use custrata::sim::DriverChoice;
@@ -13,18 +12,17 @@ use custrata::{
 };
 
 use crate::matrix::Matrix;
-use crate::npy::NpyFile;
-use crate::{Index, kernel};
+use crate::{kernel, open_generated, search};
 
 const PARTS_IN_BUDGET: usize = 8;
 const LARGEST_PART: usize = 64 * MIB;
 
-/// Finds the exact nearest rows of a float32 matrix to some of its own, by squared Euclidean
-/// distance. Ties go to the lower row.
+/// Finds the exact nearest rows of a matrix to some of its own, by squared Euclidean distance in
+/// float32. Ties go to the lower row.
 #[derive(Parser)]
 #[command(name = "knn")]
 struct Options {
-    /// A matrix saved by numpy.save [default: generated data, four times both budgets]
+    /// A matrix of floats or integers, saved by numpy.save [default: generated data, four times both budgets]
     #[arg(value_name = "FILE.npy")]
     file: Option<PathBuf>,
     /// The rows to find neighbours of
@@ -33,7 +31,7 @@ struct Options {
     /// Neighbours for each, counting the row itself
     #[arg(long, default_value_t = 5, value_parser = value_parser!(u16).range(1..=1024))]
     k: u16,
-    /// Where the embeddings are kept between runs
+    /// Where generated data is kept between runs
     #[arg(long, value_name = "DIR", default_value = "~/.cache/custrata-knn")]
     cache_dir: PathBuf,
     /// GPU memory for the data, like 8GB or 80% [default: 256MiB; 1MiB on the simulator]
@@ -57,30 +55,19 @@ fn refusal(message: String) -> Error {
     Error::new(ErrorKind::InvalidInput, message)
 }
 
-/// A name that changes when the file does.
-fn name_of(path: &Path) -> Result<String> {
-    let facts = fs::metadata(path)?;
-    let changed = facts.modified()?.duration_since(UNIX_EPOCH).unwrap_or_default();
-    Ok(format!("{:?}, {} bytes, changed at {changed:?}", fs::canonicalize(path)?, facts.len()))
-}
-
 impl Options {
-    fn queries(&self, matrix: &Matrix) -> Result<Vec<f32>> {
-        let (rows, k) = (matrix.rows(), self.k);
+    fn check(&self, matrix: &Matrix) -> Result<()> {
+        let (rows, k) = (matrix.rows, self.k);
         if rows > u32::MAX as usize {
             return Err(refusal(format!("{rows} rows are more than {}; use less data", u32::MAX)));
         }
         if rows < k.into() {
             return Err(refusal(format!("--k {k} needs at least {k} rows, not {rows}")));
         }
-        let mut queries = vec![0.0; self.rows.len() * matrix.columns()];
-        for (&row, query) in self.rows.iter().zip(queries.chunks_mut(matrix.columns())) {
-            if row >= rows {
-                return Err(refusal(format!("--rows names {row}, and the last is {}", rows - 1)));
-            }
-            matrix.read(row, query)?;
+        match self.rows.iter().find(|&&row| row >= rows) {
+            Some(row) => Err(refusal(format!("--rows names {row}, and the last is {}", rows - 1))),
+            None => Ok(()),
         }
-        Ok(queries)
     }
 }
 
@@ -92,9 +79,16 @@ pub fn run() -> Result<()> {
     let device = device.on_device(&Device::new(backend.driver(), 0)?)?;
     let host = options.host_budget.map_or(Ok(device), MemoryLimit::on_host)?;
     let four_times = device.saturating_add(host).saturating_mul(4);
-    let (matrix, name) = match &options.file {
-        Some(path) => (Matrix::File(NpyFile::open(path)?), name_of(path)?),
-        None => (Matrix::generated(options.generate.unwrap_or(four_times)), "generated".into()),
+    let mut builder = Runtime::builder().driver(backend.driver()).device_budget(device);
+    let place = setting::path(options.file.as_ref().unwrap_or(&options.cache_dir))?;
+    if options.file.is_none() {
+        builder = builder.cache_dir(&place);
+    }
+    let gpu = builder.pinned_budget(host / 2).host_budget(host / 2).build()?;
+    let part_size = (device.min(host) / PARTS_IN_BUDGET).min(LARGEST_PART);
+    let mut matrix = match &options.file {
+        Some(path) => Matrix::open(gpu.storage(), path, part_size)?,
+        None => Matrix::generated(options.generate.unwrap_or(four_times), part_size),
     };
     let row_bytes = matrix.row_bytes();
     if device.min(host / 2) < row_bytes {
@@ -102,29 +96,28 @@ pub fn run() -> Result<()> {
             format!("--device-budget must hold a row of {row_bytes} bytes, --host-budget two");
         return Err(refusal(message));
     }
-    let (queries, k) = (options.queries(&matrix)?, options.k.into());
-    let part_rows = ((device.min(host) / PARTS_IN_BUDGET).min(LARGEST_PART) / row_bytes).max(1);
-    let folder = setting::path(&options.cache_dir)?;
+    options.check(&matrix)?;
 
-    let builder = Runtime::builder().driver(backend.driver()).cache_dir(&folder);
-    let gpu =
-        builder.device_budget(device).pinned_budget(host / 2).host_budget(host / 2).build()?;
-    let attempt = |reuse| -> Result<_> {
-        let start = Instant::now();
-        let index = Index::open(&gpu, &folder, &name, &matrix, part_rows, reuse)?;
+    let k = options.k.into();
+    let mut attempt = |reuse| -> Result<_> {
+        let (start, mut built) = (Instant::now(), 0);
+        if options.file.is_none() {
+            matrix.parts.clear();
+            built = open_generated(&gpu, &place, &mut matrix, reuse)?;
+        }
         let opening = start.elapsed().as_secs_f64();
-        let found = index.search(&gpu, &queries, k)?;
-        let searching = start.elapsed().as_secs_f64() - opening;
-        Ok((found, index.parts.len(), index.built, opening, searching))
+        let found = search(&gpu, &matrix, &options.rows, k)?;
+        Ok((found, built, opening, start.elapsed().as_secs_f64() - opening))
     };
-    let (found, parts, built, opening, searching) = match attempt(true) {
-        Err(error) if error.kind() == ErrorKind::Corrupt => {
+    let (found, built, opening, searching) = match attempt(true) {
+        Err(error) if error.kind() == ErrorKind::Corrupt && options.file.is_none() => {
             _ = writeln!(io::stderr(), "note: rebuilding the damaged cache ({error})");
             attempt(false)?
         }
         outcome => outcome?,
     };
-    let stats = gpu.storage().stats();
+    let (stats, parts) = (gpu.storage().stats(), matrix.parts.len());
+    matrix.parts.clear();
     gpu.shutdown()?;
 
     let unpack = |list: &[u64]| list.iter().copied().map(kernel::unpack).unzip();
@@ -146,14 +139,9 @@ pub fn run() -> Result<()> {
         });
         return Ok(writeln!(out, "{report}")?);
     }
-    let data = format_size(matrix.rows() * row_bytes);
+    let data = format_size(matrix.rows * row_bytes);
     writeln!(out, "driver    {}", backend.name())?;
-    writeln!(
-        out,
-        "data      {} x {}, {data}, kept in {folder:?}",
-        matrix.rows(),
-        matrix.columns()
-    )?;
+    writeln!(out, "data      {} x {}, {data}, kept in {place:?}", matrix.rows, matrix.columns)?;
     writeln!(out, "opened    in {opening:.2} s; {} of {parts} parts were there", parts - built)?;
     writeln!(out, "searched  in {searching:.2} s")?;
     writeln!(

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use custrata::{KIB, Result};
+use custrata::{KIB, Pod, Result};
 use custrata_testkit::{Gpu, on_both_drivers};
 use serde_json::{Value, json};
 
@@ -12,7 +12,7 @@ use crate::{driver_flag, example, json_of};
 const TIED: [f32; 10] = [0.0, 7.0, 4.0, 7.0, 2.0, 7.0, 5.0, 7.0, 6.0, 7.0];
 const HEADER: &str = "{'descr': '<f4', 'fortran_order': False, 'shape': (5, 2), }";
 
-pub fn npy(header: &str, values: &[f32]) -> Vec<u8> {
+pub fn npy(header: &str, values: &[impl Pod]) -> Vec<u8> {
     let len = (header.len() as u16).to_le_bytes();
     [b"\x93NUMPY\x01\x00", &len[..], header.as_bytes(), bytemuck::cast_slice(values)].concat()
 }
@@ -25,12 +25,21 @@ fn cluster(file: &[u8], flags: &[&str]) -> Result<Value, String> {
 
 on_both_drivers!(ties_go_to_the_lower_index_in_every_file_layout);
 fn ties_go_to_the_lower_index_in_every_file_layout(gpu: &Gpu) -> Result<()> {
-    let transposed = [0.0, 4.0, 2.0, 5.0, 6.0, 7.0, 7.0, 7.0, 7.0, 7.0];
+    let transposed = [0.0_f32, 4.0, 2.0, 5.0, 6.0, 7.0, 7.0, 7.0, 7.0, 7.0];
     let swapped = TIED.map(|value| f32::from_bits(value.to_bits().swap_bytes()));
     let files = [
         npy(HEADER, &TIED),
         npy(&HEADER.replace("False", "True"), &transposed),
         npy(&HEADER.replace('<', ">").replace('\'', "\""), &swapped),
+        npy(&HEADER.replace("(5, 2)", "(5L, 2L)"), &TIED),
+        npy(&HEADER.replace("f4", "f8"), &TIED.map(f64::from)),
+        npy(&HEADER.replace("f4", "f2"), &TIED.map(half::f16::from_f32)),
+        // Distances stay the same, and a wrong sign or width would change them.
+        npy(&HEADER.replace("f4", "i8"), &TIED.map(|value| value as i64 - 3)),
+        npy(&HEADER.replace("f4", "i4"), &TIED.map(|value| value as i32 - 3)),
+        npy(&HEADER.replace("f4", "u2"), &TIED.map(|value| value as u16 + 32_765)),
+        npy(&HEADER.replace("<f4", "|i1"), &TIED.map(|value| value as i8 - 3)),
+        npy(&HEADER.replace("<f4", "|u1"), &TIED.map(|value| value as u8 + 125)),
     ];
     for file in files {
         let flags = [&driver_flag(gpu)[..], &["--k", "2", "--device-budget", "16"]].concat();
@@ -72,13 +81,10 @@ fn bad_input_gets_its_cause() {
     with_nan[7] = f32::NAN;
     let cases = [
         (b"1,2\n3,4\n".to_vec(), "--k=2", "not a .npy file"),
-        (npy(&HEADER.replace("f4", "f8"), &TIED), "--k=2", "astype('float32')"),
-        (npy(&HEADER.replace("(5, 2)", "(10,)"), &TIED), "--k=2", "shape is [10]"),
-        (
-            npy(&HEADER.replace("(5, 2)", "(9999999999999, 9999999999)"), &TIED),
-            "--k=2",
-            "cut short",
-        ),
+        (npy(&HEADER.replace("f4", "c8"), &[TIED; 2]), "--k=2", "holds complex64"),
+        (npy(&HEADER.replace("f4", "f8"), &[1e300; 10]), "--k=2", "too large for float32"),
+        (npy(&HEADER.replace("(5, 2)", "(10,)"), &TIED), "--k=2", "is not a matrix"),
+        (npy(&HEADER.replace("5, 2", "9999999999999, 9999999999"), &TIED), "--k=2", "bad shape"),
         (npy(HEADER, &TIED[..9]), "--k=2", "cut short"),
         (npy(HEADER, &with_nan), "--k=2", "row 3, column 1 is NaN"),
         (npy(HEADER, &TIED), "--k=6", "allow 1 to 5"),

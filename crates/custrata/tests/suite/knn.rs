@@ -10,7 +10,7 @@ use serde_json::json;
 use crate::kmeans::npy;
 use crate::{driver_flag, example, json_of};
 
-const HEADER: &str = "{'descr': '<f4', 'fortran_order': False, 'shape': (900, 4), }";
+const HEADER: &str = "{'descr': '<f8', 'fortran_order': False, 'shape': (900, 4), }";
 const QUERIES: [usize; 3] = [0, 450, 899];
 
 /// Small whole numbers, so that distances are exact and many are tied.
@@ -28,40 +28,29 @@ fn by_sorting(values: &[f32], query: usize) -> (Vec<f64>, Vec<usize>) {
     all[..7].iter().map(|&(distance, row)| (f64::from(distance), row)).unzip()
 }
 
-on_both_drivers!(the_answer_is_exact_cold_and_warm_and_follows_the_file);
-fn the_answer_is_exact_cold_and_warm_and_follows_the_file(gpu: &Gpu) -> Result<()> {
+on_both_drivers!(the_answer_is_exact_and_follows_a_file_that_keeps_its_size_and_time);
+fn the_answer_is_exact_and_follows_a_file_that_keeps_its_size_and_time(gpu: &Gpu) -> Result<()> {
     let folder = tempfile::tempdir()?;
     let file = folder.path().join("embeddings.npy");
     for seed in [1, 2] {
         let values = embeddings(seed);
-        fs::write(&file, npy(HEADER, &values))?;
-        let changed = UNIX_EPOCH + std::time::Duration::from_secs(seed.into());
-        File::options().write(true).open(&file)?.set_modified(changed)?;
+        fs::write(&file, npy(HEADER, &Vec::from_iter(values.iter().copied().map(f64::from))))?;
+        File::options().write(true).open(&file)?.set_modified(UNIX_EPOCH)?;
         let (distances, rows): (Vec<_>, Vec<_>) =
             QUERIES.map(|it| by_sorting(&values, it)).into_iter().unzip();
 
-        for built_parts in [29, 0] {
-            let mut command = example("knn");
-            command
-                .arg(&file)
-                .args(driver_flag(gpu))
-                .arg("--cache-dir")
-                .arg(folder.path().join("cache"));
-            let report =
-                json_of(command.args(["--rows=0,450,899", "--k=7", "--device-budget=4KiB"]))
-                    .unwrap();
-            assert_eq!(
-                (&report["neighbours"], &report["distances"]),
-                (&json!(rows), &json!(distances))
-            );
-            assert_eq!(
-                (&report["parts"], &report["built_parts"]),
-                (&json!(29), &json!(built_parts))
-            );
-            let peaks =
-                ["peak_device_bytes", "peak_host_bytes"].map(|key| report[key].as_u64().unwrap());
-            assert!(peaks.iter().all(|&peak| peak <= 4096), "{report}");
-        }
+        let mut command = example("knn");
+        command.arg(&file).args(driver_flag(gpu));
+        let flags = ["--rows=0,450,899", "--k=7", "--device-budget=4KiB"];
+        let report = json_of(command.args(flags)).unwrap();
+        assert_eq!(
+            (&report["neighbours"], &report["distances"]),
+            (&json!(rows), &json!(distances))
+        );
+        assert_eq!((&report["parts"], &report["built_parts"]), (&json!(57), &json!(0)));
+        let peaks =
+            ["peak_device_bytes", "peak_host_bytes"].map(|key| report[key].as_u64().unwrap());
+        assert!(peaks.iter().all(|&peak| peak <= 4096), "{report}");
     }
     Ok(())
 }
@@ -103,19 +92,13 @@ fn a_damaged_cache_is_rebuilt() {
 fn data_larger_than_the_disk_is_refused_before_any_is_written() {
     let folder = tempfile::tempdir().unwrap();
     let disk = rustix::fs::statvfs(folder.path()).unwrap();
-    // Generated data ends at 1 TiB, and a file that is one hole takes no room at any size.
-    let (rows, file) = (1 << 24, folder.path().join("large.npy"));
-    let columns = (disk.f_bavail * disk.f_frsize / rows).max(1);
-    let header =
-        format!("{{'descr': '<f4', 'fortran_order': False, 'shape': ({rows}, {columns})}}");
-    fs::write(&file, [b"\x93NUMPY\x01\0\x76\0", format!("{header:117}\n").as_bytes()].concat())
-        .unwrap();
-    let grown = fs::File::options().write(true).open(&file).unwrap();
-    if disk.f_blocks == 0 || grown.set_len(128 + rows * columns * 4).is_err() {
-        return println!("this file system keeps no count, or has no files that large");
+    if disk.f_blocks == 0 || disk.f_bavail * disk.f_frsize > 1000 << 30 {
+        return println!(
+            "this file system keeps no count, or has room for the most generated data"
+        );
     }
     let (mut command, cache) = (example("knn"), folder.path().join("cache"));
-    command.args(["--driver=sim", "--device-budget=64MiB", "--cache-dir"]).args([&cache, &file]);
+    command.args(["--driver=sim", "--generate=1023GiB", "--cache-dir"]).arg(&cache);
     let message = json_of(&mut command).unwrap_err();
     assert!(message.contains("free; use less data"), "{message}");
     assert!(cache.read_dir().unwrap().all(|entry| !entry.unwrap().path().is_file()));

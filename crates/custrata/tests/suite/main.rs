@@ -1,5 +1,6 @@
 //! One binary, so that it links once and packs small.
 
+mod checkpoints;
 mod completion;
 mod failures;
 mod instance;

@@ -119,6 +119,12 @@ impl Storage {
 }
 
 impl<T: Pod> Stored<T> {
+    /// The same object. Its bytes are whole elements of `U`, and neither type is empty.
+    #[cfg(any(feature = "npy", feature = "safetensors"))]
+    pub(crate) fn cast<U: Pod>(&self) -> Stored<U> {
+        Stored::new(self.0.clone())
+    }
+
     /// The number of elements.
     pub fn len(&self) -> usize {
         elements::<T>(self.0.0.len)

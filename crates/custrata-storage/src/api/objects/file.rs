@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use custrata_driver::plumbing::bytes_of;
+use custrata_driver::sys::setting;
 use custrata_driver::{ErrorKind, Pod, Result};
 
 use super::{Object, Stored};
@@ -28,7 +29,8 @@ impl Storage {
     /// Open files keep up to half of the descriptors that the process may have. Further ones are
     /// opened for each read, so for them a rename is an error too.
     pub fn open_file(&self, path: impl AsRef<Path>) -> Result<DataFile> {
-        Ok(DataFile { storage: self.clone(), file: Arc::new(UserFile::open(path.as_ref())?) })
+        let file = Arc::new(UserFile::open(&setting::path(path)?)?);
+        Ok(DataFile { storage: self.clone(), file })
     }
 }
 

@@ -12,6 +12,12 @@ use crate::core::{BackingKind, Id, TierId};
 use crate::disk::{Blob, Meta, check_key};
 use crate::engine::{Caller, Data, Key};
 
+fn described<'a, K, T: Pod>(
+    entries: impl IntoIterator<Item = (K, &'a Stored<T>)>,
+) -> impl Iterator<Item = (K, &'a Stored<T>, Meta)> {
+    entries.into_iter().map(|(key, stored)| (key, stored, Meta::of::<T>()))
+}
+
 impl Storage {
     /// Opens the value that was last flushed under `key`, if there is one. It is read from the
     /// disk when it is first acquired.
@@ -33,10 +39,17 @@ impl Storage {
         &self,
         keys: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Result<Vec<Option<Stored<T>>>> {
-        let keys = Vec::from_iter(keys);
+        self.adopt_all(&Vec::from_iter(keys), Self::adopt_typed)
+    }
+
+    fn adopt_all<R>(
+        &self,
+        keys: &[impl AsRef<str>],
+        adopt: impl Fn(&Self, &str, Blob) -> Result<R>,
+    ) -> Result<Vec<Option<R>>> {
         let blobs = self.engine.copier.folder()?.get_all(keys.iter().map(AsRef::as_ref).collect());
         let adopt = |(key, blob): (&str, Result<Option<Blob>>)| {
-            blob?.map(|blob| self.adopt_typed(key, blob)).transpose()
+            blob?.map(|blob| adopt(self, key, blob)).transpose()
         };
         keys.iter().map(AsRef::as_ref).zip(blobs).map(adopt).collect()
     }
@@ -67,6 +80,15 @@ impl Storage {
         &self,
         entries: impl IntoIterator<Item = (impl AsRef<str>, &'a Stored<T>)>,
     ) -> Result<()> {
+        self.persist_all_as(described(entries))
+    }
+
+    /// As [`persist_all`](Self::persist_all), for elements that another language describes.
+    #[doc(hidden)]
+    pub fn persist_all_as<'a, T: Pod>(
+        &self,
+        entries: impl IntoIterator<Item = (impl AsRef<str>, &'a Stored<T>, Meta)>,
+    ) -> Result<()> {
         let (keys, _objects) = self.check_entries(entries)?;
         self.engine.lock()?.persist(keys, Caller::current())
     }
@@ -82,7 +104,8 @@ impl Storage {
         entries: impl IntoIterator<Item = (impl AsRef<str>, &'a Stored<T>)>,
     ) -> Completion<()> {
         Completion::started_by(|| {
-            let ((keys, objects), caller) = (self.check_entries(entries)?, Caller::current());
+            let ((keys, objects), caller) =
+                (self.check_entries(described(entries))?, Caller::current());
             Ok(self.in_background(move |storage| {
                 let _objects = objects;
                 storage.engine.lock()?.persist(keys, caller)
@@ -93,12 +116,12 @@ impl Storage {
     /// The objects' keys, and the handles that keep their ids valid.
     fn check_entries<'a, T: Pod>(
         &self,
-        entries: impl IntoIterator<Item = (impl AsRef<str>, &'a Stored<T>)>,
+        entries: impl IntoIterator<Item = (impl AsRef<str>, &'a Stored<T>, Meta)>,
     ) -> Result<(BTreeMap<Id, Key>, Vec<Object>)> {
-        let (mut keys, mut objects, meta) = (BTreeMap::new(), Vec::new(), Meta::of::<T>());
+        let (mut keys, mut objects) = (BTreeMap::new(), Vec::new());
         let entries = Vec::from_iter(entries);
         let mut seen = HashSet::with_capacity(entries.len());
-        for (key, stored) in &entries {
+        for (key, stored, meta) in &entries {
             let (key, object) = (key.as_ref(), &stored.0);
             check_key(key)?;
             let flaw = if !Arc::ptr_eq(&object.0.engine, &self.engine) {
@@ -154,9 +177,18 @@ impl Storage {
     /// As [`open`](Self::open), whatever the elements, with what the file says of them.
     #[doc(hidden)]
     pub fn open_bytes(&self, key: &str) -> Result<Option<(Stored<u8>, Meta)>> {
-        let Some(blob) = self.engine.copier.folder()?.get(key)? else { return Ok(None) };
+        self.engine.copier.folder()?.get(key)?.map(|blob| self.adopt_bytes(key, blob)).transpose()
+    }
+
+    /// As [`open_bytes`](Self::open_bytes) for each key.
+    #[doc(hidden)]
+    pub fn open_all_bytes(&self, keys: &[String]) -> Result<Vec<Option<(Stored<u8>, Meta)>>> {
+        self.adopt_all(keys, Self::adopt_bytes)
+    }
+
+    fn adopt_bytes(&self, key: &str, blob: Blob) -> Result<(Stored<u8>, Meta)> {
         let (meta, len) = (blob.meta().cloned().unwrap_or_default(), blob.len());
-        Ok(Some((self.adopt_blob(key, blob, meta.clone(), len)?, meta)))
+        Ok((self.adopt_blob(key, blob, meta.clone(), len)?, meta))
     }
 
     fn adopt_blob<T: Pod>(
