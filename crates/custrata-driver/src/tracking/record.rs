@@ -103,6 +103,13 @@ impl Record {
         }
     }
 
+    pub(super) fn unmarked(&self) -> Pending {
+        let mut entries = self.entries.lock();
+        catch_up(&mut entries, &self.latest);
+        let points = entries.iter().map(|entry| &entry.last_use);
+        points.filter(|point| !point.timeline().is_marked(point.count())).cloned().collect()
+    }
+
     /// Stamps if the stream with this id, whose stamping lock the caller holds, is the sole user.
     #[inline]
     pub(super) fn stamp_as_sole_user(
@@ -173,12 +180,15 @@ impl Record {
     /// Every use, for a resource that is going away.
     #[inline(always)]
     pub(super) fn take(&mut self) -> Pending {
-        let entries = self.entries.get_mut();
-        catch_up(entries, &self.latest);
-        match mem::replace(entries, Few::None) {
+        match mem::replace(self.entries.get_mut(), Few::None) {
             Few::None => Pending::new(),
-            Few::One(only) => only.last_use.into(),
-            many => {
+            // Catching up in place would stall the move that follows.
+            Few::One(Entry { mut last_use, .. }) => {
+                self.latest.iter().for_each(|count| last_use.raise(count.load(Ordering::Acquire)));
+                last_use.into()
+            }
+            mut many => {
+                catch_up(&mut many, &self.latest);
                 // Mapping reuses the entries' heap block.
                 let mut pending = Pending(many.map(|entry| entry.last_use));
                 pending.prune();

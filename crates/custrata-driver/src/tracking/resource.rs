@@ -1,8 +1,8 @@
 //! Anything that GPU work uses and that must outlive it: memory, modules, arrays, graphs.
 
 use std::any::Any;
-use std::fmt;
 use std::sync::{Arc, OnceLock};
+use std::{fmt, ptr};
 
 use super::record::Record;
 use super::retention::Retention;
@@ -68,7 +68,7 @@ pub unsafe trait Allocator: Owner {
     fn allocate(&self, bytes: usize) -> Result<(Block, Pending)>;
 
     /// [`Allocator::allocate`] and [`Resource::new`] in one dynamic call, which spares copying the
-    /// block and its work. Leave it as it is.
+    /// block and its work. An override returns just what those two would.
     ///
     /// # Safety
     /// `this` is `self`.
@@ -150,6 +150,20 @@ impl Resource {
         let mut found = Pending::new();
         self.record.add_conflicts(access, &mut found);
         found
+    }
+
+    /// The uses that no event stands for yet.
+    pub fn unmarked_uses(&self) -> Pending {
+        self.record.unmarked()
+    }
+
+    /// Whether this is the only reference to a block of `allocator` that no graph has seen, so that
+    /// it can stand in for a new one.
+    #[inline]
+    pub fn is_recyclable(self: &Arc<Self>, allocator: &Arc<dyn Allocator>) -> bool {
+        (Arc::strong_count(self), Arc::weak_count(self)) == (1, 0)
+            && ptr::addr_eq(Arc::as_ptr(&self.owner), Arc::as_ptr(allocator))
+            && self.retention.get().is_none()
     }
 
     /// Makes every later use, and the release, wait for `pending` too.

@@ -39,6 +39,8 @@ pub struct Timeline {
     completed: AtomicU64,
     /// By rising count.
     marks: Mutex<VecDeque<Mark>>,
+    /// The highest count that has had a mark. It only spares looking at them.
+    marked: AtomicU64,
     /// The highest count that should have been marked at once, and could not be.
     unmarked: AtomicU64,
     /// For other timelines, by id, the highest count that this one has waited for.
@@ -118,6 +120,7 @@ impl Timeline {
             stamping: Mutex::new(()),
             completed: AtomicU64::new(0),
             marks: Mutex::default(),
+            marked: AtomicU64::new(0),
             unmarked: AtomicU64::new(0),
             waited: Mutex::default(),
         })
@@ -237,6 +240,7 @@ impl Timeline {
         let mut marks = self.marks.lock();
         let place = marks.partition_point(|other| other.count <= count);
         marks.insert(place, mark.clone());
+        self.marked.fetch_max(count, Ordering::Relaxed);
         let due = marks.len().is_multiple_of(MARKS_PER_SWEEP);
         let middle = due.then(|| marks[marks.len() / 2].clone());
         drop(marks);
@@ -276,6 +280,12 @@ impl Timeline {
             let message = "no event could be recorded on a borrowed stream; synchronize it";
             Error::new(ErrorKind::Driver, message)
         }))
+    }
+
+    /// Whether `count` is known to need no new event.
+    #[inline]
+    pub(super) fn is_marked(&self, count: u64) -> bool {
+        self.marked.load(Ordering::Relaxed) >= count || self.completed() >= count
     }
 
     pub(super) fn mark(&self, count: u64) -> Result<()> {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use custrata_sys::{CUmemcpyAttributes, CUmemcpySrcAccessOrder, CUstream, CallError};
 
-use super::gather::{FEWEST_COPIES, Kernel, Locator, WORDS_PER_COPY, suits};
+use super::gather::{FEWEST_COPIES, Kernel, Locator, Side, WORDS_PER_COPY, suits};
 use super::words::WORDS_PER_UPLOAD;
 use crate::observe::Work;
 use crate::tracking::{Block, Resource, Use};
@@ -121,7 +121,9 @@ fn divide<'a, 'b>(
     for &copy in copies {
         let RawCopy { from, to, bytes, resources: [source, target] } = copy;
         let mut sides = || sources.side_of(source).zip(targets.side_of(target));
-        if suits(from, to, bytes) && sides().is_some_and(|(from, to)| from != to) {
+        let crosses = |(source, target)| source != target && suits(from, to, bytes, target);
+        // Asking for the sides costs a driver call, which a long copy is spared.
+        if suits(from, to, bytes, Side::Device) && sides().is_some_and(crosses) {
             let for_kernels = |at: u64, it: &Block| at - it.address + it.device_address;
             let (from, to) = (for_kernels(from, source.block()), for_kernels(to, target.block()));
             words.extend([from, to, bytes as u64]);

@@ -20,9 +20,12 @@ use crate::{Context, Driver, ErrorKind, Result, Stream};
 
 const PTX: &str = concat!(include_str!("gather.ptx"), "\0");
 
-/// From this length the driver's batch fills the link too. It then has the advantage: it takes no
-/// SM, and runs both ways at once at twice the rate.
-const LONG_COPY: usize = 32 << 10;
+/// From this length the driver's batch nearly fills the link too. It then has the advantage: it
+/// takes no SM, and runs both ways at once at twice the rate.
+const LONG_DOWNLOAD: usize = 32 << 10;
+/// The driver takes about a microsecond of the host's time for each copy. Uploads are what a program
+/// waits for, so the kernel keeps them until that is small beside their time on the link.
+const LONG_UPLOAD: usize = 128 << 10;
 /// Likewise for a copy that the kernel makes byte by byte, at a quarter of its rate.
 const LONG_UNALIGNED_COPY: usize = 8 << 10;
 /// For fewer, uploading the table and launching cost more than they save.
@@ -37,8 +40,13 @@ const MOST_BLOCKS: u32 = 16;
 
 /// Whether the kernel makes a copy between these addresses faster than the driver.
 #[inline]
-pub(super) fn suits(from: u64, to: u64, bytes: usize) -> bool {
-    bytes < if (from ^ to).is_multiple_of(4) { LONG_COPY } else { LONG_UNALIGNED_COPY }
+pub(super) fn suits(from: u64, to: u64, bytes: usize, target: Side) -> bool {
+    bytes
+        < match target {
+            _ if !(from ^ to).is_multiple_of(4) => LONG_UNALIGNED_COPY,
+            Side::Device => LONG_UPLOAD,
+            Side::Host => LONG_DOWNLOAD,
+        }
 }
 
 /// A context's copy of the kernel.

@@ -12,15 +12,33 @@ use super::{
 };
 
 impl<M: Memory> Table<M> {
-    /// Ends one of a request's operations. What it leaves to be freed is another of them.
-    pub(crate) fn commit(&mut self, ticket: Ticket, outcome: Outcome<M>) -> Option<Garbage<M>> {
-        let mut request = self.queues.requests.remove(&ticket)?;
+    /// Ends some of a request's operations. What they leave to be freed are more of them.
+    pub(crate) fn commit(
+        &mut self,
+        ticket: Ticket,
+        outcomes: impl IntoIterator<Item = Outcome<M>>,
+    ) -> Vec<Garbage<M>> {
+        let Some(mut request) = self.queues.requests.remove(&ticket) else { return Vec::new() };
+        let (mut garbage, mut ended) = (Vec::new(), 0);
+        for outcome in outcomes {
+            garbage.extend(self.commit_one(&mut request, outcome));
+            ended += 1;
+        }
+        if let Status::Running(left) = &mut request.status {
+            *left -= ended - garbage.len();
+        }
+        self.queues.requests.insert(ticket, request);
+        garbage
+    }
+
+    #[inline]
+    fn commit_one(&mut self, request: &mut Request, outcome: Outcome<M>) -> Option<Garbage<M>> {
         let mut garbage = None;
         match outcome {
             Outcome::Copied(transfer, outcome) => {
                 match outcome {
-                    Ok(memory) => garbage = self.commit_copy(&mut request, transfer, memory),
-                    Err(failure) => self.abort_copy(&mut request, transfer, failure),
+                    Ok(memory) => garbage = self.commit_copy(request, transfer, memory),
+                    Err(failure) => self.abort_copy(request, transfer, failure),
                 }
                 self[transfer.id].moves -= u32::from(transfer.purpose != Purpose::Flush);
                 self.end_operation(transfer.id);
@@ -43,10 +61,6 @@ impl<M: Memory> Table<M> {
                 self.end_operation(id);
             }
         }
-        if let Status::Running(left) = &mut request.status {
-            *left -= usize::from(garbage.is_none());
-        }
-        self.queues.requests.insert(ticket, request);
         garbage
     }
 

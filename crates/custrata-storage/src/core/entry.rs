@@ -3,9 +3,9 @@
 use std::num::NonZeroU64;
 
 use custrata_driver::{Error, ErrorKind};
-use smallvec::SmallVec;
 
 use super::policy::{Hint, Priority};
+use super::replicas::Replicas;
 use super::{Member, Memory, NO_TICKET, Place, Ticket, TierId};
 use crate::{ElementType, Tier};
 
@@ -49,6 +49,13 @@ pub(crate) enum BackingKind {
     Loader,
     /// A range of a user's file.
     File,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Wanted {
+    Shared,
+    Unique,
+    Overwriting,
 }
 
 /// Tells an object's replicas apart.
@@ -104,7 +111,7 @@ pub(crate) struct Entry<M: Memory> {
     pub(crate) element_type: Option<ElementType>,
     pub(crate) recipe: M::Recipe,
 
-    pub(super) replicas: SmallVec<[Replica<M>; 1]>,
+    pub(super) replicas: Replicas<Replica<M>>,
     pub(super) next_serial: Serial,
     pub(super) version: u64,
     /// Until these are settled, no replica's version can be trusted.
@@ -122,6 +129,8 @@ pub(crate) struct Entry<M: Memory> {
     pub(super) fetcher: Option<NonZeroU64>,
     /// Its last handle went while it was busy.
     pub(super) is_orphan: bool,
+    /// How the request that is being planned wants it, which spares searching a large set.
+    pub(super) wanted: Option<Wanted>,
     /// The plan that is being made has picked it as a victim.
     pub(super) is_victim: bool,
 

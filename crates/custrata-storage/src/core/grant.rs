@@ -148,6 +148,7 @@ impl<M: Memory> Table<M> {
                 return Ok(false);
             }
         }
+        self.queues.enter_lone_barrier();
         Ok(!self.queues.has_barriers() || self.turn(Some(at), members, NO_TICKET).is_none())
     }
 

@@ -13,6 +13,7 @@ mod planner;
 pub(crate) mod policy;
 mod queues;
 mod relocation;
+mod replicas;
 mod request;
 mod room;
 mod route;
@@ -30,8 +31,8 @@ use std::time::Duration;
 
 use custrata_driver::{Error, ErrorKind, Result};
 
-use self::entry::ReplicaState;
 pub(crate) use self::entry::{BackingKind, Encoding, Entry, Serial, Suspicion};
+use self::entry::{Replica, ReplicaState};
 pub(crate) use self::grant::{Hold, Pin, Reuse};
 pub(crate) use self::policy::Id;
 use self::policy::{Hint, Priority};
@@ -233,12 +234,7 @@ impl<M: Memory> Table<M> {
 
     /// Takes a replica out of the table.
     fn detach(&mut self, id: Id, serial: Serial) -> Option<Garbage<M>> {
-        let replicas = &mut self.entries[id as usize].replicas;
-        let replica = replicas.swap_remove(replicas.iter().position(|it| it.serial == serial)?);
-        if replicas.len() <= 1 {
-            // Most objects of a large storage are in one tier, and take no allocation for that.
-            replicas.shrink_to_fit();
-        }
+        let replica = self[id].replicas.remove(|it| it.serial == serial)?;
         let tier = &mut self.tiers[replica.tier];
         if replica.is_listed() {
             tier.policy.remove(id);
@@ -252,7 +248,8 @@ impl<M: Memory> Table<M> {
                 return None;
             }
         }
-        Some(Garbage { tier: replica.tier, bytes: replica.bytes, memory: replica.memory })
+        let Replica { tier, bytes, memory, .. } = replica;
+        Some(Garbage { tier, bytes, memory, is_handed_over: false })
     }
 
     fn discard(&mut self, id: Id, serial: Serial) {
@@ -262,8 +259,11 @@ impl<M: Memory> Table<M> {
 
     #[inline]
     fn discard_all_but(&mut self, id: Id, kept: Option<Serial>) {
-        while let Some(other) = self[id].replicas.iter().find(|it| Some(it.serial) != kept) {
-            self.discard(id, other.serial);
+        let other = |entry: &Entry<M>| {
+            entry.replicas.iter().map(|it| it.serial).find(|&serial| Some(serial) != kept)
+        };
+        while let Some(serial) = other(&self[id]) {
+            self.discard(id, serial);
         }
     }
 

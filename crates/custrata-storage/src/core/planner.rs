@@ -8,15 +8,16 @@ use std::num::NonZeroU64;
 use custrata_driver::{Error, ErrorKind};
 use smallvec::SmallVec;
 
-use super::entry::{BLANK, Replica, ReplicaState};
+use super::entry::{BLANK, Replica, ReplicaState, Wanted};
 use super::grant::Standing;
 use super::policy::Id;
 use super::request::{NEVER_REUSED, Request};
 use super::room::{Ledger, Room};
 use super::route::route;
 use super::{
-    ANY_DISTANCE, BackingKind, Cause, Goal, Member, Memory, NO_TICKET, Op, Patience, Place,
-    Prefetch, Purpose, Route, Serial, Shortage, Source, Table, Ticket, TierId, Transfer, Wait,
+    ANY_DISTANCE, BackingKind, Cause, Encoding, Goal, Member, Memory, NO_TICKET, Op, Patience,
+    Place, Prefetch, Purpose, Route, Serial, Shortage, Source, Table, Ticket, TierId, Transfer,
+    Wait,
 };
 use crate::Tier;
 
@@ -58,6 +59,7 @@ pub(super) fn plan<M: Memory>(
         return Err(Error::new(ErrorKind::ShutDown, "the storage has been closed").into());
     }
     let (ledger, first) = (Ledger::new(&table.tiers), request.members.first().copied());
+    request.members.iter().for_each(|member| table[member.id].wanted = Some(member.wanted()));
     let mut planner = Planner { table, request, ticket, ops: Vec::new(), ledger };
     let planned = match (planner.request.goal, first) {
         (Goal::Acquire { place, reuse }, _) => planner.acquire(place, reuse),
@@ -70,6 +72,7 @@ pub(super) fn plan<M: Memory>(
         (_, None) => Ok(()),
     };
     planner.close_ledger();
+    planner.request.members.iter().for_each(|member| planner.table[member.id].wanted = None);
     if planner.ops.is_empty() { planned.map(|()| Vec::new()) } else { Ok(planner.ops) }
 }
 
@@ -114,9 +117,11 @@ impl<M: Memory> Planner<'_, M> {
             let entry = &mut table[*id];
             entry.observe();
             let may_change = entry.has_writer || (entry.changes_when_shared() && entry.readers > 0);
-            !(may_change || entry.is_moving() || failed.contains_key(&entry.number))
+            let is_left = !(may_change || entry.is_moving() || failed.contains_key(&entry.number))
                 && entry.resident(place, NO_TICKET).is_none()
-                && !(*overwrites && entry.blank(place).is_some())
+                && !(*overwrites && entry.blank(place).is_some());
+            entry.wanted = entry.wanted.filter(|_| is_left);
+            is_left
         });
         if !self.request.members.is_empty()
             && self.table.turn(Some(place), &[], self.ticket).is_some()
@@ -155,7 +160,7 @@ impl<M: Memory> Planner<'_, M> {
 
     /// A member whose own transfer has failed fails its request.
     pub(super) fn check_member(&self, id: Id) -> Result<(), Error> {
-        self.request.failed_objects.get(&self.table[id].number).cloned().map_or(Ok(()), Err)
+        self.request.failed_objects.get(&self.table[id].number).map_or(Ok(()), |it| Err(it.clone()))
     }
 
     /// Brings objects that nobody is moving to `place`, displacing only what is not expected within
@@ -185,7 +190,18 @@ impl<M: Memory> Planner<'_, M> {
     ) -> Result<(), Shortage> {
         // The victims come first, as caching could take the room that they need.
         let bytes = self.bytes_in(tier, ids.iter().copied());
-        if ids.is_empty() || self.make_room(tier, bytes, distance)? == Room::Coming {
+        if ids.is_empty() {
+            return Ok(());
+        }
+        self.ops.reserve(2 * ids.len());
+        if self.make_room(tier, bytes, distance)? == Room::Coming {
+            let is_queued = |&id: &Id| {
+                let from = self.source(id).0;
+                from == Source::Tier(TierId::PINNED) && self.table[id].encoding == Encoding::Bytes
+            };
+            if ids.iter().all(is_queued) && self.hand_over(tier, bytes) {
+                ids.iter().for_each(|&id| self.copy(id, tier, Purpose::Fetch));
+            }
             return Ok(());
         }
         let mut is_caching = false;
@@ -252,16 +268,16 @@ impl<M: Memory> Planner<'_, M> {
     }
 
     fn overwrites(&self, id: Id) -> bool {
-        self.request.member(id).is_some_and(|member| member.overwrites)
+        self.table[id].wanted == Some(Wanted::Overwriting)
     }
 
     fn source(&self, id: Id) -> (Source, Option<Serial>) {
-        let (entry, member) = (&self.table[id], self.request.member(id));
+        let entry = &self.table[id];
         if self.overwrites(id) {
             return (Source::Backing(BackingKind::Zeros), None);
         }
         let is_reader = matches!(self.request.goal, Goal::Acquire { .. } | Goal::Flush { .. })
-            && member.is_some_and(|member| !member.is_unique);
+            && entry.wanted == Some(Wanted::Shared);
         match entry.source(if is_reader { self.ticket } else { NO_TICKET }) {
             Some(replica) => (Source::Tier(replica.tier), Some(replica.serial)),
             None => (Source::Backing(entry.backing), None),
@@ -274,7 +290,8 @@ impl<M: Memory> Planner<'_, M> {
 
     /// Starts a copy, for which there is room.
     fn copy(&mut self, id: Id, to: TierId, purpose: Purpose) {
-        let ((from, source), route) = (self.source(id), self.route(id, to));
+        let (from, source) = self.source(id);
+        let route = route(from, to, self.table[id].encoding);
         let (last_ticket, is_blank) = (self.table.queues.last_ticket, self.overwrites(id));
         let entry = &mut self.table.entries[id as usize];
         let (version, current_for) = match source.and_then(|serial| entry.replica(serial)) {
@@ -310,6 +327,10 @@ impl<M: Memory> Planner<'_, M> {
 
     /// Clears the object's tiers for current replicas, sparing the one that it would be copied from.
     pub(super) fn drop_outdated(&mut self, id: Id) {
+        let entry = &self.table[id];
+        if entry.replicas.iter().all(|replica| entry.is_current(replica)) {
+            return;
+        }
         let source = self.source(id).1;
         loop {
             let entry = &mut self.table.entries[id as usize];

@@ -101,6 +101,9 @@ pub(super) struct Queues {
     /// Since the storage was made.
     pub(super) time: Duration,
     barriers: BTreeSet<(Blocker, Ticket)>,
+    /// The only request, whose barrier is entered once anything else happens. For a large set that
+    /// takes longer than all of its planning.
+    lone: Option<Ticket>,
     sleepers: BTreeSet<(Blocker, Ticket)>,
     /// What has changed, with the first of its sleepers that has not been planned since.
     changed: BTreeMap<Blocker, Ticket>,
@@ -113,7 +116,11 @@ pub(super) struct Queues {
     oldest_released: Option<u64>,
 }
 
+#[inline]
 fn first(set: &BTreeSet<(Blocker, Ticket)>, blocker: Blocker, from: Ticket) -> Option<Ticket> {
+    if set.is_empty() {
+        return None;
+    }
     set.range((blocker, from)..=(blocker, Ticket::MAX)).next().map(|&(_, ticket)| ticket)
 }
 
@@ -131,6 +138,18 @@ impl Queues {
         !self.barriers.is_empty()
     }
 
+    /// Call it before anything that a barrier could affect, or be affected by, other than its own
+    /// request's planning.
+    #[inline]
+    pub(super) fn enter_lone_barrier(&mut self) {
+        if let Some(ticket) = self.lone.take()
+            && let Some(request) = self.requests.get_mut(&ticket)
+        {
+            request.barrier.is_entered = true;
+            self.barriers.extend(stands(request).map(|blocker| (blocker, ticket)));
+        }
+    }
+
     #[inline]
     pub(super) fn has_changes(&self) -> bool {
         !self.changed.is_empty()
@@ -142,7 +161,11 @@ impl Queues {
     }
 
     /// Whether an earlier request's barrier keeps this one from the object.
+    #[inline]
     pub(super) fn is_behind(&mut self, member: Member, ticket: Ticket, accesses: u64) -> bool {
+        if !self.has_barriers() {
+            return false;
+        }
         let [writers, readers] = Blocker::both(member.id);
         self.is_barred(writers, ticket, accesses)
             || (member.is_unique && self.is_barred(readers, ticket, accesses))
@@ -179,6 +202,7 @@ impl Queues {
 
     /// Brings every barrier down, for want of a thread to keep the time.
     pub(super) fn lower_all(&mut self, accesses: u64) {
+        self.enter_lone_barrier();
         while let Some(&(_, ticket)) = self.barriers.first() {
             self.lower(ticket, accesses);
         }
@@ -188,6 +212,7 @@ impl Queues {
 
     /// Takes a request that has ended out of the way, which is progress for those behind it.
     pub(super) fn withdraw(&mut self, ticket: Ticket, request: &mut Request) {
+        self.lone.take_if(|lone| *lone == ticket);
         if let Status::Asleep(blocker, _) = request.status {
             self.wake(ticket, blocker);
         }
@@ -231,6 +256,8 @@ impl Queues {
                 self.note_progress(Blocker::Turn(place));
             }
             self.barriers.extend(at.iter().map(|&place| (Blocker::Turn(place), ticket)));
+        } else if barrier.is_up && self.requests.is_empty() {
+            self.lone = Some(ticket);
         } else if barrier.is_up {
             barrier.is_entered = true;
             self.barriers.extend(stands(request).map(|blocker| (blocker, ticket)));
@@ -265,6 +292,7 @@ impl Queues {
 
     /// A hold on the object has ended, which began at this count of accesses.
     pub(super) fn note_release(&mut self, id: Id, place: Place, began: u64) {
+        self.enter_lone_barrier();
         let queues = Blocker::both(id).into_iter().chain([Blocker::Turn(place)]);
         queues.for_each(|blocker| self.note_progress(blocker));
         self.notify_object(id);
@@ -286,12 +314,14 @@ impl Queues {
     }
 
     /// Has the blocker's sleepers planned again.
+    #[inline]
     pub(super) fn notify(&mut self, blocker: Blocker) {
         if let Some(ticket) = first(&self.sleepers, blocker, 0) {
             self.changed.insert(blocker, ticket);
         }
     }
 
+    #[inline]
     pub(super) fn notify_object(&mut self, id: Id) {
         Blocker::both(id).into_iter().for_each(|blocker| self.notify(blocker));
     }

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use custrata_driver::Error;
 use smallvec::SmallVec;
 
+use super::entry::Wanted;
 use super::policy::Id;
 use super::queues::{Barrier, Blocker};
 use super::{Memory, Outlook, Place, Route, Serial, Shortage, Source, Suspicion, TierId};
@@ -33,6 +34,15 @@ impl Member {
     #[inline]
     pub(crate) fn new(id: Id, is_unique: bool) -> Self {
         Self { id, is_unique, overwrites: false }
+    }
+
+    #[inline]
+    pub(super) fn wanted(self) -> Wanted {
+        match (self.overwrites, self.is_unique) {
+            (true, _) => Wanted::Overwriting,
+            (_, true) => Wanted::Unique,
+            _ => Wanted::Shared,
+        }
     }
 }
 
@@ -160,6 +170,9 @@ pub(crate) struct Garbage<M> {
     pub(crate) tier: TierId,
     pub(crate) bytes: usize,
     pub(crate) memory: M,
+    /// Its plan's uploads have taken room from it, and must follow it and its last uses. `bytes` is
+    /// what they have left.
+    pub(crate) is_handed_over: bool,
 }
 
 /// Why a transfer failed, as the step that failed knows it.
@@ -273,13 +286,8 @@ impl Request {
         }
     }
 
-    pub(super) fn member(&self, id: Id) -> Option<Member> {
-        let place = self.members.binary_search_by_key(&id, |member| member.id).ok()?;
-        Some(self.members[place])
-    }
-
     pub(super) fn has_member(&self, id: Id) -> bool {
-        self.member(id).is_some()
+        self.members.binary_search_by_key(&id, |member| member.id).is_ok()
     }
 
     /// Keeps free room for it until it is next planned.

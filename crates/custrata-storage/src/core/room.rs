@@ -113,6 +113,36 @@ impl<M: Memory> Planner<'_, M> {
         Ok(Room::Coming)
     }
 
+    /// Gives the plan the room that it has promised itself at once, if it only has to free memory.
+    /// One job then frees and uploads, and can overwrite the victims' blocks in place.
+    pub(super) fn hand_over(&mut self, tier: TierId, bytes: usize) -> bool {
+        let (account, state) =
+            (&mut self.ledger.accounts[tier.index()], &mut self.table.tiers[tier]);
+        let freed = self.ops.iter().try_fold(0, |freed: usize, op| match op {
+            Op::Free(garbage) => Some(freed + if garbage.tier == tier { garbage.bytes } else { 0 }),
+            _ => None,
+        });
+        let mut lacking = bytes.saturating_sub(state.free());
+        if freed < Some(lacking)
+            || account.promised != bytes
+            || !self.request.failed_tiers.is_empty()
+        {
+            return false;
+        }
+        (state.leaving, state.stats.bytes) = (state.leaving - lacking, state.stats.bytes - lacking);
+        *account = Account::default();
+        for op in &mut self.ops {
+            if let Op::Free(garbage) = op
+                && garbage.tier == tier
+            {
+                let taken = garbage.bytes.min(lacking);
+                (garbage.bytes, garbage.is_handed_over) = (garbage.bytes - taken, taken > 0);
+                lacking -= taken;
+            }
+        }
+        true
+    }
+
     /// Spares a search that this plan has made in vain.
     fn recall(&self, tier: TierId, asked_bytes: usize, distance: u64) -> Result<(), Shortage> {
         let fares_alike = |(least, shortage): &&(u64, Shortage)| {
@@ -135,6 +165,9 @@ impl<M: Memory> Planner<'_, M> {
 
     /// Sees to the buffer that the object passes through on its way to `to`, if it needs one.
     pub(super) fn clear_route(&mut self, id: Id, to: TierId) -> Result<Room, Shortage> {
+        if self.request.failed_tiers.is_empty() {
+            return Ok(Room::Free);
+        }
         match self.route(id, to).through {
             Some(tier) => self.relieve_pool(tier, self.table[id].bytes, ANY_DISTANCE),
             None => Ok(Room::Free),
@@ -252,9 +285,9 @@ impl<M: Memory> Planner<'_, M> {
         }
         let failed = &self.request.failed_objects;
         let is_hopeless = self.request.failed_buffers >= MOST_FAILED_BUFFERS;
-        let failure = failed.get(&entry.number).or(failed.values().find(|_| is_hopeless));
+        let failure = || failed.get(&entry.number).or(failed.values().find(|_| is_hopeless));
         let bytes = replica.bytes;
-        if let Some(error) = failure.filter(|_| is_dirty) {
+        if is_dirty && let Some(error) = failure() {
             let state = &self.table.tiers[tier];
             search.note(Shortage::new(tier, state, bytes, Cause::Failed(error.clone())));
             return false;
@@ -272,7 +305,7 @@ impl<M: Memory> Planner<'_, M> {
         let entry = &self.table[id];
         let is_spare =
             |place: Place| !place.includes(tier) && entry.resident(place, NO_TICKET).is_some();
-        self.request.has_member(id)
+        entry.wanted.is_some()
             && !match self.request.goal {
                 Goal::Acquire { place, .. } => is_spare(place),
                 Goal::Flush { .. } => {

@@ -19,6 +19,7 @@ const RETRIES_AT_ONCE: usize = 16;
 impl<M: Memory> Table<M> {
     /// The request does nothing until it is advanced, and must be ended.
     pub(crate) fn submit(&mut self, goal: Goal, members: Members, patience: Patience) -> Ticket {
+        self.queues.enter_lone_barrier();
         let request = Request::new(goal, members, patience, Barrier::new(self.queues.time));
         self.queues.last_ticket += 1;
         let request = Box::new(Request { arrival: self.accesses, ..request });

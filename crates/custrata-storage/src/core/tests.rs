@@ -145,8 +145,8 @@ impl Rig {
                 Outcome::Copied(transfer, failure.map_or(Ok(made), Err))
             }
         };
-        let garbage = self.table.commit(ticket, outcome);
-        self.in_flight.extend(garbage.map(|garbage| (ticket, Op::Free(garbage))));
+        let garbage = self.table.commit(ticket, [outcome]);
+        self.in_flight.extend(garbage.into_iter().map(|garbage| (ticket, Op::Free(garbage))));
         self.advance(ticket);
         self.catch_up();
     }

@@ -138,7 +138,9 @@ impl Reclaim for Reclaimer {
         let limit =
             |state: &State, _: &Wait| (state.user_jobs > 0).then_some(RECLAIM_BESIDE_USER_CODE);
         let has_freed = state.block(ticket, Some(&limit)).is_ok();
-        state.end(ticket);
+        if has_freed {
+            state.end(ticket);
+        }
         // Another thread may have made the room.
         has_freed || state.table.tiers[self.1].stats.bytes < before.bytes
     }

@@ -5,6 +5,7 @@ use std::task::{Poll, Wake, Waker};
 use std::time::Duration;
 
 use custrata_driver::Result;
+use custrata_driver::plumbing::interrupt;
 use custrata_driver::plumbing::sync::{Condvar, Instant, Mutex};
 use smallvec::smallvec;
 
@@ -57,7 +58,8 @@ fn one(id: Id) -> Members {
 }
 
 impl Locked<'_> {
-    /// Returns with the goal held and the request still to be ended, or with it ended and refused.
+    /// Returns with the goal held and the request still to be ended, or with it refused, and
+    /// ended or left to the workers.
     pub(super) fn block(&mut self, ticket: Ticket, limit: Option<Limit>) -> Result<(), Refusal> {
         let began = Instant::now();
         loop {
@@ -86,9 +88,18 @@ impl Locked<'_> {
             }
             // Others may change what it waits for, and so its limit, without waking it.
             let nap = limit.map(|_| left.map_or(RECHECK, |left| left.min(RECHECK)));
+            let nap =
+                nap.into_iter().chain(interrupt::is_possible().then_some(interrupt::INTERVAL));
             let parker = Arc::new(Parker::default());
             self.set_waker(ticket, Waker::from(parker.clone()));
-            self.unlocked(|| parker.park(nap));
+            if let Err(error) = self.unlocked(|| {
+                parker.park(nap.min());
+                interrupt::check()
+            }) {
+                self.cancel(ticket);
+                self.spawn_jobs(ticket);
+                return Err(Refusal::Failed(error));
+            }
         }
     }
 

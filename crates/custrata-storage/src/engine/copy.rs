@@ -16,7 +16,7 @@ use super::staging::Staging;
 use crate::Tier;
 use crate::backing::Backing;
 use crate::codec::{Codec, Decoded};
-use crate::core::{Cost, Failure, Memory, Source, TierId, Transfer};
+use crate::core::{Failure, Memory, Source, TierId, Transfer};
 use crate::disk::{Folder, SMALL};
 use crate::error::contain_panic;
 
@@ -67,12 +67,6 @@ impl Copy {
         self.up.as_ref().map(|link| &link.up).or(self.down.as_ref().map(|link| &link.down))
     }
 
-    /// The stream and the source, if it is one copy that the host need not wait for.
-    fn as_queued(&self) -> Option<(&Stream, &Arc<Resource>)> {
-        let is_queued = self.transfer.route.cost == Cost::Queued;
-        self.stream().zip(self.source.resource()).filter(|_| is_queued)
-    }
-
     /// Whether it goes from a user's file straight into a tier in memory.
     fn reads_file(&self) -> bool {
         matches!(self.backing, Backing::File(_)) && self.transfer.route.through.is_none()
@@ -98,13 +92,9 @@ impl Copy {
         self.is_small().then_some((from, to, route.through, self.key.is_some()))
     }
 
-    /// The copies on one stream go in one batch, and so do small ones with one route. A graph's
-    /// object goes alone.
+    /// Small copies with one route go in one batch. A graph's object goes alone.
     fn joins(&self, other: &Self) -> bool {
-        let is_alike = match (self.as_queued(), other.as_queued()) {
-            (Some((own, _)), Some((other, _))) => own.id() == other.id(),
-            _ => self.is_small() && self.small_route() == other.small_route(),
-        };
+        let is_alike = self.is_small() && self.small_route() == other.small_route();
         is_alike && !self.source.is_in_graph() && !other.source.is_in_graph()
     }
 
@@ -195,16 +185,15 @@ impl Copier {
                 });
                 // A graph's object is copied as it is between two replays.
                 let _steady = first.source.resource().and_then(|source| source.hold_off_replays());
-                match first.as_queued() {
-                    Some((stream, _)) => self.queue(stream, batch, &mut made),
-                    None if first.reads_file() => self.read_files(batch, &mut made),
-                    // On the disk, even one alone shares a file.
-                    None if batch.len() > 1
-                        || first.is_small() && first.transfer.to == TierId::DISK =>
-                    {
-                        self.copy_small(batch, &mut made)
-                    }
-                    None => self.follow_route(first).map(|data| made.push(Ok(data))),
+                // On the disk, even one alone shares a file.
+                let shares =
+                    batch.len() > 1 || first.is_small() && first.transfer.to == TierId::DISK;
+                if first.reads_file() {
+                    self.read_files(batch, &mut made)
+                } else if shares {
+                    self.copy_small(batch, &mut made)
+                } else {
+                    self.follow_route(first).map(|data| made.push(Ok(data)))
                 }
             });
             if let Err(failure) = outcome.unwrap_or_else(|panic| Err(panic.into())) {
@@ -212,31 +201,6 @@ impl Copier {
             }
         }
         made
-    }
-
-    /// Appends the replicas up to the first that finds no memory.
-    fn queue(
-        &self,
-        stream: &Stream,
-        batch: &[Copy],
-        made: &mut Vec<Copied>,
-    ) -> Result<(), Failure> {
-        let (allocator, data): (_, fn(_) -> _) = match &batch[0].up {
-            Some(link) => (link.up.allocator(), Data::Device),
-            None => (&self.pinned, Data::Pinned),
-        };
-        let mut blocks = Vec::with_capacity(batch.len());
-        let allocated = batch.iter().try_for_each(|copy| {
-            copy.allocate(allocator, copy.transfer.to).map(|block| blocks.push(block))
-        });
-        if !blocks.is_empty() {
-            stream.copy_batch(batch.iter().zip(&mut blocks).filter_map(|(copy, block)| {
-                Some((copy.read(copy.source.resource()?), copy.write(block)))
-            }))?;
-            mark(stream);
-        }
-        made.extend(blocks.into_iter().map(data).map(Ok));
-        allocated
     }
 
     fn follow_route(&self, copy: &Copy) -> Copied {

@@ -123,13 +123,16 @@ impl State {
         let Outcome::Copied(transfer, Ok(made)) = outcome else { return };
         self.relocation.note_arrival(transfer.id, transfer.to);
         let entry = &mut self.table[transfer.id];
-        if let Some(key) = self.tasks.get(&ticket).and_then(|task| task.keys.get(&transfer.id))
-            && transfer.purpose == Purpose::Flush
+        if transfer.purpose == Purpose::Flush
+            && let Some(key) = self.tasks.get(&ticket).and_then(|task| task.keys.get(&transfer.id))
         {
             entry.recipe.extras_mut().key = Some(key.clone());
         }
         // A graph may go on writing the object on another device, which a graph here must notice.
         let Some(made) = made.resource().filter(|_| transfer.to.is_device()) else { return };
+        if !entry.current().any(|other| other.tier.is_device()) {
+            return;
+        }
         let is_current = entry.replica(transfer.target).is_some_and(|it| entry.is_current(it));
         let others = entry.current().filter(|other| other.tier.is_device());
         made.mirror(others.filter_map(|other| {
@@ -225,10 +228,8 @@ impl Locked<'_> {
             let (outcomes, drained) = self.unlocked(|| as_job(|| job.run(&engine.copier)));
             self.user_jobs -= user_jobs;
             job = Job::new(Cost::Queued);
-            for outcome in outcomes {
-                self.before_commit(ticket, &outcome);
-                self.table.commit(ticket, outcome).into_iter().for_each(|it| job.add_garbage(it));
-            }
+            outcomes.iter().for_each(|outcome| self.before_commit(ticket, outcome));
+            self.table.commit(ticket, outcomes).into_iter().for_each(|it| job.add_garbage(it));
             drained.into_iter().for_each(|(tier, bytes, pending)| self.drain(tier, bytes, pending));
         }
     }

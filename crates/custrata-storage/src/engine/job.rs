@@ -1,18 +1,20 @@
 //! Groups a plan's operations into jobs, and runs one.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
-use custrata_driver::plumbing::{Access, Pending};
+use custrata_driver::plumbing::{Access, Pending, Resource};
 
-use super::State;
 use super::copy::{Copier, Copy};
 use super::data::{Data, Key};
 use super::executor::as_job;
+use super::queued::Batch;
 use super::small::BATCH_BYTES;
+use super::{Link, State};
 use crate::backing::Backing;
 use crate::core::{
-    BackingKind, Cost, Encoding, Garbage, Id, Op, Outcome, Purpose, Source, Suspicion, Ticket,
-    TierId, Transfer,
+    BackingKind, Cost, Encoding, Garbage, Id, Memory, Op, Outcome, Purpose, Source, Suspicion,
+    Ticket, TierId, Transfer,
 };
 use crate::error::contain_panic;
 
@@ -22,6 +24,7 @@ pub(super) struct Job {
     pub(super) runs_user_code: bool,
     garbage: Vec<Garbage<Data>>,
     checks: Vec<(Id, Vec<Suspicion<Data>>)>,
+    batches: Vec<Batch>,
     copies: Vec<Copy>,
 }
 
@@ -29,24 +32,26 @@ pub(super) struct Job {
 pub(super) type Drained = (TierId, usize, Pending);
 
 pub(super) fn free(garbage: Vec<Garbage<Data>>) -> Vec<Drained> {
-    let free = |Garbage { tier, bytes, memory }: Garbage<Data>| {
-        let pending = memory.conflicts(Access::Write);
-        if let Err(error) = contain_panic(|| drop(memory)) {
-            tracing::error!(%error, "a stored object could not be dropped");
-        }
-        (tier, bytes, pending)
-    };
-    as_job(|| garbage.into_iter().map(free).collect())
+    as_job(|| garbage.into_iter().map(|it| (it.tier, it.bytes, release(it.memory))).collect())
+}
+
+/// Returns the work that still uses the memory.
+fn release(memory: Data) -> Pending {
+    let pending = memory.conflicts(Access::Write);
+    if let Err(error) = contain_panic(|| drop(memory)) {
+        tracing::error!(%error, "a stored object could not be dropped");
+    }
+    pending
 }
 
 impl Job {
     pub(super) fn new(cost: Cost) -> Self {
-        let (garbage, checks, copies) = Default::default();
-        Self { cost, runs_user_code: false, garbage, checks, copies }
+        let (garbage, checks, batches, copies) = Default::default();
+        Self { cost, runs_user_code: false, garbage, checks, batches, copies }
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.garbage.len() + self.checks.len() + self.copies.len() == 0
+        self.garbage.len() + self.checks.len() + self.batches.len() + self.copies.len() == 0
     }
 
     pub(super) fn add_garbage(&mut self, garbage: Garbage<Data>) {
@@ -54,10 +59,23 @@ impl Job {
         self.garbage.push(garbage);
     }
 
-    pub(super) fn run(self, copier: &Copier) -> (Vec<Outcome<Data>>, Vec<Drained>) {
-        let mut drained = free(self.garbage);
-        let freed = drained.iter().map(|&(tier, bytes, _)| Outcome::Freed(tier, bytes));
-        let mut outcomes = Vec::from_iter(freed);
+    pub(super) fn run(mut self, copier: &Copier) -> (Vec<Outcome<Data>>, Vec<Drained>) {
+        let batched: usize = self.batches.iter().map(|batch| batch.copies.len()).sum();
+        let mut outcomes = Vec::with_capacity(self.garbage.len() + batched + self.copies.len());
+        let (mut drained, mut uploads) =
+            (Vec::new(), self.batches.iter_mut().find(|it| it.is_upload));
+        for Garbage { tier, bytes, memory, is_handed_over } in self.garbage {
+            outcomes.push(Outcome::Freed(tier, bytes));
+            let Some(heir) = uploads.as_mut().filter(|_| is_handed_over) else {
+                drained.push((tier, bytes, release(memory)));
+                continue;
+            };
+            if let Err(memory) = if bytes == 0 { heir.recycle(memory) } else { Err(memory) } {
+                let pending = release(memory);
+                drained.extend((bytes > 0).then(|| (tier, bytes, pending.clone())));
+                heir.after.extend(pending);
+            }
+        }
         for (id, suspicions) in self.checks {
             let verdict = |it: Suspicion<Data>| {
                 let was_written = contain_panic(|| it.1.0.wait()).unwrap_or(true);
@@ -67,6 +85,17 @@ impl Job {
         }
         // The copies are dropped here: the table's count of a source must be the last, or an
         // eviction would free nothing.
+        for mut batch in self.batches {
+            let (made, outcome) = copier.queue_batch(&mut batch);
+            let mut transfers = batch.copies.into_iter().map(|(transfer, _)| transfer);
+            let made = made.into_iter().zip(&mut transfers);
+            outcomes.extend(made.map(|(made, transfer)| Outcome::Copied(transfer, Ok(made))));
+            let Err(failure) = outcome else { continue };
+            for transfer in transfers {
+                drained.push((transfer.to, transfer.bytes, batch.after.clone()));
+                outcomes.push(Outcome::Copied(transfer, Err(failure.clone())));
+            }
+        }
         let made = copier.run(&self.copies);
         for (Copy { transfer, after, .. }, made) in self.copies.into_iter().zip(made) {
             drained.extend(made.is_err().then_some((transfer.to, transfer.bytes, after)));
@@ -101,11 +130,21 @@ impl State {
         }
     }
 
+    /// The link and the source of a copy that can go in a [`Batch`]. A graph's object goes alone.
+    fn batchable(&self, transfer: Transfer) -> Option<(&Arc<Link>, &Arc<Resource>)> {
+        let source = self.table[transfer.id].replica(transfer.source?)?;
+        let is_plain = transfer.route.cost == Cost::Queued && !source.memory.is_in_graph();
+        let link = self.link(transfer.to).or(self.link(source.tier)).filter(|_| is_plain);
+        link.zip(source.memory.resource())
+    }
+
     pub(super) fn group(&mut self, ticket: Ticket, ops: Vec<Op<Data>>) -> VecDeque<Job> {
         let (mut queued, mut serial) = (Job::new(Cost::Queued), Job::new(Cost::Serial));
         let (mut parallel, mut after) = (Vec::new(), vec![None; self.tiers.len()]);
         // The jobs that small copies may still join: their route, their place and their bytes.
         let mut open = Vec::<(_, usize, usize)>::new();
+        let most = ops.iter().filter(|op| matches!(op, Op::Copy(_))).count();
+        queued.garbage.reserve(ops.len() - most);
         for op in ops {
             let transfer = match op {
                 Op::Free(garbage) => {
@@ -120,6 +159,21 @@ impl State {
             };
             let after =
                 after[transfer.to.index()].get_or_insert_with(|| self.take_draining(transfer.to));
+            if let Some((link, source)) = self.batchable(transfer) {
+                let is_upload = transfer.to.is_device();
+                let joins = |it: &Batch| it.is_upload == is_upload && Arc::ptr_eq(&it.link, link);
+                let batch = match queued.batches.iter().position(joins) {
+                    Some(known) => &mut queued.batches[known],
+                    None => queued.batches.push_mut(Batch::new(
+                        link.clone(),
+                        is_upload,
+                        after.clone(),
+                        most,
+                    )),
+                };
+                batch.copies.push((transfer, source.clone()));
+                continue;
+            }
             let key = self.tasks.get(&ticket).and_then(|task| task.keys.get(&transfer.id));
             let copy = self.prepare(transfer, key, after.clone());
             let job = match transfer.route.cost {

@@ -62,7 +62,7 @@ impl Drop for Lease {
         let engine = &self.handle.engine;
         if self.marks_its_work && engine.driver.is_usable() {
             // Without the event, only overlap is lost.
-            _ = self.data.conflicts(Access::Write).mark();
+            _ = self.data.resource().map(|resource| resource.unmarked_uses().mark());
         }
         // The table's count must be the last, or an eviction would free nothing.
         drop(mem::take(&mut self.data));
@@ -172,8 +172,10 @@ impl Engine {
             return Ok(SmallVec::from_buf_and_len([only.member; 2], 1));
         }
         let mut members = Members::from_iter(wanted.iter().map(|one| one.member));
-        members.sort_unstable();
-        if members.windows(2).any(|pair| pair[0].id == pair[1].id && pair[1].is_unique) {
+        members.sort_unstable_by_key(|member| member.id);
+        let conflict =
+            |[one, other]: &[Member; 2]| one.id == other.id && (one.is_unique || other.is_unique);
+        if members.array_windows().any(conflict) {
             return invalid("a working set names an object twice, once as unique; name it once");
         }
         members.dedup();
