@@ -31,6 +31,15 @@ impl Venv {
         Ok(Self(folder))
     }
 
+    /// Adds PyTorch and what is built on it, for the tests of offloading. Its wheels hold 5 GB, so
+    /// this takes uv, which unpacks them as they arrive.
+    pub fn install_torch(&self) -> Result<()> {
+        let mut uv = self.python();
+        uv.args(["-m", "uv", "pip", "install", "--quiet", "--system-certs", "--python"]);
+        uv.arg(self.0.join("bin/python")).current_dir(package());
+        run(uv.args(["-r", "requirements-test.txt", "-r", "requirements-torch.txt"]))
+    }
+
     pub fn python(&self) -> Command {
         Command::new(self.0.join("bin/python"))
     }

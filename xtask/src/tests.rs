@@ -1,5 +1,7 @@
 //! The test suites, on the simulator and on a GPU.
 
+use std::thread;
+
 use crate::folder::{claim, files_in};
 use crate::python::{self, Venv};
 use crate::{Result, cargo, run, simulator, target_dir};
@@ -51,7 +53,11 @@ fn loom() -> Result<()> {
 fn python() -> Result<()> {
     let (venv, wheels) = (Venv::for_development()?, target_dir().join("test-wheel"));
     claim(&wheels)?;
-    venv.build_wheel(&wheels, "dev")?;
+    thread::scope(|scope| {
+        let torch = scope.spawn(|| venv.install_torch().map_err(|error| error.to_string()));
+        venv.build_wheel(&wheels, "dev")?;
+        Result::Ok(torch.join().expect("installing does not panic")?)
+    })?;
     run(venv
         .pip_install()
         .args(["--force-reinstall", "--no-deps"])

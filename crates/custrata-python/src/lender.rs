@@ -60,12 +60,18 @@ impl Lender {
         self.gpu.run(py, || object.bytes.read_host().map(drop))
     }
 
-    /// `beside` is the bytes of the device budget that other objects hold.
-    fn scan(&self, py: Python<'_>, steps: Vec<Vec<Py<Stored>>>, beside: usize) -> PyResult<Steps> {
+    /// Other objects have `held` bytes of the device budget. It tries to fetch `ahead` bytes ahead.
+    fn scan(
+        &self,
+        py: Python<'_>,
+        steps: Vec<Vec<Py<Stored>>>,
+        held: usize,
+        ahead: usize,
+    ) -> PyResult<Steps> {
         self.gpu.run(py, || {
             let sets = Vec::from_iter(steps.iter().map(|step| request(step)));
             let scan = self.gpu.runtime.storage().scan_sets(sets, &self.gpu.work);
-            Ok(Steps(Mutex::new(scan.passes(usize::MAX).beside(beside))))
+            Ok(Steps(Mutex::new(scan.passes(usize::MAX).with_room(held, ahead))))
         })
     }
 

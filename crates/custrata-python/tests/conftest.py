@@ -55,3 +55,11 @@ def library(gpu):
     library = Library(gpu)
     yield library
     library.close()
+
+
+@pytest.fixture
+def device(driver, make_runtime, monkeypatch):
+    """Where offloaded modules run: the GPU, or the CPU in front of the simulator."""
+    from offload_support import on_device
+
+    yield from on_device(driver, make_runtime, monkeypatch)

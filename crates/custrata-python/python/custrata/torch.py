@@ -1,7 +1,8 @@
-"""custrata's device pool as PyTorch's allocator."""
+"""Models larger than the GPU, and custrata's device pool as PyTorch's allocator."""
 
+import os
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
@@ -10,13 +11,37 @@ from custrata._allocator import Limit, configure
 from custrata._errors import Error, InvalidInputError
 from custrata._native import Runtime, _Allocator
 
-__all__ = ["UnsupportedError", "install"]
+if TYPE_CHECKING:
+    from custrata._offload import Offload
+
+__all__ = ["UnsupportedError", "install", "offload"]
 
 _installed: _Allocator | None = None
 
 
 class UnsupportedError(Error, RuntimeError):
-    """A feature that only PyTorch's own allocator has."""
+    """Something that custrata's pool or an offloaded module cannot do."""
+
+
+def offload(
+    module: "torch.nn.Module",
+    device_budget: Limit = None,
+    *,
+    weights: str | os.PathLike[str] | None = None,
+    runtime: Runtime | None = None,
+) -> "Offload":
+    """Makes a module run on the current GPU, with at most `device_budget` of its weights there.
+
+    The module is changed in place, and then takes CUDA inputs. `weights` is a `.safetensors` file,
+    an index or a folder to read the weights from, so that the module may be on "meta". `runtime`
+    brings its own device and budgets; without it or a budget, the one given to `install` is used.
+    """
+    # It imports PyTorch's compiler, which takes seconds.
+    from custrata import _offload
+
+    if runtime is None and device_budget is None and _installed is not None:
+        runtime = _installed.runtime
+    return _offload.offload(module, device_budget, weights, runtime)
 
 
 def install(*, limit: Limit = None, runtime: Runtime | None = None) -> None:

@@ -51,13 +51,14 @@ struct List {
     plan: ScanPlan,
 }
 
-/// What the caller holds of the device's budget during a scan.
+/// What the caller needs of the device's budget, beyond the present step.
 #[derive(Clone, Copy, Default)]
-struct Held {
+struct Room {
     /// Earlier steps, which it releases late.
-    steps: usize,
+    spare_steps: usize,
     /// Objects that are not in the list.
-    bytes: usize,
+    held_bytes: usize,
+    ahead_bytes: usize,
 }
 
 /// What has been fetched ahead. Uses are counted through all passes.
@@ -131,7 +132,7 @@ impl List {
     fn new(storage: &Storage, all: Vec<AccessRequest>, ends: Vec<usize>, stream: &Stream) -> Self {
         let (engine, context) = (storage.engine.clone(), stream.context().clone());
         let uses = Vec::from_iter(all.iter().map(|one| (one.handle.clone(), one.member)));
-        let plan = Self::plan(&engine, &context, &uses, &ends, Held::default());
+        let plan = Self::plan(&engine, &context, &uses, &ends, Room::default());
         Self { engine, context, uses, ends, plan }
     }
 
@@ -140,7 +141,7 @@ impl List {
         context: &Context,
         uses: &[(Arc<Handle>, Member)],
         ends: &[usize],
-        held: Held,
+        room: Room,
     ) -> ScanPlan {
         // Each acquire reports whatever fails here.
         let budget =
@@ -148,12 +149,8 @@ impl List {
         let objects = Vec::from_iter(uses.iter().map(|(it, _)| (it.id, it.device_bytes)));
         // An upload and a kernel, and for a writer a write-back.
         let stages = 2 + u64::from(uses.iter().any(|(_, member)| member.is_unique));
-        ScanPlan::new(
-            &objects,
-            ends,
-            budget.unwrap_or(0).saturating_sub(held.bytes),
-            (stages, held.steps),
-        )
+        let budget = budget.unwrap_or(0).saturating_sub(room.held_bytes);
+        ScanPlan::reaching(room.ahead_bytes, &objects, ends, budget, (stages, room.spare_steps))
     }
 
     /// Tells the tier when the objects that it has are first needed, so that others go before them.
@@ -203,18 +200,19 @@ impl<'a, G> Scan<'a, G> {
     /// Leaves room for this many earlier steps, for a caller that releases them late.
     #[doc(hidden)]
     pub fn with_spare_room(self, steps: usize) -> Self {
-        self.replan(Held { steps, bytes: 0 })
+        self.replan(Room { spare_steps: steps, ..Room::default() })
     }
 
-    /// Leaves room for this many bytes of other objects, which the caller keeps on the device.
+    /// Leaves room for `held_bytes` of other objects, which the caller keeps on the device. Fetches
+    /// `ahead_bytes` ahead if the budget can afford it, for a caller that pauses between steps.
     #[doc(hidden)]
-    pub fn beside(self, bytes: usize) -> Self {
-        self.replan(Held { steps: 0, bytes })
+    pub fn with_room(self, held_bytes: usize, ahead_bytes: usize) -> Self {
+        self.replan(Room { held_bytes, ahead_bytes, ..Room::default() })
     }
 
-    fn replan(mut self, held: Held) -> Self {
+    fn replan(mut self, room: Room) -> Self {
         let List { engine, context, uses, ends, .. } = &self.list;
-        self.list.plan = List::plan(engine, context, uses, ends, held);
+        self.list.plan = List::plan(engine, context, uses, ends, room);
         self
     }
 

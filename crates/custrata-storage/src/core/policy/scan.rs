@@ -178,18 +178,28 @@ fn summarise(mut sizes: Vec<u64>) -> (u64, u64) {
 }
 
 impl ScanPlan {
-    /// `ends` says where each step's objects end. A pipeline of this many `stages` is kept busy,
-    /// and the caller holds on to `spare` earlier steps.
+    #[cfg(test)]
     pub(crate) fn new(
+        objects: &[(Id, usize)],
+        ends: &[usize],
+        budget: usize,
+        pipeline: (u64, usize),
+    ) -> Self {
+        Self::reaching(0, objects, ends, budget, pipeline)
+    }
+
+    /// `ends` says where each step's objects end. A pipeline of this many `stages` is kept busy,
+    /// the caller holds on to `spare` earlier steps, and it would like `bytes` to be fetched ahead.
+    pub(crate) fn reaching(
+        bytes: usize,
         objects: &[(Id, usize)],
         ends: &[usize],
         budget: usize,
         (stages, spare): (u64, usize),
     ) -> Self {
         let (mut pass, budget) = (Pass::new(objects, ends), clamp(budget));
-        let depth = |step: u64| {
-            step.saturating_mul(stages).max(SMALL_STEPS_AHEAD.min(budget / BUDGET_FRACTION))
-        };
+        let least = clamp(bytes).max(SMALL_STEPS_AHEAD).min(budget / BUDGET_FRACTION);
+        let depth = |step: u64| step.saturating_mul(stages).max(least);
         let most_ahead = depth(pass.sizes.iter().copied().max().unwrap_or(0));
         let mut total = 0;
         let last_uses = (0..objects.len()).filter(|&place| pass.next[place] <= place);
