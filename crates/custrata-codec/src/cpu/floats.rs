@@ -1,8 +1,10 @@
 //! The float code. A rotation makes each element's top byte its exponent, the symbol. Symbols get
 //! 2-bit codes in three levels, and the other bytes are stored as they are.
 
+use std::array::from_fn;
 use std::cmp::Reverse;
 use std::iter::zip;
+use std::sync::LazyLock;
 
 use crate::format::{BLOCK_BYTES, ESCAPE_UNITS, FloatLayout, Level, MOST_ESCAPES, Type};
 
@@ -32,10 +34,10 @@ fn symbols(rotated: &[u8], kind: Type) -> Vec<u8> {
 pub(super) fn choose(block: &[u8], kind: Type) -> Option<[Level; 3]> {
     let mut counts = [0; 256];
     symbols(&rotated(block, kind), kind).iter().for_each(|&symbol| counts[symbol as usize] += 1);
-    let mut ranked: [u8; 256] = std::array::from_fn(|symbol| symbol as u8);
+    let mut ranked: [u8; 256] = from_fn(|symbol| symbol as u8);
     ranked.sort_by_key(|&symbol| Reverse(counts[symbol as usize]));
     let mut left = block.len() / kind.size();
-    let levels: [Level; 3] = std::array::from_fn(|level| {
+    let levels: [Level; 3] = from_fn(|level| {
         let common: [u8; 3] = ranked.as_chunks().0[level];
         left -= common.iter().map(|&symbol| counts[symbol as usize]).sum::<usize>();
         Level { common, escapes: left.next_multiple_of(ESCAPE_UNITS[level]) }
@@ -73,20 +75,59 @@ pub(super) fn encode(levels: &[Level; 3], kind: Type, block: &[u8], payload: &mu
 /// Room for a level's symbols, and for reading eight at the last of them.
 type Symbols = [u8; MOST_SYMBOLS + 8];
 
-/// Turns a level's codes into symbols. `None` if they ask for more escapes than the level has.
+const ONES: u64 = u64::from_le_bytes([1; 8]);
+
+/// For the low byte of eight codes, its four codes in their symbols' bytes.
+static CODES_IN_BYTES: LazyLock<[u64; 256]> = LazyLock::new(|| {
+    from_fn(|codes| u64::from_le_bytes(CODE_SHIFTS.map(|shift| (codes >> shift & 3) as u8)))
+});
+
+/// How to move the next escapes to their places among eight symbols.
+#[derive(Default)]
+struct Moves {
+    /// The bytes that are filled from 4, then 2, then 1 bytes below.
+    steps: [u64; 3],
+    count: usize,
+}
+
+/// One bit for each escape among eight codes.
+fn escapes_in(codes: u16) -> usize {
+    let both = codes & codes >> 1 & 0x5555;
+    usize::from((both | both >> 7) as u8)
+}
+
+/// By [`escapes_in`].
+static MOVES: LazyLock<[Moves; 256]> = LazyLock::new(|| {
+    from_fn(|escapes| {
+        let mut moves = Moves::default();
+        for place in (0..8).filter(|&i| escapes & escapes_in(ESCAPE << CODE_SHIFTS[i]) != 0) {
+            let distance = place - moves.count;
+            for (mask, step) in zip(&mut moves.steps, [4, 2, 1]).filter(|it| distance & it.1 != 0) {
+                *mask |= 0xff << (8 * (place - distance % step));
+            }
+            moves.count += 1;
+        }
+        moves
+    })
+});
+
+/// Turns a level's codes into symbols, eight at a time and with no branch on their values. `None`
+/// if they ask for more escapes than the level has.
 fn expand(level: Level, codes: &[u8], escapes: &Symbols, symbols: &mut Symbols) -> Option<()> {
-    let [a, b, c] = level.common;
-    let (common, mut taken) = (u32::from_le_bytes([a, b, c, 0]), 0);
-    for (codes, octet) in zip(codes.as_chunks().0, symbols.as_chunks_mut::<8>().0) {
-        let (codes, next) = (u16::from_le_bytes(*codes), escapes.get(taken..)?.first_chunk::<8>()?);
-        let mut used = 0;
-        *octet = CODE_SHIFTS.map(|shift| {
-            // Without a branch, which would be mispredicted for one symbol in four.
-            let (code, choices) = (codes >> shift & 3, common | u32::from(next[used % 8]) << 24);
-            used += usize::from(code == ESCAPE);
-            (choices >> (8 * code)) as u8
-        });
-        taken += used;
+    let (in_bytes, all_moves, [a, b, c]) = (&*CODES_IN_BYTES, &*MOVES, level.common.map(u64::from));
+    let mut taken = 0;
+    for (&[low, high], octet) in zip(codes.as_chunks().0, symbols.as_chunks_mut().0) {
+        let codes = in_bytes[usize::from(low)] | in_bytes[usize::from(high)] << 16;
+        let (odd, upper) = (codes & ONES, codes >> 1 & ONES);
+        let common = (ONES * a) ^ (odd * (a ^ b)) ^ (upper * (a ^ c));
+
+        let Moves { steps, count } = all_moves[escapes_in(u16::from_le_bytes([low, high]))];
+        let next = u64::from_le_bytes(*escapes.get(taken..)?.first_chunk()?);
+        let select = |mask: u64, chosen: u64, other: u64| other ^ (other ^ chosen) & mask;
+        let moved = zip(steps, [32, 16, 8])
+            .fold(next, |next, (mask, bits)| select(mask, next << bits, next));
+        *octet = select((odd & upper) * 0xff, moved, common).to_le_bytes();
+        taken += count;
     }
     (taken <= level.escapes).then_some(())
 }

@@ -17,7 +17,10 @@ struct Expander {
     // Four symbols, from codes in the low halves of four nibbles and the next four escapes.
     INLINE u32 quad(u32 codes, u32 escaped, u32 next) const {
         // The product counts the escapes so far, so that the nth selects byte 3 + n.
-        return __byte_perm(common, next, (codes & 0x3333) + (escaped * 0x1111 & escaped * 7));
+        u32 selector = (codes & 0x3333) + (escaped * 0x1111 & escaped * 7), symbols;
+        // `__byte_perm` would mask the selector first.
+        asm("prmt.b32 %0, %1, %2, %3;" : "=r"(symbols) : "r"(common), "r"(next), "r"(selector));
+        return symbols;
     }
 
     INLINE uint2 octet(u32 codes) {
@@ -25,9 +28,11 @@ struct Expander {
         // Only damaged codes ask for more than there is.
         u32 at = min(taken + sum - own, available);
         taken += from_last_lane(sum);
-        const u32* words = (const u32*)(escapes + (at & ~3u));
-        u32 low = __funnelshift_r(words[0], words[1], at * 8);
-        u32 high = __funnelshift_r(words[1], words[2], at * 8);
+        const uint2* pairs = (const uint2*)(escapes + (at & ~7u));
+        uint2 near = pairs[0], far = pairs[1];
+        uint3 words = at & 4 ? uint3{near.y, far.x, far.y} : uint3{near.x, near.y, far.x};
+        u32 low = __funnelshift_r(words.x, words.y, at * 8);
+        u32 high = __funnelshift_r(words.y, words.z, at * 8);
         u32 first = escaped & 0x1111, later = __funnelshift_rc(low, high, __popc(first) * 8);
         return {quad(codes, first, low), quad(codes >> 2, escaped >> 2 & 0x1111, later)};
     }
@@ -77,7 +82,7 @@ struct Floats {
     static constexpr u32 ROTATION = TYPE == F64 ? 4 : 1;
     static constexpr u32 SYMBOL_MASK = TYPE == F16 ? 0xf8 : 0xff;
     // The decoder loads this many octets for each lane before it needs the first.
-    static constexpr u32 AHEAD = TYPE == BF16 ? 4 : 1;
+    static constexpr u32 AHEAD = TYPE == BF16 ? 8 : 2;
 
     // An octet without its symbols: the low halves of its elements, then those of their high
     // halves, and so on down to bytes.
@@ -86,14 +91,13 @@ struct Floats {
         u8 bit_planes[3];
 
         // Calls `visit` with each pair of words' index and place in the payload.
-        template <class Visit>
+        template <u32 WIDTH = SIZE / 2, class Visit>
         INLINE static void places(u32 octet, u32 octets, Visit visit) {
+            constexpr u32 BELOW = SIZE - 2 * WIDTH;
 #pragma unroll
-            for (u32 width = SIZE / 2; width; width /= 2)
-#pragma unroll
-                for (u32 i = 0; i < width; ++i)
-                    visit(2 * (SIZE - 2 * width + i),
-                          8 * ((SIZE - 2 * width) * octets + octet * width + i));
+            for (u32 i = 0; i < WIDTH; ++i)
+                visit(2 * (BELOW + i), 8 * (BELOW * octets + octet * WIDTH + i));
+            if constexpr (WIDTH > 1) places<WIDTH / 2>(octet, octets, visit);
         }
 
         INLINE void load(const u8* payload, FloatLayout layout, u32 octet) {
@@ -116,6 +120,31 @@ struct Floats {
         }
     };
 
+    // Moves the low `WIDTH` bytes of each element to `rest`, and goes on with the high ones.
+    template <u32 WIDTH>
+    INLINE static void halve(u32* words, Rest& rest) {
+#pragma unroll
+        for (u32 i = 0; i < 2 * WIDTH; ++i) {
+            u32 a = words[2 * i], b = words[2 * i + 1];
+            rest.words[2 * (SIZE - 2 * WIDTH) + i] =
+                WIDTH == 4 ? a : __byte_perm(a, b, WIDTH == 2 ? 0x5410 : 0x6420);
+            words[i] = WIDTH == 4 ? b : __byte_perm(a, b, WIDTH == 2 ? 0x7632 : 0x7531);
+        }
+        if constexpr (WIDTH > 1) halve<WIDTH / 2>(words, rest);
+    }
+
+    // Undoes `halve`.
+    template <u32 WIDTH>
+    INLINE static void unite(u32* words, const Rest& rest) {
+        if constexpr (WIDTH > 1) unite<WIDTH / 2>(words, rest);
+#pragma unroll
+        for (int i = 2 * WIDTH - 1; i >= 0; --i) {
+            u32 a = rest.words[2 * (SIZE - 2 * WIDTH) + i], b = words[i];
+            words[2 * i] = WIDTH == 4 ? a : __byte_perm(a, b, WIDTH == 2 ? 0x5410 : 0x5140);
+            words[2 * i + 1] = WIDTH == 4 ? b : __byte_perm(a, b, WIDTH == 2 ? 0x7632 : 0x7362);
+        }
+    }
+
     INLINE static uint2 split(const u8* raw, Rest& rest) {
         u32 words[2 * SIZE];
 #pragma unroll
@@ -127,15 +156,7 @@ struct Floats {
 #pragma unroll
         for (u32 i = 0; i < 2 * SIZE; ++i)
             if (SIZE < 8 || i % 2) words[i] = __funnelshift_l(words[i], words[i], ROTATION);
-#pragma unroll
-        for (u32 width = SIZE / 2; width; width /= 2)
-#pragma unroll
-            for (u32 i = 0; i < 2 * width; ++i) {
-                u32 a = words[2 * i], b = words[2 * i + 1];
-                rest.words[2 * (SIZE - 2 * width) + i] =
-                    width == 4 ? a : __byte_perm(a, b, width == 2 ? 0x5410 : 0x6420);
-                words[i] = width == 4 ? b : __byte_perm(a, b, width == 2 ? 0x7632 : 0x7531);
-            }
+        halve<SIZE / 2>(words, rest);
 #pragma unroll
         for (u32 bit = 0; TYPE == F16 && bit < 3; ++bit) {
             u32 spread = (words[0] >> bit & 0x01010101) | (words[1] >> bit & 0x01010101) << 4;
@@ -151,14 +172,7 @@ struct Floats {
             words[0] |= ((rest.bit_planes[bit] & 15) * 0x00204081 & 0x01010101) << bit;
             words[1] |= ((rest.bit_planes[bit] >> 4) * 0x00204081 & 0x01010101) << bit;
         }
-#pragma unroll
-        for (u32 width = 1; width < SIZE; width *= 2)
-#pragma unroll
-            for (int i = 2 * width - 1; i >= 0; --i) {
-                u32 low = rest.words[2 * (SIZE - 2 * width) + i], high = words[i];
-                words[2 * i] = width == 4 ? low : __byte_perm(low, high, width == 2 ? 0x5410 : 0x5140);
-                words[2 * i + 1] = width == 4 ? high : __byte_perm(low, high, width == 2 ? 0x7632 : 0x7362);
-            }
+        unite<SIZE / 2>(words, rest);
 #pragma unroll
         for (u32 i = 0; i < 2 * SIZE; ++i)
             if (SIZE < 8 || i % 2) words[i] = __funnelshift_r(words[i], words[i], ROTATION);
@@ -167,17 +181,38 @@ struct Floats {
             ((uint4*)raw)[i / 4] = {words[i], words[i + 1], words[i + 2], words[i + 3]};
     }
 
+    // Sixteen exponents, down from a little above the greatest of a sample, are counted in registers.
+    // So few elements need an atomic, for which the lanes would mostly contend.
     INLINE static void count_symbols(const u8* raw, u32 bytes, u32* counts) {
+        constexpr u32 LOW_BITS = TYPE == F16 ? 3 : 0, MASK = SYMBOL_MASK >> LOW_BITS;
+        constexpr u32 SHIFT = 24 - ROTATION + LOW_BITS;
+        constexpr u64 NIBBLES = 0x0f0f0f0f0f0f0f0f, LOW_BYTES = 0x00ff00ff00ff00ff;
+        u32 sample = *(const u32*)(raw + min(lane() * 8 + 4, bytes - 4));
+        u32 top = warp_max(sample >> SHIFT & MASK) + 2;
+        // A byte for each even distance from the top, and for each odd one.
+        u64 even = 0, odd = 0;
 #pragma unroll 2
         for (u32 at = lane() * 16; at < bytes; at += ROW_BYTES) {
             uint4 vector = *(const uint4*)(raw + at);
             u32 words[4] = {vector.x, vector.y, vector.z, vector.w};
+            u64 nibbles = 0;
 #pragma unroll
             for (u32 end = SIZE; end <= 16; end += SIZE) {
-                u32 shift = (end - 1) % 4 * 8 - ROTATION;
-                atomicAdd(counts + (words[(end - 1) / 4] >> shift & SYMBOL_MASK), 1);
+                u32 exponent = words[(end - 1) / 4] >> (end % 4 ? SHIFT - 16 : SHIFT);
+                u32 distance = top - exponent & MASK;
+                if (distance < 16) nibbles += 1ull << distance * 4;
+                else atomicAdd(counts + ((exponent & MASK) << LOW_BITS), 1);
             }
+            even += nibbles & NIBBLES;
+            odd += nibbles >> 4 & NIBBLES;
         }
+        u64 own = 0;
+#pragma unroll 1
+        for (u32 i = 0; i < 4; ++i) {
+            u64 sums = from_last_lane(prefix_sum((i % 2 ? odd : even) >> i / 2 * 8 & LOW_BYTES));
+            if (lane() % 4 == i) own = sums;
+        }
+        if (lane() < 16) counts[(top - lane() & MASK) << LOW_BITS] = (u16)(own >> lane() / 4 * 16);
     }
 
     INLINE static void encode(Reducer& reducer, FloatLayout layout, const u8* raw, u8* payload) {

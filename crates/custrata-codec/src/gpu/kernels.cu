@@ -37,25 +37,37 @@ struct Savings {
 
 INLINE u32 warp() { return threadIdx.x / WARP; }
 
-INLINE Job load_job(const Job* from) {
-    Job job = *from;
-    __builtin_assume(__isGlobal(job.raw));
-    __builtin_assume(__isGlobal(job.packed));
-    return job;
-}
+// The first job comes as parameters, so that a launch for one object needs no table uploaded.
+struct Jobs {
+    Job first;
+    const Job* others;
+    u32 count;
+
+    INLINE Job operator[](u32 index) const {
+        Job job = first;
+        if (index) job = others[index - 1];
+        __builtin_assume(__isGlobal(job.raw));
+        __builtin_assume(__isGlobal(job.packed));
+        return job;
+    }
+};
+
+#define JOB_PARAMETERS \
+    u8 *raw_0, u64 raw_bytes_0, u8 *packed_0, u64 packed_bytes_0, uint2 last_0, const Job *others, u32 count
+#define JOBS Jobs{{raw_0, raw_bytes_0, packed_0, packed_bytes_0, last_0.x, last_0.y}, others, count}
 
 // A warp's share of a launch.
 struct Task {
     Job job;
     u32 job_index, block;
 
-    INLINE Task(const Job* jobs, u32 count) {
+    INLINE Task(Jobs jobs) {
         u32 overall = blockIdx.x * WARPS + warp();
         job_index = 0;
 #pragma unroll 1
-        for (; count > 1; count -= count / 2)
-            if (jobs[job_index + count / 2].first_block <= overall) job_index += count / 2;
-        job = load_job(jobs + job_index);
+        for (u32 left = jobs.count; left > 1; left -= left / 2)
+            if (jobs.others[job_index + left / 2 - 1].first_block <= overall) job_index += left / 2;
+        job = jobs[job_index];
         block = overall - job.first_block;
     }
 
@@ -101,10 +113,10 @@ INLINE u32 saved_in(Job job, u32 block) {
     return bytes - choose(job.block(block), job.type, bytes).start * 8;
 }
 
-// Planning, step 1, with a thread block for each job. `Sample` in `plan.rs` is its twin.
-KERNEL custrata_sample(const Job* jobs, Savings* savings) {
+// Planning, step 1, with a thread block for each job. `is_promising` in `plan.rs` is its twin.
+KERNEL custrata_sample(JOB_PARAMETERS, Savings* savings) {
     __shared__ u32 saved_by[WARPS];
-    Job job = load_job(jobs + blockIdx.x);
+    Job job = JOBS[blockIdx.x];
     u32 blocks = job.blocks(), samples = min(blocks, min(max(blocks / 16, 4u), 32u)), saved = 0;
 #pragma unroll 1
     for (u32 i = warp(); i < samples; i += WARPS)
@@ -117,16 +129,16 @@ KERNEL custrata_sample(const Job* jobs, Savings* savings) {
 }
 
 // Planning, step 2.
-KERNEL custrata_measure(const Job* jobs, u32 count, Savings* savings) {
-    Task task(jobs, count);
+KERNEL custrata_measure(JOB_PARAMETERS, Savings* savings) {
+    Task task(JOBS);
     if (!task.exists() || !savings[task.job_index].is_promising) return;
     u32 saved = saved_in(task.job, task.block);
     if (lane() == 0) atomicAdd(&savings[task.job_index].bytes, (u64)saved);
 }
 
 // Encoding, step 1: writes the entries, with lengths in place of starts.
-KERNEL custrata_choose(const Job* jobs, u32 count) {
-    Task task(jobs, count);
+KERNEL custrata_choose(JOB_PARAMETERS) {
+    Task task(JOBS);
     if (!task.exists()) return;
     Entry entry = choose(task.raw(), task.job.type, task.bytes());
     if (lane() == 0) task.job.entries()[task.block] = entry;
@@ -134,9 +146,9 @@ KERNEL custrata_choose(const Job* jobs, u32 count) {
 
 // Encoding, step 2, with a thread block for each job: turns the lengths into starts, and writes
 // the header and the tail. If the lengths are not the plan's, it writes only zeros.
-KERNEL custrata_place(const Job* jobs) {
+KERNEL custrata_place(JOB_PARAMETERS) {
     __shared__ u64 sums[WARPS];
-    Job job = load_job(jobs + blockIdx.x);
+    Job job = JOBS[blockIdx.x];
     u32 share = (job.blocks() + THREADS - 1) / THREADS;
     u32 first = threadIdx.x * share, end = min(first + share, job.blocks());
     u64 own = 0;
@@ -167,9 +179,9 @@ KERNEL custrata_place(const Job* jobs) {
 }
 
 // Encoding, step 3. Where it writes depends on the entries alone.
-KERNEL custrata_encode(const Job* jobs, u32 count) {
+KERNEL custrata_encode(JOB_PARAMETERS) {
     __shared__ __align__(16) u8 escapes[WARPS][2][BLOCK_BYTES / 2 + SLACK];
-    Task task(jobs, count);
+    Task task(JOBS);
     if (!task.exists() || *(const u32*)task.job.packed != MAGIC) return;
     Entry entry = task.job.entries()[task.block];
     if (entry.tag() == REPEATED) return;
@@ -184,10 +196,10 @@ KERNEL custrata_encode(const Job* jobs, u32 count) {
 
 // The caller has checked that the packed bytes reach as far as the payloads' start. Nothing in them
 // is trusted: a block that cannot be decoded becomes zeros.
-KERNEL custrata_decode(const Job* jobs, u32 count) {
+KERNEL custrata_decode(JOB_PARAMETERS) {
     __shared__ __align__(16) u8 even[WARPS][MOST_ESCAPES + SLACK];
     __shared__ __align__(16) u8 odd[WARPS][MOST_SECOND_ESCAPES + SLACK];
-    Task task(jobs, count);
+    Task task(JOBS);
     if (!task.exists()) return;
     const Job& job = task.job;
     ulonglong2 header = *(const ulonglong2*)job.packed;

@@ -34,16 +34,17 @@ pub struct Coder {
     scratch: Mutex<Vec<DeviceBuffer<Savings>>>,
 }
 
-/// The table of one launch.
+/// The objects of one launch.
 #[derive(Default)]
 struct Jobs<'a> {
-    table: ArgList<'a>,
+    first: ArgList<'a>,
+    others: ArgList<'a>,
     count: usize,
     blocks: usize,
 }
 
 impl<'a> Jobs<'a> {
-    /// Adds a `Job` of `kernels.cu` to the last table, or to a new one if that is full.
+    /// Adds a `Job` of `kernels.cu` to the last launch, or to a new one if that is full.
     fn add<M, N>(
         launches: &mut Vec<Self>,
         (raw, shape): (impl Arg<'a, M>, Shape),
@@ -55,9 +56,23 @@ impl<'a> Jobs<'a> {
             _ => launches.push_mut(Self::default()),
         };
         let last_word = [jobs.blocks as u32, kind as u32];
-        jobs.table.push((raw, shape.len(), packed, packed_len, last_word));
+        let list = if jobs.count == 0 { &mut jobs.first } else { &mut jobs.others };
+        list.push((raw, shape.len(), packed, packed_len, last_word));
         jobs.count += 1;
         jobs.blocks += shape.blocks();
+    }
+
+    /// The kernels' `JOB_PARAMETERS`.
+    fn arguments(&self) -> ArgList<'_> {
+        let mut list = ArgList::new();
+        list.push(&self.first);
+        if self.count > 1 {
+            list.push(Table(&self.others))
+        } else {
+            list.push(0_u64)
+        };
+        list.push(self.count as u32);
+        list
     }
 
     fn thread_block_each(&self) -> LaunchConfig {
@@ -134,12 +149,11 @@ impl Coder {
         let spare = self.scratch.lock().pop();
         let mut scratch = spare.map_or_else(|| self.sample.context().alloc(MOST_JOBS), Ok)?;
         let outcome = scratch.slice_mut(..jobs.count).and_then(|mut savings| {
-            let (table, count) = (|| Table(&jobs.table), jobs.count as u32);
+            let all = &jobs.arguments();
             // SAFETY: the kernels read the jobs' raw bytes, and write one `Savings` for each.
             unsafe {
-                stream.launch(&self.sample, jobs.thread_block_each(), (table(), &mut savings))?;
-                let arguments = (table(), count, &mut savings);
-                stream.launch(&self.measure, jobs.warp_for_each_block(), arguments)?;
+                stream.launch(&self.sample, jobs.thread_block_each(), (all, &mut savings))?;
+                stream.launch(&self.measure, jobs.warp_for_each_block(), (all, &mut savings))?;
             }
             stream.download(&savings)
         });
@@ -167,13 +181,13 @@ impl Coder {
             Jobs::add(&mut launches, (raw, plan.shape), (packed, plan.packed_len()), plan.kind);
         }
         for jobs in &launches {
-            let (table, count) = (|| Table(&jobs.table), jobs.count as u32);
+            let all = &jobs.arguments();
             // SAFETY: the buffers are aligned, and a plan has room for the entries and the tail.
             // The last kernel writes payloads only if the second found that they fit.
             unsafe {
-                stream.launch(&self.choose, jobs.warp_for_each_block(), (table(), count))?;
-                stream.launch(&self.place, jobs.thread_block_each(), table())?;
-                stream.launch(&self.encode, jobs.warp_for_each_block(), (table(), count))?;
+                stream.launch(&self.choose, jobs.warp_for_each_block(), all)?;
+                stream.launch(&self.place, jobs.thread_block_each(), all)?;
+                stream.launch(&self.encode, jobs.warp_for_each_block(), all)?;
             }
         }
         Ok(())
@@ -200,10 +214,9 @@ impl Coder {
             Jobs::add(&mut launches, (raw, shape), (packed, packed.len()), Type::Bytes);
         }
         launches.iter().try_for_each(|jobs| {
-            let arguments = (Table(&jobs.table), jobs.count as u32);
             // SAFETY: the buffers are aligned, and the packed ones reach past the entries and the
             // tail. The kernel checks each payload's range, and writes only the raw bytes.
-            unsafe { stream.launch(&self.decode, jobs.warp_for_each_block(), arguments) }
+            unsafe { stream.launch(&self.decode, jobs.warp_for_each_block(), &jobs.arguments()) }
         })
     }
 }
