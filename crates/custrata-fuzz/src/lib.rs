@@ -30,10 +30,11 @@ use tempfile::TempDir;
 pub type Target = fn(&[u8]) -> Result<()>;
 
 /// By the names of their programs and their folders of seeds.
-pub const TARGETS: [(&str, Target); 9] = [
+pub const TARGETS: [(&str, Target); 10] = [
     ("disk_object", disk_object),
     ("image", image),
     ("npy", npy),
+    ("packed", packed),
     ("parameters", parameters),
     ("ptx", ptx),
     ("safetensors", safetensors),
@@ -86,6 +87,24 @@ pub fn disk_object(bytes: &[u8]) -> Result<()> {
     outcome.inspect_err(|error| {
         assert!(matches!(error.kind(), ErrorKind::Corrupt | ErrorKind::Unsupported), "{error:?}");
     })
+}
+
+/// Packed bytes, through the CPU decoder. What they give must come back from being packed again.
+pub fn packed(bytes: &[u8]) -> Result<()> {
+    use custrata_codec::Element::{Bf16, F16, F32, F64, I16, I64, U8, U32, Unknown};
+    // The low bytes of the length in the header, which allow for eight blocks.
+    let len = bytes.get(8..10).map_or(0, |len| u16::from_le_bytes([len[0], len[1]]));
+    let mut raw = vec![0; len.into()];
+    custrata_codec::decode(bytes, &mut raw)
+        .inspect_err(|error| assert_eq!(error.kind(), ErrorKind::Corrupt))?;
+    let element = [Unknown, U8, I16, U32, I64, F16, Bf16, F32, F64][usize::from(bytes[4])];
+    if let Some(plan) = custrata_codec::plan(&raw, element) {
+        let (mut packed, mut again) = (vec![0; plan.packed_len()], vec![0; raw.len()]);
+        custrata_codec::encode(plan, &raw, &mut packed).unwrap();
+        custrata_codec::decode(&packed, &mut again).unwrap();
+        assert!(again == raw);
+    }
+    Ok(())
 }
 
 /// PTX, a cubin or a fatbin, through the library's checks and the simulator's reader.
