@@ -5,6 +5,7 @@
 
 mod bench;
 mod peers;
+mod samples;
 mod suites;
 
 use std::env;

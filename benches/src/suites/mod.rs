@@ -1,5 +1,6 @@
 //! The benchmarks, by area.
 
+mod codec;
 mod completion;
 mod graph;
 mod instance;
@@ -13,6 +14,7 @@ mod transfer;
 use crate::bench::Suite;
 
 pub const ALL: &[(&str, Suite)] = &[
+    ("codec", codec::run),
     ("completion", completion::run),
     ("graph", graph::run),
     ("instance", instance::run),

@@ -1,0 +1,80 @@
+//! Real data, from the folder that `samples.py` writes and `CUSTRATA_TEST_DATA` names.
+
+use std::{env, fs};
+
+use custrata::storage::ElementType;
+use custrata::{MIB, Result};
+
+use crate::bench::Bench;
+
+/// Values of one type, which the benchmarks repeat.
+#[derive(Clone)]
+pub struct Sample {
+    pub element_type: ElementType,
+    bytes: Vec<u8>,
+}
+
+impl Sample {
+    /// Bytes that do not pack, though their type says that they might.
+    pub fn noise(element_type: ElementType) -> Self {
+        let mut bytes = vec![0; MIB];
+        fastrand::Rng::with_seed(0).fill(&mut bytes);
+        Self { element_type, bytes }
+    }
+
+    pub fn fill(&self, target: &mut [u8]) {
+        for run in target.chunks_mut(self.bytes.len()) {
+            run.copy_from_slice(&self.bytes[..run.len()]);
+        }
+    }
+}
+
+/// Samples in the proportions of their data set.
+pub struct Samples {
+    pub name: &'static str,
+    pub samples: Vec<Sample>,
+}
+
+pub fn weights(bench: &Bench) -> Result<Option<Samples>> {
+    load(bench, "SmolLM2's `bf16` weights", &[("bf16", ElementType::Bf16)])
+}
+
+pub fn columns(bench: &Bench) -> Result<Option<Samples>> {
+    load(
+        bench,
+        "TPC-H lineitem's numeric columns",
+        &[("i32", ElementType::I32), ("i64", ElementType::I64)],
+    )
+}
+
+/// The files with these extensions. Without them, a GPU's rows are left out, and the simulator,
+/// which gives no figures, runs on made-up values.
+fn load(
+    bench: &Bench,
+    name: &'static str,
+    types: &[(&str, ElementType)],
+) -> Result<Option<Samples>> {
+    let mut samples = Vec::new();
+    if let Some(folder) = env::var_os("CUSTRATA_TEST_DATA") {
+        let paths = fs::read_dir(folder)?.map(|entry| Ok(entry?.path()));
+        let mut paths = paths.collect::<Result<Vec<_>>>()?;
+        paths.sort();
+        for path in paths {
+            let has = |extension| path.extension().is_some_and(|own| own == extension);
+            if let Some(&(_, element_type)) = types.iter().find(|(extension, _)| has(*extension)) {
+                samples.push(Sample { element_type, bytes: fs::read(&path)? });
+            }
+        }
+    } else if bench.sim.is_some() {
+        let mut sample = Sample::noise(types[0].1);
+        sample.bytes.iter_mut().enumerate().for_each(|(i, byte)| *byte *= u8::from(i % 4 == 0));
+        samples.push(sample);
+    }
+    // A longer file counts once for each time that it holds the shortest.
+    let Some(shortest) = samples.iter().map(|sample| sample.bytes.len().max(1)).min() else {
+        println!("note: {name} are left out; benches/samples.py says how to get them");
+        return Ok(None);
+    };
+    let share = |sample: Sample| vec![sample.clone(); sample.bytes.len() / shortest];
+    Ok(Some(Samples { name, samples: samples.into_iter().flat_map(share).collect() }))
+}
