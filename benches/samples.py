@@ -31,7 +31,7 @@ def write_weights(folder: Path) -> None:
 
 
 def write_columns(folder: Path) -> None:
-    """Takes the first rows of TPC-H's lineitem at scale 1, with cents for money and days for dates."""
+    """Takes the first rows of TPC-H lineitem at scale 1, with money in cents and dates in days."""
     with tempfile.TemporaryDirectory() as tables:
         options = ["--scale-factor=1", "--tables=lineitem", "--parts=50", "--part=1"]
         subprocess.run(["tpchgen-cli", "parquet", *options, "--output-dir", tables], check=True)
