@@ -30,6 +30,7 @@ pub enum Command {
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The disk tier's folder. Other processes may be using it.
+    #[arg(value_parser = crate::options::path())]
     dir: PathBuf,
     #[command(flatten)]
     format: Format,

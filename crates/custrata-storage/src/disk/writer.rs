@@ -89,8 +89,8 @@ impl Writer {
             file.write_at(start + blocks.len() as u64, scratch)?;
         }
 
-        for (sum, chunk_sum) in sums.iter().zip(checksums(piece)) {
-            sum.store(chunk_sum.into(), Ordering::Relaxed);
+        for (sum, chunk) in sums.iter().zip(piece.chunks(CHUNK)) {
+            sum.store(checksum(chunk).into(), Ordering::Relaxed);
         }
         Ok(())
     }
@@ -100,7 +100,7 @@ impl Writer {
         let Some(header) = self.header.as_ref().filter(|_| bytes.len() <= CHUNK) else {
             return self.write_at(0, bytes).and_then(|()| self.seal());
         };
-        self.layout.sums = checksums(bytes).collect();
+        self.layout.sums = bytes.chunks(CHUNK).map(checksum).collect();
         scratch.load(&[&format::encode(header, &self.layout), bytes]);
         self.write_start(scratch).map_err(|cause| self.error(cause))
     }
@@ -170,8 +170,8 @@ impl Writer {
     }
 }
 
-fn checksums(bytes: &[u8]) -> impl Iterator<Item = u32> {
-    bytes.chunks(CHUNK).map(|chunk| crc32fast::hash(chunk))
+fn checksum(chunk: &[u8]) -> u32 {
+    crc32fast::hash(chunk)
 }
 
 fn write_to(

@@ -20,6 +20,7 @@ mod record;
 mod recorder;
 mod report;
 mod sampling;
+mod session;
 mod trace;
 
 use std::fmt;
@@ -33,6 +34,7 @@ use self::nvtx::Nvtx;
 pub use self::record::{Category, Launch, Record, Sink, Track};
 use self::recorder::Recorder;
 pub use self::report::{Report, Row};
+pub(crate) use self::session::{Outputs, Session};
 use crate::storage::{Move, Storage, Tier};
 use crate::{Context, Error, ErrorKind, Result};
 

@@ -14,10 +14,11 @@ use custrata_driver::plumbing::sync::{AtomicUsize, Mutex, MutexGuard, Ordering};
 
 pub use self::builder::RuntimeBuilder;
 use self::claims::Claim;
-use self::diagnostics::{Diagnostics, Session};
+use self::diagnostics::Diagnostics;
 use self::settings::{DEVICE, HOST, PINNED, Settings};
 pub use self::stats::RuntimeStats;
 use crate::pool::{ArrayPool, DevicePool, HostPool, PinnedPool};
+use crate::profile::Session;
 use crate::storage::Storage;
 use crate::{Context, Device, Driver, Result, Stream};
 
@@ -31,7 +32,7 @@ pub struct Runtime(Arc<Inner>);
 struct Inner {
     settings: Settings,
     _claim: Claim,
-    _profile: Option<Arc<Session>>,
+    profile: Mutex<Option<Arc<Session>>>,
     streams: Vec<Stream>,
     next_stream: AtomicUsize,
     sequence: Mutex<()>,
@@ -108,7 +109,7 @@ impl Runtime {
                 .collect::<Result<_>>()?,
             next_stream: AtomicUsize::new(0),
             sequence: Mutex::new(()),
-            _profile: diagnostics.apply(&context)?,
+            profile: Mutex::new(diagnostics.apply(&context)?),
             storage,
             array_pool: ArrayPool::new(&context),
             builtins: Default::default(),
@@ -183,6 +184,13 @@ impl Runtime {
         let (origin, version, settings) =
             (driver.origin(), driver.version(), self.0.settings.describe());
         format!("{:18} {origin}, CUDA {version}\n{:18} {device}\n{settings}", "driver", "device")
+    }
+
+    /// For a language whose handles may live on: leaves the environment's profiler, which reports
+    /// if this was the last runtime of its context.
+    #[doc(hidden)]
+    pub fn end_profile(&self) {
+        let _session = self.0.profile.lock().take();
     }
 
     /// Waits for all work in the context, and frees all that the runtime holds. Buffers, stored

@@ -49,3 +49,34 @@ fn a_timeline_that_cannot_be_written_is_refused_at_the_start() {
     let output = child_process("profiled").env("CUSTRATA_TIMELINE", path).output().unwrap();
     assert!(output.status.success(), "{output:?}");
 }
+
+#[test]
+fn processes_that_run_together_and_exit_with_a_live_runtime_each_give_a_profile() -> Result<()> {
+    if let Some(role) = child_role() {
+        let runtime =
+            Runtime::builder().driver(&custrata::sim::Simulator::new().driver()).build()?;
+        let bytes: usize = role.parse().unwrap();
+        if bytes < 3 {
+            assert!(child_process(&(bytes + 1).to_string()).status()?.success());
+        }
+        runtime.stream().upload(&vec![0_u8; bytes])?;
+        runtime.context().synchronize()?;
+        std::process::exit(0);
+    }
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("a.run.json");
+    // The second run takes the same names.
+    for _ in 0..2 {
+        let mut child = child_process("1");
+        let output = child.env("CUSTRATA_PROFILE", "1").env("CUSTRATA_TIMELINE", &path).output()?;
+        let said = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.success() && said.contains("a.run-3.json"), "{said}");
+        assert_eq!(said.matches("copy host to device").count(), 3, "{said}");
+        for (name, bytes) in [("a.run.json", 1), ("a.run-2.json", 2), ("a.run-3.json", 3)] {
+            let timeline = fs::read_to_string(folder.path().join(name))?;
+            assert!(timeline.contains(&format!(r#""bytes":{bytes}}}"#)), "{name}: {timeline}");
+        }
+        assert_eq!(fs::read_dir(&folder)?.count(), 3);
+    }
+    Ok(())
+}
