@@ -7,7 +7,7 @@ use pyo3::exceptions::{PyOverflowError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString};
 
-use crate::error::{invalid, raise};
+use crate::error::{detached, invalid, raise};
 use crate::layout::MOST_DIMENSIONS;
 
 const TIERS: [Tier; 4] = [Tier::Device, Tier::Pinned, Tier::Host, Tier::Disk];
@@ -130,4 +130,19 @@ pub(crate) fn priority_named(name: &str) -> PyResult<Priority> {
         "high" => Ok(Priority::High),
         _ => Err(invalid(format!("there is no priority {name:?}; choose low, normal or high"))),
     }
+}
+
+/// The bytes that a budget stands for, where a share is of `whole`.
+#[pyfunction]
+pub(crate) fn _budget_in_bytes(budget: &Bound<'_, PyAny>, whole: usize) -> PyResult<usize> {
+    Ok(match setting::amount(&setting_text(budget)?).map_err(|error| raise(error.into()))? {
+        setting::Amount::Bytes(bytes) => bytes,
+        setting::Amount::Share(share) => (whole as f64 * share) as usize,
+    })
+}
+
+/// The number of a device that is named as for `Runtime`.
+#[pyfunction]
+pub(crate) fn _device_number(py: Python<'_>, device: DeviceName, driver: &str) -> PyResult<usize> {
+    detached(py, || device.ordinal(&crate::driver::open(driver)?.0))
 }

@@ -5,7 +5,7 @@ use std::{fmt, io};
 use custrata::{Error, ErrorKind, Result};
 use pyo3::prelude::*;
 
-use crate::gil::Object;
+use crate::gil::{Object, hang_at_exit};
 
 mod exceptions {
     pyo3::import_exception!(custrata._errors, BusyError);
@@ -42,6 +42,12 @@ fn errno(error: &Error) -> i32 {
         ErrorKind::NotFound => libc::ENOENT,
         _ => error.detail::<io::Error>().and_then(io::Error::raw_os_error).unwrap_or(libc::EIO),
     }
+}
+
+/// Whether it is one of ours, but for a refused argument.
+pub(crate) fn is_failure_of_ours(py: Python<'_>, error: &PyErr) -> bool {
+    error.is_instance_of::<exceptions::Error>(py)
+        && !error.is_instance_of::<exceptions::InvalidInputError>(py)
 }
 
 /// An `InvalidInputError`.
@@ -82,6 +88,7 @@ pub(crate) fn detached<T: Send>(
     py: Python<'_>,
     work: impl FnOnce() -> Result<T> + Send,
 ) -> PyResult<T> {
+    hang_at_exit();
     py.detach(work).map_err(|error| match error.detail::<Raised>() {
         Some(raised) => PyErr::from_value(raised.exception.get(py).into_bound(py)),
         None => raise(error),

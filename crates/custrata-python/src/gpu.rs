@@ -4,20 +4,18 @@ use std::cell::Cell;
 use std::mem;
 use std::ops::Deref;
 use std::sync::Arc;
-use std::time::Duration;
 
 use custrata::plumbing::sync::{AtomicBool, AtomicUsize, Mutex, Ordering};
-use custrata::plumbing::{Pending, Promise, Use};
+use custrata::plumbing::{BlockingPool, Pending, Promise, Use, interrupt};
+use custrata::sys::process::delaying_exit;
 use custrata::{Context, Error, ErrorKind, Event, EventFlags, Function, Result, Runtime, Stream};
 use pyo3::prelude::*;
 
-use crate::error::detached;
+use crate::error::{detached, is_failure_of_ours};
 use crate::gil::release_dropped;
 use crate::memory::Claim;
+use crate::signals::detached_until_ctrl_c;
 use crate::watch::Hasher;
-
-/// How often a wait looks for Ctrl-C.
-const SIGNAL_INTERVAL: Duration = Duration::from_millis(20);
 
 thread_local! {
     /// A thread that has called us is not one of the driver's, where no driver call is allowed.
@@ -34,6 +32,8 @@ pub(crate) struct Gpu {
     pub(crate) fences: Stream,
     /// `None` if the driver cannot record a whole context.
     fence_event: Option<Mutex<Event>>,
+    /// Without that event, waits for the context on behalf of the main thread.
+    waiter: BlockingPool,
     /// Loans that have ended, and have yet to be fenced.
     overdue: Mutex<Vec<Claim>>,
     settling: Mutex<()>,
@@ -95,6 +95,7 @@ impl Gpu {
             downloads,
             fences,
             fence_event: context.driver().has("cuCtxRecordEvent").then(new_event).transpose()?,
+            waiter: BlockingPool::elastic("custrata-wait"),
             overdue: Mutex::default(),
             settling: Mutex::default(),
             is_closed: AtomicBool::new(false),
@@ -121,10 +122,17 @@ impl Gpu {
         }
         let waited = self.wait(py, || self.fence(&[]));
         self.is_closed.store(true, Ordering::SeqCst);
+        // After a signal the device may still be busy, and freeing would wait for it.
+        let is_idle = waited.as_ref().err().is_none_or(|error| is_failure_of_ours(py, error));
         py.detach(|| {
-            self.settle_overdue();
+            if is_idle {
+                self.settle_overdue();
+            }
             self.runtime.storage().close();
-            self.trim();
+            self.runtime.end_profile();
+            if is_idle {
+                self.trim();
+            }
         });
         waited
     }
@@ -135,6 +143,7 @@ impl Gpu {
     }
 
     /// Runs `work` without the GIL. Whatever takes a lock or calls the driver goes through here.
+    /// Ctrl-C ends its waits for the GPU.
     pub(crate) fn run<T: Send>(
         &self,
         py: Python<'_>,
@@ -157,7 +166,7 @@ impl Gpu {
         if self.is_usable() {
             release_dropped(py);
         }
-        detached(py, || {
+        detached_until_ctrl_c(py, || {
             if self.is_closed.load(Ordering::SeqCst) {
                 return Err(closed());
             }
@@ -167,7 +176,8 @@ impl Gpu {
                 return Err(Error::new(ErrorKind::ShutDown, message));
             }
             HAS_CALLED.set(true);
-            work()
+            // A daemon thread may be here when the process exits.
+            delaying_exit(work)
         })
     }
 
@@ -188,7 +198,7 @@ impl Gpu {
             Ok(Some(completion))
         };
         let Some(mut completion) = self.run(py, start)? else { return Ok(()) };
-        while !py.detach(|| completion.wait_timeout(SIGNAL_INTERVAL)) {
+        while !py.detach(|| completion.wait_timeout(interrupt::INTERVAL)) {
             py.check_signals()?;
         }
         detached(py, || completion.wait())
@@ -200,7 +210,7 @@ impl Gpu {
     /// destroyed the one that it named. Before CUDA 12.5 this blocks until the work is done.
     pub(crate) fn fence(&self, uses: &[Use<'_>]) -> Result<Pending> {
         let Some(event) = &self.fence_event else {
-            return self.context().synchronize().map(|()| Pending::new());
+            return self.synchronize().map(|()| Pending::new());
         };
         let event = event.lock();
         // SAFETY: the context, its event and the stream are alive.
@@ -209,6 +219,20 @@ impl Gpu {
             driver.cuStreamWaitEvent(stream, event.as_raw(), 0)
         })?;
         Ok(self.fences.checkpoint()?.point().clone().into())
+    }
+
+    /// The driver's wait cannot be ended, so a thread that may have to give up leaves it to another.
+    fn synchronize(&self) -> Result<()> {
+        if !interrupt::is_possible() {
+            return self.context().synchronize();
+        }
+        let ((promise, mut completion), context) = (Promise::new(), self.context().clone());
+        self.waiter.spawn(move || promise.settle(context.synchronize()))?;
+        interrupt::check()?;
+        while !completion.wait_timeout(interrupt::INTERVAL) {
+            interrupt::check()?;
+        }
+        completion.wait()
     }
 
     /// Ends a loan. A deleter may run during a capture, which a fence would ruin and which the

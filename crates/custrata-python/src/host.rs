@@ -3,12 +3,19 @@
 use std::{ptr, slice};
 
 use pyo3::buffer::PyBuffer;
-use pyo3::exceptions::PyTypeError;
+use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict, PyTuple};
 
 use crate::error::invalid;
+use crate::gil::hang_at_exit;
 use crate::layout::Layout;
+
+/// The module, for a call that may be the thread's first.
+pub(crate) fn numpy(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
+    hang_at_exit();
+    py.import("numpy")
+}
 
 /// The bytes of a NumPy array in C order, which cannot be freed or resized meanwhile.
 pub(crate) struct HostBytes(PyBuffer<u8>);
@@ -25,22 +32,24 @@ impl HostBytes {
 
     /// Anything that `numpy.asarray` takes, in the host's byte order.
     pub(crate) fn convert(source: &Bound<'_, PyAny>) -> PyResult<(Layout, Self)> {
-        let numpy = source.py().import("numpy")?;
-        let array = numpy.call_method1("asarray", (source,))?;
-        let dtype = array.getattr("dtype")?;
+        let numpy = numpy(source.py())?;
+        let mut array = numpy.call_method1("asarray", (source,))?;
         if !array.is(source) {
             if numpy.getattr("ma")?.call_method1("isMaskedArray", (source,))?.is_truthy()? {
                 let message = "masked arrays are not supported; pass `array.filled()`";
                 return Err(PyTypeError::new_err(message));
             }
-            if dtype.eq("object")? {
-                return Err(PyTypeError::new_err(format!(
-                    "a source of {} is not supported; pass numbers, or an array that has \
-                     __dlpack__ or __cuda_array_interface__",
-                    source.get_type()
-                )));
+            if array.getattr("dtype")?.eq("object")? {
+                array = as_numbers(&array)?.ok_or_else(|| {
+                    PyTypeError::new_err(format!(
+                        "a source of {} is not supported; pass numbers with no missing values, or \
+                         an array that has __dlpack__ or __cuda_array_interface__",
+                        source.get_type()
+                    ))
+                })?;
             }
         }
+        let dtype = array.getattr("dtype")?;
         let layout = Layout::new(dtype.extract()?, array.getattr("shape")?.extract()?)?;
         let native = dtype.call_method1("newbyteorder", ("=",))?;
         let bytes = Self::of(&numpy.call_method1("asarray", (array, native, "C"))?, &layout)?;
@@ -57,8 +66,21 @@ impl HostBytes {
     }
 }
 
+/// An array of objects as NumPy reads a list of them, if that gives numbers. A table comes as
+/// objects if its columns are nullable, or bools beside numbers.
+fn as_numbers<'py>(objects: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyAny>>> {
+    let py = objects.py();
+    let array = match numpy(py)?.call_method1("asarray", (objects.call_method0("tolist")?,)) {
+        // The rows differ in length.
+        Err(error) if error.is_instance_of::<PyValueError>(py) => return Ok(None),
+        array => array?,
+    };
+    let kind: char = array.getattr("dtype")?.getattr("kind")?.extract()?;
+    Ok("biufc".contains(kind).then_some(array))
+}
+
 fn numpy_dtype<'py>(py: Python<'py>, layout: &Layout) -> PyResult<Bound<'py, PyAny>> {
-    let (numpy, name) = (py.import("numpy")?, layout.dtype.name);
+    let (numpy, name) = (numpy(py)?, layout.dtype.name);
     if layout.dtype.kind.is_some() {
         return numpy.call_method1("dtype", (name,));
     }
@@ -75,7 +97,7 @@ pub(crate) fn new_array<'py>(
     fill: impl FnOnce(&mut [u8]) -> PyResult<()>,
 ) -> PyResult<Bound<'py, PyAny>> {
     let arguments = (layout.shape_tuple(py)?, numpy_dtype(py, layout)?);
-    let array = py.import("numpy")?.call_method1("empty", arguments)?;
+    let array = numpy(py)?.call_method1("empty", arguments)?;
     let bytes = HostBytes::of(&array, layout)?;
     // SAFETY: the array is new, so it is writable and nothing else uses it.
     fill(unsafe { slice::from_raw_parts_mut(bytes.as_ptr(), layout.nbytes) })?;
@@ -119,5 +141,5 @@ pub(crate) unsafe fn view_raw<'py>(
     // NumPy takes a null address to mean that there is no array.
     let address = if layout.nbytes == 0 { align_of::<u128>() } else { address };
     let memory = HostMemory { address, layout: layout.clone(), strides, _owner: owner };
-    py.import("numpy")?.call_method1("asarray", (memory,))
+    numpy(py)?.call_method1("asarray", (memory,))
 }

@@ -90,7 +90,7 @@ impl FromPyObject<'_, '_> for Dtype {
         if let Some(dtype) = value.extract().ok().and_then(named) {
             return Ok(dtype);
         }
-        let dtype = value.py().import("numpy")?.call_method1("dtype", (value,))?;
+        let dtype = crate::host::numpy(value.py())?.call_method1("dtype", (value,))?;
         named(dtype.getattr("name")?.extract()?).ok_or_else(|| {
             PyTypeError::new_err(format!(
                 "elements of type {dtype} are not supported; use numbers or bools, or view the \

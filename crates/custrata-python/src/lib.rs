@@ -27,6 +27,7 @@ mod owner;
 mod runtime;
 mod scan;
 mod sets;
+mod signals;
 mod source;
 mod stored;
 mod stream;
@@ -49,6 +50,8 @@ fn native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(driver::device_count, module)?)?;
     module.add_function(wrap_pyfunction!(driver::_restart_simulator, module)?)?;
     module.add_function(wrap_pyfunction!(driver::_driver_function, module)?)?;
+    module.add_function(wrap_pyfunction!(arguments::_budget_in_bytes, module)?)?;
+    module.add_function(wrap_pyfunction!(arguments::_device_number, module)?)?;
     module.add_function(wrap_pyfunction!(watch::_hash, module)?)?;
     allocator::register(module)?;
     gil::watch_exit_and_fork(module.py())?;

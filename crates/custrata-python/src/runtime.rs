@@ -5,12 +5,14 @@ use std::sync::Arc;
 
 use custrata::plumbing::sync::Mutex;
 use custrata::{Error, ErrorKind, RuntimeBuilder};
+use pyo3::exceptions::PyRuntimeWarning;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
 use crate::arguments::{Count, DeviceName, Shape, with_settings};
 use crate::buffer::Buffer;
 use crate::error::{detached, raise};
+use crate::gil::hang_at_exit;
 use crate::gpu::{Caller, Gpu, closed};
 use crate::layout::{Dtype, FLOAT32, Layout};
 use crate::lazy;
@@ -19,6 +21,8 @@ use crate::sets::{Set, Writes};
 use crate::source::Source;
 use crate::stored::Stored;
 use crate::stream::{Order, Stream};
+
+const MOST_ERRORS_SHOWN: usize = 5;
 
 /// One device's memory pools, storage manager and streams.
 ///
@@ -36,6 +40,7 @@ pub(crate) struct Runtime {
 
 impl Runtime {
     pub(crate) fn gpu(&self) -> PyResult<Arc<Gpu>> {
+        hang_at_exit();
         self.gpu.lock().as_deref().cloned().ok_or_else(|| raise(closed()))
     }
 }
@@ -213,10 +218,23 @@ impl Runtime {
         gpu.run(py, || Stored::open(&gpu, key, dtype))
     }
 
-    /// The keys of the persistent objects in the cache folder, in order.
+    /// The keys of the persistent objects in the cache folder, in order. Files that cannot be read
+    /// are left out, with a RuntimeWarning.
     fn keys(&self, py: Python<'_>) -> PyResult<Vec<String>> {
         let gpu = self.gpu()?;
-        gpu.run(py, || gpu.runtime.storage().keys())
+        let (keys, errors) = gpu.run(py, || gpu.runtime.storage().keys_and_errors())?;
+        if !errors.is_empty() {
+            let count = errors.len();
+            let shown = errors.iter().take(MOST_ERRORS_SHOWN).map(|error| format!("\n{error}"));
+            let message = format!(
+                "keys() leaves out {count} of {} files, which `custrata store ls` lists:{}",
+                count + keys.len(),
+                String::from_iter(shown)
+            );
+            let category = py.get_type::<PyRuntimeWarning>();
+            py.import("warnings")?.call_method1("warn", (message, category))?;
+        }
+        Ok(keys)
     }
 
     /// Removes a key for good, and says whether it was there. Open objects keep their values.
@@ -233,6 +251,13 @@ impl Runtime {
         let closed = gpu.close(py);
         py.detach(|| drop(gpu));
         closed
+    }
+
+    /// Writes the profile that the environment asks for, as `close` does, and frees nothing.
+    fn _end_profile(&self, py: Python<'_>) {
+        if let Ok(gpu) = self.gpu() {
+            py.detach(|| gpu.runtime.end_profile());
+        }
     }
 
     fn __enter__(this: Bound<'_, Self>) -> Bound<'_, Self> {

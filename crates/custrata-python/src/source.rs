@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use custrata::plumbing::{Access, Pending};
 use custrata::{MemoryKind, Result, SliceMut};
+use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 
 use crate::buffer::Buffer;
-use crate::error::invalid;
+use crate::error::{invalid, is_failure_of_ours};
 use crate::gather::Strides;
-use crate::host::HostBytes;
+use crate::host::{self, HostBytes};
 use crate::layout::Layout;
 use crate::memory::Memory;
 use crate::stored::Stored;
@@ -53,16 +54,35 @@ impl Source {
         if let Ok(stored) = source.cast::<Stored>() {
             return Self::of(&stored.get().read(py)?, order);
         }
+        let through_numpy = || {
+            let (layout, bytes) = HostBytes::convert(source)?;
+            Ok(Self { layout, place: Place::Host(bytes) })
+        };
         // NumPy's own DLPack refuses some of its arrays.
-        if !source.is_instance(&py.import("numpy")?.getattr("ndarray")?)? {
-            if source.hasattr("__dlpack__")? {
-                return dlpack::import(source, order);
-            }
-            if let Some(described) = source.getattr_opt("__cuda_array_interface__")? {
-                return interface::import(source, &described, order);
-            }
+        if source.is_instance(&host::numpy(py)?.getattr("ndarray")?)? {
+            return through_numpy();
         }
-        HostBytes::convert(source).map(|(layout, bytes)| Self { layout, place: Place::Host(bytes) })
+        let is_refusal = |error: &PyErr| {
+            error.is_instance_of::<PyException>(py) && !is_failure_of_ours(py, error)
+        };
+        match Self::without_a_copy(source, order) {
+            Ok(Some(source)) => Ok(source),
+            Ok(None) => through_numpy(),
+            // Arrow's DLPack has no bools or nulls, for one, and JAX's no sharded arrays.
+            Err(refusal) if is_refusal(&refusal) => {
+                through_numpy().map_err(|error| if is_refusal(&error) { refusal } else { error })
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// What DLPack refuses is not taken through the other interface, which may describe it wrongly.
+    fn without_a_copy(source: &Bound<'_, PyAny>, order: &Order) -> PyResult<Option<Self>> {
+        if source.hasattr("__dlpack__")? {
+            return dlpack::import(source, order).map(Some);
+        }
+        let described = source.getattr_opt("__cuda_array_interface__")?;
+        described.map(|described| interface::import(source, &described, order)).transpose()
     }
 
     pub(crate) fn of(buffer: &Buffer, order: &Order) -> PyResult<Self> {

@@ -176,3 +176,46 @@ def test_a_bad_interface_is_refused(gpu, library):
     ]:
         with pytest.raises((TypeError, custrata.InvalidInputError)):
             gpu.array(theirs.described(**changes))
+
+
+def refuse(error):
+    def method(*_, **__):
+        raise error
+
+    return method
+
+
+@pytest.mark.parametrize(
+    "protocols",
+    [
+        {"__dlpack__": refuse(TypeError), "__dlpack_device__": lambda _: (1, 0)},
+        {"__dlpack__": refuse(BufferError), "__dlpack_device__": refuse(BufferError)},
+        {"__dlpack__": refuse(BufferError), "__dlpack_device__": lambda _: (8, 0)},
+        {"__dlpack__": refuse(BufferError)},
+        {"__cuda_array_interface__": property(refuse(RuntimeError))},
+    ],
+)
+def test_what_refuses_its_own_protocol_is_taken_through_numpy(gpu, protocols):
+    values = np.array([True, False])
+    column = type("Column", (), protocols | {"__array__": lambda *_, **__: values})()
+    for take in (gpu.store, gpu.array, gpu.from_dlpack):
+        assert_same(take(column).numpy(), values)
+    with pytest.raises(custrata.InvalidInputError, match="must be copied"):
+        gpu.from_dlpack(column, copy=False)
+
+
+@pytest.mark.parametrize("error", [BufferError, KeyboardInterrupt])
+def test_if_numpy_fails_too_the_first_refusal_is_raised(gpu, error):
+    methods = {"__dlpack__": None, "__dlpack_device__": refuse(error), "__array__": refuse(OSError)}
+    with pytest.raises(error):
+        gpu.store(type("Tensor", (), methods)())
+
+
+def test_a_table_that_gives_objects_is_taken_if_they_are_numbers(gpu):
+    def table(*rows):
+        return type("Table", (), {"__array__": lambda *_, **__: np.array(rows, object)})()
+
+    assert_same(gpu.store(table([True, 1.5], [False, 2])).numpy(), np.array([[1, 1.5], [0, 2]]))
+    for rows in [[1, None]], [[1, "2"]], [[1], [2, 3]]:
+        with pytest.raises(TypeError, match="missing values"):
+            gpu.store(table(*rows))

@@ -1,5 +1,6 @@
 """The GIL, Ctrl-C, fork and exit, each in a process of its own."""
 
+import json
 import textwrap
 
 import pytest
@@ -41,6 +42,85 @@ def test_a_wait_lets_threads_run_and_ends_on_ctrl_c(run):
         print(stored.numpy())
     """)
     assert printed == "interrupted\n" * 5 + "[3 4]\n"
+
+
+HOLD = """
+def hold(stream):
+    # Until a byte is written to the result.
+    gate, opener = os.pipe()
+    holds.append(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: os.read(gate, 1)))
+    library.call("cuLaunchHostFunc", stream.handle, ctypes.cast(holds[-1], ctypes.c_void_p), 0)
+    return opener
+holds = []
+def press(*delays):
+    for delay in delays:
+        threading.Timer(delay, os.kill, [os.getpid(), signal.SIGINT]).start()
+signal.signal(signal.SIGINT, signal.default_int_handler)
+"""
+
+
+@pytest.mark.parametrize("version", [12000, 13000])
+def test_ctrl_c_ends_the_waits_inside_transfers_and_loses_nothing(driver, tmp_path, version):
+    program = """
+        budgets = dict(device_budget="1MiB", pinned_budget="1MiB", host_budget=0)
+        gpu = custrata.Runtime(driver=sys.argv[1], cache_dir=sys.argv[2], **budgets)
+        values = np.ones(1 << 20, "u1")
+        stream, source, other = gpu.stream(), gpu.array(values * 7), gpu.store(values)
+        waits = {
+            "evict": lambda: stored.evict("disk"),
+            "persist": lambda: stored.persist("key"),
+            "store": lambda: (stored.evict(), gpu.store(values)),
+            "read": lambda: other.read().numpy(),
+            "scan": lambda: [view.numpy() for view in gpu.scan([other])],
+            "upload": lambda: stored.write().copy_from(values * 7),
+            "synchronize": gpu.synchronize,
+        }
+        for name, wait in waits.items():
+            stored = gpu.store(values)
+            other.evict("disk")
+            with stored.write() as view:
+                gpu.synchronize()
+                opener = hold(stream)
+                view.copy_from(source, stream=stream)
+            guard = threading.Timer(5, os.write, [opener, b"."])
+            guard.start()
+            try:
+                press(0.1)
+                wait()
+                print(name, "did not wait")
+                time.sleep(1)
+            except KeyboardInterrupt:
+                if guard.finished.is_set():
+                    print(name, "went on")
+            guard.cancel(), os.write(opener, b".")
+            assert (stored.numpy() == 7).all() and (other.numpy() == 1).all()
+    """
+    if version != 13000 and driver != "sim":
+        pytest.skip("only the simulator plays an older driver")
+    restart = f"import custrata; custrata._native._restart_simulator(0, version={version})"
+    assert run_python(restart + START + HOLD + textwrap.dedent(program), driver, tmp_path) == ""
+
+
+def test_a_programs_own_handler_runs_after_the_wait_and_a_second_ctrl_c_ends_that(run):
+    program = """
+        signal.signal(signal.SIGINT, lambda *_: print("handled", stored.tier))
+        stream, stored, source = gpu.stream(), gpu.store([1, 2]), gpu.array([3, 4])
+        for presses in [(0.1, 0.3), (0.1,)]:
+            with stored.write() as view:
+                opener = hold(stream)
+                view.copy_from(source, stream=stream)
+            press(*presses)
+            opening = threading.Timer(20 if len(presses) == 2 else 0.3, os.write, [opener, b"."])
+            opening.start()
+            try:
+                stored.persist("key")
+                print(gpu.open("key").numpy())
+            except KeyboardInterrupt:
+                print("interrupted")
+                opening.cancel(), os.write(opener, b".")
+    """
+    printed = run(HOLD + textwrap.dedent(program)).splitlines()
+    assert printed == ["handled device"] * 2 + ["interrupted", "handled device", "[3 4]"]
 
 
 def test_a_forked_child_is_refused_and_harms_nothing(run):
@@ -124,3 +204,49 @@ def test_exit_is_clean_with_everything_alive(run, tmp_path):
         for _ in range(6):
             started.acquire()
     """)
+
+
+def test_exit_under_daemon_threads_leaves_no_files_and_a_whole_profile(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUSTRATA_TIMELINE", str(tmp_path / "run.json"))
+    run("""
+        spilled, matrix = gpu.store([1]), np.ones((512, 512))
+        spilled.evict("disk")
+        gpu.array([1]).numpy()
+        started = threading.Semaphore(0)
+        def for_ever(*_, **__):
+            started.release()
+            while True:
+                time.sleep(0.001)
+        class Slow:
+            __array__ = for_ever
+        def repeat(job):
+            job(), started.release()
+            while True:
+                job()
+        jobs = [
+            lambda: repeat(lambda: gpu.store(matrix.T).evict("disk")),
+            lambda: repeat(lambda: gpu.array(matrix.astype(">f4")).numpy()),
+            lambda: gpu.store(Slow()),
+            lambda: gpu.scan(for_ever() for _ in [0]),
+            gpu.lazy(1, "u1", for_ever).numpy,
+        ]
+        for job in jobs:
+            threading.Thread(target=job, daemon=True).start()
+            started.acquire()
+        # Gives those threads time to want the GIL while Python finalizes.
+        class Last:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.05)
+        sys.modules["last"] = type(sys)("last")
+        sys.modules["last"].last = Last()
+    """)
+    assert [path.name for path in tmp_path.iterdir()] == ["run.json"]
+    events = json.loads((tmp_path / "run.json").read_text())["traceEvents"]
+    assert "copy host to device" in [event["name"] for event in events]
+
+
+def test_closing_writes_the_profile_though_objects_live_on(make_runtime, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUSTRATA_TIMELINE", str(tmp_path / "run.json"))
+    with make_runtime() as gpu:
+        _buffer = gpu.array([1])
+    assert "copy host to device" in (tmp_path / "run.json").read_text()

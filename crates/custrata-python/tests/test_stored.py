@@ -255,3 +255,13 @@ def test_threads_share_objects(gpu):
 
     with ThreadPoolExecutor(3) as threads:
         list(threads.map(work, range(3)))
+
+
+def test_keys_warns_of_the_files_that_it_leaves_out(gpu, tmp_path):
+    gpu.store([1]).persist("damaged")
+    (file,) = (tmp_path / "cache").glob("*.object")
+    file.write_bytes(bytes(8192))
+    gpu.store([2]).persist("sound")
+    with pytest.warns(RuntimeWarning, match=f"(?s)1 of 2 files.*{file.name}.*corrupt") as caught:
+        assert gpu.keys() == ["sound"]
+    assert caught[0].filename == __file__
