@@ -28,32 +28,54 @@ def wait_until(condition):
 def cupy_stand_in(runtime):
     """As much of CuPy as the store uses. What it hands over really is in device memory."""
 
+    class Pointer:
+        def __init__(self, owner, ptr):
+            self.owner, self.ptr = owner, ptr
+
+        def __add__(self, offset):
+            return Pointer(self.owner, self.ptr + offset)
+
+    def wrap(values, view_of=None):
+        array = object.__new__(ndarray)
+        array.values, array.base = values, None
+        if view_of is not None and np.may_share_memory(values, view_of.values):
+            array.base = view_of if view_of.base is None else view_of.base
+        return array
+
     class ndarray:
         device = SimpleNamespace(id=0)
 
-        def __init__(self, values):
-            self.values = values
+        def __init__(self, shape, dtype, memptr, strides):
+            """As in CuPy, such an array has no base."""
+            offset = memptr.ptr - memptr.owner.ctypes.data
+            self.values, self.base = np.ndarray(shape, dtype, memptr.owner, offset, strides), None
 
         def __getattr__(self, name):
-            if name in ("shape", "strides", "dtype", "nbytes", "flags"):
+            if name in ("shape", "strides", "dtype", "itemsize", "nbytes", "flags", "fill"):
                 return getattr(self.values, name)
             if name in ("view", "reshape", "copy"):
-                return lambda *args: ndarray(getattr(self.values, name)(*args))
+                return lambda *args: wrap(getattr(self.values, name)(*args), self)
             if name in ("__dlpack__", "__dlpack_device__"):
                 return getattr(runtime.array(self.values), name)
             raise AttributeError(name)
 
         @property
+        def data(self):
+            owner = self.values if self.values.base is None else self.values.base
+            return Pointer(owner, self.values.ctypes.data)
+
+        @property
         def T(self):
-            return ndarray(self.values.T)
+            return wrap(self.values.T, self)
 
         def __getitem__(self, index):
-            return ndarray(self.values[index])
+            return wrap(self.values[index], self)
 
     return SimpleNamespace(
         ndarray=ndarray,
-        asarray=lambda values: ndarray(np.array(values)),
+        array_equal=lambda first, second: np.array_equal(first.values, second.values),
+        asarray=lambda values: wrap(np.array(values)),
         asnumpy=lambda array: array.values,
-        ascontiguousarray=lambda array: ndarray(np.ascontiguousarray(array.values)),
-        from_dlpack=lambda buffer: ndarray(buffer.numpy()),
+        ascontiguousarray=lambda array: wrap(np.ascontiguousarray(array.values), array),
+        from_dlpack=lambda buffer: wrap(buffer.numpy()),
     )

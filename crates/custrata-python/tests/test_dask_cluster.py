@@ -1,5 +1,7 @@
 """Real clusters of worker processes, on loopback."""
 
+import asyncio
+import json
 import os
 import signal
 import subprocess
@@ -178,6 +180,97 @@ def check_prefetching(client, gate):
     gate.touch()
     wait(tasks)
     assert ask(lambda dask_worker: dask_worker.prefetched) == [second.key]
+
+
+def with_worker(check, **options):
+    """Gives `check` a worker in this process, and a client. On a GPU it would take over CuPy."""
+
+    async def run():
+        async with (
+            distributed.Scheduler(host="127.0.0.1", dashboard_address="127.0.0.1:0") as scheduler,
+            Worker(scheduler.address, host="127.0.0.1", driver="sim", **options) as worker,
+            Client(scheduler.address, asynchronous=True) as client,
+        ):
+            await check(worker, client)
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize(
+    ("variables", "options", "spills"),
+    [
+        ({}, {}, False),
+        ({"CUSTRATA_CACHE_DIR": "cache"}, {}, False),
+        ({}, {"disk_budget": "1GB"}, True),
+        ({"CUSTRATA_DISK_BUDGET": "1GB"}, {}, True),
+    ],
+)
+def test_with_dasks_spilling_off_only_a_disk_budget_brings_the_disk_back(
+    tmp_path, monkeypatch, variables, options, spills
+):
+    async def check(worker, client):
+        arrays = client.map(np.full, [128 * KIB] * 8, range(8))
+        assert [array[-1] for array in await client.gather(arrays)] == list(range(8))
+        assert any(tmp_path.rglob("*.spill")) == spills
+
+    monkeypatch.chdir(tmp_path)
+    os.environ.update(variables)
+    off = {"distributed.worker.memory.target": False, "distributed.worker.memory.spill": False}
+    with dask.config.set(off):
+        with_worker(check, pinned_budget=2 * MIB, host_budget=0, **options)
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "budgets"),
+    [
+        (0.3, {}, [12, 3]),
+        (False, {}, [28, 7]),
+        (0.6, {"pinned_budget": 0.5, "host_budget": "20%"}, [30, 12]),
+        (0.6, {"pinned_budget": 1e9, "host_budget": 0}, [1, 0]),
+    ],
+)
+def test_host_budgets_follow_dasks_thresholds_and_the_workers_limit(
+    monkeypatch, target, options, budgets
+):
+    async def check(worker, _):
+        found = [stats(worker)[tier]["budget"] for tier in ("pinned", "host")]
+        assert found == [budget * 10**9 for budget in budgets]
+
+    monkeypatch.setattr(distributed.system, "MEMORY_LIMIT", 1 << 40)
+    with dask.config.set({"distributed.worker.memory.target": target}):
+        with_worker(check, memory_limit="60GB", **options)
+
+
+def add_one_in_place(array):
+    array += 1
+    return array
+
+
+def test_results_share_their_inputs_bytes_unless_the_task_changed_them():
+    async def check(worker, client):
+        base = client.submit(np.ones, (256, 256))
+        views = [client.submit(view, base) for view in (np.asarray, np.transpose, np.ravel)]
+        await wait(views)
+        assert stats(worker)["objects"] == 1
+        changed = client.submit(add_one_in_place, views[1])
+        assert (await changed == 2).all()
+        assert stats(worker)["objects"] == 2
+        assert all((array == 1).all() for array in await client.gather([base, *views]))
+
+    with_worker(check)
+
+
+def test_each_worker_writes_a_profile_of_its_own(driver, tmp_path, capfd):
+    def upload(dask_worker):
+        dask_worker.runtime.array(np.ones(100 + dask_worker.name, "u1")).numpy()
+
+    variables = {"CUSTRATA_PROFILE": "1", "CUSTRATA_TIMELINE": str(tmp_path / "run.json")}
+    cluster = LocalCluster(devices=[0, "cuda:0"], env=variables, driver=driver, **LOOPBACK)
+    with cluster, Client(cluster) as client:
+        client.run(upload)
+    assert capfd.readouterr().err.count("copy host to device") == 2
+    events = [json.loads(path.read_text())["traceEvents"] for path in tmp_path.glob("run*.json")]
+    assert sorted(them[-1]["args"]["bytes"] for them in events) == [100, 101]
 
 
 def test_scaling_gives_each_gpu_at_most_one_worker(driver):

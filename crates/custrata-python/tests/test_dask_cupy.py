@@ -88,3 +88,23 @@ def test_a_large_temporary_makes_results_spill(client, cupy):
     assert client.submit(lambda: cupy.empty(size, "u1").nbytes, **here).result() == size
     assert client.run(stats)[worker]["device"]["bytes"] <= BUDGET // 2
     assert client.gather(client.map(lambda array: int(array[-1]), arrays, **here)) == [*range(7)]
+
+
+def add_one_in_place(array):
+    array += 1
+    return array
+
+
+def test_views_share_their_inputs_bytes_unless_the_task_changed_them(client, cupy):
+    worker = min(client.run(stats))
+    here = {"workers": [worker], "pure": False}
+    base = client.submit(cupy.ones, (512, 512), **here)
+    wait(base)
+    before = client.run(stats)[worker]["objects"]
+    makers = [lambda x: x, lambda x: x.T, lambda x: x[::-1, 1:]]
+    views = [client.submit(make, base, **here) for make in makers]
+    changed = client.submit(add_one_in_place, views[1], **here)
+    wait([*views, changed])
+    assert client.run(stats)[worker]["objects"] <= before + 1
+    means = client.map(lambda array: float(array.mean()), [base, *views, changed], **here)
+    assert client.gather(means) == [1, 1, 1, 1, 2]

@@ -111,6 +111,105 @@ def test_all_results_can_be_in_use_at_once_and_none_twice(make_store, library):
         np.testing.assert_array_equal(read(array), chunk(i))
 
 
+def objects(runtime):
+    return runtime.stats()["storage"]["objects"]
+
+
+VIEWS = [
+    lambda x: x,
+    lambda x: x.T,
+    lambda x: x.reshape(-1),
+    lambda x: x.view("u1"),
+    lambda x: x[::-1, 1:-1],
+    lambda x: x[3:][None],
+]
+
+
+@both_libraries
+def test_views_of_an_input_share_its_bytes_and_outlive_it(make_store, library):
+    store, runtime, make, read = make_store(library)
+    values = chunk(0).reshape(64, -1)
+    values[0, 0] = np.nan
+    store["input"] = make(values)
+    for i, view in enumerate(VIEWS):
+        store[i] = view(store["input"])
+    store["again"] = store[4][::-1]
+    assert objects(runtime) == 1
+    del store["input"]
+    store.update((("filler", i), make(chunk(i))) for i in range(12))
+    spill_all(store)
+    for i, view in enumerate(VIEWS):
+        np.testing.assert_array_equal(read(store[i]), view(values), strict=True)
+    np.testing.assert_array_equal(read(store["again"]), values[:, 1:-1])
+    store.clear()
+    wait_until(lambda: objects(runtime) == 0)
+
+
+@both_libraries
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_task_that_changes_its_input_and_returns_it_changes_no_other(make_store, library, view):
+    store, runtime, make, read = make_store(library)
+    values = np.zeros((64, 64))
+    store["input"] = make(values)
+    store["before"] = held = store["input"]
+    # Equal as a number, and not as bytes.
+    held[-1, -2:-1].fill(-0.0)
+    assert read(store["before"]).tobytes() == values.tobytes()
+    store["after"] = view(held)
+    assert objects(runtime) == 2
+    assert read(store["after"]).tobytes() == read(view(held)).tobytes()
+    assert read(store["input"]).tobytes() == values.tobytes()
+
+
+def test_the_pieces_of_a_split_are_copied_but_not_over_and_over(make_store):
+    store, runtime, *_ = make_store()
+    store["input"] = chunk(0).reshape(4, -1)
+    store.update((i, store["input"][i % 4]) for i in range(20))
+    store["tiny"] = store["input"][0, :8]
+    assert objects(runtime) == 1 + 4 + 1
+    for i in range(20):
+        np.testing.assert_array_equal(store[i], chunk(0).reshape(4, -1)[i % 4])
+
+
+def test_a_full_disk_locks_in_no_result_that_shares_bytes(make_store):
+    store, *_ = make_store(disk_budget=4 * CHUNK)
+    for i in range(12):
+        store[i] = chunk(i)
+        store[i, "back"] = store[i][::-1]
+    for i in [*range(12), *range(12)]:
+        np.testing.assert_array_equal(store[i, "back"], chunk(i)[::-1])
+        np.testing.assert_array_equal(store[i], chunk(i))
+
+
+def test_prometheus_gets_the_series_of_dasks_own_store(make_store, tmp_path):
+    ours, *_ = make_store(others=SpillBuffer(str(tmp_path / "dask"), target=64 * MIB))
+    theirs = SpillBuffer(str(tmp_path / "own"), target=64 * MIB)
+    for store in ours, theirs:
+        store.update(first=chunk(0), second=chunk(1), text="text")
+        store["first"]
+        spill_all(store)
+        assert set(store.slow) == {"first", "second", "text"}
+        store["first"], store["text"]
+        del store["second"]
+    assert ours.cumulative_metrics.keys() == theirs.cumulative_metrics.keys()
+    for (activity, unit), value in theirs.cumulative_metrics.items():
+        found = ours.cumulative_metrics[activity, unit]
+        assert found > 0 if unit == "seconds" else found == pytest.approx(value, rel=0.01)
+
+
+def test_without_a_disk_only_cupy_arrays_are_taken_and_none_is_lost(make_runtime, driver):
+    runtime = make_runtime(**BUDGETS)
+    cupy = cupy_stand_in(runtime) if driver == "sim" else pytest.importorskip("cupy")
+    store = Store(runtime, {}, cupy, has_disk=False)
+    store["host"] = array = chunk(0)
+    assert store["host"] is array
+    store.update((i, cupy.asarray(chunk(i))) for i in range(16))
+    assert runtime.stats()["storage"]["host"]["bytes"] > 0
+    spill_all(store)
+    for i in range(16):
+        np.testing.assert_array_equal(cupy.asnumpy(store[i]), chunk(i))
+
+
 def test_other_values_spill_as_in_dasks_own_store(make_store, tmp_path):
     store, runtime, *_ = make_store(others=SpillBuffer(str(tmp_path / "dask"), target=64 * MIB))
     values = {

@@ -2,32 +2,34 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from contextlib import suppress
+from typing import Any
 
 import distributed
 
 from custrata import InvalidInputError, device_count
-from custrata.dask._worker import Worker
+from custrata._native import _device_number
+from custrata.dask._worker import Driver, Worker
 
 
 class LocalCluster(distributed.LocalCluster):
     """A `distributed.LocalCluster` with a `Worker` process for each GPU, on loopback.
 
-    `devices` picks GPUs by their numbers among the visible ones; each entry is one worker. Other
+    `devices` picks GPUs among the visible ones, as 1 or "cuda:1"; each entry is one worker. Other
     arguments are `distributed.LocalCluster`'s, and `Worker`'s, which apply to each worker.
     """
 
     def __init__(
         self,
         *,
-        devices: Iterable[int] | None = None,
+        devices: Iterable[int | str] | None = None,
         n_workers: int | None = None,
         threads_per_worker: int = 1,
         dashboard_address: str | None = "127.0.0.1:8787",
-        driver: Literal["cuda", "sim"] = "cuda",
+        driver: Driver = "cuda",
         **kwargs: Any,
     ) -> None:
-        self._gpus = _name_gpus(devices, device_count(driver))
+        self._gpus = _name_gpus(devices, driver)
         if n_workers is None:
             n_workers = len(self._gpus)
         self._check_size(n_workers)
@@ -77,13 +79,17 @@ class _GpuNanny(distributed.Nanny):
         super().__init__(scheduler, name=name, env=env, worker_class=Worker, **kwargs)
 
 
-def _name_gpus(devices: Iterable[int] | None, count: int) -> list[str]:
+def _name_gpus(devices: Iterable[int | str] | None, driver: Driver) -> list[str]:
     """What CUDA_VISIBLE_DEVICES must be to show each of `devices` alone."""
-    chosen = list(range(count) if devices is None else devices)
-    if not chosen or any(device not in range(count) for device in chosen):
+    count, chosen = device_count(driver), []
+    if not isinstance(devices, str):
+        devices = list(range(count) if devices is None else devices)
+        with suppress(InvalidInputError):
+            chosen = [_device_number(device, driver) for device in devices]
+    if not chosen or max(chosen) >= count:
         raise InvalidInputError(
             f"`devices` must list numbers below {count}, the number of visible GPUs, "
-            f"and is {chosen}"
+            f'or names like "cuda:0", and is {devices!r}'
         )
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = visible.split(",") if visible else range(count)

@@ -2,8 +2,8 @@
 
 import logging
 import threading
-import weakref
-from collections import OrderedDict
+import time
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator, MutableMapping
 from contextlib import suppress
 from errno import EBADMSG, ENOENT
@@ -11,140 +11,120 @@ from typing import Any
 
 import numpy as np
 from dask.typing import Key
+from distributed.metrics import context_meter
 from distributed.spill import SpilledSize
 from distributed.utils import RateLimiterFilter
 
 from custrata import DiskError, Error, OutOfMemoryError, Runtime
+from custrata.dask._arrays import Arrays, Bytes, Result, is_worth_copying
 
 logger = logging.getLogger("custrata.dask")
 logger.addFilter(RateLimiterFilter("Could not"))
-
-_LEGACY_STREAM = 1
-
-
-class _StoredArray:
-    """A copy of an array's bytes in the storage, and what it takes to rebuild the array.
-
-    Tasks get copies too. A view would hold its object in the budget for as long as any result
-    refers to it, and one task may need more inputs than the budgets hold.
-    """
-
-    __slots__ = ("bytes", "cupy", "dtype", "in_use", "is_transposed", "is_writeable", "shape")
-
-    def __init__(self, runtime: Runtime, array: Any, cupy: Any) -> None:
-        """`cupy` is the module for a CuPy array, and None for a NumPy one."""
-        self.cupy = cupy
-        self.in_use: weakref.ref[Any] | None = None
-        self.is_writeable = bool(cupy) or array.flags.writeable
-        self.is_transposed = array.flags.f_contiguous and not array.flags.c_contiguous
-        if self.is_transposed:
-            array = array.T
-        self.shape, self.dtype = array.shape, array.dtype
-        flat = (cupy or np).ascontiguousarray(array).reshape(-1).view(np.uint8)
-        self.bytes = runtime.store(flat, stream=_LEGACY_STREAM if cupy else None)
-
-    def load(self) -> Any:
-        if self.in_use and (array := self.in_use()) is not None:
-            return array
-        flat = self.cupy.from_dlpack(self.bytes.read()).copy() if self.cupy else self.bytes.numpy()
-        array = flat.view(self.dtype).reshape(self.shape)
-        if self.is_transposed:
-            array = array.T
-        if not self.is_writeable:
-            array.flags.writeable = False
-        self.in_use = weakref.ref(array)
-        return array
-
-
-def _is_worth_copying(array: Any) -> bool:
-    """False for no bytes, for references, and for a broadcast that a copy would expand."""
-    steps = zip(array.shape, array.strides, strict=True)
-    span: int = array.dtype.itemsize + sum((length - 1) * abs(step) for length, step in steps)
-    return 0 < array.nbytes <= span and not array.dtype.hasobject
 
 
 class Store(MutableMapping[Key, object]):
     """Keeps plain arrays in a runtime's storage, and whatever else in `others`.
 
-    `fast` and `evict` are Dask's `ManualEvictProto`.
+    Without `has_disk`, NumPy arrays have nowhere to spill to, and stay in `others` too. `fast` and
+    `evict` are Dask's `ManualEvictProto`.
     """
 
-    def __init__(self, runtime: Runtime, others: MutableMapping[Key, object], cupy: Any) -> None:
-        self._runtime, self._others, self._cupy = runtime, others, cupy
+    def __init__(
+        self,
+        runtime: Runtime,
+        others: MutableMapping[Key, object],
+        cupy: Any,
+        has_disk: bool = True,
+    ) -> None:
+        self._runtime, self._others, self._cupy, self._has_disk = runtime, others, cupy, has_disk
         self._prefetch_limit = runtime.stats()["storage"]["device"]["budget"] // 4
-        self._arrays: dict[Key, _StoredArray] = {}
+        self._arrays = Arrays(runtime)
+        self._results: dict[Key, Result] = {}
         # Least recently used first, without those already found to be only on the disk.
-        self._maybe_in_memory: OrderedDict[Key, None] = OrderedDict()
+        self._maybe_in_memory: OrderedDict[Bytes, None] = OrderedDict()
         self._pools_may_be_idle = False
+        self._metrics: defaultdict[tuple[str, str], float] = defaultdict(float)
         # The event loop makes Dask's own calls, but tasks can reach `get_worker().data`.
         self._lock = threading.RLock()
 
     def __setitem__(self, key: Key, value: Any) -> None:
-        is_cupy = bool(self._cupy) and type(value) is self._cupy.ndarray and value.device.id == 0
+        is_cupy = self._is_cupy(value)
+        is_ours = is_cupy or (self._has_disk and type(value) is np.ndarray)
         with self._lock:
             if key in self:
                 del self[key]
-            if (is_cupy or type(value) is np.ndarray) and _is_worth_copying(value):
+            if is_ours and is_worth_copying(value):
                 try:
-                    array = _StoredArray(self._runtime, value, self._cupy if is_cupy else None)
+                    result = self._arrays.store(value, self._cupy if is_cupy else None)
                 except (Error, MemoryError) as error:
                     logger.warning("Could not store %r; Dask keeps it: %s", key, str(error))
                 else:
-                    self._arrays[key] = array
-                    self._touch(key)
+                    self._results[key] = result
+                    result.bytes.keys.add(key)
+                    self._touch(result.bytes)
                     return
             self._others[key] = value
 
     def __getitem__(self, key: Key) -> object:
         with self._lock:
-            if key not in self._arrays:
+            if (result := self._results.get(key)) is None:
                 return self._others[key]
-            while True:
-                try:
-                    array = self._arrays[key].load()
-                except (OutOfMemoryError, DiskError) as error:
-                    is_lost = isinstance(error, DiskError) and error.errno in (EBADMSG, ENOENT)
-                    if is_lost or not self._make_room_without_the_disk(key):
-                        raise
-                else:
-                    self._touch(key)
-                    return array
+            array = result.in_use() if result.in_use else None
+            stored, start = result.bytes.stored, time.perf_counter()
+            is_from_disk = array is None and stored.tier == "disk"
+            if array is None:
+                array = self._load(result)
+            self._touch(result.bytes)
+            activity = "disk-read" if is_from_disk else "memory-read"
+            self._count(activity, 1, "count")
+            self._count(activity, stored.nbytes, "bytes")
+            if is_from_disk:
+                self._count(activity, time.perf_counter() - start, "seconds")
+            return array
 
     def __delitem__(self, key: Key) -> None:
         with self._lock:
-            if self._arrays.pop(key, None) is None:
+            if (result := self._results.pop(key, None)) is None:
                 del self._others[key]
-            else:
-                self._maybe_in_memory.pop(key, None)
+                return
+            result.bytes.keys.remove(key)
+            if not result.bytes.keys:
+                self._maybe_in_memory.pop(result.bytes, None)
                 self._pools_may_be_idle = True
+                with suppress(Error):
+                    self._metrics["disk-write", "count"] += result.bytes.stored.is_in("disk")
 
     def __contains__(self, key: object) -> bool:
-        return key in self._arrays or key in self._others
+        return key in self._results or key in self._others
 
     def __iter__(self) -> Iterator[Key]:
         # A snapshot, since reading a value can move another to `others`.
         with self._lock:
-            return iter([*self._arrays, *self._others])
+            return iter([*self._results, *self._others])
 
     def __len__(self) -> int:
-        return len(self._arrays) + len(self._others)
+        return len(self._results) + len(self._others)
 
     def clear(self) -> None:
         # The inherited method would load every value.
         for key in list(self):
             del self[key]
 
+    def is_compared_on_the_device(self, value: Any) -> bool:
+        """Whether storing it may wait for the GPU, to see if a task changed its input."""
+        return self._is_cupy(value) and self._arrays.is_loaded(value)
+
     def prefetch(self, keys: Iterable[Key]) -> None:
         """Starts to bring CuPy arrays to the device, as many as a quarter of its budget holds."""
         room = self._prefetch_limit
         with self._lock, suppress(Error):
             for key in keys:
-                if (array := self._arrays.get(key)) and array.cupy:
-                    room -= array.bytes.nbytes
+                if (result := self._results.get(key)) and result.bytes.cupy:
+                    room -= result.bytes.stored.nbytes
                     if room < 0:
                         return
-                    array.bytes.prefetch()
-                    self._touch(key)
+                    result.bytes.stored.prefetch()
+                    self._touch(result.bytes)
 
     @property
     def fast(self) -> bool:
@@ -161,10 +141,12 @@ class Store(MutableMapping[Key, object]):
                     self._pools_may_be_idle = False
                     self._runtime.trim()
                     return 0
-                if array := self._oldest_on_host():
-                    array.bytes.evict("disk")
+                if oldest := self._oldest_on_host():
+                    start = time.perf_counter()
+                    oldest.stored.evict("disk")
+                    self._count("disk-write", time.perf_counter() - start, "seconds")
                     self._runtime.trim()
-                    return array.bytes.nbytes
+                    return oldest.stored.nbytes
             except Error as error:
                 logger.warning("Could not spill; the data stays in memory: %s", str(error))
             others: Any = self._others
@@ -177,29 +159,67 @@ class Store(MutableMapping[Key, object]):
         others = getattr(self._others, "spilled_total", SpilledSize(0, 0))
         return SpilledSize(on_disk, on_disk) + others
 
-    def _touch(self, key: Key) -> None:
-        self._maybe_in_memory[key] = None
-        self._maybe_in_memory.move_to_end(key)
+    @property
+    def slow(self) -> set[Key]:
+        """The keys that are only on the disk, which Prometheus counts."""
+        with self._lock:
+            ours = (key for key, it in self._results.items() if it.bytes.stored.tier == "disk")
+            return {*ours, *getattr(self._others, "slow", ())}
+
+    @property
+    def cumulative_metrics(self) -> dict[tuple[str, str], float]:
+        """Prometheus's spill series, by activity and unit."""
+        with self._lock:
+            metrics = self._metrics.copy()
+            # Most writes happen in the background. Bytes never change, so each is written once.
+            living = {result.bytes for result in self._results.values()}
+            metrics["disk-write", "count"] += sum(it.stored.is_in("disk") for it in living)
+            metrics["disk-write", "bytes"] += self._runtime.stats()["storage"]["disk"]["bytes_in"]
+            metrics["disk-write", "seconds"] += 0
+            for series, value in getattr(self._others, "cumulative_metrics", {}).items():
+                metrics[series] += value
+            return metrics
+
+    def _count(self, activity: str, value: float, unit: str) -> None:
+        self._metrics[activity, unit] += value
+        context_meter.digest_metric(activity, value, unit)
+
+    def _is_cupy(self, value: Any) -> bool:
+        return bool(self._cupy) and type(value) is self._cupy.ndarray and value.device.id == 0
+
+    def _load(self, result: Result) -> Any:
+        while True:
+            try:
+                return self._arrays.load(result)
+            except (OutOfMemoryError, DiskError) as error:
+                is_lost = isinstance(error, DiskError) and error.errno in (EBADMSG, ENOENT)
+                if is_lost or not self._make_room_without_the_disk(result.bytes):
+                    raise
+
+    def _touch(self, bytes: Bytes) -> None:
+        self._maybe_in_memory[bytes] = None
+        self._maybe_in_memory.move_to_end(bytes)
         self._pools_may_be_idle = True
 
-    def _oldest_on_host(self) -> _StoredArray | None:
-        for _ in range(len(self._maybe_in_memory)):
-            key = next(iter(self._maybe_in_memory))
-            array = self._arrays[key]
-            if array.bytes.is_in("pinned") or array.bytes.is_in("host"):
-                return array
-            if array.bytes.tier == "disk":
-                del self._maybe_in_memory[key]
+    def _oldest_on_host(self) -> Bytes | None:
+        for _ in range(len(self._maybe_in_memory) if self._has_disk else 0):
+            oldest = next(iter(self._maybe_in_memory))
+            if oldest.stored.is_in("pinned") or oldest.stored.is_in("host"):
+                return oldest
+            if oldest.stored.tier == "disk":
+                del self._maybe_in_memory[oldest]
             else:
-                self._maybe_in_memory.move_to_end(key)
+                self._maybe_in_memory.move_to_end(oldest)
         return None
 
-    def _make_room_without_the_disk(self, wanted: Key) -> bool:
+    def _make_room_without_the_disk(self, wanted: Bytes) -> bool:
         """Hands an array over to `others`, or a full disk would lock in all that is spilled."""
-        for key in self._maybe_in_memory:
-            if key != wanted and self._arrays[key].bytes.tier != "disk":
+        for bytes in list(self._maybe_in_memory):
+            if bytes is not wanted and bytes.stored.tier != "disk":
                 with suppress(Error, MemoryError):
-                    self._others[key] = self._arrays[key].load()
-                    del self._arrays[key], self._maybe_in_memory[key]
+                    flat = bytes.load()
+                    for key in list(bytes.keys):
+                        self._others[key] = self._results[key].over(flat)
+                        del self[key]
                     return True
         return False
