@@ -195,6 +195,7 @@ fn time_and_memory_are_linear_below_the_limits() {
         ("tensors", safetensors, checkpoint),
         ("spaces", size, |n| format!("{}1", " ".repeat(16 * n)).into()),
         ("labels", trace, |n| lines(n, |i| format!("+1 s{} #\\u{{{i}\\\n-{i}", i % 4096)).into()),
+        ("streams", trace, |n| lines(n, |i| format!("+1000000 s{i}")).into()),
         ("escapes", trace, |n| format!("+1 #{}", "\\u{".repeat(n)).into()),
         ("pointers", trace, |n| {
             ("Action,Pointer,Size\n".to_owned() + &lines(n, |i| format!("allocate,1{i},8"))).into()
@@ -241,7 +242,6 @@ fn what_is_past_a_limit_is_refused_without_being_read() {
         (size, vec![b'1'; MIB], "not a size"),
         (size, "8192PiB".into(), "too large"),
         (trace, vec![b'+'; 64 * MIB], "longer than 65536"),
-        (trace, lines(100_000, |i| format!("+1 s{i}")).into(), "at most 4096 streams"),
         (trace, "+200000000000000\n".repeat(MIB).into(), "256 TiB"),
     ];
     for (target, input, words) in cases {

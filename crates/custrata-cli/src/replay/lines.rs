@@ -21,8 +21,8 @@ impl<R: Read> Lines<R> {
         Self { text: BufReader::new(decoded), line: Vec::new(), after_return: false, number: 0 }
     }
 
-    /// The next line, without its ending.
-    pub fn next(&mut self) -> io::Result<Option<&[u8]>> {
+    /// The next line without its ending, and whether it had one.
+    pub fn next(&mut self) -> io::Result<Option<(&[u8], bool)>> {
         self.line.clear();
         self.number += 1;
         if self.after_return && self.text.fill_buf()?.first() == Some(&b'\n') {
@@ -40,11 +40,13 @@ impl<R: Read> Lines<R> {
                 )));
             }
             if available.is_empty() {
-                return Ok((!self.line.is_empty()).then_some(&self.line));
+                // After a power cut, a file can end in zeros.
+                let last = self.line.iter().rposition(|&byte| byte != 0);
+                return Ok(last.map(|last| (&self.line[..=last], false)));
             }
             self.text.consume(len + usize::from(end.is_some()));
             if end.is_some() {
-                return Ok(Some(&self.line));
+                return Ok(Some((&self.line, true)));
             }
         }
     }

@@ -8,7 +8,9 @@ mod rmm;
 mod trace;
 
 use std::fs;
-use std::path::PathBuf;
+use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
 use custrata::sys::setting::Variable;
 use custrata::{Device, Error, ErrorKind, MemoryLimit, Result, format_size};
@@ -24,7 +26,7 @@ const WARM_PASSES: u32 = 2;
 /// Runs a memory trace through the device pool: once cold, then twice warm.
 #[derive(clap::Args)]
 pub struct Command {
-    /// A custrata trace, or a CSV log from RMM
+    /// A custrata trace, or a CSV log from RMM; `-` is standard input
     #[arg(value_parser = options::path())]
     file: PathBuf,
     /// The most that the pool may reserve, like 512MiB, 8GB or 80%
@@ -52,11 +54,20 @@ struct Report {
 
 impl Command {
     fn protect_trace(&self) -> Result<()> {
-        let Ok(trace) = fs::canonicalize(&self.file) else { return Ok(()) };
+        let identity = |path: &Path| {
+            let facts = fs::metadata(path).ok().filter(fs::Metadata::is_file)?;
+            Some((facts.dev(), facts.ino()))
+        };
+        let is_stdin = self.file.as_os_str() == "-";
+        let trace = identity(if is_stdin { Path::new("/dev/stdin") } else { &self.file });
         // The variable is often still set from the run that recorded the trace.
         let recording = Variable::get("CUSTRATA_TRACE").path()?;
-        for (name, output) in [("--html", &self.html), ("CUSTRATA_TRACE", &recording)] {
-            if output.iter().flat_map(fs::canonicalize).any(|output| output == trace) {
+        // A pipe does not say which file it comes from, so it may be that recording.
+        let is_piped = is_stdin && trace.is_none();
+        let outputs = [("--html", &self.html, false), ("CUSTRATA_TRACE", &recording, is_piped)];
+        for (name, output, may_be_trace) in outputs {
+            let output = output.as_deref().and_then(identity);
+            if output.is_some() && (output == trace || may_be_trace) {
                 let message =
                     format!("{name} would overwrite the trace; leave it out, or name another file");
                 return Err(Error::new(ErrorKind::InvalidInput, message));
@@ -68,13 +79,25 @@ impl Command {
     pub fn run(self) -> Result<()> {
         self.protect_trace()?;
         let trace = Trace::open(&self.file)?;
+        for note in &trace.notes {
+            _ = writeln!(io::stderr(), "note: {}: {note}", self.file.display());
+        }
         let backend = self.driver.open()?;
         let context = Device::new(backend.driver(), 0)?.primary_context()?;
         let limit = self.limit.map(|limit| limit.on_device(context.device())).transpose()?;
         let new_player = || Player::new(&context, limit, &trace, &self.file);
 
         let mut player = new_player()?;
-        let cold = player.pass(|_, _| {})?;
+        let is_too_large = trace.peak_live_bytes > context.memory_info()?.total_bytes;
+        let cold = player.pass(|_, _| {}).map_err(|error| match error.kind() {
+            // One trace holds the pools of all a process's GPUs.
+            kind @ ErrorKind::OutOfMemory if is_too_large => {
+                let peak = format_size(trace.peak_live_bytes);
+                let remedy = "use --driver sim with a larger CUSTRATA_SIM_MEMORY";
+                Error::new(kind, format!("{error}\nthe trace holds {peak} at its peak; {remedy}"))
+            }
+            _ => error,
+        })?;
         let cold_calls = player.pool.stats().driver_calls;
         let warm = (0..WARM_PASSES)
             .map(|_| player.pass(|_, _| {}))

@@ -1,10 +1,31 @@
 //! custrata's own trace lines: `+BYTES [sSTREAM] [#LABEL]` and `-N [sSTREAM]`.
 
-use super::trace::{Problem, Trace, excerpt};
+use super::trace::{Ending, Problem, Trace, excerpt, is_spreadsheet_error};
+
+/// Judges a last line that has no line ending.
+pub fn ending(line: &str, trace: &Trace) -> Ending {
+    let line = line.trim_start();
+    let number = |sign| line.strip_prefix(sign).and_then(whole_number);
+    let is_live = |number: u64| trace.blocks[number as usize].freed_at.is_none();
+    match number('-') {
+        // More digits would also have named an allocation.
+        Some(number @ 1..) if number.saturating_mul(10) < trace.blocks.len() as u64 => {
+            if is_live(number) { Ending::Doubtful } else { Ending::Torn }
+        }
+        _ if number('+').is_some() => Ending::Doubtful,
+        _ if ["+", "-"].contains(&line) || line.ends_with(" s") && !line.contains('#') => {
+            Ending::Torn
+        }
+        _ => Ending::Whole,
+    }
+}
 
 pub fn read(line: &str, trace: &mut Trace) -> Result<(), Problem> {
     let malformed =
         || format!("{} is not an event; write +BYTES to allocate, or -N to free", excerpt(line));
+    if is_spreadsheet_error(line.trim()) {
+        return Err(format!("{} is a spreadsheet's error; use the original trace", excerpt(line)));
+    }
     let (event, label) = line.trim().split_once('#').unwrap_or((line.trim(), ""));
     let (sign, rest) = event.split_at_checked(1).ok_or_else(malformed)?;
     let mut words = rest.split_whitespace();

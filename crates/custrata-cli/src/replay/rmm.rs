@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use csv_core::{ReadFieldResult, Reader, ReaderBuilder};
 
-use super::trace::{Problem, Trace, excerpt};
+use super::trace::{Ending, Problem, Trace, excerpt, is_spreadsheet_error};
 
 const SEPARATORS: [u8; 3] = [b',', b';', b'\t'];
 
@@ -47,31 +47,64 @@ impl Log {
         })
     }
 
+    /// The number of fields up to the last one that is read.
+    fn width(&self) -> usize {
+        self.columns.into_iter().chain(self.stream_column).max().unwrap_or(0) + 1
+    }
+
+    /// Whether a line that starts with `#` is a row, with a spreadsheet's error in its first cell.
+    pub fn is_row(&mut self, line: &str) -> bool {
+        let fields = fields(&mut self.reader, line);
+        let first = fields.first().map(|cell| cell.to_ascii_uppercase()).unwrap_or_default();
+        let is_too_narrow = first.len() > 1 && first.bytes().all(|byte| byte == b'#');
+        fields.len() >= self.width() && (is_too_narrow || is_spreadsheet_error(&first))
+    }
+
+    /// Judges a last line that has no line ending.
+    pub fn ending(&mut self, line: &str) -> Ending {
+        let fields = fields(&mut self.reader, line);
+        match fields.split_last() {
+            _ if fields.iter().all(String::is_empty) => Ending::Whole,
+            Some(_) if fields.len() > self.width() => Ending::Whole,
+            Some((last, _)) if fields.len() == self.width() && !["", "0x"].contains(&&**last) => {
+                let is_stream = self.stream_column == Some(fields.len() - 1);
+                if is_stream { Ending::Whole } else { Ending::Doubtful }
+            }
+            _ => Ending::Torn,
+        }
+    }
+
     pub fn read(&mut self, line: &str, trace: &mut Trace) -> Result<(), Problem> {
         let fields = fields(&mut self.reader, line);
         if fields.iter().all(String::is_empty) {
             return Ok(());
         }
-        let [Some(action), Some(pointer), Some(size)] =
-            self.columns.map(|column| fields.get(column))
-        else {
-            return Err(format!("{} has fewer columns than the header", excerpt(line)));
-        };
+        if fields.len() < self.width() {
+            return Err(format!(
+                "{} has fewer columns than the header; complete the row, or delete it",
+                excerpt(line)
+            ));
+        }
+        let [action, pointer, size] = self.columns.map(|column| &fields[column]);
         // A failure allocated nothing, and joined logs repeat the header.
         if ["allocate failure", "action"].contains(&action.as_str()) {
             return Ok(());
         }
-        let pointer =
-            address(pointer).ok_or_else(|| format!("{} is not a pointer", excerpt(pointer)))?;
-        let stream =
-            self.stream_column.and_then(|column| fields.get(column)).map_or("0", String::as_str);
+        let stream = self.stream_column.map_or("0", |column| &fields[column]);
+        let bad_cell = |cell: &str, expected: &str| {
+            format!("{} is not {expected}; restore the cell from the original log", excerpt(cell))
+        };
+        let pointer = address(pointer).ok_or_else(|| bad_cell(pointer, "a pointer"))?;
+        if stream.starts_with('#') {
+            return Err(bad_cell(stream, "a stream"));
+        }
+        let stream = if stream.is_empty() { "0" } else { stream };
         let stream = address(stream).map_or_else(|| stream.to_owned(), |number| number.to_string());
         match action.as_str() {
             // That is how RMM logs an empty allocation.
             "allocate" | "free" if pointer == 0 => Ok(()),
             "allocate" => {
-                let bytes = quantity(size)
-                    .ok_or_else(|| format!("{} is not a size in bytes", excerpt(size)))?;
+                let bytes = quantity(size).ok_or_else(|| bad_cell(size, "a size in bytes"))?;
                 match self.live.insert(pointer, trace.allocate(bytes, &stream, "")?) {
                     Some(_) => Err(format!("{pointer:#x} is allocated again before it is freed")),
                     None => Ok(()),
@@ -90,7 +123,7 @@ impl Log {
 
 fn address(text: &str) -> Option<u64> {
     match text {
-        "" | "(nil)" => Some(0),
+        "(nil)" => Some(0),
         _ => u64::from_str_radix(text.strip_prefix("0x").unwrap_or(text), 16).ok(),
     }
 }

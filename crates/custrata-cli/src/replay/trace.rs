@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fmt::Display;
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read};
 use std::iter;
 use std::path::Path;
 
@@ -15,11 +15,22 @@ use super::{native, rmm};
 const MOST_LINES: usize = 100_000_000;
 const MOST_TITLE_LINES: usize = 20;
 const MOST_STREAMS: usize = 4096;
+/// It divides 65,536, so a stream's number may wrap in an [`Event`] before it is merged.
+const MERGED_STREAMS: u16 = 256;
 /// More than any GPU can address, and small enough that sums cannot overflow.
 const LARGEST_SIZE: u64 = 1 << 48;
 
 /// What is wrong with a line.
 pub type Problem = String;
+
+/// What a last line with no line ending is. A crash leaves one, but so do editors and spreadsheets.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Ending {
+    Whole,
+    /// It ends in a number that may have had more digits.
+    Doubtful,
+    Torn,
+}
 
 #[derive(Clone, Copy)]
 pub struct Event {
@@ -48,6 +59,8 @@ pub struct Trace {
     pub peak_live_bytes: usize,
     /// The event that first reaches the peak.
     pub peak_at: usize,
+    /// Where the replay will differ from the file, or may.
+    pub notes: Vec<String>,
     live_bytes: usize,
     line: u32,
 }
@@ -78,10 +91,19 @@ pub fn excerpt(text: &str) -> String {
     format!("{:?}", text.chars().take(40).collect::<String>())
 }
 
+/// Whether a cell is like `#NAME?`, `#DIV/0!` or `#N/A`, in any of a spreadsheet's languages.
+pub fn is_spreadsheet_error(cell: &str) -> bool {
+    let Some(name) = cell.strip_prefix('#') else { return false };
+    let is_shouted = !name.contains(|c: char| c.is_lowercase() || c.is_whitespace());
+    is_shouted
+        && name.len() > 1
+        && (name.ends_with(['!', '?']) || name.starts_with("N/") || name == "NV")
+}
+
 /// Looks for RMM's header in `first`, and below it, since spreadsheets get titles.
 fn find_header(first: String, lines: &mut Lines<impl Read>) -> Result<rmm::Log, Problem> {
     let number = lines.number;
-    let below = iter::from_fn(|| Some(String::from_utf8_lossy(lines.next().ok()??).into_owned()));
+    let below = iter::from_fn(|| Some(String::from_utf8_lossy(lines.next().ok()??.0).into_owned()));
     let mut candidates = iter::once(first.clone()).chain(below.take(MOST_TITLE_LINES));
     candidates.find_map(|line| rmm::Log::from_header(&line)).ok_or_else(|| {
         lines.number = number;
@@ -93,10 +115,14 @@ fn find_header(first: String, lines: &mut Lines<impl Read>) -> Result<rmm::Log, 
 }
 
 impl Trace {
+    /// Reads a file, or standard input if `path` is `-`.
     pub fn open(path: &Path) -> Result<Self> {
         let unreadable =
             |error| Error::new(ErrorKind::Io, format!("cannot read {}: {error}", path.display()));
-        let mut lines = Lines::new(File::open(path).map_err(unreadable)?);
+        let mut lines = Lines::<Box<dyn Read>>::new(match path.as_os_str() == "-" {
+            true => Box::new(io::stdin()),
+            false => Box::new(File::open(path).map_err(unreadable)?),
+        });
         Self::read(&mut lines)
             .map_err(|problem| at_line(path, lines.number, ErrorKind::InvalidInput, problem))
     }
@@ -104,39 +130,67 @@ impl Trace {
     pub fn read(lines: &mut Lines<impl Read>) -> Result<Self, Problem> {
         let mut trace = Self::default();
         let mut csv: Option<rmm::Log> = None;
-        while let Some(line) = lines.next().map_err(|error| error.to_string())? {
+        while let Some((line, is_ended)) = lines.next().map_err(|error| error.to_string())? {
             trace.line += 1;
             if trace.line as usize > MOST_LINES {
-                return Err(format!("a trace may have at most {MOST_LINES} lines; split it"));
+                trace.note("this and the rest are left out, as the trace is too long");
+                break;
             }
             let line = String::from_utf8_lossy(line);
-            if line.trim().is_empty() || line.trim_start().starts_with('#') {
+            let start = line.trim();
+            let is_comment = start.starts_with('#')
+                && !is_spreadsheet_error(start)
+                && !csv.as_mut().is_some_and(|log| log.is_row(&line));
+            if start.is_empty() || is_comment {
                 continue;
             }
-            if let Some(log) = &mut csv {
-                log.read(&line, &mut trace)?;
-            } else if trace.events.is_empty() && !line.trim_start().starts_with(['+', '-']) {
-                let line = line.into_owned();
-                csv = Some(find_header(line, lines)?);
+            if csv.is_none() && trace.events.is_empty() && !start.starts_with(['+', '-']) {
+                csv = Some(find_header(line.into_owned(), lines)?);
                 trace.line = lines.number as u32;
-            } else {
-                native::read(&line, &mut trace)?;
+                continue;
             }
+            let ending = match &mut csv {
+                _ if is_ended => Ending::Whole,
+                Some(log) => log.ending(&line),
+                None => native::ending(&line, &trace),
+            };
+            match (ending, &mut csv) {
+                (Ending::Torn, _) => trace.note("it is cut short, and is left out"),
+                (_, Some(log)) => log.read(&line, &mut trace)?,
+                (_, None) => native::read(&line, &mut trace)?,
+            }
+            if ending == Ending::Doubtful {
+                trace.note("it has no line ending; delete it if the file was cut short");
+            }
+        }
+        if trace.streams.texts.len() > MOST_STREAMS {
+            trace.merge_streams();
+        }
+        if trace.events.is_empty() {
+            trace.notes.push("it has no events".to_owned());
         }
         Ok(trace)
     }
 
-    fn push(&mut self, allocates: bool, block: usize, stream: u32) -> Result<(), Problem> {
-        if stream as usize >= MOST_STREAMS {
-            return Err(format!("a trace may have at most {MOST_STREAMS} streams; merge some"));
-        }
+    fn note(&mut self, text: &str) {
+        self.notes.push(format!("line {}: {text}", self.line));
+    }
+
+    /// A program can make any number of streams in turn, but a replay has all of them at once.
+    fn merge_streams(&mut self) {
+        let count = self.streams.texts.len();
+        self.notes.push(format!("its {count} streams are replayed on {MERGED_STREAMS}"));
+        self.streams.texts.truncate(MERGED_STREAMS.into());
+        self.events.iter_mut().for_each(|event| event.stream %= MERGED_STREAMS);
+    }
+
+    fn push(&mut self, allocates: bool, block: usize, stream: u32) {
         self.events.push(Event {
             allocates,
             stream: stream as u16,
             block: block as u32,
             line: self.line,
         });
-        Ok(())
     }
 
     /// Returns the block's number.
@@ -146,7 +200,7 @@ impl Trace {
         }
         let (bytes, event, block) = (bytes as usize, self.events.len(), self.blocks.len());
         let (stream, label) = (self.streams.number(stream), self.labels.number(label));
-        self.push(true, block, stream)?;
+        self.push(true, block, stream);
         self.blocks.push(Block { bytes, label, allocated_at: event as u32, freed_at: None });
         self.live_bytes += bytes;
         if self.live_bytes > self.peak_live_bytes {
@@ -168,6 +222,7 @@ impl Trace {
         self.live_bytes -= block.bytes;
         let own = self.events[block.allocated_at as usize].stream.into();
         let stream = stream.map_or(own, |name| self.streams.number(name));
-        self.push(false, number, stream)
+        self.push(false, number, stream);
+        Ok(())
     }
 }

@@ -1,7 +1,9 @@
 //! `custrata replay`.
 
 use std::fs;
+use std::io::Write;
 use std::path::PathBuf;
+use std::process::Stdio;
 
 use custrata::pool::DevicePool;
 use custrata::sim::Simulator;
@@ -86,6 +88,13 @@ fn a_fault_in_a_trace_names_its_line() {
         ("Action,Pointer,Size\nallocate,0x10,4\nallocate,0x10,4\n", "allocated again"),
         ("Action,Pointer,Size\nallocate,0x10,4\nallocate,0x20,-4\n", "not a size"),
         ("Action,Pointer,Size\n\nallocate,0x20\n", "fewer columns"),
+        ("Action,Pointer,Size,Stream\n\nallocate,0x20,67\n", "fewer columns"),
+        ("Action,Pointer,Size\n\nallocate,,4\n", "\"\" is not a pointer"),
+        ("Pointer,Action,Size\n\n#REF!,allocate,4\n", "not a pointer"),
+        ("Size,Pointer,Action\n\n#####,0x20,allocate\n", "not a size"),
+        ("Action,Pointer,Size,Stream\n\nallocate,0x20,4,#N/A\n", "not a stream"),
+        ("+1\n+1\n#NAME?\n", "a spreadsheet's error"),
+        ("+1\n-0\n-0", "double free"),
         (&long, "longer than"),
     ];
     for (trace, problem) in cases {
@@ -133,10 +142,66 @@ fn an_rmm_log_reads_alike_after_a_spreadsheet() {
         RMM_LOG.replace(',', "\t").replace("2000", "2000.00").to_uppercase(),
         quoted.collect::<String>().replace("1048576", "1,048,576"),
         reversed.collect(),
+        RMM_LOG.replace("\n7,", "\n#VALUE!,") + "# a, b, c, d, e, f\n#7,0,allocate,0x1,1,0\n",
     ];
     for log in variants {
         assert_eq!(events_and_peak(&log), [4, 1_050_576], "{log}");
     }
+}
+
+#[test]
+fn a_line_that_a_crash_cut_short_is_left_out_and_named() {
+    let last = "7,12:00:00.000006,allocate,0x9f00,67108864,0x2";
+    let read = |text: String| {
+        let run = replay(text, &[]);
+        (run.json()["peak_live_bytes"].as_u64().unwrap(), run.stderr)
+    };
+    for end in ["7", ",alloc", ",0x9f", "00,", ",671", "864", "864,", "864,0x"] {
+        let cut = &last[..last.find(end).unwrap() + end.len()];
+        let (peak, note) = read(format!("{RMM_LOG}{cut}"));
+        assert!(peak == 1_050_576 && note.contains("line 7: it is cut short"), "{cut}: {note}");
+    }
+    assert_eq!(read(format!("{RMM_LOG}{last}")), (67_111_376, String::new()));
+    assert_eq!(read(format!("{RMM_LOG}\0\0\0")), (1_050_576, String::new()));
+
+    let native = "+1\n".repeat(20) + "-1\n";
+    for (end, bytes, expected) in [
+        ("+", 20, "cut short,"),
+        ("+9 s", 20, "cut short,"),
+        ("-1", 20, "cut short,"),
+        ("+9", 28, "no line ending"),
+    ] {
+        let (peak, note) = read(format!("{native}{end}"));
+        assert!(peak == bytes && note.contains(expected), "{end}: {note}");
+    }
+}
+
+#[test]
+fn a_dash_is_standard_input() {
+    let piped = |recording: &std::path::Path| {
+        let (reader, mut writer) = std::io::pipe().unwrap();
+        writer.write_all(RMM_LOG.as_bytes()).unwrap();
+        drop(writer);
+        let arguments = ["replay", "-", "--driver=sim", "--json"];
+        run(command().args(arguments).env("CUSTRATA_TRACE", recording).stdin(Stdio::from(reader)))
+    };
+    assert_eq!(piped("".as_ref()).json()["peak_live_bytes"], 1_050_576);
+    let recording = tempfile::NamedTempFile::new().unwrap();
+    assert!(piped(recording.path()).error().contains("CUSTRATA_TRACE would overwrite"));
+}
+
+#[test]
+fn a_recording_of_many_streams_and_a_long_label_replays() -> custrata::Result<()> {
+    let file = tempfile::NamedTempFile::new()?;
+    let pool = DevicePool::new(&Device::new(&Simulator::new().driver(), 0)?.primary_context()?)?;
+    let recording = pool.record_trace(&file)?;
+    let _kept = pool.labelled(&"\u{9f}".repeat(100_000)).new_stream()?.alloc::<u8>(100)?;
+    for _ in 0..4200 {
+        pool.new_stream()?.alloc::<u8>(28)?;
+    }
+    recording.finish()?;
+    assert_eq!(events_and_peak(fs::read(file)?), [8401, 128]);
+    Ok(())
 }
 
 #[test]

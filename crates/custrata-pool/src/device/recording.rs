@@ -18,6 +18,8 @@ use super::{DevicePool, Pool};
 const VARIABLE: &str = "CUSTRATA_TRACE";
 /// A recording that has an end gathers this much for each write.
 const BATCH_BYTES: usize = 64 << 10;
+/// In characters. Even when all are escaped, the line is short enough to replay.
+const LONGEST_LABEL: usize = 4096;
 
 /// A trace that is being recorded. Dropping it ends the trace, and only logs a failure to write.
 #[must_use = "the recording ends when this is dropped"]
@@ -99,11 +101,13 @@ struct Trace {
     file: File,
     unwritten: String,
     batch_bytes: usize,
+    /// The length of the file, which ends in a whole line.
+    written_bytes: u64,
     /// After a failure nothing more is written, so that the file has no gap.
     outcome: Result<()>,
     allocations: u64,
-    /// The number of each live block, by its pool and address.
-    live: HashMap<(usize, u64), u64>,
+    /// The number and the stream of each live block, by its pool and address.
+    live: HashMap<(usize, u64), (u64, usize)>,
     /// Streams are numbered as they appear.
     streams: HashMap<u64, usize>,
 }
@@ -131,6 +135,7 @@ impl Recorder {
             file,
             unwritten: String::new(),
             batch_bytes,
+            written_bytes: 0,
             outcome: Ok(()),
             allocations: 0,
             live: HashMap::new(),
@@ -140,15 +145,18 @@ impl Recorder {
 
     pub(super) fn allocated(&self, pool: &Pool, block: &Block, stream: u64, label: &str) {
         let trace = &mut *self.0.lock();
-        trace.live.insert(key(pool, block), trace.allocations);
+        let stream = trace.stream_number(stream);
+        trace.live.insert(key(pool, block), (trace.allocations, stream));
         trace.allocations += 1;
-        trace.write(format_args!("+{}", block.bytes), stream, label);
+        trace.write(format_args!("+{}", block.bytes), (stream != 0).then_some(stream), label);
     }
 
     /// Leaves out a block that is older than the recording.
     pub(super) fn freed(&self, pool: &Pool, block: &Block, stream: u64) {
         let mut trace = self.0.lock();
-        if let Some(number) = trace.live.remove(&key(pool, block)) {
+        if let Some((number, own)) = trace.live.remove(&key(pool, block)) {
+            // A free that names no stream is replayed on the block's own.
+            let stream = Some(trace.stream_number(stream)).filter(|&it| (it, own) != (0, 0));
             trace.write(format_args!("-{number}"), stream, "");
         }
     }
@@ -160,16 +168,21 @@ fn key(pool: &Pool, block: &Block) -> (usize, u64) {
 }
 
 impl Trace {
-    fn write(&mut self, event: fmt::Arguments<'_>, stream: u64, label: &str) {
-        let (line, next) = (&mut self.unwritten, self.streams.len());
-        _ = match *self.streams.entry(stream).or_insert(next) {
-            0 => write!(line, "{event}"),
-            stream => write!(line, "{event} s{stream}"),
+    fn stream_number(&mut self, id: u64) -> usize {
+        let next = self.streams.len();
+        *self.streams.entry(id).or_insert(next)
+    }
+
+    fn write(&mut self, event: fmt::Arguments<'_>, stream: Option<usize>, label: &str) {
+        let line = &mut self.unwritten;
+        _ = match stream {
+            None => write!(line, "{event}"),
+            Some(stream) => write!(line, "{event} s{stream}"),
         };
         if !label.is_empty() {
             line.push_str(" #");
         }
-        for letter in label.chars() {
+        for letter in label.chars().take(LONGEST_LABEL) {
             if letter == '\\' || letter.is_control() {
                 line.extend(letter.escape_default());
             } else {
@@ -183,12 +196,17 @@ impl Trace {
     }
 
     fn flush(&mut self) {
-        if self.outcome.is_ok()
-            && let Err(cause) = self.file.write_all(self.unwritten.as_bytes())
-        {
-            let error = failure(&self.path, &cause);
-            tracing::warn!(%error, "the trace ends early");
-            self.outcome = Err(error);
+        if self.outcome.is_ok() {
+            match self.file.write_all(self.unwritten.as_bytes()) {
+                Ok(()) => self.written_bytes += self.unwritten.len() as u64,
+                Err(cause) => {
+                    // Part of a line would replay as a smaller allocation.
+                    _ = self.file.set_len(self.written_bytes);
+                    let error = failure(&self.path, &cause);
+                    tracing::warn!(%error, "the trace ends early");
+                    self.outcome = Err(error);
+                }
+            }
         }
         self.unwritten.clear();
     }

@@ -35,6 +35,20 @@ fn a_trace_has_streams_and_labels_and_one_line_an_event(gpu: &Gpu) -> Result<()>
 }
 
 #[test]
+fn a_free_on_another_stream_than_the_blocks_own_names_it() -> Result<()> {
+    let (pool, file) = (simulated_pool(false)?, tempfile::NamedTempFile::new()?);
+    let [a, b] = [(); 2].map(|()| pool.raw_allocator(&pool.new_stream()?));
+    let (a, b, recording) = (a?, b?, pool.record_trace(&file)?);
+    for block in [a.allocate(1)?, b.allocate(2)?] {
+        // SAFETY: it is this pool's, and no work uses it.
+        unsafe { a.free(block) };
+    }
+    recording.finish()?;
+    assert_eq!(fs::read_to_string(file)?, "+1\n+2 s1\n-0\n-1 s0\n");
+    Ok(())
+}
+
+#[test]
 fn a_trace_that_cannot_be_written_says_so_and_allocation_goes_on() -> Result<()> {
     let (pool, folder) = (simulated_pool(false)?, tempfile::tempdir()?);
     let error = pool.record_trace(folder.path().join("absent/file")).unwrap_err();
