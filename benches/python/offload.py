@@ -25,7 +25,7 @@ SHAPE = {
     "vocab_size": 32000,
 }
 PROMPT_TOKENS = 32
-WARM_UP_TOKENS = 6
+WARM_UP_TOKENS = 8
 TOKENS = 16
 PEER_TOKENS = 3
 BATCH = (16, 1024)
@@ -49,9 +49,18 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def link_rate() -> float:
-    source = torch.empty(512 << 20, dtype=torch.uint8, pin_memory=True)
+    """The best of PyTorch's pinned memory and ours."""
+    source = torch.empty(1 << 30, dtype=torch.uint8, pin_memory=True)
     target = torch.empty_like(source, device="cuda")
-    return float(source.nbytes / min(seconds(lambda: target.copy_(source)) for _ in range(5)))
+    # Random bytes, so that there is nothing to compress.
+    source.copy_(target.random_())
+    times = []
+    with custrata.Runtime(device_budget="2GiB", pinned_budget="2GiB") as gpu:
+        stored = gpu.store(source.numpy())
+        for _ in range(5):
+            times += [seconds(lambda: target.copy_(source)), seconds(stored.read)]
+            stored.evict()
+    return float(source.nbytes / min(times))
 
 
 def generate(model: Any, warm_up: int, tokens: int) -> tuple[float, Any]:
@@ -131,6 +140,8 @@ def main() -> None:
     is_quick = parser.parse_args().quick
 
     resident, rate = new_model(), link_rate()
+    # Attention by cuDNN makes a plan for each new length, at a cost to whoever comes first.
+    generate(resident, WARM_UP_TOKENS, TOKENS)
     resident_token, expected = generate(resident, WARM_UP_TOKENS, TOKENS)
     model = copy.deepcopy(resident)
     handle = custrata.torch.offload(model, device_budget=BUDGET)

@@ -17,6 +17,11 @@ def pytest_addoption(parser):
     parser.addoption("--seed", type=int, default=0, help="varies the simulator's order of work")
 
 
+def pytest_collection_finish():
+    # Each test ends with a collection, which would otherwise walk all of PyTorch.
+    gc.freeze()
+
+
 @pytest.fixture(scope="session")
 def driver(request):
     name = request.config.getoption("--driver")

@@ -57,6 +57,16 @@ def test_a_decoder_in_each_mode_of_autograd(mode, device):
     assert_identical(found, expected)
 
 
+def test_a_module_that_is_made_and_offloaded_in_inference_mode(device):
+    with torch.inference_mode():
+        model, prompt = llama(), tokens(device)
+        resident, _ = pair(model, device)
+        for one in (model, resident):
+            one.lm_head.weight.mul_(2)
+        assert_identical(generated(model, prompt), generated(resident, prompt))
+    assert f"{model.lm_head.weight[1, 2]:.3f}" == f"{resident.lm_head.weight[1, 2]:.3f}"
+
+
 def test_tied_weights_are_stored_once_and_stay_tied(device):
     model = llama(tie_word_embeddings=True)
     size = sum(it.nbytes for it in model.parameters() if it.ndim == 2)

@@ -31,7 +31,7 @@ class Slot:
     def put(self, new: torch.Tensor) -> None:
         """It stays the same object where it can, since an optimiser may have it."""
         old = self.tensor
-        if not (old.is_meta or new.is_meta or Offloaded in (type(old), type(new))):
+        if not (old.is_meta or old.is_inference() or Offloaded in (type(old), type(new))):
             old.data = new
             if old.grad is not None:
                 old.grad = old.grad.to(new.device)

@@ -147,6 +147,9 @@ class Offloaded(torch.Tensor):  # type: ignore[misc]
     def tolist(self) -> Any:
         return resolve(self).tolist()
 
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if self.ndim == 0 else object.__format__(self, spec)
+
     def __repr__(self) -> str:
         if not hasattr(self, "_weight"):
             return f"Offloaded(size={tuple(self.shape)}, dtype={self.dtype})"
