@@ -2,6 +2,7 @@
 
 mod codec;
 mod completion;
+mod files;
 mod graph;
 mod instance;
 mod launch;
@@ -16,6 +17,7 @@ use crate::bench::Suite;
 pub const ALL: &[(&str, Suite)] = &[
     ("codec", codec::run),
     ("completion", completion::run),
+    ("files", files::run),
     ("graph", graph::run),
     ("instance", instance::run),
     ("launch", launch::run),

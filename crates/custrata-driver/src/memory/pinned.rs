@@ -13,6 +13,7 @@ use super::errors::{Refused, blame_input, require_feature};
 use super::foreign::Reach;
 use crate::tracking::Block;
 use crate::transfer::os::page_size;
+use crate::transfer::plumbing::PinnedPages;
 use crate::{Buffer, Context, Error, ErrorKind, PinnedBuffer, Pod, Result};
 
 bitflags::bitflags! {
@@ -105,6 +106,18 @@ impl Context {
         let reach = if portable { Reach::EveryContext } else { Reach::OwnContext };
         // SAFETY: the block is new, zeroed and aligned.
         Ok(unsafe { Buffer::adopt(self, block, len, reach, free) })
+    }
+
+    /// As [`Context::alloc_pinned`], from huge pages, which are several times quicker to pin.
+    #[doc(hidden)]
+    pub fn alloc_pinned_pages(&self, bytes: usize) -> Result<PinnedBuffer<u8>> {
+        let pages = PinnedPages::new(self, bytes)?;
+        let mut block = Block::new(pages.address(), bytes, 0);
+        block.device_address = pages.device_address();
+        // SAFETY: this runs once, when no work uses the pages.
+        let free = move |context: &Context| _ = context.destroy_now(|it| unsafe { pages.free(it) });
+        // SAFETY: the pages are new, zeroed, and pinned for all contexts.
+        Ok(unsafe { Buffer::adopt(self, block, bytes, Reach::EveryContext, free) })
     }
 
     /// Pins memory in place, such as a memory map, for streams and kernels of every context.

@@ -52,6 +52,8 @@ impl UserFile {
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
         wait_for_next_tick(&opened);
+        // SAFETY: the descriptor is open. The advice makes the kernel read further ahead.
+        unsafe { libc::posix_fadvise(file.as_raw_fd(), 0, 0, libc::POSIX_FADV_SEQUENTIAL) };
         let (path, most) = (path::absolute(path).map_err(failed)?, most_kept_descriptors());
         let count = |kept| (kept < most).then_some(kept + 1);
         let is_kept = KEPT_DESCRIPTORS.try_update(Ordering::Relaxed, Ordering::Relaxed, count);

@@ -6,7 +6,7 @@
 use std::mem;
 
 use custrata_driver::plumbing::ForkJoinPool;
-use custrata_driver::plumbing::sync::Mutex;
+use custrata_driver::plumbing::sync::{Condvar, Mutex};
 use custrata_driver::{Result, SliceMut};
 
 use super::copy::{Copied, Copier, Copy};
@@ -16,19 +16,38 @@ use crate::backing::{Backing, FileRange};
 use crate::core::Failure;
 use crate::disk::CHUNK;
 
+/// The batches that are read at once. Each has its own thread, and they share the helpers.
+const BATCHES: usize = 4;
 /// Enough to fill the link from the page cache, and a disk's queue.
-const THREADS: usize = 12;
+const HELPERS: usize = 10;
 const LARGEST_PIECE: usize = 2 << 20;
 
 pub(crate) struct FileReader {
-    threads: ForkJoinPool,
+    helpers: ForkJoinPool,
+    /// It has buffers for every thread, as handing them over at each piece would leave cores idle.
     staging: Staging,
+    batches: Mutex<usize>,
+    batch_ended: Condvar,
+}
+
+/// Counts as one of the batches that are being read.
+struct Turn<'a>(&'a FileReader);
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        *self.0.batches.lock() -= 1;
+        self.0.batch_ended.notify_one();
+    }
 }
 
 impl Default for FileReader {
     fn default() -> Self {
-        let threads = ForkJoinPool::new("custrata-files", THREADS - 1);
-        Self { threads, staging: Staging::for_files(THREADS, LARGEST_PIECE) }
+        Self {
+            helpers: ForkJoinPool::new("custrata-files", HELPERS),
+            staging: Staging::for_files(BATCHES + HELPERS, LARGEST_PIECE),
+            batches: Mutex::new(0),
+            batch_ended: Condvar::new(),
+        }
     }
 }
 
@@ -83,7 +102,7 @@ type Piece<'a, T> = (Vec<Span<'a>>, Vec<T>);
 
 fn pieces<T: Target>(batch: &[Copy], targets: Vec<T>) -> Result<Vec<Piece<'_, T>>> {
     let bytes = batch.iter().map(|copy| slot_bytes(copy.bytes)).sum::<usize>();
-    let piece_bytes = (bytes / THREADS).clamp(CHUNK, LARGEST_PIECE).next_multiple_of(CHUNK);
+    let piece_bytes = (bytes / (HELPERS + 1)).clamp(CHUNK, LARGEST_PIECE).next_multiple_of(CHUNK);
     let (mut all, mut piece, mut room) = (Vec::new(), Piece::default(), piece_bytes);
     for (object, (copy, mut rest)) in batch.iter().zip(targets).enumerate() {
         let Backing::File(range) = &copy.backing else { unreachable!("the batch reads files") };
@@ -106,6 +125,13 @@ fn pieces<T: Target>(batch: &[Copy], targets: Vec<T>) -> Result<Vec<Piece<'_, T>
 }
 
 impl FileReader {
+    fn wait_for_turn(&self) -> Turn<'_> {
+        let mut batches = self.batches.lock();
+        self.batch_ended.wait_while(&mut batches, |batches| *batches == BATCHES);
+        *batches += 1;
+        Turn(self)
+    }
+
     /// Has `fill` do each piece, and gives each object's outcome.
     fn fill<T: Target>(
         &self,
@@ -114,13 +140,13 @@ impl FileReader {
         fill: impl Fn(&[Span], Vec<T>) -> Result<Vec<Result<()>>> + Sync,
     ) -> Result<Vec<Result<()>>> {
         let (outcomes, pieces) = (vec![Ok(()); targets.len()], pieces(batch, targets)?);
-        let threads = THREADS.min(pieces.len());
+        let (threads, _turn) = (pieces.len(), self.wait_for_turn());
         let shared = Mutex::new((pieces.into_iter(), outcomes));
         let next = || {
             let (pieces, outcomes) = &mut *shared.lock();
             pieces.find(|(spans, _)| spans.iter().any(|span| outcomes[span.object].is_ok()))
         };
-        self.threads.run(threads, &|| {
+        self.helpers.run(threads, &|| {
             while let Some((spans, targets)) = next() {
                 let filled = fill(&spans, targets).unwrap_or_else(|it| vec![Err(it); spans.len()]);
                 for (span, failure) in spans.iter().zip(filled).filter(|(_, it)| it.is_err()) {

@@ -48,7 +48,8 @@ impl Taken<'_> {
         let buffer = match slot.take().filter(|buffer| buffer.len() >= piece.len()) {
             Some(buffer) => buffer,
             None => {
-                stream.context().alloc_pinned(piece.len().next_power_of_two().max(self.0.least))?
+                let bytes = piece.len().next_power_of_two().max(self.0.least);
+                stream.context().alloc_pinned_pages(bytes)?
             }
         };
         Ok(slot.insert(buffer))
