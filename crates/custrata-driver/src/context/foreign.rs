@@ -10,7 +10,7 @@ use super::{Origin, forbid_in_host_function};
 use crate::tracking::Timeline;
 use crate::{Context, Device, Driver, Error, ErrorKind, EventFlags, Result, Stream};
 
-const PER_THREAD_STREAM: CUstream = ptr::without_provenance_mut(2);
+pub(crate) const PER_THREAD_STREAM: CUstream = ptr::without_provenance_mut(2);
 
 impl Device {
     /// The context with this handle, if we know it already or can keep it alive by a count.

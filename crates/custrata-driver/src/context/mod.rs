@@ -25,6 +25,8 @@ use custrata_sys::{CUcontext, CUctx_st, CUevent_st, CallError};
 
 use self::current::Entered;
 pub(crate) use self::current::forbid_in_host_function;
+#[cfg(feature = "cudarc")]
+pub(crate) use self::foreign::PER_THREAD_STREAM;
 use self::green::Partition;
 use self::peer::Peers;
 use self::settings::ContextFlags;

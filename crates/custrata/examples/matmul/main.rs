@@ -3,6 +3,7 @@
 //!
 //! `cargo run --release --features cudarc --example matmul -- --help`
 
+mod blas;
 mod check;
 mod options;
 
@@ -14,7 +15,7 @@ use cudarc::cublas::sys::cublasOperation_t::CUBLAS_OP_N;
 use cudarc::cublas::{CudaBlas, Gemm, GemmConfig};
 use custrata::interop::cudarc::{SharedStream, export_context};
 use custrata::storage::Stored;
-use custrata::{Error, ErrorKind, Result, Runtime};
+use custrata::{Result, Runtime};
 
 /// A square matrix as stored tiles, each row by row. Those at the far edges may be smaller.
 struct Tiled {
@@ -49,12 +50,7 @@ impl Multiplier {
         // SAFETY: nothing is captured, and loans go to this stream only.
         let shared =
             unsafe { SharedStream::export(&gpu.stream(), &export_context(gpu.context())?) }?;
-        // SAFETY: the library on the loader's path is trusted.
-        if !unsafe { cudarc::cublas::sys::is_culib_present() } {
-            let message = "cuBLAS was not found; add the folder of libcublas.so to LD_LIBRARY_PATH";
-            return Err(Error::new(ErrorKind::NotFound, message));
-        }
-        Ok(Self { blas: CudaBlas::new(shared.cudarc().clone()).map_err(cublas_failed)?, shared })
+        Ok(Self { blas: blas::open(shared.cudarc())?, shared })
     }
 
     /// The host only queues work: uploads, products and write-backs overlap.
@@ -73,7 +69,7 @@ impl Multiplier {
             let config = adding([i, j, k].map(|band| a.bands[band].len() as i32));
             self.shared.lend((&left, &right, &mut sum), |(left, right, mut sum)| {
                 // SAFETY: the tiles have the extents in `config`.
-                unsafe { self.blas.gemm(config, &right, &left, &mut sum) }.map_err(cublas_failed)
+                unsafe { self.blas.gemm(config, &right, &left, &mut sum) }.map_err(blas::failed)
             })??;
         }
         stream.synchronize()?;
@@ -95,10 +91,6 @@ fn adding([rows, columns, depth]: [i32; 3]) -> GemmConfig<f32> {
         beta: 1.0,
         ldc: columns,
     }
-}
-
-fn cublas_failed(error: cudarc::cublas::result::CublasError) -> Error {
-    Error::new(ErrorKind::Other, format!("cuBLAS failed with {:?}", error.0))
 }
 
 fn main() -> ExitCode {

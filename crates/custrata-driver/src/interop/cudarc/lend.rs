@@ -5,6 +5,7 @@
 
 use std::marker::PhantomData;
 use std::sync::{Arc, OnceLock};
+use std::thread::{self, ThreadId};
 
 use cudarc::driver::sys::CUdeviceptr;
 use cudarc::driver::{
@@ -12,8 +13,8 @@ use cudarc::driver::{
     SyncOnDrop,
 };
 
-use super::{SharedStream, borrow_context};
-use crate::context::persist;
+use super::{SharedStream, borrow_context, require_context};
+use crate::context::{PER_THREAD_STREAM, persist};
 use crate::plumbing::sync::Mutex;
 use crate::tracking::Use;
 use crate::{Error, Pod, Result, Slice, SliceMut, View, ViewMut};
@@ -21,7 +22,7 @@ use crate::{Error, Pod, Result, Slice, SliceMut, View, ViewMut};
 /// Elements of ours that cudarc can read: a `DevicePtr`, and by `&` a kernel's argument.
 #[derive(Debug)]
 pub struct Lent<'s, T> {
-    address: CUdeviceptr,
+    pub(super) address: CUdeviceptr,
     len: usize,
     scope: &'s Scope,
     _elements: PhantomData<T>,
@@ -29,7 +30,7 @@ pub struct Lent<'s, T> {
 
 /// Elements of ours that cudarc can write: a `DevicePtrMut`, and by `&mut` a kernel's argument.
 #[derive(Debug)]
-pub struct LentMut<'s, T>(Lent<'s, T>);
+pub struct LentMut<'s, T>(pub(super) Lent<'s, T>);
 
 /// What [`SharedStream::lend`] takes. The trait is sealed.
 ///
@@ -50,6 +51,10 @@ pub trait Loan<'a> {
 #[derive(Debug)]
 pub struct Scope {
     shared: SharedStream,
+    /// The stream that the closure's work goes on.
+    home: Arc<CudaStream>,
+    /// If `home` is the per-thread default stream, whose.
+    thread: Option<ThreadId>,
     /// Once another stream has been given a pointer: its context, and ours. The stream itself may
     /// be gone by the time that we would ask it.
     strayed: Mutex<Vec<Arc<CudaContext>>>,
@@ -59,16 +64,26 @@ pub struct Scope {
 impl Scope {
     /// Orders `stream`'s next call after all earlier uses of what is lent.
     fn admit(&self, stream: &CudaStream) {
-        let home = self.shared.cudarc();
-        if stream != &**home {
-            let mut strayed = self.strayed.lock();
-            for context in [home.context(), stream.context()] {
-                if !strayed.contains(context) {
-                    strayed.push(context.clone());
-                }
-            }
+        if *stream != *self.home || self.thread.is_some_and(|it| it != thread::current().id()) {
+            self.stray_to(stream);
         }
         self.settle();
+    }
+
+    fn stray_to(&self, stream: &CudaStream) {
+        let mut strayed = self.strayed.lock();
+        for context in [self.home.context(), stream.context()] {
+            if !strayed.contains(context) {
+                strayed.push(context.clone());
+            }
+        }
+    }
+
+    /// Orders `later` after `earlier`, or else has the next [`Self::settle`] wait for both.
+    fn join(&self, later: &CudaStream, earlier: &CudaStream) {
+        if later != earlier && later.join(earlier).is_err() {
+            self.stray_to(&self.home);
+        }
     }
 
     /// Waits for the work that may be on other streams.
@@ -91,6 +106,7 @@ struct Settle<'s>(&'s Scope);
 
 impl Drop for Settle<'_> {
     fn drop(&mut self) {
+        self.0.join(self.0.shared.cudarc(), &self.0.home);
         self.0.settle();
     }
 }
@@ -101,17 +117,42 @@ impl SharedStream {
     /// [`Stream::with_raw`](crate::Stream::with_raw).
     ///
     /// On this stream nothing blocks. A call on any other is ordered too, but by waiting for the
-    /// whole context before and after it; share that stream instead.
+    /// whole context before and after it; name that stream in [`lend_on`](Self::lend_on) instead.
     pub fn lend<'a, L: Loan<'a>, R>(
         &self,
         loan: L,
         work: impl for<'s> FnOnce(L::Lent<'s>) -> R,
     ) -> Result<R> {
+        self.lend_within_context(self.cudarc(), loan, work)
+    }
+
+    /// As [`lend`](Self::lend), for work on another of cudarc's streams in this context. That may be
+    /// the calling thread's per-thread default stream, which cannot be shared. Nothing blocks:
+    /// `stream` follows this one before `work`, and this one follows `stream` afterwards.
+    pub fn lend_on<'a, L: Loan<'a>, R>(
+        &self,
+        stream: &Arc<CudaStream>,
+        loan: L,
+        work: impl for<'s> FnOnce(L::Lent<'s>) -> R,
+    ) -> Result<R> {
+        require_context(self.stream().context(), stream.context())?;
+        self.lend_within_context(stream, loan, work)
+    }
+
+    fn lend_within_context<'a, L: Loan<'a>, R>(
+        &self,
+        home: &Arc<CudaStream>,
+        loan: L,
+        work: impl for<'s> FnOnce(L::Lent<'s>) -> R,
+    ) -> Result<R> {
         let (strayed, failure, mut uses) = Default::default();
-        let scope = Scope { shared: self.clone(), strayed, failure };
+        let thread = (home.cu_stream().cast() == PER_THREAD_STREAM).then(|| thread::current().id());
+        let scope = Scope { shared: self.clone(), home: home.clone(), thread, strayed, failure };
         let lent = loan.lend(&scope, &mut uses);
         let result = self.stream().submit_for_user(&uses, |_| {
             let _settle = Settle(&scope);
+            scope.join(home, self.cudarc());
+            scope.settle();
             work(lent)
         })?;
         scope.failure.get().cloned().map_or(Ok(result), Err)
@@ -184,7 +225,7 @@ impl<T> DeviceSlice<T> for Lent<'_, T> {
     }
 
     fn stream(&self) -> &Arc<CudaStream> {
-        self.scope.shared.cudarc()
+        &self.scope.home
     }
 }
 

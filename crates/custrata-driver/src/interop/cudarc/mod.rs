@@ -6,6 +6,7 @@
 
 mod borrow;
 mod lend;
+mod slice;
 mod stream;
 
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use std::sync::Arc;
 use cudarc::driver::{CudaContext, DriverError};
 
 pub use self::lend::{Lent, LentMut, Loan};
+pub use self::slice::LentSlice;
 pub use self::stream::SharedStream;
 use crate::context::forbid_in_host_function;
 use crate::{Context, Driver, Error, ErrorKind, Result};

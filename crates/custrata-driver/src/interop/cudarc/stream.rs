@@ -56,7 +56,8 @@ impl SharedStream {
     ///
     /// # Safety
     /// cudarc does not tell us of the following, so none may happen:
-    /// - It captures a graph on this stream while we can submit to it.
+    /// - It captures a graph on this stream while we can submit to it, or on a stream that is
+    ///   given to [`lend_on`](Self::lend_on).
     /// - A [loan](Self::lend) goes to another stream while any graph is being captured in the
     ///   context, or as an argument of `launch_builder`.
     /// - A loan is the source of `memcpy_dtod` or `clone_dtod` in another context.

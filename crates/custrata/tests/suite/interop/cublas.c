@@ -1,7 +1,9 @@
-// The little of cuBLAS that the matmul example calls, on the CPU. It moves the matrices on the
+// The little of cuBLAS that the examples call, on the CPU. It moves the matrices on the
 // handle's stream, so the simulator checks their order and bounds.
 
+#include <stdint.h>
 #include <stdlib.h>
+#include <string.h>
 
 int cuMemcpyDtoHAsync_v2(void *to, const void *from, size_t bytes, void *stream);
 int cuMemcpyHtoDAsync_v2(void *to, const void *from, size_t bytes, void *stream);
@@ -44,5 +46,37 @@ int cublasSgemm_v2(Handle *handle, int transa, int transb, int m, int n, int k, 
     }
     const char *error = getenv("CUBLAS_STAND_IN_ERROR");
     if (error) z[n - 1][m - 1] += atof(error);
+    return cuMemcpyHtoDAsync_v2(c, z, sizeof z, stream) ? EXECUTION_FAILED : SUCCESS;
+}
+
+enum { FLOAT32 = 0, BFLOAT16 = 14 };
+
+static float element(const char *values, int type, int index) {
+    uint32_t bits = 0;
+    if (type == FLOAT32) memcpy(&bits, values + 4 * index, 4);
+    else memcpy((char *)&bits + 2, values + 2 * index, 2);
+    float value;
+    memcpy(&value, &bits, 4);
+    return value;
+}
+
+// Only a transposed matrix times a vector.
+int cublasGemmEx(Handle *handle, int transa, int transb, int m, int n, int k, const float *alpha,
+                 const void *a, int type, int lda, const void *b, int b_type, int ldb,
+                 const float *beta, float *c, int c_type, int ldc, int compute_type, int algorithm) {
+    if (!transa || transb || n != 1 || lda < k || ldb < k || ldc < m || *beta != 0 || b_type != type ||
+        c_type != FLOAT32 || (type != FLOAT32 && type != BFLOAT16))
+        return NOT_SUPPORTED;
+    int size = type == FLOAT32 ? 4 : 2;
+    char x[m][lda * size], y[k * size];
+    float z[m];
+    void *stream = handle->stream;
+    if (cuMemcpyDtoHAsync_v2(x, a, sizeof x, stream) || cuMemcpyDtoHAsync_v2(y, b, sizeof y, stream) ||
+        cuStreamSynchronize(stream))
+        return EXECUTION_FAILED;
+    for (int row = 0; row < m; row++) {
+        z[row] = 0;
+        for (int i = 0; i < k; i++) z[row] += *alpha * element(x[row], type, i) * element(y, type, i);
+    }
     return cuMemcpyHtoDAsync_v2(c, z, sizeof z, stream) ? EXECUTION_FAILED : SUCCESS;
 }

@@ -1,9 +1,9 @@
 //! Memory between cudarc and us. Each step is late, so that a missing order gives wrong values.
 
-use std::mem;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::{mem, thread};
 
-use cudarc::driver::{CudaContext, DevicePtrMut, LaunchConfig, PushKernelArg};
+use cudarc::driver::{CudaContext, CudaSlice, DevicePtrMut, LaunchConfig, PushKernelArg};
 use custrata::{ErrorKind, KIB, Result, Runtime};
 use custrata_testkit::{Gpu, kernels, run_real};
 
@@ -81,6 +81,45 @@ fn a_loan_is_ordered_on_another_stream_with_its_guard_forgotten_and_in_a_panic(
     }));
     assert!(unwound.unwrap_err().is::<u8>());
     assert_eq!(other.download(&buffers[1])?, [2; LEN]);
+    Ok(())
+}
+
+with_cudarc!(real_slices_are_ordered_on_the_per_thread_stream_and_never_freed);
+fn real_slices_are_ordered_on_the_per_thread_stream_and_never_freed(gpu: &Gpu) -> Result<()> {
+    let (shared, other) = (export(&gpu.stream()?)?, gpu.stream()?);
+    let (own, slow) = (shared.cudarc().context().per_thread_stream(), export(&gpu.stream()?)?);
+    let (mut from, mut to) = (other.zeros::<u32>(LEN)?, other.zeros::<u32>(LEN)?);
+    for value in [1, 2] {
+        delay(&other)?;
+        other.fill(&mut from, value)?;
+        shared.lend_on(&own, (&from, &mut to), |(from, to)| -> Result<()> {
+            // SAFETY: both are used on `own` alone, only `to` is written, and it is put back.
+            let (from, mut to) = unsafe { (from.into_cuda_slice(), to.into_cuda_slice()) };
+            // Late in the second round only, as this would hide a missing wait for `other`.
+            if value == 2 {
+                delay(slow.stream())?;
+                own.join(slow.cudarc())?;
+            }
+            let mut owned: CudaSlice<u32> = mem::replace(&mut to, own.alloc_zeros(1)?);
+            let copied = own.memcpy_dtod(&*from, &mut owned);
+            *to = owned;
+            Ok(copied?)
+        })??;
+        assert_eq!(other.download(&to)?, [value; LEN]);
+    }
+    Ok(shared.cudarc().context().check_err()?)
+}
+
+with_cudarc!(another_threads_default_stream_is_ordered_too);
+fn another_threads_default_stream_is_ordered_too(gpu: &Gpu) -> Result<()> {
+    let (shared, other) = (export(&gpu.stream()?)?, gpu.stream()?);
+    let (own, mut values) = (shared.cudarc().context().per_thread_stream(), other.zeros(LEN)?);
+    delay(&other)?;
+    other.fill(&mut values, 1_u32)?;
+    let found = shared.lend_on(&own, &values, |values| {
+        thread::scope(|threads| threads.spawn(|| own.clone_dtoh(&values)).join().unwrap())
+    })??;
+    assert_eq!(found, [1; LEN]);
     Ok(())
 }
 

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use super::{on_path, stand_in};
+use super::{on_path, stand_in, stand_in_with_cublas};
 use crate::{example, json_of};
 
 fn matmul(size: usize, budget: usize) -> Command {
@@ -24,14 +24,7 @@ fn check_four_times_the_budget(command: &mut Command, budget: usize) {
 
 #[test]
 fn ragged_tiles_give_the_product_and_a_wrong_one_is_noticed() {
-    let (folder, budget) = (stand_in(), 8192);
-    let built = Command::new("gcc")
-        .args(["-shared", "-fPIC", "-Wall", "-Werror", "-o", "libcublas.so"])
-        .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/suite/interop/cublas.c"))
-        .args(["-L.", "-lcuda"])
-        .current_dir(&folder)
-        .status();
-    assert!(built.expect("gcc").success());
+    let (folder, budget) = (stand_in_with_cublas(), 8192);
     for seed in ["0", "1"] {
         let mut command = matmul(55, budget);
         on_path(&mut command, &folder).env("CUSTRATA_SIM_SEED", seed);

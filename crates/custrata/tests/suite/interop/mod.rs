@@ -2,6 +2,7 @@
 
 #[cfg(feature = "cuda-driver-sys")]
 mod abi;
+mod checkpoint;
 mod cudarc_handles;
 mod cudarc_memory;
 mod halves;
@@ -26,6 +27,18 @@ fn stand_in() -> TempDir {
     for name in ["libcuda.so", "libcuda.so.1"] {
         symlink(&library, folder.path().join(name)).unwrap();
     }
+    folder
+}
+
+fn stand_in_with_cublas() -> TempDir {
+    let folder = stand_in();
+    let built = Command::new("gcc")
+        .args(["-shared", "-fPIC", "-Wall", "-Werror", "-o", "libcublas.so"])
+        .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/suite/interop/cublas.c"))
+        .args(["-L.", "-lcuda"])
+        .current_dir(&folder)
+        .status();
+    assert!(built.expect("gcc").success());
     folder
 }
 
