@@ -1,6 +1,7 @@
 //! `custrata bench`.
 
 mod pattern;
+mod source;
 mod visit;
 mod workload;
 
@@ -15,6 +16,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressIterator};
 use serde::Serialize;
 
 use self::pattern::{Pattern, Random};
+use self::source::Source;
 use self::visit::Visitor;
 use self::workload::{Part, Pass, into_sets};
 use crate::options::{self, DriverOption, Format};
@@ -31,9 +33,12 @@ pub enum Command {
 /// Runs kernels over stored data under the given budgets, and then checks every byte.
 #[derive(clap::Args)]
 pub struct Storage {
-    /// How much data, like 512MiB or 8GB
-    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
-    data: usize,
+    /// How much data, like 512MiB or 8GB [default: all of the file, with --from]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, required_unless_present = "from")]
+    data: Option<usize>,
+    /// Fill the parts from a .safetensors or .npy file, repeated as needed [default: random bytes]
+    #[arg(long, value_name = "FILE", value_parser = options::path())]
+    from: Option<PathBuf>,
     /// The size of each object
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     part: usize,
@@ -110,8 +115,12 @@ impl Command {
         let Self::Storage(command) = self;
         let backend = command.driver.open()?;
         let budget = command.device_budget.on_device(&Device::new(backend.driver(), 0)?)?;
-        let (parts, gpu) = (command.count_parts(budget)?, command.runtime(&backend, budget)?);
-        let report = command.measure(&backend, &gpu, parts)?;
+        let gpu = command.runtime(&backend, budget)?;
+        let source = command.from.as_deref().map(|path| Source::open(&gpu, path)).transpose()?;
+        let data = command.data.or(source.as_ref().map(Source::bytes)).unwrap_or(0);
+        command.check_parts(data, budget)?;
+        command.check_room(&backend, &gpu, data)?;
+        let report = command.measure(&backend, &gpu, data, source)?;
         gpu.shutdown()?;
         command.format.print(&report, |report| table(report.rows()))?;
         match report.mismatches {
@@ -124,18 +133,18 @@ impl Command {
 }
 
 impl Storage {
-    fn count_parts(&self, budget: usize) -> Result<usize> {
-        if self.data == 0 || self.part == 0 {
+    fn check_parts(&self, data: usize, budget: usize) -> Result<()> {
+        if data == 0 || self.part == 0 {
             return refusal("--data and --part must each be at least 1 byte".into());
         }
-        let (parts, part) = (self.data.div_ceil(self.part), self.part.min(self.data));
+        let (parts, part) = (data.div_ceil(self.part), self.part.min(data));
         if part > budget {
             return refusal(format!(
                 "a part of {part} bytes does not fit a --device-budget of {budget}; lower --part"
             ));
         }
         let set = self.set;
-        let bytes = part.saturating_mul(set as usize).min(self.data);
+        let bytes = part.saturating_mul(set as usize).min(data);
         if bytes > budget {
             return refusal(format!(
                 "a set of {bytes} bytes does not fit a --device-budget of {budget}; lower --set"
@@ -144,7 +153,7 @@ impl Storage {
         if parts > MOST_PARTS {
             return refusal(format!("{parts} parts are more than {MOST_PARTS}; raise --part"));
         }
-        Ok(parts)
+        Ok(())
     }
 
     fn runtime(&self, backend: &Backend, device_budget: usize) -> Result<Runtime> {
@@ -155,14 +164,12 @@ impl Storage {
         if let Some(budget) = self.host_budget {
             builder = builder.host_budget(budget.on_host()?);
         }
-        let gpu = self.spill_dir.iter().fold(builder, |it, dir| it.cache_dir(dir)).build()?;
-        self.check_room(backend, &gpu)?;
-        Ok(gpu)
+        self.spill_dir.iter().fold(builder, |it, dir| it.cache_dir(dir)).build()
     }
 
     /// Refuses now what would otherwise fail only after filling the memory or the disk.
-    fn check_room(&self, backend: &Backend, gpu: &Runtime) -> Result<()> {
-        let (data, stats) = (self.data, gpu.storage().stats());
+    fn check_room(&self, backend: &Backend, gpu: &Runtime, data: usize) -> Result<()> {
+        let stats = gpu.storage().stats();
         let device = stats.device.budget.min(gpu.context().memory_info()?.total_bytes);
         let host = stats.pinned.budget.saturating_add(stats.host.budget);
         let free_disk =
@@ -188,17 +195,26 @@ impl Storage {
         }
     }
 
-    fn measure(&self, backend: &Backend, gpu: &Runtime, count: usize) -> Result<Report> {
+    fn measure(
+        &self,
+        backend: &Backend,
+        gpu: &Runtime,
+        data: usize,
+        mut source: Option<Source>,
+    ) -> Result<Report> {
+        let count = data.div_ceil(self.part);
         let (storage, module) = (gpu.storage(), visit::load(gpu.context())?);
         let visitor = |_| Visitor::new(gpu.device_pool().new_stream()?, &module);
         let mut visitors = (0..self.threads).map(visitor).collect::<Result<Vec<_>>>()?;
         let mut random = Random(self.seed);
         let part = |index: usize| {
-            let len = self.part.min(self.data - index * self.part);
-            Part::new(storage, &visitors[0].stream, len, random.bits() as u32)
+            let len = self.part.min(data - index * self.part);
+            let tensors = source.as_mut().map(|source| source.next_type(len));
+            Part::new(storage, &visitors[0].stream, len, random.bits() as u32, tensors)
         };
         let parts =
             (0..count).progress_with(progress(count)).map(part).collect::<Result<Vec<_>>>()?;
+        drop(source);
 
         let progress = progress(count * (self.passes as usize + 1));
         let pass =

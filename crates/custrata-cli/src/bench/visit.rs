@@ -8,11 +8,13 @@ use custrata::{
 const BLOCK: usize = 256;
 const MOST_BLOCKS: usize = 4096;
 
-/// What a part should hold: the pattern of `salt`, with each byte increased by `writes`.
+/// What a part should hold: its first bytes, each increased by `writes`.
 #[derive(Clone, Copy)]
 pub struct Expected {
     pub salt: u32,
     pub writes: u8,
+    /// The first bytes' [`checksum`], unless they are the pattern of `salt`.
+    pub checksum: Option<u64>,
 }
 
 fn pattern(salt: u32, word: usize) -> [u8; 4] {
@@ -26,32 +28,54 @@ pub fn fill(salt: u32, bytes: &mut [u8]) {
     words.iter_mut().enumerate().for_each(|(index, word)| *word = pattern(salt, index));
 }
 
+pub fn checksum(salt: u32, bytes: &[u8]) -> u64 {
+    let (words, rest) = bytes.as_chunks();
+    let values = words.iter().map(|&word| u32::from_le_bytes(word));
+    let weigh = |(place, value): (usize, u32)| {
+        (u64::from(value) + 1) * u64::from(u32::from_le_bytes(pattern(salt, place)) | 1)
+    };
+    values
+        .chain(rest.iter().map(|&byte| byte.into()))
+        .enumerate()
+        .map(weigh)
+        .fold(0, u64::wrapping_add)
+}
+
 /// An [`Expected`] after the part's length, as the kernels take it.
 type Packed = [u64; 2];
-
-fn pack(parts: &[impl View], expected: impl IntoIterator<Item = Expected>) -> Vec<Packed> {
-    let pack = |(len, Expected { salt, writes })| [len, u64::from(writes) << 32 | u64::from(salt)];
-    parts.iter().map(|part| part.as_slice().len() as u64).zip(expected).map(pack).collect()
-}
 
 pub fn load(context: &Context) -> Result<Module> {
     // SAFETY: it is PTX, which the driver checks.
     unsafe { context.load_module(include_str!("visit.ptx")) }
 }
 
-/// One thread's stream, and the wrong bytes that its kernels have met.
+/// One thread's stream, and what its kernels have met.
 pub struct Visitor {
     pub stream: Stream,
     visit: Function,
     visit_set: Function,
-    mismatches: DeviceBuffer<u64>,
+    /// The wrong bytes in patterns, and the sum of the other parts' checksums.
+    totals: DeviceBuffer<u64>,
+    expected_checksum: u64,
 }
 
 impl Visitor {
     /// `module` is from [`load`].
     pub fn new(stream: Stream, module: &Module) -> Result<Self> {
         let (visit, visit_set) = (module.function("visit")?, module.function("visit_set")?);
-        Ok(Self { mismatches: stream.zeros(1)?, visit, visit_set, stream })
+        Ok(Self { totals: stream.zeros(2)?, expected_checksum: 0, visit, visit_set, stream })
+    }
+
+    fn expect(
+        &mut self,
+        parts: &[impl View],
+        expected: impl IntoIterator<Item = Expected>,
+    ) -> Vec<Packed> {
+        let pack = |(len, Expected { salt, writes, checksum })| {
+            self.expected_checksum = self.expected_checksum.wrapping_add(checksum.unwrap_or(0));
+            [len, u64::from(checksum.is_none()) << 48 | u64::from(writes) << 32 | u64::from(salt)]
+        };
+        parts.iter().map(|part| part.as_slice().len() as u64).zip(expected).map(pack).collect()
     }
 
     /// `parts` are whole buffers.
@@ -60,8 +84,9 @@ impl Visitor {
         parts: &[impl View<Element = u8>],
         expected: impl IntoIterator<Item = Expected>,
     ) -> Result<()> {
+        let expected = self.expect(parts, expected);
         // SAFETY: whole buffers start on a word, and these are not written.
-        unsafe { self.launch(&pack(parts, expected), parts, false) }
+        unsafe { self.launch(&expected, parts, false) }
     }
 
     /// `parts` are whole buffers.
@@ -70,8 +95,9 @@ impl Visitor {
         parts: &mut [impl ViewMut<Element = u8>],
         expected: impl IntoIterator<Item = Expected>,
     ) -> Result<()> {
+        let expected = self.expect(parts, expected);
         // SAFETY: whole buffers start on a word, and these are borrowed uniquely.
-        unsafe { self.launch(&pack(parts, expected), parts, true) }
+        unsafe { self.launch(&expected, parts, true) }
     }
 
     /// # Safety
@@ -87,9 +113,9 @@ impl Visitor {
         let rows = expected.len().clamp(1, MOST_BLOCKS);
         let blocks = longest.div_ceil(4 * BLOCK).min(MOST_BLOCKS / rows);
         let config = LaunchConfig::new((blocks as u32, rows as u32), BLOCK as u32);
-        let (stream, rest) = (&self.stream, (u32::from(increase), &mut self.mismatches));
+        let (stream, rest) = (&self.stream, (u32::from(increase), &mut self.totals));
         if let &[only] = expected {
-            // SAFETY: by the caller's promise; beside the part it touches only the count.
+            // SAFETY: by the caller's promise; beside the part it touches only the totals.
             return unsafe { stream.launch(&self.visit, config, (parts, only, rest)) };
         }
         let (mut table, mut values) = (ArgList::new(), ArgList::new());
@@ -99,8 +125,10 @@ impl Visitor {
         unsafe { stream.launch(&self.visit_set, config, arguments) }
     }
 
+    /// A wrong checksum counts as one wrong byte, which is the least that it means.
     pub fn mismatches(&self) -> Result<u64> {
-        Ok(self.stream.download(&self.mismatches)?[0])
+        let totals = self.stream.download(&self.totals)?;
+        Ok(totals[0] + u64::from(totals[1] != self.expected_checksum))
     }
 }
 
@@ -119,7 +147,7 @@ mod tests {
         fill(7, &mut bytes);
         [0, 1, 2000, 4098].into_iter().for_each(|place| bytes[place] ^= 0x80);
         let mut parts = [visitor.stream.upload(&bytes)?, visitor.stream.upload(&bytes[..2001])?];
-        let after = |writes| Expected { salt: 7, writes };
+        let after = |writes| Expected { salt: 7, writes, checksum: None };
         visitor.check_and_increase(&mut parts[..1], [after(0)])?;
         visitor.check(&parts[..1], [after(1)])?;
         assert_eq!(visitor.mismatches()?, 8);
@@ -129,6 +157,19 @@ mod tests {
         visitor.check_and_increase(&mut parts, [after(1), after(0)])?;
         visitor.check(&parts, [after(2), after(2)])?;
         assert_eq!(visitor.mismatches()?, 8 + 4099 + (4 + 3) + (4 + 2001));
+
+        let after = |writes| Expected { salt: 7, writes, checksum: Some(checksum(7, &bytes)) };
+        for (changed, writes, wrong) in
+            [(None, 1, 0), (None, 0, 1), (Some(5), 1, 1), (Some(4098), 1, 1)]
+        {
+            let mut visitor = Visitor::new(context.new_stream()?, &load(&context)?)?;
+            let mut bytes = bytes;
+            changed.into_iter().for_each(|place: usize| bytes[place] ^= 0x80);
+            let mut parts = [visitor.stream.upload(&bytes)?];
+            visitor.check_and_increase(&mut parts, [after(0)])?;
+            visitor.check(&parts, [after(writes)])?;
+            assert_eq!(visitor.mismatches()?, wrong);
+        }
         Ok(())
     }
 

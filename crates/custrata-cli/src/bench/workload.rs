@@ -8,38 +8,58 @@ use custrata::storage::{OnDevice, Storage, Stored, WorkingSet};
 use custrata::{ErrorKind, Result, Stream};
 use indicatif::ProgressBar;
 
+use super::source::Tensors;
 use super::visit::{self, Expected, Visitor};
 
 pub struct Part {
     pub stored: Stored<u8>,
     salt: u32,
+    checksum: Option<u64>,
     /// Changed only under a unique guard.
     writes: AtomicU8,
 }
 
 impl Part {
-    pub fn new(storage: &Storage, stream: &Stream, len: usize, salt: u32) -> Result<Self> {
-        let fill = |bytes: &mut [u8]| {
-            visit::fill(salt, bytes);
+    /// It holds the next bytes of `tensors`, or else the pattern of `salt`.
+    pub fn new(
+        storage: &Storage,
+        stream: &Stream,
+        len: usize,
+        salt: u32,
+        mut tensors: Option<&mut Tensors>,
+    ) -> Result<Self> {
+        let mut checksum = None;
+        let mut fill = |bytes: &mut [u8]| {
+            match &mut tensors {
+                Some(tensors) => {
+                    tensors.fill(bytes)?;
+                    checksum = Some(visit::checksum(salt, bytes));
+                }
+                None => visit::fill(salt, bytes),
+            }
             Ok(())
         };
-        let stored = match storage.insert_with(len, fill) {
+        let stored = match storage.insert_with(len, &mut fill) {
             // With no room on the host, it can still start on the device.
             Err(error) if error.kind() == ErrorKind::OutOfMemory => {
                 let mut buffer = stream.alloc(len)?;
                 let mut bytes = vec![0; len];
-                visit::fill(salt, &mut bytes);
+                fill(&mut bytes)?;
                 stream.copy_from_host(&bytes, &mut buffer)?;
                 storage.adopt(buffer)?
             }
             outcome => outcome?,
         };
-        Ok(Self { stored, salt, writes: AtomicU8::new(0) })
+        if let Some(tensors) = tensors {
+            stored.set_element_type(Some(tensors.element_type));
+        }
+        Ok(Self { stored, salt, checksum, writes: AtomicU8::new(0) })
     }
 
     /// What it holds before `writes` more.
     fn expected(&self, writes: u8) -> Expected {
-        Expected { salt: self.salt, writes: self.writes.fetch_add(writes, Ordering::Relaxed) }
+        let writes = self.writes.fetch_add(writes, Ordering::Relaxed);
+        Expected { salt: self.salt, writes, checksum: self.checksum }
     }
 }
 

@@ -138,3 +138,34 @@ fn more_than_the_machine_has_is_refused_before_anything_is_stored() {
         assert!(run.error().contains(cause), "{}", run.stderr);
     }
 }
+
+/// A folder with `two.safetensors`, of `bf16` and `i32` tensors, and `none.npy`, with no elements.
+fn files() -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    let header = r#"{"a":{"dtype":"BF16","shape":[3001],"data_offsets":[0,6002]},
+        "b":{"dtype":"I32","shape":[0],"data_offsets":[6002,6002]},
+        "c":{"dtype":"I32","shape":[50,100],"data_offsets":[6002,26002]}}"#;
+    let weights = (0..3001_u32).flat_map(|i| (0x3c00 + (i * i % 251) as u16).to_le_bytes());
+    let values =
+        Vec::from_iter(weights.chain((0..5000_i32).flat_map(|i| (i * i % 13).to_le_bytes())));
+    let checkpoint = [&header.len().to_le_bytes(), header.as_bytes(), &values].concat();
+    std::fs::write(folder.path().join("two.safetensors"), checkpoint).unwrap();
+    let header = format!("{:117}\n", "{'descr': '<f4', 'fortran_order': False, 'shape': (0,)}");
+    let empty = [b"\x93NUMPY\x01\0\x76\0", header.as_bytes()].concat();
+    std::fs::write(folder.path().join("none.npy"), empty).unwrap();
+    folder
+}
+
+#[test]
+fn parts_come_from_a_file_once_or_repeated() {
+    let folder = files();
+    let from = |name: &str| format!("--from {}", folder.path().join(name).display());
+    let whole = format!("{} --part 4097 --device-budget 1MiB", from("two.safetensors"));
+    assert_eq!(uploads(&report("sim", &whole)), [26_002, 0, 0]);
+    let repeated = report("sim", &format!("{whole} --data 100000 --write --set 2 --threads 2"));
+    assert_eq!(repeated["parts"], 25);
+    for (name, cause) in [("none.npy", "no elements"), ("missing.npy", "missing.npy")] {
+        let run = bench("sim", &format!("{} --part 1KiB --device-budget 4KiB", from(name)));
+        assert!(run.error().contains(cause), "{}", run.stderr);
+    }
+}
