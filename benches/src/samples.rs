@@ -11,20 +11,19 @@ use crate::bench::Bench;
 #[derive(Clone)]
 pub struct Sample {
     pub element_type: ElementType,
-    bytes: Vec<u8>,
+    words: Vec<u32>,
 }
 
 impl Sample {
     /// Bytes that do not pack, though their type says that they might.
     pub fn noise(element_type: ElementType) -> Self {
-        let mut bytes = vec![0; MIB];
-        fastrand::Rng::with_seed(0).fill(&mut bytes);
-        Self { element_type, bytes }
+        let mut random = fastrand::Rng::with_seed(0);
+        Self { element_type, words: (0..MIB / 4).map(|_| random.u32(..)).collect() }
     }
 
-    pub fn fill(&self, target: &mut [u8]) {
-        for run in target.chunks_mut(self.bytes.len()) {
-            run.copy_from_slice(&self.bytes[..run.len()]);
+    pub fn fill(&self, target: &mut [u32]) {
+        for run in target.chunks_mut(self.words.len()) {
+            run.copy_from_slice(&self.words[..run.len()]);
         }
     }
 }
@@ -62,19 +61,25 @@ fn load(
         for path in paths {
             let has = |extension| path.extension().is_some_and(|own| own == extension);
             if let Some(&(_, element_type)) = types.iter().find(|(extension, _)| has(*extension)) {
-                samples.push(Sample { element_type, bytes: fs::read(&path)? });
+                let words = fs::read(&path)?
+                    .as_chunks()
+                    .0
+                    .iter()
+                    .map(|&word| u32::from_le_bytes(word))
+                    .collect();
+                samples.push(Sample { element_type, words });
             }
         }
     } else if bench.sim.is_some() {
         let mut sample = Sample::noise(types[0].1);
-        sample.bytes.iter_mut().enumerate().for_each(|(i, byte)| *byte *= u8::from(i % 4 == 0));
+        sample.words.iter_mut().for_each(|word| *word %= 256);
         samples.push(sample);
     }
     // A longer file counts once for each time that it holds the shortest.
-    let Some(shortest) = samples.iter().map(|sample| sample.bytes.len().max(1)).min() else {
+    let Some(shortest) = samples.iter().map(|sample| sample.words.len().max(1)).min() else {
         println!("note: {name} are left out; benches/samples.py says how to get them");
         return Ok(None);
     };
-    let share = |sample: Sample| vec![sample.clone(); sample.bytes.len() / shortest];
+    let share = |sample: Sample| vec![sample.clone(); sample.words.len() / shortest];
     Ok(Some(Samples { name, samples: samples.into_iter().flat_map(share).collect() }))
 }

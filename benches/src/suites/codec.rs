@@ -41,12 +41,13 @@ fn until_done(stream: &Stream, rounds: u64, work: impl FnMut() -> Result<()>) ->
 fn measure(bench: &mut Bench, case: &str, samples: &[Sample]) -> Result<Figures> {
     let (coder, stream) = (Coder::new(&bench.context)?, bench.context.new_stream()?);
     let (part, count) = (bench.scaled(PART), bench.scaled(PARTS).next_multiple_of(samples.len()));
-    let (mut host, mut raws) = (vec![0; part], Vec::new());
+    let (mut words, mut raws) = (vec![0; part / 4], Vec::new());
     for sample in samples.iter().cycle().take(count) {
-        sample.fill(&mut host);
-        raws.push((stream.upload(&host)?, element_of(sample)));
+        sample.fill(&mut words);
+        raws.push((stream.upload(&words)?, element_of(sample)));
     }
-    let objects: Vec<_> = raws.iter().map(|(raw, element)| (raw.as_slice(), *element)).collect();
+    let objects = raws.iter().map(|(raw, element)| Ok((raw.as_slice().cast::<u8>()?, *element)));
+    let objects = objects.collect::<Result<Vec<_>>>()?;
     let plans = coder.plan_all(&stream, &objects)?.into_iter().collect::<Option<Vec<_>>>();
     let plans =
         plans.ok_or_else(|| Error::new(ErrorKind::InvalidInput, "a sample does not pack"))?;
@@ -79,11 +80,12 @@ fn measure(bench: &mut Bench, case: &str, samples: &[Sample]) -> Result<Figures>
             until_done(&stream, rounds, &mut copy)
         }],
     )?;
-    for ((raw, _), decoded) in zip(&raws, &decoded).take(samples.len()) {
+    for ((raw, _), decoded) in zip(&objects, &decoded).take(samples.len()) {
         assert!(stream.download(raw)? == stream.download(decoded)?, "{case} changed");
     }
     let on_host = packed.iter().take(samples.len()).map(|packed| stream.download(packed));
     let on_host = on_host.collect::<Result<Vec<_>>>()?;
+    let mut host = vec![0; part];
     let mut each =
         || on_host.iter().try_for_each(|packed| custrata_codec::decode(packed, &mut host));
     let turn = bench.time(&format!("{case}, on the host"), |rounds| timed(rounds, &mut each))?;

@@ -9,11 +9,12 @@ mod small_files;
 use std::time::Duration;
 
 use custrata::pool::{DevicePool, PinnedPool};
-use custrata::storage::{Storage, StorageBuilder, Stored};
+use custrata::storage::{ElementType, Storage, StorageBuilder, Stored};
 use custrata::{Result, Stream};
 use custrata_testkit::Kernels;
 
 use crate::bench::{Bench, timed};
+use crate::samples::Sample;
 
 /// One case's pools, which give their memory back when it ends.
 struct Rig {
@@ -21,6 +22,7 @@ struct Rig {
     storage: Storage,
     stream: Stream,
     kernels: Kernels,
+    noise: Sample,
 }
 
 impl Rig {
@@ -29,15 +31,22 @@ impl Rig {
         let (device, pinned) = (DevicePool::new(&bench.context)?, PinnedPool::new(&bench.context)?);
         let storage = set(Storage::builder(&device, &pinned)).build()?;
         let (stream, kernels) = (device.new_stream()?, Kernels::load(&bench.context)?);
-        Ok(Self { pinned, storage, stream, kernels })
+        Ok(Self { pinned, storage, stream, kernels, noise: Sample::noise(ElementType::U32) })
     }
 
+    /// Random numbers, which compression cannot speed up.
     fn parts(&self, count: usize, bytes: usize) -> Result<Vec<Stored<u32>>> {
+        (0..count).map(|_| self.part_of(&self.noise, bytes)).collect()
+    }
+
+    fn part_of(&self, sample: &Sample, bytes: usize) -> Result<Stored<u32>> {
         let fill = |elements: &mut [u32]| {
-            elements.fill(1);
+            sample.fill(elements);
             Ok(())
         };
-        (0..count).map(|_| self.storage.insert_with(bytes / size_of::<u32>(), fill)).collect()
+        let part = self.storage.insert_with(bytes / size_of::<u32>(), fill)?;
+        part.set_element_type(Some(sample.element_type));
+        Ok(part)
     }
 
     /// The time of `work` until the GPU has done all of it, and the bytes that it uploaded.

@@ -72,8 +72,14 @@ pub(super) fn disk(bench: &mut Bench) -> Result<()> {
     })?;
     let total = PARTS * bytes;
     let parts: Vec<_> = (0..PARTS).map(|_| rig.storage.zeros(bytes / 4)).collect::<Result<_>>()?;
+    let mut noise = vec![0; bytes / 4];
+    rig.noise.fill(&mut noise);
+    let noise = rig.stream.upload(&noise)?;
     let (spill, _) = rig.measure(|| {
-        rig.update_all(&parts).and_then(|()| parts.iter().try_for_each(|p| p.evict()))
+        let mut scan = rig.storage.scan_mut(&parts, &rig.stream);
+        scan.try_for_each(|part| rig.stream.copy(&noise, &mut part?))?;
+        drop(scan);
+        parts.iter().try_for_each(|part| part.evict())
     })?;
 
     let is_direct = rig.storage.uses_direct_io();
