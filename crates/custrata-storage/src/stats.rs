@@ -35,6 +35,8 @@ impl fmt::Display for Tier {
 pub struct TierStats {
     /// What counts against the budget now, with objects that are on their way in.
     pub bytes: usize,
+    /// What the objects here would take if none were compressed.
+    pub logical_bytes: usize,
     /// The most that `bytes` has been.
     pub peak_bytes: usize,
     /// The hard limit.
@@ -73,7 +75,7 @@ pub struct Stats {
     pub host: TierStats,
     /// The disk. Its sizes are those of the files, with all persistent objects in the folder.
     pub disk: TierStats,
-    /// The bytes sent to the device: its `bytes_in`.
+    /// The bytes that crossed the link to the device, compressed or not: its `bytes_in`.
     pub uploaded_bytes: u64,
     /// The objects that exist.
     pub objects: usize,

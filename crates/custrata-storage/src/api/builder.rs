@@ -12,6 +12,9 @@ use crate::disk::{self, Folder};
 use crate::engine::{Copier, Engine, FileReader, PIECE, Staging};
 use crate::{Storage, Tier};
 
+/// For a smaller object, the launch that decodes it takes longer than the upload that it saves.
+const LEAST_PACKED: usize = 256 << 10;
+
 /// A tier's hard limit, and its soft one.
 type Limits = (usize, Option<usize>);
 
@@ -33,6 +36,8 @@ pub struct StorageBuilder {
     cache_dir: Option<PathBuf>,
     disk_options: disk::Options,
     staging_piece: usize,
+    compression: bool,
+    least_packed: usize,
 }
 
 impl Storage {
@@ -51,6 +56,8 @@ impl Storage {
             cache_dir: None,
             disk_options: disk::Options::default(),
             staging_piece: PIECE,
+            compression: true,
+            least_packed: LEAST_PACKED,
         }
     }
 }
@@ -111,6 +118,20 @@ impl StorageBuilder {
         self
     }
 
+    /// Whether objects that keep being uploaded unchanged are compressed, without loss, so that they
+    /// take less room and cross the link sooner. It is on by default.
+    pub fn compression(mut self, is_on: bool) -> Self {
+        self.compression = is_on;
+        self
+    }
+
+    /// The size of the smallest object that is compressed.
+    #[doc(hidden)]
+    pub fn least_packed(mut self, bytes: usize) -> Self {
+        self.least_packed = bytes;
+        self
+    }
+
     /// All but the quota.
     #[doc(hidden)]
     pub fn disk_options(mut self, options: disk::Options) -> Self {
@@ -163,6 +184,9 @@ impl StorageBuilder {
             observer: Default::default(),
         };
         let engine = Engine::new(driver, copier, tiers);
+        if self.compression {
+            engine.lock()?.table.least_packed = self.least_packed;
+        }
         engine.allow_compaction(&pinned, &host);
         let (pinned, host) = engine
             .lock()

@@ -29,6 +29,11 @@ impl Storage {
     ) -> Result<Self> {
         let (link, memory) = (Link::new(pool)?, pool.context().memory_info()?.total_bytes);
         let tier = TierState::new(Tier::Device, budget, soft_limit, memory)?;
+        // Such a budget makes packing likely, and loading its kernels later would hold up other work.
+        let least_packed = engine.lock()?.table.least_packed;
+        if (least_packed..memory).contains(&budget) {
+            link.prepare_packing();
+        }
         let mut state = engine.lock()?;
         if state.tier_of(pool.context()).is_ok() {
             let message = format!("the storage already has {:?}", pool.context().device());

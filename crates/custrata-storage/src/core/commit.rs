@@ -3,6 +3,7 @@
 use std::mem;
 
 use super::entry::{Replica, ReplicaState};
+use super::packing::{Reload, Stage};
 use super::policy::Id;
 use super::queues::Blocker;
 use super::request::{Request, Status, TierFailure};
@@ -60,6 +61,13 @@ impl<M: Memory> Table<M> {
                 self[id].moves -= 1;
                 self.end_operation(id);
             }
+            Outcome::Measured(id, measure) => {
+                if let Some(&Stage::Measuring { version }) = request.stages.get(&id) {
+                    request.stages.insert(id, self.note_measure(id, version, measure));
+                }
+                self[id].moves -= 1;
+                self.end_operation(id);
+            }
         }
         garbage
     }
@@ -70,26 +78,58 @@ impl<M: Memory> Table<M> {
         it: Transfer,
         memory: M,
     ) -> Option<Garbage<M>> {
-        let Transfer { id, from, to, target, bytes, purpose, .. } = it;
+        let Transfer { id, from, to, target, purpose, .. } = it;
         self.queues.note_own_progress(request);
-        self.count_bytes(id, from, to);
+        self.count_bytes(&it);
         self[id].was_loaded |= from == Source::Backing(BackingKind::File);
-        // A flush writes a file beside the one that the object may have.
-        if let Some(replaced) = self[id].listed_in(to) {
-            self.discard(id, replaced.serial);
+        self.tiers[to].arriving -= self[id].replica(target).map_or(0, |target| target.bytes);
+        self.replace(&it);
+        let is_upload = to.is_device()
+            && from != Source::Tier(to)
+            && from != Source::Backing(BackingKind::Zeros);
+        if is_upload
+            && let (last_use @ 1.., _) = self.tiers[to].policy.recency(id, self.accesses)
+            && !self[id].is_zeros()
+        {
+            self.tiers[to].reload =
+                Reload { at: self.accesses, gap: (self.accesses - last_use).max(1) };
         }
-        self.tiers[to].arriving -= bytes;
         self.install(id, target, memory, 0);
         match purpose {
             Purpose::Fetch => self.count_fetch(it),
             Purpose::Save => {}
             Purpose::Evict(victim) => return self.evict(id, victim),
             Purpose::Flush => _ = request.flushed.insert(id),
+            Purpose::Pack => {
+                self.packings += 1;
+                request.stages.insert(id, Stage::Encoded);
+            }
+            Purpose::Repack => _ = request.stages.insert(id, Stage::Saved),
         }
         None
     }
 
+    /// Gives up what a transfer's target takes the place of: an earlier file, or the other form in a
+    /// tier that keeps only one.
+    #[inline]
+    fn replace(&mut self, &Transfer { id, to, target, bytes, is_packed, .. }: &Transfer) {
+        let entry = &mut self[id];
+        let is_replaced = |it: &&mut Replica<M>| {
+            let is_alike = (it.encoding == Encoding::Packed) == is_packed;
+            it.tier == to && it.is_listed() && (is_alike || !to.is_device())
+        };
+        let borrowed = bytes - entry.replica(target).map_or(bytes, |target| target.bytes);
+        let Some(replaced) = entry.replicas.iter_mut().find(is_replaced) else { return };
+        // A cramped request has counted on this replica's room.
+        replaced.bytes -= borrowed;
+        let serial = replaced.serial;
+        entry.replica_mut(target).into_iter().for_each(|target| target.bytes = bytes);
+        let garbage = self.retire(id, serial);
+        self.leftovers.garbage.extend(garbage);
+    }
+
     fn abort_copy(&mut self, request: &mut Request, transfer: Transfer, failure: Failure) {
+        let room = self[transfer.id].replica(transfer.target).map_or(0, |target| target.bytes);
         self.detach(transfer.id, transfer.target);
         let entry = &mut self.entries[transfer.id as usize];
         if let Purpose::Evict(victim) = transfer.purpose
@@ -99,14 +139,18 @@ impl<M: Memory> Table<M> {
             self.tiers[victim.tier].leaving -= victim.bytes;
         }
         let is_lost = |replica: &Replica<M>| replica.memory.is_lost();
-        let has_better_source =
-            transfer.source.and_then(|it| entry.replica(it)).is_some_and(is_lost)
-                && entry.source(NO_TICKET).is_some_and(|it| !is_lost(it));
+        let has_better_source = !matches!(transfer.purpose, Purpose::Pack | Purpose::Repack)
+            && transfer.source.and_then(|it| entry.replica(it)).is_some_and(is_lost)
+            && entry.source(NO_TICKET).is_some_and(|it| !is_lost(it));
         match failure {
             // The copy was the first to meet its device's fault. The next plan reads another replica.
             Failure::Object(_) if has_better_source => {}
             Failure::Full(tier, _) | Failure::TooLarge(tier, _) | Failure::Unusable(tier, _) => {
-                let (bytes, frees) = (entry.bytes_in(tier), request.frees[tier.index()]);
+                let bytes = match tier == transfer.to || transfer.is_packed {
+                    true => room,
+                    false => entry.bytes_in(tier),
+                };
+                let frees = request.frees[tier.index()];
                 if !request.failed_tiers.iter().any(|it| it.tier == tier && it.bytes <= bytes) {
                     request.failed_tiers.push(TierFailure { tier, bytes, frees, failure });
                 }
@@ -120,10 +164,15 @@ impl<M: Memory> Table<M> {
         }
     }
 
-    fn count_bytes(&mut self, id: Id, from: Source, to: TierId) {
-        let bytes = self[id].bytes as u64;
+    #[inline]
+    fn count_bytes(&mut self, it: &Transfer) {
+        let (entry, Transfer { from, to, .. }) = (&self[it.id], *it);
+        let bytes = if it.is_packed { it.bytes } else { entry.bytes } as u64;
+        let source = it.recode.and(it.source).and_then(|serial| entry.replica(serial));
+        let read = source.map_or(bytes, |source| source.bytes as u64);
         match from {
-            Source::Tier(from) => self.tiers[from].stats.bytes_out += bytes,
+            Source::Tier(from) if from == to && it.recode.is_some() => return,
+            Source::Tier(from) => self.tiers[from].stats.bytes_out += read,
             Source::Backing(BackingKind::Loader | BackingKind::File) if to.is_device() => {}
             Source::Backing(_) => return,
         }
@@ -134,7 +183,7 @@ impl<M: Memory> Table<M> {
     fn count_fetch(&mut self, Transfer { id, from, source, to, target, .. }: Transfer) {
         let entry = &mut self.entries[id as usize];
         entry.replica_mut(target).into_iter().for_each(|replica| replica.is_fresh = true);
-        if from == Source::Backing(BackingKind::None) {
+        if from == Source::Backing(BackingKind::None) || from == Source::Tier(to) {
             return;
         }
         self.tiers[to].stats.misses += u64::from(to.is_device());
@@ -146,7 +195,12 @@ impl<M: Memory> Table<M> {
                 return;
             }
             self.tiers[source.tier].stats.hits += 1;
-            self.tiers[source.tier].policy.touch(id, next_use, self.accesses, false);
+            self.tiers[source.tier].policy_for(source.is_decoded).touch(
+                id,
+                next_use,
+                self.accesses,
+                false,
+            );
         }
         let asked = [TierId::PINNED, TierId::HOST].into_iter();
         let missed = asked.take_while(|&tier| from != Source::Tier(tier));

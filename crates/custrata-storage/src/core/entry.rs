@@ -4,6 +4,7 @@ use std::num::NonZeroU64;
 
 use custrata_driver::{Error, ErrorKind};
 
+use super::packing::Packing;
 use super::policy::{Hint, Priority};
 use super::replicas::Replicas;
 use super::{Member, Memory, NO_TICKET, Place, Ticket, TierId};
@@ -31,10 +32,12 @@ pub(crate) enum Encoding {
     /// Plain bytes, which a copy moves.
     #[default]
     Bytes,
-    /// A CUDA array, which a codec packs.
+    /// A CUDA array, which a codec turns into bytes.
     Array,
     /// A user's type, which its own code saves and loads.
     Value,
+    /// Plain bytes, compressed. A guard cannot lend it.
+    Packed,
 }
 
 /// Where the bytes of an object that was never written can be had again.
@@ -70,7 +73,7 @@ pub(crate) struct Replica<M> {
     pub(super) version: u64,
     pub(super) encoding: Encoding,
     /// What it takes of its tier.
-    pub(super) bytes: usize,
+    pub(crate) bytes: usize,
     pub(super) serial: Serial,
     /// It was current when the requests up to this one had arrived. They may read it, so that a
     /// graph that is replayed without pause cannot starve them.
@@ -79,6 +82,8 @@ pub(crate) struct Replica<M> {
     pub(crate) replays: u64,
     /// The guards that lend it.
     pub(super) holds: usize,
+    /// Its device also has the object packed.
+    pub(super) is_decoded: bool,
     /// Fetched, which counted as a miss, and not used since.
     pub(super) is_fresh: bool,
     /// The table will hear when graphs release it.
@@ -131,8 +136,9 @@ pub(crate) struct Entry<M: Memory> {
     pub(super) is_orphan: bool,
     /// How the request that is being planned wants it, which spares searching a large set.
     pub(super) wanted: Option<Wanted>,
-    /// The plan that is being made has picked it as a victim.
-    pub(super) is_victim: bool,
+    /// The plan that is being made has picked it as a victim in this tier.
+    pub(super) victim_in: Option<TierId>,
+    pub(super) packing: Packing,
 
     pub(super) next_use: Hint,
     pub(super) priority: Priority,
@@ -158,6 +164,7 @@ impl<M: Memory> Entry<M> {
     pub(super) fn add_replica(
         &mut self,
         tier: TierId,
+        (encoding, bytes): (Encoding, usize),
         version: u64,
         current_for: Ticket,
     ) -> Serial {
@@ -171,12 +178,13 @@ impl<M: Memory> Entry<M> {
             memory: M::default(),
             state: ReplicaState::Loading,
             version,
-            encoding: self.encoding_in(tier),
-            bytes: self.bytes_in(tier),
+            encoding,
+            bytes,
             serial,
             current_for,
             replays: 0,
             holds: 0,
+            is_decoded: false,
             is_fresh: false,
             is_watched: false,
         });
@@ -195,7 +203,25 @@ impl<M: Memory> Entry<M> {
 
     /// The replica that the tier's policy knows, of which there is at most one.
     pub(super) fn listed_in(&self, tier: TierId) -> Option<&Replica<M>> {
-        self.replicas.iter().find(|replica| replica.tier == tier && replica.is_listed())
+        self.listed_as(tier, false)
+    }
+
+    #[inline]
+    pub(super) fn listed_as(&self, tier: TierId, is_decoded: bool) -> Option<&Replica<M>> {
+        let is_it = |it: &&Replica<M>| it.tier == tier && it.is_decoded == is_decoded;
+        self.replicas.iter().filter(is_it).find(|replica| replica.is_listed())
+    }
+
+    #[inline]
+    pub(super) fn has_packed(&self) -> bool {
+        self.packing.is_allowed && self.replicas.iter().any(|it| it.encoding == Encoding::Packed)
+    }
+
+    /// The tier's packed replica, if the request with this ticket may read it.
+    #[inline]
+    pub(super) fn packed_in(&self, tier: TierId, ticket: Ticket) -> Option<&Replica<M>> {
+        let replica = self.packing.is_allowed.then(|| self.listed_in(tier))??;
+        (replica.encoding == Encoding::Packed && self.can_serve(replica, ticket)).then_some(replica)
     }
 
     /// The replicas that hold the object's value.
@@ -218,7 +244,9 @@ impl<M: Memory> Entry<M> {
     /// The replica that a guard at `place` would lend.
     #[inline]
     pub(super) fn resident(&self, place: Place, ticket: Ticket) -> Option<&Replica<M>> {
-        let serves = |it: &&Replica<M>| place.includes(it.tier) && self.can_serve(it, ticket);
+        let serves = |it: &&Replica<M>| {
+            place.includes(it.tier) && it.encoding != Encoding::Packed && self.can_serve(it, ticket)
+        };
         self.replicas.iter().find(serves)
     }
 
@@ -245,6 +273,7 @@ impl<M: Memory> Entry<M> {
     #[inline]
     pub(super) fn set_written(&mut self, serial: Serial) {
         self.version += 1;
+        self.packing.note_write();
         let version = self.version;
         self.replica_mut(serial).into_iter().for_each(|replica| replica.version = version);
     }
@@ -256,6 +285,7 @@ impl<M: Memory> Entry<M> {
             let replays = replica.memory.replays();
             if replays != replica.replays {
                 self.version += 1;
+                self.packing.note_write();
                 (replica.replays, replica.version) = (replays, self.version);
             }
         }
@@ -293,6 +323,24 @@ impl<M: Memory> Entry<M> {
         self.is_moving() || self.replicas.iter().any(|it| it.state == ReplicaState::Loading)
     }
 
+    /// Whether it can do without any replica.
+    #[inline]
+    pub(super) fn is_backed(&self) -> bool {
+        match self.backing {
+            BackingKind::None => false,
+            BackingKind::Zeros | BackingKind::Loader | BackingKind::File => {
+                self.version == UNWRITTEN
+            }
+            BackingKind::Scratch => true,
+        }
+    }
+
+    /// Whether a device clears it instead of uploading it.
+    pub(super) fn is_zeros(&self) -> bool {
+        matches!(self.backing, BackingKind::Zeros | BackingKind::Scratch)
+            && self.version == UNWRITTEN
+    }
+
     /// Whether the replica can go without being saved.
     pub(super) fn is_clean(&self, replica: &Replica<M>) -> bool {
         let lowest = self.lowest.unwrap_or(Tier::Disk);
@@ -302,15 +350,8 @@ impl<M: Memory> Entry<M> {
                 && other.tier.kind() <= lowest
                 && !other.memory.is_lost()
         };
-        let is_backed = match self.backing {
-            BackingKind::None => false,
-            BackingKind::Zeros | BackingKind::Loader | BackingKind::File => {
-                self.version == UNWRITTEN
-            }
-            BackingKind::Scratch => true,
-        };
         !self.is_current(replica)
-            || (is_backed && lowest == Tier::Disk)
+            || (self.is_backed() && lowest == Tier::Disk)
             || self.current().any(stands_in)
     }
 

@@ -18,12 +18,15 @@ pub(crate) struct Reuse {
     pub(crate) stays_on_device: bool,
     /// Otherwise nobody knows what else will be done before it.
     pub(crate) is_in_this_pass: bool,
+    /// The device has room for all of the scan's objects decoded.
+    pub(crate) fits_decoded: bool,
 }
 
 impl Reuse {
     /// The replicas on the side where the object does not stay are evicted first.
-    pub(super) fn hint(self, tier: TierId, next_use: Hint) -> Hint {
+    pub(super) fn hint(self, tier: TierId, is_decoded: bool, next_use: Hint) -> Hint {
         match tier.is_device() {
+            _ if is_decoded && !self.fits_decoded => Hint::EvictFirst,
             is_device if is_device != self.stays_on_device => Hint::EvictFirst,
             true if !self.is_in_this_pass => Hint::Unknown,
             _ => next_use,
@@ -178,6 +181,13 @@ impl<M: Memory> Table<M> {
     ) -> (Hold, &M) {
         let serial = self.lendable(member, place, ticket).map(|replica| replica.serial);
         self.accesses += 1;
+        if self[id].packing.is_allowed {
+            match place {
+                Place::Device(tier) if !is_unique => self.consider_packing(id, tier),
+                Place::Device(_) => {}
+                Place::Host => self[id].packing.note_host_use(),
+            }
+        }
         let (entry, now) = (&mut self.entries[id as usize], self.accesses);
         entry.has_writer = is_unique;
         entry.readers += usize::from(!is_unique);
@@ -187,16 +197,23 @@ impl<M: Memory> Table<M> {
             unreachable!("the request was ready");
         };
         replica.holds += 1;
-        let Replica { tier, serial, .. } = *replica;
+        let Replica { tier, serial, is_decoded, .. } = *replica;
         let state = &mut self.tiers[tier];
         state.holders += 1;
-        let (is_hit, hint) = (
-            !mem::take(&mut replica.is_fresh),
-            reuse.map_or(next_use, |it| it.hint(tier, next_use)),
-        );
-        state.stats.hits += u64::from(is_hit);
-        if is_hit || state.policy.is_early(id) {
-            state.policy.touch(id, hint, now, reuse.is_some());
+        let mut count_use = |replica: &mut Replica<M>| {
+            let is_hit = !mem::take(&mut replica.is_fresh);
+            state.stats.hits += u64::from(is_hit && !replica.is_decoded);
+            let policy = state.policy_for(replica.is_decoded);
+            if is_hit || policy.is_early(id) {
+                let hint = reuse.map_or(next_use, |it| it.hint(tier, replica.is_decoded, next_use));
+                policy.touch(id, hint, now, reuse.is_some());
+            }
+        };
+        count_use(replica);
+        if is_decoded {
+            let is_packed =
+                |it: &&mut Replica<M>| it.tier == tier && it.is_listed() && !it.is_decoded;
+            entry.replicas.iter_mut().filter(is_packed).for_each(count_use);
         }
         if had_hint || reuse.is_some() {
             self.rehint(id, reuse);
@@ -261,7 +278,8 @@ impl<M: Memory> Table<M> {
     pub(crate) fn pin(&mut self, id: Id, tier: TierId) -> Pin {
         self[id].pins += 1;
         self.tiers[tier].holders += 1;
-        let serial = self[id].listed_in(tier).map(|replica| replica.serial);
+        let raw = self[id].listed_as(tier, true).or(self[id].listed_in(tier));
+        let serial = raw.map(|replica| replica.serial);
         Pin { id, tier, serial, began: self.accesses }
     }
 

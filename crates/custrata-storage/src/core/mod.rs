@@ -7,8 +7,11 @@
 
 mod commit;
 mod entry;
+mod fetch;
 mod flush;
 mod grant;
+mod listing;
+mod packing;
 mod planner;
 pub(crate) mod policy;
 mod queues;
@@ -23,6 +26,7 @@ mod spill;
 #[cfg(test)]
 mod tests;
 mod tier;
+mod transfer;
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -34,15 +38,15 @@ use custrata_driver::{Error, ErrorKind, Result};
 pub(crate) use self::entry::{BackingKind, Encoding, Entry, Serial, Suspicion};
 use self::entry::{Replica, ReplicaState};
 pub(crate) use self::grant::{Hold, Pin, Reuse};
+pub(crate) use self::packing::Measure;
 pub(crate) use self::policy::Id;
-use self::policy::{Hint, Priority};
 pub(crate) use self::queues::FIRST_GRACE;
 use self::queues::{Blocker, Queues};
 pub(crate) use self::request::{
     ANY_DISTANCE, Failure, Garbage, Goal, Member, Members, NO_TICKET, Op, Outcome, Patience,
     Prefetch, Purpose, Refusal, Step, Ticket, Transfer, Wait,
 };
-pub(crate) use self::route::{Cost, Route, Source};
+pub(crate) use self::route::{Cost, Recode, Route, Source};
 pub(crate) use self::shortage::{Cause, Outlook, Shortage};
 pub(crate) use self::tier::{Place, TierId, TierState, Tiers};
 use crate::Tier;
@@ -111,6 +115,12 @@ pub(crate) struct Table<M: Memory> {
     granted: BTreeMap<Ticket, Granted>,
     pub(crate) leftovers: Leftovers<M>,
     pub(crate) pinned_declines: relocation::Declines,
+    /// The size of the smallest object that may be packed.
+    pub(crate) least_packed: usize,
+    /// Objects to be packed, since their grant.
+    due: Members,
+    /// Counts the changes to what objects take of a device between uses.
+    pub(crate) packings: u64,
 }
 
 impl<M: Memory> Index<Id> for Table<M> {
@@ -145,6 +155,9 @@ impl<M: Memory> Table<M> {
             granted: BTreeMap::new(),
             leftovers: Leftovers::default(),
             pinned_declines: Box::new(|_| false),
+            least_packed: usize::MAX,
+            due: Members::new(),
+            packings: 0,
         }
     }
 
@@ -182,7 +195,9 @@ impl<M: Memory> Table<M> {
         self.accesses += 1;
         self.made += 1;
         self.total_bytes += entry.device_bytes as u128;
+        let is_allowed = entry.is_packable() && entry.bytes >= self.least_packed;
         self[id] = Entry { number: self.made, ..entry };
+        self[id].packing.is_allowed = is_allowed;
         Ok(id)
     }
 
@@ -190,7 +205,8 @@ impl<M: Memory> Table<M> {
     pub(crate) fn adopt(&mut self, id: Id, tier: TierId, memory: M) {
         let bytes = self[id].bytes_in(tier);
         self.tiers[tier].take(bytes);
-        let serial = self[id].add_replica(tier, 0, 0);
+        let encoding = self[id].encoding;
+        let serial = self[id].add_replica(tier, (encoding, bytes), 0, 0);
         self[id].set_written(serial);
         let replays = memory.replays();
         self.install(id, serial, memory, replays);
@@ -203,7 +219,10 @@ impl<M: Memory> Table<M> {
             return;
         }
         self.discard_all_but(id, None);
-        self.tiers.ids().for_each(|tier| self.tiers[tier].policy.forget(id));
+        for tier in self.tiers.ids() {
+            self.tiers[tier].policy.forget(id);
+            self.tiers[tier].decoded.forget(id);
+        }
         let entry = mem::take(&mut self[id]);
         self.total_bytes -= entry.device_bytes as u128;
         self.vacant.push(id);
@@ -222,23 +241,34 @@ impl<M: Memory> Table<M> {
     }
 
     /// Makes a loading replica ready.
+    #[inline]
     fn install(&mut self, id: Id, serial: Serial, memory: M, replays: u64) {
-        let entry = &mut self.entries[id as usize];
-        let (priority, next_use) = (entry.priority, entry.next_use);
-        let Some(replica) = entry.replica_mut(serial) else { return };
+        let Some(replica) = self[id].replica_mut(serial) else { return };
         (replica.memory, replica.replays, replica.state) = (memory, replays, ReplicaState::Ready);
-        let policy = &mut self.tiers[replica.tier].policy;
-        policy.admit(id, replica.bytes, priority, next_use, self.accesses);
+        self.list(id, serial);
         self.note_change(self[id].device_bytes);
     }
 
+    /// As [`Self::detach`] for a listed replica, but one that is lent goes with its last guard.
+    fn retire(&mut self, id: Id, serial: Serial) -> Option<Garbage<M>> {
+        let replica = self[id].replica_mut(serial)?;
+        if replica.holds == 0 {
+            return self.detach(id, serial);
+        }
+        replica.state = ReplicaState::Retired;
+        let (tier, was_decoded) = (replica.tier, mem::take(&mut replica.is_decoded));
+        self.unlist(id, tier, was_decoded);
+        None
+    }
+
     /// Takes a replica out of the table.
+    #[inline]
     fn detach(&mut self, id: Id, serial: Serial) -> Option<Garbage<M>> {
         let replica = self[id].replicas.remove(|it| it.serial == serial)?;
-        let tier = &mut self.tiers[replica.tier];
         if replica.is_listed() {
-            tier.policy.remove(id);
+            self.unlist(id, replica.tier, replica.is_decoded);
         }
+        let tier = &mut self.tiers[replica.tier];
         match replica.state {
             ReplicaState::Evicting => {}
             ReplicaState::Ready | ReplicaState::Retired => tier.leaving += replica.bytes,
@@ -248,6 +278,7 @@ impl<M: Memory> Table<M> {
                 return None;
             }
         }
+        self.packings += u64::from(replica.encoding == Encoding::Packed && !self[id].has_packed());
         let Replica { tier, bytes, memory, .. } = replica;
         Some(Garbage { tier, bytes, memory, is_handed_over: false })
     }
@@ -282,44 +313,6 @@ impl<M: Memory> Table<M> {
     fn note_change(&mut self, bytes: usize) {
         self.changes += 1;
         self.turnover += bytes as u128;
-    }
-
-    /// Offers the object's replicas for eviction again.
-    #[inline]
-    fn restore(&mut self, id: Id) {
-        for replica in self.entries[id as usize].replicas.iter().filter(|it| it.is_listed()) {
-            self.tiers[replica.tier].policy.restore(id);
-        }
-    }
-
-    /// Tells each tier of the object's next use, which a scan knows more of.
-    fn rehint(&mut self, id: Id, reuse: Option<Reuse>) {
-        let entry = &self.entries[id as usize];
-        for replica in entry.replicas.iter().filter(|replica| replica.is_listed()) {
-            let hint = reuse.map_or(entry.next_use, |it| it.hint(replica.tier, entry.next_use));
-            self.tiers[replica.tier].policy.set_hint(id, hint);
-        }
-    }
-
-    /// The object will be used after this many other accesses.
-    pub(crate) fn set_next_use(&mut self, id: Id, in_accesses: u64) {
-        self[id].next_use = Hint::At(self.accesses.saturating_add(in_accesses));
-        self.rehint(id, None);
-    }
-
-    /// As [`Self::set_next_use`], for one tier, if the object is there and nothing else is known.
-    pub(crate) fn suggest_next_use(&mut self, id: Id, tier: TierId, in_accesses: u64) {
-        if self[id].listed_in(tier).is_some() && self.tiers[tier].policy.hint(id) == Hint::Unknown {
-            self.tiers[tier].policy.set_hint(id, Hint::At(self.accesses + in_accesses));
-        }
-    }
-
-    pub(crate) fn set_priority(&mut self, id: Id, priority: Priority) {
-        let entry = &mut self.entries[id as usize];
-        entry.priority = priority;
-        for replica in entry.replicas.iter().filter(|replica| replica.is_listed()) {
-            self.tiers[replica.tier].policy.set_priority(id, priority);
-        }
     }
 
     pub(crate) fn set_lowest_tier(&mut self, id: Id, tier: Tier) {

@@ -3,21 +3,17 @@
 //! A plan starts only the operations that can run now. Nothing else of it is kept: the next plan
 //! finds the same victims, and the room that was made for them.
 
-use std::num::NonZeroU64;
-
 use custrata_driver::{Error, ErrorKind};
 use smallvec::SmallVec;
 
-use super::entry::{BLANK, Replica, ReplicaState, Wanted};
+use super::entry::{Replica, ReplicaState};
 use super::grant::Standing;
 use super::policy::Id;
-use super::request::{NEVER_REUSED, Request};
-use super::room::{Ledger, Room};
-use super::route::route;
+use super::request::Request;
+use super::room::Ledger;
 use super::{
-    ANY_DISTANCE, BackingKind, Cause, Encoding, Goal, Member, Memory, NO_TICKET, Op, Patience,
-    Place, Prefetch, Purpose, Route, Serial, Shortage, Source, Table, Ticket, TierId, Transfer,
-    Wait,
+    ANY_DISTANCE, BackingKind, Cause, Goal, Member, Memory, NO_TICKET, Op, Patience, Place,
+    Prefetch, Purpose, Shortage, Table, Ticket, TierId, Wait,
 };
 use crate::Tier;
 
@@ -68,6 +64,7 @@ pub(super) fn plan<M: Memory>(
         (Goal::Evict(tier), Some(member)) => planner.evict(member.id, tier),
         (Goal::Flush { is_forced }, _) => planner.flush(is_forced),
         (Goal::Reclaim { tier, bytes }, _) => planner.reclaim(tier, bytes),
+        (Goal::Pack(tier), _) => planner.pack(tier),
         (Goal::Trim(tier), _) => planner.trim(tier),
         (_, None) => Ok(()),
     };
@@ -110,7 +107,7 @@ impl<M: Memory> Planner<'_, M> {
     }
 
     fn prefetch(&mut self, prefetch: Prefetch) -> Planned {
-        let Prefetch { tier, needed_in, reuse, scanning_since } = prefetch;
+        let Prefetch { tier, needed_in, reuse, scanning_since, decodes } = prefetch;
         let (table, place) = (&mut *self.table, Place::Device(tier));
         let failed = &self.request.failed_objects;
         self.request.members.retain(|Member { id, overwrites, .. }| {
@@ -119,6 +116,7 @@ impl<M: Memory> Planner<'_, M> {
             let may_change = entry.has_writer || (entry.changes_when_shared() && entry.readers > 0);
             let is_left = !(may_change || entry.is_moving() || failed.contains_key(&entry.number))
                 && entry.resident(place, NO_TICKET).is_none()
+                && (decodes || *overwrites || entry.packed_in(tier, NO_TICKET).is_none())
                 && !(*overwrites && entry.blank(place).is_some());
             entry.wanted = entry.wanted.filter(|_| is_left);
             is_left
@@ -163,155 +161,6 @@ impl<M: Memory> Planner<'_, M> {
         self.request.failed_objects.get(&self.table[id].number).map_or(Ok(()), |it| Err(it.clone()))
     }
 
-    /// Brings objects that nobody is moving to `place`, displacing only what is not expected within
-    /// `distance` accesses.
-    fn fetch(&mut self, ids: &[Id], place: Place, distance: u64, reuse: u64) -> Planned {
-        let mut planned = Ok(());
-        if ids.iter().filter(|&&id| self.verify(id)).count() == 0 {
-            ids.iter().for_each(|&id| self.drop_outdated(id));
-            planned = match place {
-                Place::Device(tier) => self.fetch_to_device(ids, tier, distance, reuse),
-                Place::Host => ids.iter().try_for_each(|&id| self.fetch_to_host(id, distance)),
-            };
-        }
-        if !self.ops.is_empty() {
-            ids.iter().for_each(|&id| self.table[id].fetcher = NonZeroU64::new(self.ticket));
-            self.request.fetching.extend(ids);
-        }
-        Ok(planned?)
-    }
-
-    fn fetch_to_device(
-        &mut self,
-        ids: &[Id],
-        tier: TierId,
-        distance: u64,
-        reuse: u64,
-    ) -> Result<(), Shortage> {
-        // The victims come first, as caching could take the room that they need.
-        let bytes = self.bytes_in(tier, ids.iter().copied());
-        if ids.is_empty() {
-            return Ok(());
-        }
-        self.ops.reserve(2 * ids.len());
-        if self.make_room(tier, bytes, distance)? == Room::Coming {
-            let is_queued = |&id: &Id| {
-                let from = self.source(id).0;
-                from == Source::Tier(TierId::PINNED) && self.table[id].encoding == Encoding::Bytes
-            };
-            if ids.iter().all(is_queued) && self.hand_over(tier, bytes) {
-                ids.iter().for_each(|&id| self.copy(id, tier, Purpose::Fetch));
-            }
-            return Ok(());
-        }
-        let mut is_caching = false;
-        for &id in ids {
-            let distance = match self.source(id) {
-                (Source::Tier(TierId::DISK), _) => reuse,
-                (Source::Tier(from), _) if from.is_device() => ANY_DISTANCE,
-                (Source::Backing(BackingKind::Loader), _) => ANY_DISTANCE,
-                // Most ranges are read once, and the page cache has them too.
-                (Source::Backing(BackingKind::File), _) if self.table[id].was_loaded => {
-                    NEVER_REUSED
-                }
-                _ => continue,
-            };
-            // Without room on the host it passes through a buffer instead.
-            is_caching |= self.fetch_to_host(id, distance).is_ok();
-        }
-        let mut is_clear = !is_caching;
-        for &id in ids {
-            is_clear = is_clear && self.clear_route(id, tier)? == Room::Free;
-        }
-        if !is_clear {
-            // Others could otherwise take each tier's room while it makes the other's, for ever.
-            // During a slow read it keeps none, as it has then come nearer.
-            let is_fetch = |op: &Op<M>| matches!(op, Op::Copy(it) if it.purpose == Purpose::Fetch);
-            if !self.ops.iter().any(is_fetch) {
-                self.ledger.promise(tier, bytes);
-            }
-            return Ok(());
-        }
-        ids.iter().for_each(|&id| self.copy(id, tier, Purpose::Fetch));
-        Ok(())
-    }
-
-    /// Into free room if there is any; otherwise the larger tier makes some.
-    fn fetch_to_host(&mut self, id: Id, distance: u64) -> Result<(), Shortage> {
-        let mut tiers = [TierId::PINNED, TierId::HOST];
-        let free = tiers.map(|tier| (tier, NEVER_REUSED));
-        tiers.sort_by_key(|&tier| std::cmp::Reverse(self.table.tiers[tier].stats.budget));
-        let others = tiers.map(|tier| (tier, distance));
-        self.copy_to_first(id, free[0], free[1..].iter().copied().chain(others), Purpose::Fetch)
-    }
-
-    /// Copies the object to the first of these tiers that has room without evicting what is
-    /// expected within the distance, or starts to make the room.
-    pub(super) fn copy_to_first(
-        &mut self,
-        id: Id,
-        first: (TierId, u64),
-        others: impl IntoIterator<Item = (TierId, u64)>,
-        purpose: Purpose,
-    ) -> Result<(), Shortage> {
-        let mut attempt = |(tier, distance): (TierId, u64)| {
-            if self.clear_route(id, tier)? == Room::Free
-                && self.make_room(tier, self.table[id].bytes_in(tier), distance)? == Room::Free
-            {
-                self.copy(id, tier, purpose);
-            }
-            Ok(())
-        };
-        others.into_iter().fold(attempt(first), |outcome, next| {
-            outcome.or_else(|shortage: Shortage| attempt(next).map_err(|it| shortage.or(it)))
-        })
-    }
-
-    fn overwrites(&self, id: Id) -> bool {
-        self.table[id].wanted == Some(Wanted::Overwriting)
-    }
-
-    fn source(&self, id: Id) -> (Source, Option<Serial>) {
-        let entry = &self.table[id];
-        if self.overwrites(id) {
-            return (Source::Backing(BackingKind::Zeros), None);
-        }
-        let is_reader = matches!(self.request.goal, Goal::Acquire { .. } | Goal::Flush { .. })
-            && entry.wanted == Some(Wanted::Shared);
-        match entry.source(if is_reader { self.ticket } else { NO_TICKET }) {
-            Some(replica) => (Source::Tier(replica.tier), Some(replica.serial)),
-            None => (Source::Backing(entry.backing), None),
-        }
-    }
-
-    pub(super) fn route(&self, id: Id, to: TierId) -> Route {
-        route(self.source(id).0, to, self.table[id].encoding)
-    }
-
-    /// Starts a copy, for which there is room.
-    fn copy(&mut self, id: Id, to: TierId, purpose: Purpose) {
-        let (from, source) = self.source(id);
-        let route = route(from, to, self.table[id].encoding);
-        let (last_ticket, is_blank) = (self.table.queues.last_ticket, self.overwrites(id));
-        let entry = &mut self.table.entries[id as usize];
-        let (version, current_for) = match source.and_then(|serial| entry.replica(serial)) {
-            Some(source) if !entry.is_current(source) => (source.version, source.current_for),
-            _ if is_blank => (BLANK, 0),
-            _ => (entry.version, last_ticket),
-        };
-        let (target, bytes) = (entry.add_replica(to, version, current_for), entry.bytes_in(to));
-        entry.moves += u32::from(purpose != Purpose::Flush);
-        self.table.tiers[to].take(bytes);
-        self.table.tiers[to].arriving += bytes;
-        if let Purpose::Evict(victim) = purpose
-            && let Some(victim) = entry.replica_mut(victim)
-        {
-            victim.state = ReplicaState::Evicting;
-            self.table.tiers[victim.tier].leaving += victim.bytes;
-        }
-        self.ops.push(Op::Copy(Transfer { id, from, source, to, target, bytes, route, purpose }));
-    }
-
     pub(super) fn is_suspect(&self, id: Id) -> bool {
         self.table[id].suspicions.is_some()
     }
@@ -331,22 +180,19 @@ impl<M: Memory> Planner<'_, M> {
         if entry.replicas.iter().all(|replica| entry.is_current(replica)) {
             return;
         }
-        let source = self.source(id).1;
+        let source = self.source(id).map(|replica| replica.serial);
         loop {
-            let entry = &mut self.table.entries[id as usize];
+            let entry = &self.table[id];
             let version = entry.version;
-            let is_outdated = |it: &&mut Replica<M>| {
+            let is_outdated = |it: &&Replica<M>| {
                 it.state == ReplicaState::Ready
                     && it.version != version
                     && Some(it.serial) != source
             };
-            let Some(replica) = entry.replicas.iter_mut().find(is_outdated) else { return };
-            let (tier, serial) = (replica.tier, replica.serial);
-            if replica.holds > 0 {
-                replica.state = ReplicaState::Retired;
-                self.table.tiers[tier].policy.remove(id);
-            } else if let Some(garbage) = self.table.detach(id, serial) {
-                self.ledger.expect(tier, garbage.bytes);
+            let outdated = entry.replicas.iter().find(is_outdated).map(|replica| replica.serial);
+            let Some(serial) = outdated else { return };
+            if let Some(garbage) = self.table.retire(id, serial) {
+                self.ledger.expect(garbage.tier, garbage.bytes);
                 self.ops.push(Op::Free(garbage));
             }
         }
@@ -391,8 +237,8 @@ impl<M: Memory> Planner<'_, M> {
             return Ok(self.copy_to_first(id, (target, ANY_DISTANCE), [], Purpose::Save)?);
         }
         // One at a time, as each may be what makes another clean.
-        let next = entry.replicas.iter().find(is_above).map(|replica| replica.tier);
-        Ok(next.map_or(Ok(()), |tier| self.evict_replica(id, tier))?)
+        let next = entry.replicas.iter().filter(is_above).min_by_key(|it| !it.is_decoded);
+        Ok(next.map(|it| it.serial).map_or(Ok(()), |serial| self.evict_replica(id, serial))?)
     }
 
     fn reclaim(&mut self, tier: TierId, bytes: usize) -> Planned {

@@ -6,9 +6,12 @@ use custrata_driver::Error;
 use smallvec::SmallVec;
 
 use super::entry::Wanted;
+use super::packing::Stage;
 use super::policy::Id;
 use super::queues::{Barrier, Blocker};
-use super::{Memory, Outlook, Place, Route, Serial, Shortage, Source, Suspicion, TierId};
+use super::{
+    Measure, Memory, Outlook, Place, Recode, Route, Serial, Shortage, Source, Suspicion, TierId,
+};
 use crate::Tier;
 
 /// A request's place in the order of arrival, from 1.
@@ -66,6 +69,21 @@ pub(crate) enum Goal {
     Reclaim { tier: TierId, bytes: usize },
     /// The tier is within its soft limit.
     Trim(TierId),
+    /// The members, which are on this device, are packed if that can be done.
+    Pack(TierId),
+}
+
+impl Goal {
+    /// The device that the members are wanted on.
+    #[inline]
+    pub(super) fn device(&self) -> Option<TierId> {
+        match *self {
+            Self::Acquire { place: Place::Device(tier), .. }
+            | Self::Prefetch(Prefetch { tier, .. })
+            | Self::Pack(tier) => Some(tier),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,6 +95,8 @@ pub(crate) struct Prefetch {
     pub(crate) reuse: u64,
     /// For a scan, the count of accesses at its first step.
     pub(crate) scanning_since: Option<u64>,
+    /// Otherwise a packed member is left packed, and takes less room.
+    pub(crate) decodes: bool,
 }
 
 /// What a request will wait for. Each kind includes those before it.
@@ -137,6 +157,8 @@ pub(crate) enum Op<M: Memory> {
     Free(Garbage<M>),
     /// Find out whether these writes were made.
     Verify(Id, Vec<Suspicion<M>>),
+    /// Find out how well this replica on a device packs.
+    Measure(Id, Serial),
 }
 
 /// The making of one replica.
@@ -147,8 +169,11 @@ pub(crate) struct Transfer {
     pub(crate) source: Option<Serial>,
     pub(crate) to: TierId,
     pub(crate) target: Serial,
-    /// The room that was taken for it.
+    /// The target's size.
     pub(crate) bytes: usize,
+    /// Whether the target is packed.
+    pub(crate) is_packed: bool,
+    pub(crate) recode: Option<Recode>,
     pub(crate) route: Route,
     pub(crate) purpose: Purpose,
 }
@@ -162,6 +187,10 @@ pub(crate) enum Purpose {
     /// Saves the object so that this replica can go.
     Evict(Serial),
     Flush,
+    /// Encodes a member on its device.
+    Pack,
+    /// Saves a member that has just been encoded, in place of a raw copy.
+    Repack,
 }
 
 /// Memory that has left the table, and counts against its tier until it is freed.
@@ -196,6 +225,7 @@ pub(crate) enum Outcome<M: Memory> {
     Freed(TierId, usize),
     /// Each check, and whether it found a write.
     Verified(Id, Vec<(Suspicion<M>, bool)>),
+    Measured(Id, Measure),
 }
 
 /// A tier that has refused a request's transfer.
@@ -246,6 +276,10 @@ pub(super) struct Request {
     pub(super) is_done: bool,
     /// The members that its flush has written.
     pub(super) flushed: BTreeSet<Id>,
+    /// The members that it has begun to pack.
+    pub(super) stages: BTreeMap<Id, Stage>,
+    /// It has found no room for a packed member beside the decoded one.
+    pub(super) is_cramped: bool,
 
     /// The members that it has marked as being fetched.
     pub(super) fetching: Vec<Id>,
@@ -277,6 +311,8 @@ impl Request {
             is_cancelled: false,
             is_done: false,
             flushed: BTreeSet::new(),
+            stages: BTreeMap::new(),
+            is_cramped: false,
             fetching: Vec::new(),
             reserved: SmallVec::new(),
             frees: SmallVec::new(),

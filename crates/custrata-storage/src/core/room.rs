@@ -2,13 +2,14 @@
 
 use smallvec::{SmallVec, smallvec};
 
-use super::entry::{ReplicaState, UNWRITTEN};
+use super::entry::{Replica, ReplicaState, UNWRITTEN};
+use super::packing::Stage;
 use super::planner::Planner;
 use super::policy::{Hint, Id};
 use super::request::TierFailure;
 use super::{
-    ANY_DISTANCE, BackingKind, Cause, Failure, Goal, Member, Memory, NO_TICKET, Op, Outlook, Place,
-    Purpose, Serial, Shortage, Table, TierId, Tiers,
+    ANY_DISTANCE, BackingKind, Cause, Encoding, Failure, Goal, Member, Memory, NO_TICKET, Op,
+    Outlook, Place, Purpose, Serial, Shortage, Table, TierId, Tiers,
 };
 use crate::Tier;
 
@@ -35,8 +36,9 @@ struct Account {
 /// What one plan knows beyond the table.
 pub(super) struct Ledger {
     accounts: SmallVec<[Account; 4]>,
-    /// Objects that were taken from a tier's policy, and stay in the tier.
-    passed: Vec<(TierId, Id)>,
+    /// Objects that were taken from a tier's policy, and stay in the tier. True for
+    /// decoded replicas.
+    passed: Vec<(TierId, Id, bool)>,
     /// With the distance. More bytes, or a greater distance, would fare no better.
     shortages: Vec<(u64, Shortage)>,
 }
@@ -164,11 +166,16 @@ impl<M: Memory> Planner<'_, M> {
     }
 
     /// Sees to the buffer that the object passes through on its way to `to`, if it needs one.
-    pub(super) fn clear_route(&mut self, id: Id, to: TierId) -> Result<Room, Shortage> {
+    pub(super) fn clear_route(
+        &mut self,
+        id: Id,
+        to: TierId,
+        purpose: Purpose,
+    ) -> Result<Room, Shortage> {
         if self.request.failed_tiers.is_empty() {
             return Ok(Room::Free);
         }
-        match self.route(id, to).through {
+        match self.leg(id, to, purpose).route.through {
             Some(tier) => self.relieve_pool(tier, self.table[id].bytes, ANY_DISTANCE),
             None => Ok(Room::Free),
         }
@@ -210,21 +217,20 @@ impl<M: Memory> Planner<'_, M> {
     fn search(&mut self, tier: TierId, mut wanted: usize, least: usize, distance: u64) -> Search {
         let (mut search, period) = (Search::default(), self.period(tier));
         while search.evicted < wanted {
-            let (mut victims, mut found) = (SmallVec::<[Id; 4]>::new(), search.evicted);
+            let (mut victims, mut found) = (SmallVec::<[_; 4]>::new(), search.evicted);
             while found < wanted
-                && let Some(id) =
-                    self.table.tiers[tier].policy.next_victim(self.table.accesses, distance, period)
+                && let Some((id, is_decoded)) =
+                    self.table.tiers[tier].next_victim(self.table.accesses, distance, period)
             {
-                if self.can_evict(id, tier, &mut search) {
-                    self.table[id].is_victim = true;
-                    found += self.table[id].bytes_in(tier);
-                    victims.push(id);
+                if let Some((serial, bytes)) = self.as_victim(id, tier, is_decoded, &mut search) {
+                    self.table[id].victim_in = Some(tier);
+                    found += bytes;
+                    victims.push((id, serial, bytes));
                 }
             }
             let (is_enough, first) = (found >= least && !victims.is_empty(), self.ops.len());
-            for &id in &victims {
-                let bytes = self.table[id].bytes_in(tier);
-                match is_enough.then(|| self.evict_replica(id, tier)) {
+            for &(id, serial, bytes) in &victims {
+                match is_enough.then(|| self.evict_replica(id, serial)) {
                     None => search.evictable += bytes,
                     Some(Err(shortage)) => search.note(shortage),
                     Some(Ok(())) => {
@@ -234,7 +240,7 @@ impl<M: Memory> Planner<'_, M> {
                     }
                 }
             }
-            victims.iter().for_each(|&id| self.table[id].is_victim = false);
+            victims.iter().for_each(|&(id, ..)| self.table[id].victim_in = None);
             if !is_enough {
                 break;
             }
@@ -263,48 +269,60 @@ impl<M: Memory> Planner<'_, M> {
 
     /// An object that something holds stays unevictable in the policy until it is released. The
     /// rest go back there when the plan ends.
-    fn can_evict(&mut self, id: Id, tier: TierId, search: &mut Search) -> bool {
-        if self.table.is_held(id, tier) {
-            return false;
+    ///
+    /// Returns the replica and its size, if it can go.
+    fn as_victim(
+        &mut self,
+        id: Id,
+        tier: TierId,
+        is_decoded: bool,
+        search: &mut Search,
+    ) -> Option<(Serial, usize)> {
+        if self.table.is_held(id, tier, is_decoded) {
+            return None;
         }
         // Only now, when no graph holds the replica, can no replay make it dirty.
         self.table[id].observe();
         let (entry, lowest) = (&self.table[id], self.table.lowest_tier(id));
-        let Some(replica) = entry.listed_in(tier) else { return false };
+        let replica = entry.listed_as(tier, is_decoded)?;
         let is_dirty = !entry.is_clean(replica);
         if is_dirty && lowest <= tier.kind() && !entry.is_busy() {
-            return false;
+            return None;
         }
-        self.ledger.passed.push((tier, id));
-        if entry.is_victim || self.needs(id, tier) {
-            return false;
+        self.ledger.passed.push((tier, id, is_decoded));
+        if entry.victim_in.is_some_and(|other| other != tier) || self.needs(id, replica) {
+            return None;
         }
         if entry.is_busy() {
             search.busy += if replica.state == ReplicaState::Ready { replica.bytes } else { 0 };
-            return false;
+            return None;
         }
         let failed = &self.request.failed_objects;
         let is_hopeless = self.request.failed_buffers >= MOST_FAILED_BUFFERS;
         let failure = || failed.get(&entry.number).or(failed.values().find(|_| is_hopeless));
-        let bytes = replica.bytes;
+        let (serial, bytes) = (replica.serial, replica.bytes);
         if is_dirty && let Some(error) = failure() {
             let state = &self.table.tiers[tier];
             search.note(Shortage::new(tier, state, bytes, Cause::Failed(error.clone())));
-            return false;
+            return None;
         }
         // An ordinary allocation cannot queue.
         let may_pass = self.request.may_pass || matches!(self.request.goal, Goal::Reclaim { .. });
         let (writer, accesses) = (Member::new(id, true), self.table.accesses);
         let is_wanted = !may_pass && self.table.queues.is_behind(writer, self.ticket, accesses);
         search.wanted += if is_wanted { bytes } else { 0 };
-        !is_wanted
+        (!is_wanted).then_some((serial, bytes))
     }
 
-    /// Whether the request's own goal depends on the object's replica in this tier.
-    fn needs(&self, id: Id, tier: TierId) -> bool {
-        let entry = &self.table[id];
-        let is_spare =
-            |place: Place| !place.includes(tier) && entry.resident(place, NO_TICKET).is_some();
+    /// Whether the request's own goal depends on this replica.
+    fn needs(&self, id: Id, replica: &Replica<M>) -> bool {
+        let (entry, tier) = (&self.table[id], replica.tier);
+        let is_packed = replica.encoding == Encoding::Packed;
+        let is_spare = |place: Place| {
+            (is_packed && self.request.is_cramped && place == Place::Device(tier))
+                || ((is_packed || !place.includes(tier))
+                    && entry.resident(place, NO_TICKET).is_some())
+        };
         entry.wanted.is_some()
             && !match self.request.goal {
                 Goal::Acquire { place, .. } => is_spare(place),
@@ -312,15 +330,20 @@ impl<M: Memory> Planner<'_, M> {
                     tier == TierId::DISK
                         && entry.source(NO_TICKET).is_some_and(|it| it.tier != tier)
                 }
+                Goal::Pack(device) => {
+                    tier != device && self.request.stages.get(&id) == Some(&Stage::Encoded)
+                }
                 _ => false,
             }
     }
 
     /// Drops the replica if it is clean, or else starts the next step towards that.
-    pub(super) fn evict_replica(&mut self, id: Id, tier: TierId) -> Result<(), Shortage> {
+    pub(super) fn evict_replica(&mut self, id: Id, serial: Serial) -> Result<(), Shortage> {
         let entry = &self.table[id];
-        let Some(replica) = entry.listed_in(tier) else { return Ok(()) };
-        let (serial, bytes, is_clean) = (replica.serial, replica.bytes, entry.is_clean(replica));
+        let Some(replica) = entry.replica(serial).filter(|it| it.is_listed()) else {
+            return Ok(());
+        };
+        let (tier, bytes, is_clean) = (replica.tier, replica.bytes, entry.is_clean(replica));
         let own = match entry.next_use {
             Hint::At(time) => time.saturating_sub(self.table.accesses),
             Hint::Unknown | Hint::EvictFirst => ANY_DISTANCE,
@@ -378,11 +401,17 @@ impl<M: Memory> Planner<'_, M> {
         Shortage { outlook, until_turnover, ..Shortage::new(tier, state, asked, cause) }
     }
 
+    /// Lets later searches consider again what earlier ones have passed.
+    pub(super) fn start_afresh(&mut self) {
+        self.ledger.shortages.clear();
+        for (tier, id, is_decoded) in self.ledger.passed.drain(..).rev() {
+            self.table.tiers[tier].policy_for(is_decoded).put_back(id);
+        }
+    }
+
     /// Gives the policies their objects back, and keeps the free room that the plan counts on.
     pub(super) fn close_ledger(&mut self) {
-        for (tier, id) in self.ledger.passed.drain(..).rev() {
-            self.table.tiers[tier].policy.put_back(id);
-        }
+        self.start_afresh();
         for (tier, account) in self.table.tiers.ids().zip(&self.ledger.accounts) {
             if account.promised > 0 && !self.ops.is_empty() {
                 let state = &mut self.table.tiers[tier];
@@ -402,14 +431,14 @@ impl<M: Memory> Table<M> {
 
     /// Whether a guard, a pin, a key or a graph keeps the object in the tier. A graph counts as a
     /// holder from the moment that it is found here.
-    fn is_held(&mut self, id: Id, tier: TierId) -> bool {
+    fn is_held(&mut self, id: Id, tier: TierId, is_decoded: bool) -> bool {
         let entry = &mut self.entries[id as usize];
-        let Some(replica) = entry.listed_in(tier) else { return true };
+        let Some(replica) = entry.listed_as(tier, is_decoded) else { return true };
         let keeps_its_file =
             entry.is_immutable || (replica.memory.has_key() && entry.is_current(replica));
         let is_held = entry.has_writer
             || replica.holds > 0
-            || (tier.is_device() && entry.pins > 0)
+            || (tier.is_device() && entry.pins > 0 && replica.encoding != Encoding::Packed)
             || (tier == TierId::DISK && keeps_its_file);
         if is_held || !replica.memory.is_in_graph() {
             return is_held;
@@ -426,6 +455,13 @@ impl<M: Memory> Table<M> {
     /// Takes a clean replica out of the table.
     pub(super) fn evict(&mut self, id: Id, serial: Serial) -> Option<super::Garbage<M>> {
         let garbage = self.detach(id, serial)?;
+        if garbage.tier.is_device()
+            && self[id].packing.is_allowed
+            && self[id].listed_in(garbage.tier).is_some()
+        {
+            // The device still has it in the other form.
+            return Some(garbage);
+        }
         self.tiers[garbage.tier].stats.evictions += 1;
         if garbage.tier.is_device() {
             // Its other replicas are no longer spare.

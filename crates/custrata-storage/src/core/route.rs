@@ -1,6 +1,6 @@
 //! The way that bytes take from one tier to another.
 
-use super::{BackingKind, Encoding, TierId};
+use super::{BackingKind, Encoding, Purpose, TierId};
 use crate::Tier;
 
 /// Where a copy takes its bytes from.
@@ -29,11 +29,33 @@ pub(crate) struct Route {
     pub(crate) cost: Cost,
 }
 
+/// A change of form on the way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Recode {
+    Pack,
+    Unpack,
+}
+
 /// `encoding` is the object's on a device.
-pub(super) fn route(from: Source, to: TierId, encoding: Encoding) -> Route {
+#[inline]
+pub(super) fn route(
+    from: Source,
+    to: TierId,
+    encoding: Encoding,
+    recode: Option<Recode>,
+    purpose: Purpose,
+) -> Route {
     use Tier::{Device, Disk, Host, Pinned};
     let is_plain = encoding == Encoding::Bytes;
     let cost = match (from, to.kind()) {
+        // Packing waits for the device.
+        _ if matches!(purpose, Purpose::Pack | Purpose::Repack) => Some(Cost::Serial),
+        (Source::Tier(from), _) if recode.is_some() && from == to && to.is_device() => {
+            Some(Cost::Queued)
+        }
+        // Elsewhere the CPU decodes, into host memory.
+        (_, Pinned | Host) if recode.is_some() => Some(Cost::Serial),
+        _ if recode.is_some() => None,
         (Source::Backing(BackingKind::File), Device | Pinned | Host) => Some(Cost::Parallel),
         (Source::Backing(BackingKind::Loader), Pinned | Host) => Some(Cost::Parallel),
         (Source::Backing(BackingKind::Loader), _) | (Source::Backing(_), Disk) => None,

@@ -125,7 +125,8 @@ impl<M: Memory> Table<M> {
             self.tiers[tier].reserved -= bytes;
             self.queues.notify(Blocker::Room);
         }
-        if matches!(request.goal, Goal::Prefetch(_)) {
+        // These requests have no handles, so their members may go.
+        if matches!(request.goal, Goal::Prefetch(_) | Goal::Pack(_)) {
             request.members.retain(|member| {
                 let entry = &self[member.id];
                 entry.fetcher.is_some() && !entry.is_orphan

@@ -9,6 +9,8 @@ use proptest::prelude::*;
 use super::*;
 
 const PART: usize = 100;
+/// What three objects in four pack into.
+const PACKED: usize = 60;
 
 thread_local! {
     /// How often a replica on the device has been looked at.
@@ -53,6 +55,8 @@ struct Rig {
     device: TierId,
     in_flight: Vec<(Ticket, Op<Cell>)>,
     states: BTreeMap<Ticket, State>,
+    /// The requests that have no owner.
+    packings: Vec<Ticket>,
     time: Duration,
     steps: usize,
 }
@@ -69,11 +73,16 @@ impl Rig {
     /// Budgets in parts, for the device, pinned and pageable memory and the disk. The objects
     /// start as zeros, and have the ids from 0.
     fn new(budgets: [usize; 4], objects: usize) -> Self {
+        Self::packing(usize::MAX, budgets, objects)
+    }
+
+    fn packing(least_packed: usize, budgets: [usize; 4], objects: usize) -> Self {
         let [device, pinned, host, disk] = std::array::from_fn(|i| {
             let kind = [Tier::Device, Tier::Pinned, Tier::Host, Tier::Disk][i];
             TierState::new(kind, budgets[i] * PART, None, usize::MAX).unwrap()
         });
         let mut table = Table::new(Tiers::new(pinned, host, disk));
+        table.least_packed = least_packed;
         let device = table.tiers.add_device(device);
         (0..objects).for_each(|_| _ = table.insert(Entry::new(PART, BackingKind::Zeros, ())));
         Self {
@@ -81,6 +90,7 @@ impl Rig {
             device,
             in_flight: Vec::new(),
             states: BTreeMap::new(),
+            packings: Vec::new(),
             time: Duration::ZERO,
             steps: 0,
         }
@@ -118,6 +128,10 @@ impl Rig {
                 State::Pending
             }
         };
+        if state != State::Pending && self.packings.contains(&ticket) {
+            assert_eq!(state, State::Ready);
+            self.table.end(ticket);
+        }
         self.states.insert(ticket, state);
     }
 
@@ -138,8 +152,18 @@ impl Rig {
             Op::Verify(id, all) => {
                 Outcome::Verified(id, all.iter().map(|&it| (it, it.1)).collect())
             }
+            Op::Measure(id, _) => Outcome::Measured(
+                id,
+                match failure {
+                    Some(_) => Measure::Postponed,
+                    None if id % 4 == 3 => Measure::Incompressible,
+                    None => Measure::PacksInto(PACKED),
+                },
+            ),
             Op::Copy(transfer) => {
                 let source = transfer.source.map(|it| self.table[transfer.id].replica(it).unwrap());
+                let was_packed = source.is_some_and(|it| it.encoding == Encoding::Packed);
+                assert_eq!(transfer.recode.is_some(), was_packed != transfer.is_packed);
                 let made = Cell::default();
                 made.0.set(source.map_or(0, |source| source.memory.0.get()));
                 Outcome::Copied(transfer, failure.map_or(Ok(made), Err))
@@ -183,6 +207,11 @@ impl Rig {
             let holds = members.into_iter().map(grant).collect();
             self.table.end(ticket);
             self.states.remove(&ticket);
+            if let Some(due) = self.table.take_due() {
+                let packing = self.table.submit(Goal::Pack(self.device), due, Patience::Nothing);
+                self.packings.push(packing);
+                self.advance(packing);
+            }
             self.catch_up();
             holds
         })
@@ -426,7 +455,8 @@ fn a_writer_waits_for_a_transfer_that_reads_its_replica() {
     let on_host = rig.ask_at(Place::Host, &[shared(0)], Patience::Room);
     rig.finish_all();
     rig.table.end(on_host);
-    let prefetch = Prefetch { tier: rig.device, needed_in: 0, reuse: 0, scanning_since: None };
+    let prefetch =
+        Prefetch { tier: rig.device, needed_in: 0, reuse: 0, scanning_since: None, decodes: true };
     let prefetch =
         rig.table.submit(Goal::Prefetch(prefetch), [shared(0)][..].into(), Patience::Nothing);
     rig.advance(prefetch);
@@ -462,11 +492,11 @@ enum Action {
 
 const OBJECTS: Id = 7;
 
-fn actions() -> impl Strategy<Value = Vec<Action>> {
-    let members = prop::collection::btree_map(0..OBJECTS, any::<bool>(), 1..=3);
+fn actions(writers: f64, hosts: f64, most: usize) -> impl Strategy<Value = Vec<Action>> {
+    let members = prop::collection::btree_map(0..OBJECTS, prop::bool::weighted(writers), 1..=3);
     let index = any::<prop::sample::Index>;
     let action = prop_oneof![
-        3 => (members, any::<bool>()).prop_map(|(members, on_host)| Action::Ask { members, on_host }),
+        3 => (members, prop::bool::weighted(hosts)).prop_map(|(members, on_host)| Action::Ask { members, on_host }),
         8 => index().prop_map(Action::Finish),
         1 => index().prop_map(Action::Fail),
         3 => index().prop_map(Action::Take),
@@ -474,7 +504,7 @@ fn actions() -> impl Strategy<Value = Vec<Action>> {
         1 => index().prop_map(Action::Cancel),
         1 => Just(Action::Wait),
     ];
-    prop::collection::vec(action, 0..300)
+    prop::collection::vec(action, 0..most)
 }
 
 struct Program {
@@ -537,30 +567,51 @@ impl Program {
 }
 
 proptest! {
-    /// Time stands still at the end, so a lost wake-up cannot hide behind a barrier's fall.
     #[test]
-    fn in_any_order_values_are_right_budgets_hold_and_every_request_ends(actions in actions()) {
-        let rig = Rig::new([3, 1, 2, 100], OBJECTS as usize);
-        let mut program = Program { rig, asked: Vec::new(), holds: Vec::new(), values: [0; _] };
-        actions.into_iter().for_each(|action| program.act(action));
-        loop {
-            program.holds.drain(..).for_each(|hold| program.rig.table.release(hold));
-            program.rig.finish_all();
-            let is_ready = |&(ticket, _): &(Ticket, Place)| program.rig.is_ready(ticket);
-            let Some(next) = program.asked.iter().position(is_ready) else { break };
-            program.take(next);
-        }
-        let Program { rig, asked, .. } = program;
-        for (ticket, _) in asked {
-            let state = &rig.states[&ticket];
-            prop_assert!(matches!(state, State::Refused(why) if why.contains("on purpose")), "{state:?}");
-        }
-        for tier in rig.table.tiers.ids() {
-            let state = &rig.table.tiers[tier];
-            let replicas = rig.table.entries.iter().filter(|it| it.listed_in(tier).is_some());
-            prop_assert_eq!(state.stats.bytes, replicas.count() * PART);
-            prop_assert_eq!((state.in_transit(), state.holders), (0, 0));
-            prop_assert!(state.stats.peak_bytes <= state.stats.budget);
-        }
+    fn in_any_order_values_are_right_budgets_hold_and_every_request_ends(
+        actions in actions(0.5, 0.5, 300),
+    ) {
+        check(Rig::new([3, 1, 2, 100], OBJECTS as usize), actions)?;
     }
+
+    #[test]
+    fn so_they_do_while_objects_are_packed(actions in actions(0.1, 0.15, 900), device in 3..6_usize) {
+        let mut rig = Rig::packing(0, [device, 1, 2, 100], OBJECTS as usize);
+        // Zeros are never uploaded.
+        (0..OBJECTS).for_each(|id| rig.touch(unique(id)));
+        check(rig, actions)?;
+    }
+}
+
+/// Time stands still at the end, so a lost wake-up cannot hide behind a barrier's fall.
+fn check(rig: Rig, actions: Vec<Action>) -> Result<(), TestCaseError> {
+    let mut program = Program { rig, asked: Vec::new(), holds: Vec::new(), values: [0; _] };
+    actions.into_iter().for_each(|action| program.act(action));
+    loop {
+        program.holds.drain(..).for_each(|hold| program.rig.table.release(hold));
+        program.rig.finish_all();
+        let is_ready = |&(ticket, _): &(Ticket, Place)| program.rig.is_ready(ticket);
+        let Some(next) = program.asked.iter().position(is_ready) else { break };
+        program.take(next);
+    }
+    let Program { rig, asked, .. } = program;
+    for (ticket, _) in asked {
+        let state = &rig.states[&ticket];
+        prop_assert!(
+            matches!(state, State::Refused(why) if why.contains("on purpose")),
+            "{state:?}"
+        );
+    }
+    for tier in rig.table.tiers.ids() {
+        let state = &rig.table.tiers[tier];
+        let objects = rig.table.entries.iter().filter(|it| it.listed_in(tier).is_some());
+        let replicas =
+            objects.clone().flat_map(|it| it.replicas.iter()).filter(|it| it.tier == tier);
+        let size = |it: &Replica<Cell>| if it.encoding == Encoding::Packed { PACKED } else { PART };
+        prop_assert_eq!(state.stats.bytes, replicas.map(size).sum::<usize>());
+        prop_assert_eq!(state.stats.logical_bytes, objects.count() * PART);
+        prop_assert_eq!((state.in_transit(), state.holders), (0, 0));
+        prop_assert!(state.stats.peak_bytes <= state.stats.budget);
+    }
+    Ok(())
 }

@@ -4,6 +4,7 @@ use std::ops::{Index, IndexMut};
 
 use custrata_driver::{Error, ErrorKind, Result};
 
+use super::packing::Reload;
 use super::policy::Policy;
 use crate::{Tier, TierStats};
 
@@ -70,6 +71,9 @@ pub(crate) struct TierState {
     pub(crate) soft_limit: usize,
     pub(crate) stats: TierStats,
     pub(super) policy: Policy,
+    /// For the raw replicas of objects that the tier also has packed.
+    pub(super) decoded: Policy,
+    pub(super) reload: Reload,
     /// The guards, pins and graphs that hold its replicas.
     pub(super) holders: usize,
     /// The part of `stats.bytes` that is loading.
@@ -95,6 +99,8 @@ impl TierState {
             soft_limit: budget,
             stats: TierStats { budget, ..TierStats::default() },
             policy: Policy::default(),
+            decoded: Policy::default(),
+            reload: Reload::default(),
             holders: 0,
             arriving: 0,
             leaving: 0,
@@ -123,7 +129,7 @@ impl TierState {
     }
 
     pub(super) fn free(&self) -> usize {
-        (self.stats.budget - self.stats.bytes).saturating_sub(self.reserved)
+        self.stats.budget.saturating_sub(self.stats.bytes + self.reserved)
     }
 
     /// The room that will be free or evictable, or held by a guard, once transfers have ended.

@@ -16,7 +16,7 @@ use super::staging::Staging;
 use crate::Tier;
 use crate::backing::Backing;
 use crate::codec::{Codec, Decoded};
-use crate::core::{Failure, Memory, Source, TierId, Transfer};
+use crate::core::{Failure, Memory, Purpose, Source, TierId, Transfer};
 use crate::disk::{Folder, SMALL};
 use crate::error::contain_panic;
 
@@ -47,8 +47,11 @@ pub(super) struct Copy {
     pub(super) transfer: Transfer,
     /// For errors.
     pub(super) number: u64,
+    /// The length of the bytes that it writes.
     pub(super) bytes: usize,
     pub(super) source: Data,
+    /// Less than `bytes` for a packed source that is decoded.
+    pub(super) source_bytes: usize,
     /// If the source is on a device.
     pub(super) down: Option<Arc<Link>>,
     /// If the target is.
@@ -82,7 +85,7 @@ impl Copy {
             Source::Tier(from) => from.is_device() && to == TierId::HOST,
             Source::Backing(_) => self.reads_file(),
         };
-        self.bytes <= SMALL && (is_direct || to == TierId::DISK)
+        self.bytes <= SMALL && self.transfer.recode.is_none() && (is_direct || to == TierId::DISK)
     }
 
     /// What the small copies of one batch have in common.
@@ -99,7 +102,7 @@ impl Copy {
     }
 
     pub(super) fn read<'a>(&self, source: &'a Arc<Resource>) -> Slice<'a, u8> {
-        // SAFETY: every replica holds the object's bytes, and nothing writes a copy's source.
+        // SAFETY: the replica has the bytes that are copied, and nothing writes a copy's source.
         unsafe { Slice::from_resource(source, 0, self.bytes) }
     }
 
@@ -204,10 +207,24 @@ impl Copier {
     }
 
     fn follow_route(&self, copy: &Copy) -> Copied {
-        match copy.transfer.route.through {
-            Some(tier) => self.hop(copy, &self.hop(copy, &copy.source, tier)?, copy.transfer.to),
-            None => self.hop(copy, &copy.source, copy.transfer.to),
+        let Transfer { to, route, recode, purpose, .. } = copy.transfer;
+        let first = route.through.unwrap_or(to);
+        let made = match recode {
+            Some(_) => {
+                let fresh = self.allocate_on_host(copy, first)?;
+                // SAFETY: pools hand out initialised memory, and nothing else uses this.
+                copy.unpack(unsafe { &mut *fresh.on_host(copy.bytes) })?;
+                fresh
+            }
+            None => self.hop(copy, &copy.source, first)?,
+        };
+        // The raw copy that it replaces must outlast any fault that would spoil it.
+        if purpose == Purpose::Repack
+            && let Some(link) = &copy.down
+        {
+            link.packer()?.wait_briefly(made.conflicts(Access::Read))?;
         }
+        if route.through.is_some() { self.hop(copy, &made, to) } else { Ok(made) }
     }
 
     pub(super) fn hop(&self, copy: &Copy, source: &Data, to: TierId) -> Copied {

@@ -21,7 +21,7 @@ impl Draining {
         let mut after = Pending::new();
         while let Some((bytes, pending)) = self.rooms.front_mut() {
             pending.prune();
-            let excess = self.bytes.saturating_sub(tier.budget - tier.bytes);
+            let excess = self.bytes.saturating_sub(tier.budget.saturating_sub(tier.bytes));
             let taken = if pending.is_empty() { *bytes } else { excess.min(*bytes) };
             if taken > 0 {
                 after.extend(pending.clone());

@@ -5,12 +5,13 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 
+use custrata_codec::Plan;
 use custrata_driver::plumbing::sync::thread_local;
 use custrata_driver::plumbing::{Pending, in_host_function};
 use custrata_driver::{Error, ErrorKind, Result};
 
 use super::data::{Data, Key};
-use super::job::Job;
+use super::job::{Done, Job};
 use super::{Engine, Locked, State};
 use crate::core::{
     Cost, Goal, Id, Members, Outcome, Patience, Purpose, Refusal, Step, Ticket, TierId,
@@ -68,6 +69,8 @@ pub(super) struct Task {
     waker: Option<Waker>,
     /// For a flush under new keys.
     pub(super) keys: BTreeMap<Id, Key>,
+    /// For packing.
+    pub(super) plans: BTreeMap<Id, Plan>,
 }
 
 impl State {
@@ -130,11 +133,12 @@ impl State {
         }
         // A graph may go on writing the object on another device, which a graph here must notice.
         let Some(made) = made.resource().filter(|_| transfer.to.is_device()) else { return };
-        if !entry.current().any(|other| other.tier.is_device()) {
+        let is_elsewhere = |tier: TierId| tier.is_device() && tier != transfer.to;
+        if !entry.current().any(|other| is_elsewhere(other.tier)) {
             return;
         }
         let is_current = entry.replica(transfer.target).is_some_and(|it| entry.is_current(it));
-        let others = entry.current().filter(|other| other.tier.is_device());
+        let others = entry.current().filter(|other| is_elsewhere(other.tier));
         made.mirror(others.filter_map(|other| {
             Some((&**other.memory.resource()?, is_current.then_some(other.replays)))
         }));
@@ -153,7 +157,14 @@ impl Locked<'_> {
         let ticket = self.table.submit(goal, members, patience);
         self.tasks.insert(
             ticket,
-            Task { owner, goal, jobs: VecDeque::new(), waker: None, keys: BTreeMap::new() },
+            Task {
+                owner,
+                goal,
+                jobs: VecDeque::new(),
+                waker: None,
+                keys: BTreeMap::new(),
+                plans: BTreeMap::new(),
+            },
         );
         ticket
     }
@@ -225,9 +236,11 @@ impl Locked<'_> {
         while !job.is_empty() {
             let (engine, user_jobs) = (self.engine, usize::from(job.runs_user_code));
             self.user_jobs += user_jobs;
-            let (outcomes, drained) = self.unlocked(|| as_job(|| job.run(&engine.copier)));
+            let Done { outcomes, drained, plans } =
+                self.unlocked(|| as_job(|| job.run(&engine.copier)));
             self.user_jobs -= user_jobs;
             job = Job::new(Cost::Queued);
+            self.tasks.entry(ticket).and_modify(|task| task.plans.extend(plans));
             outcomes.iter().for_each(|outcome| self.before_commit(ticket, outcome));
             self.table.commit(ticket, outcomes).into_iter().for_each(|it| job.add_garbage(it));
             drained.into_iter().for_each(|(tier, bytes, pending)| self.drain(tier, bytes, pending));

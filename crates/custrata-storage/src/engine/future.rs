@@ -55,6 +55,7 @@ impl Acquisition {
             }
             Poll::Ready(Ok(())) => {
                 let leases = state.lend(wanted, place, ticket);
+                state.pack_due(place, false);
                 drop(state);
                 Poll::Ready(match place {
                     Place::Device(_) => Ok(leases),

@@ -3,18 +3,20 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use custrata_codec::Plan;
 use custrata_driver::plumbing::{Access, Pending, Resource};
 
 use super::copy::{Copier, Copy};
 use super::data::{Data, Key};
 use super::executor::as_job;
-use super::queued::Batch;
+use super::packing::Sample;
+use super::queued::{Batch, Kind};
 use super::small::BATCH_BYTES;
 use super::{Link, State};
 use crate::backing::Backing;
 use crate::core::{
-    BackingKind, Cost, Encoding, Garbage, Id, Memory, Op, Outcome, Purpose, Source, Suspicion,
-    Ticket, TierId, Transfer,
+    BackingKind, Cost, Encoding, Garbage, Id, Memory, Op, Outcome, Purpose, Serial, Source,
+    Suspicion, Ticket, TierId, Transfer,
 };
 use crate::error::contain_panic;
 
@@ -24,12 +26,22 @@ pub(super) struct Job {
     pub(super) runs_user_code: bool,
     garbage: Vec<Garbage<Data>>,
     checks: Vec<(Id, Vec<Suspicion<Data>>)>,
+    /// Objects to measure, all on one device.
+    samples: Option<(Arc<Link>, Vec<Sample>)>,
     batches: Vec<Batch>,
     copies: Vec<Copy>,
 }
 
 /// Room, with the GPU work that still uses it.
 pub(super) type Drained = (TierId, usize, Pending);
+
+/// What a job has done.
+pub(super) struct Done {
+    pub(super) outcomes: Vec<Outcome<Data>>,
+    pub(super) drained: Vec<Drained>,
+    /// For the objects that were measured, and pack.
+    pub(super) plans: Vec<(Id, Plan)>,
+}
 
 pub(super) fn free(garbage: Vec<Garbage<Data>>) -> Vec<Drained> {
     as_job(|| garbage.into_iter().map(|it| (it.tier, it.bytes, release(it.memory))).collect())
@@ -46,12 +58,13 @@ fn release(memory: Data) -> Pending {
 
 impl Job {
     pub(super) fn new(cost: Cost) -> Self {
-        let (garbage, checks, batches, copies) = Default::default();
-        Self { cost, runs_user_code: false, garbage, checks, batches, copies }
+        let (garbage, checks, samples, batches, copies) = Default::default();
+        Self { cost, runs_user_code: false, garbage, checks, samples, batches, copies }
     }
 
     pub(super) fn is_empty(&self) -> bool {
         self.garbage.len() + self.checks.len() + self.batches.len() + self.copies.len() == 0
+            && self.samples.is_none()
     }
 
     pub(super) fn add_garbage(&mut self, garbage: Garbage<Data>) {
@@ -59,11 +72,11 @@ impl Job {
         self.garbage.push(garbage);
     }
 
-    pub(super) fn run(mut self, copier: &Copier) -> (Vec<Outcome<Data>>, Vec<Drained>) {
+    pub(super) fn run(mut self, copier: &Copier) -> Done {
         let batched: usize = self.batches.iter().map(|batch| batch.copies.len()).sum();
         let mut outcomes = Vec::with_capacity(self.garbage.len() + batched + self.copies.len());
         let (mut drained, mut uploads) =
-            (Vec::new(), self.batches.iter_mut().find(|it| it.is_upload));
+            (Vec::new(), self.batches.iter_mut().find(|it| it.kind != Kind::Download));
         for Garbage { tier, bytes, memory, is_handed_over } in self.garbage {
             outcomes.push(Outcome::Freed(tier, bytes));
             let Some(heir) = uploads.as_mut().filter(|_| is_handed_over) else {
@@ -83,6 +96,13 @@ impl Job {
             };
             outcomes.push(Outcome::Verified(id, suspicions.into_iter().map(verdict).collect()));
         }
+        let mut plans = Vec::new();
+        if let Some((link, samples)) = self.samples {
+            for (Sample { id, .. }, (measure, plan)) in samples.iter().zip(link.measure(&samples)) {
+                outcomes.push(Outcome::Measured(*id, measure));
+                plans.extend(plan.map(|plan| (*id, plan)));
+            }
+        }
         // The copies are dropped here: the table's count of a source must be the last, or an
         // eviction would free nothing.
         for mut batch in self.batches {
@@ -101,7 +121,7 @@ impl Job {
             drained.extend(made.is_err().then_some((transfer.to, transfer.bytes, after)));
             outcomes.push(Outcome::Copied(transfer, made));
         }
-        (outcomes, drained)
+        Done { outcomes, drained, plans }
     }
 }
 
@@ -115,7 +135,8 @@ impl State {
         Copy {
             transfer,
             number: entry.number,
-            bytes: entry.bytes,
+            bytes: if transfer.is_packed { transfer.bytes } else { entry.bytes },
+            source_bytes: source.map_or(0, |source| source.bytes),
             source: source.map_or(Data::Nothing, |source| source.memory.clone()),
             down: source.and_then(|source| self.link(source.tier).cloned()),
             up: self.link(transfer.to).cloned(),
@@ -133,9 +154,22 @@ impl State {
     /// The link and the source of a copy that can go in a [`Batch`]. A graph's object goes alone.
     fn batchable(&self, transfer: Transfer) -> Option<(&Arc<Link>, &Arc<Resource>)> {
         let source = self.table[transfer.id].replica(transfer.source?)?;
-        let is_plain = transfer.route.cost == Cost::Queued && !source.memory.is_in_graph();
+        let is_plain = match transfer.recode {
+            Some(_) => source.tier == transfer.to && source.tier.is_device(),
+            None => transfer.route.cost == Cost::Queued && !source.memory.is_in_graph(),
+        };
         let link = self.link(transfer.to).or(self.link(source.tier)).filter(|_| is_plain);
         link.zip(source.memory.resource())
+    }
+
+    fn sample(&self, id: Id, raw: Serial) -> (&Arc<Link>, Sample) {
+        let entry = &self.table[id];
+        let found = entry.replica(raw).and_then(|it| self.link(it.tier).zip(it.memory.resource()));
+        let Some((link, raw)) = found else { unreachable!("a buffer on a device is measured") };
+        (
+            link,
+            Sample { id, raw: raw.clone(), bytes: entry.bytes, element_type: entry.element_type },
+        )
     }
 
     pub(super) fn group(&mut self, ticket: Ticket, ops: Vec<Op<Data>>) -> VecDeque<Job> {
@@ -155,22 +189,30 @@ impl State {
                     serial.checks.push((id, suspicions));
                     continue;
                 }
+                Op::Measure(id, serial_of_raw) => {
+                    let (link, sample) = self.sample(id, serial_of_raw);
+                    serial.samples.get_or_insert_with(|| (link.clone(), Vec::new())).1.push(sample);
+                    continue;
+                }
                 Op::Copy(transfer) => transfer,
             };
             let after =
                 after[transfer.to.index()].get_or_insert_with(|| self.take_draining(transfer.to));
             if let Some((link, source)) = self.batchable(transfer) {
-                let is_upload = transfer.to.is_device();
-                let joins = |it: &Batch| it.is_upload == is_upload && Arc::ptr_eq(&it.link, link);
-                let batch = match queued.batches.iter().position(joins) {
-                    Some(known) => &mut queued.batches[known],
-                    None => queued.batches.push_mut(Batch::new(
-                        link.clone(),
-                        is_upload,
-                        after.clone(),
-                        most,
-                    )),
+                let job =
+                    if transfer.route.cost == Cost::Queued { &mut queued } else { &mut serial };
+                let kind = Kind::of(&transfer);
+                let joins = |it: &Batch| it.kind == kind && Arc::ptr_eq(&it.link, link);
+                let batch = match job.batches.iter().position(joins) {
+                    Some(known) => &mut job.batches[known],
+                    None => {
+                        job.batches.push_mut(Batch::new(link.clone(), kind, after.clone(), most))
+                    }
                 };
+                if transfer.purpose == Purpose::Pack {
+                    let task = self.tasks.get(&ticket);
+                    batch.plans.extend(task.and_then(|task| task.plans.get(&transfer.id)));
+                }
                 batch.copies.push((transfer, source.clone()));
                 continue;
             }

@@ -113,6 +113,7 @@ impl Engine {
         let began = matches!(timeout, Timeout::After(_)).then(Instant::now);
         let (mut state, place, ticket) = self.make_ready(wanted, device, timeout)?;
         let leases = state.lend(wanted, place, ticket);
+        state.pack_due(place, timeout == Timeout::Never);
         drop(state);
         match (place, timeout) {
             (Place::Device(_), _) => return Ok(leases),
@@ -139,6 +140,7 @@ impl Engine {
         if ticket != NO_TICKET {
             state.end(ticket);
         }
+        state.pack_due(place, true);
         drop(state);
         Ok(lease)
     }

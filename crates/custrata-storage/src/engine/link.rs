@@ -1,13 +1,18 @@
 //! The way to and from one device.
 
+use std::sync::OnceLock;
+
 use custrata_driver::{Context, ErrorKind, Result, Stream};
 use custrata_pool::{DevicePool, OutOfMemory};
+
+use super::packing::Packer;
 
 /// The directions have a stream each, so that they overlap.
 pub(crate) struct Link {
     pub(super) up: Stream,
     pub(super) down: Stream,
     pool: DevicePool,
+    packer: OnceLock<Packer>,
 }
 
 impl Link {
@@ -15,7 +20,20 @@ impl Link {
         let (up, down) = (pool.context().new_stream()?, pool.context().new_stream()?);
         let up = up.with_allocator(pool.frugal_allocator(&up)?);
         pool.context().prepare_batches();
-        Ok(Self { up, down, pool: pool.without_leak_report() })
+        Ok(Self { up, down, pool: pool.without_leak_report(), packer: OnceLock::new() })
+    }
+
+    /// Loads the kernels on first need, which waits for running ones.
+    pub(super) fn packer(&self) -> Result<&Packer> {
+        match self.packer.get() {
+            Some(packer) => Ok(packer),
+            None => Packer::new(self.context()).map(|packer| self.packer.get_or_init(|| packer)),
+        }
+    }
+
+    /// For a caller that is starting up. After a failure, the first need tries again.
+    pub(crate) fn prepare_packing(&self) {
+        _ = self.packer();
     }
 
     /// Arrays come from the driver, which gets the room of evicted buffers only by a trim.

@@ -17,6 +17,7 @@ mod future;
 mod job;
 mod lease;
 mod link;
+mod packing;
 mod queued;
 mod refusal;
 mod relocation;

@@ -1,42 +1,57 @@
-//! Batches of plain copies between pinned memory and a device, which the host does not wait for.
+//! Batches of work on one stream, which the host does not wait for: plain copies between pinned
+//! memory and a device, and encoding and decoding on a device.
 //!
 //! A set can have thousands of small objects, so all that can be is done once for the batch.
 
 use std::sync::Arc;
 
+use custrata_codec::Plan;
 use custrata_driver::plumbing::{Allocator, Pending, Resource};
-use custrata_driver::{Slice, SliceMut, Stream};
+use custrata_driver::{Result, Slice, SliceMut, Stream};
 
 use super::copy::{Copier, Move, failure_of};
 use super::data::Data;
 use super::link::{Link, mark};
 use crate::Tier;
-use crate::core::{Failure, Transfer};
+use crate::core::{Failure, Recode, Transfer};
 use crate::error::contain_panic;
 
-/// The copies in one direction over one link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    Upload,
+    Download,
+    Recode(Recode),
+}
+
+impl Kind {
+    pub(super) fn of(transfer: &Transfer) -> Self {
+        let copy = if transfer.to.is_device() { Self::Upload } else { Self::Download };
+        transfer.recode.map_or(copy, Self::Recode)
+    }
+}
+
+/// The transfers of one kind on one device.
 pub(super) struct Batch {
     pub(super) link: Arc<Link>,
-    pub(super) is_upload: bool,
+    pub(super) kind: Kind,
     /// The work that still uses the targets' room.
     pub(super) after: Pending,
     /// Nothing writes a source while it is here.
     pub(super) copies: Vec<(Transfer, Arc<Resource>)>,
+    /// For encoding, one for each copy.
+    pub(super) plans: Vec<Plan>,
     /// Evicted blocks, which the first copies overwrite.
-    pub(super) recycled: Vec<Arc<Resource>>,
+    recycled: Vec<Arc<Resource>>,
 }
 
 impl Batch {
-    pub(super) fn new(link: Arc<Link>, is_upload: bool, after: Pending, most: usize) -> Self {
-        Self { link, is_upload, after, copies: Vec::with_capacity(most), recycled: Vec::new() }
+    pub(super) fn new(link: Arc<Link>, kind: Kind, after: Pending, most: usize) -> Self {
+        let (copies, plans, recycled) = (Vec::with_capacity(most), Vec::new(), Vec::new());
+        Self { link, kind, after, copies, plans, recycled }
     }
 
-    fn stream(&self) -> &Stream {
-        if self.is_upload { &self.link.up } else { &self.link.down }
-    }
-
-    /// Keeps an evicted replica's block for the next upload, if the pool could have given that very
-    /// block for it. The block's record then orders the upload after its last uses.
+    /// Keeps an evicted replica's block for the next target, if the pool could have given that very
+    /// block for it. The block's record then orders the transfer after its last uses.
     pub(super) fn recycle(&mut self, evicted: Data) -> Result<(), Data> {
         let bytes = self.copies.get(self.recycled.len()).map(|(transfer, _)| transfer.bytes);
         let fits = |block: &Arc<Resource>| {
@@ -48,60 +63,93 @@ impl Batch {
         }
         Ok(())
     }
+
+    /// Appends the targets up to the first that finds no memory.
+    fn allocate(
+        &mut self,
+        pinned: &Arc<dyn Allocator>,
+        blocks: &mut Vec<Arc<Resource>>,
+    ) -> Result<(), Failure> {
+        let allocator = if self.kind == Kind::Download { pinned } else { self.link.up.allocator() };
+        blocks.append(&mut self.recycled);
+        for (Transfer { bytes, to, .. }, _) in &self.copies[blocks.len()..] {
+            blocks.push(Resource::allocate(allocator, *bytes).map_err(failure_of(*to))?);
+        }
+        Ok(())
+    }
+
+    /// Each source, as far as `len` says, with its target.
+    fn pairs<'a>(
+        &'a self,
+        blocks: &'a [Arc<Resource>],
+        len: impl Fn(usize) -> usize,
+    ) -> impl Iterator<Item = (Slice<'a, u8>, SliceMut<'a, u8>)> {
+        self.copies.iter().zip(blocks).enumerate().map(move |(i, ((transfer, source), block))| {
+            let len = len(i).min(source.block().bytes);
+            // SAFETY: both lengths are within their blocks. Nothing writes the source, and this
+            // transfer is the only user of the target.
+            unsafe {
+                let to = SliceMut::from_resource(block, 0, transfer.bytes);
+                (Slice::from_resource(source, 0, len), to)
+            }
+        })
+    }
+
+    fn submit(&self, blocks: &[Arc<Resource>]) -> Result<()> {
+        let on = |stream: &Stream, work: &dyn Fn(&Stream) -> Result<()>| {
+            stream.follow(&self.after).and_then(|()| work(stream)).map(|()| mark(stream))
+        };
+        let copy = |it: &Stream| it.copy_batch(self.pairs(blocks, |i| self.copies[i].0.bytes));
+        match self.kind {
+            Kind::Upload => on(&self.link.up, &copy),
+            Kind::Download => on(&self.link.down, &copy),
+            Kind::Recode(Recode::Unpack) => {
+                let packer = self.link.packer()?;
+                let pairs = || self.pairs(blocks, |_| usize::MAX);
+                on(&packer.decoding, &|stream| packer.coder.decode_all(stream, pairs()))
+            }
+            Kind::Recode(Recode::Pack) => {
+                let packer = self.link.packer()?;
+                on(&packer.encoding, &|stream| {
+                    let pairs = self.pairs(blocks, |i| self.plans[i].raw_len()).zip(&self.plans);
+                    packer
+                        .coder
+                        .encode_all(stream, pairs.map(|((from, to), &plan)| (plan, from, to)))
+                })?;
+                // Saving it next would otherwise wait without a limit.
+                packer.wait_briefly(packer.encoding.timeline().last_point().into())
+            }
+        }
+    }
 }
 
 impl Copier {
     /// Makes the replicas of the first copies. The failure is that of all the rest.
     pub(super) fn queue_batch(&self, batch: &mut Batch) -> (Vec<Data>, Result<(), Failure>) {
-        let (from, to, data): (_, _, fn(_) -> _) = match batch.is_upload {
-            true => (Tier::Pinned, Tier::Device, Data::Device),
-            false => (Tier::Device, Tier::Pinned, Data::Pinned),
-        };
         let mut made = Vec::new();
         let outcome = contain_panic(|| {
-            let observer = self.observer.lock().clone();
-            let _observed = observer.map(|observer| {
-                let bytes = batch.copies.iter().map(|(transfer, _)| transfer.bytes).sum();
-                let (objects, stream) = (batch.copies.len(), Some(batch.stream()));
-                observer(&Move { from: Some(from), to, objects, bytes, stream })
-            });
+            let _observed = self.observe(batch);
             let mut blocks = Vec::with_capacity(batch.copies.len());
-            let allocated = allocate(batch, &self.pinned, &mut blocks);
+            let allocated = batch.allocate(&self.pinned, &mut blocks);
             if !blocks.is_empty() {
-                submit(batch, &blocks)?;
+                batch.submit(&blocks)?;
             }
+            let data = if batch.kind == Kind::Download { Data::Pinned } else { Data::Device };
             made.extend(blocks.into_iter().map(data));
             allocated
         });
         (made, outcome.unwrap_or_else(|panic| Err(panic.into())))
     }
-}
 
-/// Appends the targets up to the first that finds no memory.
-fn allocate(
-    batch: &mut Batch,
-    pinned: &Arc<dyn Allocator>,
-    blocks: &mut Vec<Arc<Resource>>,
-) -> Result<(), Failure> {
-    let allocator = if batch.is_upload { batch.link.up.allocator() } else { pinned };
-    blocks.append(&mut batch.recycled);
-    for (Transfer { bytes, to, .. }, _) in &batch.copies[blocks.len()..] {
-        blocks.push(Resource::allocate(allocator, *bytes).map_err(failure_of(*to))?);
+    fn observe(&self, batch: &Batch) -> Option<Box<dyn Send>> {
+        let (from, to, stream) = match batch.kind {
+            Kind::Upload => (Tier::Pinned, Tier::Device, &batch.link.up),
+            Kind::Download => (Tier::Device, Tier::Pinned, &batch.link.down),
+            Kind::Recode(_) => return None,
+        };
+        let observer = self.observer.lock().clone()?;
+        let bytes = batch.copies.iter().map(|(transfer, _)| transfer.bytes).sum();
+        let objects = batch.copies.len();
+        Some(observer(&Move { from: Some(from), to, objects, bytes, stream: Some(stream) }))
     }
-    Ok(())
-}
-
-fn submit(batch: &Batch, blocks: &[Arc<Resource>]) -> Result<(), Failure> {
-    let stream = batch.stream();
-    stream.follow(&batch.after)?;
-    stream.copy_batch(batch.copies.iter().zip(blocks).map(|((transfer, source), block)| {
-        // SAFETY: both have the transfer's bytes. Nothing writes the source, and this copy is the
-        // only user of the block.
-        unsafe {
-            let bytes = transfer.bytes;
-            (Slice::<u8>::from_resource(source, 0, bytes), SliceMut::from_resource(block, 0, bytes))
-        }
-    }))?;
-    mark(stream);
-    Ok(())
 }

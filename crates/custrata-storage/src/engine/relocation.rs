@@ -61,8 +61,7 @@ struct Relocator<F> {
 impl<F> Relocator<F> {
     /// The object's replica, if the table alone refers to it: no guard does, and no copy.
     fn idle<'a>(&self, table: &'a mut Table<Data>, id: Id) -> Option<(Movable, &'a mut Data)> {
-        let bytes = table[id].bytes;
-        let data = table.unlent(id, self.tier)?;
+        let (data, bytes) = table.unlent(id, self.tier)?;
         let is_alone = match &*data {
             Data::Pinned(resource) => Arc::strong_count(resource) == 1,
             Data::Host(pageable) => Arc::strong_count(pageable) == 1,

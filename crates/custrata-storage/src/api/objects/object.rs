@@ -140,7 +140,8 @@ impl Object {
         let (mut state, id) = (self.0.engine.lock()?, self.0.id);
         let tier = state.tier_of(stream.context())?;
         state.table.set_next_use(id, 0);
-        let prefetch = Prefetch { tier, needed_in: 0, reuse: 0, scanning_since: None };
+        let prefetch =
+            Prefetch { tier, needed_in: 0, reuse: 0, scanning_since: None, decodes: true };
         state.prefetch(smallvec![Member::new(id, false)], prefetch, true);
         Ok(())
     }

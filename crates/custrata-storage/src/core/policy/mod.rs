@@ -12,6 +12,7 @@ mod scan;
 #[cfg(test)]
 mod tests;
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use self::lists::{Links, List};
@@ -46,6 +47,23 @@ pub(crate) enum Hint {
     At(u64),
     /// Not worth keeping here.
     EvictFirst,
+}
+
+/// An object that could be evicted. The greater of two should go first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Victim {
+    class: Reverse<usize>,
+    /// The accesses until it is expected.
+    distance: u64,
+    last_use: Reverse<u64>,
+    pub(crate) id: Id,
+}
+
+impl Victim {
+    /// For an object that is this many times cheaper to get back than others.
+    pub(crate) fn times_further(self, factor: u64) -> Self {
+        Self { distance: self.distance.saturating_mul(factor), ..self }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -181,6 +199,26 @@ impl Policy {
         Some(if node.last_gap == 0 { u64::MAX } else { (now - node.use_before_last()).div_ceil(2) })
     }
 
+    /// The time of the object's last use, or 0, and the longer of its last two gaps if it is used now.
+    pub(crate) fn recency(&self, id: Id, now: u64) -> (u64, u64) {
+        let node = self.nodes.get(id as usize).copied().unwrap_or_default();
+        (node.last_use, (now - node.last_use).max(node.last_gap.into()))
+    }
+
+    /// The object, which is in the tier, now takes this much of it.
+    pub(crate) fn resize(&mut self, id: Id, bytes: usize) {
+        let node = &mut self.nodes[id as usize];
+        let (class, before) = (&mut self.classes[node.priority as usize], node.bytes);
+        node.bytes = bytes;
+        if node.is_early {
+            self.early_bytes = self.early_bytes - before + bytes;
+        }
+        if (node.presence, node.hint) == (Presence::Listed, Hint::Unknown) {
+            let total = if node.is_hot { &mut class.hot_bytes } else { &mut class.cold_bytes };
+            *total = *total - before + bytes;
+        }
+    }
+
     /// The object is used in the tier.
     #[inline]
     pub(crate) fn touch(&mut self, id: Id, hint: Hint, now: u64, is_scanned: bool) {
@@ -224,19 +262,28 @@ impl Policy {
         }
     }
 
-    /// The next object to evict, among those not expected within `min_distance` accesses. It counts
-    /// as unevictable from now on, so that searches pass an object that cannot go only once.
+    /// The next object to evict, among those not expected within `min_distance` accesses.
     ///
     /// With a `period`, objects stay that come round at least about that often.
-    pub(crate) fn next_victim(&mut self, now: u64, min_distance: u64, period: u64) -> Option<Id> {
-        let victim = (0..self.classes.len()).find_map(|class| {
+    #[inline]
+    pub(crate) fn peek(&mut self, now: u64, min_distance: u64, period: u64) -> Option<Victim> {
+        if self.objects == 0 {
+            return None;
+        }
+        (0..self.classes.len()).find_map(|class| {
             let (distance, id) = self.furthest(class, now, period)?;
-            (distance >= min_distance).then_some(id)
-        })?;
-        self.unlist(victim);
-        self.nodes[victim as usize].presence = Presence::Unevictable;
-        self.links.push(&mut self.unevictable, victim);
-        Some(victim)
+            let (class, last_use) = (Reverse(class), Reverse(self.nodes[id as usize].last_use));
+            (distance >= min_distance).then_some(Victim { class, distance, last_use, id })
+        })
+    }
+
+    /// The object counts as unevictable from now on, so that searches pass one that cannot go only
+    /// once.
+    #[inline]
+    pub(crate) fn take(&mut self, id: Id) {
+        self.unlist(id);
+        self.nodes[id as usize].presence = Presence::Unevictable;
+        self.links.push(&mut self.unevictable, id);
     }
 
     /// Offers an unevictable object again, as if it had just been used.
@@ -247,7 +294,7 @@ impl Policy {
         }
     }
 
-    /// Undoes [`Self::next_victim`], so that the object is the first to be offered again.
+    /// Undoes [`Self::take`], so that the object is the first to be offered again.
     pub(crate) fn put_back(&mut self, id: Id) {
         let Node { presence, priority, hint, is_hot, .. } = self.nodes[id as usize];
         if presence != Presence::Unevictable {

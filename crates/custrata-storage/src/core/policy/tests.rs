@@ -4,6 +4,12 @@ use std::collections::HashSet;
 
 use super::{Hint, Id, Policy, Priority, ScanPlan};
 
+impl Policy {
+    fn next_victim(&mut self, now: u64, min_distance: u64, period: u64) -> Option<Id> {
+        self.peek(now, min_distance, period).map(|victim| victim.id).inspect(|&id| self.take(id))
+    }
+}
+
 /// A tier of equal objects.
 struct Cache {
     policy: Policy,

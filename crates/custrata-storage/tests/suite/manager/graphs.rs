@@ -13,7 +13,7 @@ use super::{LEN, Rig, assert_patterns, pattern, refused};
 
 impl Rig {
     /// A graph that adds 1.
-    fn capture_increase(&self, part: &Stored<u32>) -> Result<Graph> {
+    pub(super) fn capture_increase(&self, part: &Stored<u32>) -> Result<Graph> {
         self.stream.capture(|stream| self.kernels.increase(stream, &mut part.write(stream)?, 1))
     }
 }

@@ -3,6 +3,7 @@
 mod acquiring;
 mod budgets;
 mod compaction;
+mod compression;
 mod failures;
 mod fairness;
 mod files;

@@ -24,6 +24,8 @@ struct Program<'a> {
     added: u32,
     /// Other threads' guards may hold all the room.
     has_company: bool,
+    /// It reads far more than it writes, so that objects are packed.
+    packs: bool,
     seed: u64,
 }
 
@@ -55,7 +57,7 @@ impl Program<'_> {
             return self.create(stream);
         }
         let [first, second] = [(); 2].map(|()| self.below(self.objects.len()));
-        let (choice, detail) = (self.below(15), self.below(3));
+        let (choice, detail) = (self.below(if self.packs { 40 } else { 15 }), self.below(3));
         let increase =
             |values: &mut Vec<u32>| values.iter_mut().for_each(|v| *v = v.wrapping_add(1));
         let (object, values) = &mut self.objects[first];
@@ -64,7 +66,7 @@ impl Program<'_> {
             1 => assert!(
                 *storage.acquire_on_host(object.shared()).wait_timeout(PATIENCE)? == **values
             ),
-            2 => assert!(
+            2 | 15..22 => assert!(
                 stream.download(&drive(storage.acquire(object.shared(), stream), || {})?)?
                     == *values
             ),
@@ -111,7 +113,17 @@ impl Program<'_> {
                 guards.iter_mut().try_for_each(|guard| kernels.increase(stream, guard, 1))?;
                 self.added += 1;
             }
-            _ => drop(object.pin(stream)?),
+            14 => drop(object.pin(stream)?),
+            22..32 => assert!(stream.download(&object.read(stream)?)? == *values),
+            32..38 => object.evict()?,
+            _ => {
+                let some = &self.objects[first.min(second)..];
+                let scan =
+                    storage.scan(some.iter().map(|(object, _)| object), stream).passes(detail);
+                for (guard, (_, values)) in scan.zip(some.iter().cycle()) {
+                    assert!(stream.download(&guard?)? == *values);
+                }
+            }
         }
         Ok(())
     }
@@ -132,11 +144,12 @@ impl Program<'_> {
     }
 }
 
-fn run_programs(gpu: &Gpu, seed: u64, threads: u64) -> Result<()> {
+fn run_programs(gpu: &Gpu, seed: u64, threads: u64, packs: bool) -> Result<()> {
     let [device, pinned, host] =
         [[2, 1, 1], [3, 4, 2], [6, 2, 8]][seed as usize % 3].map(|parts| parts * PART);
     let rig = Rig::with(gpu, |builder| {
         let builder = builder.device_budget(device).pinned_budget(pinned).host_budget(host);
+        let builder = if packs { builder.least_packed(100) } else { builder };
         let share = 1 + seed as usize % 2;
         builder.device_soft_limit(device / share).pinned_soft_limit(pinned / share)
     })?;
@@ -161,6 +174,7 @@ fn run_programs(gpu: &Gpu, seed: u64, threads: u64) -> Result<()> {
             common,
             added: 0,
             has_company,
+            packs,
             seed,
         };
         program.run(240 / threads as usize).map(|()| program.added)
@@ -185,10 +199,15 @@ fn run_programs(gpu: &Gpu, seed: u64, threads: u64) -> Result<()> {
 
 seeded_on_both_drivers!(a_random_program_matches_the_model, 12);
 fn a_random_program_matches_the_model(gpu: &Gpu, seed: u64) -> Result<()> {
-    run_programs(gpu, seed, 1)
+    run_programs(gpu, seed, 1, false)
 }
 
 seeded_on_both_drivers!(random_programs_on_four_threads_match_the_model, 12);
 fn random_programs_on_four_threads_match_the_model(gpu: &Gpu, seed: u64) -> Result<()> {
-    run_programs(gpu, seed, 4)
+    run_programs(gpu, seed, 4, false)
+}
+
+seeded_on_both_drivers!(random_programs_that_pack_match_the_model, 12);
+fn random_programs_that_pack_match_the_model(gpu: &Gpu, seed: u64) -> Result<()> {
+    run_programs(gpu, seed, 1 + seed / 6 % 2, true)
 }

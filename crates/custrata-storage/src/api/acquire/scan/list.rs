@@ -1,0 +1,164 @@
+//! A scan's steps, and its plan for them.
+
+use std::collections::HashMap;
+use std::iter;
+use std::ops::Range;
+use std::sync::Arc;
+
+use custrata_driver::{Context, Stream};
+use smallvec::SmallVec;
+
+use crate::Storage;
+use crate::core::policy::ScanPlan;
+use crate::core::{Member, Reuse, TierId};
+use crate::engine::{AccessRequest, Engine, Handle, Locked};
+
+/// Small steps are decoded in batches of this size, if that is at most this fraction of the budget.
+/// A launch for each would take the host longer than their uploads take.
+const DECODED_AHEAD: usize = 16 << 20;
+const DECODED_AHEAD_FRACTION: usize = 16;
+
+/// The steps, one after another.
+pub(super) struct List {
+    pub(super) engine: Arc<Engine>,
+    pub(super) context: Context,
+    pub(super) uses: Vec<(Arc<Handle>, Member)>,
+    /// Where each step's uses end.
+    pub(super) ends: Vec<usize>,
+    pub(super) room: Room,
+    pub(super) sizes: Sizes,
+    pub(super) plan: ScanPlan,
+    /// The room for objects that are decoded before their steps.
+    pub(super) decoded_ahead: usize,
+}
+
+/// What a list's plan was made from.
+pub(super) struct Sizes {
+    budget: usize,
+    /// What each use's object takes of the device between uses.
+    pub(super) stored: Vec<usize>,
+    /// The table's count of changes to those.
+    packings: u64,
+    fits_decoded: bool,
+}
+
+/// What the caller needs of the device's budget, beyond the present step.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Room {
+    /// Earlier steps, which it releases late.
+    pub(super) spare_steps: usize,
+    /// Objects that are not in the list.
+    pub(super) held_bytes: usize,
+    pub(super) ahead_bytes: usize,
+}
+
+impl Sizes {
+    /// Each acquire reports whatever fails here.
+    fn of(engine: &Arc<Engine>, context: &Context, uses: &[(Arc<Handle>, Member)]) -> Self {
+        let mut stored = Vec::from_iter(uses.iter().map(|(handle, _)| handle.device_bytes));
+        let found = engine.lock().and_then(|state| Ok((state.tier_of(context)?, state)));
+        let Ok((tier, state)) = found else {
+            return Self { budget: 0, stored, packings: 0, fits_decoded: false };
+        };
+        let (budget, packings) = (state.table.tiers[tier].soft_limit, state.table.packings);
+        for ((handle, member), stored) in uses.iter().zip(&mut stored) {
+            if !member.is_unique && Arc::ptr_eq(&handle.engine, engine) {
+                *stored = state.table.packed_bytes(handle.id, tier).unwrap_or(*stored);
+            }
+        }
+        drop(state);
+        let mut sizes = Self { budget, stored, packings, fits_decoded: true };
+        if (0..uses.len()).any(|place| sizes.stored[place] < uses[place].0.device_bytes) {
+            let objects =
+                HashMap::<_, _>::from_iter(uses.iter().map(|(it, _)| (it.id, it.device_bytes)));
+            sizes.fits_decoded = objects.into_values().fold(0, usize::saturating_add) <= budget;
+        }
+        sizes
+    }
+
+    /// The plan, and the room for decoding ahead. Decoded replicas take their room off the budget.
+    fn plan(
+        &self,
+        uses: &[(Arc<Handle>, Member)],
+        ends: &[usize],
+        room: Room,
+    ) -> (ScanPlan, usize) {
+        let raw = |place: usize| uses[place].0.device_bytes;
+        let decoded = |step: Range<usize>| {
+            step.filter(|&place| self.stored[place] < raw(place))
+                .map(raw)
+                .fold(0, usize::saturating_add)
+        };
+        let steps = iter::once(&0).chain(ends).zip(ends).map(|(&start, &end)| decoded(start..end));
+        let steps = steps.filter(|&bytes| bytes > 0);
+        let batch = DECODED_AHEAD.min(self.budget / DECODED_AHEAD_FRACTION);
+        let ahead = if steps.clone().any(|bytes| bytes <= batch / 2) { batch } else { 0 };
+        let lent = steps.max().unwrap_or(0).saturating_mul(1 + room.spare_steps);
+        let taken = if self.fits_decoded { 0 } else { lent.saturating_add(ahead) };
+        let budget = self.budget.saturating_sub(room.held_bytes).saturating_sub(taken);
+
+        let ids = uses.iter().map(|(handle, _)| handle.id);
+        let objects = Vec::from_iter(ids.zip(self.stored.iter().copied()));
+        // An upload and a kernel, and for a writer a write-back.
+        let stages = 2 + u64::from(uses.iter().any(|(_, member)| member.is_unique));
+        let pipeline = (stages, room.spare_steps);
+        (ScanPlan::reaching(room.ahead_bytes, &objects, ends, budget, pipeline), ahead)
+    }
+}
+
+impl List {
+    pub(super) fn new(
+        storage: &Storage,
+        all: Vec<AccessRequest>,
+        ends: Vec<usize>,
+        stream: &Stream,
+    ) -> Self {
+        let (engine, context) = (storage.engine.clone(), stream.context().clone());
+        let uses = Vec::from_iter(all.iter().map(|one| (one.handle.clone(), one.member)));
+        let (room, sizes) = (Room::default(), Sizes::of(&engine, &context, &uses));
+        let (plan, decoded_ahead) = sizes.plan(&uses, &ends, room);
+        Self { engine, context, uses, ends, room, sizes, plan, decoded_ahead }
+    }
+
+    pub(super) fn replan(&mut self) {
+        self.sizes = Sizes::of(&self.engine, &self.context, &self.uses);
+        (self.plan, self.decoded_ahead) = self.sizes.plan(&self.uses, &self.ends, self.room);
+    }
+
+    /// Plans again if objects have been packed, or are raw again.
+    pub(super) fn keep_up(&mut self) {
+        if self.engine.lock().is_ok_and(|state| state.table.packings != self.sizes.packings) {
+            self.replan();
+        }
+    }
+
+    /// Tells the tier when the objects that it has are first needed, so that others go before them.
+    pub(super) fn announce(&self, state: &mut Locked, tier: TierId, coming: Range<usize>) {
+        for (distance, place) in (1..).zip(coming.start..coming.end.min(self.uses.len())) {
+            let handle = &self.uses[place].0;
+            if Arc::ptr_eq(&handle.engine, &self.engine) {
+                state.table.suggest_next_use(handle.id, tier, distance);
+            }
+        }
+    }
+
+    /// A step's places in the list.
+    pub(super) fn places(&self, step: usize) -> Range<usize> {
+        let step = step % self.ends.len();
+        step.checked_sub(1).map_or(0, |before| self.ends[before])..self.ends[step]
+    }
+
+    pub(super) fn requests(&self, step: usize, pace: u64) -> SmallVec<[AccessRequest<'_>; 1]> {
+        let request = |place: usize| {
+            let ((handle, member), planned) = (&self.uses[place], self.plan.uses[place]);
+            let reuse = Reuse {
+                in_accesses: planned.again_in as u64 * pace,
+                stays_on_device: planned.stays,
+                fits_decoded: self.sizes.fits_decoded,
+                is_in_this_pass: place + planned.again_in < self.uses.len(),
+            };
+            AccessRequest { handle, member: *member, reuse: Some(reuse) }
+        };
+        self.places(step).map(request).collect()
+    }
+}

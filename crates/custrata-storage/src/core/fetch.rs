@@ -1,0 +1,149 @@
+//! The part of a plan that brings missing members to where they are wanted.
+//!
+//! A packed object reaches a guard in two plans: one uploads it, and the next decodes it. For a
+//! moment that takes room for both forms. A request that lacks it is *cramped*: the CPU decodes for
+//! it, so that whatever would fit without compression fits with it.
+
+use std::num::NonZeroU64;
+
+use super::planner::{Planned, Planner};
+use super::policy::Id;
+use super::request::NEVER_REUSED;
+use super::room::Room;
+use super::{
+    ANY_DISTANCE, BackingKind, Cost, Goal, Memory, Op, Outlook, Place, Purpose, Shortage, Source,
+    TierId,
+};
+
+impl<M: Memory> Planner<'_, M> {
+    /// Brings objects that nobody is moving to `place`, displacing only what is not expected within
+    /// `distance` accesses.
+    pub(super) fn fetch(&mut self, ids: &[Id], place: Place, distance: u64, reuse: u64) -> Planned {
+        let mut planned = Ok(());
+        if ids.iter().filter(|&&id| self.verify(id)).count() == 0 {
+            ids.iter().for_each(|&id| self.drop_outdated(id));
+            planned = match !self.request.is_cramped
+                && ids.iter().any(|&id| self.table[id].has_packed())
+            {
+                true => self.fetch_packed(ids, place, distance, reuse),
+                false => self.fetch_to(place, ids, distance, reuse),
+            };
+        }
+        self.mark_as_fetching(ids);
+        Ok(planned?)
+    }
+
+    /// Keeps other requests from moving the objects while this plan's operations run.
+    pub(super) fn mark_as_fetching(&mut self, ids: &[Id]) {
+        if !self.ops.is_empty() {
+            for &id in ids {
+                self.table[id].fetcher = NonZeroU64::new(self.ticket);
+            }
+            self.request.fetching.extend(ids);
+        }
+    }
+
+    fn fetch_packed(
+        &mut self,
+        ids: &[Id],
+        place: Place,
+        distance: u64,
+        reuse: u64,
+    ) -> Result<(), Shortage> {
+        let is_there = |&id: &Id| self.source(id).is_some_and(|it| place == Place::Device(it.tier));
+        let (there, away): (Vec<_>, Vec<_>) = ids.iter().copied().partition(is_there);
+        // Each object that is decoded can give up its packed replica for the next.
+        let halves = (0..usize::BITS).map(|halvings| &there[..there.len() >> halvings]);
+        let mut planned = Ok(());
+        for part in [&away[..]].into_iter().chain(halves).filter(|part| !part.is_empty()) {
+            planned = self.fetch_to(place, part, distance, reuse);
+            self.start_afresh();
+            if !self.ops.is_empty() || planned.as_ref().is_err_and(|it| it.outlook > Outlook::Held)
+            {
+                return planned;
+            }
+        }
+        if matches!(self.request.goal, Goal::Acquire { .. }) {
+            self.request.is_cramped = true;
+            planned = self.fetch_to(place, ids, distance, reuse);
+            self.request.is_cramped = !self.ops.is_empty();
+        }
+        planned
+    }
+
+    fn fetch_to(
+        &mut self,
+        place: Place,
+        ids: &[Id],
+        distance: u64,
+        reuse: u64,
+    ) -> Result<(), Shortage> {
+        match place {
+            Place::Device(tier) => self.fetch_to_device(ids, tier, distance, reuse),
+            Place::Host => ids.iter().try_for_each(|&id| self.fetch_to_host(id, distance)),
+        }
+    }
+
+    fn fetch_to_device(
+        &mut self,
+        ids: &[Id],
+        tier: TierId,
+        distance: u64,
+        reuse: u64,
+    ) -> Result<(), Shortage> {
+        let Some(&first) = ids.first() else { return Ok(()) };
+        let from = self.leg(first, tier, Purpose::Fetch).from;
+        let (mut bytes, mut is_one_batch) = (0_usize, matches!(from, Source::Tier(_)));
+        for &id in ids {
+            let leg = self.leg(id, tier, Purpose::Fetch);
+            bytes = bytes.saturating_add(leg.bytes);
+            is_one_batch &= leg.from == from && leg.route.cost == Cost::Queued;
+        }
+        self.ops.reserve(2 * ids.len());
+        // The victims come first, as caching could take the room that they need.
+        if self.make_room(tier, bytes, distance)? == Room::Coming {
+            // A cramped request's victims may have been its sources.
+            if is_one_batch && !self.request.is_cramped && self.hand_over(tier, bytes) {
+                ids.iter().for_each(|&id| self.copy(id, tier, Purpose::Fetch));
+            }
+            return Ok(());
+        }
+        let mut is_caching = false;
+        for &id in ids.iter().filter(|_| !is_one_batch) {
+            let distance = match self.leg(id, tier, Purpose::Fetch).from {
+                Source::Tier(TierId::DISK) => reuse,
+                Source::Tier(from) if from.is_device() && from != tier => ANY_DISTANCE,
+                Source::Backing(BackingKind::Loader) => ANY_DISTANCE,
+                // Most ranges are read once, and the page cache has them too.
+                Source::Backing(BackingKind::File) if self.table[id].was_loaded => NEVER_REUSED,
+                _ => continue,
+            };
+            // Without room on the host it passes through a buffer instead.
+            is_caching |= self.fetch_to_host(id, distance).is_ok();
+        }
+        let mut is_clear = !is_caching;
+        for &id in ids {
+            is_clear = is_clear && self.clear_route(id, tier, Purpose::Fetch)? == Room::Free;
+        }
+        if !is_clear {
+            // Others could otherwise take each tier's room while it makes the other's, for ever.
+            // During a slow read it keeps none, as it has then come nearer.
+            let is_fetch = |op: &Op<M>| matches!(op, Op::Copy(it) if it.purpose == Purpose::Fetch);
+            if !self.ops.iter().any(is_fetch) {
+                self.ledger.promise(tier, bytes);
+            }
+            return Ok(());
+        }
+        ids.iter().for_each(|&id| self.copy(id, tier, Purpose::Fetch));
+        Ok(())
+    }
+
+    /// Into free room if there is any; otherwise the larger tier makes some.
+    fn fetch_to_host(&mut self, id: Id, distance: u64) -> Result<(), Shortage> {
+        let mut tiers = [TierId::PINNED, TierId::HOST];
+        let free = tiers.map(|tier| (tier, NEVER_REUSED));
+        tiers.sort_by_key(|&tier| std::cmp::Reverse(self.table.tiers[tier].stats.budget));
+        let others = tiers.map(|tier| (tier, distance));
+        self.copy_to_first(id, free[0], free[1..].iter().copied().chain(others), Purpose::Fetch)
+    }
+}

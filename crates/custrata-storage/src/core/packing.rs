@@ -1,0 +1,261 @@
+//! Which objects are packed, and the plan that packs them.
+//!
+//! An object is packed on a device, just after it is granted there, once it has had two *occasions*
+//! without a change. An upload is one. So is a use on a device that is uploading other objects again
+//! and again, since packed it would leave them room. Each attempt doubles the occasions that the next
+//! needs, so an object whose packing keeps being undone soon stays raw.
+//!
+//! The plan measures the object, encodes it beside the raw replica, and replaces the raw copies in
+//! lower tiers. It is only advice: whatever finds no room or fails is left as it is.
+
+use std::mem;
+
+use super::entry::{Entry, Replica, ReplicaState};
+use super::planner::{Planned, Planner};
+use super::policy::Id;
+use super::request::NEVER_REUSED;
+use super::{
+    ANY_DISTANCE, BackingKind, Encoding, Member, Members, Memory, NO_TICKET, Op, Place, Purpose,
+    Serial, Table, TierId,
+};
+use crate::Tier;
+
+const FIRST_OCCASIONS: u8 = 2;
+const MOST_DOUBLINGS: u8 = 6;
+/// An object that is used this many times as often as those that are uploaded again stays raw on the
+/// device. Its decoded replica would never go, so a packed one would only take room.
+const HOT_FACTOR: u64 = 8;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Packing {
+    /// Its kind and size allow it.
+    pub(super) is_allowed: bool,
+    /// Its present value does not pack.
+    is_incompressible: bool,
+    occasions: u8,
+    attempts: u8,
+}
+
+impl Packing {
+    #[inline]
+    pub(super) fn note_write(&mut self) {
+        (self.is_incompressible, self.occasions) = (false, 0);
+    }
+
+    /// Decoding for the host is slow, and it needs a raw copy there anyway.
+    #[inline]
+    pub(super) fn note_host_use(&mut self) {
+        self.occasions = 0;
+    }
+}
+
+/// What measuring an object has shown.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Measure {
+    PacksInto(usize),
+    Incompressible,
+    /// The device's work did not end soon enough to wait for.
+    Postponed,
+    Failed,
+}
+
+/// How far a request has come with one member.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Stage {
+    Measuring {
+        version: u64,
+    },
+    Measured {
+        version: u64,
+        bytes: usize,
+    },
+    Encoded,
+    /// Its packed copy has been made in a lower tier.
+    Saved,
+    Abandoned,
+}
+
+/// The last object that a device had to upload again.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Reload {
+    /// The count of accesses then.
+    pub(super) at: u64,
+    /// The accesses since its last use.
+    pub(super) gap: u64,
+}
+
+impl<M: Memory> Table<M> {
+    /// Call it before a reader is granted the raw replica on a device, and the policy hears of that.
+    #[inline(never)]
+    pub(super) fn consider_packing(&mut self, id: Id, tier: TierId) {
+        let (entry, state) = (&mut self.entries[id as usize], &self.tiers[tier]);
+        let Some(stored) = entry.listed_in(tier) else { return };
+        let (last_use, gap) = state.policy.recency(id, self.accesses);
+        let is_thrashing = state.reload.gap > 0 && state.reload.at >= last_use;
+        let is_hot = gap.saturating_mul(HOT_FACTOR) < state.reload.gap;
+        if stored.encoding == Encoding::Packed {
+            // Without a budget, the peak shows how much the device can hold.
+            let fits_raw =
+                state.stats.logical_bytes <= state.soft_limit.min(state.stats.peak_bytes);
+            let is_useless = if is_thrashing { is_hot } else { fits_raw };
+            let has_decoded = entry.listed_as(tier, true).is_some_and(|it| entry.is_current(it));
+            if is_useless && has_decoded && !stored.is_fresh && !entry.is_busy() {
+                let serial = stored.serial;
+                self.discard(id, serial);
+                self.packings += 1;
+            }
+            return;
+        }
+        let is_occasion = match stored.is_fresh {
+            true => !entry.is_zeros(),
+            false => is_thrashing && !is_hot,
+        };
+        let packing = &mut entry.packing;
+        if is_occasion && !packing.is_incompressible {
+            packing.occasions = packing.occasions.saturating_add(1);
+            if packing.occasions >= FIRST_OCCASIONS << packing.attempts {
+                self.due.push(Member::new(id, false));
+            }
+        }
+    }
+
+    /// The objects that the last grants have shown to be worth packing.
+    #[inline]
+    pub(crate) fn take_due(&mut self) -> Option<Members> {
+        (!self.due.is_empty()).then(|| mem::take(&mut self.due))
+    }
+
+    /// Returns the member's next stage.
+    pub(super) fn note_measure(&mut self, id: Id, version: u64, measure: Measure) -> Stage {
+        let packing = &mut self[id].packing;
+        if measure != Measure::Postponed {
+            (packing.occasions, packing.attempts) = (0, MOST_DOUBLINGS.min(packing.attempts + 1));
+            packing.is_incompressible = measure == Measure::Incompressible;
+        }
+        match measure {
+            Measure::PacksInto(bytes) => Stage::Measured { version, bytes },
+            _ => Stage::Abandoned,
+        }
+    }
+
+    /// What the object would take of a device's budget between uses, if it is packed.
+    pub(crate) fn packed_bytes(&self, id: Id, tier: TierId) -> Option<usize> {
+        let entry = &self[id];
+        let stays_as = entry.listed_in(tier).filter(|replica| entry.is_current(replica));
+        let stays_as = stays_as.or_else(|| entry.source(NO_TICKET))?;
+        (stays_as.encoding == Encoding::Packed).then_some(stays_as.bytes)
+    }
+
+    /// Whether the device has the object, and would have to decode it for a guard.
+    pub(crate) fn needs_decoding(&self, id: Id, tier: TierId) -> bool {
+        let entry = &self[id];
+        entry.packed_in(tier, NO_TICKET).is_some()
+            && entry.resident(Place::Device(tier), NO_TICKET).is_none()
+    }
+}
+
+impl<M: Memory> Entry<M> {
+    /// Whether objects of its kind can be packed.
+    pub(super) fn is_packable(&self) -> bool {
+        self.encoding == Encoding::Bytes && self.backing != BackingKind::Scratch
+    }
+
+    /// The lower tier's replica, if a packed one could take its place.
+    fn replaceable_in(&self, tier: TierId) -> Option<&Replica<M>> {
+        self.listed_in(tier).filter(|it| {
+            (it.encoding, it.state, it.holds) == (Encoding::Bytes, ReplicaState::Ready, 0)
+                && !it.memory.has_key()
+        })
+    }
+}
+
+impl<M: Memory> Planner<'_, M> {
+    pub(super) fn pack(&mut self, tier: TierId) -> Planned {
+        let place = Place::Device(tier);
+        if self.request.stages.is_empty()
+            && self.table.turn(Some(place), &[], self.ticket).is_some()
+        {
+            return Ok(());
+        }
+        let is_free = |&id: &Id| {
+            let entry = &self.table[id];
+            !(entry.has_writer || entry.pins > 0 || entry.is_busy())
+                && self.check_member(id).is_ok()
+        };
+        let ids = Vec::from_iter(self.request.members.iter().map(|it| it.id).filter(is_free));
+        for &id in &ids {
+            self.table[id].observe();
+            // Making room for one member may have begun to evict another.
+            if !self.table[id].is_busy() && !self.verify(id) {
+                self.advance_packing(id, tier);
+            }
+        }
+        self.mark_as_fetching(&ids);
+        Ok(())
+    }
+
+    fn advance_packing(&mut self, id: Id, tier: TierId) {
+        let entry = &self.table[id];
+        let raw = entry.resident(Place::Device(tier), NO_TICKET);
+        let raw = raw.filter(|raw| !raw.memory.is_in_graph()).map(|raw| raw.serial);
+        let is_encoded = entry.packed_in(tier, NO_TICKET).is_some();
+        match (self.request.stages.get(&id).copied(), raw) {
+            (None, Some(raw)) if !is_encoded => self.measure(id, raw),
+            (Some(Stage::Measured { version, .. }), Some(_))
+                if version == entry.version && !is_encoded =>
+            {
+                self.drop_outdated(id);
+                if self.table[id]
+                    .replicas
+                    .iter()
+                    .all(|it| it.tier != tier || it.encoding != Encoding::Packed)
+                {
+                    _ = self.copy_to_first(id, (tier, ANY_DISTANCE), [], Purpose::Pack);
+                }
+            }
+            (Some(Stage::Encoded), _) if is_encoded => self.save_packed(id),
+            (Some(Stage::Saved), _) => self.drop_replaced(id),
+            _ => {}
+        }
+    }
+
+    fn measure(&mut self, id: Id, raw: Serial) {
+        let entry = &mut self.table[id];
+        entry.moves += 1;
+        self.request.stages.insert(id, Stage::Measuring { version: entry.version });
+        self.ops.push(Op::Measure(id, raw));
+    }
+
+    /// Into free host memory, or else in place of the fastest raw copy.
+    fn save_packed(&mut self, id: Id) {
+        let entry = &self.table[id];
+        let below = || entry.current().filter(|replica| !replica.tier.is_device());
+        let has_raw = |tier| entry.replaceable_in(tier).is_some();
+        let is_needed = match below().any(|replica| replica.encoding == Encoding::Packed) {
+            true => TierId::SHARED.into_iter().any(has_raw),
+            // An object that is only on the device is saved when it is evicted.
+            false => below().next().is_some() || entry.is_backed(),
+        };
+        let lowest = entry.lowest.unwrap_or(Tier::Disk);
+        let attempt = |tier: TierId| match entry.listed_in(tier) {
+            Some(_) => has_raw(tier).then_some((tier, ANY_DISTANCE)),
+            None => (tier != TierId::DISK && tier.kind() <= lowest).then_some((tier, NEVER_REUSED)),
+        };
+        let mut attempts = TierId::SHARED.map(attempt).into_iter().flatten();
+        if is_needed && let Some(first) = attempts.next() {
+            _ = self.copy_to_first(id, first, attempts, Purpose::Repack);
+        }
+    }
+
+    /// Drops the raw copies that are no faster to read than a packed one.
+    fn drop_replaced(&mut self, id: Id) {
+        let entry = &self.table[id];
+        let is_packed = |tier: &TierId| entry.packed_in(*tier, NO_TICKET).is_some();
+        let slower = TierId::SHARED.into_iter().skip_while(|tier| !is_packed(tier));
+        let serials =
+            Vec::from_iter(slower.filter_map(|tier| Some(entry.replaceable_in(tier)?.serial)));
+        for serial in serials {
+            self.ops.extend(self.table.detach(id, serial).map(Op::Free));
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! Starting one copy: its source, its form and its way.
+
+use super::entry::{BLANK, Replica, ReplicaState, Wanted};
+use super::packing::Stage;
+use super::planner::Planner;
+use super::policy::Id;
+use super::room::Room;
+use super::route::route;
+use super::{
+    BackingKind, Encoding, Goal, Memory, NO_TICKET, Op, Place, Purpose, Recode, Route, Serial,
+    Shortage, Source, Ticket, TierId, Transfer,
+};
+
+/// What a copy would make, and from what.
+#[derive(Clone, Copy)]
+pub(super) struct Leg {
+    pub(super) from: Source,
+    source: Option<Serial>,
+    recode: Option<Recode>,
+    encoding: Encoding,
+    /// The room that it takes.
+    pub(super) bytes: usize,
+    pub(super) route: Route,
+}
+
+impl<M: Memory> Planner<'_, M> {
+    /// Copies the object to the first of these tiers that has room without evicting what is
+    /// expected within the distance, or starts to make the room.
+    pub(super) fn copy_to_first(
+        &mut self,
+        id: Id,
+        first: (TierId, u64),
+        others: impl IntoIterator<Item = (TierId, u64)>,
+        purpose: Purpose,
+    ) -> Result<(), Shortage> {
+        let mut attempt = |(tier, distance): (TierId, u64)| {
+            if self.clear_route(id, tier, purpose)? == Room::Free
+                && self.make_room(tier, self.leg(id, tier, purpose).bytes, distance)? == Room::Free
+            {
+                self.copy(id, tier, purpose);
+            }
+            Ok(())
+        };
+        others.into_iter().fold(attempt(first), |outcome, next| {
+            outcome.or_else(|shortage: Shortage| attempt(next).map_err(|it| shortage.or(it)))
+        })
+    }
+
+    /// A blank replica on the host would replace a packed one, which still has the object's value.
+    #[inline]
+    fn overwrites(&self, id: Id) -> bool {
+        let entry = &self.table[id];
+        entry.wanted == Some(Wanted::Overwriting) && !(self.is_for_host() && entry.has_packed())
+    }
+
+    #[inline]
+    fn is_for_host(&self) -> bool {
+        matches!(self.request.goal, Goal::Acquire { place: Place::Host, .. })
+    }
+
+    /// The latest ticket whose replicas may serve for the object.
+    #[inline]
+    pub(super) fn ticket_for(&self, id: Id) -> Ticket {
+        let is_reader = matches!(self.request.goal, Goal::Acquire { .. } | Goal::Flush { .. })
+            && self.table[id].wanted == Some(Wanted::Shared);
+        if is_reader { self.ticket } else { NO_TICKET }
+    }
+
+    /// `None` for the object's backing, or for no bytes at all.
+    #[inline]
+    pub(super) fn source(&self, id: Id) -> Option<&Replica<M>> {
+        let (entry, ticket) = (&self.table[id], self.ticket_for(id));
+        let device = self.request.goal.device().filter(|_| entry.wanted.is_some());
+        match device
+            .and_then(|tier| entry.packed_in(tier, ticket))
+            .filter(|it| !it.memory.is_lost())
+        {
+            _ if self.overwrites(id) => None,
+            None => entry.source(ticket),
+            packed => packed,
+        }
+    }
+
+    #[inline]
+    pub(super) fn leg(&self, id: Id, to: TierId, purpose: Purpose) -> Leg {
+        let entry = &self.table[id];
+        let source = match purpose {
+            Purpose::Pack => entry.resident(Place::Device(to), NO_TICKET),
+            Purpose::Repack => {
+                self.request.goal.device().and_then(|it| entry.packed_in(it, NO_TICKET))
+            }
+            _ => self.source(id),
+        };
+        let from = match source {
+            Some(replica) => Source::Tier(replica.tier),
+            None if self.overwrites(id) => Source::Backing(BackingKind::Zeros),
+            None => Source::Backing(entry.backing),
+        };
+        let needs_raw = || match purpose {
+            Purpose::Fetch if to.is_device() => from == Source::Tier(to) || self.request.is_cramped,
+            Purpose::Fetch => self.is_for_host(),
+            _ => purpose == Purpose::Flush,
+        };
+        let (raw, raw_bytes) = (entry.encoding_in(to), entry.bytes_in(to));
+        let (recode, encoding, bytes) = match source.filter(|it| it.encoding == Encoding::Packed) {
+            None if purpose == Purpose::Pack => match self.request.stages.get(&id) {
+                Some(&Stage::Measured { bytes, .. }) => {
+                    (Some(Recode::Pack), Encoding::Packed, bytes)
+                }
+                _ => unreachable!("only a measured object is packed"),
+            },
+            None => (None, raw, raw_bytes),
+            Some(packed) if !needs_raw() => (None, Encoding::Packed, packed.bytes),
+            Some(_) => (Some(Recode::Unpack), raw, raw_bytes),
+        };
+        // The packed replica that it will replace then counts as a buffer to pass through.
+        let replaced = match self.request.is_cramped && self.is_for_host() && recode.is_some() {
+            true => entry.packed_in(to, NO_TICKET).map_or(0, |packed| packed.bytes),
+            false => 0,
+        };
+        let route = route(from, to, entry.encoding, recode, purpose);
+        let source = source.map(|replica| replica.serial);
+        Leg { from, source, recode, encoding, bytes: bytes - replaced, route }
+    }
+
+    /// Starts a copy, for which there is room.
+    #[inline]
+    pub(super) fn copy(&mut self, id: Id, to: TierId, purpose: Purpose) {
+        let Leg { from, source, recode, encoding, bytes: room, route } = self.leg(id, to, purpose);
+        let (last_ticket, is_blank) = (self.table.queues.last_ticket, self.overwrites(id));
+        let entry = &mut self.table.entries[id as usize];
+        let (version, current_for) = match source.and_then(|serial| entry.replica(serial)) {
+            Some(source) if !entry.is_current(source) => (source.version, source.current_for),
+            _ if is_blank => (BLANK, 0),
+            _ => (entry.version, last_ticket),
+        };
+        let target = entry.add_replica(to, (encoding, room), version, current_for);
+        let bytes = if encoding == Encoding::Packed { room } else { entry.bytes_in(to) };
+        entry.moves += u32::from(purpose != Purpose::Flush);
+        self.table.tiers[to].take(room);
+        self.table.tiers[to].arriving += room;
+        if let Purpose::Evict(victim) = purpose
+            && let Some(victim) = entry.replica_mut(victim)
+        {
+            victim.state = ReplicaState::Evicting;
+            self.table.tiers[victim.tier].leaving += victim.bytes;
+        }
+        let is_packed = encoding == Encoding::Packed;
+        let transfer =
+            Transfer { id, from, source, to, target, bytes, is_packed, recode, route, purpose };
+        self.ops.push(Op::Copy(transfer));
+    }
+}

@@ -1,0 +1,383 @@
+//! Objects that the storage packs by itself.
+
+use std::fs;
+
+use custrata_driver::{ErrorKind, LaunchConfig, Result};
+use custrata_pool::DevicePool;
+use custrata_storage::{ElementType, StorageBuilder, Stored, Tier};
+use custrata_testkit::{Gpu, KIB, Stall, on_both_drivers};
+
+use super::futures::drive;
+use super::on_disk::spill_files;
+use super::{LEN, PART, Rig, eventually, loading, refused};
+
+/// Random in their low 16 bits, so that a part packs into a little over half.
+fn values(seed: u32) -> Vec<u32> {
+    let mut random = fastrand::Rng::with_seed(seed.into());
+    (0..LEN).map(|_| random.u32(..1 << 16)).collect()
+}
+
+impl Rig {
+    /// With room for this many raw parts on the device. It packs objects as small as these.
+    fn packing(
+        gpu: &Gpu,
+        parts: usize,
+        set: impl FnOnce(StorageBuilder) -> StorageBuilder,
+    ) -> Result<Self> {
+        Self::with(gpu, |it| set(it.device_budget(parts * PART).least_packed(PART)))
+    }
+
+    fn packable(&self, count: u32) -> Result<Vec<Stored<u32>>> {
+        (0..count).map(|i| self.storage.insert(&values(i))).collect()
+    }
+
+    /// The bytes that `work` uploads.
+    fn uploaded_by(&self, work: impl FnOnce() -> Result<()>) -> Result<usize> {
+        let before = self.storage.stats().uploaded_bytes;
+        work().map(|()| (self.storage.stats().uploaded_bytes - before) as usize)
+    }
+
+    /// Checks each part on the device, and returns the bytes uploaded.
+    fn check(&self, parts: &[Stored<u32>], scans: bool) -> Result<usize> {
+        let check = |(i, guard): (u32, Result<_>)| {
+            assert!(self.stream.download(&guard?)? == values(i), "part {i}");
+            Ok(())
+        };
+        self.uploaded_by(|| match scans {
+            true => (0..).zip(self.storage.scan(parts, &self.stream)).try_for_each(check),
+            false => (0..).zip(parts.iter().map(|it| it.read(&self.stream))).try_for_each(check),
+        })
+    }
+
+    /// Uploads the part twice, and leaves it off the device.
+    fn pack(&self, part: &Stored<u32>) -> Result<()> {
+        (0..2).try_for_each(|_| part.read(&self.stream).map(drop).and_then(|()| part.evict()))
+    }
+
+    fn is_packed_in(&self, tier: Tier) -> bool {
+        let stats = *self.storage.stats().tier(tier);
+        stats.bytes * 10 < stats.logical_bytes * 6
+    }
+}
+
+on_both_drivers!(the_third_upload_is_packed_and_so_is_the_copy_on_the_host);
+fn the_third_upload_is_packed_and_so_is_the_copy_on_the_host(gpu: &Gpu) -> Result<()> {
+    for tier in [Tier::Pinned, Tier::Host] {
+        let pinned = if tier == Tier::Pinned { PART } else { 0 };
+        let rig = Rig::packing(gpu, 2, |it| it.pinned_budget(2 * pinned))?;
+        let parts = rig.packable(1)?;
+        let mut uploads = (0..3).map(|_| parts[0].evict().and_then(|()| rig.check(&parts, false)));
+        assert_eq!(uploads.next().unwrap()?, PART);
+        assert!(!rig.is_packed_in(tier));
+        assert_eq!(uploads.next().unwrap()?, PART);
+        assert!(rig.is_packed_in(tier));
+        assert_eq!(uploads.next().unwrap()?, rig.storage.stats().tier(tier).bytes);
+        rig.assert_within_budgets();
+    }
+    Ok(())
+}
+
+on_both_drivers!(it_is_on_by_default_for_large_objects_and_can_be_turned_off);
+fn it_is_on_by_default_for_large_objects_and_can_be_turned_off(gpu: &Gpu) -> Result<()> {
+    for (bytes, is_off, packs) in [(256, false, true), (255, false, false), (256, true, false)] {
+        let rig = Rig::with(gpu, |it| if is_off { it.compression(false) } else { it })?;
+        let part = rig.storage.insert(&vec![7; bytes * KIB / 4])?;
+        rig.pack(&part)?;
+        assert_eq!(rig.is_packed_in(Tier::Pinned), packs);
+        assert!(part.read_host()?.iter().all(|&value| value == 7));
+    }
+    Ok(())
+}
+
+on_both_drivers!(a_loop_that_fits_only_when_packed_comes_to_upload_nothing);
+fn a_loop_that_fits_only_when_packed_comes_to_upload_nothing(gpu: &Gpu) -> Result<()> {
+    for scans in [true, false] {
+        let rig = Rig::packing(gpu, 10, |it| it)?;
+        let parts = rig.packable(14)?;
+        let uploads = (0..7).map(|_| rig.check(&parts, scans)).collect::<Result<Vec<_>>>()?;
+        assert_eq!(uploads[4..], [0; 3], "{uploads:?}");
+        assert!(rig.storage.stats().device.logical_bytes == 14 * PART);
+        rig.assert_within_budgets();
+    }
+    Ok(())
+}
+
+on_both_drivers!(one_long_scan_plans_again_once_its_objects_are_packed);
+fn one_long_scan_plans_again_once_its_objects_are_packed(gpu: &Gpu) -> Result<()> {
+    // The budget is large enough for small steps to be decoded in batches.
+    let rig = Rig::packing(gpu, 48, |it| it)?;
+    let parts = rig.packable(96)?;
+    let mut scan = (0..96).cycle().zip(rig.storage.scan(&parts, &rig.stream).passes(7));
+    let mut pass = || {
+        scan.by_ref().take(96).try_for_each(|(i, guard)| {
+            assert!(rig.stream.download(&guard?)? == values(i), "part {i}");
+            Ok(())
+        })
+    };
+    let uploads = (0..6).map(|_| rig.uploaded_by(&mut pass)).collect::<Result<Vec<_>>>()?;
+    // Raw, over 48 parts would be uploaded in each pass. Packed, the list takes about 49.
+    assert!(uploads[5] < 12 * PART, "{uploads:?}");
+    rig.assert_within_budgets();
+    Ok(())
+}
+
+on_both_drivers!(objects_that_fit_raw_again_are_no_longer_decoded);
+fn objects_that_fit_raw_again_are_no_longer_decoded(gpu: &Gpu) -> Result<()> {
+    for scans in [true, false] {
+        let rig = Rig::packing(gpu, 10, |it| it)?;
+        let parts = rig.packable(14)?;
+        (0..5).try_for_each(|_| rig.check(&parts, scans).map(drop))?;
+        // The others are not dropped, and must give way all the same.
+        (0..40).try_for_each(|_| rig.check(&parts[..8], scans).map(drop))?;
+        let launches = || gpu.sim.as_ref().map(|sim| sim.calls_to("cuLaunchKernel"));
+        let before = launches();
+        assert_eq!(rig.check(&parts[..8], scans)?, 0);
+        assert_eq!(launches(), before);
+    }
+    Ok(())
+}
+
+on_both_drivers!(objects_that_are_rewritten_or_used_on_the_host_or_random_stay_raw);
+fn objects_that_are_rewritten_or_used_on_the_host_or_random_stay_raw(gpu: &Gpu) -> Result<()> {
+    let rig = Rig::packing(gpu, 2, |it| it)?;
+    let parts = rig.packable(2)?;
+    let mut random = fastrand::Rng::with_seed(1);
+    let noise = rig.storage.insert(&Vec::from_iter((0..LEN).map(|_| random.u32(..))))?;
+    let mut launches = Vec::new();
+    for _ in 0..6 {
+        rig.download(&parts[0]).and_then(|_| parts[0].write(&rig.stream).map(drop))?;
+        rig.download(&parts[1]).and_then(|_| parts[1].read_host().map(drop))?;
+        rig.download(&noise)?;
+        parts.iter().chain([&noise]).try_for_each(|part| part.evict())?;
+        let stats = rig.storage.stats().pinned;
+        assert_eq!((stats.bytes, stats.logical_bytes), (3 * PART, 3 * PART));
+        launches.push(gpu.sim.as_ref().map(|sim| sim.calls_to("cuLaunchKernel")));
+    }
+    assert_eq!(launches[1], launches[5], "the noise is measured once");
+    Ok(())
+}
+
+on_both_drivers!(a_packed_object_can_be_read_written_and_persisted_from_any_tier);
+fn a_packed_object_can_be_read_written_and_persisted_from_any_tier(gpu: &Gpu) -> Result<()> {
+    type Use = fn(&Rig, &Stored<u32>, &mut Vec<u32>) -> Result<()>;
+    let uses: [Use; 6] = [
+        |_, _, _| Ok(()),
+        |_, part, values| part.write_host().map(|mut it| (it[3], values[3]) = (9, 9)),
+        |rig, part, values| {
+            values.iter_mut().for_each(|value| *value += 1);
+            rig.increase(part, 1)
+        },
+        |rig, part, values| {
+            values.fill(5);
+            let mut guard = rig.storage.acquire(part.unique().overwriting(), &rig.stream).wait()?;
+            rig.stream.fill(&mut guard, 5)
+        },
+        |rig, part, values| {
+            values.fill(6);
+            rig.storage.acquire_on_host(part.unique().overwriting()).wait().map(|mut it| it.fill(6))
+        },
+        |rig, part, values| {
+            part.persist("key")?;
+            assert!(*rig.storage.open::<u32>("key")?.unwrap().read_host()? == **values);
+            Ok(())
+        },
+    ];
+    let rig = Rig::packing(gpu, 4, |it| it)?;
+    for tier in [Tier::Device, Tier::Pinned, Tier::Host, Tier::Disk] {
+        for using in uses {
+            let mut expected = values(0);
+            // One that is made on the device and packed there has no other copy.
+            let part = match tier {
+                Tier::Device => packed_in_place(&rig)?,
+                _ => rig.packable(1)?.remove(0),
+            };
+            if tier != Tier::Device {
+                rig.pack(&part).and_then(|()| part.evict_to(tier))?;
+            }
+            using(&rig, &part, &mut expected)?;
+            assert!(*part.read_host()? == expected && rig.download(&part)? == expected, "{tier}");
+        }
+    }
+    Ok(())
+}
+
+/// An object that the device alone has, and has only packed.
+fn packed_in_place(rig: &Rig) -> Result<Stored<u32>> {
+    let part = rig.storage.adopt(rig.stream.upload(&values(0))?)?;
+    let other = rig.storage.insert(&[1_u8; 16])?;
+    for _ in 0..3 {
+        other.read(&rig.stream).map(drop).and_then(|()| other.evict())?;
+        part.read(&rig.stream)?;
+    }
+    rig.storage.zeros::<u32>(3 * LEN)?.read(&rig.stream)?;
+    assert!(rig.is_packed_in(Tier::Device) && !part.is_in(Tier::Pinned));
+    Ok(part)
+}
+
+on_both_drivers!(whatever_fits_the_budgets_raw_fits_them_packed);
+fn whatever_fits_the_budgets_raw_fits_them_packed(gpu: &Gpu) -> Result<()> {
+    for count in [2, 3, 8] {
+        let rig = Rig::packing(gpu, count, |it| {
+            it.pinned_budget(count * PART).host_budget(0).disk_budget(0)
+        })?;
+        let parts = rig.packable(count as u32)?;
+        parts.iter().try_for_each(|part| rig.pack(part))?;
+        assert!(rig.is_packed_in(Tier::Pinned));
+        for _ in 0..2 {
+            let all = || Vec::from_iter(parts.iter().map(Stored::shared));
+            for (i, guard) in (0..).zip(rig.storage.acquire(all(), &rig.stream).try_now()?) {
+                assert!(rig.stream.download(&guard)? == values(i));
+            }
+            parts.iter().try_for_each(|part| part.evict())?;
+            for (i, guard) in (0..).zip(rig.storage.acquire_on_host(all()).wait()?) {
+                assert!(*guard == values(i));
+            }
+        }
+        rig.assert_within_budgets();
+    }
+    Ok(())
+}
+
+on_both_drivers!(a_temporary_file_is_packed_and_its_damage_is_an_error);
+fn a_temporary_file_is_packed_and_its_damage_is_an_error(gpu: &Gpu) -> Result<()> {
+    let rig = Rig::packing(gpu, 2, |it| it.pinned_budget(0).host_budget(0))?;
+    let part = rig.storage.adopt(rig.stream.upload(&values(0))?)?;
+    part.evict().and_then(|()| rig.pack(&part))?;
+    assert!(rig.check(std::slice::from_ref(&part), false)? * 10 < PART * 6);
+    part.evict()?;
+    for file in spill_files(rig.folder.path()) {
+        // The raw copy's file may be being deleted.
+        _ = fs::read(&file).map(|bytes| fs::write(&file, vec![1; bytes.len()]));
+    }
+    refused(part.read(&rig.stream), ErrorKind::Corrupt);
+    Ok(())
+}
+
+on_both_drivers!(a_key_keeps_its_raw_file_and_a_loader_is_not_called_for_a_packed_copy);
+fn a_key_keeps_its_raw_file_and_a_loader_is_not_called_for_a_packed_copy(gpu: &Gpu) -> Result<()> {
+    let rig = Rig::packing(gpu, 2, |it| it)?;
+    rig.storage.insert(&values(0))?.persist("key")?;
+    let parts = [rig.storage.open("key")?.unwrap(), rig.storage.lazy(LEN, loading(values(1)))?];
+    parts.iter().try_for_each(|part| rig.pack(part))?;
+    assert!(rig.is_packed_in(Tier::Pinned) && rig.check(&parts, false)? * 10 < 2 * PART * 6);
+    assert_eq!(rig.storage.stats().disk.logical_bytes, PART);
+    drop(parts);
+    assert!(*rig.storage.open::<u32>("key")?.unwrap().read_host()? == values(0));
+    Ok(())
+}
+
+on_both_drivers!(floats_come_back_bit_for_bit);
+fn floats_come_back_bit_for_bit(gpu: &Gpu) -> Result<()> {
+    let rig = Rig::packing(gpu, 8, |it| it)?;
+    let mut random = fastrand::Rng::with_seed(2);
+    let mut bits = Vec::from_iter((0..4 * LEN + 3).map(|_| 0x3c00 | random.u16(..) & 0x81ff));
+    bits[..4].copy_from_slice(&[0x8000, 0x7fc1, 0xffff, 0x0001]);
+    let part = rig.storage.insert(&bits)?;
+    part.set_element_type(Some(ElementType::Bf16));
+    let upload = || part.evict().and_then(|()| rig.stream.download(&part.read(&rig.stream)?));
+    assert!(upload()? == bits && upload()? == bits);
+    assert!(rig.uploaded_by(|| upload().map(|got| assert!(got == bits)))? < part.bytes() * 3 / 4);
+    assert!(*part.read_host()? == bits);
+    Ok(())
+}
+
+on_both_drivers!(a_stalled_stream_only_puts_packing_off);
+fn a_stalled_stream_only_puts_packing_off(gpu: &Gpu) -> Result<()> {
+    let rig = Rig::packing(gpu, 2, |it| it)?;
+    let parts = rig.packable(4)?;
+    let mut copy = rig.stream.alloc::<u32>(LEN)?;
+    let stall = Stall::new(&rig.stream)?;
+    for part in parts.iter().cycle().take(16) {
+        rig.stream.copy(&part.read(&rig.stream)?, &mut copy)?;
+    }
+    drop(stall);
+    assert!(rig.stream.download(&copy)? == values(3));
+    (0..4).try_for_each(|_| rig.check(&parts, false).map(drop))?;
+    assert!(rig.is_packed_in(Tier::Pinned));
+    Ok(())
+}
+
+on_both_drivers!(awaited_objects_are_packed_in_the_background);
+fn awaited_objects_are_packed_in_the_background(gpu: &Gpu) -> Result<()> {
+    let rig = Rig::packing(gpu, 2, |it| it)?;
+    let parts = rig.packable(1)?;
+    for _ in 0..2 {
+        parts[0].evict()?;
+        drive(rig.storage.acquire(parts[0].shared(), &rig.stream), || {})?;
+    }
+    eventually(|| rig.is_packed_in(Tier::Pinned));
+    parts[0].evict().and_then(|()| rig.check(&parts, false).map(drop))
+}
+
+on_both_drivers!(a_graphs_write_outdates_the_packed_copies);
+fn a_graphs_write_outdates_the_packed_copies(gpu: &Gpu) -> Result<()> {
+    let rig = Rig::packing(gpu, 3, |it| it)?;
+    let part = rig.packable(1)?.remove(0);
+    let graph = rig.capture_increase(&part)?;
+    for replays in 1..4 {
+        rig.stream.replay(&graph)?;
+        assert!(part.read_host()?.iter().zip(values(0)).all(|(&got, it)| got == it + replays));
+    }
+    drop(graph);
+    rig.pack(&part).and_then(|()| rig.pack(&part))?;
+    assert!(rig.is_packed_in(Tier::Pinned));
+    assert!(rig.download(&part)?.iter().zip(values(0)).all(|(&got, it)| got == it + 3));
+    Ok(())
+}
+
+on_both_drivers!(a_second_device_decodes_what_the_first_has_packed);
+fn a_second_device_decodes_what_the_first_has_packed(gpu: &Gpu) -> Result<()> {
+    let Some(second) = gpu.second_context()? else { return Ok(()) };
+    let (rig, pool) = (Rig::packing(gpu, 4, |it| it)?, DevicePool::new(&second)?);
+    let (other, stream) = (rig.storage.add_device(&pool, 2 * PART)?, pool.new_stream()?);
+    let part = packed_in_place(&rig)?;
+    assert!(stream.download(&part.read(&stream)?)? == values(0));
+    assert!(other.stats().uploaded_bytes * 10 < PART as u64 * 6);
+    Ok(())
+}
+
+on_both_drivers!(a_full_pool_without_a_budget_comes_to_hold_the_loop_packed);
+fn a_full_pool_without_a_budget_comes_to_hold_the_loop_packed(gpu: &Gpu) -> Result<()> {
+    const WORDS: usize = 256 * KIB;
+    let pool = DevicePool::builder(&gpu.context).limit(4 * WORDS * 4).build()?;
+    let rig = Rig::on(gpu, pool, |it| it)?;
+    let parts = (0..6).map(|i| rig.storage.insert(&vec![i; WORDS])).collect::<Result<Vec<_>>>()?;
+    let pass = || {
+        (0..).zip(&parts).try_for_each(|(i, part)| {
+            assert_eq!(rig.stream.download(&part.read(&rig.stream)?.slice(WORDS - 1..)?)?, [i]);
+            Ok(())
+        })
+    };
+    let uploads = (0..6).map(|_| rig.uploaded_by(pass)).collect::<Result<Vec<_>>>()?;
+    assert!(uploads[5] < WORDS / 4, "{uploads:?}");
+    Ok(())
+}
+
+// The usual harness would go on to use the faulted context.
+on_both_drivers!(
+    packed_copies_outlive_a_kernel_faulting,
+    custrata_testkit::in_own_process(|| {
+        let device = custrata_driver::Device::new(&custrata_driver::Driver::load().unwrap(), 0);
+        let gpu = super::Gpu { context: device.unwrap().primary_context().unwrap(), sim: None };
+        super::packed_copies_outlive_a_kernel_faulting(&gpu).unwrap();
+    })
+);
+fn packed_copies_outlive_a_kernel_faulting(gpu: &Gpu) -> Result<()> {
+    let rig = Rig::packing(gpu, 2, |it| it)?;
+    let parts = rig.packable(3)?;
+    rig.pack(&parts[0]).and_then(|()| parts[0].evict_to(Tier::Disk))?;
+    rig.pack(&parts[1]).and_then(|()| rig.download(&parts[2])).and_then(|_| parts[2].evict())?;
+    // SAFETY: the kernel touches no memory.
+    unsafe {
+        rig.stream.launch(&rig.kernels.module.function("trap")?, LaunchConfig::new(1, 1), ())
+    }?;
+    // The last is due to be packed, and the fault may come at any point of that.
+    _ = parts[2].read(&rig.stream);
+    refused(rig.stream.synchronize(), ErrorKind::DeviceFault);
+    for (i, part) in (0..).zip(&parts) {
+        part.persist("rescued")?;
+        assert!(*rig.storage.open::<u32>("rescued")?.unwrap().read_host()? == values(i));
+        assert!(*part.read_host()? == values(i));
+    }
+    Ok(())
+}
