@@ -293,6 +293,8 @@ typedef struct custrata_stats {
     /// Bytes of objects copied from and to other tiers.
     uint64_t bytes_in;
     uint64_t bytes_out;
+    /* What the stored objects here would take if none were compressed. */
+    uint64_t logical_bytes;
 } custrata_stats;
 
 /// Fills in a tier's figures, once `stats->size` is set. It walks the pool under its locks, so

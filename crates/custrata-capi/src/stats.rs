@@ -33,6 +33,8 @@ pub struct custrata_stats {
     /// Bytes of objects copied from and to other tiers.
     pub bytes_in: u64,
     pub bytes_out: u64,
+    /// What the stored objects here would take if none were compressed.
+    pub logical_bytes: u64,
 }
 
 // SAFETY: every field is a 64-bit integer.
@@ -70,6 +72,7 @@ pub extern "C" fn custrata_get_stats(
             evictions: stored.evictions,
             bytes_in: stored.bytes_in,
             bytes_out: stored.bytes_out,
+            logical_bytes: stored.logical_bytes as u64,
         };
         stats.write_versioned("stats", &figures)
     })

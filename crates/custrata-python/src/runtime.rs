@@ -54,7 +54,8 @@ impl Runtime {
     #[pyo3(text_signature = "(device=0, *, driver='cuda', cache_dir=None, device_budget=None, \
         pinned_budget=None, host_budget=None, disk_budget=None, device_soft_limit=None, \
         pinned_soft_limit=None, host_soft_limit=None, device_pool_limit=None, \
-        pinned_pool_limit=None, host_pool_limit=None, streams=None, virtual_memory=None)")]
+        pinned_pool_limit=None, host_pool_limit=None, streams=None, virtual_memory=None, \
+        compression=None)")]
     fn new(
         py: Python<'_>,
         device: DeviceName,

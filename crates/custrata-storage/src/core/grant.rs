@@ -183,7 +183,7 @@ impl<M: Memory> Table<M> {
         self.accesses += 1;
         if self[id].packing.is_allowed {
             match place {
-                Place::Device(tier) if !is_unique => self.consider_packing(id, tier),
+                Place::Device(tier) if !is_unique => self.consider_packing(id, tier, reuse),
                 Place::Device(_) => {}
                 Place::Host => self[id].packing.note_host_use(),
             }

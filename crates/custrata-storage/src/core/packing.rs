@@ -16,7 +16,7 @@ use super::policy::Id;
 use super::request::NEVER_REUSED;
 use super::{
     ANY_DISTANCE, BackingKind, Encoding, Member, Members, Memory, NO_TICKET, Op, Place, Purpose,
-    Serial, Table, TierId,
+    Reuse, Serial, Table, TierId,
 };
 use crate::Tier;
 
@@ -87,16 +87,17 @@ pub(super) struct Reload {
 impl<M: Memory> Table<M> {
     /// Call it before a reader is granted the raw replica on a device, and the policy hears of that.
     #[inline(never)]
-    pub(super) fn consider_packing(&mut self, id: Id, tier: TierId) {
+    pub(super) fn consider_packing(&mut self, id: Id, tier: TierId, reuse: Option<Reuse>) {
         let (entry, state) = (&mut self.entries[id as usize], &self.tiers[tier]);
         let Some(stored) = entry.listed_in(tier) else { return };
-        let (last_use, gap) = state.policy.recency(id, self.accesses);
-        let is_thrashing = state.reload.gap > 0 && state.reload.at >= last_use;
+        let (_, gap) = state.policy.recency(id, self.accesses);
+        let is_thrashing = state.reload.gap > 0 && state.reload.at + gap >= self.accesses;
         let is_hot = gap.saturating_mul(HOT_FACTOR) < state.reload.gap;
         if stored.encoding == Encoding::Packed {
             // Without a budget, the peak shows how much the device can hold.
             let fits_raw =
                 state.stats.logical_bytes <= state.soft_limit.min(state.stats.peak_bytes);
+            let fits_raw = fits_raw && reuse.is_none_or(|scan| scan.fits_decoded);
             let is_useless = if is_thrashing { is_hot } else { fits_raw };
             let has_decoded = entry.listed_as(tier, true).is_some_and(|it| entry.is_current(it));
             if is_useless && has_decoded && !stored.is_fresh && !entry.is_busy() {

@@ -96,6 +96,13 @@ impl RuntimeBuilder {
         self
     }
 
+    /// Whether stored objects are [compressed](crate::storage::StorageBuilder::compression) where
+    /// that pays. By default they are.
+    pub fn compression(mut self, compression: impl Into<Option<bool>>) -> Self {
+        self.settings.compression = compression.into();
+        self
+    }
+
     limits! {
         /// The budget on the device. The default is 80% of the device's free memory.
         device_budget: DEVICE.budget;

@@ -81,7 +81,9 @@ impl Runtime {
         let device_pool = device_pool.virtual_memory(settings.virtual_memory).build()?;
         let pinned_pool = PinnedPool::builder(&context).limit(pinned.pool_limit).build()?;
         let host_pool = HostPool::builder().limit(host.pool_limit).build();
-        let mut storage = Storage::builder(&device_pool, &pinned_pool).host_pool(&host_pool);
+        let mut storage = Storage::builder(&device_pool, &pinned_pool)
+            .host_pool(&host_pool)
+            .compression(settings.compression.unwrap_or(true));
         type Setter = fn(crate::storage::StorageBuilder, usize) -> crate::storage::StorageBuilder;
         let limits: [(Setter, _); _] = [
             (|storage, bytes| storage.device_budget(bytes), device.budget),

@@ -32,6 +32,7 @@ pub(super) struct Settings {
     pub(super) cache_dir: Option<PathBuf>,
     pub(super) streams: Option<usize>,
     pub(super) virtual_memory: Option<bool>,
+    pub(super) compression: Option<bool>,
     pub(super) tiers: [Tier; 3],
     pub(super) disk_budget: Option<usize>,
     /// Limits that came as text, until the size of their tier is known. A limit's own field wins.
@@ -85,6 +86,7 @@ impl Settings {
             ("streams", Field::Streams(&mut self.streams)),
             ("cache_dir", Field::Folder(&mut self.cache_dir)),
             ("virtual_memory", Field::Switch(&mut self.virtual_memory)),
+            ("compression", Field::Switch(&mut self.compression)),
         ];
         let limits = self.tiers.iter_mut().enumerate().flat_map(|(index, tier)| {
             let limits = tier.limits(TIER_NAMES[index]);

@@ -6,7 +6,7 @@ use custrata_sim::Simulator;
 use custrata_storage::{Stored, Tier};
 use custrata_testkit::{Gpu, on_both_drivers, simulate};
 
-use super::{LEN, Rig, assert_patterns, pattern, refused};
+use super::{LEN, PART, Rig, assert_patterns, pattern, refused};
 
 /// Changes each part once, by every route. `values` follows the changes that were accepted.
 fn workout(rig: &Rig, parts: &[Stored<u32>], values: &mut [Vec<u32>]) -> Vec<Result<()>> {
@@ -23,16 +23,37 @@ fn workout(rig: &Rig, parts: &[Stored<u32>], values: &mut [Vec<u32>]) -> Vec<Res
     outcomes
 }
 
-/// Runs `check` after a workout in which one driver call fails, for each call in turn.
+/// Packs a part, and decodes it on the device and for the host.
+fn packing(rig: &Rig, parts: &[Stored<u32>], _: &mut [Vec<u32>]) -> Vec<Result<()>> {
+    let upload = |_| parts[0].evict().and_then(|()| parts[0].read(&rig.stream).map(drop));
+    (0..3).map(upload).chain([parts[0].read_host().map(drop)]).collect()
+}
+
+/// Runs `check` after each workout in which one driver call fails, for each call in turn.
 fn for_each_failing_call(
     status: CUresult,
+    check: impl Fn(&Rig, &[Stored<u32>], &[Vec<u32>]) -> Result<()>,
+) {
+    sweep(status, (workout, 5), &check);
+    sweep(status, (packing, 1), &check);
+}
+
+type Workout = fn(&Rig, &[Stored<u32>], &mut [Vec<u32>]) -> Vec<Result<()>>;
+
+fn sweep(
+    status: CUresult,
+    (workout, count): (Workout, u32),
     check: impl Fn(&Rig, &[Stored<u32>], &[Vec<u32>]) -> Result<()>,
 ) {
     let (mut has_failed, mut skip, mut errors) = (true, 0, 0);
     while has_failed {
         simulate(Simulator::builder().seed(skip), |gpu| {
-            let (rig, sim) = (Rig::tiered(gpu, [2, 2, 1])?, gpu.sim.as_ref().unwrap());
-            let (parts, mut values) = (rig.parts(5)?, Vec::from_iter((0..5).map(pattern)));
+            let rig = Rig::with(gpu, |it| {
+                let it = it.device_budget(2 * PART).pinned_budget(2 * PART).host_budget(PART);
+                if count == 1 { it.least_packed(PART) } else { it }
+            })?;
+            let sim = gpu.sim.as_ref().unwrap();
+            let (parts, mut values) = (rig.parts(count)?, Vec::from_iter((0..count).map(pattern)));
             println!("call {skip}");
             sim.fail_call(skip, status);
             errors += workout(&rig, &parts, &mut values).iter().filter(|it| it.is_err()).count();

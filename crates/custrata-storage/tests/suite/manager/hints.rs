@@ -87,8 +87,9 @@ on_both_drivers!(a_models_layers_upload_little_more_than_what_does_not_fit);
 fn a_models_layers_upload_little_more_than_what_does_not_fit(gpu: &Gpu) -> Result<()> {
     // SmolLM2-135M in units of 8 KiB: an embedding that is also the head, and 30 layers.
     const MIB: usize = 128;
-    for spare in [0, 1] {
-        let rig = Rig::with(gpu, |builder| builder.device_budget(128 * MIB * UNIT))?;
+    for (spare, compression) in [(0, false), (1, false), (0, true), (1, true)] {
+        // At this scale, only the embedding is large enough to be packed.
+        let rig = Rig::with(gpu, |it| it.device_budget(128 * MIB * UNIT).compression(compression))?;
         let layer = |_| rig.of_sizes([1, 81, 27, 27, 81, 1, 216, 216, 216]);
         let mut steps = (0..30).map(layer).collect::<Result<Vec<_>>>()?;
         steps.insert(0, rig.of_sizes([54 * MIB])?);

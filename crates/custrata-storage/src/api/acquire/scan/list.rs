@@ -93,7 +93,8 @@ impl Sizes {
         let steps = steps.filter(|&bytes| bytes > 0);
         let batch = DECODED_AHEAD.min(self.budget / DECODED_AHEAD_FRACTION);
         let ahead = if steps.clone().any(|bytes| bytes <= batch / 2) { batch } else { 0 };
-        let lent = steps.max().unwrap_or(0).saturating_mul(1 + room.spare_steps);
+        let mean = steps.clone().fold(0, usize::saturating_add) / ends.len().max(1);
+        let lent = steps.max().unwrap_or(0).saturating_add(mean.saturating_mul(room.spare_steps));
         let taken = if self.fits_decoded { 0 } else { lent.saturating_add(ahead) };
         let budget = self.budget.saturating_sub(room.held_bytes).saturating_sub(taken);
 
