@@ -293,7 +293,7 @@ typedef struct custrata_stats {
     /// Bytes of objects copied from and to other tiers.
     uint64_t bytes_in;
     uint64_t bytes_out;
-    /* What the stored objects here would take if none were compressed. */
+    /// What the stored objects here would take if none were compressed.
     uint64_t logical_bytes;
 } custrata_stats;
 

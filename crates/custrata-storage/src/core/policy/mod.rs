@@ -16,7 +16,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use self::lists::{Links, List};
-pub(crate) use self::scan::ScanPlan;
+pub(crate) use self::scan::{Needs, ScanPlan};
 
 /// An object's place in the table.
 pub(crate) type Id = u32;

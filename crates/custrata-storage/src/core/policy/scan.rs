@@ -33,6 +33,19 @@ pub(crate) struct Use {
     pub(crate) has_stayed: bool,
 }
 
+/// What a scan needs room for, beside its objects.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Needs<'a> {
+    /// The stages of the pipeline that is kept busy.
+    pub(crate) stages: u64,
+    /// The earlier steps that the caller holds on to.
+    pub(crate) spare: usize,
+    /// What it would like to be fetched ahead.
+    pub(crate) ahead_bytes: usize,
+    /// For each step, the bytes of the replicas that are decoded for it, if any are.
+    pub(crate) decoded: &'a [usize],
+}
+
 /// One pass over a list of steps.
 #[derive(Debug)]
 pub(crate) struct ScanPlan {
@@ -178,30 +191,20 @@ fn summarise(mut sizes: Vec<u64>) -> (u64, u64) {
 }
 
 impl ScanPlan {
-    #[cfg(test)]
+    /// `ends` says where each step's objects end.
     pub(crate) fn new(
         objects: &[(Id, usize)],
         ends: &[usize],
         budget: usize,
-        pipeline: (u64, usize),
+        needs: Needs,
     ) -> Self {
-        Self::reaching(0, objects, ends, budget, pipeline)
-    }
-
-    /// `ends` says where each step's objects end. A pipeline of this many `stages` is kept busy,
-    /// the caller holds on to `spare` earlier steps, and it would like `bytes` to be fetched ahead.
-    pub(crate) fn reaching(
-        bytes: usize,
-        objects: &[(Id, usize)],
-        ends: &[usize],
-        budget: usize,
-        (stages, spare): (u64, usize),
-    ) -> Self {
+        let Needs { stages, spare, ahead_bytes: bytes, decoded } = needs;
         let (mut pass, budget) = (Pass::new(objects, ends), clamp(budget));
+        pass.sizes.iter_mut().zip(decoded).for_each(|(size, &bytes)| add(size, clamp(bytes)));
         let least = clamp(bytes).max(SMALL_STEPS_AHEAD).min(budget / BUDGET_FRACTION);
         let depth = |step: u64| step.saturating_mul(stages).max(least);
         let most_ahead = depth(pass.sizes.iter().copied().max().unwrap_or(0));
-        let mut total = 0;
+        let mut total = clamp(decoded.iter().copied().max().unwrap_or(0));
         let last_uses = (0..objects.len()).filter(|&place| pass.next[place] <= place);
         last_uses.for_each(|place| add(&mut total, clamp(objects[place].1)));
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::{Hint, Id, Policy, Priority, ScanPlan};
+use super::{Hint, Id, Needs, Policy, Priority, ScanPlan};
 
 impl Policy {
     fn next_victim(&mut self, now: u64, min_distance: u64, period: u64) -> Option<Id> {
@@ -171,7 +171,12 @@ fn victims_come_by_priority_and_then_by_next_use() {
 
 /// For one object in each step.
 fn plan(objects: &[(Id, usize)], budget: usize) -> ScanPlan {
-    ScanPlan::new(objects, &Vec::from_iter(1..=objects.len()), budget, (3, 0))
+    ScanPlan::new(
+        objects,
+        &Vec::from_iter(1..=objects.len()),
+        budget,
+        Needs { stages: 3, spare: 0, ..Needs::default() },
+    )
 }
 
 #[test]
@@ -207,7 +212,7 @@ proptest::proptest! {
         let bytes = |id: Id| (id * id) as usize;
         let objects = Vec::from_iter(steps.iter().flatten().map(|&id| (id, bytes(id))));
         let end = |sum: &mut usize, step: &Vec<Id>| Some(*sum + step.len()).inspect(|&it| *sum = it);
-        let plan = ScanPlan::new(&objects, &Vec::from_iter(steps.iter().scan(0, end)), budget, (2, 0));
+        let plan = ScanPlan::new(&objects, &Vec::from_iter(steps.iter().scan(0, end)), budget, Needs { stages: 2, spare: 0, ..Needs::default() });
         let (mut kept, mut uses) = (HashSet::<Id>::new(), plan.uses.iter().cycle());
         for step in steps.iter().chain(&steps) {
             let is_crowded = kept.iter().any(|id| *id != 0 && !step.contains(id));

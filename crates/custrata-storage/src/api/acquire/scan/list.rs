@@ -9,7 +9,7 @@ use custrata_driver::{Context, Stream};
 use smallvec::SmallVec;
 
 use crate::Storage;
-use crate::core::policy::ScanPlan;
+use crate::core::policy::{Needs, ScanPlan};
 use crate::core::{Member, Reuse, TierId};
 use crate::engine::{AccessRequest, Engine, Handle, Locked};
 
@@ -76,7 +76,7 @@ impl Sizes {
         sizes
     }
 
-    /// The plan, and the room for decoding ahead. Decoded replicas take their room off the budget.
+    /// The plan, and the room for decoding ahead.
     fn plan(
         &self,
         uses: &[(Arc<Handle>, Member)],
@@ -90,20 +90,25 @@ impl Sizes {
                 .fold(0, usize::saturating_add)
         };
         let steps = iter::once(&0).chain(ends).zip(ends).map(|(&start, &end)| decoded(start..end));
-        let steps = steps.filter(|&bytes| bytes > 0);
+        let mut decoded = Vec::from_iter(steps);
         let batch = DECODED_AHEAD.min(self.budget / DECODED_AHEAD_FRACTION);
-        let ahead = if steps.clone().any(|bytes| bytes <= batch / 2) { batch } else { 0 };
-        let mean = steps.clone().fold(0, usize::saturating_add) / ends.len().max(1);
-        let lent = steps.max().unwrap_or(0).saturating_add(mean.saturating_mul(room.spare_steps));
-        let taken = if self.fits_decoded { 0 } else { lent.saturating_add(ahead) };
-        let budget = self.budget.saturating_sub(room.held_bytes).saturating_sub(taken);
+        let ahead = if decoded.iter().any(|it| (1..=batch / 2).contains(it)) { batch } else { 0 };
+        let mut budget = self.budget.saturating_sub(room.held_bytes);
+        if self.fits_decoded {
+            decoded.clear();
+        } else {
+            let mean = decoded.iter().copied().fold(0, usize::saturating_add) / ends.len().max(1);
+            budget =
+                budget.saturating_sub(mean.saturating_mul(room.spare_steps).saturating_add(ahead));
+        }
 
         let ids = uses.iter().map(|(handle, _)| handle.id);
         let objects = Vec::from_iter(ids.zip(self.stored.iter().copied()));
         // An upload and a kernel, and for a writer a write-back.
         let stages = 2 + u64::from(uses.iter().any(|(_, member)| member.is_unique));
-        let pipeline = (stages, room.spare_steps);
-        (ScanPlan::reaching(room.ahead_bytes, &objects, ends, budget, pipeline), ahead)
+        let Room { spare_steps: spare, ahead_bytes, .. } = room;
+        let needs = Needs { stages, spare, ahead_bytes, decoded: &decoded };
+        (ScanPlan::new(&objects, ends, budget, needs), ahead)
     }
 }
 
