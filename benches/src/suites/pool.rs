@@ -33,7 +33,9 @@ pub fn run(bench: &mut Bench) -> Result<()> {
     let synthetic = Trace::synthetic(0);
     warm(bench, "synthetic", &synthetic)?;
     tightest(bench, "synthetic", &synthetic, 1.02)?;
-    tightest(bench, "kv-cache", &Trace::kv_cache(0), 1.02)?;
+    for seed in 0..3 {
+        tightest(bench, &format!("kv-cache {seed}"), &Trace::kv_cache(seed), 1.02)?;
+    }
     crowded(bench, RECORDED[0].0, &Trace::parse(RECORDED[0].1))
 }
 

@@ -7,7 +7,7 @@ use std::ops::Range;
 use crate::device::request::Request;
 
 /// A stitch is made longer by this fraction, so that it also fits a slightly larger request.
-const SPARE_FRACTION: u64 = 32;
+const SPARE_FRACTION: u64 = 16;
 
 /// Free memory that is contiguous in a stitch.
 #[derive(Debug, Default)]
@@ -65,7 +65,19 @@ pub(in crate::device) fn choose(
         let first = chunks.partition_point(|chunk| chunk.start < extent.start);
         chunks[first..].iter().take_while(|chunk| chunk.end <= extent.end)
     });
-    let (mut chosen, mut len) = (Vec::new(), 0);
+    // A block can start in a chunk whose top is free, and end in one whose bottom is. Those parts
+    // count first: whole chunks are scarcer, and the next stitch may need them.
+    let head = largest_part(chunks, free, |extent, chunk| {
+        let start = extent.start.next_multiple_of(request.alignment);
+        (extent.start > chunk.start && extent.end >= chunk.end).then(|| chunk.end - start)
+    });
+    let tail = largest_part(chunks, free, |extent, chunk| {
+        let is_head = head.is_some_and(|(_, head)| head == chunk);
+        let is_tail = extent.start <= chunk.start && extent.end < chunk.end;
+        (is_tail && !is_head).then(|| extent.end - chunk.start)
+    });
+    let ends: u64 = head.iter().chain(&tail).map(|(len, _)| len).sum();
+    let (mut chosen, mut len) = (Vec::new(), ends);
     for chunk in whole {
         if len >= request.len + request.len / SPARE_FRACTION {
             break;
@@ -73,18 +85,7 @@ pub(in crate::device) fn choose(
         len += len_of(chunk);
         chosen.push(chunk.clone());
     }
-    if len < request.len {
-        // A block can start in a chunk whose top is free, and end in one whose bottom is.
-        let head = largest_part(chunks, free, |extent, chunk| {
-            let start = extent.start.next_multiple_of(request.alignment);
-            (extent.start > chunk.start && extent.end >= chunk.end).then(|| chunk.end - start)
-        });
-        let tail = largest_part(chunks, free, |extent, chunk| {
-            let is_head = head.is_some_and(|(_, head)| head == chunk);
-            let is_tail = extent.start <= chunk.start && extent.end < chunk.end;
-            (is_tail && !is_head).then(|| extent.end - chunk.start)
-        });
-        len += head.iter().chain(&tail).map(|(len, _)| len).sum::<u64>();
+    if len - ends < request.len {
         chosen.splice(..0, head.map(|(_, chunk)| chunk.clone()));
         chosen.extend(tail.map(|(_, chunk)| chunk.clone()));
     }

@@ -79,5 +79,7 @@ fn recorded_programs_fit_a_limit_of_a_hundredth_above_their_peak() {
 
 #[test]
 fn a_growing_kv_cache_fits_a_limit_of_a_fiftieth_above_its_peak() {
-    replay(&vec![Trace::kv_cache(0); 2], Some(1.02));
+    for seed in [0, 2, 5] {
+        replay(&vec![Trace::kv_cache(seed); 2], Some(1.02));
+    }
 }
