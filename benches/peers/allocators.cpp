@@ -180,18 +180,36 @@ struct Trace {
         return changed;
     }
 
-    // Nanoseconds for the whole pass.
+    // Nanoseconds for the whole pass. Blocks reuse the slots of a table that stays in the cache.
     double replay(Peer& peer, const Streams& on) const {
-        std::vector<void*> blocks(sizes.size());
+        struct Step { size_t bytes; uint32_t slot; uint16_t stream; bool allocates; };
+        std::vector<Step> steps;
+        std::vector<uint32_t> slots(sizes.size()), vacant;
+        std::vector<void*> blocks;
+        for (auto [allocates, block] : events) {
+            if (allocates && vacant.empty()) {
+                vacant.push_back(blocks.size());
+                blocks.push_back(nullptr);
+            }
+            if (allocates) {
+                slots[block] = vacant.back();
+                vacant.pop_back();
+            } else {
+                vacant.push_back(slots[block]);
+            }
+            steps.push_back({sizes[block], slots[block], streams[block], allocates});
+        }
+        auto free = [&](const Step& step) { peer.free(std::exchange(blocks[step.slot], nullptr), step.bytes, on[step.stream]); };
+        auto step = steps.begin();
         auto start = Clock::now();
         try {
-            for (auto [allocates, block] : events) {
-                if (allocates) blocks[block] = peer.allocate(sizes[block], on[streams[block]]);
-                else peer.free(std::exchange(blocks[block], nullptr), sizes[block], on[streams[block]]);
+            for (; step != steps.end(); ++step) {
+                if (step->allocates) blocks[step->slot] = peer.allocate(step->bytes, on[step->stream]);
+                else free(*step);
             }
         } catch (...) {
-            for (size_t block = 0; block < blocks.size(); ++block)
-                if (blocks[block]) peer.free(blocks[block], sizes[block], on[streams[block]]);
+            for (; step != steps.end(); ++step)
+                if (!step->allocates && blocks[step->slot]) free(*step);
             throw;
         }
         return std::chrono::duration<double, std::nano>(Clock::now() - start).count();

@@ -34,7 +34,7 @@ impl Random {
 #[derive(Clone, Default)]
 pub struct Trace {
     pub events: Vec<Event>,
-    /// The stream of each block, on which it is allocated and freed.
+    /// An entry for each block number: while the trace is built, the block's stream.
     streams: Vec<u16>,
 }
 
@@ -141,7 +141,25 @@ impl Trace {
                 None => trace.free(blocks[event.block as usize]),
             }
         }
-        trace
+        trace.with_numbers_reused()
+    }
+
+    /// Gives each new block the number of the last freed one. A table of millions of blocks would
+    /// miss the cache at every free, and the replayer would be timed instead of the allocator.
+    fn with_numbers_reused(mut self) -> Self {
+        let (mut numbers, mut vacant, mut count) = (Vec::new(), Vec::new(), 0);
+        for Event { block, size, .. } in &mut self.events {
+            if size.is_some() {
+                *block = vacant.pop().unwrap_or(count);
+                count = count.max(*block + 1);
+                numbers.push(*block);
+            } else {
+                *block = numbers[*block as usize];
+                vacant.push(*block);
+            }
+        }
+        self.streams.truncate(count as usize);
+        self
     }
 
     fn allocate(&mut self, bytes: usize) -> u32 {
