@@ -33,6 +33,13 @@ impl Point {
         self.count
     }
 
+    /// Another point on the same stream, without touching the timeline's reference count.
+    #[inline]
+    #[must_use]
+    pub fn at(self, count: u64) -> Self {
+        Self::new(self.timeline, count)
+    }
+
     #[inline]
     pub(super) fn raise(&mut self, count: u64) {
         self.count = self.count.max(count);
@@ -108,6 +115,14 @@ impl Pending {
     #[inline]
     pub fn points(&self) -> &[Point] {
         &self.0
+    }
+
+    /// Takes the point out, if there has only ever been one.
+    #[inline]
+    pub fn take_only(&mut self) -> Option<Point> {
+        let Few::One(_) = self.0 else { return None };
+        let Few::One(only) = std::mem::take(&mut self.0) else { return None };
+        Some(only)
     }
 
     /// Whether there are no points.

@@ -52,10 +52,11 @@ impl Totals {
 }
 
 /// One heap's live blocks.
+#[repr(C)] // Side by side, `requested` and `blocks` get vector updates, whose loads stall.
 pub(super) struct Account {
     pub(super) requested: usize,
-    pub(super) blocks: usize,
     charged: usize,
+    pub(super) blocks: usize,
     /// At zero, frees leave credit.
     frees_to_refund: u32,
     totals: Arc<Totals>,

@@ -83,7 +83,7 @@ impl ChunkAllocator {
     }
 
     pub(super) fn reserved(&self) -> u64 {
-        self.memory.reserved.load(Ordering::SeqCst)
+        self.memory.reserved()
     }
 
     /// What chunks are multiples of.

@@ -2,14 +2,17 @@
 
 use std::sync::Arc;
 
-use custrata_driver::plumbing::{Allocator, Block, Owner, Pending, Point, Timeline};
+use custrata_driver::plumbing::{Allocator, Block, Owner, Pending, Resource, Timeline};
 use custrata_driver::{Context, Driver, Error, ErrorKind, Result, Stream};
 
-use super::heap::STITCHED;
+use super::heap::{Heap, STITCHED};
 use super::heaps::StreamHeap;
 use super::request::Request;
 use super::{DevicePool, Pool};
 use crate::placement::UNIT;
+
+/// A heap keeps at most this many [spare points](Heap::spare_points).
+const SPARE_POINTS: usize = 256;
 
 #[repr(align(128))] // Buffers count references to it, and threads should not share that line.
 pub(super) struct Client {
@@ -57,6 +60,16 @@ impl Client {
     /// A block that only the heap's own stream may still use, up to the stamp.
     #[inline(always)]
     pub(super) fn hit(&self, bytes: usize) -> Option<(Block, u64)> {
+        self.hit_with(bytes, |_, stamp| stamp)
+    }
+
+    /// A hit, and what `look` makes of its stamp while the heap is locked.
+    #[inline(always)]
+    fn hit_with<R>(
+        &self,
+        bytes: usize,
+        look: impl FnOnce(&mut Heap, u64) -> R,
+    ) -> Option<(Block, R)> {
         if self.pool.hooks.any() || !self.driver.is_usable() {
             return None;
         }
@@ -67,12 +80,12 @@ impl Client {
         }
         let run = heap.placement.allocate(request.len, request.alignment)?;
         let block = heap.admit(run.slot, run.offset, &request);
-        let may_be_peak = heap.account.charge();
+        let (may_be_peak, seen) = (heap.account.charge(), look(&mut heap, run.stamp));
         drop(heap);
         if may_be_peak {
             self.update_peak();
         }
-        Some((block, run.stamp))
+        Some((block, seen))
     }
 
     #[cold]
@@ -94,10 +107,18 @@ impl Client {
     /// more than the heap.
     #[inline(always)]
     pub(super) fn free_quickly(&self, block: &Block, stamp: u64) -> bool {
+        self.free_quickly_with(block, stamp, |_| {})
+    }
+
+    #[inline(always)]
+    fn free_quickly_with(&self, block: &Block, stamp: u64, also: impl FnOnce(&mut Heap)) -> bool {
         if self.pool.hooks.any() || block.token == STITCHED {
             return false;
         }
-        self.heap.lock().free(block, stamp);
+        let mut heap = self.heap.lock();
+        heap.free(block, stamp);
+        also(&mut heap);
+        drop(heap);
         // A waiter that came meanwhile may have looked at the heap just before.
         if self.pool.hooks.any() {
             self.pool.after_free();
@@ -111,9 +132,9 @@ impl Client {
         self.pool.release(heap, block, pending);
     }
 
-    /// The work up to a stamp that a raw allocator left ahead of the timeline.
+    /// The work up to a stamp, which a raw allocator may have left ahead of the timeline.
     #[cold]
-    fn count_up_to(&self, stamp: u64) -> Pending {
+    fn work_up_to(&self, stamp: u64) -> Pending {
         let last_use = self.heap.lock().last_use(&(0..0), stamp);
         last_use.into_pending()
     }
@@ -127,13 +148,20 @@ unsafe impl Owner for Client {
         &self.pool.context
     }
 
-    unsafe fn release(&self, block: Block, pending: Pending) {
+    unsafe fn release(&self, block: Block, mut pending: Pending) {
         let stamp = match pending.points() {
             [] => Some(0),
             [only] if only.timeline().id() == self.heap.id => Some(only.count()),
             _ => None,
         };
-        if !stamp.is_some_and(|stamp| self.free_quickly(&block, stamp)) {
+        let keep_point = |heap: &mut Heap| {
+            if heap.spare_points.len() < SPARE_POINTS
+                && let Some(point) = pending.take_only()
+            {
+                heap.spare_points.push(point);
+            }
+        };
+        if !stamp.is_some_and(|stamp| self.free_quickly_with(&block, stamp, keep_point)) {
             self.free_slowly(&self.heap, &block, pending);
         }
     }
@@ -145,14 +173,33 @@ unsafe impl Owner for Client {
 
 // SAFETY: as above; placement aligns every block, and rounds its length up.
 unsafe impl Allocator for Client {
-    #[inline(always)]
     fn allocate(&self, bytes: usize) -> Result<(Block, Pending)> {
         let Some((block, stamp)) = self.hit(bytes) else { return self.miss(bytes) };
-        let pending = match stamp {
-            _ if stamp <= self.timeline.completed() => Pending::new(),
-            _ if stamp > self.timeline.submitted() => self.count_up_to(stamp),
-            _ => Point::new(self.timeline.clone(), stamp).into(),
-        };
-        Ok((block, pending))
+        let is_finished = stamp <= self.timeline.completed();
+        Ok((block, if is_finished { Pending::new() } else { self.work_up_to(stamp) }))
+    }
+
+    /// Each case builds its resource itself, so that its work need not pass through memory.
+    unsafe fn resource(&self, this: Arc<dyn Owner>, bytes: usize) -> Result<Arc<Resource>> {
+        let hit = self.hit_with(bytes, |heap, stamp| {
+            (stamp > self.timeline.completed()).then(|| (stamp, heap.spare_points.pop()))
+        });
+        // SAFETY: `this` is the block's owner, and only that work uses the block.
+        unsafe {
+            Ok(match hit {
+                Some((block, None)) => Resource::new(this, block, Pending::new()),
+                Some((block, Some((stamp, spare)))) if stamp <= self.timeline.submitted() => {
+                    let point = spare.unwrap_or_else(|| self.timeline.last_point());
+                    Resource::new(this, block, point.at(stamp).into())
+                }
+                Some((block, Some((stamp, _)))) => {
+                    Resource::new(this, block, self.work_up_to(stamp))
+                }
+                None => {
+                    let (block, pending) = self.miss(bytes)?;
+                    Resource::new(this, block, pending)
+                }
+            })
+        }
     }
 }

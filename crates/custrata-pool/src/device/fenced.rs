@@ -7,7 +7,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use custrata_driver::plumbing::sync::{Mutex, Ordering};
+use custrata_driver::plumbing::sync::Mutex;
 use custrata_driver::plumbing::{Block, Pending, Raw};
 use custrata_driver::sys::CUstream;
 use custrata_driver::{Error, ErrorKind, Result};
@@ -55,7 +55,7 @@ impl DevicePool {
     /// As in [`DevicePool::stats`], without its walk.
     #[doc(hidden)]
     pub fn reserved_bytes(&self) -> usize {
-        self.pool.memory.reserved.load(Ordering::SeqCst) as usize
+        self.pool.memory.reserved() as usize
     }
 }
 

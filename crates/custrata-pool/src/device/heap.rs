@@ -10,6 +10,7 @@ use smallvec::{SmallVec, smallvec};
 use super::accounting::Account;
 use super::hazards::Hazards;
 use super::last_use::LastUse;
+use super::loans::Loans;
 use super::order::{Order, Unfenced};
 use super::request::Request;
 use super::stitch::Stitch;
@@ -17,6 +18,13 @@ use crate::placement::{Placement, Run, Slot};
 
 /// The token of a block that is made of several pieces.
 pub(super) const STITCHED: u64 = u64::MAX;
+/// Any other token is a slot, with this bit if the slot is the shared heap's.
+pub(super) const LOAN: u64 = 1 << 32;
+
+#[inline]
+pub(super) fn is_loan(block: &Block) -> bool {
+    block.token >> 32 == 1
+}
 
 /// What a live run is, kept in its stamp.
 #[derive(Clone, Copy, Debug)]
@@ -69,23 +77,29 @@ pub(super) type Pieces = SmallVec<[Slot; 2]>;
 
 /// A heap's blocks. Offsets are addresses, and a free run's stamp is the count on the heap's
 /// timeline after which the heap's own stream no longer uses it.
+#[repr(C)] // What a hit touches comes first, and shares cache lines with the lock.
 pub(super) struct Heap {
-    pub(super) placement: Placement,
-    pub(super) account: Account,
     pub(super) hazards: Hazards,
+    pub(super) account: Account,
+    /// Points on its timeline that freed buffers brought back. New buffers take them over, which
+    /// spares each pair two atomic updates of the timeline's reference count.
+    pub(super) spare_points: Vec<Point>,
+    pub(super) placement: Placement,
     pub(super) order: Order,
     /// Freed blocks that other streams still use, oldest first.
     pub(super) held: VecDeque<(Slot, Pending)>,
     /// By address.
     pub(super) stitched: HashMap<u64, Stitched>,
+    pub(super) loans: Loans,
     /// Whether another heap has taken memory from it since the last trim.
     pub(super) was_robbed: bool,
 }
 
 impl Heap {
     pub(super) fn new(order: Order, account: Account) -> Self {
-        let (placement, hazards, held, stitched) = Default::default();
-        Self { placement, account, hazards, order, held, stitched, was_robbed: false }
+        let (placement, hazards, held, stitched, loans) = Default::default();
+        let (spare_points, was_robbed) = (Vec::new(), false);
+        Self { hazards, account, spare_points, placement, order, held, stitched, loans, was_robbed }
     }
 
     /// Adds free memory that no work uses, and joins it to the heap's own where `joins_at` agrees.
@@ -106,9 +120,14 @@ impl Heap {
     /// Counts a run that was just cut as a live block.
     #[inline]
     pub(super) fn admit(&mut self, slot: Slot, address: u64, request: &Request) -> Block {
-        self.placement.set_stamp(slot, Note::Block { label: request.label }.stamp());
+        self.label(slot, request.label);
         self.account.add(request.bytes);
         Block::new(address, request.bytes, slot.0.into())
+    }
+
+    #[inline]
+    pub(super) fn label(&mut self, block: Slot, label: u32) {
+        self.placement.set_stamp(block, Note::Block { label }.stamp());
     }
 
     pub(super) fn admit_stitched(&mut self, address: u64, stitched: Stitched) -> Block {
@@ -130,7 +149,11 @@ impl Heap {
     #[inline(always)]
     pub(super) fn free(&mut self, block: &Block, stamp: u64) {
         self.account.remove(block.bytes);
-        self.placement.free(Slot(block.token as u32), stamp);
+        if is_loan(block) {
+            self.loans.free(block, stamp);
+        } else {
+            self.placement.free(Slot(block.token as u32), stamp);
+        }
     }
 
     /// Ends any block's life, and returns its pieces for [`Heap::give_back`].
@@ -243,9 +266,19 @@ impl Heap {
         let stamp = match self.order.timeline() {
             // Raw blocks that were never freed.
             Some(timeline) if self.account.blocks > 0 => timeline.submitted(),
-            _ => self.placement.free_runs().map(|run| run.stamp).max().unwrap_or(0),
+            _ => self.free_runs().map(|run| run.stamp).max().unwrap_or(0),
         };
         self.last_use(&(0..u64::MAX), stamp).pending
+    }
+
+    /// Its own free runs, and its freed loans.
+    pub(super) fn free_runs(&self) -> impl Iterator<Item = Run> {
+        self.placement.free_runs().chain(self.loans.freed.iter().copied())
+    }
+
+    /// Whether it has no memory, of its own or borrowed.
+    pub(super) fn is_empty(&self) -> bool {
+        self.placement.is_empty() && self.loans.freed.is_empty() && self.account.blocks == 0
     }
 
     /// Whether all work on a free run is known to be done.

@@ -12,11 +12,13 @@ use super::spin_lock::{SpinGuard, SpinLock};
 
 /// A pool that can hold no more than this for each heap is cramped.
 const CRAMPED_BYTES_PER_HEAP: u64 = 32 << 20;
+/// The id of the heap that [lends](super::loans) to the others.
+const SHARED: u64 = u64::MAX;
 
 /// A heap, and the lock that its stream's threads take.
-#[repr(align(128))] // Keeps two streams' locks out of one cache line.
+#[repr(C, align(128))] // Keeps two streams' locks out of one cache line.
 pub(super) struct StreamHeap {
-    /// The stream's, or 0 for the reuse-first heap.
+    /// The stream's, 0 for the reuse-first heap, or [`SHARED`].
     pub(super) id: u64,
     heap: SpinLock<Heap>,
 }
@@ -29,6 +31,10 @@ impl StreamHeap {
 
     pub(super) fn reuses_first(&self) -> bool {
         self.id == 0
+    }
+
+    pub(super) fn is_shared(&self) -> bool {
+        self.id == SHARED
     }
 }
 
@@ -51,7 +57,12 @@ impl Heaps {
     /// Whether heaps that each kept pages of their own would leave too few for a large block. They
     /// then take no more memory than a request needs, and grow in one piece.
     pub(super) fn is_cramped(&self) -> bool {
-        self.ceiling <= self.all.len() as u64 * CRAMPED_BYTES_PER_HEAP
+        self.ceiling <= self.count() * CRAMPED_BYTES_PER_HEAP
+    }
+
+    /// How many there are besides the shared heap.
+    pub(super) fn count(&self) -> u64 {
+        (self.all.len() - usize::from(self.shared().is_some())) as u64
     }
 
     /// Where the heap is listed, or else where it belongs.
@@ -65,7 +76,24 @@ impl Heaps {
 
     /// The heap of a stream, or with none the reuse-first heap.
     pub(super) fn open(&mut self, timeline: Option<&Arc<Timeline>>) -> Arc<StreamHeap> {
-        let id = timeline.map_or(0, |timeline| timeline.id());
+        self.open_as(timeline.map_or(0, |timeline| timeline.id()), timeline)
+    }
+
+    pub(super) fn open_shared(&mut self) -> Arc<StreamHeap> {
+        self.open_as(SHARED, None)
+    }
+
+    pub(super) fn shared(&self) -> Option<&Arc<StreamHeap>> {
+        self.all.last().filter(|heap| heap.is_shared())
+    }
+
+    /// The index of the next heap around the list.
+    pub(super) fn advance_cursor(&mut self) -> usize {
+        self.cursor = if self.cursor + 1 < self.all.len() { self.cursor + 1 } else { 0 };
+        self.cursor
+    }
+
+    fn open_as(&mut self, id: u64, timeline: Option<&Arc<Timeline>>) -> Arc<StreamHeap> {
         self.find(id).unwrap_or_else(|| {
             self.close_unused();
             let order = timeline.map_or(Order::Unordered, Order::of);
@@ -79,7 +107,7 @@ impl Heaps {
     /// Drops the heaps that have neither users nor memory.
     pub(super) fn close_unused(&mut self) {
         self.all.retain_mut(|heap| {
-            Arc::get_mut(heap).is_none_or(|unused| !unused.heap.get_mut().placement.is_empty())
+            Arc::get_mut(heap).is_none_or(|unused| !unused.heap.get_mut().is_empty())
         });
     }
 

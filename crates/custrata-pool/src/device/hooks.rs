@@ -7,7 +7,7 @@ use custrata_driver::plumbing::sync::{AtomicU32, Mutex, Ordering};
 use custrata_driver::plumbing::{Block, Pending};
 use custrata_driver::{Result, Stream};
 
-use super::heap::STITCHED;
+use super::heap::{STITCHED, is_loan};
 use super::heaps::StreamHeap;
 use super::recording::Recorder;
 use super::{DevicePool, Pool};
@@ -126,6 +126,7 @@ impl Pool {
         block: &Block,
         pending: Pending,
     ) {
+        let block = &if is_loan(block) { self.heaps.lock().own_block(heap, block) } else { *block };
         let mut locked = heap.lock();
         let pieces = locked.retire(block, &pending);
         let Some(poisoner) = self.hooks.poisoner.clone() else {

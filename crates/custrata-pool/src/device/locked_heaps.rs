@@ -6,6 +6,7 @@ use super::heap::Heap;
 use super::heaps::{Heaps, StreamHeap};
 use super::last_use::LastUse;
 use super::spin_lock::SpinGuard;
+use super::steal::Accept;
 use crate::placement::{Run, Slot};
 
 /// Holds every heap's lock.
@@ -32,10 +33,16 @@ impl Heaps {
         LockedHeaps { list: self, heaps, runs }
     }
 
+    /// Makes free runs of all held blocks and freed loans, whoever may still use them.
+    pub(super) fn expose_pending(&self) {
+        self.settle_loans(Accept::Pending);
+        self.all.iter().for_each(|heap| heap.lock().unhold_all());
+    }
+
     /// Frees all held blocks, and notes every run that is or could be part of `len` free bytes,
     /// for `seeker` or with none for a trim.
     pub(super) fn lock_long_runs(&self, len: u64, seeker: Option<&StreamHeap>) -> LockedHeaps<'_> {
-        self.all.iter().for_each(|heap| heap.lock().unhold_all());
+        self.expose_pending();
         self.lock_runs(|listed, heap| {
             let is_own = seeker.is_some_and(|seeker| seeker.id == listed.id);
             let runs = heap.placement.outer_runs().chain(heap.placement.long_runs(len));

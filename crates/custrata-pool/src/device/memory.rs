@@ -44,6 +44,10 @@ pub(super) fn is_too_small_for_pages(limit: u64) -> bool {
 }
 
 impl Memory {
+    pub(super) fn reserved(&self) -> u64 {
+        self.reserved.load(Ordering::SeqCst)
+    }
+
     pub(super) fn new(
         context: &Context,
         virtual_memory: Option<bool>,

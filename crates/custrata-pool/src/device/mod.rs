@@ -1,8 +1,8 @@
 //! The device pool.
 //!
 //! Each stream has a heap of its own under a lock of its own, which serves a hit alone. On a miss,
-//! `slow_path` steals from another heap, or turns to the chunk allocator, which owns the physical
-//! memory.
+//! `slow_path` borrows from the shared heap, steals from another stream's, or turns to the chunk
+//! allocator, which owns the physical memory.
 //!
 //! Lock order: the chunk allocator, the list of heaps, then heaps. Only the holder of the list
 //! takes more than one heap. Only the chunk allocator's lock is held across driver calls, none of
@@ -19,6 +19,7 @@ mod heap;
 mod heaps;
 mod hooks;
 mod last_use;
+mod loans;
 mod locked_heaps;
 mod memory;
 mod order;
@@ -27,6 +28,7 @@ mod raw;
 mod recording;
 mod report;
 mod request;
+mod slack;
 mod slow_path;
 mod spin_lock;
 mod steal;

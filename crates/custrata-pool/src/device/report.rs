@@ -7,6 +7,7 @@ use custrata_driver::plumbing::sync::Ordering;
 
 use super::heap::{Heap, Note};
 use super::request::Request;
+use super::steal::Accept;
 use super::{DevicePool, Pool};
 use crate::hooks::report_leaks;
 use crate::placement::Run;
@@ -58,7 +59,7 @@ impl DevicePool {
     pub fn layout(&self) -> Vec<Segment> {
         let Ok(pool) = self.pool.enter() else { return Vec::new() };
         let mut runs = Vec::new();
-        for heap in &pool.heaps.lock().lock_all() {
+        for heap in &pool.heaps.lock().lock_for_report() {
             runs.extend(heap.placement.free_runs().map(|run| (run, free_state(heap, &run), 0)));
             runs.extend(heap.placement.blocks().map(|run| match Note::of(&run) {
                 Note::Block { label } | Note::Piece { label } => (run, SegmentState::Live, label),
@@ -92,10 +93,11 @@ fn free_state(heap: &Heap, run: &Run) -> SegmentState {
 impl Pool {
     fn stats(&self) -> Stats {
         let heaps = self.heaps.lock();
+        heaps.settle_loans(Accept::Finished);
         let locked = heaps.lock_runs(|_, heap| heap.placement.outer_runs().collect());
         let extents = locked.extents().into_iter().map(|extent| extent.end - extent.start);
         let runs = locked.heaps.iter().map(|heap| heap.placement.largest_free());
-        let reserved_bytes = self.memory.reserved.load(Ordering::SeqCst) as usize;
+        let reserved_bytes = self.memory.reserved() as usize;
         let peak_reserved = self.memory.peak_reserved.load(Ordering::Relaxed) as usize;
         let mut stats = Stats {
             reserved_bytes,
@@ -111,7 +113,7 @@ impl Pool {
                 let is_finished = pending.points().iter().all(|point| point.is_known_done());
                 (heap.placement.run(*slot).len, is_finished)
             });
-            let free = heap.placement.free_runs().map(|run| (run.len, heap.is_finished(&run)));
+            let free = heap.free_runs().map(|run| (run.len, heap.is_finished(&run)));
             for (len, is_finished) in free.chain(held) {
                 *if is_finished { &mut stats.cached_bytes } else { &mut stats.pending_bytes } +=
                     len as usize;
@@ -123,7 +125,7 @@ impl Pool {
 
     fn label_usage(&self) -> Vec<LabelUsage> {
         let mut blocks = Vec::new();
-        for heap in &self.heaps.lock().lock_all() {
+        for heap in &self.heaps.lock().lock_for_report() {
             blocks.extend(heap.stitched.values().map(|s| (s.request.label, s.request.len)));
             blocks.extend(heap.placement.blocks().filter_map(|run| match Note::of(&run) {
                 Note::Block { label } => Some((label, run.len)),

@@ -4,7 +4,6 @@
 use std::ops::{ControlFlow, Range};
 
 use custrata_driver::Result;
-use custrata_driver::plumbing::sync::Ordering;
 use custrata_driver::plumbing::{Block, Pending};
 
 use super::Pool;
@@ -19,18 +18,9 @@ use crate::placement::Run;
 
 /// The reuse-first heap stitches rather than grows once this fraction of the pool is not in use.
 const REUSE_FIRST_SLACK: u64 = 64;
-/// To end steals, the pool grows past its peak of live bytes by at most this fraction of it.
-const SLACK_FRACTION: u64 = 8;
-/// Small heaps swing widely for their size, so small requests get this much more for each stream,
-/// as far as all slack together stays within the peak.
-const SLACK_PER_STREAM: u64 = 4 << 20;
-/// The part of that which a stream gets however low the peak is.
-const LEAST_SLACK_PER_STREAM: u64 = 1 << 20;
 /// The heaps' free runs are coalesced after this many searches for each heap, so that visiting
 /// all of them adds a constant to the cost of a steal. A cramped pool does so after one.
 const SEARCHES_PER_HEAP: usize = 8;
-/// Up to this many heaps, looking through all of them costs about as much as a steal.
-const FEW_HEAPS: usize = 4;
 /// Under pressure, this fraction of a heap's held blocks is freed at once, so that a long queue
 /// is not polled again for each of them.
 const HELD_FRACTION: usize = 8;
@@ -44,6 +34,8 @@ enum Step {
     Own,
     /// The heap's held blocks, behind a wait on the GPU.
     OwnHeld,
+    /// A loan from the shared heap.
+    Borrow,
     /// New memory for a heap that has lost some to others, and now turns out to need it.
     Replace,
     /// One run of one other heap.
@@ -57,6 +49,7 @@ enum Step {
 
 const STREAM_STEPS: &[Step] = &[
     Step::Own,
+    Step::Borrow,
     Step::Replace,
     Step::Steal(Accept::Finished),
     Step::MergeOrGrow,
@@ -127,6 +120,7 @@ impl Pool {
             let found = match *step {
                 Step::Own => take_own(heap, request),
                 Step::OwnHeld => take_held(heap, request),
+                Step::Borrow => self.borrow(heap, request)?,
                 Step::Replace => self.replace(heap, request)?,
                 Step::Steal(accept) => self
                     .coalesce_if_due(heap, request)
@@ -145,38 +139,22 @@ impl Pool {
     /// ever. The slack is bounded, so memory that is large or long idle is still shared.
     fn replace(&self, heap: &StreamHeap, request: &Request) -> Result<Option<Found>> {
         let was_robbed = heap.lock().was_robbed;
-        if was_robbed && self.has_slack_for(request) {
-            self.extend(heap, request)
-        } else {
-            Ok(None)
-        }
+        let may_grow = was_robbed && self.has_slack_for(request);
+        let grew = may_grow && self.extend(heap, request)?;
+        Ok(grew.then(|| heap.lock().take(request)).flatten())
     }
 
-    /// Whether the pool would still be near its peak of live bytes after growing for a request.
     fn has_slack_for(&self, request: &Request) -> bool {
-        let list = self.heaps.lock();
-        if list.is_cramped() {
-            return false;
-        }
-        let (streams, peak) = (list.all.len() as u64, list.totals.recent_peak() as u64);
-        let mut slack = peak / SLACK_FRACTION;
-        if request.len <= SLACK_PER_STREAM {
-            slack = (slack + streams * SLACK_PER_STREAM)
-                .min(peak)
-                .max(streams * LEAST_SLACK_PER_STREAM);
-        }
-        let reserved = self.memory.reserved.load(Ordering::SeqCst);
-        (peak + slack).saturating_sub(reserved) >= request.len.max(self.memory.page)
+        self.heaps.lock().have_slack_for(request, &self.memory)
     }
 
-    /// Serves a request from new memory, without a look at other heaps.
-    fn extend(&self, heap: &StreamHeap, request: &Request) -> Result<Option<Found>> {
+    /// Gives a heap new memory for a request, if there is any, without a look at other heaps.
+    pub(super) fn extend(&self, heap: &StreamHeap, request: &Request) -> Result<bool> {
         let allocator = &mut *self.chunks.lock();
         let mut free: Vec<_> = heap.lock().placement.outer_runs().map(|run| run.range()).collect();
         free.sort_unstable_by_key(|extent| extent.start);
         let need = Need { free: &free, ..allocator.need_apart(request) };
-        let grew = self.grow(allocator, heap, need)?;
-        Ok(grew.then(|| heap.lock().take(request)).flatten())
+        self.grow(allocator, heap, need)
     }
 
     /// Coalesces the heaps' free runs if enough steals have cut them up, and looks in `heap` again.
@@ -199,13 +177,14 @@ impl Pool {
     fn merge_or_grow(&self, heap: &StreamHeap, request: &Request) -> Result<Option<Found>> {
         // With many heaps, a look through all pays only if it saves a large pool from growing by
         // more than scraps. A full pool goes on to pending memory, which costs less to find.
-        if self.heaps.lock().all.len() > FEW_HEAPS {
+        if self.heaps.lock().are_many() {
             if self.chunks.lock().room() == 0 {
                 return Ok(None);
             }
             let is_scrap = request.len < SMALLEST_STEAL && !self.heaps.lock().is_cramped();
             if (is_scrap || self.has_slack_for(request))
-                && let Some(found) = self.extend(heap, request)?
+                && self.extend(heap, request)?
+                && let Some(found) = heap.lock().take(request)
             {
                 return Ok(Some(found));
             }
@@ -288,8 +267,8 @@ impl Pool {
             points.extend(heap.held_points().cloned());
             let runs =
                 candidates(&heap, request, RUNS_CHECKED).take_while(|_| other.id != seeker.id);
-            let last_uses: Vec<_> =
-                runs.map(|run| heap.last_use(&run.range(), run.stamp)).collect();
+            let last_uses = runs.map(|run| heap.last_use(&run.range(), run.stamp));
+            let last_uses: Vec<_> = last_uses.chain(heap.work_on_loans()).collect();
             drop(heap);
             points.extend(LastUse::each_point(last_uses));
         }
@@ -305,8 +284,9 @@ impl Pool {
         accept: Accept,
     ) -> Outcome<Vec<Range<u64>>> {
         let list = self.heaps.lock();
-        if accept == Accept::Pending {
-            list.all.iter().for_each(|heap| heap.lock().unhold_all());
+        match accept {
+            Accept::Finished => list.settle_loans(accept),
+            Accept::Pending => list.expose_pending(),
         }
         let mut locked = list.lock_runs(|other, heap| match accept {
             Accept::Pending => candidates(heap, request, usize::MAX)

@@ -14,6 +14,7 @@ const SPINS: u32 = 100;
 const YIELDS: u32 = 10;
 const NAP: Duration = Duration::from_micros(50);
 
+#[repr(C)] // The flag shares a cache line with the start of the value.
 pub(super) struct SpinLock<T> {
     is_held: AtomicBool,
     value: UnsafeCell<T>,

@@ -12,9 +12,9 @@ use super::request::Request;
 use crate::placement::Run;
 
 /// A search takes the best fit among this many heaps, and goes on only while it has found none.
-const HEAPS_COMPARED: usize = 8;
+pub(super) const HEAPS_COMPARED: usize = 8;
 /// A search asks the driver about at most this many heaps.
-const HEAPS_POLLED: usize = 4;
+pub(super) const HEAPS_POLLED: usize = 4;
 /// How many of a heap's fitting runs are checked for one that will do.
 pub(super) const RUNS_CHECKED: usize = 16;
 /// A steal of finished memory looks for a run of at least this much, so that small blocks do not
@@ -99,18 +99,21 @@ impl Heaps {
         let mut found = SmallVec::<[_; HEAPS_COMPARED]>::new();
         // A cramped pool needs the very best fit more than it needs speed.
         let is_cramped = self.is_cramped();
+        // Steals would cut the shared heap into scraps too short to lend.
+        let spares_shared = accept == Accept::Finished && self.share_slack();
         for compared in 0..self.all.len() {
             if compared >= HEAPS_COMPARED && !found.is_empty() && !is_cramped {
                 break;
             }
-            self.cursor = if self.cursor + 1 < self.all.len() { self.cursor + 1 } else { 0 };
-            if self.all[self.cursor].id != thief.id {
-                let heap = self.all[self.cursor].lock();
+            let index = self.advance_cursor();
+            let is_spared = spares_shared && self.all[index].is_shared();
+            if self.all[index].id != thief.id && !is_spared {
+                let heap = self.all[index].lock();
                 // A whole span goes first: taking it cuts nothing that the victim could merge.
                 let rank =
                     |run: Run| (is_cramped || !heap.placement.is_whole_span(run.slot), run.len);
                 let best = stealable(&heap, request, is_exact).next();
-                found.extend(best.map(|run| (rank(run), self.cursor)));
+                found.extend(best.map(|run| (rank(run), index)));
             }
         }
         found.sort_unstable();

@@ -30,10 +30,11 @@ impl Class {
 
 /// The first run of each class, under two levels of bitmaps.
 #[derive(Debug)]
+#[repr(C)] // The high levels are seldom touched, and so come last.
 pub(super) struct Bins {
+    heads: Box<[Slot; LEVELS * STEPS]>,
     levels: u64,
     steps: [u64; LEVELS],
-    heads: Box<[Slot; LEVELS * STEPS]>,
 }
 
 impl Bins {
@@ -54,7 +55,7 @@ impl Bins {
         self.levels |= 1 << level;
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn empty(&mut self, class: Class) {
         let (level, step) = (class.index() / STEPS, class.index() % STEPS);
         self.heads[class.index()] = Slot::NONE;
@@ -62,16 +63,22 @@ impl Bins {
         self.levels &= !(u64::from(self.steps[level] == 0) << level);
     }
 
-    /// The lowest class above `class` that holds a run.
+    /// The lowest class from `class` upwards that holds a run.
     #[inline]
-    pub(super) fn above(&self, class: Class) -> Option<Class> {
+    pub(super) fn at_least(&self, class: Class) -> Option<Class> {
         let (mut level, step) = (class.index() / STEPS, class.index() % STEPS);
-        let mut steps = self.steps[level] & (!1 << step);
+        let mut steps = self.steps[level] & (!0 << step);
         if steps == 0 {
             level = (self.levels & (!1 << level)).trailing_zeros() as usize;
             steps = *self.steps.get(level)?;
         }
         Some(Class((level * STEPS) as u16 + steps.trailing_zeros() as u16))
+    }
+
+    /// The lowest class above `class` that holds a run.
+    #[inline]
+    pub(super) fn above(&self, class: Class) -> Option<Class> {
+        self.at_least(Class(class.0 + 1))
     }
 
     /// The classes that hold a run, highest first.

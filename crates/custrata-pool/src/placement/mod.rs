@@ -47,6 +47,7 @@ impl Run {
         self.offset + self.len
     }
 
+    #[inline]
     pub(crate) fn range(&self) -> Range<u64> {
         self.offset..self.end()
     }
@@ -117,12 +118,15 @@ impl IndexMut<Slot> for Nodes {
 
 /// Live and free runs of offsets.
 #[derive(Debug)]
+#[repr(C)] // What every allocation touches comes first, and takes few cache lines.
 pub(crate) struct Placement {
     nodes: Nodes,
     vacant: Slot,
-    bins: Bins,
     /// The free run that ends here is used last.
     frontier: u64,
+    bins: Bins,
+    /// The length of all spans.
+    bytes: u64,
     /// The edge nodes, by offset.
     starts: BTreeMap<u64, Slot>,
     ends: BTreeMap<u64, Slot>,
@@ -135,6 +139,7 @@ impl Default for Placement {
             vacant: Slot::NONE,
             bins: Bins::new(),
             frontier: 0,
+            bytes: 0,
             starts: BTreeMap::new(),
             ends: BTreeMap::new(),
         }
@@ -165,7 +170,7 @@ impl Placement {
     /// The request's own class goes first: rounding up at once wastes up to a third.
     #[inline(always)]
     fn search(&self, len: u64, alignment: u64, depth: usize) -> Option<Slot> {
-        let mut class = Class::of(len);
+        let mut class = self.bins.at_least(Class::of(len))?;
         loop {
             let (mut best, mut best_key) = (None, (u64::MAX, 0));
             for slot in self.members(class).take(depth) {

@@ -15,6 +15,7 @@ impl Placement {
     /// `joins_at` agrees.
     pub(crate) fn add_block(&mut self, range: Range<u64>, joins_at: impl Fn(u64) -> bool) -> Slot {
         let Range { start, end } = range;
+        self.bytes += end - start;
         let top = self.new_edge(end);
         let block = self.insert_below(top, range, 0, State::Live);
         let bottom = self.new_edge(start);
@@ -36,6 +37,7 @@ impl Placement {
         if state == State::Free {
             self.remove_free(slot);
         }
+        self.bytes -= len;
         self.drop_node(slot);
         if self.nodes[below].state == State::Edge {
             self.starts.remove(&offset);
@@ -60,6 +62,11 @@ impl Placement {
         self.starts.is_empty()
     }
 
+    /// How many offsets it has, live or free.
+    pub(crate) fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
     /// Whether the run is all of its span.
     pub(crate) fn is_whole_span(&self, slot: Slot) -> bool {
         let Node { below, above, .. } = self.nodes[slot];
@@ -71,13 +78,20 @@ impl Placement {
         self.nodes[self.nodes[slot].above].state == State::Edge && !self.is_whole_span(slot)
     }
 
-    /// Frees all but the first `len` of a block that nothing has used.
-    pub(crate) fn shorten(&mut self, block: Slot, len: u64) {
+    /// Makes a second block of all but the first `len` of a block, if there is more.
+    pub(crate) fn split(&mut self, block: Slot, len: u64) -> Option<Run> {
         let Node { offset, len: whole, above, .. } = self.nodes[block];
-        if len < whole {
+        (len < whole).then(|| {
             self.nodes[block].len = len;
             let rest = self.insert_below(above, offset + len..offset + whole, 0, State::Live);
-            self.free(rest, 0);
+            self.run(rest)
+        })
+    }
+
+    /// Frees all but the first `len` of a block that nothing has used.
+    pub(crate) fn shorten(&mut self, block: Slot, len: u64) {
+        if let Some(rest) = self.split(block, len) {
+            self.free(rest.slot, 0);
         }
     }
 

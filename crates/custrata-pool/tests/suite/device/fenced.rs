@@ -12,14 +12,14 @@ use custrata_testkit::{Gpu, MIB, on_both_drivers};
 use super::{WORDS, filled, holds, limited};
 
 /// A framework's stream, whose fence can be switched off.
-struct Framework {
+pub(super) struct Framework {
     allocator: FencedAllocator,
     stream: Stream,
-    can_fence: Arc<AtomicBool>,
+    pub(super) can_fence: Arc<AtomicBool>,
 }
 
 impl Framework {
-    fn new(pool: &DevicePool) -> Result<Self> {
+    pub(super) fn new(pool: &DevicePool) -> Result<Self> {
         let (stream, can_fence) = (pool.context().new_stream()?, Arc::new(AtomicBool::new(true)));
         let (fenced, allowed) = (stream.clone(), can_fence.clone());
         let fence = move |proxy| {
@@ -35,7 +35,7 @@ impl Framework {
         Ok(Self { allocator, stream, can_fence })
     }
 
-    fn written(&self, mib: usize) -> Result<Block> {
+    pub(super) fn written(&self, mib: usize) -> Result<Block> {
         let block = self.allocator.miss(mib * MIB, |others| self.stream.follow(others))?;
         // SAFETY: the block is live.
         self.stream.submit(&[], |driver, raw| unsafe {
@@ -44,7 +44,7 @@ impl Framework {
         Ok(block)
     }
 
-    fn free(&self, block: &Block) {
+    pub(super) fn free(&self, block: &Block) {
         // SAFETY: only the fenced stream uses the block.
         unsafe { self.allocator.free(block) };
     }

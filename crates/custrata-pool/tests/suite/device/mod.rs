@@ -4,6 +4,7 @@ mod basics;
 mod failures;
 mod fenced;
 mod limits;
+mod loans;
 mod machines;
 mod model;
 mod process;

@@ -10,19 +10,19 @@ use custrata_testkit::{Gpu, MIB, seeded_on_both_drivers};
 use super::workloads::Random;
 use super::{WORDS, limited};
 
-struct Marked(DeviceBuffer<u32>, u32);
+pub(super) struct Marked(pub(super) DeviceBuffer<u32>, pub(super) u32);
 
 impl Marked {
     fn spots(&self) -> impl Iterator<Item = usize> + use<> {
         (0..self.0.len()).step_by(WORDS).chain([self.0.len() - 1])
     }
 
-    fn mark(&mut self, stream: &Stream, mark: u32) -> Result<()> {
+    pub(super) fn mark(&mut self, stream: &Stream, mark: u32) -> Result<()> {
         self.1 = mark;
         self.spots().try_for_each(|at| stream.fill(&mut self.0.slice_mut(at..=at)?, mark))
     }
 
-    fn check(&self, stream: &Stream) -> Result<()> {
+    pub(super) fn check(&self, stream: &Stream) -> Result<()> {
         for at in self.spots() {
             assert_eq!(stream.download(&self.0.slice(at..=at)?)?, [self.1]);
         }
@@ -57,7 +57,7 @@ fn run(pool: &DevicePool, seed: u64, steps: u32, most_live: usize) -> Result<usi
     Ok(refused)
 }
 
-fn check_empty(pool: &DevicePool) -> Result<()> {
+pub(super) fn check_empty(pool: &DevicePool) -> Result<()> {
     let stats = pool.stats();
     assert_eq!((stats.requested_bytes, stats.live_blocks), (0, 0));
     assert!(stats.peak_reserved_bytes <= pool.limit().unwrap());

@@ -33,8 +33,8 @@ fn check(trace: &Trace, streams: usize, most_reserved: f64, most_calls: usize) {
 
 #[test]
 fn streams_with_random_blocks_seldom_take_from_each_other() {
-    for (streams, most_reserved) in [(4, 1.3), (16, 1.65), (64, 2.0)] {
-        check(&Trace::random(streams), streams, most_reserved, 40);
+    for (streams, most_reserved) in [(4, 1.3), (16, 1.65), (64, 1.7)] {
+        check(&Trace::random(streams), streams, most_reserved, 25);
     }
 }
 
