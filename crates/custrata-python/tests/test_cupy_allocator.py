@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from allocator_support import MIB, in_own_process, run_example
 from support import eventually
@@ -90,3 +91,19 @@ def test_the_default_pools_limit_still_applies(cupy):
     del old
     pool.free_all_blocks()
     assert isinstance(pool, cupy.cuda.MemoryPool) and pool.total_bytes() == pool.free_bytes() == 0
+
+
+@with_cupy
+def test_the_default_pool_allocates_from_ours_and_leaves_out_its_other_users(cupy):
+    runtime = custrata.Runtime()
+    custrata.cupy.install(runtime=runtime)
+    pool, stored = cupy.get_default_memory_pool(), runtime.store(np.ones(30 * MIB, "u1"))
+    stored.read()
+    array = cupy.ndarray(MIB, "int32", pool.malloc(4 * MIB))
+    array.fill(3)
+    assert custrata.cupy.stats()["requested_bytes"] == pool.used_bytes() == 4 * MIB
+    assert stored.is_in("device") and (array.get() == 3).all()
+    assert pool.total_bytes() <= custrata.cupy.stats()["reserved_bytes"] - 30 * MIB
+    free = pool.free_bytes()
+    del array
+    assert pool.free_bytes() == pool.total_bytes() == free + 4 * MIB

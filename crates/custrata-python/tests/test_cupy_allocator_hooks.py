@@ -39,6 +39,9 @@ class MemoryPool:
 
     used_bytes = total_bytes
 
+    def free_bytes(self):
+        return 0
+
     def free_all_blocks(self, stream=None):
         pass
 
@@ -185,6 +188,14 @@ def test_the_default_pool_limits_counts_and_frees_both_pools(cupy):
     del kept, raised
     pool.free_all_blocks()
     assert pool.total_bytes() == MIB
+
+
+def test_the_default_pool_counts_no_stored_object_as_free(cupy):
+    pool, stored = cupy.get_default_memory_pool(), cupy.runtime.store(np.ones(3 * MIB, "u1"))
+    stored.read()
+    _kept = cupy.full(2 * MIB, Stream(0))
+    assert stored.is_in("device") and cupy.pool.stats()["reserved_bytes"] == 6 * MIB
+    assert (pool.used_bytes(), pool.free_bytes(), pool.total_bytes()) == (3 * MIB, MIB, 4 * MIB)
 
 
 def test_the_default_pools_malloc_stays_in_the_pool(cupy):

@@ -3,6 +3,7 @@
 import copy
 import gc
 
+import pytest
 from allocator_support import MIB, in_own_process
 from support import eventually
 
@@ -65,3 +66,29 @@ def test_graphs_of_many_shapes_share_their_memory_and_give_it_back(torch):
     torch.compiler.reset()
     gc.collect()
     eventually(lambda: torch.cuda.empty_cache() or torch.cuda.memory_reserved() <= 2 * MIB)
+
+
+@with_torch
+def test_a_tensor_that_outlives_the_graphs_keeps_only_its_own_segment(torch):
+    function = graphed(torch, lambda x: ((x + 1) * 2).sum())
+    kept = function(torch.zeros(16 * MIB, device="cuda"))
+    del function
+    torch.compiler.reset()
+    gc.collect()
+    eventually(lambda: torch.cuda.empty_cache() or torch.cuda.memory_reserved() <= 4 * MIB)
+    assert kept == 32 * MIB
+
+
+@with_torch
+def test_a_static_cache_generates_the_eager_tokens(torch):
+    transformers = pytest.importorskip("transformers")
+    custrata.torch.install()
+    sizes = {"vocab_size": 200, "hidden_size": 64, "intermediate_size": 64}
+    config = transformers.LlamaConfig(num_hidden_layers=1, num_attention_heads=2, **sizes)
+    model = transformers.LlamaForCausalLM(config).cuda().double().eval()
+    prompt = torch.randint(3, 200, (2, 8), device="cuda")
+    options = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False, "pad_token_id": 0}
+    expected = model.generate(prompt, **options)
+    for _ in range(3):
+        assert model.generate(prompt, cache_implementation="static", **options).equal(expected)
+    assert any(trees(torch).roots.values())

@@ -3,8 +3,10 @@
 import random
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from allocator_support import MIB
+from foreign import View
 from support import eventually
 from torch_stand_in import CaughtError
 
@@ -54,6 +56,22 @@ def test_a_graph_uses_the_memory_of_the_warm_up_and_keeps_it_from_others(torch, 
     assert output == warm and torch.driver.first_byte(stream, output) == 5
     graph.destroy()
     torch.release(POOL)
+
+
+def test_a_warm_up_gets_the_room_of_a_view_that_has_just_gone(torch, stream):
+    stored = torch.runtime.store(np.ones(4 * MIB, "u1"))
+    View.of(stored).close()
+    with torch.routed(stream, POOL):
+        torch.free(torch.written(8 * MIB, stream))
+    assert stored.numpy().all()
+
+
+def test_a_warm_up_gets_the_memory_that_an_external_stream_has_freed(torch, stream):
+    external = torch.driver.stream()
+    torch.external.add(external)
+    torch.free(torch.written(8 * MIB, external))
+    with torch.routed(stream, POOL):
+        torch.free(torch.written(8 * MIB, stream))
 
 
 def test_a_restored_checkpoint_protects_the_outputs_of_a_replay(torch, stream):

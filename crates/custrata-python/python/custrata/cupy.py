@@ -56,7 +56,10 @@ def install(*, limit: Limit = None, runtime: Runtime | None = None) -> None:
 
 
 class _DefaultPool(cupy.cuda.MemoryPool):  # type: ignore[misc]
-    """What `cupy.get_default_memory_pool()` gives: CuPy's own pool and ours, as one."""
+    """What `cupy.get_default_memory_pool()` gives: CuPy's own pool and ours, as one.
+
+    What the pool's other users hold counts as neither used nor free.
+    """
 
     def __init__(self, malloc: Callable[[int], MemoryPointer]) -> None:
         super().__init__()
@@ -78,10 +81,10 @@ class _DefaultPool(cupy.cuda.MemoryPool):  # type: ignore[misc]
         return int(_own_pool.used_bytes()) + require(_installed, __name__).used_bytes(getDevice())
 
     def total_bytes(self) -> int:
-        return int(_own_pool.total_bytes()) + stats()["reserved_bytes"]
+        return self.used_bytes() + self.free_bytes()
 
     def free_bytes(self) -> int:
-        return self.total_bytes() - self.used_bytes()
+        return int(_own_pool.free_bytes()) + require(_installed, __name__).idle_bytes(getDevice())
 
     def free_all_blocks(self, stream: Any = None) -> None:
         _own_pool.free_all_blocks(stream)

@@ -103,6 +103,12 @@ impl PyAllocator {
         self.inner.opened(device).map_or(0, |device| device.used_bytes())
     }
 
+    /// What the pool has reserved, and none of its users holds.
+    fn idle_bytes(&self, py: Python<'_>, device: usize) -> usize {
+        let stats = py.detach(|| self.inner.opened(device).map(|device| device.pool().stats()));
+        stats.map_or(0, |stats| stats.cached_bytes + stats.pending_bytes)
+    }
+
     fn reset_peaks(&self, device: usize) {
         self.inner.opened(device).inspect(|device| device.with_figures(Figures::reset_peaks));
     }

@@ -161,10 +161,12 @@ impl OnDevice {
         self.waiting.collect(Effort::All);
         // SAFETY: by the caller's promise.
         let graphs = unsafe { self.graphs_of(stream) }?;
-        if graphs.is_none() && self.captures.any_ended() {
+        let is_capturing = graphs.is_some();
+        if !is_capturing && self.captures.any_ended() {
             self.release_ended_graphs();
         }
         let private = self.captures.private_pool_for(graphs.as_ref());
+        // Inductor's warm-up runs eagerly, in memory that its graphs will use.
         let graphs = graphs.or_else(|| Some(private.as_ref()?.graphs.clone()));
         let is_for_graphs = graphs.is_some();
         // SAFETY: by the caller's promise.
@@ -182,8 +184,8 @@ impl OnDevice {
         let retries = is_refusal(&taken);
         if retries {
             self.waiting.collect(Effort::Wait);
-            self.release_lanes(is_for_graphs);
-            if !is_for_graphs {
+            self.release_lanes(is_capturing);
+            if !is_capturing {
                 self.settle_views();
             }
             taken = take(least);

@@ -124,6 +124,8 @@ impl Captures {
         let known = &mut *self.known.lock();
         let alive = known.count_of(Some(pool));
         known.private.entry(pool).or_insert_with(|| Arc::new(PrivatePool::new(alive)));
+        // PyTorch has just called the hook that begins a capture, but none follows.
+        known.announced.retain(|_, announced| announced.pool != pool);
         known.routed.insert(thread::current().id(), pool);
         self.any_routed.store(true, Ordering::Relaxed);
     }
