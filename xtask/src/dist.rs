@@ -12,7 +12,7 @@ use crate::{Result, capi, cargo, output, run, target_dir};
 pub fn write(folder: &Path, profile: &str) -> Result<()> {
     claim(folder)?;
     packages(&folder.join("crates"))?;
-    Venv::for_development()?.build_wheel(folder, profile)?;
+    Venv::for_development()?.build_portable_wheel(folder, profile)?;
     capi::install(&folder.join("c"), profile)?;
     eprintln!("wrote {}", folder.display());
     Ok(())

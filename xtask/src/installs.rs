@@ -7,7 +7,7 @@ use std::process::Command;
 
 use crate::folder::files_in;
 use crate::python::Venv;
-use crate::{Result, cargo, dist, output, root, run, simulator, target_dir};
+use crate::{Result, capi, cargo, dist, output, root, run, simulator, target_dir};
 
 struct Outside {
     folder: PathBuf,
@@ -26,11 +26,16 @@ pub fn check() -> Result<()> {
     let from_git = outside.new_crate("from-git", &whole)?;
     run(outside.cargo_in(&from_git).args(["add", "custrata", "--git", &url, "--features=sim"]))?;
     let from_packages = outside.new_crate("from-packages", &whole)?;
-    outside.add_packages(&from_packages, &dist.join("crates"))?;
+    outside.unpack(&dist.join("crates"))?;
+    outside.use_packages(&from_packages)?;
+    let manifest = fs::read_to_string(from_packages.join("Cargo.toml"))?;
+    let dependency = "custrata = { version = '*', features = ['sim'] }\n";
+    fs::write(from_packages.join("Cargo.toml"), manifest + dependency)?;
     for folder in [from_git, from_packages] {
         // This program brings its own simulator, which has the built-in kernels.
         run(outside.cargo_in(&folder).arg("run").env_remove("CUSTRATA_DRIVER"))?;
     }
+    outside.run_packaged_doctests()?;
     let one_layer = outside.new_crate("one-layer", &layer)?;
     run(outside.cargo_in(&one_layer).args(["add", "custrata-driver", "--git", &url]))?;
     run(outside.cargo_in(&one_layer).arg("run"))?;
@@ -90,17 +95,29 @@ impl Outside {
         Ok(self.folder.join(name))
     }
 
-    fn add_packages(&self, to: &Path, packages: &Path) -> Result<()> {
-        let manifest = to.join("Cargo.toml");
-        let mut text = fs::read_to_string(&manifest)?;
-        text += "custrata = { version = '*', features = ['sim'] }\n[patch.crates-io]\n";
+    /// Unpacks the packages, and has every crate in the folder use them.
+    fn unpack(&self, packages: &Path) -> Result<()> {
+        let mut patches = "[patch.crates-io]\n".to_owned();
         for package in files_in(packages, "crate")? {
             run(self.command("tar").arg("-xzf").arg(&package))?;
             let folder = package.file_stem().unwrap_or_default().to_string_lossy();
             let (name, _version) = folder.rsplit_once('-').unwrap_or_default();
-            text += &format!("{name}.path = '../{folder}'\n");
+            patches += &format!("{name}.path = '{}'\n", self.folder.join(&*folder).display());
+            require_files(&self.folder.join(&*folder), &["README.md", "LICENSE-MIT"])?;
         }
-        Ok(fs::write(manifest, text)?)
+        Ok(fs::write(self.folder.join("patches.toml"), patches)?)
+    }
+
+    fn use_packages(&self, in_crate: &Path) -> Result<()> {
+        fs::create_dir(in_crate.join(".cargo"))?;
+        fs::copy(self.folder.join("patches.toml"), in_crate.join(".cargo/config.toml"))?;
+        Ok(())
+    }
+
+    fn run_packaged_doctests(&self) -> Result<()> {
+        let facade = self.folder.join(format!("custrata-{}", capi::version()?));
+        self.use_packages(&facade)?;
+        run(self.cargo_in(&facade).args(["test", "--doc"]).env_remove("CUSTRATA_DRIVER"))
     }
 
     fn run_command(&self, url: &str) -> Result<()> {
@@ -122,7 +139,35 @@ impl Outside {
         eprintln!("checking the wheel");
         let venv = Venv::create(&self.folder.join("venv"))?;
         run(venv.pip_install().args(files_in(dist, "whl")?).arg("numpy"))?;
-        run(self.prepare(venv.python()).arg("-c").arg(program("docs/python.md", "python", 0)?))
+        for page in ["docs/python.md", "crates/custrata-python/README.md"] {
+            run(self.prepare(venv.python()).arg("-c").arg(program(page, "python", 0)?))?;
+        }
+        let python = |code: &str| {
+            let mut python = self.prepare(venv.python());
+            python
+                .args(["-c", &format!("import custrata, importlib.metadata as m; print({code})")]);
+            python
+        };
+        let file = |name| python(&format!("m.distribution('custrata').read_text('{name}')"));
+        expect(&mut file("WHEEL"), "manylinux_2_28")?;
+        expect(&mut file("METADATA"), "# custrata")?;
+        expect(&mut file("licenses/LICENSE-APACHE"), "Apache License")?;
+        self.check_imports(output(&mut python("custrata._native.__file__"))?.trim())
+    }
+
+    /// What maturin's check of symbol versions cannot see.
+    fn check_imports(&self, module: &str) -> Result<()> {
+        let imports = output(self.command("nm").args(["--dynamic", "--undefined-only", module]))?;
+        let mut required = imports.lines().filter_map(|line| line.trim().strip_prefix("U "));
+        // A function that glibc 2.28 lacks still links, with no version.
+        let is_missing = |name: &&str| !name.contains('@') && !name.contains("Py");
+        if let Some(name) = required.find(is_missing) {
+            return Err(format!("the wheel needs {name}, which manylinux_2_28 lacks").into());
+        }
+        // With its own copy of either, an exception that it throws into PyTorch would crash.
+        let shared = ["__cxa_throw@", "_Unwind_Resume@"];
+        let own = shared.iter().find(|name| !imports.contains(*name));
+        own.map_or(Ok(()), |name| Err(format!("the wheel must import {name} from GCC").into()))
     }
 
     fn run_c(&self, prefix: &Path) -> Result<()> {
@@ -130,11 +175,18 @@ impl Outside {
         fs::write(self.folder.join("main.c"), program("docs/c.md", "c", 0)?)?;
         let mut pkg_config = self.command("pkg-config");
         pkg_config.env("PKG_CONFIG_PATH", prefix.join("lib/pkgconfig"));
-        let flags = output(pkg_config.args(["--cflags", "--libs", "custrata"]))?;
+        let package = format!("custrata = {}", capi::version()?);
+        let flags = output(pkg_config.args(["--cflags", "--libs", &package]))?;
         run(self.command("cc").args(["main.c", "-o", "main"]).args(flags.split_whitespace()))?;
+        expect(self.command("readelf").args(["--dynamic", "main"]), capi::SONAME)?;
         let mut main = self.command(self.folder.join("main"));
         expect(main.env("LD_LIBRARY_PATH", prefix.join("lib")), "part 40")
     }
+}
+
+fn require_files(folder: &Path, names: &[&str]) -> Result<()> {
+    let missing = names.iter().find(|name| !folder.join(name).is_file());
+    missing.map_or(Ok(()), |name| Err(format!("{} has no {name}", folder.display()).into()))
 }
 
 fn expect(command: &mut Command, wanted: &str) -> Result<()> {

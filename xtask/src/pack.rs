@@ -24,17 +24,20 @@ const SOURCES: [&str; 7] = [
 
 pub fn write(folder: &Path) -> Result<()> {
     claim(folder)?;
-    // Unit tests need no GPU, so only the integration tests are built.
-    let mut files = build("pack-tests", &["--test", "*"])?;
+    // Optimising the tests would take longer than all the rest. Unoptimised, they are the programs
+    // that `cargo xtask test` builds. Unit tests need no GPU.
+    let mut files = build(&["--test", "*"])?;
     files.retain(|(_, name)| name.starts_with("tests"));
-    files.extend(build("pack", &["--bins", "--examples", "--bench", "targets"])?);
+    let packages = ["--package=custrata", "--package=custrata-cli", "--package=custrata-benches"];
+    let targets = ["--profile=pack", "--bins", "--examples", "--bench=targets"];
+    files.extend(build(&[&packages[..], &targets].concat())?);
     let staging = tempfile::tempdir()?;
     for (source, name) in files {
         let target = staging.path().join(name);
         fs::create_dir_all(target.parent().unwrap_or(folder))?;
-        fs::copy(source, target)?;
+        run(Command::new("strip").arg("-o").arg(target).arg(source))?;
     }
-    Venv::for_development()?.build_wheel(staging.path(), "pack")?;
+    Venv::for_development()?.build_portable_wheel(staging.path(), "pack")?;
 
     // Each program has its own copy of the libraries, which a large dictionary stores once.
     let archive = folder.join("contents.tar.xz");
@@ -62,10 +65,9 @@ pub fn write(folder: &Path) -> Result<()> {
 }
 
 /// Builds some targets, and returns each program with its name in the pack.
-fn build(profile: &str, targets: &[&str]) -> Result<Vec<(PathBuf, PathBuf)>> {
+fn build(options: &[&str]) -> Result<Vec<(PathBuf, PathBuf)>> {
     let mut build = cargo();
-    build.args(["build", "--profile", profile, "--workspace", "--exclude=xtask*"]);
-    build.args(["--exclude=custrata-python", "--all-features"]).args(targets);
+    build.args(["build", "--all-features"]).args(options);
     build.env("CUDA_LIBRARY_PATH", simulator::toolkit()?);
 
     let mut files = Vec::new();

@@ -6,6 +6,8 @@ use std::process::Command;
 
 use crate::{Result, root, run, target_dir};
 
+const ZIG: &str = "ziglang==0.17.1";
+
 pub fn package() -> PathBuf {
     root().join("crates/custrata-python")
 }
@@ -50,9 +52,26 @@ impl Venv {
         pip
     }
 
+    /// A wheel for this machine.
     pub fn build_wheel(&self, folder: &Path, profile: &str) -> Result<()> {
+        run(&mut self.maturin(folder, profile)?)
+    }
+
+    /// A wheel for any Linux with glibc 2.28. Only its linking differs, so the two share a build.
+    /// maturin refuses it if it needs a newer symbol or another library.
+    pub fn build_portable_wheel(&self, folder: &Path, profile: &str) -> Result<()> {
+        run(self.pip_install().arg(ZIG))?;
+        let linker = root().join("xtask/src/manylinux-linker.sh");
+        let mut maturin = self.maturin(folder, profile)?;
+        maturin.args(["--compatibility", "manylinux_2_28", "--auditwheel", "check", "--"]);
+        maturin.arg(format!("-Clinker={}", linker.display()));
+        run(maturin.env("ZIG_PYTHON", self.0.join("bin/python")))
+    }
+
+    fn maturin(&self, folder: &Path, profile: &str) -> Result<Command> {
         let mut maturin = Command::new(self.0.join("bin/maturin"));
         maturin.current_dir(package()).args(["build", "--strip", "--profile", profile]);
-        run(maturin.arg("--out").arg(std::path::absolute(folder)?))
+        maturin.arg("--out").arg(std::path::absolute(folder)?);
+        Ok(maturin)
     }
 }

@@ -33,7 +33,8 @@ impl Prefix {
     fn with(library: &str) -> Self {
         let prefix = Self(tempfile::tempdir().unwrap());
         fs::create_dir_all(prefix.path("lib/pkgconfig")).unwrap();
-        fs::copy(source("custrata.pc"), prefix.path("lib/pkgconfig/custrata.pc")).unwrap();
+        let facts = include_str!("../custrata.pc.in").replace("@VERSION@", VERSION);
+        fs::write(prefix.path("lib/pkgconfig/custrata.pc"), facts).unwrap();
         symlink(source("include"), prefix.path("include")).unwrap();
         symlink(built(library), prefix.path("lib").join(library)).unwrap();
         prefix

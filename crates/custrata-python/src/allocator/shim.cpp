@@ -11,11 +11,19 @@
 #include <algorithm>
 #include <cstdint>
 #include <memory>
+#include <new>
 #include <stdexcept>
 #include <string>
 #include <typeinfo>
 #include <utility>
 #include <vector>
+
+#ifdef __GLIBCXX__
+// The headers of GCC 11 and later call this, which the libstdc++ of manylinux_2_28 lacks.
+namespace std {
+void __throw_bad_array_new_length() { throw bad_array_new_length(); }
+}  // namespace std
+#endif
 
 // These four are as in torch.rs.
 struct Failure {
