@@ -14,8 +14,6 @@
 //! ```
 
 mod instance;
-#[cfg(doctest)]
-mod manual;
 pub mod profile;
 mod runtime;
 #[cfg(feature = "sim")]

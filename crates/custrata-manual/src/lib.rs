@@ -1,5 +1,6 @@
 //! Makes doctests of the code in the README and the manual.
 
+#[cfg(doctest)]
 macro_rules! pages {
     ($($module:ident $path:literal)*) => {$(
         #[doc = include_str!(concat!("../../../", $path))]
@@ -7,6 +8,7 @@ macro_rules! pages {
     )*};
 }
 
+#[cfg(doctest)]
 pages! {
     readme "README.md"
     arrays "docs/arrays.md"
