@@ -12,6 +12,9 @@ use crate::core::{BackingKind, Id, TierId};
 use crate::disk::{Blob, Meta, check_key};
 use crate::engine::{Caller, Data, Key};
 
+/// An object's bytes, and what its file says of them.
+type Described = (Stored<u8>, Meta);
+
 fn described<'a, K, T: Pod>(
     entries: impl IntoIterator<Item = (K, &'a Stored<T>)>,
 ) -> impl Iterator<Item = (K, &'a Stored<T>, Meta)> {
@@ -176,17 +179,17 @@ impl Storage {
 
     /// As [`open`](Self::open), whatever the elements, with what the file says of them.
     #[doc(hidden)]
-    pub fn open_bytes(&self, key: &str) -> Result<Option<(Stored<u8>, Meta)>> {
+    pub fn open_bytes(&self, key: &str) -> Result<Option<Described>> {
         self.engine.copier.folder()?.get(key)?.map(|blob| self.adopt_bytes(key, blob)).transpose()
     }
 
     /// As [`open_bytes`](Self::open_bytes) for each key.
     #[doc(hidden)]
-    pub fn open_all_bytes(&self, keys: &[String]) -> Result<Vec<Option<(Stored<u8>, Meta)>>> {
+    pub fn open_all_bytes(&self, keys: &[String]) -> Result<Vec<Option<Described>>> {
         self.adopt_all(keys, Self::adopt_bytes)
     }
 
-    fn adopt_bytes(&self, key: &str, blob: Blob) -> Result<(Stored<u8>, Meta)> {
+    fn adopt_bytes(&self, key: &str, blob: Blob) -> Result<Described> {
         let (meta, len) = (blob.meta().cloned().unwrap_or_default(), blob.len());
         Ok((self.adopt_blob(key, blob, meta.clone(), len)?, meta))
     }
