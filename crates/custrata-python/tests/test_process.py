@@ -72,6 +72,7 @@ def test_ctrl_c_ends_the_waits_inside_transfers_and_loses_nothing(driver, tmp_pa
             "store": lambda: (stored.evict(), gpu.store(values)),
             "read": lambda: other.read().numpy(),
             "scan": lambda: [view.numpy() for view in gpu.scan([other])],
+            "prefetched": lambda: (other.prefetch(), time.sleep(0.02), other.read().numpy()),
             "upload": lambda: stored.write().copy_from(values * 7),
             "synchronize": gpu.synchronize,
         }
