@@ -63,7 +63,9 @@ def link_rate() -> float:
     return float(source.nbytes / min(times))
 
 
-def generate(model: Any, warm_up: int, tokens: int) -> tuple[float, Any]:
+def generate(
+    model: Any, warm_up: int, tokens: int, prompt: int = PROMPT_TOKENS
+) -> tuple[float, Any]:
     """The mean seconds for a token after the warm-up, and the logits of all."""
     times = []
 
@@ -73,7 +75,7 @@ def generate(model: Any, warm_up: int, tokens: int) -> tuple[float, Any]:
         return torch.zeros(len(sequences), dtype=torch.bool, device=sequences.device)
 
     output = model.generate(
-        torch.arange(PROMPT_TOKENS, device="cuda")[None],
+        torch.arange(prompt, device="cuda")[None],
         max_new_tokens=warm_up + tokens,
         do_sample=False,
         pad_token_id=0,
@@ -102,6 +104,8 @@ def with_device_map(model: Any) -> Any:
     device_map = accelerate.infer_auto_device_map(
         model, {0: BUDGET, "cpu": 1 << 40}, no_split_module_classes=model._no_split_modules
     )
+    for name, place in device_map.items():
+        model.get_submodule(name).to(place)
     return accelerate.dispatch_model(model, device_map)
 
 
@@ -121,9 +125,7 @@ def with_group_offloading(model: Any) -> Any:
     # Its hooks learn the order from a call of the module that it is given.
     inner = model.model.forward
     streamed.forward = lambda *args, **kwargs: inner(*args, **kwargs)
-    apply_group_offloading(
-        streamed, torch.device("cuda"), num_blocks_per_group=1, use_stream=True, record_stream=True
-    )
+    apply_group_offloading(streamed, torch.device("cuda"), num_blocks_per_group=1, use_stream=True)
     model.model.forward = streamed.forward
     return model
 
@@ -141,7 +143,7 @@ def main() -> None:
 
     resident, rate = new_model(), link_rate()
     # Attention by cuDNN makes a plan for each new length, at a cost to whoever comes first.
-    generate(resident, WARM_UP_TOKENS, TOKENS)
+    resident_unplanned, _ = generate(resident, WARM_UP_TOKENS, TOKENS)
     resident_token, expected = generate(resident, WARM_UP_TOKENS, TOKENS)
     model = copy.deepcopy(resident)
     handle = custrata.torch.offload(model, device_budget=BUDGET)
@@ -162,16 +164,19 @@ def main() -> None:
     report("A token", token, "resident", resident_token)
     if is_quick:
         return
+    unplanned, _ = generate(model, 2, PEER_TOKENS, prompt=4 * PROMPT_TOKENS)
+    report("A token at a length that is new to cuDNN", unplanned, "resident", resident_unplanned)
     ours, theirs = time_batch(model, resident)
     report(f"A batch of {BATCH[0]} x {BATCH[1]} tokens", ours, "resident", theirs, 1.05)
     del model, handle
     peers: dict[str, tuple[Callable[[Any], Any], float | None]] = {
-        "accelerate's device map": (lambda it: with_device_map(it.cpu()), 1 / 7),
+        "accelerate's device map": (with_device_map, 1 / 7),
         "diffusers' group offloading": (with_group_offloading, None),
     }
     for name, (prepare, most) in peers.items():
-        theirs, _ = generate(prepare(copy.deepcopy(resident)), 2, PEER_TOKENS)
-        report("A token", token, name, theirs, most)
+        theirs, logits = generate(prepare(copy.deepcopy(resident)), 2, PEER_TOKENS)
+        remark = "" if torch.equal(logits, expected[: len(logits)]) else ", with other logits"
+        report("A token", token, name + remark, theirs, most)
 
 
 if __name__ == "__main__":

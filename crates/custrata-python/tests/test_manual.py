@@ -40,7 +40,9 @@ def test_the_manuals_code_runs(number, make_runtime, driver, request, monkeypatc
 
 
 @pytest.mark.parametrize(
-    "page", [DASK, (DOCS / "frameworks.md").read_text()], ids=["dask", "pools"]
+    "page",
+    [DASK, *((DOCS / name).read_text() for name in ("frameworks.md", "models.md"))],
+    ids=["dask", "pools", "models"],
 )
 def test_the_code_that_needs_a_gpu_has_the_right_types(page, monkeypatch, tmp_path):
     mypy = pytest.importorskip("mypy.api")

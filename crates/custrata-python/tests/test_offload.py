@@ -202,10 +202,10 @@ def test_modules_share_a_runtime_and_give_its_room_back(device, make_runtime):
     assert gpu.stats()["storage"]["objects"] == 2 * len(second)
 
 
-def test_the_default_budget_is_shared_and_leaves_room(device):
+def test_modules_that_name_no_budget_share_one(device):
     first, second = (offload(layers(), device_budget=None) for _ in range(2))
     assert first.runtime is second.runtime
-    assert first.stats()["device"]["budget"] > BUDGET
+    assert first.runtime is not offload(layers()).runtime
 
 
 def test_threads_share_a_module(device):

@@ -173,6 +173,8 @@ def test_saving_into_the_source_folder_destroys_nothing(shard, device, make_runt
     assert_generate_alike(model, resident, device)
     again = transformers.LlamaForCausalLM.from_pretrained(tmp_path)
     assert_identical(again.state_dict(), resident.state_dict())
+    offload(again.to("meta"), weights=tmp_path)
+    assert_identical(again.state_dict(), resident.state_dict())
 
 
 def test_a_file_that_is_cut_short_is_named_and_the_module_recovers(device, make_runtime, tmp_path):

@@ -83,6 +83,24 @@ fn any_scan_uploads_no_more_than_plain_acquires_and_what_it_fetches_ahead() {
     }
 }
 
+on_both_drivers!(a_scan_leaves_room_for_held_objects_and_fetches_as_far_ahead_as_asked);
+fn a_scan_leaves_room_for_held_objects_and_fetches_as_far_ahead_as_asked(gpu: &Gpu) -> Result<()> {
+    let rig = Rig::with(gpu, |builder| builder.device_budget(80 * UNIT))?;
+    let (held, parts) = (rig.of_sizes([16])?, rig.of_sizes([1; 160])?);
+    let _pin = held[0].pin(&rig.stream)?;
+    let uploads = rig.uploads::<3>(|| {
+        let scan = rig.storage.scan(&parts, &rig.stream).with_room(16 * UNIT, 4 * UNIT);
+        for (i, guard) in scan.enumerate() {
+            let _guard = guard?;
+            assert!(parts[i..].iter().take(5).all(|it| it.is_in(Tier::Device)), "at step {i}");
+        }
+        Ok(())
+    })?;
+    // 96 do not fit, and five are in use or on their way.
+    assert!(uploads[2] <= 96 + 5, "{uploads:?}");
+    Ok(())
+}
+
 on_both_drivers!(a_models_layers_upload_little_more_than_what_does_not_fit);
 fn a_models_layers_upload_little_more_than_what_does_not_fit(gpu: &Gpu) -> Result<()> {
     // SmolLM2-135M in units of 8 KiB: an embedding that is also the head, and 30 layers.
