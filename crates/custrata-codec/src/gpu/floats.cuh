@@ -181,8 +181,8 @@ struct Floats {
             ((uint4*)raw)[i / 4] = {words[i], words[i + 1], words[i + 2], words[i + 3]};
     }
 
-    // Sixteen exponents, down from a little above the greatest of a sample, are counted in registers.
-    // So few elements need an atomic, for which the lanes would mostly contend.
+    // Sixteen exponents, down from a little above the greatest of a sample, are counted in
+    // registers. Only the others need an atomic, for which lanes contend.
     INLINE static void count_symbols(const u8* raw, u32 bytes, u32* counts) {
         constexpr u32 LOW_BITS = TYPE == F16 ? 3 : 0, MASK = SYMBOL_MASK >> LOW_BITS;
         constexpr u32 SHIFT = 24 - ROTATION + LOW_BITS;
@@ -287,7 +287,7 @@ INLINE Entry choose_floats(const u8* raw, u32 type, u32 bytes, u32* counts) {
             entry.words[level] |= (~best & 255) << shift;
             left -= best >> 8;
         }
-        u32 most = level == 0 ? MOST_ESCAPES : level == 1 ? MOST_SECOND_ESCAPES : (REPEATED - 1) * 8;
+        u32 most = level == 0 ? MOST_ESCAPES : level == 1 ? MOST_SECOND_ESCAPES : MOST_LITERALS;
         fits &= left <= most;
         entry.words[level] |= (level < 2 ? (left + 15) / 16 : (left + 7) / 8) << 24;
     }
@@ -295,7 +295,8 @@ INLINE Entry choose_floats(const u8* raw, u32 type, u32 bytes, u32* counts) {
 }
 
 // Both buffers have room for a block's symbols and the slack.
-INLINE void encode_floats(Entry entry, u32 type, const u8* raw, u32 bytes, u8* payload, u8* even, u8* odd) {
+INLINE void encode_floats(Entry entry, u32 type, const u8* raw, u32 bytes, u8* payload,
+                          u8* even, u8* odd) {
     FloatLayout layout(entry, type, bytes);
     Reducer reducer = {entry.words[0], even, 0};
     FOR_FLOAT_TYPE(type, encode(reducer, layout, raw, payload));
@@ -324,7 +325,8 @@ INLINE Expander expander_of(u32 common, u8* buffer, u32 count) {
 }
 
 // `even` has room for the first level's escapes and the slack, and `odd` for the second's.
-INLINE void decode_floats(Entry entry, u32 type, const u8* payload, u8* raw, u32 bytes, u8* even, u8* odd) {
+INLINE void decode_floats(Entry entry, u32 type, const u8* payload, u8* raw, u32 bytes,
+                          u8* even, u8* odd) {
     FloatLayout layout(entry, type, bytes);
 #pragma unroll 1
     for (u32 at = lane() * 8; at < entry.escapes(2); at += WARP * 8)

@@ -14,9 +14,10 @@ enum Type : u32 { BYTES, INT8, INT16, INT32, INT64, F16, BF16, F32, F64 };
 // The last byte of an entry. Any value under `REPEATED` is the float code's count of literals.
 enum Tag : u32 { REPEATED = 0xf0, STORED, OFFSETS, DELTAS };
 
-// The most symbols that escape from the float code's first level, and from its second.
+// The most symbols that escape from each level of the float code.
 #define MOST_ESCAPES 4080u
 #define MOST_SECOND_ESCAPES 2048u
+#define MOST_LITERALS ((REPEATED - 1) * 8)
 
 INLINE bool is_integer(u32 type) { return type >= INT8 && type <= INT64; }
 INLINE bool is_float(u32 type) { return type >= F16 && type <= F64; }

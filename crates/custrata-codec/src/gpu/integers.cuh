@@ -66,7 +66,8 @@ struct Integers {
         Entry plain = offsets.entry(OFFSETS, first);
         if (!HAS_DELTAS) return plain;
         Entry summed = deltas.entry(DELTAS, 0);
-        return payload_bytes(summed, type, bytes) < payload_bytes(plain, type, bytes) ? summed : plain;
+        bool is_smaller = payload_bytes(summed, type, bytes) < payload_bytes(plain, type, bytes);
+        return is_smaller ? summed : plain;
     }
 
     struct Writer {

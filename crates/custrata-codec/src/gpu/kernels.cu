@@ -52,8 +52,9 @@ struct Jobs {
     }
 };
 
-#define JOB_PARAMETERS \
-    u8 *raw_0, u64 raw_bytes_0, u8 *packed_0, u64 packed_bytes_0, uint2 last_0, const Job *others, u32 count
+#define JOB_PARAMETERS                                                       \
+    u8 *raw_0, u64 raw_bytes_0, u8 *packed_0, u64 packed_bytes_0, uint2 last_0, \
+        const Job *others, u32 count
 #define JOBS Jobs{{raw_0, raw_bytes_0, packed_0, packed_bytes_0, last_0.x, last_0.y}, others, count}
 
 // A warp's share of a launch.
@@ -216,7 +217,8 @@ KERNEL custrata_decode(JOB_PARAMETERS) {
     if (!is_sound || entry.tag() == REPEATED) {
         u64 value = is_sound ? entry.base() : 0;
 #pragma unroll 4
-        for (u32 at = lane() * 16; at < bytes; at += ROW_BYTES) *(ulonglong2*)(raw + at) = {value, value};
+        for (u32 at = lane() * 16; at < bytes; at += ROW_BYTES)
+            *(ulonglong2*)(raw + at) = {value, value};
         return;
     }
     const u8* payload = job.packed + start;
