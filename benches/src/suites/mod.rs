@@ -18,6 +18,7 @@ pub const ALL: &[(&str, Suite)] = &[
     ("codec", codec::run),
     ("completion", completion::run),
     ("files", files::run),
+    ("compression", storage::run_compressed),
     ("graph", graph::run),
     ("instance", instance::run),
     ("launch", launch::run),

@@ -1,15 +1,18 @@
 //! The storage manager: against hand-written pipelines, LRU, and the raw link and disk.
 
+mod compression;
 mod lower_tiers;
 mod pipelines;
 mod residency;
 mod sets;
 mod small_files;
 
+use std::env;
 use std::time::Duration;
 
 use custrata::pool::{DevicePool, PinnedPool};
 use custrata::storage::{ElementType, Storage, StorageBuilder, Stored};
+use custrata::sys::setting;
 use custrata::{Result, Stream};
 use custrata_testkit::Kernels;
 
@@ -29,7 +32,9 @@ impl Rig {
     fn new(bench: &Bench, set: impl FnOnce(StorageBuilder) -> StorageBuilder) -> Result<Self> {
         bench.context.device().wait_for_cleanup();
         let (device, pinned) = (DevicePool::new(&bench.context)?, PinnedPool::new(&bench.context)?);
-        let storage = set(Storage::builder(&device, &pinned)).build()?;
+        // As a runtime would, so that every row can be measured without compression too.
+        let packs = env::var("CUSTRATA_COMPRESSION").map_or(Ok(true), |it| setting::switch(&it))?;
+        let storage = set(Storage::builder(&device, &pinned).compression(packs)).build()?;
         let (stream, kernels) = (device.new_stream()?, Kernels::load(&bench.context)?);
         Ok(Self { pinned, storage, stream, kernels, noise: Sample::noise(ElementType::U32) })
     }
@@ -92,4 +97,10 @@ pub fn run(bench: &mut Bench) -> Result<()> {
     cases.into_iter().try_for_each(|(name, case)| {
         timed(1, || case(bench)).map(|time| println!("storage, {name}: {time:.1?}"))
     })
+}
+
+pub fn run_compressed(bench: &mut Bench) -> Result<()> {
+    [compression::weights, compression::columns, compression::noise]
+        .iter()
+        .try_for_each(|case| case(bench))
 }
