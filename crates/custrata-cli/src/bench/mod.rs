@@ -89,6 +89,8 @@ struct Report {
     seconds: f64,
     gb_s: f64,
     hit_rate: f64,
+    /// Of what is below the device at the end: its logical bytes over its stored ones.
+    compression_ratio: f64,
     mismatches: u64,
     peak_bytes: Peaks,
     uploaded_bytes: Vec<u64>,
@@ -239,12 +241,16 @@ impl Storage {
         let stats = storage.stats();
         let [device, pinned, host, disk] =
             [stats.device, stats.pinned, stats.host, stats.disk].map(|tier| tier.peak_bytes);
+        let below = [stats.pinned, stats.host, stats.disk];
+        let (logical, stored) =
+            below.iter().fold((0, 0), |sum, tier| (sum.0 + tier.logical_bytes, sum.1 + tier.bytes));
         Ok(Report {
             driver: backend.name(),
             parts: count,
             seconds: time.as_secs_f64(),
             gb_s: bytes / time.as_secs_f64() / 1e9,
             hit_rate,
+            compression_ratio: if stored == 0 { 1.0 } else { logical as f64 / stored as f64 },
             mismatches: visitors.iter().map(Visitor::mismatches).sum::<Result<_>>()?,
             peak_bytes: Peaks { device, pinned, host, disk },
             uploaded_bytes,
@@ -265,6 +271,7 @@ impl Report {
             ("Parts", self.parts.to_string()),
             ("Rate", rate),
             ("Hit rate", format!("{:.1}%", self.hit_rate * 100.0)),
+            ("Compression", format!("{:.2} to 1", self.compression_ratio)),
             ("Uploaded, by pass", Vec::from_iter(uploaded).join(", ")),
             ("Peak on the device", format_size(device)),
             ("Peak pinned", format_size(pinned)),

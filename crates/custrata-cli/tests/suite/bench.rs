@@ -169,3 +169,13 @@ fn parts_come_from_a_file_once_or_repeated() {
         assert!(run.error().contains(cause), "{}", run.stderr);
     }
 }
+
+#[test]
+fn the_ratio_is_that_of_the_data() {
+    let folder = files();
+    let flags = "--data 1MiB --part 256KiB --device-budget 512KiB --passes 4";
+    let ratio = |flags: &str| report("sim", flags)["compression_ratio"].as_f64().unwrap();
+    let path = folder.path().join("two.safetensors");
+    assert!(ratio(&format!("{flags} --from {}", path.display())) > 1.4);
+    assert_eq!(ratio(flags), 1.0);
+}
