@@ -273,13 +273,10 @@ impl Folder {
         let (path, charge) = (written.path().ok_or(DiskError::Missing)?, written.charge.clone());
         let inode = written.with_file(0, |file| Ok(file.status()?.inode))?;
         // A link replaces nothing, and gives a new key both names in one step.
-        let mut keys = quota.keys();
-        if os.link(&path, &self.key_path(key)).is_ok() {
-            keys.assign(key_number(key), inode, charge);
-            drop(keys);
+        let link = || os.link(&path, &self.key_path(key));
+        if quota.add_key(key_number(key), (inode, charge.clone()), link).is_ok() {
             return Ok(written.close());
         }
-        drop(keys);
         self.check_replaceable(key)?;
         let kept = match FileRef::link(self, &path, &charge) {
             Some(link) => link,

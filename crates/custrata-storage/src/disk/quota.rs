@@ -5,7 +5,9 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use custrata_driver::plumbing::sync::{AtomicU64, Mutex, MutexGuard, Ordering};
+use custrata_driver::plumbing::sync::{
+    AtomicU64, Mutex, MutexGuard, Ordering, RwLock, RwLockWriteGuard,
+};
 
 use super::listing::Listing;
 use super::os::{Os, Status};
@@ -15,6 +17,8 @@ pub(super) struct Quota {
     pub(super) limit: u64,
     used: Arc<AtomicU64>,
     peak: AtomicU64,
+    /// Taken before `keys`. Threads that add new keys share it, and all others have it alone.
+    names: RwLock<()>,
     keys: Mutex<Known>,
 }
 
@@ -57,7 +61,8 @@ impl Drop for Charge {
 
 impl Quota {
     pub(super) fn new(limit: u64) -> Self {
-        Self { limit, used: Arc::default(), peak: AtomicU64::new(0), keys: Mutex::default() }
+        let (names, keys) = (RwLock::new(()), Mutex::default());
+        Self { limit, used: Arc::default(), peak: AtomicU64::new(0), names, keys }
     }
 
     pub(super) fn used(&self) -> u64 {
@@ -87,13 +92,27 @@ impl Quota {
 
     /// Hold this while looking at keys' files or changing them, so that none is counted twice.
     pub(super) fn keys(&self) -> Keys<'_> {
-        Keys { quota: self, known: self.keys.lock() }
+        let _names = self.names.write();
+        Keys { quota: self, known: self.keys.lock(), _names }
+    }
+
+    /// Counts a file under a new key, if `link` gives it that key's name. Unlike with
+    /// [`keys`](Self::keys), a batch's threads do not sleep behind each other's system calls.
+    pub(super) fn add_key(
+        &self,
+        key: u128,
+        file: (u64, Arc<Charge>),
+        link: impl FnOnce() -> io::Result<()>,
+    ) -> io::Result<()> {
+        let _names = self.names.read();
+        link().map(|()| drop(self.keys.lock().files.insert(key, file)))
     }
 }
 
 pub(super) struct Keys<'a> {
     quota: &'a Quota,
     known: MutexGuard<'a, Known>,
+    _names: RwLockWriteGuard<'a, ()>,
 }
 
 impl Keys<'_> {
