@@ -18,16 +18,14 @@ pub fn install(prefix: &Path, profile: &str) -> Result<()> {
             .map_err(|error| format!("cannot make {}: {error}", folder.display()))?;
     }
     let copy = |from: &Path, to: PathBuf| replace(&to, |fresh| fs::copy(from, fresh).map(drop));
-    let version = version()?;
-    let file_name = format!("{SONAME}.{version}");
     for library in build(profile)? {
         let name = library.file_name().unwrap_or_default();
-        copy(&library, lib.join(if name == LINK_NAME { file_name.as_ref() } else { name }))?;
+        copy(&library, lib.join(if name == LINK_NAME { SONAME.as_ref() } else { name }))?;
     }
-    replace(&lib.join(SONAME), |fresh| symlink(&file_name, fresh))?;
     replace(&lib.join(LINK_NAME), |fresh| symlink(SONAME, fresh))?;
     copy(&package.join("include/custrata.h"), prefix.join("include/custrata.h"))?;
-    let facts = fs::read_to_string(package.join("custrata.pc.in"))?.replace("@VERSION@", &version);
+    let facts =
+        fs::read_to_string(package.join("custrata.pc.in"))?.replace("@VERSION@", &version()?);
     replace(&lib.join("pkgconfig/custrata.pc"), |fresh| fs::write(fresh, facts))
 }
 

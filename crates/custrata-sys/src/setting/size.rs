@@ -69,7 +69,7 @@ pub fn size(text: &str) -> Result<usize> {
     bytes(text, "write it like 512MiB, 8GB or 4096")
 }
 
-/// Reads a [size], or a share such as `80%`, `0.8` or `1.0`.
+/// Reads a [`size()`], or a share such as `80%`, `0.8` or `1.0`.
 pub fn amount(text: &str) -> Result<Amount> {
     match Quantity::new(text) {
         Some(Quantity { value: value @ ..=100.0, unit: "%", .. }) => {

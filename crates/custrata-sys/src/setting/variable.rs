@@ -48,7 +48,7 @@ impl<'a> Variable<'a> {
         parsed.transpose().map_err(|error| error.of(self.name))
     }
 
-    /// Reads it as a [path] to write to. A word for "off" leaves it unset.
+    /// Reads it as a [`path()`] to write to. A word for "off" leaves it unset.
     pub fn path(&self) -> Result<Option<PathBuf>> {
         let Some(value) = &self.value else { return Ok(None) };
         match switch(&value.to_string_lossy()) {
@@ -60,7 +60,7 @@ impl<'a> Variable<'a> {
         .map_err(|error| error.of(self.name))
     }
 
-    /// Reads it as a [path] to load from. A bad one is kept, for the loader's error to show.
+    /// Reads it as a [`path()`] to load from. A bad one is kept, for the loader's error to show.
     pub fn library(self) -> Option<PathBuf> {
         self.value.map(|value| path(&value).unwrap_or_else(|_| value.into()))
     }
