@@ -10,7 +10,7 @@ use custrata_driver::{Error, ErrorKind, Result, Slice, SliceMut, Stream};
 use custrata_pool::{HostPool, OutOfMemory};
 
 use super::data::{Data, Key};
-use super::files::FileReader;
+use super::files::{FileReader, LARGEST_PIECE};
 use super::link::{Link, mark};
 use super::staging::Staging;
 use crate::Tier;
@@ -85,7 +85,8 @@ impl Copy {
             Source::Tier(from) => from.is_device() && to == TierId::HOST,
             Source::Backing(_) => self.reads_file(),
         };
-        self.bytes <= SMALL && self.transfer.recode.is_none() && (is_direct || to == TierId::DISK)
+        let most = if self.reads_file() { LARGEST_PIECE } else { SMALL };
+        self.bytes <= most && self.transfer.recode.is_none() && (is_direct || to == TierId::DISK)
     }
 
     /// What the small copies of one batch have in common.

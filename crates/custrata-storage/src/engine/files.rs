@@ -14,13 +14,14 @@ use super::data::Data;
 use super::staging::{Staging, slot_bytes};
 use crate::backing::{Backing, FileRange};
 use crate::core::Failure;
-use crate::disk::CHUNK;
 
 /// The batches that are read at once. Each has its own thread, and they share the helpers.
 const BATCHES: usize = 4;
 /// Enough to fill the link from the page cache, and a disk's queue.
 const HELPERS: usize = 10;
-const LARGEST_PIECE: usize = 2 << 20;
+/// The threads take turns to submit, at some 25 us a piece, so smaller ones cannot fill the link.
+const SMALLEST_PIECE: usize = 1 << 20;
+pub(super) const LARGEST_PIECE: usize = 2 << 20;
 
 pub(crate) struct FileReader {
     helpers: ForkJoinPool,
@@ -102,7 +103,7 @@ type Piece<'a, T> = (Vec<Span<'a>>, Vec<T>);
 
 fn pieces<T: Target>(batch: &[Copy], targets: Vec<T>) -> Result<Vec<Piece<'_, T>>> {
     let bytes = batch.iter().map(|copy| slot_bytes(copy.bytes)).sum::<usize>();
-    let piece_bytes = (bytes / (HELPERS + 1)).clamp(CHUNK, LARGEST_PIECE).next_multiple_of(CHUNK);
+    let piece_bytes = slot_bytes(bytes / (HELPERS + 1)).clamp(SMALLEST_PIECE, LARGEST_PIECE);
     let (mut all, mut piece, mut room) = (Vec::new(), Piece::default(), piece_bytes);
     for (object, (copy, mut rest)) in batch.iter().zip(targets).enumerate() {
         let Backing::File(range) = &copy.backing else { unreachable!("the batch reads files") };
