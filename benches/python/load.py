@@ -62,7 +62,7 @@ def with_custrata(path: Path) -> Tensors:
 
 
 def with_safetensors(path: Path) -> Tensors:
-    return importlib.import_module("safetensors.torch").load_file(path, device="cuda:0")
+    return dict(importlib.import_module("safetensors.torch").load_file(path, device="cuda:0"))
 
 
 def with_instanttensor(backend: str, path: Path) -> Tensors:
