@@ -180,6 +180,15 @@ def test_experts_that_the_data_chooses_are_not_fetched_in_vain(device):
         assert moved <= (len(chosen) + 2) * model[0].weight.nbytes
 
 
+def test_weights_that_the_storage_packs_give_the_same_results(device):
+    model, x = layers(6, 384).bfloat16(), torch.randn(3, 384).to(device, torch.bfloat16)
+    resident, handle = pair(model, device, device_budget="1MiB")
+    passes = [uploads(handle, lambda: assert_identical(model(x), resident(x))) for _ in range(7)]
+    assert passes[-1] < passes[0]
+    assert_within_budget(handle)
+    assert_identical(model.state_dict(), resident.state_dict())
+
+
 def test_a_model_that_fits_is_an_ordinary_one(device):
     model, x = layers(), torch.randn(3, 64)
     expected = layers().to(device)
