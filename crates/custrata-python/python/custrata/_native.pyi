@@ -52,6 +52,7 @@ class Runtime:
         host_pool_limit: _Size = None,
         streams: int | None = None,
         virtual_memory: bool | None = None,
+        compression: bool | None = None,
     ) -> Self: ...
     @property
     def device(self) -> int: ...
