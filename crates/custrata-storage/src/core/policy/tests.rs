@@ -188,6 +188,16 @@ fn a_plan_spreads_what_it_keeps_and_leaves_room_for_its_window() {
 }
 
 #[test]
+fn a_plan_fetches_as_far_ahead_as_asked_up_to_a_sixteenth_of_the_budget() {
+    let objects = Vec::from_iter((0..512).map(|id| (id, 1 << 25)));
+    let steps_ahead = |asked: usize| {
+        let needs = Needs { stages: 2, ahead_bytes: asked << 25, ..Needs::default() };
+        ScanPlan::new(&objects, &Vec::from_iter(1..=512), 192 << 25, needs).ahead(1) >> 25
+    };
+    assert_eq!([0, 8, 100].map(steps_ahead), [2, 8, 12]);
+}
+
+#[test]
 fn a_plan_fetches_ahead_into_all_room_that_keeps_nothing() {
     let plan = plan(&Vec::from_iter((0..16).map(|id| (id, 100))), 400);
     assert_eq!((plan.uses.iter().filter(|it| it.stays).count(), plan.ahead(1)), (1, 200));
