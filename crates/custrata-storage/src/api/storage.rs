@@ -29,9 +29,10 @@ impl Storage {
     ) -> Result<Self> {
         let (link, memory) = (Link::new(pool)?, pool.context().memory_info()?.total_bytes);
         let tier = TierState::new(Tier::Device, budget, soft_limit, memory)?;
-        // Such a budget makes packing likely, and loading its kernels later would hold up other work.
+        // A tight budget makes packing likely, and loading its kernels later would hold up other
+        // work. Otherwise they load on first need: with a cold cache the driver compiles for a second.
         let least_packed = engine.lock()?.table.least_packed;
-        if (least_packed..memory).contains(&budget) {
+        if (least_packed..=memory / 2).contains(&budget) {
             link.prepare_packing();
         }
         let mut state = engine.lock()?;

@@ -100,12 +100,21 @@ impl<M: Memory> Planner<'_, M> {
             is_one_batch &= leg.from == from && leg.route.cost == Cost::Queued;
         }
         self.ops.reserve(2 * ids.len());
+        let mut reordered = Vec::new();
+        if is_one_batch && from == Source::Tier(tier) && self.ops.is_empty() {
+            // Blocks of one size take turns. Through the pool, decoded and packed ones would cut up
+            // each other's memory, and it would have to remap some for most steps.
+            let has_block = |&id: &Id| self.evict_decoded(tier, self.table[id].device_bytes);
+            let others: Vec<_>;
+            (reordered, others) = ids.iter().copied().partition(has_block);
+            reordered.extend(others);
+        }
+        let ids = if reordered.is_empty() { ids } else { &reordered };
         // The victims come first, as caching could take the room that they need.
-        if self.make_room(tier, bytes, distance)? == Room::Coming {
-            // A cramped request's victims may have been its sources.
-            if is_one_batch && !self.request.is_cramped && self.hand_over(tier, bytes) {
-                ids.iter().for_each(|&id| self.copy(id, tier, Purpose::Fetch));
-            }
+        let room = self.make_room(tier, bytes, distance)?;
+        // A cramped request's victims may have been its sources.
+        let may_hand_over = is_one_batch && !self.request.is_cramped && !self.ops.is_empty();
+        if !(may_hand_over && self.hand_over(tier, bytes)) && room == Room::Coming {
             return Ok(());
         }
         let mut is_caching = false;

@@ -25,8 +25,10 @@ impl TierState {
         period: u64,
     ) -> Option<(Id, bool)> {
         let stored = self.policy.peek(now, distance, period);
-        let decoded = self.decoded.peek(now, distance, 0).map(|it| it.times_further(UPLOAD_COST));
-        let is_decoded = decoded.is_some() && decoded >= stored;
+        let decoded = self.decoded.peek(now, distance, 0);
+        // Of two that are not worth keeping, the decoded one stays, for its block to be used again.
+        let is_decoded =
+            decoded.is_some_and(|it| stored.is_none_or(|other| it.goes_before(other, UPLOAD_COST)));
         let id = if is_decoded { decoded } else { stored }?.id;
         self.policy_for(is_decoded).take(id);
         Some((id, is_decoded))

@@ -115,8 +115,8 @@ impl<M: Memory> Planner<'_, M> {
         Ok(Room::Coming)
     }
 
-    /// Gives the plan the room that it has promised itself at once, if it only has to free memory.
-    /// One job then frees and uploads, and can overwrite the victims' blocks in place.
+    /// Gives the plan's copies the room of its victims at once, if it only has to free memory. One job
+    /// then frees and copies, and can overwrite the victims' blocks in place.
     pub(super) fn hand_over(&mut self, tier: TierId, bytes: usize) -> bool {
         let (account, state) =
             (&mut self.ledger.accounts[tier.index()], &mut self.table.tiers[tier]);
@@ -124,24 +124,37 @@ impl<M: Memory> Planner<'_, M> {
             Op::Free(garbage) => Some(freed + if garbage.tier == tier { garbage.bytes } else { 0 }),
             _ => None,
         });
-        let mut lacking = bytes.saturating_sub(state.free());
-        if freed < Some(lacking)
-            || account.promised != bytes
-            || !self.request.failed_tiers.is_empty()
-        {
-            return false;
-        }
-        (state.leaving, state.stats.bytes) = (state.leaving - lacking, state.stats.bytes - lacking);
+        let is_enough = |&freed: &usize| freed >= bytes.saturating_sub(state.free());
+        let is_simple = account.promised <= bytes && self.request.failed_tiers.is_empty();
+        let Some(freed) = freed.filter(is_enough).filter(|_| is_simple) else { return false };
+        let mut left = freed.min(bytes);
+        (state.leaving, state.stats.bytes) = (state.leaving - left, state.stats.bytes - left);
         *account = Account::default();
         for op in &mut self.ops {
             if let Op::Free(garbage) = op
                 && garbage.tier == tier
             {
-                let taken = garbage.bytes.min(lacking);
+                let taken = garbage.bytes.min(left);
                 (garbage.bytes, garbage.is_handed_over) = (garbage.bytes - taken, taken > 0);
-                lacking -= taken;
+                left -= taken;
             }
         }
+        true
+    }
+
+    /// Evicts a decoded replica of this size that a scan has finished with, if there is one.
+    pub(super) fn evict_decoded(&mut self, tier: TierId, bytes: usize) -> bool {
+        let Some(id) = self.table.tiers[tier].decoded.spare_of_size(bytes) else { return false };
+        self.table.tiers[tier].decoded.take(id);
+        let victim = self.as_victim(id, tier, true, &mut Search::default());
+        let is_clean = |&serial: &Serial| {
+            let entry = &self.table[id];
+            !self.is_suspect(id) && entry.replica(serial).is_some_and(|it| entry.is_clean(it))
+        };
+        let serial = victim.map(|(serial, _)| serial).filter(is_clean);
+        let Some(garbage) = serial.and_then(|it| self.table.evict(id, it)) else { return false };
+        self.ledger.expect(tier, garbage.bytes);
+        self.ops.push(Op::Free(garbage));
         true
     }
 

@@ -51,6 +51,12 @@ impl Links {
         list.newest = id;
     }
 
+    /// From the oldest.
+    pub(super) fn iter(&self, list: &List) -> impl Iterator<Item = Id> {
+        let newer = |&id: &Id| Some(self.0[id as usize].newer).filter(|&newer| newer != NONE);
+        std::iter::successors(list.oldest(), newer)
+    }
+
     /// Makes the newest id the oldest.
     pub(super) fn rotate(&mut self, list: &mut List) {
         let id = list.newest;

@@ -24,6 +24,8 @@ pub(crate) type Id = u32;
 /// The cold objects' least share of the bytes, as a divisor. They are the slots that transfers
 /// rotate through.
 const LEAST_COLD: usize = 32;
+/// Bounds the search for a spare object of one size.
+const SPARES_CHECKED: usize = 64;
 
 /// How readily an object is evicted. A tier gives up all of its lower ones first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -49,20 +51,19 @@ pub(crate) enum Hint {
     EvictFirst,
 }
 
-/// An object that could be evicted. The greater of two should go first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// An object that could be evicted.
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Victim {
     class: Reverse<usize>,
     /// The accesses until it is expected.
     distance: u64,
-    last_use: Reverse<u64>,
     pub(crate) id: Id,
 }
 
 impl Victim {
-    /// For an object that is this many times cheaper to get back than others.
-    pub(crate) fn times_further(self, factor: u64) -> Self {
-        Self { distance: self.distance.saturating_mul(factor), ..self }
+    /// Whether it should go before `other`, which is `factor` times as costly to get back.
+    pub(crate) fn goes_before(self, other: Self, factor: u64) -> bool {
+        (self.class, self.distance.saturating_mul(factor)) > (other.class, other.distance)
     }
 }
 
@@ -272,9 +273,14 @@ impl Policy {
         }
         (0..self.classes.len()).find_map(|class| {
             let (distance, id) = self.furthest(class, now, period)?;
-            let (class, last_use) = (Reverse(class), Reverse(self.nodes[id as usize].last_use));
-            (distance >= min_distance).then_some(Victim { class, distance, last_use, id })
+            (distance >= min_distance).then_some(Victim { class: Reverse(class), distance, id })
         })
+    }
+
+    /// The oldest object of this size that is not worth keeping, among the oldest few.
+    pub(crate) fn spare_of_size(&self, bytes: usize) -> Option<Id> {
+        let spares = self.classes.iter().flat_map(|class| self.links.iter(&class.evict_first));
+        spares.take(SPARES_CHECKED).find(|&id| self.nodes[id as usize].bytes == bytes)
     }
 
     /// The object counts as unevictable from now on, so that searches pass one that cannot go only

@@ -1,9 +1,9 @@
 //! A scan's steps, and its plan for them.
 
 use std::collections::HashMap;
-use std::iter;
 use std::ops::Range;
 use std::sync::Arc;
+use std::{iter, mem};
 
 use custrata_driver::{Context, Stream};
 use smallvec::SmallVec;
@@ -17,6 +17,8 @@ use crate::engine::{AccessRequest, Engine, Handle, Locked};
 /// A launch for each would take the host longer than their uploads take.
 const DECODED_AHEAD: usize = 16 << 20;
 const DECODED_AHEAD_FRACTION: usize = 16;
+/// Keeping blocks to decode into may take this fraction of the budget, beyond the largest step.
+const KEPT_BLOCKS_FRACTION: usize = 16;
 
 /// The steps, one after another.
 pub(super) struct List {
@@ -52,6 +54,11 @@ pub(super) struct Room {
     pub(super) ahead_bytes: usize,
 }
 
+/// Each step's places in the list.
+fn steps(ends: &[usize]) -> impl Iterator<Item = Range<usize>> {
+    iter::once(&0).chain(ends).zip(ends).map(|(&start, &end)| start..end)
+}
+
 impl Sizes {
     /// Each acquire reports whatever fails here.
     fn of(engine: &Arc<Engine>, context: &Context, uses: &[(Arc<Handle>, Member)]) -> Self {
@@ -76,6 +83,23 @@ impl Sizes {
         sizes
     }
 
+    /// The bytes of the fewest blocks that can hold each step's decoded objects, if a block serves
+    /// only one size.
+    fn blocks(&self, uses: &[(Arc<Handle>, Member)], ends: &[usize]) -> usize {
+        // For each size: the last step that had it, its count there, and its greatest count.
+        let mut counts = HashMap::<usize, (usize, usize, usize)>::new();
+        for (step, places) in steps(ends).enumerate() {
+            let sizes = places.map(|place| (self.stored[place], uses[place].0.device_bytes));
+            for (_, raw) in sizes.filter(|(stored, raw)| stored < raw) {
+                let (last, count, most) = counts.entry(raw).or_default();
+                *count = if mem::replace(last, step) == step { *count + 1 } else { 1 };
+                *most = (*count).max(*most);
+            }
+        }
+        let bytes = counts.into_iter().map(|(size, (.., most))| size.saturating_mul(most));
+        bytes.fold(0, usize::saturating_add)
+    }
+
     /// The plan, and the room for decoding ahead.
     fn plan(
         &self,
@@ -89,17 +113,22 @@ impl Sizes {
                 .map(raw)
                 .fold(0, usize::saturating_add)
         };
-        let steps = iter::once(&0).chain(ends).zip(ends).map(|(&start, &end)| decoded(start..end));
-        let mut decoded = Vec::from_iter(steps);
+        let mut decoded = Vec::from_iter(steps(ends).map(decoded));
         let batch = DECODED_AHEAD.min(self.budget / DECODED_AHEAD_FRACTION);
         let ahead = if decoded.iter().any(|it| (1..=batch / 2).contains(it)) { batch } else { 0 };
         let mut budget = self.budget.saturating_sub(room.held_bytes);
         if self.fits_decoded {
             decoded.clear();
         } else {
+            // Each size keeps its blocks from one step to the next, if that takes little more room.
+            let (most, kept) =
+                (decoded.iter().copied().max().unwrap_or(0), self.blocks(uses, ends));
             let mean = decoded.iter().copied().fold(0, usize::saturating_add) / ends.len().max(1);
             budget =
                 budget.saturating_sub(mean.saturating_mul(room.spare_steps).saturating_add(ahead));
+            if kept <= most.saturating_add(self.budget / KEPT_BLOCKS_FRACTION) {
+                decoded.fill(kept);
+            }
         }
 
         let ids = uses.iter().map(|(handle, _)| handle.id);
