@@ -13,6 +13,7 @@ pages! {
     readme "README.md"
     arrays "docs/arrays.md"
     completion "docs/async.md"
+    compression "docs/compression.md"
     contexts "docs/contexts.md"
     devices "docs/devices.md"
     disk_format "docs/disk-format.md"

@@ -194,7 +194,9 @@ impl Object {
     }
 
     /// Makes it immutable for good: unique access is refused, and it is spilled to disk at most
-    /// once. For a [`StoredValue`](crate::StoredValue) it is your promise that shared guards change
+    /// once, and once more if it is compressed.
+    ///
+    /// For a [`StoredValue`](crate::StoredValue) it is your promise that shared guards change
     /// nothing either.
     pub fn freeze(&self) {
         self.with_table(|table, id| table[id].is_immutable = true);

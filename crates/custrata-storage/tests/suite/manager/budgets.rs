@@ -5,7 +5,7 @@ use std::thread;
 
 use custrata_driver::{ErrorKind, Result};
 use custrata_pool::{DevicePool, HostPool, PinnedPool};
-use custrata_storage::{NoRoom, Storage, StorageBuilder, Tier};
+use custrata_storage::{NoRoom, Storage, StorageBuilder, Stored, Tier};
 use custrata_testkit::waits::assert_blocks;
 use custrata_testkit::{Gpu, LATE, MIB, Stall, on_both_drivers};
 
@@ -69,9 +69,15 @@ fn tiers_above_their_soft_limits_are_trimmed_in_the_background(gpu: &Gpu) -> Res
 
 on_both_drivers!(room_that_is_still_in_use_on_the_gpu_is_not_counted_twice);
 fn room_that_is_still_in_use_on_the_gpu_is_not_counted_twice(gpu: &Gpu) -> Result<()> {
+    // One is cleared on the device, and the other uploaded in a batch.
+    comes_in_after(gpu, |storage| storage.zeros(2 * LEN))?;
+    comes_in_after(gpu, |storage| storage.insert(&[1; 2 * LEN]))
+}
+
+fn comes_in_after(gpu: &Gpu, large: fn(&Storage) -> Result<Stored<u32>>) -> Result<()> {
     let (rig, other) = (Rig::new(gpu, 2)?, gpu.stream()?);
     // They cannot share a block, and the pool has room for both.
-    let (small, large) = (rig.storage.zeros(LEN)?, rig.storage.zeros::<u32>(2 * LEN)?);
+    let (small, large) = (rig.storage.scratch(LEN)?, large(&rig.storage)?);
     rig.increase(&small, 0)?;
     let mut copy = other.alloc(2 * LEN)?;
     let stall = Stall::new(&rig.stream)?;

@@ -5,7 +5,7 @@ use std::fs;
 use custrata_driver::{ErrorKind, LaunchConfig, Result};
 use custrata_pool::DevicePool;
 use custrata_storage::{ElementType, StorageBuilder, Stored, Tier};
-use custrata_testkit::{Gpu, KIB, Stall, on_both_drivers};
+use custrata_testkit::{Gpu, KIB, LATE, Stall, on_both_drivers};
 
 use super::futures::drive;
 use super::on_disk::spill_files;
@@ -212,6 +212,17 @@ fn packed_in_place(rig: &Rig) -> Result<Stored<u32>> {
     rig.storage.zeros::<u32>(3 * LEN)?.read(&rig.stream)?;
     assert!(rig.is_packed_in(Tier::Device) && !part.is_in(Tier::Pinned));
     Ok(part)
+}
+
+on_both_drivers!(the_cpu_decodes_only_once_the_packed_copy_has_arrived);
+fn the_cpu_decodes_only_once_the_packed_copy_has_arrived(gpu: &Gpu) -> Result<()> {
+    let rig = Rig::packing(gpu, 4, |it| it)?;
+    let (part, late) = (packed_in_place(&rig)?, rig.storage.zeros(16)?);
+    // Its download queues behind that of an object which a slow kernel writes.
+    rig.kernels.delay(&rig.stream, LATE)?;
+    rig.increase(&late, 1).and_then(|()| late.evict()).and_then(|()| part.evict())?;
+    assert!(*part.read_host()? == values(0));
+    Ok(())
 }
 
 on_both_drivers!(whatever_fits_the_budgets_raw_fits_them_packed);

@@ -83,8 +83,8 @@ fn any_scan_uploads_no_more_than_plain_acquires_and_what_it_fetches_ahead() {
     }
 }
 
-on_both_drivers!(a_scan_leaves_room_for_held_objects_and_fetches_as_far_ahead_as_asked);
-fn a_scan_leaves_room_for_held_objects_and_fetches_as_far_ahead_as_asked(gpu: &Gpu) -> Result<()> {
+on_both_drivers!(a_scan_leaves_room_for_held_objects_and_still_fetches_ahead);
+fn a_scan_leaves_room_for_held_objects_and_still_fetches_ahead(gpu: &Gpu) -> Result<()> {
     let rig = Rig::with(gpu, |builder| builder.device_budget(80 * UNIT))?;
     let (held, parts) = (rig.of_sizes([16])?, rig.of_sizes([1; 160])?);
     let _pin = held[0].pin(&rig.stream)?;
@@ -92,7 +92,11 @@ fn a_scan_leaves_room_for_held_objects_and_fetches_as_far_ahead_as_asked(gpu: &G
         let scan = rig.storage.scan(&parts, &rig.stream).with_room(16 * UNIT, 4 * UNIT);
         for (i, guard) in scan.enumerate() {
             let _guard = guard?;
-            assert!(parts[i..].iter().take(5).all(|it| it.is_in(Tier::Device)), "at step {i}");
+            // Four are fetched ahead, in batches of two.
+            assert!(
+                parts[i..].iter().take(5 - i % 2).all(|it| it.is_in(Tier::Device)),
+                "at step {i}"
+            );
         }
         Ok(())
     })?;

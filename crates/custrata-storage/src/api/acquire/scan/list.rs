@@ -127,7 +127,7 @@ impl Sizes {
             budget =
                 budget.saturating_sub(mean.saturating_mul(room.spare_steps).saturating_add(ahead));
             if kept <= most.saturating_add(self.budget / KEPT_BLOCKS_FRACTION) {
-                decoded.fill(kept);
+                decoded.iter_mut().filter(|bytes| **bytes > 0).for_each(|bytes| *bytes = kept);
             }
         }
 
