@@ -2,6 +2,7 @@
 
 It times `generate` for each token, and a batch that is limited by compute, and checks that the
 logits are those of the resident model. `--quick` leaves out the batch and the other libraries.
+`CUSTRATA_COMPRESSION=off` measures it without compression.
 """
 
 import argparse
@@ -160,7 +161,9 @@ def main() -> None:
         f"fit, a token uploads {uploaded / 1e9:.2f} GB, and the pool reserved at most "
         f"{reserved / BUDGET:.3f} of the budget. The logits are identical."
     )
-    report("A token", token, "the link", excess / rate, 1.10)
+    on_device = handle.runtime.stats()["storage"]["device"]
+    is_packed = on_device["logical_bytes"] > on_device["bytes"]
+    report("A token", token, "the link", excess / rate, 0.65 if is_packed else 1.10)
     report("A token", token, "resident", resident_token)
     if is_quick:
         return
