@@ -152,8 +152,8 @@ def test_a_task_that_changes_its_input_and_returns_it_changes_no_other(make_stor
     values = np.zeros((64, 64))
     store["input"] = make(values)
     store["before"] = held = store["input"]
-    # Equal as a number, and not as bytes.
-    held[-1, -2:-1].fill(-0.0)
+    # A negative zero is equal as a number, and not as bytes. CuPy's `fill(-0.0)` would write 0.
+    held.view("u1")[-1, -9:-8].fill(0x80)
     assert read(store["before"]).tobytes() == values.tobytes()
     store["after"] = view(held)
     assert objects(runtime) == 2
