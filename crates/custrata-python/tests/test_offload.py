@@ -1,6 +1,7 @@
 """An offloaded module gives the resident one's results, bit for bit."""
 
 import contextlib
+import copy
 import gc
 import threading
 
@@ -263,6 +264,28 @@ def test_undo_gives_an_ordinary_module_with_the_present_values(device):
     offload(model)
 
 
+def test_a_tie_to_a_module_that_is_left_out_holds(device):
+    model, prompt = llama(tie_word_embeddings=True), tokens(device)
+    resident = copy.deepcopy(model).to(device)
+    offload(model.model)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert_identical(generated(model, prompt), generated(resident, prompt))
+
+
+def test_an_optimiser_trains_the_module_after_undo(device):
+    model, seen = layers(), []
+    handle = offload(model)
+    optimiser = torch.optim.SGD(model.parameters(), lr=1)
+    with torch.no_grad():
+        model(torch.randn(3, 64).to(device))
+    handle.undo()
+    before = model[-1].weight.detach().clone()
+    model[-1].weight.register_hook(seen.append)
+    model(torch.randn(3, 64)).sum().backward()
+    optimiser.step()
+    assert_identical([model[-1].weight], [before - gradient for gradient in seen])
+
+
 def test_progress_shows_only_on_a_terminal(device, capsys, monkeypatch):
     offload(layers())
     assert capsys.readouterr().err == ""
@@ -321,6 +344,8 @@ def test_bad_arguments(device, make_runtime):
         offload(model, runtime=make_runtime(), device_budget=BUDGET)
     with pytest.raises(TypeError, match=r"no nn\.Module"):
         offload(model.state_dict())
+    with pytest.raises(TypeError, match=r"custrata\.Runtime"):
+        offload(model, runtime="cuda")
     offload(model)
     with pytest.raises(custrata.Error, match="offloaded already"):
         offload(model)

@@ -191,3 +191,55 @@ def test_a_file_that_is_cut_short_is_named_and_the_module_recovers(device, make_
     with pytest.raises(custrata.DiskError, match=r"model\.safetensors"):
         model(x)
     assert_identical(other(x), resident(x))
+
+
+@pytest.mark.parametrize("are_equal", [True, False])
+def test_weights_that_the_module_ties_must_be_equal_in_the_file(are_equal, device, tmp_path):
+    saved, model = layers(), layers().to("meta")
+    model[5].weight = model[2].weight
+    if are_equal:
+        saved[5].weight.data.copy_(saved[2].weight)
+    save_file(saved.state_dict(), tmp_path / "model.safetensors")
+    if are_equal:
+        offload(model, weights=tmp_path)
+        assert_identical(model.state_dict(), saved.state_dict())
+    else:
+        with pytest.raises(custrata.InvalidInputError, match=r"5\.weight differs from 2\.weight"):
+            offload(model, weights=tmp_path)
+
+
+def test_a_tie_that_accelerate_loses_is_served(device, tmp_path):
+    accelerate = pytest.importorskip("accelerate")
+    resident = llama(tie_word_embeddings=True)
+    resident.save_pretrained(tmp_path)
+    with accelerate.init_empty_weights():
+        model = llama(tie_word_embeddings=True)
+    offload(model, weights=tmp_path)
+    assert_generate_alike(model, resident.to(device), device)
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_a_module_that_is_compiled_first_finds_its_names(whole, device, tmp_path):
+    mixtral().save_pretrained(tmp_path)
+    resident, model = loaded(transformers.MixtralForCausalLM, tmp_path, device, dtype=torch.float)
+    if not whole:
+        model.model.layers[1] = torch.compile(model.model.layers[1], backend="eager")
+    offload(torch.compile(model, backend="eager") if whole else model, weights=tmp_path)
+    assert_identical(list(model.parameters()), list(resident.parameters()))
+    assert_identical(list(model.buffers()), list(resident.buffers()))
+
+
+def test_empty_tensors_and_scalars(device, tmp_path):
+    saved = layers()
+    saved.empty, saved.scalar = nn.Buffer(torch.empty(0, 5)), nn.Buffer(torch.tensor(3))
+    save_file(saved.state_dict(), tmp_path / "model.safetensors")
+    model = copy.deepcopy(saved).to("meta")
+    offload(model, weights=tmp_path)
+    assert_identical(model.state_dict(), saved.state_dict())
+
+
+def test_a_weight_is_used_as_it_comes_from_its_file(device, tmp_path):
+    model = layers()
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    offload(model.to("meta"), weights=tmp_path)
+    assert {part.weight._weight.value.depth for part in model} == {0}

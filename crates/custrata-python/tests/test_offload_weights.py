@@ -79,6 +79,8 @@ CHANGES = {
     "in a list": lambda weight: torch._foreach_mul_([weight], 2.0),
     "rebound": rebind,
     "reshaped": lambda weight: setattr(weight, "data", torch.cat([weight[:9] * 2, weight[9:]])),
+    "to a changed copy": lambda weight: setattr(weight, "data", weight.data.clone().add_(1)),
+    "to a cast of one": lambda weight: setattr(weight, "data", weight.half().add_(1).float()),
     "a copy only": lambda weight: weight.clone().add_(1).mul_(2),
 }
 
@@ -125,7 +127,9 @@ def test_merging_an_adapter(safely, device):
     assert_identical(model.state_dict(), resident.state_dict())
     assert_identical(generated(model, prompt), generated(resident, prompt))
     assert not torch.equal(plain[1][0], generated(model, prompt)[1][0])
-    assert handle.stats()["offloaded_bytes"] > handle.stats()["device"]["budget"]
+    stats = handle.stats()
+    assert stats["offloaded_bytes"] > stats["device"]["budget"]
+    assert all(it._weight.value.objects for it in model.parameters() if it.ndim == 2)
 
 
 def test_a_module_can_be_cast_copied_resized_and_moved(device):
@@ -148,6 +152,16 @@ def test_a_module_can_be_cast_copied_resized_and_moved(device):
     assert_identical(model.cpu().state_dict(), resident.cpu().state_dict())
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert model.device.type == "cpu"
+
+
+def test_casting_back_and_forth_does_not_slow_a_weight_down_for_ever(device):
+    model, x = layers(), torch.randn(3, 64).to(device)
+    resident, _ = pair(model, device)
+    for _ in range(40):
+        for one in (model, resident):
+            one[0].half().float()
+    assert_identical(model(x), resident(x))
+    assert model[0].weight._weight.value.depth <= 8
 
 
 def train(model, batches, autocast=False):

@@ -25,8 +25,9 @@ impl<'s, T> Lent<'s, T> {
     ///
     /// # Safety
     /// - The elements are only read, and only by work on the loan's stream.
-    /// - A `CudaSlice` frees its memory when it is dropped. If this one is moved out with
-    ///   `mem::replace`, it is put back or leaked before the loan ends, even in a panic.
+    /// - A `CudaSlice` frees its memory when it is dropped. If this one is moved out, as by
+    ///   `mem::replace` or `mem::swap`, it is put back or leaked before its new owner is dropped or
+    ///   the loan ends, even in a panic. It is not overwritten by assignment, which drops it.
     pub unsafe fn into_cuda_slice(self) -> LentSlice<'s, T> {
         let stream = self.stream();
         // SAFETY: the elements are initialised and lent, and the slice never frees them.

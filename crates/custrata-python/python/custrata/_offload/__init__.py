@@ -86,6 +86,8 @@ def offload(
 
 def _reader_for(budget: Any, runtime: Runtime | None) -> Reader:
     if runtime is not None:
+        if not isinstance(runtime, Runtime):
+            raise TypeError(f"`runtime` must be a custrata.Runtime, not {runtime!r}")
         if budget is not None:
             raise InvalidInputError(
                 "a runtime has its own budget; pass `device_budget` to `Runtime` instead"

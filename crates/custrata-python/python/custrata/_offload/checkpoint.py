@@ -23,16 +23,20 @@ def match(
     """Leaves out only buffers that a checkpoint need not have."""
     files = reader.runtime.open_safetensors(path)
     tensors: Tensors = {name: Offloaded.of_stored(reader, it) for name, it in files.items()}
+    module = getattr(module, "_orig_mod", module)
     if _is_from_transformers(module) and importlib.util.find_spec(_LOADING):
         tensors = _as_transformers_loads(module, slots, reader, tensors)
     found, problems = {}, []
     for slot in filter(lambda slot: slot.is_saved, slots):
-        name = next((name for name in slot.names if name in tensors), None)
-        if name is None:
+        if not (names := [name for name in slot.names if name in tensors]):
             if slot.is_parameter or slot.tensor.is_meta:
                 problems.append(f"{slot.names[0]} is missing")
-        elif problem := _mismatch(tensors[name], slot.tensor):
+            continue
+        name, *tied = names
+        if problem := _mismatch(tensors[name], slot.tensor):
             problems.append(f"{name} {problem}")
+        elif others := [it for it in tied if not _are_equal(tensors[it], tensors[name])]:
+            problems.append(f"{others[0]} differs from {name}, to which the module ties it")
         else:
             found[slot] = _conform(Offloaded.of_tensor(reader, tensors[name]), slot.tensor)
     if problems:
@@ -54,6 +58,11 @@ def _mismatch(saved: torch.Tensor, wanted: torch.Tensor) -> str | None:
     if saved.dtype != wanted.dtype and (len(kinds) > 1 or is_quantised):
         return f"is {saved.dtype}, not {wanted.dtype}"
     return None
+
+
+def _are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
+    # The budget may have room for only one of them.
+    return first is second or bool(torch.equal(resolve(first), second))
 
 
 def _conform(saved: Offloaded, wanted: torch.Tensor) -> Offloaded:
@@ -101,6 +110,10 @@ def _as_transformers_loads(
             tensors[name] = Offloaded.of_tensor(
                 reader, tensor[0] if type(tensor) is list else tensor
             )
+    # Only one of a tied pair is saved, and accelerate's `init_empty_weights` unties them.
+    for target, source in getattr(module, "all_tied_weights_keys", {}).items():
+        if source in tensors:
+            tensors.setdefault(target, tensors[source])
     return tensors
 
 

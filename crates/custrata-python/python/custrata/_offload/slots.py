@@ -1,12 +1,13 @@
 """A module's parameters and buffers, with every place that has each."""
 
+import contextlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
 from torch import nn
 
-from custrata._offload.tensor import Offloaded, like
+from custrata._offload.tensor import Offloaded, become, like
 from custrata.torch import UnsupportedError
 
 MOST_NAMES = 8
@@ -36,6 +37,9 @@ class Slot:
             if old.grad is not None:
                 old.grad = old.grad.to(new.device)
             return
+        if self.is_parameter:
+            with contextlib.suppress(RuntimeError):
+                return become(old, new)
         self.tensor = like(old, new)
         for owner, name in self.places:
             setattr(owner, name, self.tensor)
@@ -47,7 +51,9 @@ def slots_of(module: nn.Module) -> list[Slot]:
         for name, tensor in (owner._parameters | owner._buffers).items():
             if tensor is not None:
                 slot = slots.setdefault(id(tensor), Slot(tensor))
-                slot.names.append(f"{prefix}.{name}" if prefix else name)
+                path = f"{prefix}.{name}" if prefix else name
+                # `torch.compile` wraps a module, and checkpoints have either name.
+                slot.names += dict.fromkeys([path, path.replace("_orig_mod.", "")])
                 slot.places.append((owner, name))
     return list(slots.values())
 

@@ -24,6 +24,9 @@ Operator = Any
 Arguments = Sequence[Any]
 Keywords = dict[str, Any]
 
+# Of deferred operations. A module that is cast back and forth would otherwise get ever slower.
+LONGEST_CHAIN = 8
+
 
 class Offloaded(torch.Tensor):  # type: ignore[misc]
     _weight: Weight
@@ -62,9 +65,9 @@ class Offloaded(torch.Tensor):  # type: ignore[misc]
     @classmethod
     def of_tensor(cls, reader: Reader, tensor: torch.Tensor) -> Self:
         """A copy of any tensor."""
-        if isinstance(tensor, Offloaded) and tensor._weight.reader is reader:
+        if isinstance(tensor, Offloaded) and tensor._weight.reader is reader and tensor.numel():
             copy: Self = tensor.detach().clone()
-            copy._weight.is_temporary = False
+            copy._weight.make_permanent()
             return copy
         tensor = dense(resolve(tensor))
         tensor = tensor if tensor.device == reader.device else tensor.cpu()
@@ -109,7 +112,7 @@ class Offloaded(torch.Tensor):  # type: ignore[misc]
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """`nn.Parameter` calls this, whether or not it is frozen."""
         if hasattr(self, "_weight") and self.is_leaf:
-            self._weight.is_temporary = False
+            self._weight.make_permanent()
             can_train = (self.is_floating_point() or self.is_complex()) and not self.is_inference()
             if can_train and not self._backward_hooks:
                 super().requires_grad_(True).register_hook(_refuse_training)
@@ -123,12 +126,13 @@ class Offloaded(torch.Tensor):  # type: ignore[misc]
     @data.setter
     def data(self, tensor: torch.Tensor) -> None:
         if tensor.device != self.device:
-            return _become(self, tensor)
+            return become(self, tensor.detach())
         if not isinstance(tensor, Offloaded):
             tensor = Offloaded.of_tensor(self._weight.reader, tensor)
+        tensor._weight.make_permanent()
         torch.Tensor.data.__set__(self, tensor)
         self._weight, self._key, self._nbytes = tensor._weight, tensor._key, tensor._nbytes
-        self._view, self._weight.is_temporary = tensor._view, False
+        self._view = tensor._view
 
     def untyped_storage(self) -> torch.UntypedStorage:
         return self._weight.identity if hasattr(self, "_weight") else super().untyped_storage()
@@ -183,9 +187,13 @@ def resolve(tensor: torch.Tensor) -> torch.Tensor:
     return _read(torch.clone, [tensor], {})
 
 
-def _become(tensor: Offloaded, ordinary: torch.Tensor) -> None:
-    """As `module.cpu()` asks. It stays the same object, so tied weights stay tied."""
-    torch.utils.swap_tensors(tensor, like(tensor, ordinary.detach()))
+def become(tensor: torch.Tensor, new: torch.Tensor) -> None:
+    """It stays the same object, so tied weights stay tied. PyTorch refuses if it is in use."""
+    new = like(tensor, new)
+    torch.utils.swap_tensors(tensor, new)
+    # The swap leaves this behind, and hooks that were added to it would never run.
+    if tensor._backward_hooks is not new._backward_hooks:
+        tensor._backward_hooks = new._backward_hooks
 
 
 def _refuse_training(_: torch.Tensor) -> NoReturn:
@@ -310,7 +318,12 @@ def _defer(func: Operator, args: Arguments, kwargs: Keywords) -> Any:
     result = _call(func, args, on_meta, Offloaded._on_meta)
     if result.numel() == 0:
         return _read(func, args, kwargs)
-    copy = derive(inputs, lambda parts: func(*_with_inputs(args, parts), **kwargs), result)
+    first = inputs[0]
+    is_whole = first._view == View.of(result) and first._nbytes == result.nbytes
+    if func is aten.clone.default and is_whole:
+        copy = Offloaded.of_value(reader, first._weight.value, result)
+    else:
+        copy = derive(inputs, lambda parts: func(*_with_inputs(args, parts), **kwargs), result)
     copy._weight.is_temporary = True
     return copy
 
@@ -323,6 +336,9 @@ def derive(
     inputs: Sequence[Offloaded], make: Callable[[list[torch.Tensor]], torch.Tensor], meta: Any
 ) -> Offloaded:
     """What `make` gives from the present values of `inputs`, with the type and layout of `meta`."""
+    for weight in (tensor._weight for tensor in inputs):
+        if weight.value.depth >= LONGEST_CHAIN:
+            weight.replace(weight.copy())
     parts = [(tensor._weight.value, tensor._view) for tensor in inputs]
     reader, view = inputs[0]._weight.reader, View.of(meta)
 
@@ -334,7 +350,9 @@ def derive(
             else torch.empty_like(meta, device=made.device).copy_(made)
         )
 
-    return Offloaded.of_value(reader, Value(_objects(inputs), build), meta)
+    depth = 1 + max(value.depth for value, _ in parts)
+    is_stored = all(value.is_stored for value, _ in parts)
+    return Offloaded.of_value(reader, Value(_objects(inputs), build, depth, is_stored), meta)
 
 
 def _decompose(func: Operator, args: Arguments, kwargs: Keywords) -> Any:

@@ -23,6 +23,10 @@ class Value(NamedTuple):
     objects: tuple[Stored, ...]
     build: Callable[[Lent], torch.Tensor]
     """Gives a dense tensor that starts where its storage does."""
+    depth: int = 0
+    """The longest chain of operations in `build`."""
+    is_stored: bool = True
+    """Otherwise `build` holds some of PyTorch's memory."""
 
     @classmethod
     def of(cls, stored: Stored) -> Self:
@@ -82,12 +86,18 @@ class Weight:
 
     def copy(self) -> torch.Tensor:
         """Its memory, as a new tensor on the device."""
-        objects, build = self.value
-        return self.reader.read(objects, lambda lent: build(lent).clone())
+        value = self.value
+        return self.reader.read(value.objects, lambda lent: value.build(lent).clone())
+
+    def make_permanent(self) -> None:
+        """A module takes it, so it must come within the budget."""
+        if not self.value.is_stored:
+            self.value = store(self.reader, self.copy())
+        self.is_temporary = False
 
     def replace(self, memory: torch.Tensor) -> None:
         if self.is_temporary:
-            self.value = Value((), lambda _: memory)
+            self.value = Value((), lambda _: memory, is_stored=False)
         else:
             self.value = store(self.reader, memory)
 
