@@ -114,11 +114,11 @@ impl<M: Memory> Table<M> {
     #[inline]
     fn replace(&mut self, &Transfer { id, to, target, bytes, is_packed, .. }: &Transfer) {
         let entry = &mut self[id];
-        let is_replaced = |it: &&mut Replica<M>| {
-            let is_alike = (it.encoding == Encoding::Packed) == is_packed;
-            it.tier == to && it.is_listed() && (is_alike || !to.is_device())
-        };
         let borrowed = bytes - entry.replica(target).map_or(bytes, |target| target.bytes);
+        let is_replaced = |it: &&mut Replica<M>| {
+            let has_the_form = (it.encoding == Encoding::Packed) == (is_packed || borrowed > 0);
+            it.tier == to && it.is_listed() && (has_the_form || !to.is_device())
+        };
         let Some(replaced) = entry.replicas.iter_mut().find(is_replaced) else { return };
         // A cramped request has counted on this replica's room.
         replaced.bytes -= borrowed;

@@ -2,7 +2,8 @@
 //!
 //! A packed object reaches a guard in two plans: one uploads it, and the next decodes it. For a
 //! moment that takes room for both forms. A request that lacks it is *cramped*: the CPU decodes for
-//! it, so that whatever would fit without compression fits with it.
+//! it, so that whatever would fit without compression fits with it. If the packed replica has nowhere
+//! to go for that, the request *overdraws*: the device decodes, and has both for a moment.
 
 use std::num::NonZeroU64;
 
@@ -11,8 +12,8 @@ use super::policy::Id;
 use super::request::NEVER_REUSED;
 use super::room::Room;
 use super::{
-    ANY_DISTANCE, BackingKind, Cost, Goal, Memory, Op, Outlook, Place, Purpose, Shortage, Source,
-    TierId,
+    ANY_DISTANCE, BackingKind, Cost, Goal, Memory, NO_TICKET, Op, Outlook, Place, Purpose,
+    Shortage, Source, TierId,
 };
 
 impl<M: Memory> Planner<'_, M> {
@@ -22,12 +23,24 @@ impl<M: Memory> Planner<'_, M> {
         let mut planned = Ok(());
         if ids.iter().filter(|&&id| self.verify(id)).count() == 0 {
             ids.iter().for_each(|&id| self.drop_outdated(id));
-            planned = match !self.request.is_cramped
-                && ids.iter().any(|&id| self.table[id].has_packed())
-            {
+            let has_packed = ids.iter().any(|&id| self.table[id].has_packed());
+            planned = match has_packed && !self.request.is_cramped {
                 true => self.fetch_packed(ids, place, distance, reuse),
                 false => self.fetch_to(place, ids, distance, reuse),
             };
+            if has_packed
+                && self.ops.is_empty()
+                && planned.as_ref().is_err_and(|it| it.outlook <= Outlook::Held)
+                && let Goal::Acquire { place: Place::Device(tier), .. } = self.request.goal
+                && ids.iter().any(|&id| self.table[id].packed_in(tier, NO_TICKET).is_some())
+            {
+                self.start_afresh();
+                (self.request.is_cramped, self.overdraws) = (true, true);
+                planned = planned.or_else(|shortage| {
+                    self.fetch_to_device(ids, tier, distance, reuse).map_err(|it| it.or(shortage))
+                });
+                self.request.is_cramped = !self.ops.is_empty();
+            }
         }
         self.mark_as_fetching(ids);
         Ok(planned?)
@@ -50,7 +63,9 @@ impl<M: Memory> Planner<'_, M> {
         distance: u64,
         reuse: u64,
     ) -> Result<(), Shortage> {
-        let is_there = |&id: &Id| self.source(id).is_some_and(|it| place == Place::Device(it.tier));
+        let is_there = |&id: &Id| {
+            self.source(id, Purpose::Fetch).is_some_and(|it| place == Place::Device(it.tier))
+        };
         let (there, away): (Vec<_>, Vec<_>) = ids.iter().copied().partition(is_there);
         // Each object that is decoded can give up its packed replica for the next.
         let halves = (0..usize::BITS).map(|halvings| &there[..there.len() >> halvings]);

@@ -3,7 +3,8 @@
 //! An object is packed on a device, just after it is granted there, once it has had two *occasions*
 //! without a change. An upload is one. So is a use on a device that is uploading other objects again
 //! and again, since packed it would leave them room. Each attempt doubles the occasions that the next
-//! needs, so an object whose packing keeps being undone soon stays raw.
+//! needs, so an object whose packing keeps being undone soon stays raw. A write starts that anew if
+//! the last packing has paid.
 //!
 //! The plan measures the object, encodes it beside the raw replica, and replaces the raw copies in
 //! lower tiers. It is only advice: whatever finds no room or fails is left as it is.
@@ -22,6 +23,8 @@ use crate::Tier;
 
 const FIRST_OCCASIONS: u8 = 2;
 const MOST_DOUBLINGS: u8 = 6;
+/// Packing has paid after this many uses of a packed replica.
+const PAYING_USES: u8 = 4;
 /// An object that is used this many times as often as those that are uploaded again stays raw on the
 /// device. Its decoded replica would never go, so a packed one would only take room.
 const HOT_FACTOR: u64 = 8;
@@ -34,12 +37,17 @@ pub(super) struct Packing {
     is_incompressible: bool,
     occasions: u8,
     attempts: u8,
+    /// Of a packed replica, since the last attempt.
+    uses: u8,
 }
 
 impl Packing {
     #[inline]
     pub(super) fn note_write(&mut self) {
         (self.is_incompressible, self.occasions) = (false, 0);
+        if self.uses >= PAYING_USES {
+            self.attempts = 0;
+        }
     }
 
     /// Decoding for the host is slow, and it needs a raw copy there anyway.
@@ -100,8 +108,9 @@ impl<M: Memory> Table<M> {
             let fits_raw = fits_raw && reuse.is_none_or(|scan| scan.fits_decoded);
             let is_useless = if is_thrashing { is_hot } else { fits_raw };
             let has_decoded = entry.listed_as(tier, true).is_some_and(|it| entry.is_current(it));
-            if is_useless && has_decoded && !stored.is_fresh && !entry.is_busy() {
-                let serial = stored.serial;
+            let (serial, is_fresh) = (stored.serial, stored.is_fresh);
+            entry.packing.uses = entry.packing.uses.saturating_add(1);
+            if is_useless && has_decoded && !is_fresh && !entry.is_busy() {
                 self.discard(id, serial);
                 self.packings += 1;
             }
@@ -131,7 +140,7 @@ impl<M: Memory> Table<M> {
         let packing = &mut self[id].packing;
         if measure != Measure::Postponed {
             (packing.occasions, packing.attempts) = (0, MOST_DOUBLINGS.min(packing.attempts + 1));
-            packing.is_incompressible = measure == Measure::Incompressible;
+            (packing.is_incompressible, packing.uses) = (measure == Measure::Incompressible, 0);
         }
         match measure {
             Measure::PacksInto(bytes) => Stage::Measured { version, bytes },
@@ -180,14 +189,19 @@ impl<M: Memory> Planner<'_, M> {
         }
         let is_free = |&id: &Id| {
             let entry = &self.table[id];
-            !(entry.has_writer || entry.pins > 0 || entry.is_busy())
+            // A replay, on any device, could outdate a copy's source in the middle of a plan.
+            let is_in_graph = entry.replicas.iter().any(|it| it.memory.is_in_graph());
+            !(entry.has_writer || entry.pins > 0 || is_in_graph || entry.is_busy())
                 && self.check_member(id).is_ok()
         };
         let ids = Vec::from_iter(self.request.members.iter().map(|it| it.id).filter(is_free));
         for &id in &ids {
             self.table[id].observe();
+            // A check waits without a limit, so it follows the measuring, which has one.
+            let is_measured =
+                self.request.stages.get(&id).is_some_and(|&it| it != Stage::Abandoned);
             // Making room for one member may have begun to evict another.
-            if !self.table[id].is_busy() && !self.verify(id) {
+            if !(self.table[id].is_busy() || (is_measured && self.verify(id))) {
                 self.advance_packing(id, tier);
             }
         }
@@ -197,8 +211,7 @@ impl<M: Memory> Planner<'_, M> {
 
     fn advance_packing(&mut self, id: Id, tier: TierId) {
         let entry = &self.table[id];
-        let raw = entry.resident(Place::Device(tier), NO_TICKET);
-        let raw = raw.filter(|raw| !raw.memory.is_in_graph()).map(|raw| raw.serial);
+        let raw = entry.resident(Place::Device(tier), NO_TICKET).map(|raw| raw.serial);
         let is_encoded = entry.packed_in(tier, NO_TICKET).is_some();
         match (self.request.stages.get(&id).copied(), raw) {
             (None, Some(raw)) if !is_encoded => self.measure(id, raw),

@@ -43,6 +43,8 @@ pub(super) struct Planner<'a, M: Memory> {
     pub(super) ticket: Ticket,
     pub(super) ops: Vec<Op<M>>,
     pub(super) ledger: Ledger,
+    /// A member that is decoded on its device takes its packed replica's room, and replaces it.
+    pub(super) overdraws: bool,
 }
 
 /// The operations to start. If there are none, the goal holds or this is in its way.
@@ -56,7 +58,7 @@ pub(super) fn plan<M: Memory>(
     }
     let (ledger, first) = (Ledger::new(&table.tiers), request.members.first().copied());
     request.members.iter().for_each(|member| table[member.id].wanted = Some(member.wanted()));
-    let mut planner = Planner { table, request, ticket, ops: Vec::new(), ledger };
+    let mut planner = Planner { table, request, ticket, ops: Vec::new(), ledger, overdraws: false };
     let planned = match (planner.request.goal, first) {
         (Goal::Acquire { place, reuse }, _) => planner.acquire(place, reuse),
         (Goal::Prefetch(prefetch), _) => planner.prefetch(prefetch),
@@ -180,7 +182,7 @@ impl<M: Memory> Planner<'_, M> {
         if entry.replicas.iter().all(|replica| entry.is_current(replica)) {
             return;
         }
-        let source = self.source(id).map(|replica| replica.serial);
+        let source = self.source(id, Purpose::Fetch).map(|replica| replica.serial);
         loop {
             let entry = &self.table[id];
             let version = entry.version;

@@ -7,6 +7,7 @@ use super::packing::Stage;
 use super::planner::Planner;
 use super::policy::{Hint, Id};
 use super::request::TierFailure;
+use super::transfer::Leg;
 use super::{
     ANY_DISTANCE, BackingKind, Cause, Encoding, Failure, Goal, Member, Memory, NO_TICKET, Op,
     Outlook, Place, Purpose, Serial, Shortage, Table, TierId, Tiers,
@@ -188,7 +189,9 @@ impl<M: Memory> Planner<'_, M> {
         if self.request.failed_tiers.is_empty() {
             return Ok(Room::Free);
         }
-        match self.leg(id, to, purpose).route.through {
+        let Leg { route, recode, .. } = self.leg(id, to, purpose);
+        // The CPU's decoder can do without the pool.
+        match route.through.filter(|_| recode.is_none()) {
             Some(tier) => self.relieve_pool(tier, self.table[id].bytes, ANY_DISTANCE),
             None => Ok(Room::Free),
         }
@@ -332,7 +335,8 @@ impl<M: Memory> Planner<'_, M> {
         let (entry, tier) = (&self.table[id], replica.tier);
         let is_packed = replica.encoding == Encoding::Packed;
         let is_spare = |place: Place| {
-            (is_packed && self.request.is_cramped && place == Place::Device(tier))
+            let makes_way = self.request.is_cramped && !self.overdraws;
+            (is_packed && makes_way && place == Place::Device(tier))
                 || ((is_packed || !place.includes(tier))
                     && entry.resident(place, NO_TICKET).is_some())
         };

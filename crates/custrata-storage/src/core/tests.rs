@@ -481,7 +481,7 @@ fn a_suspected_write_is_checked_before_its_replica_is_dropped() {
 
 #[derive(Clone, Debug)]
 enum Action {
-    Ask { members: BTreeMap<Id, bool>, on_host: bool },
+    Ask { members: BTreeMap<Id, (bool, bool)>, on_host: bool },
     Finish(prop::sample::Index),
     Fail(prop::sample::Index),
     Take(prop::sample::Index),
@@ -493,7 +493,8 @@ enum Action {
 const OBJECTS: Id = 7;
 
 fn actions(writers: f64, hosts: f64, most: usize) -> impl Strategy<Value = Vec<Action>> {
-    let members = prop::collection::btree_map(0..OBJECTS, prop::bool::weighted(writers), 1..=3);
+    let access = (prop::bool::weighted(writers), any::<bool>());
+    let members = prop::collection::btree_map(0..OBJECTS, access, 1..=3);
     let index = any::<prop::sample::Index>;
     let action = prop_oneof![
         3 => (members, prop::bool::weighted(hosts)).prop_map(|(members, on_host)| Action::Ask { members, on_host }),
@@ -517,13 +518,14 @@ struct Program {
 impl Program {
     fn take(&mut self, index: usize) {
         let (ticket, place) = self.asked[index];
+        let members = self.rig.table.members_of(ticket).to_vec();
         let Some(holds) = self.rig.try_take(ticket, place) else { return };
         self.asked.remove(index);
-        for (hold, cell) in holds {
+        for ((hold, cell), member) in holds.into_iter().zip(members) {
             let conflicts = |it: &Hold| it.id == hold.id && (it.is_unique || hold.is_unique);
             assert!(!self.holds.iter().any(conflicts) && place.includes(hold.tier));
             let value = &mut self.values[hold.id as usize];
-            assert_eq!(cell.0.get(), *value);
+            assert!(cell.0.get() == *value || (member.overwrites && cell.0.get() == 0));
             *value += u32::from(hold.is_unique);
             cell.0.set(*value);
             self.holds.push(hold);
@@ -534,7 +536,10 @@ impl Program {
         let Self { rig, asked, holds, .. } = self;
         match action {
             Action::Ask { members, on_host } => {
-                let members = members.into_iter().map(|(id, is_unique)| Member::new(id, is_unique));
+                let members = members.into_iter().map(|(id, (is_unique, overwrites))| Member {
+                    overwrites: is_unique && overwrites,
+                    ..Member::new(id, is_unique)
+                });
                 let place = if on_host { Place::Host } else { rig.on_device() };
                 asked.push((rig.ask_at(place, &Vec::from_iter(members), Patience::Room), place));
             }

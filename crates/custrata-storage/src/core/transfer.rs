@@ -16,7 +16,7 @@ use super::{
 pub(super) struct Leg {
     pub(super) from: Source,
     source: Option<Serial>,
-    recode: Option<Recode>,
+    pub(super) recode: Option<Recode>,
     encoding: Encoding,
     /// The room that it takes.
     pub(super) bytes: usize,
@@ -46,11 +46,13 @@ impl<M: Memory> Planner<'_, M> {
         })
     }
 
-    /// A blank replica on the host would replace a packed one, which still has the object's value.
+    /// Whether the copy is blank. It must not take the place of the object's value, which the
+    /// request leaves as it is unless it is granted.
     #[inline]
-    fn overwrites(&self, id: Id) -> bool {
+    fn overwrites(&self, id: Id, purpose: Purpose) -> bool {
         let entry = &self.table[id];
-        entry.wanted == Some(Wanted::Overwriting) && !(self.is_for_host() && entry.has_packed())
+        let replaces_packed = || (self.is_for_host() || self.overdraws) && entry.has_packed();
+        entry.wanted == Some(Wanted::Overwriting) && purpose == Purpose::Fetch && !replaces_packed()
     }
 
     #[inline]
@@ -68,14 +70,14 @@ impl<M: Memory> Planner<'_, M> {
 
     /// `None` for the object's backing, or for no bytes at all.
     #[inline]
-    pub(super) fn source(&self, id: Id) -> Option<&Replica<M>> {
+    pub(super) fn source(&self, id: Id, purpose: Purpose) -> Option<&Replica<M>> {
         let (entry, ticket) = (&self.table[id], self.ticket_for(id));
         let device = self.request.goal.device().filter(|_| entry.wanted.is_some());
         match device
             .and_then(|tier| entry.packed_in(tier, ticket))
             .filter(|it| !it.memory.is_lost())
         {
-            _ if self.overwrites(id) => None,
+            _ if self.overwrites(id, purpose) => None,
             None => entry.source(ticket),
             packed => packed,
         }
@@ -89,11 +91,11 @@ impl<M: Memory> Planner<'_, M> {
             Purpose::Repack => {
                 self.request.goal.device().and_then(|it| entry.packed_in(it, NO_TICKET))
             }
-            _ => self.source(id),
+            _ => self.source(id, purpose),
         };
         let from = match source {
             Some(replica) => Source::Tier(replica.tier),
-            None if self.overwrites(id) => Source::Backing(BackingKind::Zeros),
+            None if self.overwrites(id, purpose) => Source::Backing(BackingKind::Zeros),
             None => Source::Backing(entry.backing),
         };
         let needs_raw = || match purpose {
@@ -114,7 +116,8 @@ impl<M: Memory> Planner<'_, M> {
             Some(_) => (Some(Recode::Unpack), raw, raw_bytes),
         };
         // The packed replica that it will replace then counts as a buffer to pass through.
-        let replaced = match self.request.is_cramped && self.is_for_host() && recode.is_some() {
+        let overdraws = self.overdraws || (self.request.is_cramped && self.is_for_host());
+        let replaced = match overdraws && recode.is_some() {
             true => entry.packed_in(to, NO_TICKET).map_or(0, |packed| packed.bytes),
             false => 0,
         };
@@ -127,7 +130,7 @@ impl<M: Memory> Planner<'_, M> {
     #[inline]
     pub(super) fn copy(&mut self, id: Id, to: TierId, purpose: Purpose) {
         let Leg { from, source, recode, encoding, bytes: room, route } = self.leg(id, to, purpose);
-        let (last_ticket, is_blank) = (self.table.queues.last_ticket, self.overwrites(id));
+        let (last_ticket, is_blank) = (self.table.queues.last_ticket, self.overwrites(id, purpose));
         let entry = &mut self.table.entries[id as usize];
         let (version, current_for) = match source.and_then(|serial| entry.replica(serial)) {
             Some(source) if !entry.is_current(source) => (source.version, source.current_for),

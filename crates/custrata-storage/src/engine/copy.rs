@@ -212,7 +212,11 @@ impl Copier {
         let first = route.through.unwrap_or(to);
         let made = match recode {
             Some(_) => {
-                let fresh = self.allocate_on_host(copy, first)?;
+                let fresh = self.allocate_on_host(copy, first).or_else(|failure| {
+                    // Raw bytes would have needed no buffer, so no pool's limit may refuse one.
+                    let buffer = route.through.and_then(|_| HostPool::new().alloc(copy.bytes).ok());
+                    buffer.map(Data::from).ok_or(failure)
+                })?;
                 // SAFETY: pools hand out initialised memory, and nothing else uses this.
                 copy.unpack(unsafe { &mut *fresh.on_host(copy.bytes) })?;
                 fresh

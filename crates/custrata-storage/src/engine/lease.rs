@@ -159,6 +159,9 @@ impl Engine {
         check_may_wait()?;
         let ticket = match state.table.is_hit(&members, place)? {
             true => NO_TICKET,
+            false if timeout == Timeout::Now => {
+                state.try_to_acquire(goal(wanted, place), members)?
+            }
             false => state.block_to_acquire(goal(wanted, place), members, timeout)?,
         };
         Ok((state, place, ticket))

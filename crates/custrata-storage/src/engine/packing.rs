@@ -10,15 +10,19 @@ use custrata_driver::{Context, Error, ErrorKind, Result, Slice, Stream, StreamFl
 
 use super::copy::Copy;
 use super::executor::Owner;
-use super::{Data, Link, Locked};
+use super::{Data, Link, Locked, State, Timeout};
 use crate::ElementType;
-use crate::core::{Goal, Id, Measure, Members, Patience, Place, TierId};
+use crate::core::{
+    Goal, Id, Measure, Members, Outlook, Patience, Place, Refusal, Shortage, Ticket, TierId, Wait,
+};
 
 /// A wait for the device polls this often without a pause, and then this often with one. It counts
 /// and does not time them, so that a slow machine decides as a fast one does.
 const QUICK_POLLS: u32 = 2000;
 const SLOW_POLLS: u32 = 2000;
 const PAUSE: Duration = Duration::from_micros(100);
+/// How many pauses an acquire that only tries gives a packing that is in its way.
+const PAUSES_FOR_PACKING: u32 = 10 * SLOW_POLLS;
 
 /// A device's kernels, with their streams.
 pub(super) struct Packer {
@@ -150,6 +154,27 @@ impl Locked<'_> {
     pub(super) fn pack_due(&mut self, place: Place, may_block: bool) {
         if let (Some(due), Place::Device(tier)) = (self.table.take_due(), place) {
             self.pack(due, tier, may_block);
+        }
+    }
+
+    /// As [`Self::block_to_acquire`] with [`Timeout::Now`]. The program did not ask for packing and
+    /// cannot see it, so that alone must not make it fail.
+    pub(super) fn try_to_acquire(&mut self, goal: Goal, members: Members) -> Result<Ticket> {
+        let is_packing =
+            |state: &State| state.tasks.values().any(|task| matches!(task.goal, Goal::Pack(_)));
+        let ticket = self.submit(goal, members.clone(), Patience::Nothing, Owner::Thread);
+        match self.block(ticket, None) {
+            Ok(()) => Ok(ticket),
+            Err(Refusal::Blocked(
+                Wait::Moving(_) | Wait::Room(Shortage { outlook: Outlook::InTransit, .. }),
+            )) if is_packing(self) => {
+                let mut pauses = 0..PAUSES_FOR_PACKING;
+                while is_packing(self) && pauses.next().is_some() {
+                    self.unlocked(|| thread::sleep(PAUSE));
+                }
+                self.block_to_acquire(goal, members, Timeout::Now)
+            }
+            Err(refusal) => Err(self.explain(refusal, false)),
         }
     }
 

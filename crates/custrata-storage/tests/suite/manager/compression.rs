@@ -1,10 +1,12 @@
 //! Objects that the storage packs by itself.
 
 use std::fs;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use custrata_driver::{ErrorKind, LaunchConfig, Result};
-use custrata_pool::DevicePool;
-use custrata_storage::{ElementType, StorageBuilder, Stored, Tier};
+use custrata_driver::{Error, ErrorKind, LaunchConfig, Result};
+use custrata_pool::{DevicePool, HostPool, PinnedPool};
+use custrata_storage::{ElementType, Storage, StorageBuilder, Stored, Tier, WriteCheck};
 use custrata_testkit::{Gpu, KIB, LATE, Stall, on_both_drivers};
 
 use super::futures::drive;
@@ -157,6 +159,21 @@ fn objects_that_are_rewritten_or_used_on_the_host_or_random_stay_raw(gpu: &Gpu) 
     Ok(())
 }
 
+on_both_drivers!(a_write_puts_the_next_packing_off_only_if_the_last_was_in_vain);
+fn a_write_puts_the_next_packing_off_only_if_the_last_was_in_vain(gpu: &Gpu) -> Result<()> {
+    for (uploads, expected) in [(12, [2, 2, 2]), (5, [2, 4, 5])] {
+        let rig = Rig::packing(gpu, 2, |it| it)?;
+        let parts = rig.packable(1)?;
+        for raw in expected {
+            parts[0].write_host()?;
+            let upload = |_| parts[0].evict().and_then(|()| rig.check(&parts, false));
+            let bytes = (0..uploads).map(upload).collect::<Result<Vec<_>>>()?;
+            assert_eq!(bytes.iter().filter(|&&it| it == PART).count(), raw, "{bytes:?}");
+        }
+    }
+    Ok(())
+}
+
 on_both_drivers!(a_packed_object_can_be_read_written_and_persisted_from_any_tier);
 fn a_packed_object_can_be_read_written_and_persisted_from_any_tier(gpu: &Gpu) -> Result<()> {
     type Use = fn(&Rig, &Stored<u32>, &mut Vec<u32>) -> Result<()>;
@@ -246,6 +263,126 @@ fn whatever_fits_the_budgets_raw_fits_them_packed(gpu: &Gpu) -> Result<()> {
         }
         rig.assert_within_budgets();
     }
+    Ok(())
+}
+
+on_both_drivers!(an_overwriting_acquire_that_fails_keeps_the_packed_value);
+fn an_overwriting_acquire_that_fails_keeps_the_packed_value(gpu: &Gpu) -> Result<()> {
+    let rig = Rig::packing(gpu, 4, |it| it)?;
+    let part = packed_in_place(&rig)?;
+    let broken = rig.storage.lazy::<u32>(3 * LEN, |_| Err(Error::new(ErrorKind::Io, "broken")))?;
+    // The set fills the budget, so the packed replica has to go first.
+    let set = (part.unique().overwriting(), broken.shared());
+    refused(rig.storage.acquire(set, &rig.stream).wait(), ErrorKind::Io);
+    assert!(rig.download(&part)? == values(0));
+    Ok(())
+}
+
+on_both_drivers!(a_packed_object_that_cannot_leave_a_full_device_is_decoded_there);
+fn a_packed_object_that_cannot_leave_a_full_device_is_decoded_there(gpu: &Gpu) -> Result<()> {
+    for (has_lowest_tier, overwrites) in [(true, false), (false, false), (true, true)] {
+        let rig = Rig::packing(gpu, 4, |it| match has_lowest_tier {
+            true => it,
+            false => it.pinned_budget(16).host_budget(0).disk_budget(0),
+        })?;
+        let (part, rest) = (packed_in_place(&rig)?, rig.storage.zeros::<u32>(3 * LEN)?);
+        if has_lowest_tier {
+            part.set_lowest_tier(Tier::Device);
+        }
+        let _rest = rest.read(&rig.stream)?;
+        if overwrites {
+            let mut guard = rig.storage.acquire(part.unique().overwriting(), &rig.stream).wait()?;
+            rig.stream.copy_from_host(&values(0), &mut guard)?;
+        }
+        assert!(rig.download(&part)? == values(0));
+        assert_eq!(rig.storage.stats().device.bytes, 4 * PART);
+        rig.assert_within_budgets();
+    }
+    Ok(())
+}
+
+on_both_drivers!(the_cpu_decodes_whatever_the_pools_limits);
+fn the_cpu_decodes_whatever_the_pools_limits(gpu: &Gpu) -> Result<()> {
+    const WORDS: usize = 512 * KIB;
+    let (pool, folder) = (DevicePool::new(&gpu.context)?, tempfile::tempdir()?);
+    let pinned = PinnedPool::builder(&gpu.context).limit(WORDS * 4).build()?;
+    let storage = Storage::builder(&pool, &pinned)
+        .host_pool(&HostPool::builder().limit(0).build())
+        .device_budget(2 * WORDS * 4)
+        .cache_dir(folder.path())
+        .build()?;
+    let (part, rest) = (storage.insert(&vec![7_u32; WORDS])?, storage.zeros::<u32>(WORDS)?);
+    let stream = pool.new_stream()?;
+    (0..2).try_for_each(|_| part.read(&stream).map(drop).and_then(|()| part.evict()))?;
+    assert!(storage.stats().pinned.bytes < WORDS);
+    let _rest = rest.read(&stream)?;
+    assert!(stream.download(&part.read(&stream)?)? == vec![7; WORDS]);
+    part.evict().and_then(|()| part.persist("key"))
+}
+
+on_both_drivers!(packing_in_the_background_does_not_make_a_try_fail);
+fn packing_in_the_background_does_not_make_a_try_fail(gpu: &Gpu) -> Result<()> {
+    for needs_its_room in [false, true] {
+        let rig = Rig::packing(gpu, 2, |it| it)?;
+        let (part, large) = (rig.packable(1)?.remove(0), rig.storage.zeros::<u32>(2 * LEN)?);
+        for _ in 0..2 {
+            part.evict()?;
+            rig.storage.acquire(part.shared(), &rig.stream).try_now()?;
+        }
+        let next = if needs_its_room { &large } else { &part };
+        rig.storage.acquire(next.unique(), &rig.stream).try_now()?;
+    }
+    Ok(())
+}
+
+/// Notes that it was waited for, which would have taken as long as its borrower's work.
+#[derive(Default)]
+struct Unwritten(AtomicBool);
+
+impl WriteCheck for Unwritten {
+    fn poll(&self) -> Option<bool> {
+        None
+    }
+
+    fn wait(&self) -> bool {
+        self.0.store(true, Ordering::Relaxed);
+        false
+    }
+}
+
+on_both_drivers!(packing_checks_a_suspected_write_only_once_the_work_on_it_has_ended);
+fn packing_checks_a_suspected_write_only_once_the_work_on_it_has_ended(gpu: &Gpu) -> Result<()> {
+    let rig = Rig::packing(gpu, 4, |it| it)?;
+    let (part, other) = (rig.packable(1)?.remove(0), rig.storage.insert(&[1_u8; 16])?);
+    let (check, borrower) = (Arc::new(Unwritten::default()), gpu.stream()?);
+    let use_both = || {
+        other.read(&rig.stream).map(drop).and_then(|()| other.evict())?;
+        part.read(&rig.stream).map(drop)
+    };
+    let mut guard = part.write(&borrower)?;
+    let stall = Stall::new(&borrower)?;
+    rig.kernels.increase(&borrower, &mut guard, 0)?;
+    drop(guard);
+    part.pin(&rig.stream)?.maybe_written(check.clone());
+    (0..4).try_for_each(|_| use_both())?;
+    assert!(!check.0.load(Ordering::Relaxed));
+    drop(stall);
+    borrower.synchronize().and_then(|()| use_both())?;
+    assert!(check.0.load(Ordering::Relaxed) && rig.storage.stats().device.bytes > PART);
+    Ok(())
+}
+
+on_both_drivers!(an_object_that_a_graph_writes_on_another_device_stays_raw);
+fn an_object_that_a_graph_writes_on_another_device_stays_raw(gpu: &Gpu) -> Result<()> {
+    let Some(second) = gpu.second_context()? else { return Ok(()) };
+    let (rig, pool) = (Rig::packing(gpu, 4, |it| it)?, DevicePool::new(&second)?);
+    let (other, stream) = (rig.storage.add_device(&pool, 2 * PART)?, pool.new_stream()?);
+    let (part, large) = (rig.packable(1)?.remove(0), other.zeros::<u32>(2 * LEN)?);
+    let _graph = rig.capture_increase(&part)?;
+    for _ in 0..4 {
+        part.read(&stream).map(drop).and_then(|()| large.read(&stream).map(drop))?;
+    }
+    assert_eq!(rig.storage.stats().pinned.bytes, PART);
     Ok(())
 }
 
