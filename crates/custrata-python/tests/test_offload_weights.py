@@ -243,7 +243,10 @@ class Counting:
 
     def __call__(self, graph, inputs):
         self.graphs += 1
-        return torch._dynamo.lookup_backend(self.backend)(graph, inputs)
+        # Inductor would time kernels that round differently. Dynamo resets the first setting after
+        # each frame, so it is made here.
+        with torch._inductor.config.patch(deterministic=True, shape_padding=False):
+            return torch._dynamo.lookup_backend(self.backend)(graph, inputs)
 
 
 def blocks():
