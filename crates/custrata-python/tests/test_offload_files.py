@@ -177,6 +177,14 @@ def test_saving_into_the_source_folder_destroys_nothing(shard, device, make_runt
     assert_identical(again.state_dict(), resident.state_dict())
 
 
+def test_a_safetensors_that_saves_in_place_is_refused(device, monkeypatch, tmp_path):
+    model = llama()
+    model.save_pretrained(tmp_path)
+    monkeypatch.setattr("safetensors.__version__", "0.7.0")
+    with pytest.raises(custrata.torch.UnsupportedError, match=r"safetensors 0\.7\.0 overwrites"):
+        offload(model.to("meta"), weights=tmp_path)
+
+
 def test_a_file_that_is_cut_short_is_named_and_the_module_recovers(device, make_runtime, tmp_path):
     model, path, x = layers(20), tmp_path / "model.safetensors", torch.randn(3, 64).to(device)
     save_file(model.state_dict(), path)

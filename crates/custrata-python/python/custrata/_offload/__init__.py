@@ -1,6 +1,7 @@
 """`custrata.torch.offload`: which tensors are offloaded, and putting them in place."""
 
 import os
+import sys
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -73,6 +74,8 @@ def offload(
         raise TypeError(f"a {type(module).__name__} is no nn.Module; pass the model that it has")
     slots = slots_of(module)
     check_supported(module, slots)
+    if weights is not None and hasattr(module, "save_pretrained"):
+        _require_saving_by_rename()
     reader = _reader_for(budget, runtime)
     with torch.inference_mode(False), torch.no_grad():
         values: Values = (
@@ -82,6 +85,16 @@ def offload(
         kept = _choose_kept(slots, values, reader, is_alone=budget is not None)
         _load(slots, values, kept, reader)
     return Offload(module, reader)
+
+
+def _require_saving_by_rename() -> None:
+    """Saving into the source folder would otherwise overwrite shards that are still to be read."""
+    version = getattr(sys.modules.get("safetensors"), "__version__", None)
+    if version and torch.torch_version.TorchVersion(version) < "0.8":
+        raise UnsupportedError(
+            f"safetensors {version} overwrites files in place, so `save_pretrained` could destroy "
+            "those in `weights`; upgrade it to 0.8, or load the model and leave out `weights`"
+        )
 
 
 def _reader_for(budget: Any, runtime: Runtime | None) -> Reader:

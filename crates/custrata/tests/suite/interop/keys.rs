@@ -72,7 +72,8 @@ fn of_a_runtime_its_pools_and_its_storage() {
         assert_eq!(stats["storage"]["objects"], 1);
         assert_keys(&stats["storage"], "device pinned host disk uploaded_bytes objects");
         for tier in [Tier::Device, Tier::Pinned, Tier::Host, Tier::Disk] {
-            let keys = "bytes peak_bytes budget hits misses waits evictions bytes_in bytes_out";
+            let keys = "bytes logical_bytes peak_bytes budget hits misses waits evictions bytes_in \
+                        bytes_out";
             assert_keys(&stats["storage"][json!(tier).as_str().unwrap()], keys);
         }
 
