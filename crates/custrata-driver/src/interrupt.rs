@@ -26,17 +26,25 @@ enum State {
 
 thread_local!(static STATE: Cell<State> = const { Cell::new(State::Uninterruptible) });
 
+struct Restore(State);
+
+impl Drop for Restore {
+    fn drop(&mut self) {
+        STATE.set(self.0);
+    }
+}
+
 /// Runs `work`, whose waits call `is_interrupted` now and then, and all fail once it says so. Also
 /// returns whether it did.
 pub fn interruptible<R>(is_interrupted: fn() -> bool, work: impl FnOnce() -> R) -> (R, bool) {
-    struct Restore(State);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            STATE.set(self.0);
-        }
-    }
     let _outer = Restore(STATE.replace(State::Asking(is_interrupted, None)));
     (work(), matches!(STATE.get(), State::Interrupted))
+}
+
+/// Runs `work`, whose waits go on to the end.
+pub(crate) fn uninterruptible<R>(work: impl FnOnce() -> R) -> R {
+    let _outer = Restore(STATE.replace(State::Uninterruptible));
+    work()
 }
 
 /// Whether this thread's waits have to call [`check`] at each [`INTERVAL`].
@@ -55,6 +63,11 @@ pub fn check() -> Result<()> {
         let next = State::Asking(is_interrupted, Some(now + INTERVAL));
         STATE.set(if due.is_some() && is_interrupted() { State::Interrupted } else { next });
     }
+    check_without_asking()
+}
+
+/// Fails if this thread has been interrupted already. It may be called under any lock.
+pub fn check_without_asking() -> Result<()> {
     match STATE.get() {
         State::Interrupted => Err(Error::new(ErrorKind::TimedOut, "the wait was interrupted")),
         _ => Ok(()),
@@ -72,4 +85,21 @@ pub(crate) fn poll(mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_wait_that_must_end_is_never_interrupted() {
+        let outcome = interruptible(
+            || true,
+            || {
+                let was_interrupted = poll(|| Ok(false)).is_err();
+                was_interrupted && crate::context::persist(check)
+            },
+        );
+        assert_eq!(outcome, (true, true));
+    }
 }

@@ -102,6 +102,27 @@ def test_ctrl_c_ends_the_waits_inside_transfers_and_loses_nothing(driver, tmp_pa
     assert run_python(restart + START + HOLD + textwrap.dedent(program), driver, tmp_path) == ""
 
 
+def test_ctrl_c_does_not_make_an_unchanged_view_count_as_written(run):
+    program = """
+        # With no room below the device, an object that counts as written could never leave it.
+        gpu = custrata.Runtime(driver=sys.argv[1], pinned_budget=0, host_budget=0)
+        stored, stream = gpu.lazy(4, "i4", lambda: np.arange(4, dtype="i4")), gpu.stream()
+        view = View.of(stored.read(), stream.handle)
+        gpu.synchronize()
+        opener = hold(stream)
+        view.close()
+        try:
+            press(0.1)
+            stored.evict()
+        except KeyboardInterrupt:
+            print("interrupted")
+        os.write(opener, b".")
+        stored.evict()
+        print(stored.is_in("device"), stored.read().numpy())
+    """
+    assert run(HOLD + textwrap.dedent(program)) == "interrupted\nFalse [0 1 2 3]\n"
+
+
 def test_a_programs_own_handler_runs_after_the_wait_and_a_second_ctrl_c_ends_that(run):
     program = """
         signal.signal(signal.SIGINT, lambda *_: print("handled", stored.tier))

@@ -31,6 +31,7 @@ use self::green::Partition;
 use self::peer::Peers;
 use self::settings::ContextFlags;
 use crate::graph::Activity;
+use crate::interrupt::uninterruptible;
 use crate::observe::Watchers;
 use crate::plumbing::sync::{AtomicUsize, Mutex, Ordering};
 use crate::tracking::{Block, Pending, Raw, Timeline, fresh_id, readiness};
@@ -253,7 +254,7 @@ impl Context {
 /// Tries a cleanup step again after a passing failure, since no caller is there to.
 pub(crate) fn persist(step: impl Fn() -> Result<()>) -> bool {
     let settled = |outcome: &Result<()>| outcome.as_ref().err().is_none_or(Error::ends_all_work);
-    match (0..2).map(|_| step()).find(settled).unwrap_or_else(&step) {
+    match uninterruptible(|| (0..2).map(|_| step()).find(settled).unwrap_or_else(&step)) {
         Ok(()) => return true,
         Err(error) if error.ends_all_work() => {}
         Err(error) => tracing::warn!(%error, "a GPU resource could not be freed"),

@@ -66,6 +66,11 @@ impl Locked<'_> {
             if let Poll::Ready(outcome) = self.advance(ticket) {
                 return outcome.inspect_err(|_| self.end(ticket));
             }
+            if let Err(error) = interrupt::check_without_asking() {
+                self.cancel(ticket);
+                self.spawn_jobs(ticket);
+                return Err(Refusal::Failed(error));
+            }
             if let Some(job) = self.take_job(ticket, |_| true) {
                 self.run(ticket, job);
                 continue;
@@ -92,14 +97,11 @@ impl Locked<'_> {
                 nap.into_iter().chain(interrupt::is_possible().then_some(interrupt::INTERVAL));
             let parker = Arc::new(Parker::default());
             self.set_waker(ticket, Waker::from(parker.clone()));
-            if let Err(error) = self.unlocked(|| {
+            self.unlocked(|| {
                 parker.park(nap.min());
-                interrupt::check()
-            }) {
-                self.cancel(ticket);
-                self.spawn_jobs(ticket);
-                return Err(Refusal::Failed(error));
-            }
+                // Asking may take other locks. The next round acts on the answer.
+                _ = interrupt::check();
+            });
         }
     }
 

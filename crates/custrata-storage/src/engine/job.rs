@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use custrata_codec::Plan;
-use custrata_driver::plumbing::{Access, Pending, Resource};
+use custrata_driver::plumbing::{Access, Pending, Resource, interrupt};
 
 use super::copy::{Copier, Copy};
 use super::data::{Data, Key};
@@ -92,9 +92,11 @@ impl Job {
         for (id, suspicions) in self.checks {
             let verdict = |it: Suspicion<Data>| {
                 let was_written = contain_panic(|| it.1.0.wait()).unwrap_or(true);
-                (it, was_written)
+                // An interrupted check only assumes a write, so its suspicion stays open.
+                interrupt::check_without_asking().is_ok().then_some((it, was_written))
             };
-            outcomes.push(Outcome::Verified(id, suspicions.into_iter().map(verdict).collect()));
+            let verdicts = suspicions.into_iter().filter_map(verdict).collect();
+            outcomes.push(Outcome::Verified(id, verdicts));
         }
         let mut plans = Vec::new();
         if let Some((link, samples)) = self.samples {
