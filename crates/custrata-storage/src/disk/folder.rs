@@ -165,7 +165,8 @@ impl Folder {
                 false => self.0.quota.empty_charge(),
             };
             drop(keys);
-            let file_ref = match FileRef::link(self, &path, &charge) {
+            // A sweep leaves another user's file, so a link to one could stay for ever.
+            let file_ref = match is_own.then(|| FileRef::link(self, &path, &charge)).flatten() {
                 // The key may have been replaced since it was opened.
                 Some(link) if link.status()?.is_some_and(|it| it.is_same_file(&status)) => link,
                 _ if is_own && self.0.session.is_started() => {

@@ -142,6 +142,20 @@ fn another_users_files_are_read_and_never_changed() {
     });
 }
 
+/// No sweep would remove a second name for it that a crash or an exit had left.
+#[test]
+fn another_users_file_gets_no_second_name_even_if_it_is_writable() {
+    let test = |root: &Path| {
+        assert!(act_as(0));
+        files(root, "object").iter().for_each(|path| set_mode(path, 0o664));
+        assert!(act_as(NOBODY));
+        let blob = Folder::open(root, Options::default())?.get("0")?.unwrap();
+        assert!(read(&blob)? == b"0" && files(root, "spill").is_empty());
+        Ok(())
+    };
+    in_own_process(|| with_anothers_keys(1, 0o775, test).unwrap());
+}
+
 #[test]
 fn another_users_files_are_refused_where_anyone_could_have_put_them() {
     let test = |root: &Path| {
