@@ -84,7 +84,7 @@ impl FromPyObject<'_, '_> for DeviceName {
     type Error = PyErr;
 
     fn extract(value: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        value.str()?.extract().map(Self)
+        setting_text(&value).or_else(|_| value.str()?.extract()).map(Self)
     }
 }
 

@@ -55,6 +55,8 @@ def test_a_tilde_is_the_home_folder(make_runtime, monkeypatch, tmp_path):
 def test_devices_are_named_as_in_pytorch(make_runtime, driver):
     last = custrata.device_count(driver) - 1
     assert make_runtime(f"cuda:{last}").device == make_runtime(np.int64(last)).device == last
+    number = type("Number", (), {"__index__": lambda _: last})()
+    assert make_runtime(number).device == last
     if last:
         with pytest.raises(custrata.InvalidInputError, match="cuda:0"):
             make_runtime("cuda")

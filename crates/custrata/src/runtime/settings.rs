@@ -37,6 +37,8 @@ pub(super) struct Settings {
     pub(super) disk_budget: Option<usize>,
     /// Limits that came as text, until the size of their tier is known. A limit's own field wins.
     unresolved: BTreeMap<String, MemoryLimit>,
+    /// The program has turned the folder off, so its variable does not count.
+    is_folder_off: bool,
 }
 
 /// Where a setting is kept, which also says how its text is read.
@@ -110,7 +112,10 @@ impl Settings {
         let (text, of) = (value.to_string_lossy(), |error: setting::Invalid| error.of(name));
         match field {
             Field::Streams(count) => *count = Some(stream_count(&text).map_err(of)?),
-            Field::Folder(folder) => *folder = Some(value.into()),
+            Field::Folder(folder) => {
+                *folder = Variable::new(name, Some(value.into())).path()?;
+                self.is_folder_off = folder.is_none() && !text.trim().is_empty();
+            }
             Field::Switch(is_on) => *is_on = Some(setting::switch(&text).map_err(of)?),
             Field::Limit(bytes, _) => {
                 *bytes = None;
@@ -123,13 +128,13 @@ impl Settings {
 
     /// Fills in from the environment what the program has not set, and expands its folder.
     pub(super) fn add_environment(&mut self, get: impl Fn(&str) -> Option<OsString>) -> Result<()> {
-        let mut limits = self.unresolved.clone();
+        let (mut limits, is_folder_off) = (self.unresolved.clone(), self.is_folder_off);
         for (name, field) in self.fields() {
             let upper = variable(&name);
             let variable = Variable::new(&upper, get(&upper));
             match field {
                 Field::Streams(count @ None) => *count = variable.parse(stream_count)?,
-                Field::Folder(folder @ None) => *folder = variable.path()?,
+                Field::Folder(folder @ None) if !is_folder_off => *folder = variable.path()?,
                 Field::Folder(Some(folder)) => {
                     *folder = setting::path(&folder).map_err(|error| error.of(&name))?;
                 }
@@ -274,6 +279,19 @@ mod tests {
             values.iter().for_each(|text| given.set("device_budget", text.as_ref()).unwrap());
             assert_eq!(resolve(given, &[]).unwrap().tiers[DEVICE].budget, Some(bytes));
         }
+    }
+
+    #[test]
+    fn a_folder_given_as_text_reads_as_its_variable_does() {
+        let folder = |text: &str| {
+            let mut given = Settings::default();
+            given.set("cache_dir", text.as_ref())?;
+            resolve(given, &[("CUSTRATA_CACHE_DIR", "other")]).map(|settings| settings.cache_dir)
+        };
+        assert_eq!(["off", "None", "0"].map(|text| folder(text).unwrap()), [None, None, None]);
+        assert_eq!(folder(" ./off\r").unwrap(), Some("./off".into()));
+        assert_eq!(folder("").unwrap(), Some("other".into()));
+        assert!(folder("true").unwrap_err().to_string().contains("cache_dir"));
     }
 
     #[test]
