@@ -241,6 +241,15 @@ def test_host_budgets_follow_dasks_thresholds_and_the_workers_limit(
         with_worker(check, memory_limit="60GB", **options)
 
 
+def test_a_worker_without_a_memory_limit_keeps_headroom_in_each_budget():
+    async def check(worker, _):
+        lines = dict(line.split(None, 1) for line in worker.runtime.describe().splitlines())
+        for tier in ("device", "pinned", "host"):
+            assert lines[f"{tier}_soft_limit"] != lines[f"{tier}_budget"]
+
+    with_worker(check, memory_limit=0)
+
+
 def add_one_in_place(array):
     array += 1
     return array

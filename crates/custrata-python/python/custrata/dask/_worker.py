@@ -137,6 +137,8 @@ def _runtime_with_headroom(**settings: Any) -> Runtime:
     stats = probe.stats()["storage"]
     budgets = {tier: stats[tier]["budget"] for tier in _MEMORY_TIERS}
     soft_limits = {f"{tier}_soft_limit": size and size * 7 // 8 for tier, size in budgets.items()}
+    # Its defaults would differ, as a process's second runtime gets less host memory.
+    settings |= {f"{tier}_budget": size for tier, size in budgets.items()}
     return Runtime(**settings, **_unless_in_environment(**soft_limits))
 
 
