@@ -62,7 +62,13 @@ fn python() -> Result<()> {
         .pip_install()
         .args(["--force-reinstall", "--no-deps"])
         .args(files_in(&wheels, "whl")?))?;
-    run(venv.python().current_dir(python::package()).args(["-m", "pytest"]))
+    run(venv.python().current_dir(python::package()).args([
+        "-m",
+        "pytest",
+        "-n",
+        "auto",
+        "--maxprocesses=4",
+    ]))
 }
 
 pub fn on_gpu(filters: &[&str]) -> Result<()> {
