@@ -71,6 +71,7 @@ pub(super) fn plan<M: Memory>(
         (_, None) => Ok(()),
     };
     planner.close_ledger();
+    planner.request.lacks_room = matches!(planned, Err(Obstacle::Wait(Wait::Room(_))));
     planner.request.members.iter().for_each(|member| planner.table[member.id].wanted = None);
     if planner.ops.is_empty() { planned.map(|()| Vec::new()) } else { Ok(planner.ops) }
 }

@@ -62,7 +62,7 @@ pub(super) struct Barrier {
     /// Whether the queues have it, which they need not for a request that is served at once.
     is_entered: bool,
     /// Where the request lacks room.
-    places: SmallVec<[Place; 2]>,
+    pub(super) places: SmallVec<[Place; 2]>,
     /// Its last progress while it is up, and its fall while it is down.
     since: Duration,
     grace: Duration,

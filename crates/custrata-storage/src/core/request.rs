@@ -280,6 +280,8 @@ pub(super) struct Request {
     pub(super) stages: BTreeMap<Id, Stage>,
     /// It has found no room for a packed member beside the decoded one.
     pub(super) is_cramped: bool,
+    /// Its last plan found too little room, whatever it started.
+    pub(super) lacks_room: bool,
 
     /// The members that it has marked as being fetched.
     pub(super) fetching: Vec<Id>,
@@ -313,6 +315,7 @@ impl Request {
             flushed: BTreeSet::new(),
             stages: BTreeMap::new(),
             is_cramped: false,
+            lacks_room: false,
             fetching: Vec::new(),
             reserved: SmallVec::new(),
             frees: SmallVec::new(),

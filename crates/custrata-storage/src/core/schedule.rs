@@ -73,7 +73,10 @@ impl<M: Memory> Table<M> {
                 request.frees = self.tiers.ids().map(|tier| self.tiers[tier].frees).collect();
                 // Nothing may take what it has gathered, even if its barrier had fallen.
                 self.queues.raise(request);
-                self.queues.update_barrier(ticket, request, &[]);
+                // It will wait again. Others would fetch meanwhile, for it to evict, without end.
+                let places = request.barrier.places.clone();
+                let kept = if request.lacks_room { &places[..] } else { &[] };
+                self.queues.update_barrier(ticket, request, kept);
                 return Step::Start(ops);
             }
             Err(Obstacle::Error(error)) => {

@@ -438,6 +438,25 @@ fn room_that_a_request_has_freed_is_kept_for_it() {
 }
 
 #[test]
+fn a_request_that_evicts_in_vain_does_not_let_others_fetch_its_victims_again() {
+    let mut rig = Rig::new([4, 1, 0, 0], 8);
+    // Pinned memory is full, so the written object on the device cannot leave.
+    let on_host = rig.ask_at(Place::Host, &[unique(7)], Patience::Room);
+    rig.finish_all();
+    let written = rig.try_take(on_host, Place::Host).unwrap()[0].0;
+    rig.release(written);
+    [unique(0), shared(2)].into_iter().for_each(|member| rig.touch(member));
+    let held = rig.hold(shared(1));
+    let (large, small) = (rig.ask(&[shared(3), shared(4), shared(5)]), rig.ask(&[shared(6)]));
+    rig.finish_all();
+    assert!(rig.table.tiers[rig.device].stats.evictions <= 2);
+    rig.release(held);
+    let holds = rig.try_take(large, rig.on_device()).unwrap();
+    holds.into_iter().for_each(|(hold, _)| rig.release(hold));
+    assert!(rig.is_ready(small));
+}
+
+#[test]
 fn room_on_the_device_is_kept_while_room_to_cache_is_made() {
     let mut rig = Rig::new([1, 1, 0, 0], 2);
     let on_host = rig.ask_at(Place::Host, &[shared(0)], Patience::Room);
