@@ -179,6 +179,10 @@ impl<M: Memory> Planner<'_, M> {
 
     /// Clears the object's tiers for current replicas, sparing the one that it would be copied from.
     pub(super) fn drop_outdated(&mut self, id: Id) {
+        self.drop_outdated_if(id, |_| true);
+    }
+
+    pub(super) fn drop_outdated_if(&mut self, id: Id, chosen: impl Fn(&Replica<M>) -> bool) {
         let entry = &self.table[id];
         if entry.replicas.iter().all(|replica| entry.is_current(replica)) {
             return;
@@ -191,6 +195,7 @@ impl<M: Memory> Planner<'_, M> {
                 it.state == ReplicaState::Ready
                     && it.version != version
                     && Some(it.serial) != source
+                    && chosen(it)
             };
             let outdated = entry.replicas.iter().find(is_outdated).map(|replica| replica.serial);
             let Some(serial) = outdated else { return };

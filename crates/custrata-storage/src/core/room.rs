@@ -2,7 +2,7 @@
 
 use smallvec::{SmallVec, smallvec};
 
-use super::entry::{Replica, ReplicaState, UNWRITTEN};
+use super::entry::{BLANK, Replica, ReplicaState, UNWRITTEN};
 use super::packing::Stage;
 use super::planner::Planner;
 use super::policy::{Hint, Id};
@@ -337,7 +337,7 @@ impl<M: Memory> Planner<'_, M> {
         let is_spare = |place: Place| {
             let makes_way = self.request.is_cramped && !self.overdraws;
             (is_packed && makes_way && place == Place::Device(tier))
-                || ((is_packed || !place.includes(tier))
+                || ((is_packed || replica.version == BLANK || !place.includes(tier))
                     && entry.resident(place, NO_TICKET).is_some())
         };
         entry.wanted.is_some()
@@ -372,7 +372,9 @@ impl<M: Memory> Planner<'_, M> {
             self.ops.extend(self.table.evict(id, serial).map(Op::Free));
             return Ok(());
         }
-        self.drop_outdated(id);
+        // A blank replica goes only if it must. Its request would make another at once, and so keep
+        // the victim busy between this request's plans, without end.
+        self.drop_outdated_if(id, |replica| replica.version != BLANK);
         let lowest = self.table.lowest_tier(id);
         let is_lower = |to: &TierId| tier.kind() < to.kind() && to.kind() <= lowest;
         let lower = self.table.targets(id).into_iter().filter(is_lower);
@@ -383,7 +385,17 @@ impl<M: Memory> Planner<'_, M> {
         let again = lower.filter(|&to| own != ANY_DISTANCE && to != TierId::DISK);
         let mut attempts = first.chain(again.map(|to| (to, ANY_DISTANCE)));
         match attempts.next() {
-            Some(first) => self.copy_to_first(id, first, attempts, Purpose::Evict(serial)),
+            Some(first) => {
+                let purpose = Purpose::Evict(serial);
+                self.copy_to_first(id, first, attempts.clone(), purpose).or_else(|shortage| {
+                    let ops = self.ops.len();
+                    self.drop_outdated(id);
+                    match self.ops.len() > ops {
+                        true => self.copy_to_first(id, first, attempts, purpose),
+                        false => Err(shortage),
+                    }
+                })
+            }
             None => {
                 let error = self.table[id].error(
                     custrata_driver::ErrorKind::InvalidInput,
