@@ -44,8 +44,11 @@ def report(work: str, ours: float, baseline: str, theirs: float, target: float |
 
 def main() -> None:
     count = 4 * BUDGET_PARTS
+    # Packing would download the parts once, which looks like the write-back that must not happen.
     gpu = custrata.Runtime(
-        device_budget=BUDGET_PARTS * PART_BYTES, pinned_budget=(count + 1) * PART_BYTES
+        device_budget=BUDGET_PARTS * PART_BYTES,
+        pinned_budget=(count + 1) * PART_BYTES,
+        compression=False,
     )
     source = torch.rand(PART_BYTES // 4).pin_memory()
     parts = [gpu.store(source) for _ in range(count)]
