@@ -1,5 +1,5 @@
-//! Batches of work on one stream, which the host does not wait for: plain copies between pinned
-//! memory and a device, and encoding and decoding on a device.
+//! Batches of work on one stream: plain copies between pinned memory and a device, and encoding and
+//! decoding on a device. The host waits only for encoding, and briefly.
 //!
 //! A set can have thousands of small objects, so all that can be is done once for the batch.
 

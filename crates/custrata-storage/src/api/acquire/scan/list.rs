@@ -1,9 +1,9 @@
 //! A scan's steps, and its plan for them.
 
 use std::collections::HashMap;
+use std::mem;
 use std::ops::Range;
 use std::sync::Arc;
-use std::{iter, mem};
 
 use custrata_driver::{Context, Stream};
 use smallvec::SmallVec;
@@ -54,13 +54,17 @@ pub(super) struct Room {
     pub(super) ahead_bytes: usize,
 }
 
-/// Each step's places in the list.
+/// A step's places in a list whose steps have these `ends`.
+fn places(ends: &[usize], step: usize) -> Range<usize> {
+    step.checked_sub(1).map_or(0, |before| ends[before])..ends[step]
+}
+
 fn steps(ends: &[usize]) -> impl Iterator<Item = Range<usize>> {
-    iter::once(&0).chain(ends).zip(ends).map(|(&start, &end)| start..end)
+    (0..ends.len()).map(|step| places(ends, step))
 }
 
 impl Sizes {
-    /// Each acquire reports whatever fails here.
+    /// Gives raw sizes and no budget if the storage cannot be asked; the scan's acquires report why.
     fn of(engine: &Arc<Engine>, context: &Context, uses: &[(Arc<Handle>, Member)]) -> Self {
         let mut stored = Vec::from_iter(uses.iter().map(|(handle, _)| handle.device_bytes));
         let found = engine.lock().and_then(|state| Ok((state.tier_of(context)?, state)));
@@ -179,8 +183,7 @@ impl List {
 
     /// A step's places in the list.
     pub(super) fn places(&self, step: usize) -> Range<usize> {
-        let step = step % self.ends.len();
-        step.checked_sub(1).map_or(0, |before| self.ends[before])..self.ends[step]
+        places(&self.ends, step % self.ends.len())
     }
 
     pub(super) fn requests(&self, step: usize, pace: u64) -> SmallVec<[AccessRequest<'_>; 1]> {
