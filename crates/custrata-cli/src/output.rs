@@ -28,7 +28,7 @@ pub fn table<Row: IntoIterator<Item: ToString>>(rows: impl IntoIterator<Item = R
     let rows: Vec<Vec<String>> = rows.into_iter().map(cells).collect();
     let mut widths = vec![0; rows.iter().map(Vec::len).max().unwrap_or(0)];
     for (column, cell) in rows.iter().flat_map(|row| row.iter().enumerate()) {
-        widths[column] = cell.chars().count().clamp(widths[column], WIDEST_COLUMN);
+        widths[column] = cell.chars().count().clamp(widths[column], MAX_COLUMN_WIDTH);
     }
     let line = |row: &Vec<String>| {
         let padded = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  "));
@@ -37,8 +37,8 @@ pub fn table<Row: IntoIterator<Item: ToString>>(rows: impl IntoIterator<Item = R
     rows.iter().map(line).collect()
 }
 
-/// One longer cell overhangs, instead of widening every row.
-const WIDEST_COLUMN: usize = 60;
+/// A longer cell overhangs its column, instead of widening every row.
+const MAX_COLUMN_WIDTH: usize = 60;
 
 fn printable(text: &str) -> String {
     let escape =

@@ -4,13 +4,13 @@ use std::io::{self, BufRead, BufReader, Read};
 
 use encoding_rs_io::{DecodeReaderBytes, DecodeReaderBytesBuilder};
 
-pub const LONGEST_LINE: usize = 1 << 16;
+pub const MAX_LINE_BYTES: usize = 1 << 16;
 
 pub struct Lines<R> {
     text: BufReader<DecodeReaderBytes<R, Vec<u8>>>,
     line: Vec<u8>,
     after_return: bool,
-    /// Of the line last asked for, from 1.
+    /// The number of the line last asked for, from 1.
     pub number: usize,
 }
 
@@ -34,9 +34,9 @@ impl<R: Read> Lines<R> {
             let len = end.unwrap_or(available.len());
             self.line.extend_from_slice(&available[..len]);
             self.after_return = available.get(len) == Some(&b'\r');
-            if self.line.len() > LONGEST_LINE {
+            if self.line.len() > MAX_LINE_BYTES {
                 return Err(io::Error::other(format!(
-                    "a line is longer than {LONGEST_LINE} bytes; is this a trace?"
+                    "a line is longer than {MAX_LINE_BYTES} bytes; is this a trace?"
                 )));
             }
             if available.is_empty() {

@@ -5,7 +5,7 @@ mod native;
 mod page;
 mod player;
 mod rmm;
-mod trace;
+pub mod trace;
 
 use std::fs;
 use std::io::{self, Write};
@@ -53,16 +53,16 @@ struct Report {
 }
 
 impl Command {
-    fn protect_trace(&self) -> Result<()> {
+    fn refuse_to_overwrite_trace(&self) -> Result<()> {
         let identity = |path: &Path| {
-            let facts = fs::metadata(path).ok().filter(fs::Metadata::is_file)?;
-            Some((facts.dev(), facts.ino()))
+            let metadata = fs::metadata(path).ok().filter(fs::Metadata::is_file)?;
+            Some((metadata.dev(), metadata.ino()))
         };
         let is_stdin = self.file.as_os_str() == "-";
         let trace = identity(if is_stdin { Path::new("/dev/stdin") } else { &self.file });
-        // The variable is often still set from the run that recorded the trace.
+        // CUSTRATA_TRACE is often still set from the run that recorded the trace.
         let recording = Variable::get("CUSTRATA_TRACE").path()?;
-        // A pipe does not say which file it comes from, so it may be that recording.
+        // A pipe does not say which file feeds it, so that file may be the one in CUSTRATA_TRACE.
         let is_piped = is_stdin && trace.is_none();
         let outputs = [("--html", &self.html, false), ("CUSTRATA_TRACE", &recording, is_piped)];
         for (name, output, may_be_trace) in outputs {
@@ -77,7 +77,7 @@ impl Command {
     }
 
     pub fn run(self) -> Result<()> {
-        self.protect_trace()?;
+        self.refuse_to_overwrite_trace()?;
         let trace = Trace::open(&self.file)?;
         for note in &trace.notes {
             _ = writeln!(io::stderr(), "note: {}: {note}", self.file.display());

@@ -2,7 +2,7 @@
 
 use super::trace::{Ending, Problem, Trace, excerpt, is_spreadsheet_error};
 
-/// Judges a last line that has no line ending.
+/// Says whether a last line without a line ending is complete.
 pub fn ending(line: &str, trace: &Trace) -> Ending {
     let line = line.trim_start();
     let number = |sign| line.strip_prefix(sign).and_then(whole_number);
@@ -42,7 +42,7 @@ pub fn read(line: &str, trace: &mut Trace) -> Result<(), Problem> {
     }
 }
 
-/// A number too large to hold reads as the largest, which is then refused for what it is.
+/// A number that overflows reads as `u64::MAX`, so the caller reports it as too large, not malformed.
 fn whole_number(word: &str) -> Option<u64> {
     let digits = !word.is_empty() && word.bytes().all(|byte| byte.is_ascii_digit());
     digits.then(|| word.parse().unwrap_or(u64::MAX))

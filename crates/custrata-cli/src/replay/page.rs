@@ -9,14 +9,14 @@ use custrata::{Result, format_size};
 use super::player::Player;
 use super::trace::Trace;
 
-/// In the units of the page's view boxes.
+/// The drawing's dimensions are in the units of the page's view boxes.
 const MARGIN: f64 = 80.0;
 const WIDTH: usize = 1000;
 const HEIGHT: f64 = 300.0;
 const ROWS: usize = 24;
 const ROW_HEIGHT: usize = 12;
-const LARGEST: usize = 25;
-const LONGEST_LABEL: usize = 200;
+const LISTED_BLOCKS: usize = 25;
+const MAX_LABEL_CHARS: usize = 200;
 
 /// The highest live and reserved bytes among a column's events.
 type Column = [usize; 2];
@@ -27,17 +27,17 @@ pub fn render(
     trace: &Trace,
     player: &mut Player<'_>,
 ) -> Result<String> {
-    let events_a_column = trace.events.len().div_ceil(WIDTH).max(1);
-    let mut columns = vec![Column::default(); trace.events.len().div_ceil(events_a_column)];
+    let events_per_column = trace.events.len().div_ceil(WIDTH).max(1);
+    let mut columns = vec![Column::default(); trace.events.len().div_ceil(events_per_column)];
     let (mut live, mut at_peak) = (0, Vec::new());
     player.pass(|number, pool| {
         let event = trace.events[number];
         let bytes = trace.blocks[event.block as usize].bytes;
         live = if event.allocates { live + bytes } else { live - bytes };
-        let [most_live, reserved] = &mut columns[number / events_a_column];
+        let [most_live, reserved] = &mut columns[number / events_per_column];
         *most_live = live.max(*most_live);
         // Statistics are too slow to take at each event, and an untrimmed pool only grows.
-        if (number + 1) % events_a_column == 0 || number + 1 == trace.events.len() {
+        if (number + 1) % events_per_column == 0 || number + 1 == trace.events.len() {
             *reserved = pool.stats().reserved_bytes;
         }
         if number == trace.peak_at {
@@ -133,10 +133,10 @@ fn layout(segments: &[Segment]) -> String {
 fn largest(trace: &Trace) -> String {
     let mut blocks: Vec<_> = trace.blocks.iter().collect();
     blocks.sort_by_key(|block| Reverse(block.bytes));
-    let rows = blocks.into_iter().take(LARGEST).map(|block| {
+    let rows = blocks.into_iter().take(LISTED_BLOCKS).map(|block| {
         let allocation = trace.events[block.allocated_at as usize];
         let label: String =
-            trace.labels.texts[block.label as usize].chars().take(LONGEST_LABEL).collect();
+            trace.labels.texts[block.label as usize].chars().take(MAX_LABEL_CHARS).collect();
         let lifetime =
             block.allocated_at as usize..block.freed_at.map_or(usize::MAX, |at| at as usize);
         let cells = [

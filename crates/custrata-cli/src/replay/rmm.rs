@@ -11,7 +11,7 @@ const SEPARATORS: [u8; 3] = [b',', b';', b'\t'];
 
 pub struct Log {
     reader: Reader,
-    /// Of the action, the pointer and the size.
+    /// The column indices of the action, the pointer and the size.
     columns: [usize; 3],
     stream_column: Option<usize>,
     live: HashMap<u64, usize>,
@@ -60,7 +60,7 @@ impl Log {
         fields.len() >= self.width() && (is_too_narrow || is_spreadsheet_error(&first))
     }
 
-    /// Judges a last line that has no line ending.
+    /// Says whether a last line without a line ending is complete.
     pub fn ending(&mut self, line: &str) -> Ending {
         let fields = fields(&mut self.reader, line);
         match fields.split_last() {
@@ -101,7 +101,7 @@ impl Log {
         let stream = if stream.is_empty() { "0" } else { stream };
         let stream = address(stream).map_or_else(|| stream.to_owned(), |number| number.to_string());
         match action.as_str() {
-            // That is how RMM logs an empty allocation.
+            // RMM logs an empty allocation with a null pointer.
             "allocate" | "free" if pointer == 0 => Ok(()),
             "allocate" => {
                 let bytes = quantity(size).ok_or_else(|| bad_cell(size, "a size in bytes"))?;

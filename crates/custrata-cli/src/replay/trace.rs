@@ -12,50 +12,66 @@ use custrata::{Error, ErrorKind, Result};
 use super::lines::Lines;
 use super::{native, rmm};
 
-const MOST_LINES: usize = 100_000_000;
-const MOST_TITLE_LINES: usize = 20;
-const MOST_STREAMS: usize = 4096;
-/// It divides 65,536, so a stream's number may wrap in an [`Event`] before it is merged.
+const MAX_LINES: usize = 100_000_000;
+const MAX_TITLE_LINES: usize = 20;
+const MAX_STREAMS: usize = 4096;
+/// How many streams replay a trace that has more than [`MAX_STREAMS`]. This divides 65,536, so the
+/// result is the same if a stream's number has wrapped in an [`Event`]'s `u16`.
 const MERGED_STREAMS: u16 = 256;
 /// More than any GPU can address, and small enough that sums cannot overflow.
-const LARGEST_SIZE: u64 = 1 << 48;
+const MAX_SIZE: u64 = 1 << 48;
 
 /// What is wrong with a line.
 pub type Problem = String;
 
-/// What a last line with no line ending is. A crash leaves one, but so do editors and spreadsheets.
+/// Whether a last line without a line ending is complete. A crash leaves such a line, but so do
+/// editors and spreadsheets.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Ending {
     Whole,
-    /// It ends in a number that may have had more digits.
+    /// The line ends in a number that may have had more digits.
     Doubtful,
     Torn,
 }
 
-#[derive(Clone, Copy)]
+/// An allocation or a free.
+#[derive(Clone, Copy, Debug)]
 pub struct Event {
+    /// False for a free.
     pub allocates: bool,
-    /// Counted from 0 in order of appearance.
+    /// An index into [`Trace::streams`].
     pub stream: u16,
+    /// An index into [`Trace::blocks`].
     pub block: u32,
+    /// The event's line in the file, from 1.
     pub line: u32,
 }
 
+/// An allocation's size and lifetime.
+#[derive(Debug)]
 pub struct Block {
+    /// The size asked for.
     pub bytes: usize,
     /// An index into [`Trace::labels`].
     pub label: u32,
-    /// Events, counted from 0.
+    /// An index into [`Trace::events`].
     pub allocated_at: u32,
+    /// An index into [`Trace::events`], or `None` if the trace never frees the block.
     pub freed_at: Option<u32>,
 }
 
-#[derive(Default)]
+/// A parsed memory trace, in custrata's format or RMM's.
+#[derive(Debug, Default)]
 pub struct Trace {
+    /// The allocations and frees, in order.
     pub events: Vec<Event>,
+    /// The allocations, in order.
     pub blocks: Vec<Block>,
-    pub labels: Names,
-    pub streams: Names,
+    /// The allocations' labels.
+    pub labels: Interner,
+    /// The streams' names.
+    pub streams: Interner,
+    /// The most bytes that are allocated at once.
     pub peak_live_bytes: usize,
     /// The event that first reaches the peak.
     pub peak_at: usize,
@@ -66,13 +82,14 @@ pub struct Trace {
 }
 
 /// Numbers distinct texts in order of appearance.
-#[derive(Default)]
-pub struct Names {
+#[derive(Debug, Default)]
+pub struct Interner {
+    /// The texts, indexed by their numbers.
     pub texts: Vec<String>,
     numbers: HashMap<String, u32>,
 }
 
-impl Names {
+impl Interner {
     fn number(&mut self, text: &str) -> u32 {
         self.numbers.get(text).copied().unwrap_or_else(|| {
             self.numbers.insert(text.to_owned(), self.texts.len() as u32);
@@ -94,8 +111,8 @@ pub fn excerpt(text: &str) -> String {
 /// Whether a cell is like `#NAME?`, `#DIV/0!` or `#N/A`, in any of a spreadsheet's languages.
 pub fn is_spreadsheet_error(cell: &str) -> bool {
     let Some(name) = cell.strip_prefix('#') else { return false };
-    let is_shouted = !name.contains(|c: char| c.is_lowercase() || c.is_whitespace());
-    is_shouted
+    let is_upper_case = !name.contains(|c: char| c.is_lowercase() || c.is_whitespace());
+    is_upper_case
         && name.len() > 1
         && (name.ends_with(['!', '?']) || name.starts_with("N/") || name == "NV")
 }
@@ -104,7 +121,7 @@ pub fn is_spreadsheet_error(cell: &str) -> bool {
 fn find_header(first: String, lines: &mut Lines<impl Read>) -> Result<rmm::Log, Problem> {
     let number = lines.number;
     let below = iter::from_fn(|| Some(String::from_utf8_lossy(lines.next().ok()??.0).into_owned()));
-    let mut candidates = iter::once(first.clone()).chain(below.take(MOST_TITLE_LINES));
+    let mut candidates = iter::once(first.clone()).chain(below.take(MAX_TITLE_LINES));
     candidates.find_map(|line| rmm::Log::from_header(&line)).ok_or_else(|| {
         lines.number = number;
         format!(
@@ -119,20 +136,25 @@ impl Trace {
     pub fn open(path: &Path) -> Result<Self> {
         let unreadable =
             |error| Error::new(ErrorKind::Io, format!("cannot read {}: {error}", path.display()));
-        let mut lines = Lines::<Box<dyn Read>>::new(match path.as_os_str() == "-" {
-            true => Box::new(io::stdin()),
-            false => Box::new(File::open(path).map_err(unreadable)?),
-        });
-        Self::read(&mut lines)
-            .map_err(|problem| at_line(path, lines.number, ErrorKind::InvalidInput, problem))
+        if path.as_os_str() == "-" {
+            return Self::from_reader(io::stdin(), path);
+        }
+        Self::from_reader(File::open(path).map_err(unreadable)?, path)
     }
 
-    pub fn read(lines: &mut Lines<impl Read>) -> Result<Self, Problem> {
+    /// Reads a trace to its end. `name` is used in error messages only.
+    pub fn from_reader(reader: impl Read, name: &Path) -> Result<Self> {
+        let mut lines = Lines::new(reader);
+        Self::read(&mut lines)
+            .map_err(|problem| at_line(name, lines.number, ErrorKind::InvalidInput, problem))
+    }
+
+    pub(crate) fn read(lines: &mut Lines<impl Read>) -> Result<Self, Problem> {
         let mut trace = Self::default();
         let mut csv: Option<rmm::Log> = None;
         while let Some((line, is_ended)) = lines.next().map_err(|error| error.to_string())? {
             trace.line += 1;
-            if trace.line as usize > MOST_LINES {
+            if trace.line as usize > MAX_LINES {
                 trace.note("this and the rest are left out, as the trace is too long");
                 break;
             }
@@ -163,7 +185,7 @@ impl Trace {
                 trace.note("it has no line ending; delete it if the file was cut short");
             }
         }
-        if trace.streams.texts.len() > MOST_STREAMS {
+        if trace.streams.texts.len() > MAX_STREAMS {
             trace.merge_streams();
         }
         if trace.events.is_empty() {
@@ -194,8 +216,13 @@ impl Trace {
     }
 
     /// Returns the block's number.
-    pub fn allocate(&mut self, bytes: u64, stream: &str, label: &str) -> Result<usize, Problem> {
-        if bytes > LARGEST_SIZE || self.live_bytes as u64 + bytes > LARGEST_SIZE {
+    pub(super) fn allocate(
+        &mut self,
+        bytes: u64,
+        stream: &str,
+        label: &str,
+    ) -> Result<usize, Problem> {
+        if bytes > MAX_SIZE || self.live_bytes as u64 + bytes > MAX_SIZE {
             return Err("the size is impossible: no GPU holds more than 256 TiB".to_owned());
         }
         let (bytes, event, block) = (bytes as usize, self.events.len(), self.blocks.len());
@@ -209,8 +236,8 @@ impl Trace {
         Ok(block)
     }
 
-    /// With no stream given, it is the one that allocated the block.
-    pub fn free(&mut self, number: usize, stream: Option<&str>) -> Result<(), Problem> {
+    /// Without a `stream`, the free is on the stream that allocated the block.
+    pub(super) fn free(&mut self, number: usize, stream: Option<&str>) -> Result<(), Problem> {
         let count = self.blocks.len();
         let block = self.blocks.get_mut(number).ok_or_else(|| {
             format!("it frees allocation {number}, but only {count} precede it, counted from 0")
