@@ -31,7 +31,7 @@ impl Block {
     ) -> Result<Self> {
         let whole = owner.as_slice();
         let resource = whole.as_use().resource.clone();
-        stream.follow(&resource.conflicts(access))?;
+        stream.wait_for_pending(&resource.conflicts(access))?;
         let (address, bytes) = (whole.unified_address() as usize, whole.len());
         let tracked = Some((resource, stream.clone()));
         Ok(Self { address, bytes, access, tracked, _owner: Box::new(owner) })

@@ -25,26 +25,14 @@
 //! ```
 
 mod array;
-mod cleanup;
+mod base;
 mod completion;
-mod context;
-mod device;
-mod error;
-mod event;
+mod core;
 mod graph;
-mod host_function;
 #[cfg(any(feature = "cuda-driver-sys", feature = "cudarc"))]
 pub mod interop;
-#[doc(hidden)]
-pub mod interrupt;
 mod kernel;
 mod memory;
-mod observe;
-mod stream;
-mod submit;
-mod sync;
-mod threads;
-mod tracking;
 mod transfer;
 
 pub use bytemuck::{Pod, Zeroable};
@@ -52,29 +40,28 @@ pub use custrata_info as info;
 pub use custrata_sys::{self as sys, Driver};
 
 pub use crate::array::exports::*;
+pub use crate::base::error::{Error, ErrorKind, LengthMismatch, Result};
 pub use crate::completion::Completion;
-pub use crate::context::exports::*;
-pub use crate::device::Device;
-pub use crate::error::{Error, ErrorKind, LengthMismatch, Result};
-pub use crate::event::exports::*;
+pub use crate::core::context::exports::*;
+pub use crate::core::device::Device;
+pub use crate::core::event::exports::*;
+pub use crate::core::observe::KernelFault;
+pub use crate::core::stream::Stream;
 pub use crate::graph::exports::*;
 pub use crate::kernel::exports::*;
 pub use crate::memory::exports::*;
-pub use crate::observe::KernelFault;
-pub use crate::stream::Stream;
 
 /// What custrata's own crates share. It may change in any release.
 #[doc(hidden)]
 pub mod plumbing {
     pub use crate::array::plumbing::*;
-    pub use crate::cleanup::{Cleanup, catch_panic, in_host_function};
+    pub use crate::base::error::require_usable;
+    pub use crate::base::threads::{BlockingPool, ForkJoinPool};
+    pub use crate::base::{interrupt, sync};
     pub use crate::completion::Promise;
-    pub use crate::error::require_usable;
-    pub use crate::interrupt;
+    pub use crate::core::cleanup::{Cleanup, catch_panic, in_host_function};
+    pub use crate::core::observe::{Observer, Submitted, Work};
+    pub use crate::core::tracking::*;
     pub use crate::memory::plumbing::*;
-    pub use crate::observe::{Observer, Submitted, Work};
-    pub use crate::sync::exports as sync;
-    pub use crate::threads::{BlockingPool, ForkJoinPool};
-    pub use crate::tracking::*;
     pub use crate::transfer::plumbing::*;
 }

@@ -192,7 +192,7 @@ impl Gpu {
             if pending.is_done()? {
                 return Ok(None);
             }
-            pending.mark()?;
+            pending.record_events()?;
             let (promise, completion) = Promise::new();
             self.context().device().cleanup().when_done(pending, |outcome| promise.settle(outcome));
             Ok(Some(completion))

@@ -95,7 +95,9 @@ impl Lender {
             }
             let stream = self.borrow(stream)?;
             for guard in &guards {
-                stream.follow(&guard.as_slice().as_use().resource.conflicts(Access::Read))?;
+                stream.wait_for_pending(
+                    &guard.as_slice().as_use().resource.conflicts(Access::Read),
+                )?;
             }
             Ok((stream, guards))
         })?;

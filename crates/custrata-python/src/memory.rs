@@ -155,7 +155,7 @@ impl Memory {
             }
             Ok(self.begin_loan(access).0)
         };
-        self.borrower.admit(self, access, id, lend, |work| stream.follow(work))
+        self.borrower.admit(self, access, id, lend, |work| stream.wait_for_pending(work))
     }
 
     fn begin_loan(self: &Arc<Self>, access: Access) -> (Loan, Pending) {

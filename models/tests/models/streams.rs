@@ -80,10 +80,12 @@ fn a_recycled_event_stands_for_one_stream_at_a_time() {
         let refill = |stream: Stream, mut buffer: DeviceBuffer<u32>| {
             stream.timeline().last_point().wait()?;
             stream.fill(&mut buffer, 2)?;
-            stream.timeline().last_point().mark().map(|()| buffer)
+            stream.timeline().last_point().record_event().map(|()| buffer)
         };
         let (first, second) = (filled(&one, 1)?, filled(&other, 1)?);
-        [&one, &other].iter().try_for_each(|stream| stream.timeline().last_point().mark())?;
+        [&one, &other]
+            .iter()
+            .try_for_each(|stream| stream.timeline().last_point().record_event())?;
         let (first, second) = race(|| refill(one, first), move || refill(other, second))?;
         assert_eq!([reader.download(&first)?, reader.download(&second)?], [[2], [2]]);
         assert_eq!(gpu.sim.calls_to("cuEventCreate"), 2);

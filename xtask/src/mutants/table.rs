@@ -10,7 +10,7 @@ use crate::{Result, root};
 
 /// What code that waits, hands pending work on or computes a checksum looks like, without spaces.
 const SITES: [&str; 13] = [
-    ".follow(",
+    ".wait_for_pending(",
     ".join(self",
     ".wait(",
     "Point::wait",

@@ -10,7 +10,7 @@ use crate::peers;
 
 /// Records an event after the stream's last work, for the next stage to wait on.
 fn record(stream: &Stream) -> Result<()> {
-    stream.now().mark()
+    stream.now().record_event()
 }
 
 /// Reads, modifies and writes back four times the budget.

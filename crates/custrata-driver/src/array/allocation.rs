@@ -10,7 +10,7 @@ use custrata_sys::{
 };
 
 use super::format::TexelFormat;
-use crate::tracking::{Pending, Raw};
+use crate::core::tracking::{Pending, Raw};
 use crate::{ArrayShape, Context, Driver, ErrorKind, Result, Texel};
 
 /// All that tells one array's memory from another's.

@@ -9,8 +9,8 @@ use super::area::{Area, Memory, Rows, mismatch};
 use super::raw::RawArray;
 use super::region::over_host;
 use super::volume;
-use crate::observe::Work;
-use crate::tracking::Access;
+use crate::core::observe::Work;
+use crate::core::tracking::Access;
 use crate::transfer::filled_by;
 use crate::{
     Array, ArrayShape, ArrayView, ArrayViewMut, Driver, LengthMismatch, Pod, Region, RegionMut,

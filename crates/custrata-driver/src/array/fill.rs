@@ -4,8 +4,8 @@ use custrata_sys::{CUstream, CallError};
 
 use super::area::{Area, Rows};
 use super::volume;
-use crate::observe::Work;
-use crate::tracking::Access;
+use crate::core::observe::Work;
+use crate::core::tracking::Access;
 use crate::transfer::repeating_word;
 use crate::{Driver, Pod, Region, RegionViewMut, Result, Stream};
 

@@ -12,8 +12,8 @@ use custrata_sys::{
 use super::area::Area;
 use super::format::TexelFormat;
 use super::invalid;
+use crate::core::tracking::{Access, Block, Owner, Pending, Resource, Use};
 use crate::kernel::args::Seal;
-use crate::tracking::{Access, Block, Owner, Pending, Resource, Use};
 use crate::{Arg, ArgList, Context, Error, ErrorKind, Result, TextureDescriptor};
 
 /// A way to sample an array or pitched memory, which it keeps alive. Clones are cheap.

@@ -9,8 +9,8 @@ use custrata_sys::{CUDA_RESOURCE_DESC, CUresourcetype};
 use super::allocation::{ArrayAllocation, ArrayDescriptor, Handle};
 use super::area::{Area, Memory};
 use super::objects::Object;
-use crate::plumbing::sync::Mutex;
-use crate::tracking::{Block, Owner, Pending, Resource};
+use crate::base::sync::Mutex;
+use crate::core::tracking::{Block, Owner, Pending, Resource};
 use crate::{Context, Error, ErrorKind, Result, Surface, Texture, TextureDescriptor};
 
 /// Takes an array's memory back, with the work that still uses it. It runs in `Drop`, under the

@@ -8,10 +8,10 @@ use std::{fmt, mem};
 
 use custrata_sys::process;
 
-use crate::cleanup::holds_up_work;
-use crate::plumbing::sync::thread::{self, Thread};
-use crate::plumbing::sync::{AtomicBool, Instant, Mutex, Ordering};
-use crate::threads::{contain_panic, spin_until};
+use crate::base::sync::thread::{self, Thread};
+use crate::base::sync::{AtomicBool, Instant, Mutex, Ordering};
+use crate::base::threads::{contain_panic, spin_until};
+use crate::core::cleanup::holds_up_work;
 use crate::{Error, ErrorKind, Result};
 
 /// A result that is still to come: `.await` it on any executor, or [`wait`](Self::wait) for it.

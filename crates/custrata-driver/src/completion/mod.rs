@@ -1,13 +1,13 @@
 //! Futures for GPU work, and closures that run after it. Neither holds up a stream.
 
 mod handle;
-mod moment;
+mod wait_condition;
 
 pub use self::handle::{Completion, Promise};
-use self::moment::Moment;
-use crate::cleanup::Goal;
+use self::wait_condition::WaitCondition;
+use crate::core::cleanup::Fence;
+use crate::core::tracking::Access;
 use crate::kind::HostVisible;
-use crate::tracking::Access;
 use crate::{Buffer, Checkpoint, Error, ErrorKind, Event, Pod, Result, Stream, View};
 
 impl Stream {
@@ -17,7 +17,7 @@ impl Stream {
     /// Dropping it changes nothing: the work goes on.
     #[must_use = "it only waits if it is awaited"]
     pub fn done(&self) -> Completion<()> {
-        Moment::done(self.moment())
+        WaitCondition::done(self.wait_condition())
     }
 
     /// Runs `closure` on a background thread once the work so far is done. Later work does not
@@ -47,7 +47,7 @@ impl Stream {
         &self,
         closure: impl FnOnce() -> T + Send + 'static,
     ) -> Result<Completion<T>> {
-        self.moment()?.then(closure)
+        self.wait_condition()?.then(closure)
     }
 
     /// [`download`](Self::download) as a future. It gives the values as they are after the work so
@@ -69,19 +69,19 @@ impl Stream {
             let mut snapshot = self.alloc(from.len())?;
             self.copy(&from, &mut snapshot)?;
             let side = self.side_stream()?.clone();
-            self.moment()?.run(move |promise| match promise.is_wanted() {
+            self.wait_condition()?.run(move |promise| match promise.is_wanted() {
                 true => side.download(&snapshot),
                 false => Ok(Vec::new()),
             })
         })
     }
 
-    fn moment(&self) -> Result<Moment<'_>> {
+    fn wait_condition(&self) -> Result<WaitCondition<'_>> {
         self.forbid_in_capture("a future or a closure", "ask for it after each replay")?;
         // Waiters with no work between them share an event, so they never fill the stream's queue.
         let timeline = self.timeline();
         let end = || if timeline.is_shared() { self.now() } else { timeline.last_point() };
-        Moment::after(self.context(), || Ok(end().into()))
+        WaitCondition::after(self.context(), || Ok(end().into()))
     }
 }
 
@@ -92,7 +92,7 @@ impl Checkpoint {
     /// Dropping it changes nothing: the work goes on.
     #[must_use = "it only waits if it is awaited"]
     pub fn done(&self) -> Completion<()> {
-        Moment::done(self.moment())
+        WaitCondition::done(self.wait_condition())
     }
 
     /// As [`Stream::then`], once the work before the checkpoint is done.
@@ -103,16 +103,16 @@ impl Checkpoint {
         &self,
         closure: impl FnOnce() -> T + Send + 'static,
     ) -> Result<Completion<T>> {
-        self.moment()?.then(closure)
+        self.wait_condition()?.then(closure)
     }
 
-    fn moment(&self) -> Result<Moment<'_>> {
+    fn wait_condition(&self) -> Result<WaitCondition<'_>> {
         let timeline = self.point().timeline();
         if timeline.capture().is_some() {
             let message = "a checkpoint of a capture is never reached; make one after the replay";
             return Err(Error::new(ErrorKind::NotAllowed, message));
         }
-        Moment::after(timeline.context(), || Ok(self.point().clone().into()))
+        WaitCondition::after(timeline.context(), || Ok(self.point().clone().into()))
     }
 }
 
@@ -125,7 +125,7 @@ impl Event {
     /// Dropping it changes nothing: the work goes on.
     #[must_use = "it only waits if it is awaited"]
     pub fn done(&self) -> Completion<()> {
-        Moment::done(self.moment())
+        WaitCondition::done(self.wait_condition())
     }
 
     /// As [`Stream::then`], at the moment that [`done`](Self::done) waits for.
@@ -136,11 +136,11 @@ impl Event {
         &self,
         closure: impl FnOnce() -> T + Send + 'static,
     ) -> Result<Completion<T>> {
-        self.moment()?.then(closure)
+        self.wait_condition()?.then(closure)
     }
 
-    fn moment(&self) -> Result<Moment<'_>> {
-        Moment::new(self.context(), || Ok(vec![Goal::Record(self.latest_record())]))
+    fn wait_condition(&self) -> Result<WaitCondition<'_>> {
+        WaitCondition::new(self.context(), || Ok(vec![Fence::Record(self.latest_record())]))
     }
 }
 
@@ -166,6 +166,6 @@ impl<T: Pod, Kind: HostVisible> Buffer<T, Kind> {
     }
 
     fn accessible(&self, access: Access) -> Completion<()> {
-        Moment::done(Moment::after(self.context(), || self.host_conflicts(access)))
+        WaitCondition::done(WaitCondition::after(self.context(), || self.host_conflicts(access)))
     }
 }

@@ -15,14 +15,13 @@ use custrata_sys::{
     CUstreamUpdateCaptureDependencies_flags, CallError,
 };
 
-use super::exclusion::Activity;
 use super::handles::Template;
 use super::plan::{Nodes, Plan};
 use super::temporaries::Lender;
 use super::{Graph, Recording, Source};
-use crate::context::forbid_in_host_function;
-use crate::plumbing::sync::{Mutex, MutexGuard};
-use crate::tracking::{Pending, Point, Raw, Timeline, Use};
+use crate::base::sync::{Mutex, MutexGuard};
+use crate::core::context::{Activity, forbid_in_host_function};
+use crate::core::tracking::{Pending, Point, Raw, Timeline, Use};
 use crate::{Driver, Error, ErrorKind, Result, Stream};
 
 /// A capture, as its branches share it.
@@ -119,7 +118,7 @@ impl Capture {
     }
 
     /// Makes a branch's later work follow `point`. If that is outside the capture, replays do.
-    pub(crate) fn follow(&self, branch: &Timeline, point: &Point) -> Result<()> {
+    pub(crate) fn wait_for(&self, branch: &Timeline, point: &Point) -> Result<()> {
         let mut state = self.lock()?;
         let state = state.as_mut().ok_or_else(ended)?;
         match point.timeline().capture() {
@@ -309,6 +308,6 @@ impl Stream {
     /// ordered without.
     pub fn join(&self, other: &Stream) -> Result<()> {
         forbid_in_host_function()?;
-        self.follow(&other.now().into())
+        self.wait_for_pending(&other.now().into())
     }
 }

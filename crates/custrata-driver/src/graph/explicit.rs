@@ -6,7 +6,7 @@ use super::handles::Template;
 use super::operation::{Kind, Operation};
 use super::plan::{Nodes, Plan};
 use super::{Graph, Recording, Source};
-use crate::tracking::{Pending, Raw};
+use crate::core::tracking::{Pending, Raw};
 use crate::{
     Arg, ArgList, Error, ErrorKind, Function, LaunchConfig, Pod, Result, Stream, View, ViewMut,
 };

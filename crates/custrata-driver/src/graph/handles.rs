@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use custrata_sys::{CUgraph, CUgraph_st, CUgraphExec, CUgraphExecUpdateResultInfo};
 
-use crate::tracking::{Block, Owner, Pending, Raw, Resource, Retained};
+use crate::core::tracking::{Block, GraphRef, Owner, Pending, Raw, Resource};
 use crate::{Context, Result};
 
 /// Nodes and edges, which cannot run.
@@ -34,7 +34,7 @@ impl Template {
         let owner = Arc::new(Destroyer(self.context.clone()));
         let block = Block::new(0, 0, raw.expose_provenance() as u64);
         // SAFETY: the executable was just made, and is unused.
-        Ok(Executable(Retained::new(&unsafe { Resource::new(owner, block, Pending::new()) })))
+        Ok(Executable(GraphRef::new(&unsafe { Resource::new(owner, block, Pending::new()) })))
     }
 }
 
@@ -49,7 +49,7 @@ impl Drop for Template {
 }
 
 /// What runs. A replay writes it, and so its gate is the lock that the driver asks for.
-pub(super) struct Executable(pub(super) Retained);
+pub(super) struct Executable(pub(super) GraphRef);
 
 impl Executable {
     pub(super) fn raw(&self) -> CUgraphExec {

@@ -1,7 +1,6 @@
 //! Graphs: work that is recorded once and replayed with one call.
 
 mod capture;
-mod exclusion;
 mod explicit;
 mod handles;
 mod operation;
@@ -18,12 +17,11 @@ use std::fmt;
 use std::sync::Arc;
 
 pub(crate) use self::capture::Capture;
-pub(crate) use self::exclusion::Activity;
 use self::handles::{Executable, Template};
 use self::plan::Plan;
 use self::temporaries::Temporaries;
-use crate::observe::Work;
-use crate::tracking::{Access, Passage, Pending, Use};
+use crate::core::observe::Work;
+use crate::core::tracking::{Access, Pending, ReplayGuard, Use};
 use crate::{Arg, ArgList, Context, Error, Result, Stream, ViewMut};
 
 /// Recorded work, from [`Stream::capture`] or a [`GraphBuilder`](crate::GraphBuilder), which
@@ -141,30 +139,31 @@ impl Stream {
         // No gate is taken in a forked child or a host function, where this fails.
         let _entered = self.context().enter()?;
         let executable = graph.executable.as_ref().map_err(Error::clone)?;
-        let mut passages = vec![executable.0.enter(Access::Write)?];
+        let mut guards = vec![executable.0.enter(Access::Write)?];
         let mut uses = vec![Use { resource: executable.0.resource(), access: Access::Write }];
         // Declared buffers may be in this graph or another. Each gate is passed once, in order.
-        let (mut gated, mut borrowed) = (Use::gated(declared).into_iter().peekable(), Vec::new());
-        for (retained, access) in graph.plan.resources() {
-            let resource = retained.resource();
+        let (mut to_lock, mut borrowed) =
+            (Use::in_lock_order(declared).into_iter().peekable(), Vec::new());
+        for (graph_ref, access) in graph.plan.resources() {
+            let resource = graph_ref.resource();
             let order = |used: &Use<'_>| Arc::as_ptr(used.resource).cmp(&Arc::as_ptr(resource));
-            while let Some(earlier) = gated.next_if(|used| order(used).is_lt()) {
-                borrowed.extend(earlier.pass_gate());
+            while let Some(earlier) = to_lock.next_if(|used| order(used).is_lt()) {
+                borrowed.extend(earlier.lock_replay());
             }
-            let same = gated.next_if(|used| order(used).is_eq());
-            passages.push(retained.enter(same.map_or(access, |used| used.access.max(access)))?);
+            let same = to_lock.next_if(|used| order(used).is_eq());
+            guards.push(graph_ref.enter(same.map_or(access, |used| used.access.max(access)))?);
             uses.push(Use { resource, access });
         }
-        borrowed.extend(gated.filter_map(Use::pass_gate));
+        borrowed.extend(to_lock.filter_map(Use::lock_replay));
         uses.extend_from_slice(declared);
-        let outcome = self.submit_ungated(&uses, |driver, raw| {
+        let outcome = self.submit_unlocked(&uses, |driver, raw| {
             // SAFETY: the uses keep the executable and all that it refers to alive, and its gate
             // keeps other threads from it.
             let launch = || unsafe { driver.cuGraphLaunch(executable.raw(), raw) };
             let launch = || list.map_or_else(launch, |list| list.declaring(driver, launch));
             self.watched(|| Work::Replay, raw, launch)
         });
-        passages.into_iter().for_each(Passage::finish);
+        guards.into_iter().for_each(ReplayGuard::finish);
         outcome?
     }
 }

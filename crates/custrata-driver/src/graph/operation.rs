@@ -8,7 +8,7 @@ use custrata_sys::{
     CUgraphNode, CUgraphNode_st, CUmemorytype,
 };
 
-use crate::tracking::{Raw, Use};
+use crate::core::tracking::{Raw, Use};
 use crate::transfer::repeating_word;
 use crate::{
     Arg, ArgList, Context, Error, ErrorKind, Function, LaunchConfig, LengthMismatch, Pod, Result,
@@ -132,7 +132,7 @@ impl<'a> Operation<'a> {
 
     /// Its uses, if work in `context` can reach them all.
     pub(super) fn uses(&self, context: &Context) -> Result<&[Use<'a>]> {
-        self.list.uses().iter().try_for_each(|used| used.resource.check_reach(context))?;
+        self.list.uses().iter().try_for_each(|used| used.resource.check_access(context))?;
         Ok(self.list.uses())
     }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use custrata_sys::CUgraphNode_st;
 use smallvec::SmallVec;
 
-use crate::tracking::{Access, Raw, Resource, Retained, Use, fresh_id};
+use crate::core::tracking::{Access, GraphRef, Raw, Resource, Use, fresh_id};
 
 /// Steps, by their place in the plan.
 pub(super) type Steps = SmallVec<[usize; 2]>;
@@ -32,7 +32,7 @@ struct Step {
 }
 
 struct Held {
-    retained: Retained,
+    graph_ref: GraphRef,
     /// The number of uses with each access.
     uses: [usize; 3],
     last_write: Option<usize>,
@@ -120,7 +120,7 @@ impl Plan {
     pub(super) fn set_uses(&mut self, step: usize, uses: &[Use<'_>]) {
         for used in uses {
             let held = self.held.entry(key(used.resource)).or_insert_with(|| Held {
-                retained: Retained::new(used.resource),
+                graph_ref: GraphRef::new(used.resource),
                 uses: [0; 3],
                 last_write: None,
                 later_reads: Vec::new(),
@@ -174,7 +174,7 @@ impl Plan {
     }
 
     /// Every resource once, with its strongest access, in the order of their gates.
-    pub(super) fn resources(&self) -> impl Iterator<Item = (&Retained, Access)> {
-        self.held.values().filter_map(|held| Some((&held.retained, held.strongest_access()?)))
+    pub(super) fn resources(&self) -> impl Iterator<Item = (&GraphRef, Access)> {
+        self.held.values().filter_map(|held| Some((&held.graph_ref, held.strongest_access()?)))
     }
 }

@@ -9,8 +9,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::{Graph, Source};
-use crate::plumbing::sync::{AtomicBool, AtomicUsize, Mutex, Ordering};
-use crate::tracking::{Access, Allocator, Block, Owner, Pending, Resource};
+use crate::base::sync::{AtomicBool, AtomicUsize, Mutex, Ordering};
+use crate::core::tracking::{Access, Allocator, Block, Owner, Pending, Resource};
 use crate::{Context, Error, ErrorKind, Result, Stream};
 
 /// A request takes a block up to this many times its size. Graphs for smaller batches then fit
@@ -116,8 +116,8 @@ unsafe impl Owner for Lender {
         self.shelf.idle.lock().insert((whole.block().bytes, block.address), whole);
     }
 
-    fn reach(&self, from: &Context) -> bool {
-        self.shelf.stream.allocator().reach(from)
+    fn is_accessible_from(&self, from: &Context) -> bool {
+        self.shelf.stream.allocator().is_accessible_from(from)
     }
 }
 

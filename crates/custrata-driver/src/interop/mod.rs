@@ -5,7 +5,7 @@ pub mod cuda_driver_sys;
 #[cfg(feature = "cudarc")]
 pub mod cudarc;
 
-use crate::error::ForeignFailure;
+use crate::base::error::ForeignFailure;
 use crate::sys::CUresult;
 use crate::{Error, ErrorKind};
 

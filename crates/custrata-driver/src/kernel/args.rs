@@ -7,7 +7,7 @@ use custrata_sys::Declared;
 use smallvec::SmallVec;
 
 use super::table::Unplaced;
-use crate::tracking::{Access, Use};
+use crate::core::tracking::{Access, Use};
 use crate::{Driver, Pod, Slice, SliceMut, View, ViewMut};
 
 /// A launch with up to this many pointers and numbers allocates nothing.

@@ -9,8 +9,8 @@ use custrata_sys::{
 };
 
 use super::occupancy::best_block_size;
-use crate::plumbing::sync::{AtomicUsize, Mutex, Ordering};
-use crate::tracking::{Raw, Resource};
+use crate::base::sync::{AtomicUsize, Mutex, Ordering};
+use crate::core::tracking::{Raw, Resource};
 use crate::{CachePreference, Context, DeviceBuffer, Driver, Error, ErrorKind, Result};
 
 /// A kernel. Clones are cheap.

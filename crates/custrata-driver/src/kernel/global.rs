@@ -4,7 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::{Arc, Weak};
 
-use crate::tracking::{Block, Owner, Pending, Resource};
+use crate::core::tracking::{Block, Owner, Pending, Resource};
 use crate::{Context, Error, ErrorKind, Module, Pod, Result, Slice, SliceMut, View, ViewMut};
 
 /// A variable of a module, which copies and launches take as they take a buffer. It keeps the

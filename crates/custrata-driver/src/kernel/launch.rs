@@ -4,8 +4,8 @@ use std::fmt::Arguments;
 use std::ptr;
 
 use super::config::Shape;
-use crate::device::LaunchLimits;
-use crate::tracking::{Access, Use};
+use crate::core::device::LaunchLimits;
+use crate::core::tracking::{Access, Use};
 use crate::{Arg, ArgList, Error, ErrorKind, Function, LaunchConfig, Result, Stream};
 
 /// The detail of an [`ErrorKind::InvalidLaunch`] whose arguments do not fit the kernel.

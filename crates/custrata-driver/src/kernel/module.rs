@@ -10,9 +10,9 @@ use custrata_sys::{CUmodule, CUresult, CallError};
 use super::global::Variable;
 use super::image::{Image, Signatures};
 use super::jit::Jit;
-use crate::graph::Activity;
-use crate::plumbing::sync::Mutex;
-use crate::tracking::{Block, Owner, Pending, Resource};
+use crate::base::sync::Mutex;
+use crate::core::context::Activity;
+use crate::core::tracking::{Block, Owner, Pending, Resource};
 use crate::{Context, Driver, Error, ErrorKind, Function, JitOptions, Result};
 
 /// GPU code loaded into a context. Clones are cheap. It is unloaded once its functions and

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 
 use super::config::{Scheduling, Shape};
 use super::launch::Checked;
-use crate::observe::Work;
+use crate::core::observe::Work;
 use crate::{ArgList, Error, ErrorKind, Function, LaunchConfig, Result, Stream};
 
 /// The blocks of a cluster that every device with clusters can run.

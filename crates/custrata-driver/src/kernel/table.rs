@@ -113,7 +113,7 @@ impl Stream {
         if image.is_empty() {
             return Ok(());
         }
-        self.lend_words(image, |image| {
+        self.with_upload_source(image, |image| {
             // SAFETY: the table has room for the image, and the use keeps it alive.
             self.submit(&[table.as_use()], |driver, stream| unsafe {
                 write_words(driver, stream, image, table.unified_address())

@@ -4,7 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use crate::tracking::{ALIGNMENT, Allocator, Recycled, Resource};
+use crate::core::tracking::{ALIGNMENT, Allocator, Recycled, Resource};
 use crate::{Context, Error, ErrorKind, Pod, Result, Slice, SliceMut, Stream, View, ViewMut};
 
 /// The kinds of memory that a [`Buffer`] can be in.
@@ -41,15 +41,9 @@ pub trait Sealed {
 
 impl Sealed for kind::Pinned {}
 
-impl Sealed for kind::Managed {
-    fn require_host_access(resource: &Resource) -> Result<()> {
-        super::managed::require_host_access(resource)
-    }
-}
-
 /// Elements in memory that the GPU can reach, whoever allocated it.
 ///
-/// Dropping it never waits: the memory is given back once the work that uses it is done.
+/// Dropping a buffer never waits: the memory is given back once the work that uses it is done.
 pub struct Buffer<T, Kind> {
     resource: Recycled,
     len: usize,
@@ -115,7 +109,7 @@ impl<T: Pod, Kind> Buffer<T, Kind> {
         self.resource.into_inner()
     }
 
-    /// The context that allocated it.
+    /// The context that allocated the buffer.
     pub fn context(&self) -> &Context {
         self.resource.context()
     }
@@ -154,14 +148,7 @@ impl Stream {
     /// to, or else from the driver.
     #[inline]
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
-        // SAFETY: the host never looks into a device buffer, so any memory will do.
+        // SAFETY: the host never dereferences a device buffer, so any memory will do.
         unsafe { Buffer::allocate(self.allocator(), len) }
-    }
-
-    /// Allocates device memory, and clears it.
-    pub fn zeros<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
-        let mut buffer = self.alloc(len)?;
-        self.fill(&mut buffer, T::zeroed())?;
-        Ok(buffer)
     }
 }

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use custrata_sys::{CUdevice_attribute, CUmemPool_attribute, CUmemPoolHandle_st, CUmemoryPool};
 
 use super::errors::require_feature;
-use crate::context::persist;
-use crate::plumbing::sync::Mutex;
-use crate::tracking::{Allocator, Block, Owner, Pending, Raw, fresh_id};
+use crate::base::sync::Mutex;
+use crate::core::context::retry;
+use crate::core::tracking::{Allocator, Block, Owner, Pending, Raw, fresh_id};
 use crate::{Context, Error, ErrorKind, Result, Stream};
 
 /// A device's default pool, which `cuMemAllocAsync` draws on. The whole process shares it and
@@ -134,7 +134,7 @@ unsafe impl Owner for StreamOrdered {
                 let (context, raw) = (idle.context(), idle.timeline().raw());
                 // SAFETY: the block's work is done, and no allocation has taken it from the list.
                 context.destroy_now(|driver| unsafe { driver.cuMemFreeAsync(block.address, raw) });
-                persist(|| idle.synchronize());
+                retry(|| idle.synchronize());
             }
         });
     }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::buffer::bytes_of;
 use super::pinned::pinned_block;
-use crate::plumbing::sync::Mutex;
-use crate::tracking::{Block, Owner, Pending, Resource};
+use crate::base::sync::Mutex;
+use crate::core::tracking::{Block, Owner, Pending, Resource};
 use crate::{Buffer, Context, DeviceBuffer, Error, ErrorKind, PinnedBuffer, Pod, Result};
 
 type Free = Box<dyn FnOnce(&Context) + Send>;
@@ -38,7 +38,7 @@ unsafe impl Owner for Adopter {
         self.context.device().cleanup().defer(pending, move || free(&context));
     }
 
-    fn reach(&self, from: &Context) -> bool {
+    fn is_accessible_from(&self, from: &Context) -> bool {
         self.reach == Reach::EveryContext && from.driver() == self.context.driver()
     }
 }

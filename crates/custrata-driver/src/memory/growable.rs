@@ -8,8 +8,8 @@ use super::buffer::bytes_of;
 use super::errors::{Refused, blame_input};
 use super::parts::require_unshared;
 use super::virtual_memory::{grant_access, reserve_addresses};
-use crate::plumbing::sync::Mutex;
-use crate::tracking::{Access, Block, Owner, Pending, Resource};
+use crate::base::sync::Mutex;
+use crate::core::tracking::{Access, Block, Owner, Pending, Resource};
 use crate::{
     Buffer, Context, DeviceBuffer, Error, ErrorKind, PhysicalFlags, PhysicalMemory, Pod, Result,
     Slice, SliceMut, View, ViewMut,

@@ -5,9 +5,9 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::ptr::{self, NonNull};
 
+use crate::base::sync::Ordering;
+use crate::core::tracking::{Access, Pending, Resource, Use};
 use crate::kind::HostVisible;
-use crate::plumbing::sync::Ordering;
-use crate::tracking::{Access, Pending, Resource, Use};
 use crate::{Buffer, Error, ErrorKind, Pod, Result, View};
 
 /// A buffer's elements as a Rust slice. No GPU work writes them while it lives.

@@ -6,8 +6,8 @@ use custrata_sys::{CUdevice, CUdevice_attribute as Attribute, CUmem_advise, CUme
 
 use super::errors::{blame_input, require_feature};
 use super::host_view::{Open, elements_at};
-use crate::context::persist;
-use crate::tracking::{Access, Allocator, Block, Owner, Pending, Resource, Use};
+use crate::core::context::retry;
+use crate::core::tracking::{Access, Allocator, Block, Owner, Pending, Resource, Use};
 use crate::{Buffer, Context, Device, Error, ErrorKind, ManagedBuffer, Pod, Result, Stream, View};
 
 const CONCURRENT: Attribute = Attribute::CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS;
@@ -84,7 +84,7 @@ unsafe impl Owner for Managed {
         self.context.destroy_after(pending, move |d| unsafe { d.cuMemFree(block.address) });
     }
 
-    fn reach(&self, from: &Context) -> bool {
+    fn is_accessible_from(&self, from: &Context) -> bool {
         self.concurrent && from.driver() == self.context.driver()
     }
 }
@@ -136,7 +136,7 @@ impl Context {
     pub fn advise_managed(&self, range: &impl View, advice: Advice<'_>) -> Result<()> {
         use CUmem_advise as A;
         let range = range.as_slice();
-        range.as_use().resource.check_reach(self)?;
+        range.as_use().resource.check_access(self)?;
         let (advice, location) = match advice {
             Advice::ReadMostly(true) => (A::CU_MEM_ADVISE_SET_READ_MOSTLY, Location::Host),
             Advice::ReadMostly(false) => (A::CU_MEM_ADVISE_UNSET_READ_MOSTLY, Location::Host),
@@ -216,7 +216,7 @@ struct Reattach<'a>(Stream, &'a Arc<Resource>);
 
 impl Drop for Reattach<'_> {
     fn drop(&mut self) {
-        persist(|| self.0.attach_resource(self.1, Attachment::Global));
+        retry(|| self.0.attach_resource(self.1, Attachment::Global));
     }
 }
 
@@ -239,5 +239,11 @@ impl<T: Pod> ManagedBuffer<T> {
         // SAFETY: the host may touch the memory until `work` returns. Earlier uses are done, and
         // the unique borrow of `self` keeps out new ones.
         Ok(work(unsafe { &mut *elements_at(self.address(), self.len()) }))
+    }
+}
+
+impl super::buffer::Sealed for crate::kind::Managed {
+    fn require_host_access(resource: &Resource) -> Result<()> {
+        require_host_access(resource)
     }
 }

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::sync::Arc;
 
 use super::errors::Refused;
-use crate::tracking::{Access, Block, Owner, Pending, Resource};
+use crate::core::tracking::{Access, Block, Owner, Pending, Resource};
 use crate::{Buffer, Context, Error, ErrorKind, Pod, Result, Slice, View};
 
 /// The owner of all parts of one allocation, which goes with the last of them.
@@ -20,8 +20,12 @@ unsafe impl Owner for Whole {
         self.0.inherit(pending);
     }
 
-    fn reach(&self, from: &Context) -> bool {
-        self.0.owner().reach(from)
+    fn is_accessible_from(&self, from: &Context) -> bool {
+        self.0.owner().is_accessible_from(from)
+    }
+
+    fn access_remedy(&self) -> &'static str {
+        self.0.owner().access_remedy()
     }
 }
 

@@ -10,7 +10,7 @@ use custrata_sys::{
 use super::buffer::bytes_of;
 use super::errors::{blame_input, require_feature};
 use super::virtual_memory::PhysicalKind;
-use crate::tracking::Pending;
+use crate::core::tracking::Pending;
 use crate::{Context, Error, ErrorKind, Result};
 
 const DESCRIPTOR: CUmemAllocationHandleType =

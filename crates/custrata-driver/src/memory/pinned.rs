@@ -11,8 +11,8 @@ use custrata_sys::{
 use super::buffer::bytes_of;
 use super::errors::{Refused, blame_input, require_feature};
 use super::foreign::Reach;
-use crate::tracking::Block;
-use crate::transfer::os::page_size;
+use crate::base::os::page_size;
+use crate::core::tracking::Block;
 use crate::transfer::plumbing::PinnedPages;
 use crate::{Buffer, Context, Error, ErrorKind, PinnedBuffer, Pod, Result};
 

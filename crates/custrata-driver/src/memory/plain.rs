@@ -5,7 +5,7 @@ use std::sync::Arc;
 use custrata_sys::CallError;
 
 use super::errors::Explained;
-use crate::tracking::{Allocator, Block, Owner, Pending};
+use crate::core::tracking::{Allocator, Block, Owner, Pending};
 use crate::{Buffer, Context, DeviceBuffer, Driver, Error, ErrorKind, Pod, Result};
 
 impl Context {
@@ -68,8 +68,12 @@ unsafe impl Owner for PlainDevice {
         self.0.destroy_after(pending, move |driver| unsafe { driver.cuMemFree(block.address) });
     }
 
-    fn reach(&self, from: &Context) -> bool {
+    fn is_accessible_from(&self, from: &Context) -> bool {
         from.has_peer_access(&self.0)
+    }
+
+    fn access_remedy(&self) -> &'static str {
+        "enable peer access with `Context::enable_peer_access`, and keep its guard"
     }
 }
 

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 
-use crate::tracking::{Access, Resource, Use};
+use crate::core::tracking::{Access, Resource, Use};
 use crate::{Error, ErrorKind, Pod, Result};
 
 /// Elements that GPU work can read: a buffer, a slice of one, or a storage guard.

@@ -4,10 +4,12 @@ use std::sync::Arc;
 
 use custrata_sys::{CUmemcpyAttributes, CUmemcpySrcAccessOrder, CUstream, CallError};
 
-use super::gather::{FEWEST_COPIES, Kernel, Locator, Side, WORDS_PER_COPY, suits};
+use super::gather::{
+    FEWEST_COPIES, GatherKernel, Side, SideLookup, WORDS_PER_COPY, kernel_is_faster,
+};
 use super::words::WORDS_PER_UPLOAD;
-use crate::observe::Work;
-use crate::tracking::{Block, Resource, Use};
+use crate::core::observe::Work;
+use crate::core::tracking::{Block, Resource, Use};
 use crate::{Driver, LengthMismatch, Pod, Result, Slice, SliceMut, Stream, ViewMut};
 
 /// The driver prepares a whole call before it starts any of it. With several calls, the link
@@ -89,7 +91,7 @@ impl<'a> Batch<'a> {
             && let Ok(outcome) = stream.with_own_memory(WORDS_PER_UPLOAD, |table| {
                 let (table, mut uses) = (table.as_slice_mut(), uses.clone());
                 uses.push(table.as_use());
-                stream.lend_words(words, |words| {
+                stream.with_upload_source(words, |words| {
                     // SAFETY: each range lies in one of the uses, and no destination is borrowed
                     // twice. `divide` gives the kernel only what suits it.
                     stream.submit_as(describe, &uses, |driver, raw| unsafe {
@@ -111,19 +113,20 @@ impl<'a> Batch<'a> {
 fn divide<'a, 'b>(
     stream: &'a Stream,
     copies: &[RawCopy<'b>],
-) -> Option<(&'a Kernel, Vec<u64>, Vec<RawCopy<'b>>)> {
+) -> Option<(&'a GatherKernel, Vec<u64>, Vec<RawCopy<'b>>)> {
     // A graph could not keep the table, which the stream's next batch overwrites.
     if copies.len() < FEWEST_COPIES || stream.is_capturing() {
         return None;
     }
-    let [mut sources, mut targets] = [(); 2].map(|()| Locator::new(stream.context()));
+    let [mut sources, mut targets] = [(); 2].map(|()| SideLookup::new(stream.context()));
     let (mut words, mut rest) = (Vec::with_capacity(copies.len() * WORDS_PER_COPY), Vec::new());
     for &copy in copies {
         let RawCopy { from, to, bytes, resources: [source, target] } = copy;
         let mut sides = || sources.side_of(source).zip(targets.side_of(target));
-        let crosses = |(source, target)| source != target && suits(from, to, bytes, target);
+        let crosses =
+            |(source, target)| source != target && kernel_is_faster(from, to, bytes, target);
         // Asking for the sides costs a driver call, which a long copy is spared.
-        if suits(from, to, bytes, Side::Device) && sides().is_some_and(crosses) {
+        if kernel_is_faster(from, to, bytes, Side::Device) && sides().is_some_and(crosses) {
             let for_kernels = |at: u64, it: &Block| at - it.address + it.device_address;
             let (from, to) = (for_kernels(from, source.block()), for_kernels(to, target.block()));
             words.extend([from, to, bytes as u64]);

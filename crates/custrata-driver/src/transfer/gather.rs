@@ -1,7 +1,7 @@
 //! The kernel that carries out a batch of small copies between pinned and device memory.
 //!
-//! A copy engine pays for each copy, which at 4 KiB leaves the link nine tenths idle. A kernel
-//! reads or writes pinned memory in place, and pays only for the bytes.
+//! A copy engine has a fixed cost for each copy, which at 4 KiB leaves the PCIe link nine tenths
+//! idle. A kernel reads or writes pinned memory in place, and has no such cost.
 
 use std::ffi::c_void;
 use std::ptr;
@@ -13,34 +13,35 @@ use custrata_sys::{
 };
 
 use super::words::{WORDS_PER_UPLOAD, write_words};
-use crate::graph::Activity;
-use crate::plumbing::sync::{AtomicBool, Ordering};
-use crate::tracking::{Raw, Resource};
+use crate::base::sync::{AtomicBool, Ordering};
+use crate::core::context::Activity;
+use crate::core::tracking::{Raw, Resource};
 use crate::{Context, Driver, ErrorKind, Result, Stream};
 
 const PTX: &str = concat!(include_str!("gather.ptx"), "\0");
 
-/// From this length the driver's batch nearly fills the link too. It then has the advantage: it
-/// takes no SM, and runs both ways at once at twice the rate.
+/// Downloads of this length go to the driver, whose batch then nearly fills the link too, takes no
+/// SM, and runs both ways at once at twice the rate.
 const LONG_DOWNLOAD: usize = 32 << 10;
-/// The driver takes about a microsecond of the host's time for each copy. Uploads are what a program
-/// waits for, so the kernel keeps them until that is small beside their time on the link.
+/// Uploads of this length go to the driver. It takes about a microsecond of host time for each copy,
+/// which only from here is small beside the copy's time on the link.
 const LONG_UPLOAD: usize = 128 << 10;
-/// Likewise for a copy that the kernel makes byte by byte, at a quarter of its rate.
+/// Unaligned copies of this length go to the driver: the kernel makes them byte by byte,
+/// at a quarter of its rate.
 const LONG_UNALIGNED_COPY: usize = 8 << 10;
-/// For fewer, uploading the table and launching cost more than they save.
+/// For fewer copies, uploading the table and launching cost more than they save.
 pub(super) const FEWEST_COPIES: usize = 16;
 /// A copy in the kernel's table: its source, its destination and its bytes.
 pub(super) const WORDS_PER_COPY: usize = 3;
-/// What a warp has in flight.
+/// The bytes that one warp has in flight.
 const BYTES_PER_WARP: u64 = 4 << 10;
 const WARPS_PER_BLOCK: u32 = 8;
-/// Enough to fill the link. The other SMs are left to the program's own kernels.
+/// Enough blocks to fill the link. The other SMs are left to the program's own kernels.
 const MOST_BLOCKS: u32 = 16;
 
 /// Whether the kernel makes a copy between these addresses faster than the driver.
 #[inline]
-pub(super) fn suits(from: u64, to: u64, bytes: usize, target: Side) -> bool {
+pub(super) fn kernel_is_faster(from: u64, to: u64, bytes: usize, target: Side) -> bool {
     bytes
         < match target {
             _ if !(from ^ to).is_multiple_of(4) => LONG_UNALIGNED_COPY,
@@ -53,18 +54,18 @@ pub(super) fn suits(from: u64, to: u64, bytes: usize, target: Side) -> bool {
 #[derive(Default)]
 pub(crate) struct Gather {
     requested: AtomicBool,
-    kernel: OnceLock<Kernel>,
+    kernel: OnceLock<GatherKernel>,
 }
 
 /// Bare handles, as a `Function` would keep its own context alive.
-pub(crate) struct Kernel {
+pub(crate) struct GatherKernel {
     module: Raw<CUmod_st>,
     function: Raw<CUfunc_st>,
     priority: i32,
 }
 
 impl Gather {
-    pub(crate) fn take(&mut self) -> Option<Kernel> {
+    pub(crate) fn take(&mut self) -> Option<GatherKernel> {
         self.kernel.take()
     }
 }
@@ -80,21 +81,21 @@ impl Context {
     }
 
     fn load_gather_kernel(&self) {
-        match Kernel::load(self) {
+        match GatherKernel::load(self) {
             Ok(kernel) => _ = self.0.gather.kernel.set(kernel),
             Err(error) => {
                 tracing::debug!(%error, "small copies stay with the driver");
-                let may_pass = error.kind() == ErrorKind::OutOfMemory;
-                self.0.gather.requested.store(!may_pass, Ordering::Relaxed);
+                let is_transient = error.kind() == ErrorKind::OutOfMemory;
+                self.0.gather.requested.store(!is_transient, Ordering::Relaxed);
             }
         }
     }
 }
 
 impl Stream {
-    /// The kernel, once it is loaded. The first call has that done in the background, after the
-    /// stream's work so far, which may be waiting for the caller.
-    pub(super) fn gather_kernel(&self) -> Option<&Kernel> {
+    /// The kernel, or `None` until it is loaded. The first call starts the load in the background,
+    /// because loading waits for running work, and that work may be waiting for the caller.
+    pub(super) fn gather_kernel(&self) -> Option<&GatherKernel> {
         let (context, Gather { requested, kernel }) = (self.context(), &self.context().0.gather);
         if kernel.get().is_none() && !requested.swap(true, Ordering::Relaxed) {
             let load = Box::new(Context::load_gather_kernel);
@@ -105,7 +106,7 @@ impl Stream {
     }
 }
 
-impl Kernel {
+impl GatherKernel {
     fn load(context: &Context) -> Result<Self> {
         let priority = *context.stream_priorities()?.start();
         let (mut module, mut function) = (ptr::null_mut(), ptr::null_mut());
@@ -136,9 +137,10 @@ impl Kernel {
     /// Queues the copies, in as many launches as their table needs uploads.
     ///
     /// # Safety
-    /// The stream is of the kernel's context, which is current. `copies` are lent words. Their
+    /// The stream is of the kernel's context, which is current. `copies` come from
+    /// [`Stream::with_upload_source`]. Their
     /// ranges, and the [`WORDS_PER_UPLOAD`] at `table`, are valid for kernels until the work is
-    /// done. No copy depends on another, and each [`suits`] the kernel.
+    /// done. No copy depends on another, and [`kernel_is_faster`] holds for each.
     pub(super) unsafe fn submit(
         &self,
         driver: &Driver,
@@ -152,7 +154,7 @@ impl Kernel {
             let mut count = copies.len() as u32;
             let mean = copies.iter().map(|[_, _, bytes]| bytes).sum::<u64>() / u64::from(count);
             let mut parts = mean.div_ceil(BYTES_PER_WARP) as u32;
-            // So that its blocks start ahead of those that a large kernel still has to start.
+            // With high priority, the copy's blocks start before a large kernel's remaining ones.
             let id = CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PRIORITY;
             let mut urgent = CUlaunchAttribute { id, ..Default::default() };
             urgent.value.priority = self.priority;
@@ -181,38 +183,38 @@ impl Kernel {
     }
 }
 
-/// An end of the link.
+/// An end of the PCIe link.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Side {
     Device,
     Host,
 }
 
-/// Finds where a context's kernels reach resources. All of an owner's blocks are of one kind, so
-/// a run of them costs one question to the driver.
-pub(super) struct Locator<'a> {
+/// Finds whether resources are in device or pinned memory. All of an owner's blocks are of one kind,
+/// so consecutive resources of one owner cost one driver query.
+pub(super) struct SideLookup<'a> {
     context: &'a Context,
-    /// The last owner, and the answer for it.
+    /// The last owner that was queried, and the result.
     known: Option<(*const (), Option<Side>)>,
 }
 
-impl<'a> Locator<'a> {
+impl<'a> SideLookup<'a> {
     pub(super) fn new(context: &'a Context) -> Self {
         Self { context, known: None }
     }
 
-    /// `None` unless kernels reach it at its block's `device_address`, in the device's own memory
+    /// `None` unless kernels can access the resource at its block's `device_address`, in the device's own memory
     /// or in pinned memory.
     #[inline]
     pub(super) fn side_of(&mut self, resource: &Resource) -> Option<Side> {
         let owner = Arc::as_ptr(resource.owner()).cast();
         match self.known {
             Some((known, side)) if known == owner => side,
-            _ => self.known.insert((owner, self.ask(resource))).1,
+            _ => self.known.insert((owner, self.query(resource))).1,
         }
     }
 
-    fn ask(&self, resource: &Resource) -> Option<Side> {
+    fn query(&self, resource: &Resource) -> Option<Side> {
         let block = resource.block();
         let (mut kind, mut is_managed, mut for_kernels) = (CUmemorytype(0), 0_u32, 0_u64);
         let mut attributes = [
@@ -223,15 +225,15 @@ impl<'a> Locator<'a> {
         let mut outputs: [*mut c_void; 3] =
             [(&raw mut kind).cast(), (&raw mut is_managed).cast(), (&raw mut for_kernels).cast()];
         // SAFETY: each attribute has an output of its type.
-        let asked = self.context.call(|driver| unsafe {
+        let queried = self.context.call(|driver| unsafe {
             let (attributes, outputs) = (attributes.as_mut_ptr(), outputs.as_mut_ptr());
             driver.cuPointerGetAttributes(3, attributes, outputs, block.address)
         });
-        if asked.is_err() || is_managed != 0 || for_kernels != block.device_address {
+        if queried.is_err() || is_managed != 0 || for_kernels != block.device_address {
             return None;
         }
         let is_own = resource.belongs_to(self.context);
-        // Otherwise a block's second address holds only in the context that pinned it.
+        // Without this attribute, `device_address` is valid only in the context that pinned it.
         let has_one_address = |context: &Context| {
             let same =
                 CUdevice_attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM;

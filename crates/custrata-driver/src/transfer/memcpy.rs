@@ -2,8 +2,8 @@
 
 use std::ptr;
 
-use super::copy_pool;
-use crate::plumbing::sync::Mutex;
+use crate::base::sync::Mutex;
+use crate::base::threads::copy_pool;
 use crate::{LengthMismatch, Result};
 
 const PIECE: usize = 1 << 20;

@@ -1,11 +1,8 @@
 //! Copies and fills, and the host memory and threads that make copies of slices fast.
 
-mod available;
 mod batch;
-mod copy_pool;
 mod gather;
 mod memcpy;
-pub(crate) mod os;
 mod pageable;
 mod pinned_pages;
 mod ring;
@@ -14,20 +11,20 @@ mod staged;
 mod words;
 
 pub(crate) mod plumbing {
-    pub use super::available::{available_memory, total_memory};
-    pub use super::copy_pool::{copy_threads, for_each_piece};
     pub use super::memcpy::{copy_all_in_parallel, copy_in_parallel};
-    pub use super::os::{HUGE_PAGE, Pages, disk_total_and_free, page_size};
     pub use super::pinned_pages::{PINNED_ALIGNMENT, PinnedPages};
     pub use super::route::Route;
+    pub use crate::base::host_memory::{available_memory, total_memory};
+    pub use crate::base::os::{HUGE_PAGE, Pages, disk_total_and_free, page_size};
+    pub use crate::base::threads::copy_pool::{copy_threads, for_each_piece};
 }
 
 pub(crate) use self::gather::Gather;
 pub(crate) use self::pageable::filled_by;
 pub(crate) use self::ring::Ring;
 pub(crate) use self::words::{TableMemory, write_words};
-use crate::observe::Work;
-use crate::{LengthMismatch, Pod, Result, Stream, View, ViewMut};
+use crate::core::observe::Work;
+use crate::{DeviceBuffer, LengthMismatch, Pod, Result, Stream, View, ViewMut};
 
 /// The widths of the driver's fills that suit `pattern` at these addresses or'd together.
 fn word_widths(pattern: &[u8], addresses: u64) -> impl Iterator<Item = usize> {
@@ -61,6 +58,13 @@ impl Stream {
         self.submit_as(copy, &[from.as_use(), to.as_use()], |driver, stream| unsafe {
             driver.cuMemcpyAsync(to.unified_address(), from.unified_address(), from.bytes(), stream)
         })
+    }
+
+    /// Allocates device memory, as [`alloc`](Self::alloc) does, and clears it.
+    pub fn zeros<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
+        let mut buffer = self.alloc(len)?;
+        self.fill(&mut buffer, T::zeroed())?;
+        Ok(buffer)
     }
 
     /// Sets every element to `value`.

@@ -5,16 +5,16 @@ use std::ops::Range;
 
 use custrata_sys::{CUdevice_attribute, CUmemorytype, CUpointer_attribute};
 
-use super::copy_pool::copy_threads;
-use super::os;
 use super::route::Route;
 use super::staged::Staged;
-use crate::context::persist;
-use crate::observe::Work;
-use crate::tracking::Use;
+use crate::base::threads::copy_pool::copy_threads;
+use crate::base::{interrupt, os};
+use crate::core::context::retry;
+use crate::core::observe::Work;
+use crate::core::tracking::Use;
 use crate::{
     Context, DeviceBuffer, Error, ErrorKind, LengthMismatch, Pod, Result, Slice, Stream, View,
-    ViewMut, interrupt,
+    ViewMut,
 };
 
 /// What the driver answers for memory that it does not know.
@@ -45,7 +45,7 @@ pub(crate) unsafe fn filled_by<T: Pod>(
 impl Stream {
     /// Waits for work that uses a borrowed slice. Even after a failure it must not go on.
     pub(crate) fn end_borrow(&self) -> Result<()> {
-        self.synchronize().inspect_err(|_| _ = persist(|| self.synchronize()))
+        self.synchronize().inspect_err(|_| _ = retry(|| self.synchronize()))
     }
 
     /// Copies a slice into a new device buffer, as [`Stream::copy_from_host`] does.

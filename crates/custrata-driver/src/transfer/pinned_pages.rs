@@ -8,9 +8,9 @@ use custrata_sys::{
     CU_MEMHOSTREGISTER_PORTABLE, CUdevice_attribute, CallError,
 };
 
-use super::os::Pages;
-use crate::context::persist;
-use crate::plumbing::sync::Mutex;
+use crate::base::os::Pages;
+use crate::base::sync::Mutex;
+use crate::core::context::retry;
 use crate::{Context, Driver, Result};
 
 /// [`PinnedPages`] start at a multiple of this, as direct disk I/O needs.
@@ -63,7 +63,7 @@ impl PinnedPages {
         });
         if let Err(error) = mapped {
             // SAFETY: the context is current, and nothing has used the memory.
-            persist(|| context.call_relaxed(|driver| unsafe { pinned.free(driver) }));
+            retry(|| context.call_relaxed(|driver| unsafe { pinned.free(driver) }));
             return Err(error);
         }
         Ok(pinned)

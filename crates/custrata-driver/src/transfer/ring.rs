@@ -5,10 +5,10 @@ use std::sync::{Arc, Weak};
 
 use custrata_sys::CallError;
 
-use super::os::HUGE_PAGE;
 use super::pinned_pages::PinnedPages;
-use crate::plumbing::sync::Mutex;
-use crate::tracking::{Point, Timeline};
+use crate::base::os::HUGE_PAGE;
+use crate::base::sync::Mutex;
+use crate::core::tracking::{Point, Timeline};
 use crate::{Context, Driver, Result, Stream};
 
 pub(super) const SLOT_BYTES: usize = HUGE_PAGE;
@@ -142,7 +142,7 @@ impl Lease<'_> {
         if let Some(slot) = &mut self.slot {
             slot.last_use = Some((Arc::downgrade(done.timeline()), done.count()));
         }
-        outcome.and_then(|()| done.mark()).map(|()| done)
+        outcome.and_then(|()| done.record_event()).map(|()| done)
     }
 }
 

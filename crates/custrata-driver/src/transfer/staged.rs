@@ -6,12 +6,12 @@ use std::ops::Range;
 use std::ptr;
 use std::sync::OnceLock;
 
-use super::copy_pool::{self, Pieces};
 use super::memcpy::copy_past_caches;
 use super::pageable::{Direction, SliceCopy};
 use super::ring::{Lease, Ring, SLOT_BYTES};
-use crate::plumbing::sync::{AtomicBool, Ordering};
-use crate::tracking::Point;
+use crate::base::sync::{AtomicBool, Ordering};
+use crate::base::threads::copy_pool::{self, Pieces};
+use crate::core::tracking::Point;
 use crate::{Error, Result};
 
 /// One staged copy, as its threads share it.

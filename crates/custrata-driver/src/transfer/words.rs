@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use custrata_sys::{CUstream, CallError};
 
+use crate::base::sync::Mutex;
+use crate::core::tracking::{Block, Owner, Pending, Resource};
 use crate::memory::plain::PlainDevice;
-use crate::plumbing::sync::Mutex;
-use crate::tracking::{Block, Owner, Pending, Resource};
 use crate::{Context, DeviceBuffer, Driver, ErrorKind, Result, Stream};
 
 /// The driver queues an upload of up to 64 KiB of pageable memory without waiting for the stream,
@@ -97,7 +97,7 @@ impl Stream {
     }
 
     /// Lets `upload` queue copies from `words`, and keeps them for as long as those need them.
-    pub(crate) fn lend_words(
+    pub(crate) fn with_upload_source(
         &self,
         words: Vec<u64>,
         upload: impl FnOnce(&[u64]) -> Result<()>,
@@ -111,7 +111,7 @@ impl Stream {
 }
 
 /// # Safety
-/// `words` are from [`Stream::lend_words`], and `to` has room for them until the copy is done.
+/// `words` are from [`Stream::with_upload_source`], and `to` has room for them until the copy is done.
 pub(crate) unsafe fn write_words(
     driver: &Driver,
     stream: CUstream,

@@ -166,8 +166,12 @@ unsafe impl Owner for Client {
         }
     }
 
-    fn reach(&self, from: &Context) -> bool {
+    fn is_accessible_from(&self, from: &Context) -> bool {
         self.pool.memory.is_peer(from)
+    }
+
+    fn access_remedy(&self) -> &'static str {
+        "give that context peer access to the buffer's pool with `DevicePool::allow_peer`"
     }
 }
 

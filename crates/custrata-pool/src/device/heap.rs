@@ -191,7 +191,7 @@ impl Heap {
     /// Whether the heap's stream would need a new wait for `pending`.
     fn is_foreign(&self, pending: &Pending) -> bool {
         !pending.points().iter().all(|point| match self.order.timeline() {
-            Some(own) => own.follows(point.timeline(), point.count()),
+            Some(own) => own.is_ordered_after(point.timeline(), point.count()),
             None => point.is_known_done(),
         })
     }

@@ -74,7 +74,7 @@ impl RawAllocator {
     #[cold]
     fn miss(&self, bytes: usize) -> Result<Block> {
         let (block, pending) = self.client.miss(bytes)?;
-        let followed = self.stream.follow(&pending);
+        let followed = self.stream.wait_for_pending(&pending);
         followed.inspect_err(|_| self.client.free_slowly(&self.client.heap, &block, pending))?;
         Ok(block)
     }

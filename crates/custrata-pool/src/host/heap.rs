@@ -137,7 +137,7 @@ impl<S: Source> Heap<S> {
         let exchanged = || self.grow(request, Idle::Exchange).map(idle);
         let drained = || {
             for _ in 0..MOST_DRAINS {
-                let waited = self.wait_for_pending(request);
+                let waited = self.drain_if_useful(request);
                 match exchanged()? {
                     None if waited => {}
                     outcome => return Ok(outcome),
@@ -192,7 +192,7 @@ impl<S: Source> Heap<S> {
     }
 
     /// Waits for the freed blocks' work, and says so, unless the live blocks leave no room anyway.
-    fn wait_for_pending(&self, request: &Request) -> bool {
+    fn drain_if_useful(&self, request: &Request) -> bool {
         let accounts = self.arenas.lock().worth_draining(request);
         self.drain(accounts);
         !accounts.is_empty()

@@ -107,7 +107,7 @@ unsafe impl Owner for Client<Pinning> {
         unsafe { self.heap.release(block, pending) }
     }
 
-    fn reach(&self, from: &Context) -> bool {
+    fn is_accessible_from(&self, from: &Context) -> bool {
         from.driver() == self.context().driver()
     }
 }

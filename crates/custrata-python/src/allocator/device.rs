@@ -175,7 +175,9 @@ impl OnDevice {
             lane.allocator.miss(bytes, |pending| match is_for_graphs {
                 true => pending.wait(),
                 // SAFETY: the framework is about to submit to the stream.
-                false => unsafe { ForeignStream::new(self.context(), stream).follow(pending) },
+                false => unsafe {
+                    ForeignStream::new(self.context(), stream).wait_for_pending(pending)
+                },
             })
         };
         let least = rounded(bytes);

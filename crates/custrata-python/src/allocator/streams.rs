@@ -117,7 +117,7 @@ impl ForeignStream {
     ///
     /// # Safety
     /// The stream is alive.
-    pub(super) unsafe fn mark(&self) -> Option<Event> {
+    pub(super) unsafe fn record_event(&self) -> Option<Event> {
         // SAFETY: by the caller's promise.
         let is_running = || unsafe { self.is_running() };
         let event =
@@ -134,11 +134,11 @@ impl ForeignStream {
     ///
     /// # Safety
     /// The stream is alive, and is the calling thread's to submit to.
-    pub(super) unsafe fn follow(&self, pending: &Pending) -> Result<()> {
+    pub(super) unsafe fn wait_for_pending(&self, pending: &Pending) -> Result<()> {
         // SAFETY: by the caller's promise; the borrow ends here.
         unsafe {
             match self.is_running() {
-                true => self.context.borrow_stream(self.handle.raw())?.follow(pending),
+                true => self.context.borrow_stream(self.handle.raw())?.wait_for_pending(pending),
                 false => pending.wait(),
             }
         }
@@ -161,7 +161,7 @@ impl KeptStream {
     /// `proxy` is a living stream of the same context.
     pub(super) unsafe fn fence(&self, proxy: CUstream) -> bool {
         // SAFETY: the keeper keeps the stream alive.
-        let Some(event) = (unsafe { self.stream.mark() }) else { return false };
+        let Some(event) = (unsafe { self.stream.record_event() }) else { return false };
         // SAFETY: both handles are alive.
         event.context().call(|d| unsafe { d.cuStreamWaitEvent(proxy, event.as_raw(), 0) }).is_ok()
     }

@@ -62,7 +62,7 @@ impl Freed {
     /// A stream that is being captured is marked once its capture is over.
     fn mark_streams(&mut self) {
         // SAFETY: the framework keeps a recorded stream alive, as its own allocator needs too.
-        let mark = |stream: &ForeignStream| unsafe { stream.mark() };
+        let mark = |stream: &ForeignStream| unsafe { stream.record_event() };
         self.live.others.retain(|stream| mark(stream).map(|e| self.events.push(e)).is_none());
     }
 

@@ -62,7 +62,7 @@ impl Hasher {
         // stream alone, in a module that only this hasher has.
         unsafe { stream.launch(&kernel, LaunchConfig::new(blocks, THREADS), arguments) }?;
         let work = slot.as_slice().as_use().resource.conflicts(Access::Read);
-        work.mark()?;
+        work.record_events()?;
         Ok(Arc::new(Digest { hasher: self.clone(), work, place: Mutex::new(Place::Slot(slot)) }))
     }
 

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use custrata_driver::plumbing::sync::Mutex;
 use custrata_driver::plumbing::{
-    Access, Allocator, Pending, Resource, copy_in_parallel, find_use_of_captured,
+    Access, Allocator, Pending, Resource, copy_in_parallel, find_use_of_graph_resource,
 };
 use custrata_driver::{Error, ErrorKind, Result, Slice, SliceMut, Stream};
 use custrata_pool::{HostPool, OutOfMemory};
 
 use super::data::{Data, Key};
 use super::files::{FileReader, LARGEST_PIECE};
-use super::link::{Link, mark};
+use super::link::{Link, record_event};
 use super::staging::Staging;
 use crate::Tier;
 use crate::backing::Backing;
@@ -188,7 +188,8 @@ impl Copier {
                     })
                 });
                 // A graph's object is copied as it is between two replays.
-                let _steady = first.source.resource().and_then(|source| source.hold_off_replays());
+                let _steady =
+                    first.source.resource().and_then(|source| source.block_writing_replays());
                 // On the disk, even one alone shares a file.
                 let shares =
                     batch.len() > 1 || first.is_small() && first.transfer.to == TierId::DISK;
@@ -262,7 +263,7 @@ impl Copier {
             };
             filled.map(|()| Data::Device(block)).map_err(Failure::Object)
         };
-        mark(stream);
+        record_event(stream);
         made
     }
 
@@ -288,7 +289,7 @@ impl Copier {
             }
             _ => {}
         }
-        mark(&link.down);
+        record_event(&link.down);
         Ok(Data::Pinned(block))
     }
 
@@ -317,7 +318,7 @@ fn encode(
 ) -> Result<(), Failure> {
     // SAFETY: nothing has a copy's source uniquely.
     let (encoded, captured) =
-        find_use_of_captured(|| unsafe { decoded.encode(stream, copy.write(block)) });
+        find_use_of_graph_resource(|| unsafe { decoded.encode(stream, copy.write(block)) });
     encoded?;
     if block.is_in_graph() {
         // A replay would write them while the host reads them.

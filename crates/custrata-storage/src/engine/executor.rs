@@ -139,7 +139,7 @@ impl State {
         }
         let is_current = entry.replica(transfer.target).is_some_and(|it| entry.is_current(it));
         let others = entry.current().filter(|other| is_elsewhere(other.tier));
-        made.mirror(others.filter_map(|other| {
+        made.set_copy_of(others.filter_map(|other| {
             Some((&**other.memory.resource()?, is_current.then_some(other.replays)))
         }));
     }

@@ -114,7 +114,7 @@ impl Locked<'_> {
         };
         let pool = self.engine.pools[Cost::Queued as usize].clone();
         let watch = move || {
-            _ = pending.mark();
+            _ = pending.record_events();
             // The thread that polls events must not be the one to free anything.
             device.cleanup().when_done(pending, move |outcome| {
                 let (on_worker, has_failed) = (resume.clone(), outcome.is_err());

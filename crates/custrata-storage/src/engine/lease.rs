@@ -62,7 +62,7 @@ impl Drop for Lease {
         let engine = &self.handle.engine;
         if self.marks_its_work && engine.driver.is_usable() {
             // Without the event, only overlap is lost.
-            _ = self.data.resource().map(|resource| resource.unmarked_uses().mark());
+            _ = self.data.resource().map(|resource| resource.uses_without_event().record_events());
         }
         // The table's count must be the last, or an eviction would free nothing.
         drop(mem::take(&mut self.data));

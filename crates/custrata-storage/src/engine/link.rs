@@ -52,6 +52,6 @@ impl Link {
 }
 
 /// An event recorded later would also cover later copies. Without one, only overlap is lost.
-pub(super) fn mark(stream: &Stream) {
-    _ = stream.timeline().last_point().mark();
+pub(super) fn record_event(stream: &Stream) {
+    _ = stream.timeline().last_point().record_event();
 }

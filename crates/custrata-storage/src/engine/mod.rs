@@ -251,7 +251,7 @@ impl State {
     /// The tier for a device's resource, which its streams must be able to copy.
     pub(crate) fn tier_for(&self, resource: &Resource) -> Result<TierId> {
         let tier = self.tier_of(resource.context())?;
-        self.link(tier).map_or(Ok(()), |link| resource.check_reach(link.context())).map(|()| tier)
+        self.link(tier).map_or(Ok(()), |link| resource.check_access(link.context())).map(|()| tier)
     }
 }
 

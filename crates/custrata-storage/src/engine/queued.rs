@@ -11,7 +11,7 @@ use custrata_driver::{Result, Slice, SliceMut, Stream};
 
 use super::copy::{Copier, Move, failure_of};
 use super::data::Data;
-use super::link::{Link, mark};
+use super::link::{Link, record_event};
 use crate::Tier;
 use crate::core::{Failure, Recode, Transfer};
 use crate::error::contain_panic;
@@ -97,7 +97,10 @@ impl Batch {
 
     fn submit(&self, blocks: &[Arc<Resource>]) -> Result<()> {
         let on = |stream: &Stream, work: &dyn Fn(&Stream) -> Result<()>| {
-            stream.follow(&self.after).and_then(|()| work(stream)).map(|()| mark(stream))
+            stream
+                .wait_for_pending(&self.after)
+                .and_then(|()| work(stream))
+                .map(|()| record_event(stream))
         };
         let copy = |it: &Stream| it.copy_batch(self.pairs(blocks, |i| self.copies[i].0.bytes));
         match self.kind {

@@ -8,7 +8,7 @@ use custrata_driver::plumbing::sync::{Condvar, Mutex};
 use custrata_driver::{PinnedBuffer, Result, Slice, SliceMut, Stream};
 
 use super::copy::failure_of;
-use super::link::mark;
+use super::link::record_event;
 use crate::core::{Failure, TierId};
 use crate::disk::{Blob, CHUNK, Writer};
 
@@ -127,7 +127,7 @@ impl Staging {
             slots.into_iter().zip(to).zip(&outcomes).filter(|(_, outcome)| outcome.is_ok());
         let pairs = filled.map(|((slot, to), _)| Ok((buffer.slice(slot)?, to)));
         stream.copy_batch(pairs.collect::<Result<Vec<_>>>()?)?;
-        mark(stream);
+        record_event(stream);
         Ok(outcomes)
     }
 
@@ -150,7 +150,7 @@ impl Staging {
             pairs.push((from, to));
         }
         stream.copy_batch(pairs)?;
-        mark(stream);
+        record_event(stream);
         let memory = buffer.read()?;
         take(slots.into_iter().map(|slot| &memory[slot]).collect())
     }
@@ -171,7 +171,7 @@ impl Staging {
             let buffer = pair.buffer(stream, &piece)?;
             from.read_at(piece.start, &mut buffer.write()?[..piece.len()])?;
             stream.copy(&buffer.slice(..piece.len())?, &mut to.slice_mut(piece)?)?;
-            mark(stream);
+            record_event(stream);
             Ok(())
         })
     }
@@ -187,7 +187,7 @@ impl Staging {
             if let Some(piece) = &piece {
                 let mut target = pair.buffer(stream, piece)?.slice_mut(..piece.len())?;
                 stream.copy(&from.slice(piece.clone())?, &mut target)?;
-                mark(stream);
+                record_event(stream);
             }
             if let Some(piece) = mem::replace(&mut arriving, piece) {
                 let bytes = pair.buffer(stream, &piece)?.read()?;

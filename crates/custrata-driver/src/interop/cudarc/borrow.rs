@@ -8,9 +8,9 @@ use cudarc::driver::{
 };
 
 use super::{Kept, SharedStream, require_context};
-use crate::context::persist;
-use crate::plumbing::sync::Ordering;
-use crate::tracking::Access;
+use crate::base::sync::Ordering;
+use crate::core::context::retry;
+use crate::core::tracking::Access;
 use crate::{DeviceBuffer, Error, ErrorKind, Pod, Refused, Result, Slice, SliceMut, View, ViewMut};
 
 /// A buffer over cudarc's memory. Dropping it orders cudarc's streams after all its uses.
@@ -32,9 +32,9 @@ impl<T: Pod> Drop for Borrowed<'_, T> {
         // It fails only in a host function, where nothing can be borrowed.
         _ = resource.wait_for_replay_submissions();
         let uses = resource.conflicts(Access::Write);
-        let followed = self.shared.stream().follow(&uses);
+        let followed = self.shared.stream().wait_for_pending(&uses);
         if followed.and_then(|()| join(self.home, self.shared.cudarc())).is_err() {
-            persist(|| uses.wait());
+            retry(|| uses.wait());
         }
     }
 }

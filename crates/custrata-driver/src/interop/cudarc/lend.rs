@@ -14,9 +14,9 @@ use cudarc::driver::{
 };
 
 use super::{SharedStream, borrow_context, require_context};
-use crate::context::{PER_THREAD_STREAM, persist};
-use crate::plumbing::sync::Mutex;
-use crate::tracking::Use;
+use crate::base::sync::Mutex;
+use crate::core::context::{PER_THREAD_STREAM, retry};
+use crate::core::tracking::Use;
 use crate::{Error, Pod, Result, Slice, SliceMut, View, ViewMut};
 
 /// Elements of ours that cudarc can read: a `DevicePtr`, and by `&` a kernel's argument.
@@ -93,7 +93,7 @@ impl Scope {
             // SAFETY: sharing the stream has checked the driver.
             let synchronize = || unsafe { borrow_context(driver, theirs) }?.synchronize();
             if let Err(error) = synchronize()
-                && !persist(synchronize)
+                && !retry(synchronize)
             {
                 _ = self.failure.set(error);
             }

@@ -5,9 +5,9 @@ use std::sync::{Arc, LazyLock, Weak};
 use cudarc::driver::{CudaContext, CudaStream};
 
 use super::{Kept, require_context};
-use crate::graph::Activity;
+use crate::base::sync::Mutex;
+use crate::core::context::Activity;
 use crate::memory::plain::PlainDevice;
-use crate::plumbing::sync::Mutex;
 use crate::{Context, Driver, Result, Stream};
 
 /// A stream that both crates submit to. Clones are cheap.

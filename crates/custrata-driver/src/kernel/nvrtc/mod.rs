@@ -11,7 +11,7 @@ use std::sync::Arc;
 use custrata_sys::Version;
 
 use self::library::{Library, Target};
-use crate::plumbing::sync::Mutex;
+use crate::base::sync::Mutex;
 use crate::{Compiled, Context, Device, Error, ErrorKind, Module, Result};
 
 /// What one [`Nvrtc`] remembers of sources and their code.

@@ -36,7 +36,8 @@ impl Framework {
     }
 
     pub(super) fn written(&self, mib: usize) -> Result<Block> {
-        let block = self.allocator.miss(mib * MIB, |others| self.stream.follow(others))?;
+        let block =
+            self.allocator.miss(mib * MIB, |others| self.stream.wait_for_pending(others))?;
         // SAFETY: the block is live.
         self.stream.submit(&[], |driver, raw| unsafe {
             driver.cuMemsetD8Async(block.address, 1, block.bytes, raw)

@@ -78,7 +78,8 @@ fn a_stream_keeps_a_loan_that_it_needs_again_and_again(gpu: &Gpu) -> Result<()> 
     for _ in 0..100 {
         let hit = allocator.hit(MIB);
         misses += usize::from(hit.is_none());
-        let block = hit.map_or_else(|| allocator.miss(MIB, |work| streams[0].follow(work)), Ok)?;
+        let block =
+            hit.map_or_else(|| allocator.miss(MIB, |work| streams[0].wait_for_pending(work)), Ok)?;
         // SAFETY: nothing has used it.
         unsafe { allocator.free(&block) };
     }

@@ -1,0 +1,154 @@
+//! Host memory from the operating system, and what it says of a disk.
+
+use std::ffi::{CString, c_int};
+use std::mem::MaybeUninit;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::{io, ptr};
+
+use super::host_memory::{Allowance, available_memory};
+use super::threads::copy_pool;
+use crate::{Error, ErrorKind, Result};
+
+/// The size of a transparent huge page.
+pub const HUGE_PAGE: usize = 2 << 20;
+
+/// The size of the file system that holds `path` and the room left in it, if it keeps count.
+pub fn disk_total_and_free(path: &Path) -> Option<(usize, usize)> {
+    let path = CString::new(path.as_os_str().as_bytes()).ok()?;
+    let mut facts = MaybeUninit::uninit();
+    // SAFETY: `path` ends in a nul, and `facts` is read only after the call has filled it.
+    let facts = unsafe {
+        (libc::statvfs(path.as_ptr(), facts.as_mut_ptr()) == 0).then(|| facts.assume_init())
+    };
+    let facts = facts.filter(|facts| facts.f_blocks > 0)?;
+    let bytes = |blocks| usize::try_from(facts.f_frsize.checked_mul(blocks)?).ok();
+    bytes(facts.f_blocks).zip(bytes(facts.f_bavail))
+}
+
+/// Zeroed, resident memory, in huge pages where the system has them. Dropping it gives it back.
+#[derive(Debug)]
+pub struct Pages {
+    start: usize,
+    bytes: usize,
+    /// Shared with the parts that were split off. Unmapping each part by itself would cut the
+    /// mapping up, and a process may only have about 65,000 mappings.
+    mapping: Arc<Mapping>,
+}
+
+/// Whole pages of addresses, which are unmapped when it is dropped.
+#[derive(Debug)]
+struct Mapping {
+    start: usize,
+    bytes: usize,
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        if self.bytes > 0 {
+            // SAFETY: these whole pages are ours alone.
+            unsafe { libc::munmap(ptr::with_exposed_provenance_mut(self.start), self.bytes) };
+        }
+    }
+}
+
+impl Pages {
+    /// Maps at least `bytes`, aligned to a huge page, and faults them in on several threads.
+    pub fn new(bytes: usize) -> Result<Self> {
+        let pages = Self::map(bytes).map_err(|cause| {
+            let message = format!(
+                "the host has no room for {bytes} bytes ({cause}); free buffers, or trim the pools"
+            );
+            Error::new(ErrorKind::OutOfMemory, message)
+        })?;
+        prefer_huge_pages(pages.start, pages.bytes);
+        let page = page_size();
+        copy_pool::for_each_piece(pages.bytes, HUGE_PAGE, |piece| {
+            for offset in piece.step_by(page) {
+                // SAFETY: the byte is in the mapping, and no other thread has this piece.
+                unsafe { pages.as_ptr().add(offset).write_volatile(0) };
+            }
+        });
+        Ok(pages)
+    }
+
+    fn map(bytes: usize) -> io::Result<Self> {
+        static ALLOWANCE: Allowance = Allowance::new();
+        if !ALLOWANCE.take(bytes, available_memory) {
+            return Err(io::Error::other("more than the machine or the cgroup has left"));
+        }
+        let bytes = bytes.next_multiple_of(page_size());
+        let padded = bytes + HUGE_PAGE;
+        let (access, flags) =
+            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        // SAFETY: the system chooses the address, so nothing is replaced.
+        let mapping = unsafe { libc::mmap(ptr::null_mut(), padded, access, flags, -1, 0) };
+        if mapping == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
+        }
+        let first = mapping.expose_provenance();
+        let start = first.next_multiple_of(HUGE_PAGE);
+        drop(Mapping { start: first, bytes: start - first });
+        drop(Mapping { start: start + bytes, bytes: first + HUGE_PAGE - start });
+        Ok(Self { start, bytes, mapping: Arc::new(Mapping { start, bytes }) })
+    }
+
+    /// The first byte.
+    pub fn as_ptr(&self) -> *mut u8 {
+        ptr::with_exposed_provenance_mut(self.start)
+    }
+
+    /// Splits off what follows the first `bytes`, rounded up to whole pages.
+    pub fn split_off(&mut self, bytes: usize) -> Self {
+        let kept = bytes.min(self.bytes).next_multiple_of(page_size());
+        let mapping = self.mapping.clone();
+        let rest = Self { start: self.start + kept, bytes: self.bytes - kept, mapping };
+        self.bytes = kept;
+        rest
+    }
+
+    /// After a fork, a write could otherwise give this process a copy that the GPU does not see.
+    pub(crate) fn keep_from_children(&self) {
+        advise(self.start, self.bytes, libc::MADV_DONTFORK);
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        if self.bytes == 0 || Arc::strong_count(&self.mapping) == 1 {
+            return;
+        }
+        // The kernel would otherwise fill the hole again, to make a huge page.
+        advise(self.mapping.start, self.mapping.bytes, libc::MADV_NOHUGEPAGE);
+        // This splits the huge pages at the hole's ends, which would otherwise stay allocated.
+        let page = page_size();
+        for end in [self.start, self.start + self.bytes - page] {
+            advise(end, page, libc::MADV_COLD);
+        }
+        // SAFETY: these whole pages are ours alone, and nothing reads them again.
+        let discard = |advice| unsafe { libc::madvise(self.as_ptr().cast(), self.bytes, advice) };
+        // The first is refused in a process that has locked its memory.
+        _ = discard(libc::MADV_DONTNEED) == 0 || discard(libc::MADV_DONTNEED_LOCKED) == 0;
+    }
+}
+
+/// Asks for the aligned part of a range to be faulted in as huge pages.
+pub(crate) fn prefer_huge_pages(start: usize, bytes: usize) {
+    let (first, end) = (start.next_multiple_of(HUGE_PAGE), (start + bytes) / HUGE_PAGE * HUGE_PAGE);
+    if first < end {
+        advise(first, end - first, libc::MADV_HUGEPAGE);
+    }
+}
+
+/// Advice that is refused only costs speed.
+fn advise(start: usize, bytes: usize, advice: c_int) {
+    // SAFETY: none of the advice given through this function changes what the process reads there.
+    unsafe { libc::madvise(ptr::without_provenance_mut(start), bytes, advice) };
+}
+
+/// The size of an ordinary page.
+pub fn page_size() -> usize {
+    // SAFETY: it only reads a constant of the system.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}

@@ -1,0 +1,264 @@
+//! Access to another device's memory, and copies between contexts.
+//!
+//! Access is a [`Resource`], which guards own and submissions use, so it is switched off as memory
+//! is freed: after the last owner has gone and the last use is done.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+
+use custrata_sys::{CUdevice_P2PAttribute, CUresult};
+
+use crate::base::sync::{AtomicU64, Mutex, Ordering};
+use crate::core::observe::Work;
+use crate::core::tracking::{Block, Owner, Pending, Resource, Timeline, Use};
+use crate::{
+    Context, Device, Error, ErrorKind, LengthMismatch, Pod, Result, Stream, View, ViewMut,
+};
+
+/// What the link from one device to another can do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+#[non_exhaustive]
+pub struct PeerLink {
+    /// Whether access can be enabled.
+    pub access: bool,
+    /// Whether all atomic operations work across it.
+    pub native_atomics: bool,
+    /// Whether CUDA arrays can be reached across it.
+    pub array_access: bool,
+    /// Its speed among the machine's links; lower is faster.
+    pub performance_rank: i32,
+}
+
+impl Device {
+    /// Whether this device's kernels can be given access to `peer`'s memory. A device is not its
+    /// own peer.
+    pub fn can_access(&self, peer: &Device) -> Result<bool> {
+        let mut can = 0;
+        if self.driver() == peer.driver() {
+            // SAFETY: the pointer is to a live local.
+            self.call(|driver| unsafe {
+                driver.cuDeviceCanAccessPeer(&raw mut can, self.as_raw(), peer.as_raw())
+            })?;
+        }
+        Ok(can != 0)
+    }
+
+    /// Whether each device [can access](Device::can_access) the other.
+    pub fn can_access_both_ways(&self, peer: &Device) -> Result<bool> {
+        Ok(self.can_access(peer)? && peer.can_access(self)?)
+    }
+
+    /// Describes the link to another device of the same driver.
+    pub fn link_to(&self, peer: &Device) -> Result<PeerLink> {
+        use CUdevice_P2PAttribute as A;
+        if self == peer || self.driver() != peer.driver() {
+            let message = format!("{self:?} has no link to {peer:?}; name another of its driver");
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        let get = |attribute| {
+            let mut value = 0;
+            // SAFETY: the pointer is to a live local.
+            self.call(|driver| unsafe {
+                driver.cuDeviceGetP2PAttribute(
+                    &raw mut value,
+                    attribute,
+                    self.as_raw(),
+                    peer.as_raw(),
+                )
+            })
+            .map(|()| value)
+        };
+        Ok(PeerLink {
+            access: get(A::CU_DEVICE_P2P_ATTRIBUTE_ACCESS_SUPPORTED)? != 0,
+            native_atomics: get(A::CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED)? != 0,
+            array_access: get(A::CU_DEVICE_P2P_ATTRIBUTE_CUDA_ARRAY_ACCESS_SUPPORTED)? != 0,
+            performance_rank: get(A::CU_DEVICE_P2P_ATTRIBUTE_PERFORMANCE_RANK)?,
+        })
+    }
+}
+
+/// Lets one context's streams use another's plain device buffers. Guards are counted: access ends
+/// once the last is dropped and the work that was queued under it is done.
+#[derive(Clone, Debug)]
+#[must_use = "access lasts only while a guard lives"]
+pub struct PeerAccess {
+    _grants: Vec<Arc<Resource>>,
+}
+
+/// A context's access to others, by their `memory_id`.
+#[derive(Default)]
+pub(super) struct Peers {
+    /// What new work may use.
+    grants: Mutex<HashMap<u64, Weak<Resource>>>,
+    /// Changes, under the lock of `grants`, whenever one is added.
+    granted: AtomicU64,
+    /// What is on in the driver. The lock is held across its calls, and is taken before `grants`.
+    switches: Mutex<HashMap<u64, Switch>>,
+}
+
+struct Switch {
+    /// Those that only wait for their work to end included.
+    grants: usize,
+    /// Otherwise another library turned it on, and still counts on it.
+    ours: bool,
+}
+
+impl Peers {
+    fn grant_for(&self, peer: &Context) -> Option<Arc<Resource>> {
+        self.grants.lock().get(&peer.0.memory_id)?.upgrade()
+    }
+}
+
+struct Revoker {
+    context: Context,
+    peer: Context,
+}
+
+// SAFETY: a grant is no memory, and is revoked only after its work.
+unsafe impl Owner for Revoker {
+    fn context(&self) -> &Context {
+        &self.context
+    }
+
+    unsafe fn release(&self, _: Block, pending: Pending) {
+        let (context, peer) = (self.context.clone(), self.peer.clone());
+        self.context.device().cleanup().defer(pending, move || context.revoke(&peer));
+    }
+}
+
+impl Context {
+    /// Lets this context's streams use the plain device buffers of `peer`, in launches and copies.
+    /// Pool memory needs the pool's own permission instead.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Unsupported`] unless this device [can access](Device::can_access) the other.
+    pub fn enable_peer_access(&self, peer: &Context) -> Result<PeerAccess> {
+        Ok(PeerAccess { _grants: vec![self.grant(peer)?] })
+    }
+
+    /// As [`Context::enable_peer_access`], in both directions or in neither.
+    pub fn enable_peer_access_both_ways(&self, peer: &Context) -> Result<PeerAccess> {
+        Ok(PeerAccess { _grants: vec![self.grant(peer)?, peer.grant(self)?] })
+    }
+
+    /// Whether a [`PeerAccess`] from this context to `peer` lives.
+    pub fn has_peer_access(&self, peer: &Context) -> bool {
+        let grants = self.0.peers.grants.lock();
+        grants.get(&peer.0.memory_id).is_some_and(|grant| grant.strong_count() > 0)
+    }
+
+    fn grant(&self, peer: &Context) -> Result<Arc<Resource>> {
+        if !self.device().can_access(peer.device())? {
+            let (from, to) = (self.device(), peer.device());
+            let message = format!("{from:?} is no peer of {to:?}; `copy_peer` needs no access");
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        let (peers, id) = (&self.0.peers, peer.0.memory_id);
+        let mut switches = peers.switches.lock();
+        if let Some(grant) = peers.grant_for(peer) {
+            return Ok(grant);
+        }
+        match switches.get_mut(&id) {
+            Some(switch) => switch.grants += 1,
+            None => _ = switches.insert(id, Switch { grants: 1, ours: self.switch_on(peer)? }),
+        }
+        let revoker = Arc::new(Revoker { context: self.clone(), peer: peer.clone() });
+        // SAFETY: the revoker releases any block, and nothing has used the grant.
+        let grant = unsafe { Resource::new(revoker, Block::new(0, 0, id), Pending::new()) };
+        let mut grants = peers.grants.lock();
+        grants.retain(|_, grant| grant.strong_count() > 0);
+        grants.insert(id, Arc::downgrade(&grant));
+        peers.granted.fetch_add(1, Ordering::SeqCst);
+        Ok(grant)
+    }
+
+    /// False if it was on already.
+    fn switch_on(&self, peer: &Context) -> Result<bool> {
+        const WAS_ON: CUresult = CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED;
+        // SAFETY: the peer is alive.
+        match self.call_relaxed(|d| unsafe { d.cuCtxEnablePeerAccess(peer.as_raw(), 0) }) {
+            Err(error) if error.status() == Some(WAS_ON) => Ok(false),
+            outcome => outcome.map(|()| true),
+        }
+    }
+
+    fn revoke(&self, peer: &Context) {
+        let (mut switches, id) = (self.0.peers.switches.lock(), peer.0.memory_id);
+        let Some(switch) = switches.get_mut(&id) else { return };
+        switch.grants -= 1;
+        if switch.grants == 0 && switches.remove(&id).is_some_and(|switch| switch.ours) {
+            // SAFETY: the peer is alive, and no work of ours relies on the access.
+            self.destroy_now(|driver| unsafe { driver.cuCtxDisablePeerAccess(peer.as_raw()) });
+        }
+    }
+}
+
+/// Holds the grants that a submission relies on, and stamps them once it has been counted.
+pub(crate) struct Admission<'a> {
+    timeline: &'a Arc<Timeline>,
+    grants: Vec<Arc<Resource>>,
+}
+
+impl Drop for Admission<'_> {
+    fn drop(&mut self) {
+        self.grants.iter().for_each(|grant| grant.inherit(self.timeline.last_point().into()));
+    }
+}
+
+impl Stream {
+    /// Checks that the stream can reach every resource. Drop the result after the submission.
+    #[inline]
+    pub(crate) fn admit(&self, uses: &[Use<'_>]) -> Result<Option<Admission<'_>>> {
+        let context = self.context();
+        let granted = || context.0.peers.granted.load(Ordering::SeqCst);
+        loop {
+            let before = granted();
+            // Captured work needs access only when it is replayed, and is admitted again then.
+            let admission = (before != 0 && !self.is_capturing()).then(|| self.hold_grants(uses));
+            uses.iter().try_for_each(|used| used.resource.check_access(context))?;
+            // Otherwise the check may have passed thanks to a grant that is not held.
+            if granted() == before {
+                return Ok(admission);
+            }
+        }
+    }
+
+    fn hold_grants(&self, uses: &[Use<'_>]) -> Admission<'_> {
+        let owners = uses.iter().map(|used| used.resource.context());
+        let peers = owners.filter(|owner| *owner != self.context());
+        let grants = peers.filter_map(|peer| self.context().0.peers.grant_for(peer)).collect();
+        Admission { timeline: self.timeline(), grants }
+    }
+
+    /// As [`Stream::copy`], between buffers of any contexts of this driver. Without peer access,
+    /// the driver takes the bytes through the host.
+    pub fn copy_peer<T: Pod>(
+        &self,
+        from: &impl View<Element = T>,
+        to: &mut impl ViewMut<Element = T>,
+    ) -> Result<()> {
+        let (from, mut to) = (from.as_slice(), to.as_slice_mut());
+        LengthMismatch::check(from.len(), to.len())?;
+        if from.bytes() == 0 || self.admit(&[from.as_use(), to.as_use()]).is_ok() {
+            return self.copy(&from, &mut to);
+        }
+        self.forbid_in_capture("a copy without peer access", "enable the access")?;
+        let uses = [from.as_use(), to.as_use()];
+        let [source, target] = uses.map(|used| used.resource.context());
+        if [source, target].iter().any(|owner| owner.driver() != self.context().driver()) {
+            let message = "buffers of different drivers cannot be copied; download and upload";
+            return Err(Error::new(ErrorKind::ContextMismatch, message));
+        }
+        let (to, from, bytes) = (to.unified_address(), from.unified_address(), from.bytes());
+        let copy = || Work::Copy { name: "copy between contexts", bytes };
+        let _guards = self.lock_replays(&uses)?;
+        self.submit_unchecked(&uses, |driver, stream| {
+            // SAFETY: both ranges hold that many bytes, the borrows keep them apart, and the uses
+            // keep them and their contexts alive.
+            self.watched(copy, stream, || unsafe {
+                driver.cuMemcpyPeerAsync(to, target.as_raw(), from, source.as_raw(), bytes, stream)
+            })
+        })?
+    }
+}

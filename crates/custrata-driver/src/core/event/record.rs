@@ -1,0 +1,57 @@
+//! One record of an event, which stays the same for those who await it when the event moves on.
+
+use std::sync::Arc;
+
+use super::Event;
+use crate::base::sync::Mutex;
+use crate::core::tracking::fresh_id;
+use crate::{Checkpoint, Result};
+
+/// Shared by all who await the same record.
+#[derive(Debug)]
+pub(crate) struct EventRecord {
+    pub(crate) id: u64,
+    /// Held during a query, so that no answer is about a later record.
+    source: Mutex<Source>,
+}
+
+#[derive(Debug)]
+enum Source {
+    Event(Event),
+    /// On a stream that waited for the event before it was recorded again.
+    Relay(Checkpoint),
+}
+
+impl EventRecord {
+    pub(crate) fn is_done(&self) -> Result<bool> {
+        match &*self.source.lock() {
+            Source::Event(event) => event.is_done(),
+            Source::Relay(checkpoint) => checkpoint.is_done(),
+        }
+    }
+}
+
+impl Event {
+    pub(crate) fn latest_record(&self) -> Arc<EventRecord> {
+        let mut awaited = self.0.awaited.lock();
+        let record = awaited.upgrade().unwrap_or_else(|| {
+            let source = Mutex::new(Source::Event(Self(self.0.clone())));
+            Arc::new(EventRecord { id: fresh_id(), source })
+        });
+        *awaited = Arc::downgrade(&record);
+        record
+    }
+
+    /// Frees the event for a new record. Only if the latest is awaited does that take a stream.
+    pub(super) fn hand_over_record(&self) -> Result<()> {
+        let mut awaited = self.0.awaited.lock();
+        if let Some(record) = awaited.upgrade() {
+            let relay = self.context().new_stream()?;
+            relay.wait_for_event(self)?;
+            let checkpoint = relay.checkpoint()?;
+            *record.source.lock() = Source::Relay(checkpoint);
+            *awaited = Default::default();
+        }
+        Ok(())
+    }
+}

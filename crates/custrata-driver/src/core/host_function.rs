@@ -1,0 +1,59 @@
+//! Closures that run in stream order on the driver's thread.
+
+use std::collections::BTreeMap;
+use std::ffi::c_void;
+use std::ptr;
+
+use crate::base::sync::Mutex;
+use crate::base::threads::contain_panic;
+use crate::core::cleanup::IN_HOST_FUNCTION;
+use crate::core::tracking::{Pending, fresh_id};
+use crate::{Result, Stream};
+
+type Closure = Box<dyn FnOnce() + Send>;
+
+/// The driver gets only a key. After a fault it may or may not call back, so no pointer that it
+/// holds could ever be freed.
+static WAITING: Mutex<BTreeMap<u64, Closure>> = Mutex::new(BTreeMap::new());
+
+fn claim(key: u64) -> Option<Closure> {
+    WAITING.lock().remove(&key)
+}
+
+extern "C" fn run(key: *mut c_void) {
+    if let Some(closure) = claim(key.addr() as u64) {
+        IN_HOST_FUNCTION.set(true);
+        contain_panic(closure);
+        IN_HOST_FUNCTION.set(false);
+    }
+}
+
+impl Stream {
+    /// Runs `function` on a driver thread after the work so far. Later work waits for it.
+    ///
+    /// It may drop handles, but calls that need the driver fail with
+    /// [`NotAllowed`](crate::ErrorKind::NotAllowed). A panic is logged and goes no further. After
+    /// a device fault it is dropped without being called.
+    pub fn host_function(&self, function: impl FnOnce() + Send + 'static) -> Result<()> {
+        self.forbid_in_capture("a host function", "queue it after each replay")?;
+        // It may take any time, and earlier work must not seem to wait for it too.
+        self.timeline().last_point().record_event()?;
+        let key = fresh_id();
+        WAITING.lock().insert(key, Box::new(function));
+        // SAFETY: the stream is alive, and `run` takes any key.
+        let queued = self.submit(&[], |driver, stream| unsafe {
+            driver.cuLaunchHostFunc(stream, Some(run), ptr::without_provenance_mut(key as usize))
+        });
+        queued.inspect_err(|_| drop(claim(key)))?;
+
+        let (device, end) = (self.context().device().clone(), self.timeline().last_point());
+        // A failure here is left to the poller, which marks the point itself.
+        _ = end.record_event();
+        self.context().device().cleanup().when_done(end.into(), move |outcome| {
+            if outcome.is_err_and(|error| error.ends_all_work()) {
+                device.cleanup().defer(Pending::new(), move || drop(claim(key)));
+            }
+        });
+        Ok(())
+    }
+}
