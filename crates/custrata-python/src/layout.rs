@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use custrata::storage::disk::Meta;
+use custrata::storage::TypeTag;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
@@ -132,21 +132,21 @@ impl Layout {
     }
 
     /// Its description in a stored file: `f32` for one dimension, and otherwise as in `f32[2,3]`.
-    pub(crate) fn to_meta(&self) -> Meta {
-        let mut tag = self.dtype.tag();
+    pub(crate) fn to_tag(&self) -> TypeTag {
+        let mut name = self.dtype.tag();
         if self.shape.len() != 1 {
-            tag += &format!("{:?}", self.shape).replace(' ', "");
+            name += &format!("{:?}", self.shape).replace(' ', "");
         }
-        Meta { element_size: self.dtype.size as u32, tag }
+        TypeTag { element_size: self.dtype.size as u32, name }
     }
 
     /// The array that a stored file describes, if its elements are of a known type.
-    fn from_meta(meta: &Meta, nbytes: usize) -> Option<Self> {
-        let (element, shape) = meta.tag.split_at(meta.tag.find('[').unwrap_or(meta.tag.len()));
+    fn from_tag(tag: &TypeTag, nbytes: usize) -> Option<Self> {
+        let (element, shape) = tag.name.split_at(tag.name.find('[').unwrap_or(tag.name.len()));
         // A name with any other path is a program's own type, whatever it is called.
         let name =
             element.strip_prefix("half::").map_or(Some(element), |p| p.rsplit("::").next())?;
-        let dtype = Dtype::find(|d| d.tag() == name && d.size == meta.element_size as usize)?;
+        let dtype = Dtype::find(|d| d.tag() == name && d.size == tag.element_size as usize)?;
         let shape = match shape.strip_prefix('[') {
             None => vec![nbytes / dtype.size],
             Some(rest) => {
@@ -160,15 +160,15 @@ impl Layout {
     /// How a stored file opens when `wanted` is asked for. An error says what the file holds, and
     /// what to do.
     pub(crate) fn of_file(
-        meta: &Meta,
+        tag: &TypeTag,
         nbytes: usize,
         wanted: Option<Dtype>,
     ) -> Result<Self, String> {
-        let Meta { element_size, tag } = meta;
+        let TypeTag { element_size, name } = tag;
         let fits = |dtype: Dtype| {
             [nbytes, *element_size as usize].iter().all(|bytes| bytes.is_multiple_of(dtype.size))
         };
-        match (Self::from_meta(meta, nbytes), wanted) {
+        match (Self::from_tag(tag, nbytes), wanted) {
             (Some(known), _) if wanted.is_none_or(|dtype| dtype == known.dtype) => Ok(known),
             (Some(known), Some(dtype)) if dtype != UINT8 => Err(format!(
                 "{known}, not {}; leave `dtype` out, or pass \"uint8\" for its bytes",
@@ -178,7 +178,7 @@ impl Layout {
                 Ok(Self { dtype, shape: vec![nbytes / dtype.size], nbytes })
             }
             (_, wanted) => Err(format!(
-                "elements of {element_size} bytes ({tag:?}), which {}; pass the type of their \
+                "elements of {element_size} bytes ({name:?}), which {}; pass the type of their \
                  fields as `dtype`, or \"uint8\" for their bytes",
                 wanted.map_or("Python has no type for".into(), |dtype| {
                     format!("cannot be made of {}", dtype.name)

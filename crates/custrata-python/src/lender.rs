@@ -71,7 +71,9 @@ impl Lender {
         self.gpu.run(py, || {
             let sets = Vec::from_iter(steps.iter().map(|step| request(step)));
             let scan = self.gpu.runtime.storage().scan_sets(sets, &self.gpu.work);
-            Ok(Steps(Mutex::new(scan.passes(usize::MAX).with_room(held, ahead))))
+            Ok(Steps(Mutex::new(
+                scan.passes(usize::MAX).reserved_bytes(held).prefetch_bytes(ahead),
+            )))
         })
     }
 

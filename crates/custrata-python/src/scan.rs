@@ -41,7 +41,7 @@ impl Scan {
             // queued by then, so only the write-back of a still older step can overlap them.
             let spare = 1 + usize::from(steps.iter().any(Set::is_written));
             let scan = gpu.runtime.storage().scan_sets(steps.iter().map(Set::request), &gpu.work);
-            Ok(scan.passes(passes).with_spare_room(spare))
+            Ok(scan.passes(passes).held_steps(spare))
         })?;
         let progress = Mutex::new(Progress { guards, given: 0, has_failed: false });
         Ok(Self { gpu: gpu.clone(), progress, steps })

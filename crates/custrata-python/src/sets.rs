@@ -3,9 +3,9 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use custrata::Result;
 use custrata::plumbing::Access;
 use custrata::storage::{self, DeviceGuard, DeviceGuardMut, Shared, Unique};
-use custrata::{Result, View};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyTuple};
@@ -13,7 +13,7 @@ use pyo3::types::{PyDict, PyList, PyTuple};
 use crate::buffer::Buffer;
 use crate::error::invalid;
 use crate::gpu::Gpu;
-use crate::stored::Stored;
+use crate::stored::{Guard, Stored};
 
 /// Deeper than any program needs; a list that contains itself is refused here.
 const MOST_DEPTH: usize = 16;
@@ -150,11 +150,10 @@ impl Set {
         let mut locked = Vec::from_iter(self.members.iter().map(|(it, _)| it.get().lock_views()));
         let (shared, unique) = acquire()?;
         let mut guards =
-            Vec::from_iter(shared.iter().map(View::as_slice).zip(self.with(Access::Read)));
-        guards.extend(unique.iter().map(View::as_slice).zip(self.with(Access::Write)));
+            Vec::from_iter(shared.iter().map(Guard::Read).zip(self.with(Access::Read)));
+        guards.extend(unique.iter().map(Guard::Write).zip(self.with(Access::Write)));
         guards.sort_unstable_by_key(|(_, (place, _))| *place);
-        let views = guards.into_iter().zip(&mut locked).zip(&self.members);
-        views.map(|(((whole, _), views), (_, access))| views.add(whole, *access)).collect()
+        guards.into_iter().zip(&mut locked).map(|((guard, _), views)| views.add(guard)).collect()
     }
 
     pub(crate) fn acquire(&self, gpu: &Gpu) -> Result<Vec<Buffer>> {

@@ -10,9 +10,8 @@ use std::sync::{Arc, Weak};
 
 use custrata::plumbing::sync::{Mutex, MutexGuard};
 use custrata::plumbing::{Access, copy_in_parallel, fresh_id};
-use custrata::storage::disk::Meta;
-use custrata::storage::{self, ElementType, PinGuard, Tier};
-use custrata::{Error, ErrorKind, Result, Slice, View, ViewMut};
+use custrata::storage::{self, DeviceGuard, DeviceGuardMut, ElementType, PinGuard, Tier, TypeTag};
+use custrata::{Error, ErrorKind, Result, View, ViewMut};
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyTuple};
 
@@ -39,7 +38,7 @@ pub(crate) struct Stored {
     pub(crate) bytes: storage::Stored<u8>,
     pub(crate) layout: Layout,
     /// What its file said of the elements, which `persist` keeps whatever it was opened as.
-    meta: Option<Meta>,
+    tag: Option<TypeTag>,
     /// The memory that the living views share.
     views: Mutex<Weak<Memory>>,
     watch: Arc<Watch>,
@@ -54,22 +53,33 @@ pub(crate) struct Views<'a> {
     known: Option<Arc<Memory>>,
 }
 
+/// The guard that a new view is made from.
+#[derive(Clone, Copy)]
+pub(crate) enum Guard<'a> {
+    Read(&'a DeviceGuard<u8>),
+    Write(&'a DeviceGuardMut<u8>),
+}
+
 impl Views<'_> {
-    /// `whole` is of a guard on the device, a unique one for writing.
-    pub(crate) fn add(&mut self, whole: Slice<'_, u8>, access: Access) -> Result<Buffer> {
-        let Stored { gpu, bytes, layout, watch, borrower, .. } = self.stored;
-        if access == Access::Write {
+    pub(crate) fn add(&mut self, guard: Guard<'_>) -> Result<Buffer> {
+        let Stored { gpu, layout, watch, borrower, .. } = self.stored;
+        let is_read_only = matches!(guard, Guard::Read(_));
+        if !is_read_only {
             watch.allow_writes();
         } else if self.known.is_none() {
             watch.forget_views();
         }
         let pin = || -> Result<_> {
-            let (pin, watch) = (bytes.pin_held(&gpu.work)?, watch.clone());
+            let (whole, pin) = match guard {
+                Guard::Read(guard) => (guard.as_slice(), guard.pin()?),
+                Guard::Write(guard) => (guard.as_slice(), guard.pin()?),
+            };
+            let watch = watch.clone();
             Ok(Memory::new(gpu, whole, Keeper::Storage { pin, watch, borrower: borrower.clone() }))
         };
         let memory = self.known.take().map_or_else(pin, Ok)?;
         *self.shared = Arc::downgrade(&memory);
-        Ok(Buffer::new(memory, layout.clone(), access != Access::Write))
+        Ok(Buffer::new(memory, layout.clone(), is_read_only))
     }
 }
 
@@ -106,7 +116,7 @@ impl Stored {
             number: fresh_id(),
             bytes,
             layout,
-            meta: None,
+            tag: None,
             views,
             watch,
             borrower,
@@ -121,13 +131,13 @@ impl Stored {
     pub(crate) fn opened(
         gpu: &Arc<Gpu>,
         key: &str,
-        (bytes, meta): (storage::Stored<u8>, Meta),
+        (bytes, tag): (storage::Stored<u8>, TypeTag),
         dtype: Option<Dtype>,
     ) -> Result<Self> {
-        let layout = Layout::of_file(&meta, bytes.len(), dtype).map_err(|problem| {
+        let layout = Layout::of_file(&tag, bytes.len(), dtype).map_err(|problem| {
             Error::new(ErrorKind::InvalidInput, format!("{key:?} holds {problem}"))
         })?;
-        Ok(Self { meta: Some(meta), ..Self::new(gpu, bytes, layout) })
+        Ok(Self { tag: Some(tag), ..Self::new(gpu, bytes, layout) })
     }
 
     pub(crate) fn persist_all(gpu: &Gpu, mut entries: Vec<(&str, &Self)>) -> Result<()> {
@@ -146,9 +156,9 @@ impl Stored {
         };
         drop_lower_copies()?;
         viewed().try_for_each(|(_, memory)| memory.catch_up(Access::Read).map(drop))?;
-        let meta = |it: &Self| it.meta.clone().unwrap_or_else(|| it.layout.to_meta());
-        let entries = entries.iter().map(|&(key, it)| (key, &it.bytes, meta(it)));
-        let persisted = gpu.runtime.storage().persist_all_as(entries);
+        let tag = |it: &Self| it.tag.clone().unwrap_or_else(|| it.layout.to_tag());
+        let entries = entries.iter().map(|&(key, it)| (key, &it.bytes, tag(it)));
+        let persisted = gpu.runtime.storage().persist_all_bytes(entries);
         drop_lower_copies().and(persisted)
     }
 
@@ -156,9 +166,7 @@ impl Stored {
         let (storage, len) = (order.gpu.runtime.storage(), source.layout.nbytes);
         let new = |bytes| Self::new(&order.gpu, bytes, source.layout.clone());
         let stored = order.gpu.run(py, || match &source.place {
-            Place::Host(from) => {
-                storage.insert_overwriting(len, |to| copy_in_parallel(from.as_slice(), to)).map(new)
-            }
+            Place::Host(from) => storage.insert(from.as_slice()).map(new),
             Place::Device(_) => {
                 // Unlike adopting a copy, this evicts before it allocates.
                 let bytes = storage.zeros(len)?;
@@ -177,11 +185,11 @@ impl Stored {
     }
 
     fn reader(&self) -> Result<Buffer> {
-        self.lock_views().add(self.bytes.read(&self.gpu.work)?.as_slice(), Access::Read)
+        self.lock_views().add(Guard::Read(&self.bytes.read(&self.gpu.work)?))
     }
 
     fn writer(&self) -> Result<Buffer> {
-        self.lock_views().add(self.bytes.write(&self.gpu.work)?.as_slice(), Access::Write)
+        self.lock_views().add(Guard::Write(&self.bytes.write(&self.gpu.work)?))
     }
 
     pub(crate) fn gpu(&self) -> &Arc<Gpu> {

@@ -35,6 +35,7 @@ mod error;
 #[cfg(feature = "serde")]
 mod interop;
 mod stats;
+mod type_tag;
 mod write_check;
 
 pub use crate::api::acquire::{
@@ -55,5 +56,5 @@ pub use crate::element::ElementType;
 pub use crate::engine::{Move, Observer};
 pub use crate::error::NoRoom;
 pub use crate::stats::{Stats, Tier, TierStats};
-#[doc(hidden)]
+pub use crate::type_tag::TypeTag;
 pub use crate::write_check::WriteCheck;

@@ -4,7 +4,8 @@ use std::fs;
 use std::path::Path;
 
 use custrata::Result;
-use custrata::storage::disk::{Fault, FaultHook, Folder, Meta, Operation, Options};
+use custrata::storage::TypeTag;
+use custrata::storage::disk::{Fault, FaultHook, Folder, Operation, Options};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -19,7 +20,7 @@ fn folder_with(keys: &[&str]) -> Result<TempDir> {
     let folder = Folder::open(root.path(), Options::default())?;
     for key in keys {
         let writer =
-            folder.create_persistent(key, 2048, Meta { element_size: 4, tag: "f32".into() })?;
+            folder.create_persistent(key, 2048, TypeTag { element_size: 4, name: "f32".into() })?;
         writer.write_at(0, &[7; 2048])?;
         writer.finish()?;
     }

@@ -109,7 +109,7 @@ impl Watch {
             return;
         }
         let Some(before) = state.before.take() else {
-            return pin.maybe_written(Arc::new(AssumeWritten));
+            return pin.mark_dirty_if(Arc::new(AssumeWritten));
         };
         let check = Comparison::deferred(before, &self.hasher, whole);
         if !state.was_last_lent(whole) && self.hasher.has_free_slot() {
@@ -117,7 +117,7 @@ impl Watch {
         }
         state.last_lent = Arc::downgrade(whole.as_use().resource);
         state.last_check = Some(check.clone());
-        pin.maybe_written(check);
+        pin.mark_dirty_if(check);
     }
 
     fn has_lower_copy(&self) -> bool {

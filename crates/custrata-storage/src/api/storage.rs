@@ -107,9 +107,12 @@ impl Storage {
         self.engine.copier.folder()?.remove(key)
     }
 
-    /// For a language whose handles may live on: frees every object that no guard or pin holds, and
-    /// waits for their files to go. Nothing can be moved afterwards.
-    #[doc(hidden)]
+    /// Frees every object that no guard or pin holds, and waits until its temporary file is gone.
+    /// Changes that were not flushed are lost. Afterwards, acquiring a freed object or storing a
+    /// new one fails with [`ShutDown`](ErrorKind::ShutDown).
+    ///
+    /// Dropping the last handle of the storage and of its objects frees as much. This call is for
+    /// programs that cannot drop them all, as under a garbage collector.
     pub fn close(&self) {
         if self.engine.lock().map(|mut state| state.table.close()).is_ok() {
             self.engine.copier.folder.iter().for_each(|folder| folder.finish_deletions());

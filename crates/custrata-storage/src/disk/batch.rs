@@ -9,7 +9,8 @@ use super::error::{DiskError, name_of};
 use super::os::descriptor_limit;
 use super::pieces::{SMALLEST_PIECE, Scratch};
 use super::segment::Extent;
-use super::{Blob, Folder, Meta, Writer};
+use super::{Blob, Folder, Writer};
+use crate::TypeTag;
 
 /// Reading over a gap of this many bytes costs less than another call.
 const WIDEST_GAP: usize = 32 << 10;
@@ -88,13 +89,13 @@ impl Folder {
 
     /// Writes each value under its key, atomically and durably. The files are synced together, and
     /// the folder once.
-    pub fn persist_all(&self, values: &[(&str, &Meta, &[u8])]) -> Vec<Result<Blob>> {
+    pub fn persist_all(&self, values: &[(&str, &TypeTag, &[u8])]) -> Vec<Result<Blob>> {
         if values.is_empty() {
             return Vec::new();
         }
         let threads = &self.0.threads;
-        let write = |&(key, meta, bytes): &(&str, &Meta, &[u8]), scratch: &mut Scratch| {
-            let mut writer = self.create_persistent(key, bytes.len(), meta.clone())?;
+        let write = |&(key, tag, bytes): &(&str, &TypeTag, &[u8]), scratch: &mut Scratch| {
+            let mut writer = self.create_persistent(key, bytes.len(), tag.clone())?;
             writer.write_whole(bytes, scratch).map(|()| writer)
         };
         let finish = |writer: Writer| writer.sync().and_then(|()| writer.publish());

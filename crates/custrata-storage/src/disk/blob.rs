@@ -4,13 +4,14 @@ use std::io::ErrorKind::{NotADirectory, StaleNetworkFileHandle};
 
 use custrata_driver::Result;
 
+use super::ALIGN;
 use super::error::DiskError;
 use super::file_ref::FileRef;
 use super::format::{Header, Layout};
 use super::os::File;
 use super::pieces::{self, Scratch};
 use super::segment::Extent;
-use super::{ALIGN, Meta};
+use crate::TypeTag;
 
 /// One value of an object on the disk. It stays the same whatever happens to its key.
 ///
@@ -83,8 +84,8 @@ impl Blob {
     }
 
     /// What its bytes stand for, if it is persistent.
-    pub fn meta(&self) -> Option<&Meta> {
-        Some(&self.own_file()?.header.as_ref()?.meta)
+    pub fn tag(&self) -> Option<&TypeTag> {
+        Some(&self.own_file()?.header.as_ref()?.tag)
     }
 
     /// Whether its key names this very file now. False if any process has replaced or removed the

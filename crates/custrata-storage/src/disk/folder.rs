@@ -21,7 +21,8 @@ use super::scope::LockScope;
 use super::segment::Tails;
 use super::session::Session;
 use super::sweep::{Reach, sweep};
-use super::{Blob, FaultHook, Meta, Writer, check_key};
+use super::{Blob, FaultHook, Writer, check_key};
+use crate::TypeTag;
 
 /// How to open a [`Folder`].
 #[derive(Clone, Debug)]
@@ -141,9 +142,9 @@ impl Folder {
     }
 
     /// Starts an object that replaces whatever `key` holds when it is finished.
-    pub fn create_persistent(&self, key: &str, len: usize, meta: Meta) -> Result<Writer> {
+    pub fn create_persistent(&self, key: &str, len: usize, tag: TypeTag) -> Result<Writer> {
         let written = UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs());
-        Writer::new(self, name_of(key), len, Some(Header { key: key.into(), meta, written }))
+        Writer::new(self, name_of(key), len, Some(Header { key: key.into(), tag, written }))
     }
 
     /// Opens the value that `key` holds now.

@@ -5,6 +5,7 @@ use custrata_driver::{Error, ErrorKind, Result};
 use super::error::DiskError;
 use super::os::File;
 use super::{ALIGN, CHUNK};
+use crate::TypeTag;
 
 const MAGIC: &[u8; 8] = b"CUSTRATA";
 const VERSION: u32 = 1;
@@ -29,15 +30,6 @@ mod at {
     pub const FIXED_SUM: usize = 60;
 }
 
-/// What a persistent object's bytes stand for. The disk tier only keeps it.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Meta {
-    /// The size of one element in bytes.
-    pub element_size: u32,
-    /// Names the type; at most 64 KiB.
-    pub tag: String,
-}
-
 /// Refuses a key that is too long to store. Any other text is a key.
 pub fn check_key(key: &str) -> Result<()> {
     check_field("key", key).map_err(|cause| Error::new(ErrorKind::InvalidInput, cause))
@@ -56,7 +48,7 @@ fn check_field(field: &str, text: &str) -> Result<(), DiskError> {
 #[derive(Clone, Debug)]
 pub(super) struct Header {
     pub(super) key: String,
-    pub(super) meta: Meta,
+    pub(super) tag: TypeTag,
     /// Seconds since 1970.
     pub(super) written: u64,
 }
@@ -80,10 +72,10 @@ impl Layout {
             return Err(DiskError::Invalid(message));
         }
         let mut data_start = 0;
-        if let Some(Header { key, meta, .. }) = header {
+        if let Some(Header { key, tag, .. }) = header {
             check_field("key", key)?;
-            check_field("tag", &meta.tag)?;
-            data_start = header_len(key.len() + meta.tag.len(), chunks) as u64;
+            check_field("tag", &tag.name)?;
+            data_start = header_len(key.len() + tag.name.len(), chunks) as u64;
         }
         Ok(Self { len, chunk: CHUNK, data_start, sums: Box::default() })
     }
@@ -99,8 +91,8 @@ fn header_len(fields: usize, chunks: usize) -> usize {
 
 /// Everything before the data. [`Layout::plan`] has checked that each value fits its field.
 pub(super) fn encode(header: &Header, layout: &Layout) -> Vec<u8> {
-    let Header { key, meta, written } = header;
-    let mut bytes = [&[0; FIXED_LEN][..], key.as_bytes(), meta.tag.as_bytes()].concat();
+    let Header { key, tag, written } = header;
+    let mut bytes = [&[0; FIXED_LEN][..], key.as_bytes(), tag.name.as_bytes()].concat();
     bytes.extend(layout.sums.iter().flat_map(|sum| sum.to_le_bytes()));
     bytes.resize(layout.data_start as usize, 0);
 
@@ -111,9 +103,9 @@ pub(super) fn encode(header: &Header, layout: &Layout) -> Vec<u8> {
     put(at::LEN, &(layout.len as u64).to_le_bytes());
     put(at::WRITTEN, &written.to_le_bytes());
     put(at::CHUNK, &(layout.chunk as u32).to_le_bytes());
-    put(at::ELEMENT_SIZE, &meta.element_size.to_le_bytes());
+    put(at::ELEMENT_SIZE, &tag.element_size.to_le_bytes());
     put(at::KEY_LEN, &(key.len() as u32).to_le_bytes());
-    put(at::TAG_LEN, &(meta.tag.len() as u32).to_le_bytes());
+    put(at::TAG_LEN, &(tag.name.len() as u32).to_le_bytes());
     put(at::BODY_SUM, &crc32fast::hash(body).to_le_bytes());
     let (summed, sum) = fixed.split_at_mut(at::FIXED_SUM);
     sum.copy_from_slice(&crc32fast::hash(summed).to_le_bytes());
@@ -163,13 +155,13 @@ pub(super) fn decode(file: &File) -> Result<(Header, Layout), DiskError> {
     file.read_at(FIXED_LEN as u64, &mut body).map_err(DiskError::Io)?;
     require(crc32fast::hash(&body) == word(at::BODY_SUM), "the chunk table fails its checksum")?;
     let (key, rest) = body.split_at(key_len);
-    let (tag, rest) = rest.split_at(tag_len);
+    let (name, rest) = rest.split_at(tag_len);
     let (sums, _) = rest[extension_len..].as_chunks();
     layout.sums = sums[..chunks].iter().copied().map(u32::from_le_bytes).collect();
     let text = |bytes| match str::from_utf8(bytes) {
         Ok(text) => Ok(text.to_owned()),
         Err(_) => Err(DiskError::Malformed("the key or the tag is not UTF-8")),
     };
-    let meta = Meta { element_size: word(at::ELEMENT_SIZE), tag: text(tag)? };
-    Ok((Header { key: text(key)?, meta, written: long(at::WRITTEN) }, layout))
+    let tag = TypeTag { element_size: word(at::ELEMENT_SIZE), name: text(name)? };
+    Ok((Header { key: text(key)?, tag, written: long(at::WRITTEN) }, layout))
 }

@@ -146,8 +146,8 @@ fn header_of(Opened { header, layout, .. }: Opened) -> Header {
     Header {
         key: header.key,
         bytes: layout.len as u64,
-        element_size: header.meta.element_size,
-        tag: header.meta.tag,
+        element_size: header.tag.element_size,
+        tag: header.tag.name,
         written: UNIX_EPOCH.checked_add(Duration::from_secs(header.written)).unwrap_or(UNIX_EPOCH),
     }
 }

@@ -11,7 +11,6 @@ mod batch;
 mod blob;
 mod catalog;
 mod deleter;
-mod element;
 mod error;
 mod faults;
 mod file_ref;
@@ -34,7 +33,7 @@ pub use self::blob::Blob;
 pub use self::error::DiskFull;
 pub use self::faults::{Fault, FaultHook, Operation};
 pub use self::folder::{Folder, Options};
-pub use self::format::{Meta, check_key};
+pub use self::format::check_key;
 pub use self::segment::SMALL;
 pub use self::writer::Writer;
 

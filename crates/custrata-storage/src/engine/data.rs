@@ -10,11 +10,11 @@ use custrata_pool::HostBuffer;
 use crate::backing::Backing;
 use crate::codec::{Codec, Decoded};
 use crate::core::Memory;
-use crate::disk::{Blob, Meta};
-use crate::{Tier, WriteCheck};
+use crate::disk::Blob;
+use crate::{Tier, TypeTag, WriteCheck};
 
 /// A persistent object's name, and what its file says of its elements.
-pub(crate) type Key = Arc<(String, Meta)>;
+pub(crate) type Key = Arc<(String, TypeTag)>;
 
 /// What the engine knows of an object, and the table does not.
 #[derive(Default)]

@@ -46,7 +46,7 @@ impl fmt::Debug for AccessRequest<'_> {
 
 /// A hold on one replica of an object, which stays where it is meanwhile.
 pub struct Lease {
-    handle: Arc<Handle>,
+    pub(crate) handle: Arc<Handle>,
     pub(crate) data: Data,
     hold: Hold,
     /// Evictions are likely, and will want to wait for just this holder's work.

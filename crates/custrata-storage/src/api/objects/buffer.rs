@@ -3,14 +3,18 @@
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
-use custrata_driver::plumbing::Resource;
+use bytemuck::{cast_slice, cast_slice_mut};
+use custrata_driver::plumbing::{Resource, copy_in_parallel};
 use custrata_driver::{DeviceBuffer, Pod, Refused, Result, Slice, SliceMut, Stream, View, ViewMut};
 
-use super::{Lend, Object};
+use super::{Lend, Object, PinGuard};
 use crate::backing::Backing;
 use crate::core::BackingKind;
 use crate::engine::{Data, Lease};
 use crate::{OnHost, Storage};
+
+/// `insert` copies more bytes than this on several threads.
+const PARALLEL_COPY: usize = 1 << 20;
 
 handle! {
     /// Elements that a [`Storage`] keeps in whichever tier has room.
@@ -45,6 +49,9 @@ impl Storage {
     /// Stores a copy of `elements`, in host memory until a device needs it.
     pub fn insert<T: Pod>(&self, elements: &[T]) -> Result<Stored<T>> {
         self.insert_overwriting(elements.len(), |stored| {
+            if size_of_val(elements) > PARALLEL_COPY {
+                return copy_in_parallel(cast_slice(elements), cast_slice_mut(stored));
+            }
             stored.copy_from_slice(elements);
             Ok(())
         })
@@ -63,8 +70,7 @@ impl Storage {
     }
 
     /// As [`insert_with`](Self::insert_with), for a `fill` that writes every element.
-    #[doc(hidden)]
-    pub fn insert_overwriting<T: Pod>(
+    fn insert_overwriting<T: Pod>(
         &self,
         len: usize,
         fill: impl FnOnce(&mut [T]) -> Result<()>,
@@ -110,7 +116,7 @@ impl Storage {
     ) -> Result<Stored<T>> {
         let load = move |bytes: &mut [u8]| match bytes {
             [] => Ok(()),
-            bytes => load(bytemuck::cast_slice_mut(bytes)),
+            bytes => load(cast_slice_mut(bytes)),
         };
         let mut entry = Object::buffer_entry::<T>(len, BackingKind::Loader)?;
         entry.recipe.extras_mut().backing = Backing::Loader(Arc::new(load));
@@ -184,6 +190,12 @@ macro_rules! device_guards {
     ($($guard:ident)*) => {$(
         impl<T: Pod> $guard<T> {
             custrata_driver::view_methods!(T);
+
+            /// Keeps this copy on the device after the guard is dropped, as [`Object::pin`] does,
+            /// but with no second acquire.
+            pub fn pin(&self) -> Result<PinGuard> {
+                Object::pin_leased(&self.0)
+            }
         }
 
         impl<T: Pod> View for $guard<T> {

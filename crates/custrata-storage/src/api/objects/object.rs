@@ -24,11 +24,16 @@ pub struct Object(pub(crate) Arc<Handle>);
 pub struct PinGuard(Object, Pin);
 
 impl PinGuard {
-    /// For memory that another library has seen, and may have written. Before the storage next
-    /// relies on any other replica, or makes one, it asks `check`, and on true the pinned replica
-    /// becomes the object's value. It never waits, and counts as no use.
-    #[doc(hidden)]
-    pub fn maybe_written(&self, check: Arc<dyn WriteCheck>) {
+    /// Reports that code outside the storage, such as a library that was given the memory's
+    /// address, may have written the pinned copy. Call it once that code has finished.
+    ///
+    /// The storage asks `check` only when it matters: before it uses another copy of the object,
+    /// or makes one. If the memory was written, the pinned copy becomes the object's value. If the
+    /// object was also written in another tier meanwhile, its next acquire or flush fails with
+    /// [`InvalidInput`](custrata_driver::ErrorKind::InvalidInput), as only one change can be kept.
+    ///
+    /// This call does not wait, and does not count as a use of the object.
+    pub fn mark_dirty_if(&self, check: Arc<dyn WriteCheck>) {
         if let Some(serial) = self.1.serial {
             self.0.0.suspect(serial, check);
         }
@@ -117,8 +122,8 @@ impl Object {
         self.with_table(|table, id| table[id].element_type)
     }
 
-    /// For bytes whose elements another language or a file describes.
-    #[doc(hidden)]
+    /// Says which numbers a buffer of bytes or of structs holds, so that compression can choose a
+    /// code for them. Call it before the first acquire. A wrong type only compresses worse.
     pub fn set_element_type(&self, element_type: Option<ElementType>) {
         self.with_table(|table, id| table[id].element_type = element_type);
     }
@@ -149,20 +154,14 @@ impl Object {
     /// Brings it to the stream's device, and keeps it from being evicted until the result is
     /// dropped. Writing it elsewhere still takes it off the device, until it is next acquired there.
     pub fn pin(&self, stream: &Stream) -> Result<PinGuard> {
-        let held = self.lease(Some(stream), false)?;
-        self.pin_at(held.tier())
+        Self::pin_leased(&self.lease(Some(stream), false)?)
     }
 
-    /// As [`pin`](Self::pin), while the caller has a guard on that device. It counts as no use.
-    #[doc(hidden)]
-    pub fn pin_held(&self, stream: &Stream) -> Result<PinGuard> {
-        let tier = self.0.engine.lock()?.tier_of(stream.context())?;
-        self.pin_at(tier)
-    }
-
-    fn pin_at(&self, tier: TierId) -> Result<PinGuard> {
-        let pin = self.0.engine.lock()?.table.pin(self.0.id, tier);
-        Ok(PinGuard(self.clone(), pin))
+    /// Pins the copy that `lease` holds on a device.
+    pub(super) fn pin_leased(lease: &Lease) -> Result<PinGuard> {
+        let object = Self(lease.handle.clone());
+        let pin = object.0.engine.lock()?.table.pin(object.0.id, lease.tier());
+        Ok(PinGuard(object, pin))
     }
 
     /// Takes it off every device, as a shortage of room would. It fails with

@@ -7,18 +7,15 @@ use custrata_driver::plumbing::{Promise, bytes_of};
 use custrata_driver::{Completion, Error, ErrorKind, Pod, Result};
 
 use super::{Object, Stored};
-use crate::Storage;
 use crate::core::{BackingKind, Id, TierId};
-use crate::disk::{Blob, Meta, check_key};
+use crate::disk::{Blob, check_key};
 use crate::engine::{Caller, Data, Key};
+use crate::{Storage, TypeTag};
 
-/// An object's bytes, and what its file says of them.
-type Described = (Stored<u8>, Meta);
-
-fn described<'a, K, T: Pod>(
+fn tagged<'a, K, T: Pod>(
     entries: impl IntoIterator<Item = (K, &'a Stored<T>)>,
-) -> impl Iterator<Item = (K, &'a Stored<T>, Meta)> {
-    entries.into_iter().map(|(key, stored)| (key, stored, Meta::of::<T>()))
+) -> impl Iterator<Item = (K, &'a Stored<T>, TypeTag)> {
+    entries.into_iter().map(|(key, stored)| (key, stored, TypeTag::of::<T>()))
 }
 
 impl Storage {
@@ -83,14 +80,21 @@ impl Storage {
         &self,
         entries: impl IntoIterator<Item = (impl AsRef<str>, &'a Stored<T>)>,
     ) -> Result<()> {
-        self.persist_all_as(described(entries))
+        self.persist_tagged(tagged(entries))
     }
 
-    /// As [`persist_all`](Self::persist_all), for elements that another language describes.
-    #[doc(hidden)]
-    pub fn persist_all_as<'a, T: Pod>(
+    /// As [`persist_all`](Self::persist_all), for bytes whose type is known only at run time. Each
+    /// object must hold whole elements of its [`TypeTag`].
+    pub fn persist_all_bytes<'a>(
         &self,
-        entries: impl IntoIterator<Item = (impl AsRef<str>, &'a Stored<T>, Meta)>,
+        entries: impl IntoIterator<Item = (impl AsRef<str>, &'a Stored<u8>, TypeTag)>,
+    ) -> Result<()> {
+        self.persist_tagged(entries)
+    }
+
+    fn persist_tagged<'a, T: Pod>(
+        &self,
+        entries: impl IntoIterator<Item = (impl AsRef<str>, &'a Stored<T>, TypeTag)>,
     ) -> Result<()> {
         let (keys, _objects) = self.check_entries(entries)?;
         self.engine.lock()?.persist(keys, Caller::current())
@@ -108,7 +112,7 @@ impl Storage {
     ) -> Completion<()> {
         Completion::started_by(|| {
             let ((keys, objects), caller) =
-                (self.check_entries(described(entries))?, Caller::current());
+                (self.check_entries(tagged(entries))?, Caller::current());
             Ok(self.in_background(move |storage| {
                 let _objects = objects;
                 storage.engine.lock()?.persist(keys, caller)
@@ -119,19 +123,21 @@ impl Storage {
     /// The objects' keys, and the handles that keep their ids valid.
     fn check_entries<'a, T: Pod>(
         &self,
-        entries: impl IntoIterator<Item = (impl AsRef<str>, &'a Stored<T>, Meta)>,
+        entries: impl IntoIterator<Item = (impl AsRef<str>, &'a Stored<T>, TypeTag)>,
     ) -> Result<(BTreeMap<Id, Key>, Vec<Object>)> {
         let (mut keys, mut objects) = (BTreeMap::new(), Vec::new());
         let entries = Vec::from_iter(entries);
         let mut seen = HashSet::with_capacity(entries.len());
-        for (key, stored, meta) in &entries {
+        for (key, stored, tag) in &entries {
             let (key, object) = (key.as_ref(), &stored.0);
             check_key(key)?;
             let flaw = if !Arc::ptr_eq(&object.0.engine, &self.engine) {
                 "belongs to another storage; persist it there"
+            } else if !(stored.len() * size_of::<T>()).is_multiple_of(tag.element_size as usize) {
+                "does not hold whole elements; correct its tag's `element_size`"
             } else if !seen.insert(key) {
                 "has the key of an earlier one; name each key once"
-            } else if keys.insert(object.0.id, Arc::new((key.to_owned(), meta.clone()))).is_some() {
+            } else if keys.insert(object.0.id, Arc::new((key.to_owned(), tag.clone()))).is_some() {
                 "is named twice, and can have only one key; name it once"
             } else {
                 objects.push(object.clone());
@@ -162,49 +168,50 @@ impl Storage {
     }
 
     fn adopt_typed<T: Pod>(&self, key: &str, blob: Blob) -> Result<Stored<T>> {
-        let found = blob.meta().cloned().unwrap_or_default();
+        let found = blob.tag().cloned().unwrap_or_default();
         let len = blob.len().checked_div(size_of::<T>()).unwrap_or(0);
         let is_whole = bytes_of::<T>(len)? == blob.len();
-        let Some(meta) = found.opened_as::<T>().filter(|_| is_whole) else {
+        let Some(tag) = found.opened_as::<T>().filter(|_| is_whole) else {
             let message = format!(
                 "{key:?} holds elements of {} bytes ({:?}), not `{}`; open it as that type",
                 found.element_size,
-                found.tag,
-                Meta::of::<T>().tag
+                found.name,
+                TypeTag::of::<T>().name
             );
             return Err(Error::new(ErrorKind::InvalidInput, message));
         };
-        self.adopt_blob(key, blob, meta, len)
+        self.adopt_blob(key, blob, tag, len)
     }
 
-    /// As [`open`](Self::open), whatever the elements, with what the file says of them.
-    #[doc(hidden)]
-    pub fn open_bytes(&self, key: &str) -> Result<Option<Described>> {
+    /// As [`open`](Self::open), whatever the elements are: gives their bytes, and their [`TypeTag`].
+    pub fn open_bytes(&self, key: &str) -> Result<Option<(Stored<u8>, TypeTag)>> {
         self.engine.copier.folder()?.get(key)?.map(|blob| self.adopt_bytes(key, blob)).transpose()
     }
 
-    /// As [`open_bytes`](Self::open_bytes) for each key.
-    #[doc(hidden)]
-    pub fn open_all_bytes(&self, keys: &[String]) -> Result<Vec<Option<Described>>> {
-        self.adopt_all(keys, Self::adopt_bytes)
+    /// As [`open_bytes`](Self::open_bytes) for each key, in order, reading many headers at once.
+    pub fn open_all_bytes(
+        &self,
+        keys: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Result<Vec<Option<(Stored<u8>, TypeTag)>>> {
+        self.adopt_all(&Vec::from_iter(keys), Self::adopt_bytes)
     }
 
-    fn adopt_bytes(&self, key: &str, blob: Blob) -> Result<Described> {
-        let (meta, len) = (blob.meta().cloned().unwrap_or_default(), blob.len());
-        Ok((self.adopt_blob(key, blob, meta.clone(), len)?, meta))
+    fn adopt_bytes(&self, key: &str, blob: Blob) -> Result<(Stored<u8>, TypeTag)> {
+        let (tag, len) = (blob.tag().cloned().unwrap_or_default(), blob.len());
+        Ok((self.adopt_blob(key, blob, tag.clone(), len)?, tag))
     }
 
     fn adopt_blob<T: Pod>(
         &self,
         key: &str,
         blob: Blob,
-        meta: Meta,
+        tag: TypeTag,
         len: usize,
     ) -> Result<Stored<T>> {
         let prepare = |blob: &Blob| {
             let mut entry = Object::entry(blob.len(), BackingKind::None);
-            entry.element_type = meta.element_type();
-            entry.recipe.extras_mut().key = Some(Arc::new((key.to_owned(), meta)));
+            entry.element_type = tag.element_type();
+            entry.recipe.extras_mut().key = Some(Arc::new((key.to_owned(), tag)));
             Ok((entry, len, TierId::DISK))
         };
         Ok(Stored::new(self.adopt_as(blob, prepare, |blob| Data::Disk(Arc::new(blob)))?))
@@ -215,14 +222,8 @@ impl<T: Pod> Stored<T> {
     /// Makes it persistent under `key`, which is any text, and flushes it there in place of
     /// whatever the key held. [`Storage::open`] finds it, after a restart too.
     pub fn persist(&self, key: &str) -> Result<()> {
-        self.persist_as(key, Meta::of::<T>())
-    }
-
-    /// As [`persist`](Self::persist), for elements that another language describes.
-    #[doc(hidden)]
-    pub fn persist_as(&self, key: &str, meta: Meta) -> Result<()> {
         check_key(key)?;
-        let keys = BTreeMap::from([(self.0.0.id, Arc::new((key.to_owned(), meta)))]);
+        let keys = BTreeMap::from([(self.0.0.id, Arc::new((key.to_owned(), TypeTag::of::<T>())))]);
         self.0.0.engine.lock()?.persist(keys, Caller::current())
     }
 

@@ -119,7 +119,7 @@ fn a_persistent_write_works_or_fails_with_its_cause_when_a_folder_goes() -> Resu
     let session = only_file(&root, "lock").parent().unwrap().to_owned();
     for removed in [&session, &root] {
         let old = put(&folder, "key", b"old")?;
-        let writer = folder.create_persistent("key", 0, Meta::default())?;
+        let writer = folder.create_persistent("key", 0, TypeTag::default())?;
         fs::remove_dir_all(removed)?;
         let error = writer.finish().unwrap_err();
         assert_eq!(error.kind(), ErrorKind::NotFound);

@@ -62,8 +62,11 @@ fn reseal(file: &mut [u8]) {
 #[test]
 fn what_is_written_is_version_1_to_the_byte() -> Result<()> {
     let (root, folder) = new_folder()?;
-    let writer =
-        folder.create_persistent("squares", 400, Meta { element_size: 4, tag: "u32".into() })?;
+    let writer = folder.create_persistent(
+        "squares",
+        400,
+        TypeTag { element_size: 4, name: "u32".into() },
+    )?;
     writer.write_at(0, &squares())?;
     writer.finish()?;
     let mut written = fs::read(root.path().join(SQUARES.0))?;

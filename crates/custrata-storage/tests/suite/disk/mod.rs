@@ -15,7 +15,8 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use custrata_driver::Result;
-use custrata_storage::disk::{ALIGN, Blob, Fault, FaultHook, Folder, Meta, Operation, Options};
+use custrata_storage::TypeTag;
+use custrata_storage::disk::{ALIGN, Blob, Fault, FaultHook, Folder, Operation, Options};
 use tempfile::TempDir;
 
 const MIB: usize = 1 << 20;
@@ -64,7 +65,7 @@ fn spill(folder: &Folder, bytes: &[u8]) -> Result<Blob> {
 }
 
 fn put(folder: &Folder, key: &str, bytes: &[u8]) -> Result<Blob> {
-    let writer = folder.create_persistent(key, bytes.len(), Meta::default())?;
+    let writer = folder.create_persistent(key, bytes.len(), TypeTag::default())?;
     writer.write_at(0, bytes)?;
     writer.finish()
 }

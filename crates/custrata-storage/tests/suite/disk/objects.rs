@@ -89,7 +89,7 @@ fn long_reads_from_several_threads_all_wait_for_the_disk_at_once() -> Result<()>
 fn an_incomplete_write_is_refused_and_leaves_the_old_value() -> Result<()> {
     let (root, folder) = new_folder()?;
     put(&folder, "key", b"old")?;
-    let writer = folder.create_persistent("key", CHUNK + 1, Meta::default())?;
+    let writer = folder.create_persistent("key", CHUNK + 1, TypeTag::default())?;
     for (offset, len) in [(1, CHUNK), (0, 5), (CHUNK, 2), (2 * CHUNK, 0), (usize::MAX, 2)] {
         let refused = writer.write_at(offset, &vec![0; len]).unwrap_err();
         assert_eq!(refused.kind(), ErrorKind::InvalidInput, "{len} bytes at {offset}");
@@ -123,10 +123,10 @@ fn any_text_is_a_key_and_survives_reopening() -> Result<()> {
     let longest = "k".repeat(64 << 10);
     let mut keys = ["", ".", "../../up", "/etc/x", "a\0b", "A", "a", "ключ 🔑\n", &longest];
     keys.sort_unstable();
-    let meta = Meta { element_size: 4, tag: "f32".into() };
+    let tag = TypeTag { element_size: 4, name: "f32".into() };
     let folder = Folder::open(&path, Options::default())?;
     for key in keys {
-        let writer = folder.create_persistent(key, key.len(), meta.clone())?;
+        let writer = folder.create_persistent(key, key.len(), tag.clone())?;
         writer.write_at(0, key.as_bytes())?;
         writer.finish()?;
     }
@@ -137,7 +137,7 @@ fn any_text_is_a_key_and_survives_reopening() -> Result<()> {
     assert_eq!(folder.keys()?, keys);
     for key in keys {
         let blob = folder.get(key)?.unwrap();
-        assert_eq!((blob.key(), blob.meta()), (Some(key), Some(&meta)));
+        assert_eq!((blob.key(), blob.tag()), (Some(key), Some(&tag)));
         assert_eq!(read(&blob)?, key.as_bytes());
         assert!(folder.remove(key)? && !folder.remove(key)? && folder.get(key)?.is_none());
     }
@@ -151,9 +151,9 @@ fn what_is_past_the_limits_is_refused() -> Result<()> {
     let (_root, folder) = new_folder()?;
     let long = "k".repeat((64 << 10) + 1);
     for error in [
-        folder.create_persistent(&long, 1, Meta::default()).unwrap_err(),
+        folder.create_persistent(&long, 1, TypeTag::default()).unwrap_err(),
         folder
-            .create_persistent("key", 1, Meta { element_size: 1, tag: long.clone() })
+            .create_persistent("key", 1, TypeTag { element_size: 1, name: long.clone() })
             .unwrap_err(),
         folder.get(&long).unwrap_err(),
         folder.create("huge", usize::MAX).unwrap_err(),

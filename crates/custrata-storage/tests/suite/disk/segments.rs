@@ -176,8 +176,9 @@ fn blocks_that_cannot_be_freed_count_until_they_can() -> Result<()> {
 }
 
 fn persist_all(folder: &Folder, values: &[Vec<u8>]) -> Vec<Result<Blob>> {
-    let (keys, meta) = (Vec::from_iter((0..values.len()).map(|i| i.to_string())), Meta::default());
-    let entries = keys.iter().zip(values).map(|(key, value)| (&**key, &meta, &**value));
+    let (keys, tag) =
+        (Vec::from_iter((0..values.len()).map(|i| i.to_string())), TypeTag::default());
+    let entries = keys.iter().zip(values).map(|(key, value)| (&**key, &tag, &**value));
     folder.persist_all(&Vec::from_iter(entries))
 }
 

@@ -363,7 +363,7 @@ fn packing_checks_a_suspected_write_only_once_the_work_on_it_has_ended(gpu: &Gpu
     let stall = Stall::new(&borrower)?;
     rig.kernels.increase(&borrower, &mut guard, 0)?;
     drop(guard);
-    part.pin(&rig.stream)?.maybe_written(check.clone());
+    part.pin(&rig.stream)?.mark_dirty_if(check.clone());
     (0..4).try_for_each(|_| use_both())?;
     assert!(!check.0.load(Ordering::Relaxed));
     drop(stall);

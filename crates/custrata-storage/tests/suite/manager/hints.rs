@@ -89,7 +89,8 @@ fn a_scan_leaves_room_for_held_objects_and_still_fetches_ahead(gpu: &Gpu) -> Res
     let (held, parts) = (rig.of_sizes([16])?, rig.of_sizes([1; 160])?);
     let _pin = held[0].pin(&rig.stream)?;
     let uploads = rig.uploads::<3>(|| {
-        let scan = rig.storage.scan(&parts, &rig.stream).with_room(16 * UNIT, 4 * UNIT);
+        let scan = rig.storage.scan(&parts, &rig.stream);
+        let scan = scan.reserved_bytes(16 * UNIT).prefetch_bytes(4 * UNIT);
         for (i, guard) in scan.enumerate() {
             let _guard = guard?;
             // Four are fetched ahead, in batches of two.
@@ -120,7 +121,7 @@ fn a_models_layers_upload_little_more_than_what_does_not_fit(gpu: &Gpu) -> Resul
             let sets = steps.iter().map(|step| Vec::from_iter(step.iter().map(Stored::shared)));
             let mut earlier = None;
             for (i, guards) in
-                rig.storage.scan_sets(sets, &rig.stream).with_spare_room(spare).enumerate()
+                rig.storage.scan_sets(sets, &rig.stream).held_steps(spare).enumerate()
             {
                 earlier = Some(guards?).filter(|_| spare > 0);
                 let is_on_its_way = |it: &Stored<u8>| it.is_in(Tier::Device);

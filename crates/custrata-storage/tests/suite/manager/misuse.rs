@@ -10,7 +10,7 @@ use custrata_driver::{
 use custrata_storage::{Storable, Tier};
 use custrata_testkit::{Gpu, on_both_drivers};
 
-use super::{LEN, Rig, assert_patterns, eventually, pattern, pattern_of, refused};
+use super::{LEN, PART, Rig, assert_patterns, eventually, pattern, pattern_of, refused};
 
 struct Row {
     elements: DeviceBuffer<u32>,
@@ -133,4 +133,35 @@ fn swapped_guards_release_the_objects_that_they_lend(gpu: &Gpu) -> Result<()> {
     assert_patterns(&foreign, 1)?;
     drop(theirs);
     assert_patterns(&parts, 0)
+}
+
+on_both_drivers!(closing_frees_all_that_is_not_held_and_refuses_further_use);
+fn closing_frees_all_that_is_not_held_and_refuses_further_use(gpu: &Gpu) -> Result<()> {
+    let rig = Rig::tiered(gpu, [2, 1, 1])?;
+    let parts = rig.parts(6)?;
+    let guard = parts[0].write(&rig.stream)?;
+    let _pin = parts[1].write(&rig.stream)?.pin()?;
+    rig.storage.close();
+    let stats = rig.storage.stats();
+    let bytes = [stats.device, stats.pinned, stats.host, stats.disk].map(|tier| tier.bytes);
+    assert_eq!(bytes, [2 * PART, 0, 0, 0]);
+    assert!(rig.stream.download(&guard)? == pattern(0) && rig.download(&parts[1])? == pattern(1));
+    refused(parts[2].read(&rig.stream), ErrorKind::ShutDown);
+    refused(parts[3].read_host(), ErrorKind::ShutDown);
+    refused(parts[4].persist("key"), ErrorKind::ShutDown);
+    refused(rig.storage.insert(&[1]), ErrorKind::ShutDown);
+    Ok(())
+}
+
+on_both_drivers!(a_scan_with_extreme_settings_still_gives_every_part);
+fn a_scan_with_extreme_settings_still_gives_every_part(gpu: &Gpu) -> Result<()> {
+    let rig = Rig::new(gpu, 2)?;
+    let parts = rig.parts(5)?;
+    for [held, reserved, ahead] in [[usize::MAX, 0, 0], [0, usize::MAX, 0], [0, 0, usize::MAX]] {
+        let scan = rig.storage.scan(&parts, &rig.stream).passes(2);
+        let scan = scan.held_steps(held).reserved_bytes(reserved).prefetch_bytes(ahead);
+        let seen = scan.map(|part| rig.stream.download(&part?)).collect::<Result<Vec<_>>>()?;
+        assert!(seen == Vec::from_iter((0..10).map(|i| pattern(i % 5))));
+    }
+    Ok(())
 }

@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use std::thread;
 
 use custrata_driver::{ErrorKind, Result};
-use custrata_storage::disk::{CHUNK, Fault, FaultHook, Meta, Operation, Options};
+use custrata_storage::TypeTag;
+use custrata_storage::disk::{CHUNK, Fault, FaultHook, Operation, Options};
 use custrata_storage::{DiskFull, Tier};
 use custrata_testkit::{Gpu, KIB, MIB, on_both_drivers};
 
@@ -218,13 +219,15 @@ on_both_drivers!(a_shape_in_the_tag_is_ignored_and_kept);
 fn a_shape_in_the_tag_is_ignored_and_kept(gpu: &Gpu) -> Result<()> {
     let rig = Rig::new(gpu, 1)?;
     let storage = &rig.storage;
-    let meta = Meta { element_size: 4, tag: "f32[2,3]".into() };
-    storage.zeros::<u8>(24)?.persist_as("grid", meta.clone())?;
+    let tag = TypeTag { element_size: 4, name: "f32[2,3]".into() };
+    let persist = |len| storage.persist_all_bytes([("grid", &storage.zeros(len)?, tag.clone())]);
+    refused(persist(23), ErrorKind::InvalidInput);
+    persist(24)?;
     refused(storage.open::<i32>("grid"), ErrorKind::InvalidInput);
     let grid = storage.open::<f32>("grid")?.unwrap();
     grid.write_host()?[5] = 1.0;
     grid.flush()?;
     let (bytes, found) = storage.open_bytes("grid")?.unwrap();
-    assert_eq!((&bytes.read_host()?[20..], found), (&1.0_f32.to_le_bytes()[..], meta));
+    assert_eq!((&bytes.read_host()?[20..], found), (&1.0_f32.to_le_bytes()[..], tag));
     Ok(())
 }

@@ -232,7 +232,7 @@ fn only_a_suspected_write_that_was_made_is_written_back(gpu: &Gpu) -> Result<()>
                 parts[1].read(&rig.stream).map(drop)
             }];
         for rely in rely {
-            parts[0].pin(&rig.stream)?.maybe_written(Arc::new(Answer(was_written)));
+            parts[0].pin(&rig.stream)?.mark_dirty_if(Arc::new(Answer(was_written)));
             rely()?;
         }
         let flushes = u64::from(was_written);
@@ -249,7 +249,7 @@ fn suspected_writes_in_two_places_at_once_are_an_error(gpu: &Gpu) -> Result<()> 
     let part = rig.storage.insert(&pattern(0))?;
     let pin = part.pin(&rig.stream)?;
     part.write_host()?[0] = 1;
-    pin.maybe_written(Arc::new(Answer(true)));
+    pin.mark_dirty_if(Arc::new(Answer(true)));
     assert!(refused(part.read_host(), ErrorKind::InvalidInput).to_string().contains("one place"));
     part.read_host().map(drop)
 }

@@ -10,7 +10,7 @@ use std::task::{self, Poll, ready};
 
 use custrata_driver::{Result, Stream};
 
-use self::list::{List, Room};
+use self::list::List;
 use self::window::Window;
 use super::{OnDevice, WorkingSet};
 use crate::api::objects::Guard;
@@ -98,21 +98,27 @@ impl<'a, G> Scan<'a, G> {
         Self { acquisition, list, assemble, next: 0, passes: 1, window: Window::new() }
     }
 
-    /// Leaves room for this many earlier steps, for a caller that releases them late.
-    #[doc(hidden)]
-    pub fn with_spare_room(self, steps: usize) -> Self {
-        self.replan(Room { spare_steps: steps, ..Room::default() })
+    /// Plans for a caller that still holds the guards of this many earlier steps when it takes the
+    /// next, so that they evict neither what is kept nor what is prefetched. The default is 0.
+    pub fn held_steps(mut self, steps: usize) -> Self {
+        self.list.room.spare_steps = steps.min(self.list.ends.len());
+        self.replan()
     }
 
-    /// Leaves room for `held_bytes` of other objects, which the caller keeps on the device. Fetches
-    /// `ahead_bytes` ahead if the budget can afford it, for a caller that pauses between steps.
-    #[doc(hidden)]
-    pub fn with_room(self, held_bytes: usize, ahead_bytes: usize) -> Self {
-        self.replan(Room { held_bytes, ahead_bytes, ..Room::default() })
+    /// Leaves this much of the device's budget to objects outside the list, such as pinned ones.
+    pub fn reserved_bytes(mut self, bytes: usize) -> Self {
+        self.list.room.held_bytes = bytes;
+        self.replan()
     }
 
-    fn replan(mut self, room: Room) -> Self {
-        self.list.room = room;
+    /// Prefetches at least this far ahead, as far as the budget can afford it. It keeps the link
+    /// busy for a caller that pauses between steps.
+    pub fn prefetch_bytes(mut self, bytes: usize) -> Self {
+        self.list.room.ahead_bytes = bytes;
+        self.replan()
+    }
+
+    fn replan(mut self) -> Self {
         self.list.replan();
         self
     }

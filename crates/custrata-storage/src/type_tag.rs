@@ -1,11 +1,40 @@
-//! What the tag of a persistent object says of its elements, and which types may open it.
-//!
-//! Tags are text, as format 1 has them: `f32`, `f32[2,3]`, `[[f32; 2]; 3]`, `half::bfloat::bf16`.
+//! What a persistent object's file says of its elements, and which types may open it.
 
 use std::any::{TypeId, type_name};
 
-use super::Meta;
 use crate::ElementType;
+
+/// The type of a persistent object's elements, as its file records it.
+///
+/// [`Stored::persist`](crate::Stored::persist) and [`Storage::open`](crate::Storage::open) take the
+/// tag from the Rust type. A program that knows its types only at run time, such as a binding for
+/// another language, stores bytes and passes the tag itself:
+///
+/// ```
+/// use custrata_storage::{Storage, TypeTag};
+///
+/// # let driver = custrata_sim::Simulator::new().driver();
+/// # let context = custrata_driver::Device::new(&driver, 0)?.primary_context()?;
+/// # let (device, pinned) = (custrata_pool::DevicePool::new(&context)?, custrata_pool::PinnedPool::new(&context)?);
+/// # let folder = tempfile::tempdir()?;
+/// let storage = Storage::builder(&device, &pinned).cache_dir(folder.path()).build()?;
+/// let tag = TypeTag { element_size: 4, name: "f32[2,3]".into() };
+/// storage.persist_all_bytes([("grid", &storage.zeros(24)?, tag.clone())])?;
+///
+/// let (bytes, found) = storage.open_bytes("grid")?.unwrap();
+/// assert_eq!((bytes.len(), found), (24, tag));
+/// assert_eq!(storage.open::<f32>("grid")?.unwrap().len(), 6);
+/// # Ok::<(), custrata_driver::Error>(())
+/// ```
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct TypeTag {
+    /// The size of one element in bytes.
+    pub element_size: u32,
+    /// The type's name, in at most 64 KiB. Numbers and arrays of them are written as in Rust (`f32`,
+    /// `bf16`, `[f32; 2]`) or else as in NumPy (`bool`, `complex64`), and a shape may follow
+    /// (`f32[2,3]`). Any other text is kept, and names a type that the storage does not know.
+    pub name: String,
+}
 
 macro_rules! primitives {
     ($($type:ident: $number:ident),* $(,)?) => {
@@ -19,21 +48,21 @@ static PRIMITIVES: [(&str, TypeId, ElementType); 14] = primitives! {
     f32: F32, f64: F64,
 };
 
-impl Meta {
+impl TypeTag {
     /// Describes elements of type `T`.
     pub(crate) fn of<T: 'static>() -> Self {
         let primitive = PRIMITIVES.iter().find(|(_, id, _)| *id == TypeId::of::<T>());
-        let tag = primitive.map_or(type_name::<T>(), |(tag, ..)| tag);
-        Self { element_size: size_of::<T>() as u32, tag: tag.into() }
+        let name = primitive.map_or(type_name::<T>(), |(name, ..)| name);
+        Self { element_size: size_of::<T>() as u32, name: name.into() }
     }
 
     /// The number that each element is, or is an array of.
-    pub fn element_type(&self) -> Option<ElementType> {
-        let path = self.tag.trim_start_matches('[').split(['[', ';']).next()?;
+    pub(crate) fn element_type(&self) -> Option<ElementType> {
+        let path = self.name.trim_start_matches('[').split(['[', ';']).next()?;
         let number = match path.rsplit("::").next()? {
             "f16" => ElementType::F16,
             "bf16" => ElementType::Bf16,
-            name => match PRIMITIVES.iter().find(|(tag, ..)| *tag == name) {
+            name => match PRIMITIVES.iter().find(|(known, ..)| *known == name) {
                 Some(&(.., number)) => number,
                 None => ElementType::from_name(name)?,
             },
@@ -45,15 +74,15 @@ impl Meta {
     }
 
     fn is_array(&self) -> bool {
-        self.tag.starts_with('[')
+        self.name.starts_with('[')
     }
 
-    /// What a flush writes once these elements are opened as `T`, or `None` if they may not be.
+    /// The tag that a flush writes once the object is opened as `T`, or `None` if `T` is refused.
     pub(crate) fn opened_as<T: 'static>(&self) -> Option<Self> {
         use ElementType::{I8, U8};
         // Arrays of bytes can hold anything, and Rust has no type for the other numbers of one byte.
-        let compared = |meta: &Self, number: Option<ElementType>| match number?.real() {
-            U8 if meta.is_array() => None,
+        let compared = |tag: &Self, number: Option<ElementType>| match number?.real() {
+            U8 if tag.is_array() => None,
             number if number.size() == 1 && !matches!(number, U8 | I8) => None,
             number => Some(number),
         };
@@ -61,7 +90,7 @@ impl Meta {
         let wanted = ElementType::of::<T>().or_else(|| own.element_type());
         match (compared(self, self.element_type()), compared(&own, wanted)) {
             _ if self.element_size != own.element_size => None,
-            // It keeps the shape that another language gave it.
+            // The file's own tag may have a shape, which a flush must keep.
             (Some(found), Some(wanted)) => (found == wanted).then(|| self.clone()),
             _ => Some(own),
         }
@@ -76,25 +105,27 @@ mod tests {
 
     struct Point(#[expect(dead_code, reason = "only its size counts")] [f32; 2]);
 
-    fn opens<T: 'static>(tag: &str) -> bool {
-        Meta { element_size: size_of::<T>() as u32, tag: tag.into() }.opened_as::<T>().is_some()
+    fn opens<T: 'static>(name: &str) -> bool {
+        TypeTag { element_size: size_of::<T>() as u32, name: name.into() }
+            .opened_as::<T>()
+            .is_some()
     }
 
     fn reopens<Stored: 'static, T: 'static>() -> bool {
-        Meta::of::<Stored>().opened_as::<T>().is_some()
+        TypeTag::of::<Stored>().opened_as::<T>().is_some()
     }
 
     #[test]
     fn tags_are_those_of_format_1() {
-        let metas = [
-            Meta::of::<u8>(),
-            Meta::of::<isize>(),
-            Meta::of::<[f32; 2]>(),
-            Meta::of::<f16>(),
-            Meta::of::<bf16>(),
+        let tags = [
+            TypeTag::of::<u8>(),
+            TypeTag::of::<isize>(),
+            TypeTag::of::<[f32; 2]>(),
+            TypeTag::of::<f16>(),
+            TypeTag::of::<bf16>(),
         ];
         let expected = ["u8", "isize", "[f32; 2]", "half::binary16::f16", "half::bfloat::bf16"];
-        assert_eq!(metas.map(|meta| meta.tag), expected);
+        assert_eq!(tags.map(|tag| tag.name), expected);
     }
 
     #[test]
@@ -145,8 +176,8 @@ mod tests {
 
     #[test]
     fn a_flush_keeps_the_tag_unless_the_bytes_were_reinterpreted() {
-        let meta = Meta { element_size: 8, tag: "complex64[2,3]".into() };
-        assert_eq!(meta.opened_as::<[f32; 2]>().as_ref(), Some(&meta));
-        assert_eq!(meta.opened_as::<Point>(), Some(Meta::of::<Point>()));
+        let tag = TypeTag { element_size: 8, name: "complex64[2,3]".into() };
+        assert_eq!(tag.opened_as::<[f32; 2]>().as_ref(), Some(&tag));
+        assert_eq!(tag.opened_as::<Point>(), Some(TypeTag::of::<Point>()));
     }
 }
