@@ -1,5 +1,6 @@
 //! A soak test: many threads work on four times more data than the memory tiers may hold.
 //!
+//! It runs until the process's memory has stopped growing, or until its time limit.
 //! It fails on a wrong byte, an error, a broken budget, or memory or descriptors that keep growing.
 //!
 //! `cargo run --release --example soak -- --help`
@@ -21,19 +22,20 @@ use clap::{Parser, ValueEnum, value_parser};
 use custrata::sim::{Backend, DriverChoice};
 use custrata::{Error, ErrorKind, GIB, KIB, MIB, Result, Runtime, format_size, parse_size};
 
-use crate::gauges::Gauge;
+use crate::gauges::{Gauges, WINDOW};
 use crate::pattern::Kernels;
 use crate::workload::{Worker, Workload};
 
-/// The gauges are read after each.
-const ROUNDS: u32 = 18;
+/// The time limit is divided into this many rounds. The gauges are read after each round.
+const MAX_ROUNDS: u32 = 3 * WINDOW as u32;
 
 /// Reads, writes, scans, inserts and drops stored objects in all four tiers, checks every byte
 /// at each use, and watches for leaks. The exit code is 1 if it finds anything.
 #[derive(Parser)]
 #[command(name = "soak")]
 struct Options {
-    /// How long to run, apart from storing the data and checking it at the end
+    /// The time limit, apart from storing the data and checking it at the end. After a third of
+    /// this to warm up, the run ends once memory has been flat for another third
     #[arg(long, default_value_t = 300, value_parser = value_parser!(u32).range(1..))]
     seconds: u32,
     /// Threads, each with two streams
@@ -49,7 +51,7 @@ struct Options {
     /// Chooses the sizes and each thread's steps
     #[arg(long, default_value_t = 0)]
     seed: u64,
-    /// Commit these faults after every round, to see the soak catch them
+    /// Inject these faults after every round, to see the soak catch them
     #[arg(long, value_name = "FAULT,...", value_delimiter = ',')]
     provoke: Vec<Fault>,
     /// `cuda`, `sim`, or `auto`, which is the simulator only when there is no GPU
@@ -65,15 +67,20 @@ enum Fault {
     WrongWord,
     HostLeak,
     DeviceLeak,
+    PoolLeak,
     DescriptorLeak,
 }
 
 impl Fault {
-    fn commit(self, workload: &Workload, bytes: usize) -> Result<()> {
+    fn inject(self, workload: &Workload, bytes: usize) -> Result<()> {
         match self {
             Self::WrongWord => workload.corrupt()?,
             Self::HostLeak => mem::forget(hint::black_box(vec![1_u8; bytes])),
-            Self::DeviceLeak => mem::forget(workload.gpu.stream().alloc::<u8>(bytes)?),
+            // A stream that is not the runtime's allocates from the driver, past the pool.
+            Self::DeviceLeak => {
+                mem::forget(workload.gpu.context().new_stream()?.alloc::<u8>(bytes)?)
+            }
+            Self::PoolLeak => mem::forget(workload.gpu.stream().zeros::<u8>(bytes)?),
             Self::DescriptorLeak => mem::forget(File::open(env::current_exe()?)?),
         }
         Ok(())
@@ -81,7 +88,7 @@ impl Fault {
 }
 
 /// Runs `job` for each worker and its number, each on a thread.
-fn together(
+fn in_parallel(
     workers: &mut [Worker],
     job: impl Fn(&mut Worker, usize) -> Result<()> + Sync,
 ) -> Result<()> {
@@ -98,17 +105,17 @@ fn together(
     })
 }
 
-fn soak(options: &Options, workload: &Workload, gauges: &mut [Gauge]) -> Result<()> {
+fn soak(options: &Options, workload: &Workload, gauges: &mut Gauges) -> Result<()> {
     let (mut seeds, threads) = (fastrand::Rng::with_seed(options.seed), options.threads.into());
     let workers = (0..threads).map(|_| Worker::new(workload, seeds.u64(..)));
     let mut workers = workers.collect::<Result<Vec<_>>>()?;
     let share = |number| (number..workload.objects()).step_by(threads);
-    together(&mut workers, |worker, n| share(n).try_for_each(|slot| worker.replace(slot)))?;
-    let leak = gauges.iter().map(|gauge| gauge.slack / 2).max().unwrap_or(0);
+    in_parallel(&mut workers, |worker, n| share(n).try_for_each(|slot| worker.replace(slot)))?;
+    let leak = gauges.all.iter().map(|gauge| gauge.limit as usize / 4).max().unwrap_or(0);
     let start = Instant::now();
-    for round in 1..=ROUNDS {
-        let end = start + Duration::from_secs(options.seconds.into()) * round / ROUNDS;
-        together(&mut workers, |worker, _| {
+    for round in 1..=MAX_ROUNDS {
+        let end = start + Duration::from_secs(options.seconds.into()) * round / MAX_ROUNDS;
+        in_parallel(&mut workers, |worker, _| {
             loop {
                 worker.step()?;
                 if Instant::now() >= end {
@@ -116,17 +123,21 @@ fn soak(options: &Options, workload: &Workload, gauges: &mut [Gauge]) -> Result<
                 }
             }
         })?;
-        gauges.iter_mut().try_for_each(Gauge::sample)?;
-        options.provoke.iter().try_for_each(|fault| fault.commit(workload, leak))?;
+        gauges.sample(&workload.gpu, start.elapsed().as_secs_f64())?;
+        if gauges.are_flat() {
+            break;
+        }
+        options.provoke.iter().try_for_each(|fault| fault.inject(workload, leak))?;
     }
-    together(&mut workers, |worker, n| share(n).try_for_each(|slot| worker.check(slot)))
+    in_parallel(&mut workers, |worker, n| share(n).try_for_each(|slot| worker.check(slot)))
 }
 
 /// What is wrong, if anything.
-fn findings(backend: &Backend, workload: &Workload, gauges: &[Gauge]) -> Vec<String> {
+fn findings(backend: &Backend, workload: &Workload, gauges: &Gauges) -> Vec<String> {
     let (stats, wrong) = (workload.gpu.storage().stats(), workload.wrong_words.load(Relaxed));
     let mut found = Vec::from_iter((wrong > 0).then(|| format!("{wrong} words were wrong")));
-    found.extend(gauges.iter().filter(|it| !it.is_flat()).map(|it| format!("{} grew", it.name)));
+    let leaking = gauges.all.iter().filter(|gauge| gauge.is_leaking());
+    found.extend(leaking.map(|it| format!("{} grew", it.name)));
     for (tier, stats) in report::TIERS.map(|tier| (tier, stats.tier(tier))) {
         if stats.peak_bytes > stats.budget {
             found.push(format!("the {tier} tier went over its budget"));
@@ -144,7 +155,8 @@ fn run(options: &Options) -> Result<()> {
     let backend = options.driver.open()?;
     let is_real = backend.simulator().is_none();
     let budget = options.budget.unwrap_or(if is_real { 256 * MIB } else { 4 * MIB });
-    // So that the threads' guards and transfers never hold all of a tier.
+    // An object takes at most one share of a budget, so that the threads' guards and transfers
+    // never hold all of a tier.
     let shares = 4 * usize::from(options.threads);
     if !(shares * KIB..=1024 * GIB).contains(&budget) {
         let message = format!("--budget must be from {} to 1 TiB", format_size(shares * KIB));
@@ -154,7 +166,7 @@ fn run(options: &Options) -> Result<()> {
     let builder = Runtime::builder().driver(backend.driver()).cache_dir(folder.path());
     let gpu = builder.device_budget(budget).pinned_budget(budget).host_budget(budget).build()?;
     let kernels = Kernels::load(gpu.context())?;
-    let mut gauges = Gauge::all(gpu.context(), is_real, budget);
+    let mut gauges = Gauges::new(!is_real, budget);
     let workload = Workload::new(gpu, kernels, 4 * 3 * budget, budget / shares, options.seed);
 
     soak(options, &workload, &mut gauges)?;

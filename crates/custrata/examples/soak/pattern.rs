@@ -1,21 +1,21 @@
-//! What an object should hold. Two salts differ in every word, and so do two places.
+//! The pattern that an object should hold. Each word depends on the object's salt and on its index.
 
 use custrata::{Context, DeviceBuffer, Function, Result, Slice, SliceMut, Stream};
 
-fn word(salt: u32, place: usize) -> u32 {
-    let bits = salt.wrapping_add(place as u32).wrapping_mul(0x9e37_79b1);
+fn word(salt: u32, index: usize) -> u32 {
+    let bits = salt.wrapping_add(index as u32).wrapping_mul(0x9e37_79b1);
     bits ^ (bits >> 15)
 }
 
 pub fn write(words: &mut [u32], salt: u32) {
-    words.iter_mut().enumerate().for_each(|(place, it)| *it = word(salt, place));
+    words.iter_mut().enumerate().for_each(|(index, it)| *it = word(salt, index));
 }
 
 pub fn wrong_words(words: &[u32], salt: u32) -> u64 {
-    words.iter().enumerate().map(|(place, &it)| u64::from(it != word(salt, place))).sum()
+    words.iter().enumerate().map(|(index, &it)| u64::from(it != word(salt, index))).sum()
 }
 
-/// The same on the GPU.
+/// Kernels that write and check the pattern on the GPU.
 pub struct Kernels {
     write: Function,
     check: Function,

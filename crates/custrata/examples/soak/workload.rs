@@ -12,19 +12,20 @@ use fastrand::Rng;
 use crate::pattern::{self, Kernels};
 
 /// An acquire that takes longer than this counts as a hang.
-const PATIENCE: Duration = Duration::from_secs(60);
+const ACQUIRE_TIMEOUT: Duration = Duration::from_secs(60);
 const WORD: usize = size_of::<u32>();
-const LONGEST_SCAN: usize = 12;
+const MAX_SCAN_OBJECTS: usize = 12;
 
 struct Object {
     words: Stored<u32>,
-    /// Touched only under a guard of `words`, so the storage's own locking is what keeps it true.
+    /// The seed of the pattern in `words`. It is accessed only under a guard of `words`, so the two
+    /// agree only if the storage's locking is right.
     salt: AtomicU32,
 }
 
 /// A place for one object at a time.
 struct Slot {
-    least_len: usize,
+    min_len: usize,
     object: Mutex<Option<Arc<Object>>>,
 }
 
@@ -49,9 +50,9 @@ impl Workload {
         let (mut random, mut slots, mut total) = (Rng::with_seed(seed), Vec::new(), 0);
         let longest = (largest / WORD * 8 / 9) as f64;
         while total < bytes {
-            let least_len = longest.powf(1.0 - random.f64().powi(3)) as usize;
-            slots.push(Slot { least_len, object: Mutex::new(None) });
-            total += least_len * WORD;
+            let min_len = longest.powf(1.0 - random.f64().powi(3)) as usize;
+            slots.push(Slot { min_len, object: Mutex::new(None) });
+            total += min_len * WORD;
         }
         let [steps, checked_bytes, wrong_words] = Default::default();
         Self { gpu, kernels, slots, steps, checked_bytes, wrong_words }
@@ -69,7 +70,7 @@ impl Workload {
         self.all().map(|object| object.words.bytes()).sum()
     }
 
-    /// Changes one word, behind the back of the checks.
+    /// Changes one word without updating its object's salt, so that the next check fails.
     pub fn corrupt(&self) -> Result<()> {
         self.all().take(1).try_for_each(|object| {
             object.words.write_host().map(|mut words| words[0] = words[0].wrapping_add(1))
@@ -77,11 +78,12 @@ impl Workload {
     }
 }
 
-/// One thread's part.
+/// The state of one thread.
 pub struct Worker<'a> {
     shared: &'a Workload,
     random: Rng,
-    /// The first is in use. Each has the wrong words that its kernels have met.
+    /// Two streams, each with a counter of the wrong words that its kernels have found. The current
+    /// step uses the first.
     streams: [(Stream, DeviceBuffer<u64>); 2],
 }
 
@@ -102,7 +104,7 @@ impl<'a> Worker<'a> {
     pub fn replace(&mut self, slot: usize) -> Result<()> {
         let (storage, stream) = (self.shared.gpu.storage(), self.stream());
         let (slot, salt) = (&self.shared.slots[slot], self.random.u32(..));
-        let len = slot.least_len + self.random.usize(..=slot.least_len / 8);
+        let len = slot.min_len + self.random.usize(..=slot.min_len / 8);
         let words = if self.random.bool() {
             storage.insert_with(len, |words| {
                 pattern::write(words, salt);
@@ -123,7 +125,7 @@ impl<'a> Worker<'a> {
         object.map_or(Ok(()), |object| self.read(&object))
     }
 
-    /// Mostly one of the first few, so that the fast tiers are busy while the disk is.
+    /// A random slot, most often one of the first few, so that all tiers are busy at once.
     fn some_slot(&mut self) -> usize {
         let share = [1, 4, 16, 16][self.random.usize(..4)];
         self.random.usize(..self.shared.slots.len().div_ceil(share))
@@ -143,18 +145,21 @@ impl<'a> Worker<'a> {
         match self.random.u8(..32) {
             0..12 => self.read(&object),
             12..18 => {
-                let mut guard = storage.acquire(words.unique(), &stream).wait_timeout(PATIENCE)?;
+                let mut guard =
+                    storage.acquire(words.unique(), &stream).wait_timeout(ACQUIRE_TIMEOUT)?;
                 self.rewrite(guard.as_slice_mut(), &object)
             }
             18..22 => {
-                let mut guard = storage.acquire_on_host(words.unique()).wait_timeout(PATIENCE)?;
+                let mut guard =
+                    storage.acquire_on_host(words.unique()).wait_timeout(ACQUIRE_TIMEOUT)?;
                 let salt = self.random.u32(..);
                 self.check_on_host(&guard, object.salt.swap(salt, Relaxed));
                 pattern::write(&mut guard, salt);
                 Ok(())
             }
             22..24 => {
-                let guard = storage.acquire(words.shared(), &stream).wait_timeout(PATIENCE)?;
+                let guard =
+                    storage.acquire(words.shared(), &stream).wait_timeout(ACQUIRE_TIMEOUT)?;
                 self.check_on_host(&stream.download(&guard)?, object.salt.load(Relaxed));
                 Ok(())
             }
@@ -165,7 +170,7 @@ impl<'a> Worker<'a> {
             28 => match words
                 .evict_to([Tier::Pinned, Tier::Host, Tier::Disk][self.random.usize(..3)])
             {
-                // Another thread has it.
+                // Another thread holds the object.
                 Err(error) if error.kind() == ErrorKind::Busy => Ok(()),
                 outcome => outcome,
             },
@@ -177,17 +182,17 @@ impl<'a> Worker<'a> {
     fn read(&mut self, object: &Object) -> Result<()> {
         let (storage, wanted) = (self.shared.gpu.storage(), object.words.shared());
         if self.random.u8(..3) == 0 {
-            let guard = storage.acquire_on_host(wanted).wait_timeout(PATIENCE)?;
+            let guard = storage.acquire_on_host(wanted).wait_timeout(ACQUIRE_TIMEOUT)?;
             self.check_on_host(&guard, object.salt.load(Relaxed));
             return Ok(());
         }
-        let guard = storage.acquire(wanted, &self.stream()).wait_timeout(PATIENCE)?;
+        let guard = storage.acquire(wanted, &self.stream()).wait_timeout(ACQUIRE_TIMEOUT)?;
         self.check_on_device(guard.as_slice(), object)
     }
 
     fn scan(&mut self) -> Result<()> {
         let (storage, stream) = (self.shared.gpu.storage(), self.stream());
-        let (count, passes) = (self.random.usize(1..=LONGEST_SCAN), self.random.usize(1..=2));
+        let (count, passes) = (self.random.usize(1..=MAX_SCAN_OBJECTS), self.random.usize(1..=2));
         let objects = self.some_objects(count);
         let (parts, in_turn) = (objects.iter().map(|object| &object.words), objects.iter().cycle());
         if self.random.bool() {

@@ -32,11 +32,13 @@ fn finds_no_wrong_byte_and_no_leak_real() {
 
 #[test]
 fn each_check_can_fail() {
-    let faults = "--provoke=wrong-word,host-leak,device-leak,descriptor-leak";
+    let faults = "--provoke=wrong-word,host-leak,device-leak,pool-leak,descriptor-leak";
     let message = json_of(&mut soak(&["--driver=sim", "--threads=2", faults])).unwrap_err();
-    for finding in ["were wrong", "host memory grew", "heap grew", "(all) grew", "descriptors grew"]
+    assert!(message.contains("were wrong"), "{message}");
+    for gauge in
+        ["device pool", "other device memory (all)", "other host memory", "heap", "descriptors"]
     {
-        assert!(message.contains(finding), "{message}");
+        assert!(message.contains(&format!("{gauge} grew")), "{message}");
     }
 }
 
