@@ -4,8 +4,6 @@
 //!
 //! `cargo run --release --features cudarc --example checkpoint -- --help`
 
-#[path = "../matmul/blas.rs"]
-mod blas;
 mod options;
 
 use std::process::ExitCode;
@@ -14,9 +12,12 @@ use cudarc::cublas::sys::cublasOperation_t::{CUBLAS_OP_N, CUBLAS_OP_T};
 use cudarc::cublas::sys::{cublasComputeType_t, cublasGemmAlgo_t, cudaDataType};
 use cudarc::cublas::{CudaBlas, result};
 use cudarc::driver::{CudaSlice, DevicePtr, DevicePtrMut};
+use custrata::Runtime;
 use custrata::interop::cudarc::{SharedStream, export_context};
 use custrata::storage::{ElementType, StoredTensor};
-use custrata::{Result, Runtime};
+
+/// Errors come from custrata, cudarc and cuBLAS.
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 /// A tensor that cuBLAS can multiply.
 #[derive(Clone, Copy)]
@@ -42,7 +43,7 @@ impl<'a> Matrix<'a> {
         Some(Self { tensor, rows, columns, data_type, one })
     }
 
-    /// `y = weights x`. It knows only cudarc's types, as another library would.
+    /// Computes `y = weights x`. The arguments are cudarc's types, as another library's would be.
     fn apply(
         &self,
         blas: &CudaBlas,
@@ -78,30 +79,36 @@ impl<'a> Matrix<'a> {
                 cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
             )
         };
-        outcome.map_err(blas::failed)
+        Ok(outcome.map_err(|error| format!("cuBLAS failed with {:?}", error.0))?)
     }
 }
 
 /// Each matrix times a vector of ones. Reads, uploads and products overlap.
 fn row_sums(gpu: &Runtime, matrices: &[Matrix]) -> Result<Vec<Vec<f32>>> {
+    // SAFETY: the library on the loader's path is trusted.
+    if !unsafe { cudarc::cublas::sys::is_culib_present() } {
+        return Err(
+            "cuBLAS was not found; add the folder of libcublas.so to LD_LIBRARY_PATH".into()
+        );
+    }
     let (stream, context) = (gpu.stream(), export_context(gpu.context())?);
     // SAFETY: nothing is captured, and loans go only to the stream that they name.
     let shared = unsafe { SharedStream::export(&stream, &context) }?;
     let per_thread = context.per_thread_stream();
-    let (blas, mut sums) = (blas::open(&per_thread)?, Vec::new());
+    let (blas, mut sums) = (CudaBlas::new(per_thread.clone())?, Vec::new());
 
     let scan = gpu.storage().scan(matrices.iter().map(|it| it.tensor.as_bytes()), &stream);
     for (matrix, weights) in matrices.iter().zip(scan) {
         let (weights, x) = (weights?, stream.upload(&matrix.one.repeat(matrix.columns as usize))?);
         let y = sums.push_mut(stream.alloc::<f32>(matrix.rows as usize)?);
         shared.lend_on(&per_thread, (&weights, &x, y), |(weights, x, y)| {
-            // SAFETY: they stay where they are, are used on `per_thread`, and only `y` is written.
+            // SAFETY: the three slices stay in this closure, are used on `per_thread`, and only `y` is written.
             let (weights, x, mut y) =
                 unsafe { (weights.into_cuda_slice(), x.into_cuda_slice(), y.into_cuda_slice()) };
             matrix.apply(&blas, &weights, &x, &mut y)
         })??;
     }
-    sums.iter().map(|y| stream.download(y)).collect()
+    sums.iter().map(|y| Ok(stream.download(y)?)).collect()
 }
 
 fn main() -> ExitCode {

@@ -7,9 +7,9 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use clap::Parser;
-use custrata::{Device, Driver, MemoryLimit, Result, Runtime, format_size};
+use custrata::{Device, Driver, MemoryLimit, Runtime, format_size};
 
-use crate::{Matrix, row_sums};
+use crate::{Matrix, Result, row_sums};
 
 /// Adds up each float16, bfloat16 and float32 matrix of a checkpoint with cuBLAS. It needs a GPU
 /// and cuBLAS.

@@ -7,12 +7,12 @@ use custrata::{Error, ErrorKind, Result};
 use crate::matrix::Matrix;
 
 /// The centres and their totals stay in memory, outside the budget.
-const MOST_CENTRE_VALUES: usize = 1 << 27;
+const MAX_CENTRE_VALUES: usize = 1 << 27;
 
 pub struct Clusters {
     columns: usize,
     centres: Vec<f64>,
-    most_passes: u64,
+    max_passes: u64,
     outcome: Outcome,
 }
 
@@ -29,7 +29,7 @@ pub struct Outcome {
 impl Clusters {
     pub fn check_count(matrix: &Matrix, k: usize) -> Result<()> {
         let Matrix { rows, columns, .. } = *matrix;
-        let most = rows.min(MOST_CENTRE_VALUES / columns);
+        let most = rows.min(MAX_CENTRE_VALUES / columns);
         if !(1..=most).contains(&k) {
             let message =
                 format!("--k is {k}, but {rows} rows of {columns} columns allow 1 to {most}");
@@ -38,9 +38,9 @@ impl Clusters {
         Ok(())
     }
 
-    pub fn new(centres: &[f32], columns: usize, most_passes: u64) -> Self {
+    pub fn new(centres: &[f32], columns: usize, max_passes: u64) -> Self {
         let centres = centres.iter().copied().map(f64::from).collect();
-        Self { columns, centres, most_passes, outcome: Outcome::default() }
+        Self { columns, centres, max_passes, outcome: Outcome::default() }
     }
 
     fn count(&self) -> usize {
@@ -51,16 +51,16 @@ impl Clusters {
         &self.centres
     }
 
-    /// See `kernel.cu` for the layout.
+    /// The length of the kernel's `totals`; see `kernel.cu` for the layout.
     pub fn totals_len(&self) -> usize {
         self.count() * (self.columns + 1) + 1
     }
 
     pub fn is_finished(&self) -> bool {
-        self.outcome.converged || self.outcome.passes >= self.most_passes
+        self.outcome.converged || self.outcome.passes >= self.max_passes
     }
 
-    /// Moves each centre to the mean of its rows. One with no rows stays.
+    /// Moves each centre to the mean of its rows. A centre with no rows stays where it is.
     pub fn update(&mut self, totals: &[f64]) {
         let before = self.centres.clone();
         let clusters = totals.chunks_exact(self.columns + 1);

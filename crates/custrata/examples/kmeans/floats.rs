@@ -11,7 +11,7 @@ pub struct Floats<'a> {
     matrix: &'a Matrix,
     stream: &'a Stream,
     to_floats: Function,
-    /// One part's worth, outside the budget.
+    /// The converted values of one part. This buffer is outside the budget.
     values: DeviceBuffer<f32>,
     first_bad: DeviceBuffer<u64>,
 }
@@ -52,15 +52,13 @@ impl<'a> Floats<'a> {
         self.values.slice(..len)
     }
 
-    /// A copy of these rows.
-    pub fn rows(&mut self, rows: impl IntoIterator<Item = usize>) -> Result<Vec<f32>> {
+    /// A copy of the first `count` rows.
+    pub fn first_rows(&mut self, count: usize) -> Result<Vec<f32>> {
         let (Matrix { parts, part_rows, columns, .. }, stream) = (self.matrix, self.stream);
-        let (rows, mut values) = (Vec::from_iter(rows), Vec::new());
-        for run in rows.chunk_by(|row, next| row + 1 == *next && next % part_rows > 0) {
-            let (index, start) = (run[0] / part_rows, run[0] % part_rows * columns);
-            let part = parts[index].read(stream)?;
-            let wanted = self.of(index, &part)?.slice(start..start + run.len() * columns)?;
-            values.extend(stream.download(&wanted)?);
+        let mut values = Vec::new();
+        for (index, part) in parts[..count.div_ceil(*part_rows)].iter().enumerate() {
+            let (part, rows) = (part.read(stream)?, (count - index * part_rows).min(*part_rows));
+            values.extend(stream.download(&self.of(index, &part)?.slice(..rows * columns)?)?);
         }
         Ok(values)
     }

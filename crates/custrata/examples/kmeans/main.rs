@@ -20,12 +20,12 @@ const PTX: &str = include_str!("kernel.ptx");
 
 /// There are no events, copy streams or pinned buffers here: `scan` keeps the link busy, and the
 /// budget holds however large the matrix is.
-fn kmeans(gpu: &Runtime, matrix: &Matrix, k: usize, most_passes: u64) -> Result<Outcome> {
+fn kmeans(gpu: &Runtime, matrix: &Matrix, k: usize, max_passes: u64) -> Result<Outcome> {
     let (stream, columns) = (gpu.stream(), matrix.columns);
     // SAFETY: it is PTX, which the driver checks.
     let assign = unsafe { gpu.context().load_module(PTX) }?.function("assign")?;
     let mut floats = Floats::new(matrix, &stream)?;
-    let mut clusters = Clusters::new(&floats.rows(0..k)?, columns, most_passes);
+    let mut clusters = Clusters::new(&floats.first_rows(k)?, columns, max_passes);
 
     let start = Instant::now();
     while !clusters.is_finished() {

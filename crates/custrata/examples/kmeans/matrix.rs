@@ -13,7 +13,7 @@ use crate::floats::kind_of;
 const GENERATED_COLUMNS: usize = 64;
 const GENERATED_CLUSTERS: u64 = 16;
 /// Below this, starting a thread takes longer than the work.
-const LEAST_ROWS_A_THREAD: usize = 4096;
+const MIN_ROWS_PER_THREAD: usize = 4096;
 
 pub struct Matrix {
     /// `None` for generated data.
@@ -21,7 +21,7 @@ pub struct Matrix {
     pub rows: usize,
     pub columns: usize,
     pub element_type: ElementType,
-    /// Of each part but the last.
+    /// The rows of each part but the last.
     pub part_rows: usize,
     pub parts: Vec<Stored<u8>>,
 }
@@ -42,7 +42,8 @@ impl Matrix {
         Ok(Self { path: Some(path.into()), rows, columns, element_type, part_rows, parts })
     }
 
-    /// It has no parts yet, so that a size can be refused first.
+    /// The shape of generated data. It has no parts until [`Self::generate_parts`] is called, so that
+    /// the caller can check the size first.
     pub fn generated(bytes: usize, part_size: usize) -> Self {
         let (columns, element_type) = (GENERATED_COLUMNS, ElementType::F32);
         let [rows, part_rows] = [bytes, part_size].map(|it| it / (columns * element_type.size()));
@@ -53,16 +54,17 @@ impl Matrix {
         self.columns * self.element_type.size()
     }
 
-    /// The rows of each part that is not there yet.
-    pub fn missing_parts(&self) -> impl Iterator<Item = Range<usize>> + use<> {
-        let Self { rows, part_rows, .. } = *self;
-        let starts = (0..rows).step_by(part_rows).skip(self.parts.len());
-        starts.map(move |start| start..rows.min(start + part_rows))
+    pub fn generate_parts(&mut self, storage: &Storage) -> Result<()> {
+        for start in (0..self.rows).step_by(self.part_rows) {
+            let part = self.generate_part(storage, start..self.rows.min(start + self.part_rows))?;
+            self.parts.push(part);
+        }
+        Ok(())
     }
 
-    pub fn generate_part(&self, storage: &Storage, rows: Range<usize>) -> Result<Stored<u8>> {
+    fn generate_part(&self, storage: &Storage, rows: Range<usize>) -> Result<Stored<u8>> {
         let threads = thread::available_parallelism().map_or(1, NonZero::get);
-        let share = rows.len().div_ceil(threads).max(LEAST_ROWS_A_THREAD);
+        let share = rows.len().div_ceil(threads).max(MIN_ROWS_PER_THREAD);
         storage.insert_with(rows.len() * self.row_bytes(), |bytes| {
             let shares = bytemuck::cast_slice_mut(bytes).chunks_mut(share * GENERATED_COLUMNS);
             thread::scope(|scope| {

@@ -13,12 +13,13 @@ use custrata::{
 use crate::clusters::{Clusters, Outcome};
 use crate::matrix::Matrix;
 
-/// Small enough that several are in flight at once, large enough for the link's full speed.
+/// Parts are small enough that several are in flight at once, and large enough for the link's full
+/// speed.
 const PARTS_IN_BUDGET: usize = 16;
-const LARGEST_PART: usize = 128 * MIB;
+const MAX_PART_BYTES: usize = 128 * MIB;
 
-/// Lloyd's k-means over a matrix, taken as float32 and started from its first K rows. Ties go to the lower
-/// index. The counts and the inertia are those of the last pass.
+/// Lloyd's k-means over a matrix, taken as float32 and started from its first K rows. Ties go to
+/// the lower index. The counts and the inertia are those of the last pass.
 #[derive(Parser)]
 #[command(name = "kmeans")]
 struct Options {
@@ -58,7 +59,7 @@ pub fn run(algorithm: Algorithm) -> ExitCode {
 }
 
 /// Refuses now what would otherwise fail only after filling the host's memory.
-fn check_room(gpu: &Runtime, bytes: usize) -> Result<()> {
+fn check_capacity(gpu: &Runtime, bytes: usize) -> Result<()> {
     let stats = gpu.storage().stats();
     let room =
         stats.pinned.budget.saturating_add(stats.host.budget).saturating_add(stats.disk.budget);
@@ -81,7 +82,7 @@ impl Options {
         let budget = self.device_budget.unwrap_or(default.into());
         let budget = budget.on_device(&Device::new(backend.driver(), 0)?)?;
         let gpu = Runtime::builder().driver(backend.driver()).device_budget(budget).build()?;
-        let part_size = (budget / PARTS_IN_BUDGET).min(LARGEST_PART);
+        let part_size = (budget / PARTS_IN_BUDGET).min(MAX_PART_BYTES);
         let mut matrix = match &self.file {
             Some(path) => Matrix::open(gpu.storage(), path, part_size)?,
             None => Matrix::generated(self.generate.unwrap_or(budget.saturating_mul(4)), part_size),
@@ -98,9 +99,9 @@ impl Options {
         let generated = if self.file.is_some() { 0 } else { data };
         // A simulated device's memory is the host's too.
         let simulated = backend.simulator().map_or(0, |_| data.min(budget));
-        check_room(&gpu, generated.saturating_add(simulated))?;
-        for rows in matrix.missing_parts() {
-            matrix.parts.push(matrix.generate_part(gpu.storage(), rows)?);
+        check_capacity(&gpu, generated.saturating_add(simulated))?;
+        if self.file.is_none() {
+            matrix.generate_parts(gpu.storage())?;
         }
         let outcome = algorithm(&gpu, &matrix, self.k, self.iterations)?;
         matrix.parts.clear();

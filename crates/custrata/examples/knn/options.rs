@@ -12,10 +12,10 @@ use custrata::{
 };
 
 use crate::matrix::Matrix;
-use crate::{kernel, open_generated, search};
+use crate::search;
 
 const PARTS_IN_BUDGET: usize = 8;
-const LARGEST_PART: usize = 64 * MIB;
+const MAX_PART_BYTES: usize = 64 * MIB;
 
 /// Finds the exact nearest rows of a matrix to some of its own, by squared Euclidean distance in
 /// float32. Ties go to the lower row.
@@ -51,7 +51,7 @@ struct Options {
     json: bool,
 }
 
-fn refusal(message: String) -> Error {
+fn invalid_input(message: String) -> Error {
     Error::new(ErrorKind::InvalidInput, message)
 }
 
@@ -59,13 +59,18 @@ impl Options {
     fn check(&self, matrix: &Matrix) -> Result<()> {
         let (rows, k) = (matrix.rows, self.k);
         if rows > u32::MAX as usize {
-            return Err(refusal(format!("{rows} rows are more than {}; use less data", u32::MAX)));
+            return Err(invalid_input(format!(
+                "{rows} rows are more than {}; use less data",
+                u32::MAX
+            )));
         }
         if rows < k.into() {
-            return Err(refusal(format!("--k {k} needs at least {k} rows, not {rows}")));
+            return Err(invalid_input(format!("--k {k} needs at least {k} rows, not {rows}")));
         }
         match self.rows.iter().find(|&&row| row >= rows) {
-            Some(row) => Err(refusal(format!("--rows names {row}, and the last is {}", rows - 1))),
+            Some(row) => {
+                Err(invalid_input(format!("--rows names {row}, and the last is {}", rows - 1)))
+            }
             None => Ok(()),
         }
     }
@@ -85,7 +90,7 @@ pub fn run() -> Result<()> {
         builder = builder.cache_dir(&place);
     }
     let gpu = builder.pinned_budget(host / 2).host_budget(host / 2).build()?;
-    let part_size = (device.min(host) / PARTS_IN_BUDGET).min(LARGEST_PART);
+    let part_size = (device.min(host) / PARTS_IN_BUDGET).min(MAX_PART_BYTES);
     let mut matrix = match &options.file {
         Some(path) => Matrix::open(gpu.storage(), path, part_size)?,
         None => Matrix::generated(options.generate.unwrap_or(four_times), part_size),
@@ -94,25 +99,24 @@ pub fn run() -> Result<()> {
     if device.min(host / 2) < row_bytes {
         let message =
             format!("--device-budget must hold a row of {row_bytes} bytes, --host-budget two");
-        return Err(refusal(message));
+        return Err(invalid_input(message));
     }
     options.check(&matrix)?;
 
     let k = options.k.into();
-    let mut attempt = |reuse| -> Result<_> {
+    let mut attempt = |rebuild| -> Result<_> {
         let (start, mut built) = (Instant::now(), 0);
         if options.file.is_none() {
-            matrix.parts.clear();
-            built = open_generated(&gpu, &place, &mut matrix, reuse)?;
+            built = matrix.open_generated(gpu.storage(), &place, rebuild)?;
         }
         let opening = start.elapsed().as_secs_f64();
         let found = search(&gpu, &matrix, &options.rows, k)?;
         Ok((found, built, opening, start.elapsed().as_secs_f64() - opening))
     };
-    let (found, built, opening, searching) = match attempt(true) {
+    let (found, built, opening, searching) = match attempt(false) {
         Err(error) if error.kind() == ErrorKind::Corrupt && options.file.is_none() => {
             _ = writeln!(io::stderr(), "note: rebuilding the damaged cache ({error})");
-            attempt(false)?
+            attempt(true)?
         }
         outcome => outcome?,
     };
@@ -120,8 +124,9 @@ pub fn run() -> Result<()> {
     matrix.parts.clear();
     gpu.shutdown()?;
 
-    let unpack = |list: &[u64]| list.iter().copied().map(kernel::unpack).unzip();
-    let (neighbours, distances): (Vec<Vec<_>>, Vec<Vec<_>>) = found.chunks(k).map(unpack).unzip();
+    let unzip = |list: &[_]| list.iter().copied().unzip();
+    let (neighbours, distances): (Vec<Vec<u32>>, Vec<Vec<f32>>) =
+        found.chunks(k).map(unzip).unzip();
     let (on_device, on_host) =
         (stats.device.peak_bytes, stats.pinned.peak_bytes + stats.host.peak_bytes);
     let mut out = io::stdout();

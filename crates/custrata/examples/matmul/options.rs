@@ -8,9 +8,9 @@ use custrata::{Device, Driver, Error, ErrorKind, MemoryLimit, Result, Runtime, f
 
 use crate::{Multiplier, check};
 
-/// Three are multiplied while two arrive and others leave.
+/// Three tiles are multiplied while two arrive and others leave.
 const TILES_IN_BUDGET: usize = 8;
-const MOST_BANDS: usize = 64;
+const MAX_BANDS: usize = 64;
 
 /// Multiplies two generated square matrices of float32 with cuBLAS, and checks the product on the
 /// CPU. It needs a GPU and cuBLAS.
@@ -28,7 +28,7 @@ struct Options {
     json: bool,
 }
 
-fn refusal(message: String) -> Result<()> {
+fn invalid_input(message: String) -> Result<()> {
     Err(Error::new(ErrorKind::InvalidInput, message))
 }
 
@@ -37,14 +37,18 @@ pub fn run() -> Result<()> {
     let device_budget = device_budget.on_device(&Device::new(&Driver::load()?, 0)?)?;
     let (size, budget) = (size as usize, format_size(device_budget));
     let side = (device_budget / TILES_IN_BUDGET / size_of::<f32>()).isqrt().min(size);
-    if side * MOST_BANDS < size {
-        return refusal(format!("{budget} is too little for this size; raise --device-budget"));
+    if side * MAX_BANDS < size {
+        return invalid_input(format!(
+            "{budget} is too little for this size; raise --device-budget"
+        ));
     }
     let gpu = Runtime::builder().device_budget(device_budget).build()?;
     let (data_bytes, tiers) = (3 * size * size * size_of::<f32>(), gpu.storage().stats());
     let data = format_size(data_bytes);
     if data_bytes > tiers.pinned.budget + tiers.host.budget {
-        return refusal(format!("the matrices take {data}, more than the host has; lower --size"));
+        return invalid_input(format!(
+            "the matrices take {data}, more than the host has; lower --size"
+        ));
     }
     let multiplier = Multiplier::new(&gpu)?;
 

@@ -26,8 +26,8 @@ impl Conversation {
         self.gpu.storage().insert(page).map(|page| self.pages.push(page))
     }
 
-    /// Computes the next page from all before it, keeps it, and gives its words. Wherever this has
-    /// to wait, the thread goes on with other conversations.
+    /// Computes the next page from all earlier pages, stores it, and returns its words. At each
+    /// `.await` the thread goes on with other conversations.
     pub async fn step(&mut self, token: u32) -> Result<Vec<u32>> {
         let (storage, stream) = (self.gpu.storage(), self.gpu.stream());
         let page = storage.zeros::<u32>(WORDS)?;
@@ -37,7 +37,7 @@ impl Conversation {
         // SAFETY: the kernel reads `WORDS` words of each page in the table, and writes the next.
         unsafe { stream.launch(&self.attend, WORDS, arguments) }?;
         let reply = stream.download_async(&next);
-        // Their room is free for other requests at once; an eviction follows the kernel.
+        // Other requests may evict these pages from now on. An eviction waits for the kernel.
         drop((past, next));
         self.pages.push(page);
         reply.await

@@ -46,7 +46,7 @@ fn failure(cause: impl ToString) -> Error {
     Error::new(ErrorKind::Other, cause.to_string())
 }
 
-/// A conversation, and what the CPU makes of the same pages.
+/// A conversation on the GPU, and the CPU's model of the same pages.
 #[derive(Clone)]
 struct Client {
     conversation: Conversation,
@@ -62,7 +62,7 @@ impl Client {
         Ok(self)
     }
 
-    /// How long each reply took.
+    /// Sends the requests, checks each reply, and returns how long each took.
     async fn talk(mut self, requests: u16) -> Result<Vec<Duration>> {
         let mut waits = Vec::new();
         for token in 0..requests.into() {

@@ -8,7 +8,7 @@ pub fn prompt_page(seed: u32) -> Vec<u32> {
     (0..WORDS as u32).map(|i| (seed ^ i.reverse_bits()).wrapping_mul(0x9e37_79b1)).collect()
 }
 
-/// What `kernel.cu` makes of the pages so far.
+/// The state that `kernel.cu` computes from the pages so far.
 #[derive(Clone)]
 pub struct State(Vec<u32>);
 

@@ -55,6 +55,45 @@ fn the_answer_is_exact_and_follows_a_file_that_keeps_its_size_and_time(gpu: &Gpu
     Ok(())
 }
 
+on_both_drivers!(every_type_of_element_is_searched_as_float32);
+fn every_type_of_element_is_searched_as_float32(gpu: &Gpu) -> Result<()> {
+    const VALUES: [i8; 4] = [-3, 5, -1, 0];
+    let header = |name| HEADER.replace("f8", name).replace("900, 4", "4, 1");
+    let search = |bytes: Vec<u8>| {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, bytes).unwrap();
+        json_of(example("knn").arg(file.path()).arg("--k=4").args(driver_flag(gpu)))
+    };
+    // A wrong sign or width would change the distances.
+    let files = [
+        npy(&header("f2"), &VALUES.map(half::f16::from)),
+        npy(&header("f4"), &VALUES.map(f32::from)),
+        npy(&header("i1"), &VALUES),
+        npy(&header("i8"), &VALUES.map(i64::from)),
+        npy(&header("u2"), &VALUES.map(|value| (i32::from(value) + 32_768) as u16)),
+    ];
+    for file in files {
+        assert_eq!(search(file).unwrap()["distances"], json!([[0.0, 4.0, 9.0, 64.0]]));
+    }
+    let message = search(npy(&header("f8"), &[0.0, 1.0, 1e300, f64::NAN])).unwrap_err();
+    assert!(message.contains("row 2, column 0 is NaN, or too large"), "{message}");
+    Ok(())
+}
+
+#[test]
+fn other_budgets_replace_the_cached_parts_and_give_the_same_answer() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = |budget| {
+        let mut command = example("knn");
+        command.args(["--driver=sim", "--generate=8KiB", budget, "--cache-dir"]);
+        let report = json_of(command.arg(folder.path())).unwrap();
+        let files = folder.path().read_dir().unwrap().flatten().filter(|it| it.path().is_file());
+        assert_eq!(report["parts"], files.count());
+        report["distances"].clone()
+    };
+    assert_eq!(run("--device-budget=16KiB"), run("--device-budget=32KiB"));
+}
+
 #[test]
 fn bad_settings_get_their_cause() {
     let cases =
