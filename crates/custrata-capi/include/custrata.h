@@ -30,7 +30,7 @@ typedef int custrata_status;
 #define CUSTRATA_ERROR_INVALID_ARGUMENT 1
 /// A handle is null, destroyed, of another type or of another runtime.
 #define CUSTRATA_ERROR_INVALID_HANDLE 2
-/// There is no room, in the hardware or under a limit. Nothing was harmed.
+/// There is no room, in the hardware or under a limit. No data was lost.
 #define CUSTRATA_ERROR_OUT_OF_MEMORY 3
 /// A range runs past the end of its memory.
 #define CUSTRATA_ERROR_OUT_OF_BOUNDS 4
@@ -108,7 +108,7 @@ typedef struct custrata_options {
     size_t pinned_budget;
     size_t host_budget;
     size_t disk_budget;
-    /// Not 0 turns virtual memory off: the device pool is then cut from plain allocations.
+    /// A value other than 0 turns virtual memory off: the device pool then uses plain allocations.
     size_t no_virtual_memory;
     /// Any settings as text, which is read as their variables are: a `name=value` on each line, as
     /// in `"device_budget=80%\nhost_budget=8GiB"`. These win over the fields above.
@@ -206,7 +206,7 @@ custrata_status custrata_copy_to_host(
 
 /// `CUSTRATA_READ` or `CUSTRATA_WRITE`, optionally with `| CUSTRATA_NO_WAIT`.
 typedef int custrata_access;
-/// Shared with other readers.
+/// Reading, which is shared with other readers.
 #define CUSTRATA_READ 1
 /// Reading and writing, with no other holder. It includes `CUSTRATA_READ`.
 #define CUSTRATA_WRITE 3
@@ -244,7 +244,7 @@ custrata_status custrata_object_acquire(
 /// object next follows all work so far on the stream.
 custrata_status custrata_object_release(custrata_object *object, custrata_stream *stream);
 
-/// Starts to bring the object to the device, and returns at once. It is only advice.
+/// Starts to bring the object to the device, and returns at once. This is only a hint.
 custrata_status custrata_object_prefetch(custrata_object *object, custrata_stream *stream);
 
 /// Moves the object down to `tier` from all tiers above it.
@@ -268,27 +268,27 @@ custrata_status custrata_object_remove(custrata_runtime *runtime, const char *ke
 
 /* ==== Statistics. ==== */
 
-/// One tier's figures. The pool's include stored objects, and are 0 for the disk.
+/// One tier's statistics. The `pool_` fields include stored objects, and are 0 for the disk.
 typedef struct custrata_stats {
     /// Set it to `sizeof(custrata_stats)`. It comes back as the bytes that the library filled in;
     /// fields beyond them are 0.
     size_t size;
-    /// What the pool's live blocks asked for.
+    /// The bytes that the pool's live blocks asked for.
     uint64_t pool_requested_bytes;
     uint64_t pool_peak_requested_bytes;
-    /// What the pool holds, in use or not. The pool limit applies to this.
+    /// The bytes that the pool holds, in use or not. The pool limit applies to this.
     uint64_t pool_reserved_bytes;
     uint64_t pool_peak_reserved_bytes;
     /// The number of live blocks.
     uint64_t pool_live_blocks;
-    /// What stored objects take here. The budget applies to this.
+    /// The bytes that stored objects take here. The budget applies to this.
     uint64_t stored_bytes;
     uint64_t peak_stored_bytes;
     uint64_t budget;
     /// Times that an object was wanted from this tier, and was there or was not.
     uint64_t hits;
     uint64_t misses;
-    /// Copies given up to make room, or on request.
+    /// Replicas evicted to make room, or on request.
     uint64_t evictions;
     /// Bytes of objects copied from and to other tiers.
     uint64_t bytes_in;
@@ -297,7 +297,7 @@ typedef struct custrata_stats {
     uint64_t logical_bytes;
 } custrata_stats;
 
-/// Fills in a tier's figures, once `stats->size` is set. It walks the pool under its locks, so
+/// Fills in a tier's statistics, once `stats->size` is set. It walks the pool under its locks, so
 /// keep it out of inner loops.
 custrata_status custrata_get_stats(
     custrata_runtime *runtime,

@@ -6,8 +6,8 @@ use std::{ptr, slice};
 
 use crate::status::{CUSTRATA_ERROR_UNSUPPORTED, Outcome, fail, invalid};
 
-/// No version of a struct will be larger, so such a size was never set.
-const LARGEST_STRUCT: usize = 4096;
+/// No version of a struct will be larger. A larger `size` field was never initialised.
+const MAX_STRUCT_BYTES: usize = 4096;
 
 /// `const T *`.
 #[repr(transparent)]
@@ -49,7 +49,7 @@ unsafe fn declared_size<T: Versioned>(pointer: *const T, name: &str) -> Outcome<
     check_pointer(pointer, name)?;
     // SAFETY: it is readable and aligned, and starts with its size.
     let size = unsafe { pointer.cast::<usize>().read() };
-    if !(1..=LARGEST_STRUCT).contains(&size) || !size.is_multiple_of(size_of::<usize>()) {
+    if !(1..=MAX_STRUCT_BYTES).contains(&size) || !size.is_multiple_of(size_of::<usize>()) {
         return invalid(format!("`{name}->size` is {size}; set it to `sizeof *{name}`"));
     }
     Ok(size)
@@ -66,7 +66,8 @@ impl<T> In<T> {
         self.0.addr()
     }
 
-    /// Fields that the caller's version lacks are 0. Those that ours lacks must be.
+    /// Reads the caller's struct. Fields that the caller's version lacks read as 0, and fields that
+    /// our version lacks must be 0.
     pub(crate) fn read_versioned(&self, name: &str) -> Outcome<T>
     where
         T: Versioned,
@@ -100,7 +101,7 @@ impl In<c_void> {
     /// The caller promised that many bytes.
     pub(crate) unsafe fn bytes(&self, bytes: usize, name: &str) -> Outcome<&[u8]> {
         check_range(self.0, bytes, name)?;
-        // SAFETY: as promised.
+        // SAFETY: the range is not null, and the caller promised that many bytes.
         Ok(unsafe { slice::from_raw_parts(self.0.cast(), bytes) })
     }
 }
@@ -114,7 +115,7 @@ impl Out<c_void> {
     /// The caller promised that many bytes.
     pub(crate) unsafe fn bytes(&mut self, bytes: usize, name: &str) -> Outcome<&mut [u8]> {
         check_range(self.0, bytes, name)?;
-        // SAFETY: as promised.
+        // SAFETY: the range is not null, and the caller promised that many bytes.
         Ok(unsafe { slice::from_raw_parts_mut(self.0.cast(), bytes) })
     }
 }

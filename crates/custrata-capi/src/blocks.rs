@@ -16,9 +16,9 @@ pub(crate) struct Block {
     bytes: usize,
     /// The most that the caller may do.
     access: Access,
-    /// For memory that streams can reach, with the stream that it was obtained for.
+    /// The resource and the stream that it was obtained for, or `None` if only the host can reach it.
     tracked: Option<(Arc<Resource>, Stream)>,
-    /// Last, as the storage expects a guard to be the last reference to its memory.
+    /// Declared last, as the storage expects a guard to be the last reference to its memory.
     _owner: Box<dyn Send + Sync>,
 }
 
@@ -60,14 +60,14 @@ impl Block {
 }
 
 /// A checked range within a block.
-pub(crate) struct Span {
+pub(crate) struct BlockRange {
     block: Arc<Block>,
     offset: usize,
     bytes: usize,
     name: &'static str,
 }
 
-impl Span {
+impl BlockRange {
     fn resource(&self) -> Outcome<&Arc<Resource>> {
         match &self.block.tracked {
             Some((resource, _)) => Ok(resource),
@@ -97,7 +97,7 @@ impl Span {
 
 /// An address, and a number that tells apart the readers of one object.
 pub(crate) type Key = (usize, u64);
-/// The number of a pool's block.
+/// The number in the [`Key`] of a block from a pool.
 pub(crate) const POOLED: u64 = 0;
 
 #[derive(Default)]
@@ -110,8 +110,8 @@ impl Blocks {
         key
     }
 
-    /// Gives the block up, behind the work so far if there is a stream. Says whether it was there.
-    /// A fault does not keep it, as no work will run again.
+    /// Removes a block, and says whether it was there. With `last_use`, the memory is reused only
+    /// after that stream's work so far. A device fault is ignored, as no work will run again.
     pub(crate) fn remove(&self, key: Key, last_use: Option<(&Stream, Access)>) -> Result<bool> {
         let Some(block) = self.0.read().get(&key).cloned() else { return Ok(false) };
         match last_use.map_or(Ok(()), |(stream, access)| block.record_use(stream, access)) {
@@ -120,14 +120,14 @@ impl Blocks {
         }
     }
 
-    /// `None` if the range starts in no block.
+    /// Checks a range against the block that it starts in. Returns `None` if there is no such block.
     pub(crate) fn find(
         &self,
         name: &'static str,
         address: usize,
         bytes: usize,
         access: Access,
-    ) -> Outcome<Option<Span>> {
+    ) -> Outcome<Option<BlockRange>> {
         let below = self.0.read().range(..=(address, u64::MAX)).next_back().map(|e| e.1.clone());
         let Some(block) = below.filter(|block| address - block.address < block.bytes) else {
             return Ok(None);
@@ -141,7 +141,7 @@ impl Blocks {
         if access > block.access {
             return invalid(format!("`{name}` was acquired for reading; use `CUSTRATA_WRITE`"));
         }
-        Ok(Some(Span { block, offset, bytes, name }))
+        Ok(Some(BlockRange { block, offset, bytes, name }))
     }
 
     pub(crate) fn require(
@@ -150,7 +150,7 @@ impl Blocks {
         address: usize,
         bytes: usize,
         access: Access,
-    ) -> Outcome<Span> {
+    ) -> Outcome<BlockRange> {
         let unknown = || {
             invalid(format!(
                 "`{name}` is {address:#x}, which is neither allocated nor acquired in this runtime"

@@ -1,4 +1,5 @@
-//! Handles. None is ever reused, so a stale one is always refused.
+//! The table of handles. A handle is a number from a counter and is never reused, so a stale
+//! handle is always refused.
 
 use std::any::Any;
 use std::collections::BTreeMap;
@@ -17,20 +18,20 @@ pub enum custrata_stream {}
 /// Bytes that a runtime keeps in whichever tier has room.
 pub enum custrata_object {}
 
-/// What a handle stands for.
-pub(crate) trait Named {
+/// Ties a C handle type to the Rust value that it stands for.
+pub(crate) trait HandleType {
     type Value: Any + Send + Sync;
     const NAME: &str;
 }
 
 struct Entry {
     value: Arc<dyn Any + Send + Sync>,
-    /// The handle that takes this one with it.
+    /// The runtime's handle. Destroying the runtime removes this entry too.
     parent: Option<usize>,
 }
 
 static TABLE: RwLock<BTreeMap<usize, Entry>> = RwLock::new(BTreeMap::new());
-/// Far from every address and every small number.
+/// Handles start far from every address and every small number, so that neither passes for one.
 static NEXT: AtomicUsize = AtomicUsize::new(0xC057 << 48);
 static DRIVER: OnceLock<Driver> = OnceLock::new();
 
@@ -50,35 +51,35 @@ pub(crate) fn driver() -> Outcome<&'static Driver> {
     Ok(DRIVER.get_or_init(|| driver))
 }
 
-pub(crate) fn add<H: Named>(value: H::Value, parent: Option<usize>) -> *mut H {
+pub(crate) fn add<H: HandleType>(value: H::Value, parent: Option<usize>) -> *mut H {
     let number = NEXT.fetch_add(1, Ordering::Relaxed);
     TABLE.write().insert(number, Entry { value: Arc::new(value), parent });
     ptr::without_provenance_mut(number)
 }
 
-pub(crate) fn get<H: Named>(handle: *mut H) -> Outcome<Arc<H::Value>> {
+pub(crate) fn get<H: HandleType>(handle: *mut H) -> Outcome<Arc<H::Value>> {
     check_process()?;
     let found = TABLE.read().get(&handle.addr()).map(|entry| entry.value.clone());
     match found.map(Arc::downcast) {
         Some(Ok(value)) => Ok(value),
         Some(Err(_)) => refuse::<H, _>("is a handle of another type"),
         None if handle.is_null() => refuse::<H, _>("is null"),
-        None => refuse::<H, _>("was destroyed, or is no handle"),
+        None => refuse::<H, _>("was destroyed, or is not a handle"),
     }
 }
 
 /// Takes a handle that [`get`] has accepted out of the table.
-pub(crate) fn remove<H: Named>(handle: *mut H) -> Outcome {
+pub(crate) fn remove<H: HandleType>(handle: *mut H) -> Outcome {
     let removed = TABLE.write().remove(&handle.addr());
     removed.map_or_else(|| refuse::<H, _>("was destroyed by another thread"), |_| Ok(()))
 }
 
 pub(crate) fn remove_children(parent: usize) {
     let is_child = |_: &usize, entry: &mut Entry| entry.parent == Some(parent);
-    // Dropped once the table is unlocked.
+    // The values are dropped only after the table is unlocked.
     let _children: Vec<_> = TABLE.write().extract_if(.., is_child).collect();
 }
 
-fn refuse<H: Named, T>(reason: &str) -> Outcome<T> {
+fn refuse<H: HandleType, T>(reason: &str) -> Outcome<T> {
     fail(CUSTRATA_ERROR_INVALID_HANDLE, format!("the {} {reason}", H::NAME))
 }

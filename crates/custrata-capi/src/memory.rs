@@ -8,10 +8,10 @@ use custrata::plumbing::Access;
 use custrata::storage::Tier;
 
 use crate::arguments::{In, Out, check_bytes};
-use crate::blocks::{Block, POOLED, Span};
+use crate::blocks::{Block, BlockRange, POOLED};
 use crate::handles::{self, custrata_runtime, custrata_stream};
-use crate::runtime::{Part, RuntimeState};
-use crate::status::{Outcome, boundary, custrata_status, invalid};
+use crate::runtime::{Owned, RuntimeState};
+use crate::status::{Outcome, custrata_status, ffi_boundary, invalid};
 
 /// Where bytes can be, from the fastest to the slowest. All but the disk have a pool.
 pub type custrata_tier = c_int;
@@ -35,7 +35,7 @@ pub extern "C" fn custrata_alloc(
     pointer: Out<*mut c_void>,
 ) -> custrata_status {
     let allocate = || {
-        let Part { inner: stream, runtime } = &*handles::get(stream)?;
+        let Owned { inner: stream, runtime } = &*handles::get(stream)?;
         check_bytes(bytes)?;
         let block = match tier_of(tier)? {
             Tier::Device => Block::on_stream(stream.alloc(bytes)?, Access::Write, stream)?,
@@ -55,7 +55,7 @@ pub extern "C" fn custrata_alloc(
         runtime.blocks.add(block, POOLED);
         Ok(pointer)
     };
-    boundary(|| pointer.fill("pointer", allocate))
+    ffi_boundary(|| pointer.fill("pointer", allocate))
 }
 
 /// Frees what `custrata_alloc` gave, without waiting. Device and pinned memory is reused only after
@@ -65,8 +65,8 @@ pub extern "C" fn custrata_free(
     stream: *mut custrata_stream,
     pointer: *mut c_void,
 ) -> custrata_status {
-    boundary(|| {
-        let Part { inner: stream, runtime } = &*handles::get(stream)?;
+    ffi_boundary(|| {
+        let Owned { inner: stream, runtime } = &*handles::get(stream)?;
         if runtime.blocks.remove((pointer.addr(), POOLED), Some((stream, Access::Hold)))? {
             return Ok(());
         }
@@ -80,7 +80,7 @@ pub extern "C" fn custrata_trim(
     runtime: *mut custrata_runtime,
     tier: custrata_tier,
 ) -> custrata_status {
-    boundary(|| {
+    ffi_boundary(|| {
         let gpu = &handles::get(runtime)?.gpu;
         match tier_of(tier)? {
             Tier::Device => gpu.device_pool().trim(),
@@ -101,11 +101,11 @@ pub extern "C" fn custrata_copy(
     from: *const c_void,
     bytes: usize,
 ) -> custrata_status {
-    boundary(|| {
-        let Part { inner: stream, runtime } = &*handles::get(stream)?;
+    ffi_boundary(|| {
+        let Owned { inner: stream, runtime } = &*handles::get(stream)?;
         let mut target = runtime.blocks.require("to", to.addr(), bytes, Access::Write)?;
         let source = runtime.blocks.require("from", from.addr(), bytes, Access::Read)?;
-        check_apart(to.addr(), from.addr(), bytes)?;
+        check_disjoint(to.addr(), from.addr(), bytes)?;
         Ok(stream.copy(&source.slice()?, &mut target.slice_mut()?)?)
     })
 }
@@ -119,14 +119,14 @@ pub extern "C" fn custrata_copy_from_host(
     from: In<c_void>,
     bytes: usize,
 ) -> custrata_status {
-    boundary(|| {
-        let part = handles::get(stream)?;
-        let mut target = part.runtime.blocks.require("to", to.addr(), bytes, Access::Write)?;
-        check_apart(to.addr(), from.address(), bytes)?;
-        let _held = host_side(&part.runtime, "from", from.address(), bytes, Access::Read)?;
+    ffi_boundary(|| {
+        let owned = handles::get(stream)?;
+        let mut target = owned.runtime.blocks.require("to", to.addr(), bytes, Access::Write)?;
+        check_disjoint(to.addr(), from.address(), bytes)?;
+        let _held = check_host_memory(&owned.runtime, "from", from.address(), bytes, Access::Read)?;
         // SAFETY: `bytes` is the size of both sides.
         let source = unsafe { from.bytes(bytes, "from") }?;
-        Ok(part.inner.copy_from_host(source, &mut target.slice_mut()?)?)
+        Ok(owned.inner.copy_from_host(source, &mut target.slice_mut()?)?)
     })
 }
 
@@ -138,14 +138,14 @@ pub extern "C" fn custrata_copy_to_host(
     from: *const c_void,
     bytes: usize,
 ) -> custrata_status {
-    boundary(|| {
-        let part = handles::get(stream)?;
-        let source = part.runtime.blocks.require("from", from.addr(), bytes, Access::Read)?;
-        check_apart(to.address(), from.addr(), bytes)?;
-        let _held = host_side(&part.runtime, "to", to.address(), bytes, Access::Write)?;
+    ffi_boundary(|| {
+        let owned = handles::get(stream)?;
+        let source = owned.runtime.blocks.require("from", from.addr(), bytes, Access::Read)?;
+        check_disjoint(to.address(), from.addr(), bytes)?;
+        let _held = check_host_memory(&owned.runtime, "to", to.address(), bytes, Access::Write)?;
         // SAFETY: `bytes` is the size of both sides.
         let target = unsafe { to.bytes(bytes, "to") }?;
-        Ok(part.inner.copy_to_host(&source.slice()?, target)?)
+        Ok(owned.inner.copy_to_host(&source.slice()?, target)?)
     })
 }
 
@@ -163,20 +163,20 @@ fn no_pool<T>() -> Outcome<T> {
     invalid("the disk has no pool; create an object, and evict it there")
 }
 
-fn check_apart(to: usize, from: usize, bytes: usize) -> Outcome {
+fn check_disjoint(to: usize, from: usize, bytes: usize) -> Outcome {
     check_bytes(bytes)?;
     if to.abs_diff(from) < bytes { invalid("`to` and `from` overlap") } else { Ok(()) }
 }
 
-/// Checks what can be checked of memory that the host is about to touch. If it is ours, the result
-/// keeps it alive.
-pub(crate) fn host_side(
+/// Checks that the host can access this memory. If the memory is one of the runtime's blocks, this
+/// also waits for conflicting copies, and the result keeps the block alive.
+pub(crate) fn check_host_memory(
     runtime: &RuntimeState,
     name: &'static str,
     address: usize,
     bytes: usize,
     access: Access,
-) -> Outcome<Option<Span>> {
+) -> Outcome<Option<BlockRange>> {
     let known = runtime.gpu.context().pointer_info(address as u64)?;
     if known.is_some_and(|info| info.kind == MemoryKind::Device) {
         return invalid(format!("`{name}` is device memory, and must be the host's"));

@@ -9,8 +9,8 @@ use custrata::{Runtime, RuntimeBuilder};
 
 use crate::arguments::{In, Out, Versioned};
 use crate::blocks::Blocks;
-use crate::handles::{self, Named, custrata_runtime};
-use crate::status::{Outcome, boundary, custrata_status, invalid};
+use crate::handles::{self, HandleType, custrata_runtime};
+use crate::status::{Outcome, custrata_status, ffi_boundary, invalid};
 
 /// All the settings of a runtime. Clear it, set `size`, then set what you need. A field left at 0
 /// is taken from its environment variable, such as `CUSTRATA_DEVICE_BUDGET`, or has a default.
@@ -41,7 +41,7 @@ pub struct custrata_options {
     pub pinned_budget: usize,
     pub host_budget: usize,
     pub disk_budget: usize,
-    /// Not 0 turns virtual memory off: the device pool is then cut from plain allocations.
+    /// A value other than 0 turns virtual memory off: the device pool then uses plain allocations.
     pub no_virtual_memory: usize,
     /// Any settings as text, which is read as their variables are: a `name=value` on each line, as
     /// in `"device_budget=80%\nhost_budget=8GiB"`. These win over the fields above.
@@ -83,7 +83,7 @@ pub extern "C" fn custrata_runtime_create(
         no_virtual_memory: 0,
         settings: In::NULL,
     };
-    boundary(|| runtime.fill("runtime", || create(&options)))
+    ffi_boundary(|| runtime.fill("runtime", || create(&options)))
 }
 
 /// Creates a runtime. Options of an older or a newer header work too, unless they set a field that
@@ -93,17 +93,17 @@ pub extern "C" fn custrata_runtime_create_with(
     options: In<custrata_options>,
     runtime: Out<*mut custrata_runtime>,
 ) -> custrata_status {
-    boundary(|| runtime.fill("runtime", || create(&options.read_versioned("options")?)))
+    ffi_boundary(|| runtime.fill("runtime", || create(&options.read_versioned("options")?)))
 }
 
 /// Waits for all work on the device, then frees the runtime with its streams, memory and objects.
 /// It does so even if it reports `CUSTRATA_ERROR_DEVICE_FAULT`.
 #[unsafe(no_mangle)]
 pub extern "C" fn custrata_runtime_destroy(runtime: *mut custrata_runtime) -> custrata_status {
-    boundary(|| {
+    ffi_boundary(|| {
         let state = handles::get(runtime)?;
         let gpu = state.gpu.clone();
-        // First, since nothing tracks which blocks the caller's own work uses.
+        // Synchronize first, since nothing tracks which blocks the caller's own work uses.
         match gpu.context().synchronize() {
             Err(error) if !error.ends_all_work() => return Err(error.into()),
             _ => handles::remove(runtime)?,
@@ -121,13 +121,13 @@ pub(crate) struct RuntimeState {
     pub(crate) streams: Mutex<BTreeMap<u64, usize>>,
 }
 
-impl Named for custrata_runtime {
+impl HandleType for custrata_runtime {
     type Value = RuntimeState;
     const NAME: &str = "runtime";
 }
 
-/// Something that belongs to a runtime.
-pub(crate) struct Part<T> {
+/// A stream or an object, with the runtime that owns it.
+pub(crate) struct Owned<T> {
     pub(crate) inner: T,
     pub(crate) runtime: Arc<RuntimeState>,
 }

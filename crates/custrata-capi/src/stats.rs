@@ -5,30 +5,30 @@ use custrata::storage::Tier;
 use crate::arguments::{Out, Versioned};
 use crate::handles::{self, custrata_runtime};
 use crate::memory::{custrata_tier, tier_of};
-use crate::status::{boundary, custrata_status};
+use crate::status::{custrata_status, ffi_boundary};
 
-/// One tier's figures. The pool's include stored objects, and are 0 for the disk.
+/// One tier's statistics. The `pool_` fields include stored objects, and are 0 for the disk.
 #[repr(C)]
 pub struct custrata_stats {
     /// Set it to `sizeof(custrata_stats)`. It comes back as the bytes that the library filled in;
     /// fields beyond them are 0.
     pub size: usize,
-    /// What the pool's live blocks asked for.
+    /// The bytes that the pool's live blocks asked for.
     pub pool_requested_bytes: u64,
     pub pool_peak_requested_bytes: u64,
-    /// What the pool holds, in use or not. The pool limit applies to this.
+    /// The bytes that the pool holds, in use or not. The pool limit applies to this.
     pub pool_reserved_bytes: u64,
     pub pool_peak_reserved_bytes: u64,
     /// The number of live blocks.
     pub pool_live_blocks: u64,
-    /// What stored objects take here. The budget applies to this.
+    /// The bytes that stored objects take here. The budget applies to this.
     pub stored_bytes: u64,
     pub peak_stored_bytes: u64,
     pub budget: u64,
     /// Times that an object was wanted from this tier, and was there or was not.
     pub hits: u64,
     pub misses: u64,
-    /// Copies given up to make room, or on request.
+    /// Replicas evicted to make room, or on request.
     pub evictions: u64,
     /// Bytes of objects copied from and to other tiers.
     pub bytes_in: u64,
@@ -40,7 +40,7 @@ pub struct custrata_stats {
 // SAFETY: every field is a 64-bit integer.
 unsafe impl Versioned for custrata_stats {}
 
-/// Fills in a tier's figures, once `stats->size` is set. It walks the pool under its locks, so
+/// Fills in a tier's statistics, once `stats->size` is set. It walks the pool under its locks, so
 /// keep it out of inner loops.
 #[unsafe(no_mangle)]
 pub extern "C" fn custrata_get_stats(
@@ -48,7 +48,7 @@ pub extern "C" fn custrata_get_stats(
     tier: custrata_tier,
     stats: Out<custrata_stats>,
 ) -> custrata_status {
-    boundary(|| {
+    ffi_boundary(|| {
         let (gpu, tier) = (&handles::get(runtime)?.gpu, tier_of(tier)?);
         let pool = match tier {
             Tier::Device => gpu.device_pool().stats(),

@@ -16,7 +16,7 @@ pub const CUSTRATA_OK: custrata_status = 0;
 pub const CUSTRATA_ERROR_INVALID_ARGUMENT: custrata_status = 1;
 /// A handle is null, destroyed, of another type or of another runtime.
 pub const CUSTRATA_ERROR_INVALID_HANDLE: custrata_status = 2;
-/// There is no room, in the hardware or under a limit. Nothing was harmed.
+/// There is no room, in the hardware or under a limit. No data was lost.
 pub const CUSTRATA_ERROR_OUT_OF_MEMORY: custrata_status = 3;
 /// A range runs past the end of its memory.
 pub const CUSTRATA_ERROR_OUT_OF_BOUNDS: custrata_status = 4;
@@ -120,18 +120,18 @@ impl From<Error> for Failure {
 }
 
 /// Runs the body of an exported function, which neither an error nor a panic gets past.
-pub(crate) fn boundary(body: impl FnOnce() -> Outcome) -> custrata_status {
+pub(crate) fn ffi_boundary(body: impl FnOnce() -> Outcome) -> custrata_status {
     let outcome = catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| {
         let text = panic.downcast_ref::<String>().map(String::as_str);
         let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
         let message = format!("custrata panicked ({text}); please report this");
-        // Dropping it could panic again.
+        // Dropping the payload could panic again.
         mem::forget(panic);
         fail(CUSTRATA_ERROR_INTERNAL, message)
     });
     let Err(Failure { status, message }) = outcome else { return CUSTRATA_OK };
     let message = CString::new(message.replace('\0', "\\0")).unwrap_or_default();
-    // A thread that is ending has nowhere to keep it.
+    // A thread that is ending has no thread-local left for the message.
     _ = LAST_ERROR.try_with(|text| text.replace(message));
     status
 }
@@ -142,7 +142,7 @@ mod tests {
 
     #[test]
     fn a_panic_becomes_a_status_and_a_text() {
-        assert_eq!(boundary(|| panic!("step {}\0 failed", 7)), CUSTRATA_ERROR_INTERNAL);
+        assert_eq!(ffi_boundary(|| panic!("step {}\0 failed", 7)), CUSTRATA_ERROR_INTERNAL);
         let text = LAST_ERROR.take().into_string().unwrap();
         assert!(text.contains("step 7\\0 failed"), "{text}");
     }

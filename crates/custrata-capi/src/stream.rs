@@ -6,9 +6,9 @@ use custrata::Stream;
 use custrata::sys::CUstream;
 
 use crate::arguments::Out;
-use crate::handles::{self, Named, custrata_runtime, custrata_stream};
-use crate::runtime::Part;
-use crate::status::{boundary, custrata_status};
+use crate::handles::{self, HandleType, custrata_runtime, custrata_stream};
+use crate::runtime::Owned;
+use crate::status::{custrata_status, ffi_boundary};
 
 /// The next of the runtime's streams, in turn. None of them waits for the default stream.
 #[unsafe(no_mangle)]
@@ -20,12 +20,12 @@ pub extern "C" fn custrata_stream_next(
         let state = handles::get(runtime)?;
         let inner = state.gpu.stream();
         let number = *state.streams.lock().entry(inner.id()).or_insert_with(|| {
-            let part = Part { inner, runtime: state.clone() };
-            handles::add::<custrata_stream>(part, Some(runtime.addr())).addr()
+            let owned = Owned { inner, runtime: state.clone() };
+            handles::add::<custrata_stream>(owned, Some(runtime.addr())).addr()
         });
         Ok(ptr::without_provenance_mut(number))
     };
-    boundary(|| stream.fill("stream", next))
+    ffi_boundary(|| stream.fill("stream", next))
 }
 
 /// The stream as a `CUstream` or `cudaStream_t` of the device's primary context, for your own
@@ -36,7 +36,7 @@ pub extern "C" fn custrata_stream_raw(
     stream: *mut custrata_stream,
     raw: Out<CUstream>,
 ) -> custrata_status {
-    boundary(|| raw.fill("raw", || Ok(handles::get(stream)?.inner.share_raw()?)))
+    ffi_boundary(|| raw.fill("raw", || Ok(handles::get(stream)?.inner.share_raw()?)))
 }
 
 /// Makes the later work of `stream` wait for all work so far on `other`, yours too. The host does
@@ -46,7 +46,7 @@ pub extern "C" fn custrata_stream_wait(
     stream: *mut custrata_stream,
     other: *mut custrata_stream,
 ) -> custrata_status {
-    boundary(|| {
+    ffi_boundary(|| {
         Ok(handles::get(stream)?.inner.wait_for(&handles::get(other)?.inner.checkpoint()?)?)
     })
 }
@@ -54,10 +54,10 @@ pub extern "C" fn custrata_stream_wait(
 /// Blocks until all work on the stream is done.
 #[unsafe(no_mangle)]
 pub extern "C" fn custrata_stream_synchronize(stream: *mut custrata_stream) -> custrata_status {
-    boundary(|| Ok(handles::get(stream)?.inner.synchronize()?))
+    ffi_boundary(|| Ok(handles::get(stream)?.inner.synchronize()?))
 }
 
-impl Named for custrata_stream {
-    type Value = Part<Stream>;
+impl HandleType for custrata_stream {
+    type Value = Owned<Stream>;
     const NAME: &str = "stream";
 }

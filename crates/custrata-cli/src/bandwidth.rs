@@ -15,9 +15,9 @@ use crate::options::{DriverOption, Format};
 use crate::output::table;
 
 const DEFAULT_SIZES: [usize; 5] = [4 * KIB, 64 * KIB, MIB, 16 * MIB, 256 * MIB];
-const LARGEST_SIZE: usize = 4 * GIB;
+const MAX_SIZE: usize = 4 * GIB;
 /// Larger copies on the simulator would take seconds and show nothing more.
-const LARGEST_SIMULATED_DEFAULT: usize = MIB;
+const MAX_SIMULATED_DEFAULT: usize = MIB;
 
 /// Times copies in every direction, between every kind of memory.
 #[derive(clap::Args)]
@@ -36,7 +36,7 @@ pub struct Command {
 
 impl Command {
     pub fn run(self) -> Result<()> {
-        if let Some(size) = self.sizes.iter().find(|size| !(1..=LARGEST_SIZE).contains(size)) {
+        if let Some(size) = self.sizes.iter().find(|size| !(1..=MAX_SIZE).contains(size)) {
             let message = format!("cannot time {size} bytes; give sizes from 1 byte to 4GiB");
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
@@ -48,7 +48,7 @@ impl Command {
         let mut sizes = self.sizes;
         if sizes.is_empty() {
             let room = context.memory_info()?.free_bytes / 4;
-            let largest = if simulated { LARGEST_SIMULATED_DEFAULT } else { room };
+            let largest = if simulated { MAX_SIMULATED_DEFAULT } else { room };
             sizes.extend(DEFAULT_SIZES.iter().filter(|&&size| size <= largest.max(4 * KIB)));
         }
         sizes.sort_unstable();
@@ -96,12 +96,12 @@ struct Row {
     to: String,
     method: &'static str,
     counts_read_and_write: bool,
-    results: Vec<Figure>,
+    results: Vec<Measurement>,
     unsupported: Option<String>,
 }
 
 #[derive(Serialize)]
-struct Figure {
+struct Measurement {
     bytes: usize,
     gb_s: f64,
     gib_s: f64,
@@ -113,7 +113,7 @@ impl Row {
             Err(why) if why.kind() == ErrorKind::Unsupported => (Vec::new(), Some(why.to_string())),
             measured => (measured?, None),
         };
-        let figure = |(rate, &bytes): (Bandwidth, _)| Figure {
+        let figure = |(rate, &bytes): (Bandwidth, _)| Measurement {
             bytes,
             gb_s: rate.gb_s(),
             gib_s: rate.gib_s(),

@@ -74,7 +74,7 @@ impl Report {
         table(once(self.row("peer access", |device| format!("to {}", device.ordinal))).chain(rows))
     }
 
-    /// One column a device, so that differences stand out.
+    /// A table with a column for each device, so that differences stand out.
     fn attributes(&self) -> String {
         let names: BTreeSet<_> = self.devices.iter().flat_map(|it| it.attributes.keys()).collect();
         let rows = names.into_iter().map(|name| {

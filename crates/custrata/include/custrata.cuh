@@ -3,7 +3,7 @@
 #ifndef CUSTRATA_CUH
 #define CUSTRATA_CUH
 
-// The state of the launch that goes through constant memory. The module's kernels take turns.
+// Holds the state of a launch by the constant route. The module's kernels use it one at a time.
 // Define CUSTRATA_NO_STATE before including this header to leave its 32 KiB out.
 #ifndef CUSTRATA_NO_STATE
 __constant__ __align__(256) unsigned char custrata_state[32768];
@@ -25,10 +25,10 @@ class TeamRegion {
 public:
     __device__ explicit TeamRegion(const TeamScratch& scratch) : scratch_(scratch) {
         __shared__ unsigned taken;
-        if (leads()) {
+        if (is_first_thread()) {
             const unsigned regions = (unsigned)scratch.regions;
             unsigned region = (blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z)) % regions;
-            // Whoever has a region is running, so one comes free.
+            // Every block that holds a region is running, so this loop ends.
             while (atomicCAS(scratch.locks + region, 0u, 1u) != 0) {
                 region = region + 1 < regions ? region + 1 : 0;
             }
@@ -42,7 +42,7 @@ public:
 
     __device__ ~TeamRegion() {
         __syncthreads();
-        if (leads()) {
+        if (is_first_thread()) {
             __threadfence();
             atomicExch(scratch_.locks + index_, 0u);
         }
@@ -60,7 +60,7 @@ public:
     __device__ unsigned index() const { return index_; }
 
 private:
-    __device__ static bool leads() { return (threadIdx.x | threadIdx.y | threadIdx.z) == 0; }
+    __device__ static bool is_first_thread() { return (threadIdx.x | threadIdx.y | threadIdx.z) == 0; }
 
     TeamScratch scratch_;
     unsigned index_;

@@ -58,7 +58,7 @@ impl DriverChoice {
     }
 }
 
-/// The driver that a [`DriverChoice`] came to.
+/// The driver that [`DriverChoice::open`] chose.
 #[derive(Clone, Debug)]
 pub struct Backend {
     driver: Driver,
@@ -71,7 +71,7 @@ impl Backend {
         &self.driver
     }
 
-    /// The simulator, if that is what it is.
+    /// The simulator, or `None` for the installed driver.
     pub fn simulator(&self) -> Option<&Simulator> {
         self.simulator.as_ref()
     }

@@ -63,26 +63,28 @@ impl From<usize> for MemoryLimit {
 }
 
 impl MemoryLimit {
-    /// Its bytes, where a share is of all the device's memory.
+    /// The limit in bytes, where a share is of all the device's memory.
     pub fn on_device(self, device: &Device) -> Result<usize> {
-        self.of(|| Ok(device.info()?.total_memory_bytes))
+        self.resolve(|| Ok(device.info()?.total_memory_bytes))
     }
 
-    /// Its bytes, where a share is of the machine's memory, or of its cgroup's limit if that is less.
+    /// The limit in bytes, where a share is of the machine's memory, or of its cgroup's limit if
+    /// that is less.
     pub fn on_host(self) -> Result<usize> {
-        self.of(|| total_memory().ok_or_else(|| unknown_size("the machine's memory")))
+        self.resolve(|| total_memory().ok_or_else(|| unknown_size("the machine's memory")))
     }
 
-    /// Its bytes, where a share is of the file system that holds `folder`, or will.
+    /// The limit in bytes, where a share is of the file system that holds `folder`, which need
+    /// not exist yet.
     pub(crate) fn on_disk(self, folder: &Path) -> Result<usize> {
-        self.of(|| {
+        self.resolve(|| {
             let folder = std::path::absolute(folder)?;
             let space = folder.ancestors().find(|it| it.exists()).and_then(disk_total_and_free);
             space.map(|(total, _)| total).ok_or_else(|| unknown_size("the folder's file system"))
         })
     }
 
-    pub(crate) fn of(self, whole: impl FnOnce() -> Result<usize>) -> Result<usize> {
+    pub(crate) fn resolve(self, whole: impl FnOnce() -> Result<usize>) -> Result<usize> {
         Ok(match self.0 {
             Amount::Bytes(bytes) => bytes,
             Amount::Share(share) => (whole()? as f64 * share) as usize,

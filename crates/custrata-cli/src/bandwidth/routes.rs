@@ -11,7 +11,7 @@ use custrata::{
 
 /// Copies are timed in batches this long, so that the wait at the end counts for little.
 const BATCH_TIME: Duration = Duration::from_millis(2);
-/// The fastest of so many batches is reported.
+/// The fastest of this many batches is reported.
 const BATCHES: usize = 3;
 /// A multiple of every system's page size.
 const PAGE: usize = 64 << 10;
@@ -22,7 +22,7 @@ pub enum Memory {
     Pinned,
     WriteCombined,
     Registered,
-    /// With its pages on the device.
+    /// Managed memory with its pages on the device.
     Managed,
     Device,
     Peer(usize),
@@ -98,12 +98,12 @@ fn pageable(bytes: usize) -> Result<Vec<u8>> {
             format!("the host has no room for {}; give smaller sizes", format_size(bytes));
         Error::new(ErrorKind::OutOfMemory, message)
     })?;
-    // Not zeros, which the system could serve from one shared page.
+    // Fill with ones, since the system could serve zeros from one shared page.
     memory.resize(bytes, 1);
     Ok(memory)
 }
 
-/// Lends the whole pages of a vector that is one page longer than them.
+/// A vector with one spare page, which gives a page-aligned slice of the rest.
 struct WholePages(Vec<u8>);
 
 impl AsMut<[u8]> for WholePages {
@@ -114,7 +114,7 @@ impl AsMut<[u8]> for WholePages {
 }
 
 impl Route {
-    /// From where, to where, and how.
+    /// The names of the source, the target and the method.
     pub fn labels(&self) -> (String, String, &'static str) {
         let (from, to, method) = match *self {
             Self::Copy(from, to) => return (from.name(), to.name(), "copy"),
@@ -138,8 +138,8 @@ impl Route {
         let counted_twice = self.is_within_device() || matches!(self, Self::BothWays);
         let rates = |time: &mut dyn FnMut(usize) -> Result<Duration>| {
             let rate = |&bytes: &usize| {
-                let again = if counted_twice { bytes } else { 0 };
-                Ok(Bandwidth::effective(bytes as u64, again as u64, time(bytes)?)?)
+                let written = if counted_twice { bytes } else { 0 };
+                Ok(Bandwidth::effective(bytes as u64, written as u64, time(bytes)?)?)
             };
             sizes.iter().map(rate).collect()
         };

@@ -15,24 +15,24 @@ use custrata::{Device, Error, ErrorKind, MemoryLimit, Result, Runtime, format_si
 use indicatif::{ProgressBar, ProgressFinish, ProgressIterator};
 use serde::Serialize;
 
-use self::pattern::{Pattern, Random};
+use self::pattern::Pattern;
 use self::source::Source;
 use self::visit::Visitor;
 use self::workload::{Part, Pass, into_sets};
 use crate::options::{self, DriverOption, Format};
 use crate::output::table;
 
-const MOST_PARTS: usize = 1 << 24;
+const MAX_PARTS: usize = 1 << 24;
 
 /// Measures a part of the library on this machine.
 #[derive(clap::Subcommand)]
 pub enum Command {
-    Storage(Storage),
+    Storage(StorageBenchmark),
 }
 
 /// Runs kernels over stored data under the given budgets, and then checks every byte.
 #[derive(clap::Args)]
-pub struct Storage {
+pub struct StorageBenchmark {
     /// How much data, like 512MiB or 8GB [default: all of the file, with --from]
     #[arg(long, value_name = "SIZE", value_parser = parse_size, required_unless_present = "from")]
     data: Option<usize>,
@@ -85,11 +85,11 @@ pub struct Storage {
 struct Report {
     driver: &'static str,
     parts: usize,
-    /// Of the passes alone, as are the rate and the hit rate.
+    /// The time of the passes alone. The rate and the hit rate also leave out filling and checking.
     seconds: f64,
     gb_s: f64,
     hit_rate: f64,
-    /// Of what is below the device at the end: its logical bytes over its stored ones.
+    /// Logical bytes over stored bytes, in the tiers below the device at the end of the run.
     compression_ratio: f64,
     mismatches: u64,
     peak_bytes: Peaks,
@@ -104,7 +104,7 @@ struct Peaks {
     disk: usize,
 }
 
-fn refusal<T>(message: String) -> Result<T> {
+fn invalid_input<T>(message: String) -> Result<T> {
     Err(Error::new(ErrorKind::InvalidInput, message))
 }
 
@@ -121,7 +121,7 @@ impl Command {
         let source = command.from.as_deref().map(|path| Source::open(&gpu, path)).transpose()?;
         let data = command.data.or(source.as_ref().map(Source::bytes)).unwrap_or(0);
         command.check_parts(data, budget)?;
-        command.check_room(&backend, &gpu, data)?;
+        command.check_capacity(&backend, &gpu, data)?;
         let report = command.measure(&backend, &gpu, data, source)?;
         gpu.shutdown()?;
         command.format.print(&report, |report| table(report.rows()))?;
@@ -134,26 +134,26 @@ impl Command {
     }
 }
 
-impl Storage {
+impl StorageBenchmark {
     fn check_parts(&self, data: usize, budget: usize) -> Result<()> {
         if data == 0 || self.part == 0 {
-            return refusal("--data and --part must each be at least 1 byte".into());
+            return invalid_input("--data and --part must each be at least 1 byte".into());
         }
         let (parts, part) = (data.div_ceil(self.part), self.part.min(data));
         if part > budget {
-            return refusal(format!(
+            return invalid_input(format!(
                 "a part of {part} bytes does not fit a --device-budget of {budget}; lower --part"
             ));
         }
         let set = self.set;
         let bytes = part.saturating_mul(set as usize).min(data);
         if bytes > budget {
-            return refusal(format!(
+            return invalid_input(format!(
                 "a set of {bytes} bytes does not fit a --device-budget of {budget}; lower --set"
             ));
         }
-        if parts > MOST_PARTS {
-            return refusal(format!("{parts} parts are more than {MOST_PARTS}; raise --part"));
+        if parts > MAX_PARTS {
+            return invalid_input(format!("{parts} parts are more than {MAX_PARTS}; raise --part"));
         }
         Ok(())
     }
@@ -170,7 +170,7 @@ impl Storage {
     }
 
     /// Refuses now what would otherwise fail only after filling the memory or the disk.
-    fn check_room(&self, backend: &Backend, gpu: &Runtime, data: usize) -> Result<()> {
+    fn check_capacity(&self, backend: &Backend, gpu: &Runtime, data: usize) -> Result<()> {
         let stats = gpu.storage().stats();
         let device = stats.device.budget.min(gpu.context().memory_info()?.total_bytes);
         let host = stats.pinned.budget.saturating_add(stats.host.budget);
@@ -179,7 +179,7 @@ impl Storage {
         let disk = stats.disk.budget.min(free_disk.unwrap_or(usize::MAX));
         if data > device.saturating_add(host).saturating_add(disk) {
             let [data, device, host, disk] = [data, device, host, disk].map(format_size);
-            return refusal(format!(
+            return invalid_input(format!(
                 "--data is {data}, with room for {device} on the device, {host} on the host and \
                  {disk} on disk; lower it, raise the budgets, or give a --spill-dir with room"
             ));
@@ -188,7 +188,7 @@ impl Storage {
         let needed = data.min(host).saturating_add(simulated);
         match custrata::plumbing::total_memory().filter(|&memory| memory < needed) {
             None => Ok(()),
-            Some(memory) => refusal(format!(
+            Some(memory) => invalid_input(format!(
                 "this would take {} of the machine's {} of memory{}; lower --data or the budgets",
                 format_size(needed),
                 format_size(memory),
@@ -208,11 +208,11 @@ impl Storage {
         let (storage, module) = (gpu.storage(), visit::load(gpu.context())?);
         let visitor = |_| Visitor::new(gpu.device_pool().new_stream()?, &module);
         let mut visitors = (0..self.threads).map(visitor).collect::<Result<Vec<_>>>()?;
-        let mut random = Random(self.seed);
+        let mut random = fastrand::Rng::with_seed(self.seed);
         let part = |index: usize| {
             let len = self.part.min(data - index * self.part);
             let tensors = source.as_mut().map(|source| source.next_type(len));
-            Part::new(storage, &visitors[0].stream, len, random.bits() as u32, tensors)
+            Part::new(storage, &visitors[0].stream, len, random.u32(..), tensors)
         };
         let parts =
             (0..count).progress_with(progress(count)).map(part).collect::<Result<Vec<_>>>()?;

@@ -1,8 +1,10 @@
 //! The order in which parts are accessed.
 
-/// Of the parts, this many sixteenths are hot under [`Pattern::Shift`].
+use fastrand::Rng;
+
+/// This many sixteenths of the parts are hot under [`Pattern::Shift`].
 const HOT_SIXTEENTHS: usize = 3;
-const ACCESSES_A_SHIFT: usize = 5000;
+const ACCESSES_PER_SHIFT: usize = 5000;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Pattern {
@@ -16,25 +18,9 @@ pub enum Pattern {
     Random,
 }
 
-/// SplitMix64.
-pub struct Random(pub u64);
-
-impl Random {
-    pub fn bits(&mut self) -> u64 {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let bits = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        bits ^ (bits >> 31)
-    }
-
-    fn below(&mut self, end: usize) -> usize {
-        (self.bits() % end as u64) as usize
-    }
-}
-
 impl Pattern {
-    /// Without end. There is at least one part.
-    pub fn accesses(self, parts: usize, mut random: Random) -> impl Iterator<Item = usize> {
+    /// An endless sequence of indices below `parts`, which must be at least 1.
+    pub fn accesses(self, parts: usize, mut random: Rng) -> impl Iterator<Item = usize> {
         let add_rank = |sum: &mut f64, rank: usize| {
             *sum += 1.0 / rank as f64;
             Some(*sum)
@@ -44,11 +30,11 @@ impl Pattern {
         (0..).map(move |step| match self {
             Self::Loop => step % parts,
             Self::Zipf => {
-                let draw = random.bits() as f64 / u64::MAX as f64 * sums[parts - 1];
+                let draw = random.f64() * sums[parts - 1];
                 sums.partition_point(|&sum| sum < draw)
             }
-            Self::Shift => (step / ACCESSES_A_SHIFT * hot + random.below(hot)) % parts,
-            Self::Random => random.below(parts),
+            Self::Shift => (step / ACCESSES_PER_SHIFT * hot + random.usize(..hot)) % parts,
+            Self::Random => random.usize(..parts),
         })
     }
 }

@@ -5,15 +5,15 @@ use std::path::Path;
 use custrata::storage::{ElementType, Storage, Stored};
 use custrata::{MIB, Result, Runtime};
 
-use super::refusal;
+use super::invalid_input;
 
-/// So much of a `.npy` file is in memory at a time.
+/// At most this much of a `.npy` file is in memory at a time.
 const PIECE: usize = 64 * MIB;
 
 /// The file's tensors, by their type.
 pub struct Source {
     types: Vec<Tensors>,
-    /// Not the one that is measured, whose budgets and counts are for the parts alone.
+    /// A second storage for the file, so that the measured one's budgets and counts are the parts'.
     _storage: Storage,
 }
 
@@ -22,8 +22,9 @@ pub struct Tensors {
     pub element_type: ElementType,
     tensors: Vec<Stored<u8>>,
     bytes: usize,
-    /// Given out so far.
+    /// The bytes given out so far.
     taken: usize,
+    /// The tensor to read next, and the offset in it.
     index: usize,
     offset: usize,
 }
@@ -49,7 +50,10 @@ impl Source {
             offset: 0,
         }));
         if types.is_empty() {
-            return refusal(format!("{} holds no elements; choose another file", path.display()));
+            return invalid_input(format!(
+                "{} holds no elements; choose another file",
+                path.display()
+            ));
         }
         Ok(Self { types, _storage: storage })
     }
@@ -58,10 +62,10 @@ impl Source {
         self.types.iter().map(|tensors| tensors.bytes).sum()
     }
 
-    /// The type for the next part of `len` bytes, so that each keeps its share of the file.
+    /// The type for the next part of `len` bytes, chosen so that each type keeps its share of the file.
     pub fn next_type(&mut self, len: usize) -> &mut Tensors {
-        let turns = |it: &Tensors| (it.taken + len / 2) as f64 / it.bytes as f64;
-        let behind = self.types.iter_mut().min_by(|a, b| turns(a).total_cmp(&turns(b)));
+        let progress = |it: &Tensors| (it.taken + len / 2) as f64 / it.bytes as f64;
+        let behind = self.types.iter_mut().min_by(|a, b| progress(a).total_cmp(&progress(b)));
         behind.expect("a source has a type")
     }
 }

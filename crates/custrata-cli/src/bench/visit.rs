@@ -6,7 +6,7 @@ use custrata::{
 };
 
 const BLOCK: usize = 256;
-const MOST_BLOCKS: usize = 4096;
+const MAX_BLOCKS: usize = 4096;
 
 /// What a part should hold: its first bytes, each increased by `writes`.
 #[derive(Clone, Copy)]
@@ -41,7 +41,7 @@ pub fn checksum(salt: u32, bytes: &[u8]) -> u64 {
         .fold(0, u64::wrapping_add)
 }
 
-/// An [`Expected`] after the part's length, as the kernels take it.
+/// A part's length and its [`Expected`], as the kernels take it.
 type Packed = [u64; 2];
 
 pub fn load(context: &Context) -> Result<Module> {
@@ -49,7 +49,7 @@ pub fn load(context: &Context) -> Result<Module> {
     unsafe { context.load_module(include_str!("visit.ptx")) }
 }
 
-/// One thread's stream, and what its kernels have met.
+/// One thread's stream, and the errors that its kernels have found.
 pub struct Visitor {
     pub stream: Stream,
     visit: Function,
@@ -78,7 +78,7 @@ impl Visitor {
         parts.iter().map(|part| part.as_slice().len() as u64).zip(expected).map(pack).collect()
     }
 
-    /// `parts` are whole buffers.
+    /// Counts the wrong bytes of `parts`, which must be whole buffers.
     pub fn check(
         &mut self,
         parts: &[impl View<Element = u8>],
@@ -89,7 +89,7 @@ impl Visitor {
         unsafe { self.launch(&expected, parts, false) }
     }
 
-    /// `parts` are whole buffers.
+    /// As [`Self::check`], and then adds 1 to every byte.
     pub fn check_and_increase(
         &mut self,
         parts: &mut [impl ViewMut<Element = u8>],
@@ -110,8 +110,8 @@ impl Visitor {
         increase: bool,
     ) -> Result<()> {
         let longest = expected.iter().map(|&[len, _]| len as usize).max().unwrap_or(0);
-        let rows = expected.len().clamp(1, MOST_BLOCKS);
-        let blocks = longest.div_ceil(4 * BLOCK).min(MOST_BLOCKS / rows);
+        let rows = expected.len().clamp(1, MAX_BLOCKS);
+        let blocks = longest.div_ceil(4 * BLOCK).min(MAX_BLOCKS / rows);
         let config = LaunchConfig::new((blocks as u32, rows as u32), BLOCK as u32);
         let (stream, rest) = (&self.stream, (u32::from(increase), &mut self.totals));
         if let &[only] = expected {
@@ -121,7 +121,7 @@ impl Visitor {
         let (mut table, mut values) = (ArgList::new(), ArgList::new());
         expected.iter().for_each(|&one| _ = values.push(one));
         let arguments = (&*table.push(Table(parts)), Table(&values), expected.len(), rest);
-        // SAFETY: likewise.
+        // SAFETY: by the caller's promise; beside the parts it touches only the totals.
         unsafe { stream.launch(&self.visit_set, config, arguments) }
     }
 

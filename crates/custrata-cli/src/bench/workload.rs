@@ -15,12 +15,12 @@ pub struct Part {
     pub stored: Stored<u8>,
     salt: u32,
     checksum: Option<u64>,
-    /// Changed only under a unique guard.
+    /// How often the part has been written. This changes only under a unique guard.
     writes: AtomicU8,
 }
 
 impl Part {
-    /// It holds the next bytes of `tensors`, or else the pattern of `salt`.
+    /// Stores the next bytes of `tensors`, or else the pattern of `salt`.
     pub fn new(
         storage: &Storage,
         stream: &Stream,
@@ -40,7 +40,7 @@ impl Part {
             Ok(())
         };
         let stored = match storage.insert_with(len, &mut fill) {
-            // With no room on the host, it can still start on the device.
+            // With no room on the host, the part can still start on the device.
             Err(error) if error.kind() == ErrorKind::OutOfMemory => {
                 let mut buffer = stream.alloc(len)?;
                 let mut bytes = vec![0; len];
@@ -56,7 +56,7 @@ impl Part {
         Ok(Self { stored, salt, checksum, writes: AtomicU8::new(0) })
     }
 
-    /// What it holds before `writes` more.
+    /// Returns what the part should hold now, and counts `writes` further writes.
     fn expected(&self, writes: u8) -> Expected {
         let writes = self.writes.fetch_add(writes, Ordering::Relaxed);
         Expected { salt: self.salt, writes, checksum: self.checksum }
@@ -72,7 +72,7 @@ pub struct Pass<'a> {
 }
 
 impl Pass<'_> {
-    /// Deals the sets out to the visitors, a thread each, and waits for the GPU.
+    /// Divides the sets among the visitors, runs each on a thread, and waits for the GPU.
     pub fn run(self, sets: &[&[&Part]], visitors: &mut [Visitor]) -> Result<()> {
         let count = visitors.len();
         thread::scope(|scope| {

@@ -149,7 +149,7 @@ impl Trace {
             .map_err(|problem| at_line(name, lines.number, ErrorKind::InvalidInput, problem))
     }
 
-    pub(crate) fn read(lines: &mut Lines<impl Read>) -> Result<Self, Problem> {
+    fn read(lines: &mut Lines<impl Read>) -> Result<Self, Problem> {
         let mut trace = Self::default();
         let mut csv: Option<rmm::Log> = None;
         while let Some((line, is_ended)) = lines.next().map_err(|error| error.to_string())? {

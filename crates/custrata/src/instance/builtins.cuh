@@ -9,7 +9,8 @@ struct __align__(16) Pack {
     T at[LEN];
 };
 
-// Where the packs of a buffer lie.
+// Splits a buffer into `head` elements before the first aligned address, `packs` whole packs, and a
+// tail. `loose` counts the elements of the head and the tail together.
 template <class T>
 struct Layout {
     size_t head, packs, loose;

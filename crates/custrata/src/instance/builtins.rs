@@ -10,7 +10,7 @@ const MODULES: &[&str] = &[
     #[cfg(feature = "half")]
     include_str!("builtins_half.ptx"),
 ];
-/// As in `builtins.cuh`.
+/// The block size, and the width of a vector load or store. Both must match `builtins.cuh`.
 const THREADS: u32 = 512;
 const PACK_BYTES: usize = 16;
 
@@ -24,7 +24,7 @@ pub trait Number: Pod + Kernels {}
 pub trait Kernels {
     /// What a sum is accumulated in.
     type Total: Pod;
-    /// Which of the modules has them.
+    /// The index in `MODULES` of the module with this type's kernels.
     const MODULE: usize;
     const FILL: &str;
     const ADD: &str;
@@ -60,14 +60,15 @@ numbers! {
     half::bf16: "bf16", f64;
 }
 
-/// The first of these calls in a runtime loads the kernels, which waits for running ones.
+/// The built-in kernels. A runtime's first call loads their module, and loading waits for all
+/// running kernels.
 impl Instance {
     /// Sets every element to `value`.
     pub fn fill<T: Number>(&self, out: &mut impl ViewMut<Element = T>, value: T) -> Result<()> {
         let (kernel, out) = (self.builtin::<T>(T::FILL)?, out.as_slice_mut());
         let len = out.len();
         // SAFETY: the kernel writes `len` elements of `out`.
-        unsafe { self.stream().launch(&kernel, self.covering::<T>(len), (out, len, value)) }
+        unsafe { self.stream().launch(&kernel, self.config_for::<T>(len), (out, len, value)) }
     }
 
     /// Sets `out[i]` to `a[i] + b[i]`. All three must be equally long.
@@ -82,7 +83,7 @@ impl Instance {
         [a, b].iter().try_for_each(|input| LengthMismatch::check(input.len(), len))?;
         let kernel = self.builtin::<T>(T::ADD)?;
         // SAFETY: the kernel touches `len` elements of each, and writes only `out`.
-        unsafe { self.stream().launch(&kernel, self.covering::<T>(len), (a, b, out, len)) }
+        unsafe { self.stream().launch(&kernel, self.config_for::<T>(len), (a, b, out, len)) }
     }
 
     /// Adds `b[i]` to `a[i]`. Both must be equally long.
@@ -97,7 +98,7 @@ impl Instance {
         let (kernel, arguments) =
             (self.builtin::<T>(T::ADD)?, (address, b, address, len, Indirect(a)));
         // SAFETY: as in `add`; one thread reads and then writes each element.
-        unsafe { self.stream().launch(&kernel, self.covering::<T>(len), arguments) }
+        unsafe { self.stream().launch(&kernel, self.config_for::<T>(len), arguments) }
     }
 
     /// The sum of the elements, blocking until it is known.
@@ -124,7 +125,7 @@ impl Instance {
         let mut totals = self.scratch::<T::Total>(blocks)?;
         let mut finished = self.0.sum_flag.lend_zeros(self.stream(), 1)?;
         let shape = LaunchConfig::new(blocks as u32, THREADS);
-        // SAFETY: the kernel reads `len` values, and writes a total a block, a flag and `out[0]`.
+        // SAFETY: the kernel reads `len` values, and writes one total for each block, a flag and `out[0]`.
         unsafe {
             self.stream().launch(&kernel, shape, (values, len, &mut totals, &mut finished, out))
         }?;
@@ -137,14 +138,14 @@ impl Instance {
         if let Some(module) = slot.get() {
             return module.function(name);
         }
-        // Not under the slot's lock: loading waits for host functions, which may be calling this.
+        // Load outside `get_or_init`: loading waits for host functions, which may call this method.
         // SAFETY: it is PTX.
         let module = unsafe { self.runtime().context().load_module(MODULES[T::MODULE]) }?;
         slot.get_or_init(|| module).function(name)
     }
 
-    /// A thread for each pack. The kernels loop if the grid cannot be that large.
-    fn covering<T>(&self, len: usize) -> LaunchConfig {
+    /// A launch with a thread for each 16 bytes. The kernels loop if the grid cannot be that large.
+    fn config_for<T>(&self, len: usize) -> LaunchConfig {
         let blocks = blocks_for::<T>(len).min(self.limits().max_grid[0] as usize);
         LaunchConfig::new(blocks as u32, THREADS)
     }

@@ -1,4 +1,4 @@
-// A module of its own, which only programs that use these types wait for the driver to compile.
+// The 16-bit kernels are a separate module, so that the driver compiles them only if they are used.
 
 #include "builtins.cuh"
 

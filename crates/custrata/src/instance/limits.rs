@@ -8,7 +8,7 @@ use crate::{Error, Result, Stream};
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct InstanceLimits {
-    /// The multiprocessors (SMs) that its kernels run on.
+    /// The multiprocessors (SMs) that the instance's kernels run on.
     pub sm_count: usize,
     /// The threads that can be resident at once: SMs times threads per SM.
     pub concurrency: usize,

@@ -24,7 +24,7 @@ use custrata_driver::plumbing::fresh_id;
 
 pub(crate) use self::builtins::LazyModules;
 use self::limits::InstanceLimits;
-use self::scratch::Slot;
+use self::scratch::ScratchCache;
 use self::team::TeamSlots;
 use crate::profile::fence;
 use crate::{Error, ErrorKind, Result, Runtime, Stream, kind};
@@ -40,11 +40,11 @@ struct Inner {
     id: u64,
     stream: Stream,
     limits: InstanceLimits,
-    scratch: Slot<kind::Device>,
-    flags: Slot<kind::Device>,
-    /// The flag of a sum. It is never lent to callers, so it is surely zero.
-    sum_flag: Slot<kind::Device>,
-    pinned: Slot<kind::Pinned>,
+    scratch: ScratchCache<kind::Device>,
+    flags: ScratchCache<kind::Device>,
+    /// The block counter of `sum`. Callers never get this memory, so it is zero between launches.
+    sum_flag: ScratchCache<kind::Device>,
+    pinned: ScratchCache<kind::Pinned>,
     teams: TeamSlots,
     runtime: Runtime,
 }
@@ -65,7 +65,7 @@ impl Runtime {
             );
             return Err(Error::new(ErrorKind::ContextMismatch, message));
         }
-        // A capture has its own rules for memory.
+        // A capturing stream allocates graph memory, so it must not be attached to the pool.
         let stream = if stream.is_capturing() {
             stream.clone()
         } else {
@@ -75,10 +75,10 @@ impl Runtime {
             id: fresh_id(),
             limits: InstanceLimits::of(&stream)?,
             stream,
-            scratch: Slot::default(),
-            flags: Slot::default(),
-            sum_flag: Slot::default(),
-            pinned: Slot::default(),
+            scratch: ScratchCache::default(),
+            flags: ScratchCache::default(),
+            sum_flag: ScratchCache::default(),
+            pinned: ScratchCache::default(),
             teams: TeamSlots::default(),
             runtime: self.clone(),
         })))
@@ -102,12 +102,12 @@ impl Instance {
         &self.0.stream
     }
 
-    /// The runtime that it came from.
+    /// The runtime that created the instance.
     pub fn runtime(&self) -> &Runtime {
         &self.0.runtime
     }
 
-    /// How much it can run at once, and the largest launch.
+    /// How many threads the instance can run at once, and the largest launch.
     pub fn limits(&self) -> &InstanceLimits {
         &self.0.limits
     }

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use super::Instance;
 use crate::{Error, ErrorKind, GreenContext, Result, Runtime, SmGroup};
 
-const MOST_PARTS: usize = 1024;
+const MAX_PARTS: usize = 1024;
 
 /// Where an instance's kernels run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -18,7 +18,8 @@ pub enum Placement {
 }
 
 impl Instance {
-    /// Where its kernels run, which says whether [`Runtime::partition`] honoured the weights.
+    /// Where the instance's kernels run. This tells whether [`Runtime::partition`] honoured the
+    /// weights.
     pub fn placement(&self) -> Placement {
         if self.stream().is_green() { Placement::GreenContext } else { Placement::WholeDevice }
     }
@@ -55,7 +56,8 @@ impl Runtime {
                 groups.len()
             ));
         }
-        // The remainder has weaker guarantees, so it is never all that a part has.
+        // The remainder's SMs have weaker guarantees than a group's, so each part starts with a
+        // whole group. The rest go, largest first, to the part that is furthest below its share.
         let (firsts, rest) = groups.split_at(parts);
         let mut parts: Vec<_> = firsts.iter().map(|group| vec![group]).collect();
         let mut rest: Vec<_> = rest.iter().chain(split.remainder()).collect();
@@ -63,13 +65,13 @@ impl Runtime {
 
         let total: f64 = groups.iter().chain(split.remainder()).map(sms).sum();
         for group in rest {
-            let lack = |part: &Vec<&SmGroup>, share: f64| {
+            let deficit = |part: &Vec<&SmGroup>, share: f64| {
                 share * total - part.iter().copied().map(sms).sum::<f64>()
             };
-            let lacks =
-                parts.iter_mut().zip(shares).map(|(part, &share)| (lack(part, share), part));
-            if let Some((_, neediest)) = lacks.max_by(|a, b| a.0.total_cmp(&b.0)) {
-                neediest.push(group);
+            let deficits =
+                parts.iter_mut().zip(shares).map(|(part, &share)| (deficit(part, share), part));
+            if let Some((_, part)) = deficits.max_by(|a, b| a.0.total_cmp(&b.0)) {
+                part.push(group);
             }
         }
         parts.into_iter().map(GreenContext::new).collect()
@@ -83,17 +85,17 @@ fn sms(group: &SmGroup) -> f64 {
 /// The weights as fractions of their sum.
 fn shares<W: Copy + Into<f64>>(weights: &[W]) -> Result<Vec<f64>> {
     let invalid = |message: String| Err(Error::new(ErrorKind::InvalidInput, message));
-    if !(1..=MOST_PARTS).contains(&weights.len()) {
+    if !(1..=MAX_PARTS).contains(&weights.len()) {
         return invalid(format!(
-            "a partition takes 1 to {MOST_PARTS} weights, not {}",
+            "a partition takes 1 to {MAX_PARTS} weights, not {}",
             weights.len()
         ));
     }
     let weights: Vec<f64> = weights.iter().map(|&weight| weight.into()).collect();
     if let Some(bad) = weights.iter().find(|weight| !(weight.is_finite() && **weight > 0.0)) {
-        return invalid(format!("{bad} is no weight; each must be finite and above zero"));
+        return invalid(format!("{bad} is not a valid weight; each must be finite and above zero"));
     }
-    // Scaled first, so that the sum cannot overflow.
+    // Divide by the largest weight first, so that the sum cannot overflow.
     let largest = weights.iter().copied().fold(0.0, f64::max);
     let sum: f64 = weights.iter().map(|weight| weight / largest).sum();
     Ok(weights.iter().map(|weight| weight / largest / sum).collect())

@@ -1,7 +1,9 @@
-//! Memory that an instance lends again and again.
+//! An instance's reusable scratch memory.
 //!
-//! A loan takes the memory out of its slot, so no lock is held meanwhile, and a second borrower
-//! gets other memory. Uses are ordered as any buffer's are, so a loan may end before its work.
+//! Each kind of scratch has a cache of one allocation, which only grows. A [`Scratch`] takes the
+//! allocation out of the cache and puts it back when dropped, so no lock is held meanwhile and a
+//! second borrower gets other memory. Uses are ordered as any buffer's are, so a `Scratch` may be
+//! dropped before its work has run.
 
 use std::marker::PhantomData;
 use std::ops::Deref;
@@ -14,26 +16,26 @@ use custrata_driver::plumbing::{Access, Pending, Resource, bytes_of, require_usa
 use super::Instance;
 use crate::{Buffer, HostViewMut, Pod, Result, Slice, SliceMut, Stream, View, ViewMut, kind};
 
-/// Sizes are multiples of this.
-pub(super) const STEP: usize = 128;
+/// Scratch sizes are rounded up to a multiple of this.
+pub(super) const ALIGNMENT: usize = 128;
 
-pub(super) struct Slot<Kind>(Mutex<Stock>, PhantomData<Kind>);
+pub(super) struct ScratchCache<Kind>(Mutex<Cached>, PhantomData<Kind>);
 
 #[derive(Default)]
-struct Stock {
+struct Cached {
     bytes: usize,
-    /// Has `bytes`.
+    /// An allocation of `bytes`, or `None` while it is lent.
     idle: Option<Arc<Resource>>,
     zeroed: bool,
 }
 
-impl<Kind> Default for Slot<Kind> {
+impl<Kind> Default for ScratchCache<Kind> {
     fn default() -> Self {
         Self(Mutex::default(), PhantomData)
     }
 }
 
-impl<Kind> Slot<Kind> {
+impl<Kind> ScratchCache<Kind> {
     pub(super) fn bytes(&self) -> usize {
         self.0.lock().bytes
     }
@@ -43,10 +45,10 @@ impl<Kind> Slot<Kind> {
         self.0.lock().idle.as_ref().map(|idle| idle.conflicts(Access::Write)).unwrap_or_default()
     }
 
-    /// Lets the next loan decide the size.
-    pub(super) fn empty(&self) {
-        let stock = mem::take(&mut *self.0.lock());
-        drop(stock);
+    /// Drops the cached allocation, so that the next loan may be smaller.
+    pub(super) fn clear(&self) {
+        let cached = mem::take(&mut *self.0.lock());
+        drop(cached);
     }
 
     fn lend<T: Pod>(
@@ -56,32 +58,33 @@ impl<Kind> Slot<Kind> {
         allocate: impl FnOnce(usize) -> Result<Buffer<u8, Kind>>,
     ) -> Result<Scratch<'_, T, Kind>> {
         require_usable(stream.context().driver().is_usable())?;
-        let needed = bytes_of::<T>(len)?.next_multiple_of(STEP);
-        let mut stock = self.0.lock();
-        let (had, idle, zeroed) = (stock.bytes, stock.idle.take(), stock.zeroed);
-        drop(stock);
+        let needed = bytes_of::<T>(len)?.next_multiple_of(ALIGNMENT);
+        let mut cached = self.0.lock();
+        let (had, idle, zeroed) = (cached.bytes, cached.idle.take(), cached.zeroed);
+        drop(cached);
         let bytes = had.max(needed);
-        // Memory that is too small goes first, so that the pool can make it part of the new.
+        // Free an allocation that is too small first, so that the pool can reuse it for the new one.
         let idle = idle.filter(|_| had == bytes);
         let zeroed = zeroed && idle.is_some();
         let resource = idle.map_or_else(|| allocate(bytes).map(Buffer::into_resource), Ok)?;
-        let mut stock = self.0.lock();
-        let outgrown = (stock.bytes < bytes).then(|| mem::replace(&mut *stock, Stock::of(bytes)));
-        drop((stock, outgrown));
+        let mut cached = self.0.lock();
+        let too_small =
+            (cached.bytes < bytes).then(|| mem::replace(&mut *cached, Cached::of(bytes)));
+        drop((cached, too_small));
         // SAFETY: the resource is a whole allocation of this kind with room for `len` elements,
-        // and is out of the slot until the loan ends.
+        // and is out of the cache until the loan ends.
         let buffer = unsafe { Buffer::from_resource(resource, len) };
-        Ok(Scratch { buffer, slot: self, bytes, zeroed })
+        Ok(Scratch { buffer, cache: self, bytes, zeroed })
     }
 }
 
-impl Stock {
+impl Cached {
     fn of(bytes: usize) -> Self {
         Self { bytes, ..Self::default() }
     }
 }
 
-impl Slot<kind::Device> {
+impl ScratchCache<kind::Device> {
     pub(super) fn lend_on<T: Pod>(&self, stream: &Stream, len: usize) -> Result<Scratch<'_, T>> {
         self.lend(stream, len, |bytes| stream.alloc(bytes))
     }
@@ -102,7 +105,7 @@ impl Slot<kind::Device> {
 /// Drop it as soon as its work is queued. Whatever uses the memory next waits for that work.
 pub struct Scratch<'a, T: Pod, Kind = kind::Device> {
     buffer: Buffer<T, Kind>,
-    slot: &'a Slot<Kind>,
+    cache: &'a ScratchCache<Kind>,
     bytes: usize,
     /// Whether all `bytes` will be zero once its work is done.
     pub(super) zeroed: bool,
@@ -114,7 +117,7 @@ impl<T: Pod, Kind> Scratch<'_, T, Kind> {
 
 impl Scratch<'_, u32> {
     /// Ends a loan of [flags](Instance::zeroed_flags) whose kernels set them back to zero, which saves
-    /// clearing them for the next. If they do not, that one sees what they left.
+    /// clearing them for the next loan. If the flags are not zero, the next loan sees their values.
     pub fn left_zeroed(mut self) {
         self.zeroed = true;
     }
@@ -152,13 +155,13 @@ impl<T: Pod, Kind> ViewMut for Scratch<'_, T, Kind> {
 impl<T: Pod, Kind> Drop for Scratch<'_, T, Kind> {
     fn drop(&mut self) {
         let resource = self.buffer.resource();
-        // A graph may replay at any time, so it keeps what it captured to itself.
+        // A graph may replay at any time, so memory that a graph has captured is not lent again.
         if !self.context().driver().is_usable() || resource.is_in_graph() {
             return;
         }
-        let mut stock = self.slot.0.lock();
-        if stock.bytes == self.bytes && stock.idle.is_none() {
-            (stock.idle, stock.zeroed) = (Some(resource.clone()), self.zeroed);
+        let mut cached = self.cache.0.lock();
+        if cached.bytes == self.bytes && cached.idle.is_none() {
+            (cached.idle, cached.zeroed) = (Some(resource.clone()), self.zeroed);
         }
     }
 }

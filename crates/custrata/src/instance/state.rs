@@ -10,23 +10,23 @@ use crate::{
     Pod, Result,
 };
 
-// All as in `custrata.cuh`.
+// These must match `custrata.cuh`.
 const ARGUMENT_BYTES: usize = 512;
 const ARGUMENT_STEP: usize = 16;
-const MOST_ARGUMENT_BYTES: usize = 3 << 10;
-const MOST_CONSTANT_BYTES: usize = 32 << 10;
+const MAX_ARGUMENT_BYTES: usize = 3 << 10;
+const MAX_CONSTANT_BYTES: usize = 32 << 10;
 const CONSTANT_NAME: &str = "custrata_state";
 
-/// How a kernel's state gets to it.
+/// How a launch passes the state to its kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum StateRoute {
-    /// With the launch. The choice below 512 bytes, and possible up to 3 KiB.
+    /// As a kernel argument. This is the default below 512 bytes, and possible up to 3 KiB.
     Argument,
-    /// Through the module's constant memory, which such launches take turns with. The choice up
-    /// to 32 KiB, and possible up to there. In a capture, `Global` takes its place.
+    /// Through the module's constant memory, so such launches run one after another. This is the
+    /// default from 512 bytes to its limit of 32 KiB. A capture uses `Global` instead.
     Constant,
-    /// Through memory from the device pool. The choice above 32 KiB, and always possible.
+    /// Through memory from the device pool. This is the default above 32 KiB, and always possible.
     Global,
 }
 
@@ -39,7 +39,7 @@ pub struct StateModule {
 }
 
 impl StateModule {
-    /// Takes charge of the constant memory of `module`.
+    /// Takes exclusive use of the constant memory that `custrata.cuh` declares in `module`.
     ///
     /// # Errors
     /// [`NotFound`](ErrorKind::NotFound) if the module was built without `custrata.cuh`, and
@@ -89,10 +89,10 @@ impl StateKernel {
     pub fn route(&self, bytes: usize) -> StateRoute {
         match (self.hint, bytes) {
             (Some(StateRoute::Global), _) => StateRoute::Global,
-            (Some(StateRoute::Argument), ..=MOST_ARGUMENT_BYTES) | (None, ..ARGUMENT_BYTES) => {
+            (Some(StateRoute::Argument), ..=MAX_ARGUMENT_BYTES) | (None, ..ARGUMENT_BYTES) => {
                 StateRoute::Argument
             }
-            (_, ..=MOST_CONSTANT_BYTES) => StateRoute::Constant,
+            (_, ..=MAX_CONSTANT_BYTES) => StateRoute::Constant,
             _ => StateRoute::Global,
         }
     }
@@ -104,8 +104,8 @@ impl StateKernel {
 }
 
 impl Instance {
-    /// Launches a kernel whose body sees the bytes of `state`. They are copied before it returns,
-    /// and it does not wait for the stream. Pass one value as `&[value]`.
+    /// Launches a kernel whose body sees the bytes of `state`. They are copied before the call
+    /// returns, which does not wait for the stream. Pass one value as `&[value]`.
     ///
     /// # Safety
     /// As for [`Stream::launch`](crate::Stream::launch). The kernel reads no more of its state
@@ -119,7 +119,8 @@ impl Instance {
     ) -> Result<()> {
         let (stream, state) = (self.stream(), bytemuck::cast_slice::<S, u8>(state));
         let route = match kernel.route(state.len()) {
-            // A replay takes no turn, so it could come between another's copy and launch.
+            // A replay does not take the constant memory's lock, so it could overwrite the state
+            // between another thread's copy and its launch.
             StateRoute::Constant if stream.is_capturing() => StateRoute::Global,
             route => route,
         };
@@ -133,15 +134,15 @@ impl Instance {
         };
         match route {
             StateRoute::Argument => {
-                let mut padded = [0; MOST_ARGUMENT_BYTES];
+                let mut padded = [0; MAX_ARGUMENT_BYTES];
                 padded[..state.len()].copy_from_slice(state);
                 let len = state.len().next_multiple_of(ARGUMENT_STEP).max(ARGUMENT_BYTES);
                 launch(ArgList::new().push_bytes(&padded[..len]))
             }
             StateRoute::Constant => {
                 let staged = self.stage(state)?;
-                // Keeps the copy and its launch together. The next copy waits on the GPU for this
-                // launch, as any write waits for a read.
+                // The lock keeps the copy and its launch together. The next copy waits on the GPU
+                // for this launch, as any write waits for a read.
                 let mut constant = kernel.constant.lock();
                 stream.copy(&staged, &mut constant.slice_mut(..state.len())?)?;
                 launch(ArgList::new().push(Indirect(&*constant)))
@@ -154,7 +155,7 @@ impl Instance {
         }
     }
 
-    /// A copy from pinned memory never waits for the stream, and a graph can hold it.
+    /// Copies the state to pinned memory. An upload from there never blocks, and can be captured.
     fn stage(&self, state: &[u8]) -> Result<PinnedBuffer<u8>> {
         let mut staged = self.runtime().pinned_pool().alloc(state.len())?;
         staged.write()?.copy_from_slice(state);

@@ -6,7 +6,7 @@ use custrata_driver::plumbing::sync::{AtomicU64, Ordering};
 use custrata_driver::plumbing::{fresh_id, require_usable};
 
 use super::Instance;
-use super::scratch::{STEP, Scratch, Slot};
+use super::scratch::{ALIGNMENT, Scratch, ScratchCache};
 use crate::{ArgList, Error, ErrorKind, Indirect, Result, Slice, View, kind};
 
 const SLOTS: usize = 8;
@@ -17,19 +17,19 @@ pub(super) struct TeamSlots([TeamSlot; SLOTS]);
 
 #[derive(Default)]
 struct TeamSlot {
-    /// Rises with each release, or is `HELD`.
+    /// A sequence number of the last release, for finding the oldest slot; `HELD` while in use.
     released: AtomicU64,
-    memory: Slot<kind::Device>,
-    locks: Slot<kind::Device>,
+    memory: ScratchCache<kind::Device>,
+    locks: ScratchCache<kind::Device>,
 }
 
-/// The right to a slot.
-struct Claim<'a> {
+/// Exclusive use of a slot, until this is dropped.
+struct SlotGuard<'a> {
     slot: &'a TeamSlot,
     index: usize,
 }
 
-impl Drop for Claim<'_> {
+impl Drop for SlotGuard<'_> {
     fn drop(&mut self) {
         self.slot.released.store(fresh_id(), Ordering::Release);
     }
@@ -41,22 +41,22 @@ impl TeamSlots {
     }
 
     /// The first slot whose launches are done, or else the one released longest ago.
-    fn claim(&self) -> Result<Claim<'_>> {
-        let try_claim = |index: usize| {
+    fn acquire(&self) -> Result<SlotGuard<'_>> {
+        let try_acquire = |index: usize| {
             let slot = &self.0[index];
-            (slot.released.swap(HELD, Ordering::Acquire) != HELD).then(|| Claim { slot, index })
+            (slot.released.swap(HELD, Ordering::Acquire) != HELD).then(|| SlotGuard { slot, index })
         };
         for (index, slot) in self.0.iter().enumerate() {
             if slot.locks.pending().is_done()?
-                && let Some(claim) = try_claim(index)
+                && let Some(guard) = try_acquire(index)
             {
-                return Ok(claim);
+                return Ok(guard);
             }
         }
         let mut by_age: [_; SLOTS] =
             std::array::from_fn(|index| (self.0[index].released.load(Ordering::Relaxed), index));
         by_age.sort_unstable();
-        by_age.into_iter().find_map(|(_, index)| try_claim(index)).ok_or_else(|| {
+        by_age.into_iter().find_map(|(_, index)| try_acquire(index)).ok_or_else(|| {
             let message = format!(
                 "all {SLOTS} slots of team scratch are held; drop each once its launch is queued"
             );
@@ -75,8 +75,8 @@ pub struct TeamScratch<'a> {
     regions: usize,
     region_bytes: usize,
     instance: &'a Instance,
-    // Last, so that the slot has its memory back before anyone can claim it.
-    claim: Claim<'a>,
+    // Declared last, so that the slot has its memory back before another thread can acquire it.
+    guard: SlotGuard<'a>,
 }
 
 impl Instance {
@@ -99,19 +99,19 @@ impl Instance {
             let message = format!("a block has 1 to {most} threads, not {block_threads}");
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
-        let (claim, region_bytes) = (self.0.teams.claim()?, region_bytes(block_bytes));
+        let (guard, region_bytes) = (self.0.teams.acquire()?, region_bytes(block_bytes));
         let memory =
-            claim.slot.memory.lend_on(self.stream(), regions.saturating_mul(region_bytes))?;
-        let mut locks = claim.slot.locks.lend_zeros(self.stream(), limits.concurrency)?;
+            guard.slot.memory.lend_on(self.stream(), regions.saturating_mul(region_bytes))?;
+        let mut locks = guard.slot.locks.lend_zeros(self.stream(), limits.concurrency)?;
         // Only kernels can write the table, and their blocks unlock what they lock.
         locks.zeroed = true;
-        Ok(TeamScratch { memory, locks, regions, region_bytes, instance: self, claim })
+        Ok(TeamScratch { memory, locks, regions, region_bytes, instance: self, guard })
     }
 }
 
-/// Too large a size stays too large, for the allocation to refuse.
+/// Saturates on overflow, so that the allocation refuses the size.
 fn region_bytes(block_bytes: usize) -> usize {
-    block_bytes.checked_next_multiple_of(STEP).unwrap_or(usize::MAX)
+    block_bytes.checked_next_multiple_of(ALIGNMENT).unwrap_or(usize::MAX)
 }
 
 impl TeamScratch<'_> {
@@ -127,20 +127,20 @@ impl TeamScratch<'_> {
     /// Grows or shrinks the slot to just `block_bytes` for each block. Queued launches keep the
     /// old memory. After an error the regions are as they were.
     pub fn resize(&mut self, block_bytes: usize) -> Result<()> {
-        let (slot, region_bytes) = (&self.claim.slot.memory, region_bytes(block_bytes));
-        slot.empty();
+        let (slot, region_bytes) = (&self.guard.slot.memory, region_bytes(block_bytes));
+        slot.clear();
         self.memory =
             slot.lend_on(self.instance.stream(), self.regions.saturating_mul(region_bytes))?;
         self.region_bytes = region_bytes;
         Ok(())
     }
 
-    /// Which of the instance's slots it is.
+    /// The slot's index among the instance's 8.
     pub fn slot(&self) -> usize {
-        self.claim.index
+        self.guard.index
     }
 
-    /// How many blocks can have a region at once. Any more wait for one.
+    /// How many blocks can have a region at once. Further blocks wait for a region.
     pub fn regions(&self) -> usize {
         self.regions
     }

@@ -1,4 +1,9 @@
-//! The profiler's thread, which turns finished events into records and hands them out.
+//! The profiler's thread, which turns finished events into records and gives them to the sinks.
+//!
+//! The [`Recorder`] queues a [`PendingRecord`], with a start and an end event, for each submission.
+//! Every 10 ms this thread moves those into its backlog and, for each stream in order, resolves
+//! the ones whose events have finished. The driver gives only the time between two events, so the
+//! [`Clock`] measures each event from an anchor event, and shifts the result onto the host's clock.
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap, VecDeque};
@@ -10,15 +15,15 @@ use std::{mem, thread};
 use custrata_driver::plumbing::in_host_function;
 use custrata_driver::plumbing::sync::{AtomicBool, Mutex, Ordering};
 
-use super::recorder::{Entry, Recorder, Stamp, What, unshared};
-use super::report::Tally;
+use super::recorder::{Operation, PendingRecord, Recorder, TimedEvent, reusable};
+use super::report::ReportBuilder;
 use super::{Category, Launch, Record, Report, Sink, Track};
 use crate::sys::CUresult;
 use crate::sys::process::delaying_exit;
 
 use crate::{Driver, Error, ErrorKind, Event, Function, Result};
 
-/// Between two looks at unfinished work.
+/// The time between two polls of unfinished work.
 const PERIOD: Duration = Duration::from_millis(10);
 /// The driver gives `f32` milliseconds, which stay finer than 16 ns up to this many.
 const PRECISE_MILLISECONDS: f32 = 250.0;
@@ -31,19 +36,19 @@ thread_local! {
 pub(super) struct Collector {
     driver: Driver,
     stopped: AtomicBool,
-    /// Taken at the close, so that the thread keeps no context alive.
+    /// `close` sets this to `None`, so that the thread keeps no context alive.
     recorder: Mutex<Option<Arc<Recorder>>>,
     /// Never held while a sink runs, so that closing need not wait for one.
     backlog: Mutex<Backlog>,
-    /// Taken before `backlog`.
+    /// Lock order: take this before `backlog`.
     sinks: Mutex<Sinks>,
     /// Never held while a sink runs or the driver is called, so that anyone can ask for a report.
-    tally: Mutex<Tally>,
+    totals: Mutex<ReportBuilder>,
 }
 
 type Sinks = Vec<Box<dyn Sink>>;
 
-/// Gives the sink back, unless it panicked.
+/// Passes the records to `sink`. Returns the sink, or `None` if it panicked.
 fn deliver(mut sink: Box<dyn Sink>, records: &[Record]) -> Option<Box<dyn Sink>> {
     let outcome = catch_unwind(AssertUnwindSafe(|| {
         records.iter().for_each(|record| sink.record(record));
@@ -51,7 +56,7 @@ fn deliver(mut sink: Box<dyn Sink>, records: &[Record]) -> Option<Box<dyn Sink>>
     }));
     let Err(payload) = outcome else { return Some(sink) };
     tracing::error!("a profiler sink panicked");
-    // What broke it may make it panic again.
+    // Dropping the sink or the panic's payload may panic again.
     catch_unwind(AssertUnwindSafe(|| drop((sink, payload)))).unwrap_or_else(mem::forget);
     None
 }
@@ -59,7 +64,7 @@ fn deliver(mut sink: Box<dyn Sink>, records: &[Record]) -> Option<Box<dyn Sink>>
 #[derive(Default)]
 struct Backlog {
     /// By stream: unfinished entries, and the end of the last finished one.
-    lanes: BTreeMap<u64, (VecDeque<Entry>, Duration)>,
+    streams: BTreeMap<u64, (VecDeque<PendingRecord>, Duration)>,
     clock: Clock,
 }
 
@@ -67,12 +72,13 @@ struct Backlog {
 #[derive(Default)]
 struct Clock {
     /// A finished event that others are measured from, and its time.
-    anchor: Option<(Arc<Stamp>, i64)>,
-    /// The least shift under which no event was reached before it was queued.
+    anchor: Option<(Arc<TimedEvent>, i64)>,
+    /// Nanoseconds to add to reach the host's clock: the least offset with which no event
+    /// finishes before it was queued.
     to_host: i64,
 }
 
-/// Unlike [`Event::elapsed_since`], it does not wait, and can be negative.
+/// Unlike [`Event::elapsed_since`], this does not wait, and can be negative.
 fn milliseconds_between(from: &Event, to: &Event) -> Result<f32> {
     let mut milliseconds = 0.0;
     // SAFETY: both events are alive, and the pointer is to a live local.
@@ -84,52 +90,57 @@ fn milliseconds_between(from: &Event, to: &Event) -> Result<f32> {
 
 impl Clock {
     /// The time of an event, or `None` if it has not been reached.
-    fn read(&mut self, stamp: &Arc<Stamp>, wait: bool) -> Result<Option<i64>> {
-        if let Some(&known) = stamp.reached.get() {
+    fn read(&mut self, timed_event: &Arc<TimedEvent>, wait: bool) -> Result<Option<i64>> {
+        if let Some(&known) = timed_event.reached.get() {
             return Ok(Some(known));
         }
-        let queued = stamp.queued.as_nanos() as i64;
+        let queued = timed_event.queued.as_nanos() as i64;
         let (anchor, base) =
-            self.anchor.as_ref().map_or((stamp, queued), |(anchor, base)| (anchor, *base));
+            self.anchor.as_ref().map_or((timed_event, queued), |(anchor, base)| (anchor, *base));
         // Each call takes a lock that launches need, so only an unfinished event is queried.
-        let milliseconds = match milliseconds_between(&anchor.event, &stamp.event) {
+        let milliseconds = match milliseconds_between(&anchor.event, &timed_event.event) {
             Err(error) if error.status() == Some(CUresult::CUDA_ERROR_NOT_READY) => {
                 if wait {
-                    stamp.event.synchronize()?;
-                } else if !stamp.event.is_done()? {
+                    timed_event.event.synchronize()?;
+                } else if !timed_event.event.is_done()? {
                     return Ok(None);
                 }
-                milliseconds_between(&anchor.event, &stamp.event)?
+                milliseconds_between(&anchor.event, &timed_event.event)?
             }
             measured => measured?,
         };
         let time = base + (f64::from(milliseconds) * 1e6).round() as i64;
         if self.anchor.is_none() || milliseconds.abs() > PRECISE_MILLISECONDS {
-            self.anchor = Some((stamp.clone(), time));
+            self.anchor = Some((timed_event.clone(), time));
         }
         self.to_host = self.to_host.max(queued - time);
-        Ok(Some(*stamp.reached.get_or_init(|| time)))
+        Ok(Some(*timed_event.reached.get_or_init(|| time)))
     }
 
-    fn interval(&mut self, entry: &Entry, wait: bool) -> Result<Option<[Duration; 2]>> {
-        let Some(start) = self.read(&entry.stamps[0], wait)? else { return Ok(None) };
-        let Some(end) = self.read(&entry.stamps[1], wait)? else { return Ok(None) };
+    fn interval(&mut self, entry: &PendingRecord, wait: bool) -> Result<Option<[Duration; 2]>> {
+        let Some(start) = self.read(&entry.events[0], wait)? else { return Ok(None) };
+        let Some(end) = self.read(&entry.events[1], wait)? else { return Ok(None) };
         Ok(Some([start, end].map(|time| Duration::from_nanos((time + self.to_host).max(0) as u64))))
     }
 }
 
 /// A kernel's handle, its threads and its dynamic shared memory.
-type Shape = (usize, u32, u32);
+type KernelKey = (usize, u32, u32);
 
 /// Names and occupancies. Keeping the function stops its handle being reused.
 #[derive(Default)]
-struct Shapes(HashMap<Shape, (Function, Arc<str>, u32)>);
+struct KernelCache(HashMap<KernelKey, (Function, Arc<str>, u32)>);
 
-impl Shapes {
-    fn record(&mut self, entry: &Entry, stream: u64, [start, end]: [Duration; 2]) -> Record {
-        let (name, category, bytes, launch) = match entry.what {
-            What::Other { name, category, bytes } => (name.into(), category, bytes, None),
-            What::Launch { ref function, grid, block, shared_bytes } => {
+impl KernelCache {
+    fn record(
+        &mut self,
+        entry: &PendingRecord,
+        stream: u64,
+        [start, end]: [Duration; 2],
+    ) -> Record {
+        let (name, category, bytes, launch) = match entry.operation {
+            Operation::Other { name, category, bytes } => (name.into(), category, bytes, None),
+            Operation::Launch { ref function, grid, block, shared_bytes } => {
                 let launch = self.launch(function, grid, block, shared_bytes);
                 (launch.kernel.clone(), Category::Launch, 0, Some(launch))
             }
@@ -167,16 +178,16 @@ impl Backlog {
     /// The records that have finished, and the number that were lost.
     fn resolve(&mut self, recorder: &Recorder, wait: bool) -> (Vec<Record>, u64) {
         let mut queue = recorder.queue.lock();
-        let (new, mut records) = (mem::take(&mut queue.lanes), mem::take(&mut queue.spans));
+        let (new, mut records) = (mem::take(&mut queue.streams), mem::take(&mut queue.spans));
         drop(queue);
-        self.lanes.retain(|stream, (entries, _)| !entries.is_empty() || new.contains_key(stream));
-        for (stream, lane) in new {
-            self.lanes.entry(stream).or_default().0.extend(lane.entries);
+        self.streams.retain(|stream, (entries, _)| !entries.is_empty() || new.contains_key(stream));
+        for (stream, stream_queue) in new {
+            self.streams.entry(stream).or_default().0.extend(stream_queue.entries);
         }
         // Entered once, the context need not be pushed and popped around each call.
         let _current = recorder.context.make_current();
-        let (mut shapes, mut spare, mut failed) = (Shapes::default(), Vec::new(), 0);
-        for (&stream, (entries, last_end)) in &mut self.lanes {
+        let (mut kernels, mut spare, mut failed) = (KernelCache::default(), Vec::new(), 0);
+        for (&stream, (entries, last_end)) in &mut self.streams {
             while let Some(entry) = entries.pop_front() {
                 match self.clock.interval(&entry, wait) {
                     Ok(None) => {
@@ -185,17 +196,17 @@ impl Backlog {
                     }
                     Ok(Some([start, end])) if let Some(queued) = entry.untimed => {
                         let estimate = [queued, queued + end.saturating_sub(start)];
-                        records.push(shapes.record(&entry, stream, estimate));
+                        records.push(kernels.record(&entry, stream, estimate));
                     }
                     // Threads that share a stream interleave their events; count no time twice.
                     Ok(Some([start, end])) => {
                         let start = start.max(*last_end);
                         *last_end = end.max(start);
-                        records.push(shapes.record(&entry, stream, [start, *last_end]));
+                        records.push(kernels.record(&entry, stream, [start, *last_end]));
                     }
                     Err(_) => failed += 1,
                 }
-                spare.extend(unshared(entry.stamps));
+                spare.extend(reusable(entry.events));
             }
         }
         let mut queue = recorder.queue.lock();
@@ -213,7 +224,7 @@ impl Collector {
             recorder: Mutex::new(Some(recorder)),
             backlog: Mutex::default(),
             sinks: Mutex::new(sinks),
-            tally: Mutex::new(Tally::new(timeline)),
+            totals: Mutex::new(ReportBuilder::new(timeline)),
         })
     }
 
@@ -255,23 +266,26 @@ impl Collector {
             *sinks = sinks.drain(..).filter_map(|sink| deliver(sink, &records)).collect();
             IN_SINK.set(false);
         }
-        self.tally.lock().add(records, lost);
+        self.totals.lock().add(records, lost);
     }
 
-    /// The `last` report waits for the work, and drops the sinks.
+    /// With `last`, this waits for the work, and drops the sinks.
     pub(super) fn report(&self, last: bool) -> Report {
         // In a forked child the locks may be held for ever.
         if !self.driver.is_usable() {
-            return self.tally.try_lock().map_or_else(|| Tally::new(0).report(), |t| t.report());
+            return self
+                .totals
+                .try_lock()
+                .map_or_else(|| ReportBuilder::new(0).report(), |t| t.report());
         }
-        // Whoever is collecting may be waiting for this very host function or sink.
+        // A thread that is collecting may be waiting for the host function or sink that calls this.
         if !in_host_function() && !IN_SINK.get() {
             let mut sinks = self.sinks.lock();
             self.collect(&mut sinks, last);
             let finished = last.then(|| mem::take(&mut *sinks));
             drop((sinks, finished));
         }
-        self.tally.lock().report()
+        self.totals.lock().report()
     }
 
     /// Ends the recording. What is queued can still be collected.
@@ -285,7 +299,12 @@ impl Collector {
         }
     }
 
-    /// Lets go of every event, kernel and context.
+    /// The number of records whose work has not been seen to finish.
+    pub(super) fn unfinished(&self) -> usize {
+        self.with_recorder(|recorder| recorder.queue.lock().waiting).unwrap_or(0)
+    }
+
+    /// Releases every event, kernel and context.
     pub(super) fn close(&self) {
         let mut backlog = self.backlog.lock();
         *backlog = Backlog::default();

@@ -4,11 +4,12 @@ use std::cell::RefCell;
 use std::sync::Arc;
 
 /// Longer names are cut, so that a record's size is bounded.
-const MOST_BYTES: usize = 1024;
+const MAX_BYTES: usize = 1024;
 
-/// A thread's nested labels, end to end, so that setting one allocates nothing.
+/// A thread's nested labels, concatenated, so that setting a label seldom allocates.
 struct Labels {
     text: String,
+    /// Where the innermost label starts in `text`.
     innermost: usize,
 }
 
@@ -17,9 +18,9 @@ thread_local! {
 }
 
 /// Puts the outer label back when dropped.
-struct Outer(usize);
+struct RestoreOuter(usize);
 
-impl Drop for Outer {
+impl Drop for RestoreOuter {
     fn drop(&mut self) {
         LABELS.with_borrow_mut(|labels| {
             labels.text.truncate(labels.innermost);
@@ -30,13 +31,13 @@ impl Drop for Outer {
 
 /// Runs `work`, whose launches and graph replays on this thread the profiler shows under `label`
 /// instead of their own names. The innermost label counts, up to its first 1,024 bytes; an empty
-/// one brings the names back.
+/// label restores the default names.
 pub fn labelled<R>(label: &str, work: impl FnOnce() -> R) -> R {
     let _outer = LABELS.try_with(|labels| {
         let labels = &mut *labels.borrow_mut();
-        let outer = Outer(labels.innermost);
+        let outer = RestoreOuter(labels.innermost);
         labels.innermost = labels.text.len();
-        labels.text.push_str(cut(label));
+        labels.text.push_str(truncate(label));
         outer
     });
     work()
@@ -50,7 +51,7 @@ pub(super) fn current() -> Option<Arc<str>> {
     LABELS.try_with(innermost).ok()?
 }
 
-pub(super) fn cut(name: &str) -> &str {
-    let end = (0..=name.len().min(MOST_BYTES)).rfind(|&end| name.is_char_boundary(end));
+pub(super) fn truncate(name: &str) -> &str {
+    let end = (0..=name.len().min(MAX_BYTES)).rfind(|&end| name.is_char_boundary(end));
     &name[..end.unwrap_or(0)]
 }

@@ -64,8 +64,8 @@ impl ProfilerBuilder {
     }
 
     /// Times only the first of every so many launches with one stream, label, kernel and shape,
-    /// which makes profiling short kernels cheaper. The others are still counted, with that one's
-    /// time, but are left out of the timeline. The default is 1, which times all.
+    /// which makes profiling short kernels cheaper. The others are still counted, with the timed
+    /// launch's duration, but are left out of the timeline. The default is 1, which times all.
     pub fn time_every(self, launches: u32) -> Self {
         Self { time_every: launches, ..self }
     }
@@ -126,18 +126,18 @@ impl Profiler {
         Self::builder(context).start()
     }
 
-    /// The context that it records.
+    /// The context that is recorded.
     pub fn context(&self) -> &Context {
         &self.context
     }
 
     /// Also records the moves of a storage manager that was built by hand. A
-    /// [`Runtime`](crate::Runtime)'s needs no such call.
+    /// [`Runtime`](crate::Runtime)'s storage needs no such call.
     pub fn watch(&self, storage: &Storage) {
         watch_storage(&self.context, storage);
     }
 
-    /// All that has finished so far. It does not wait for the rest.
+    /// Reports the work that has finished so far, without waiting for the rest.
     pub fn report(&self) -> Report {
         self.collector.report(false)
     }

@@ -16,7 +16,7 @@ pub(super) struct Nvtx {
     _library: Library,
 }
 
-/// Open until it is dropped, on the thread that opened it.
+/// An open NVTX range. It must be dropped on the thread that opened it.
 pub(super) struct Range(&'static Nvtx);
 
 impl Nvtx {

@@ -16,14 +16,14 @@ pub struct Record {
     pub category: Category,
     /// Where it ran.
     pub track: Track,
-    /// Since the profiler started.
+    /// When the work began, counted from the profiler's start.
     #[cfg_attr(feature = "serde", serde(rename = "start_seconds", serialize_with = "seconds"))]
     pub start: Duration,
     /// GPU time on a stream, and host time on a thread.
     #[cfg_attr(feature = "serde", serde(rename = "duration_seconds", serialize_with = "seconds"))]
     pub duration: Duration,
     /// False for a launch that was [passed over](super::ProfilerBuilder::time_every): it has the
-    /// duration of the last timed one like it, and starts when it was queued.
+    /// duration of the last timed launch of its kind, and starts when it was queued.
     pub timed: bool,
     /// What a copy, a fill or a move wrote; otherwise 0.
     pub bytes: usize,
@@ -75,7 +75,7 @@ impl fmt::Display for Category {
     }
 }
 
-/// A line of the timeline.
+/// A track of the timeline.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize), serde(rename_all = "snake_case"))]
 #[non_exhaustive]
@@ -93,22 +93,22 @@ pub enum Track {
 pub struct Launch {
     /// The kernel's own name.
     pub kernel: Arc<str>,
-    /// The blocks.
+    /// The grid's extents, in blocks.
     pub grid: [u32; 3],
     /// The threads of each block.
     pub block: [u32; 3],
-    /// Of each thread.
+    /// The registers of each thread.
     pub registers: u32,
-    /// Of each block, static and dynamic together.
+    /// The shared memory of each block, static and dynamic together.
     pub shared_bytes: usize,
     /// How many such blocks one SM runs at once.
     pub blocks_per_sm: u32,
 }
 
-/// Takes a profiler's records. Any `FnMut(&Record)` is one.
+/// Takes a profiler's records. Any `FnMut(&Record)` is a sink.
 ///
-/// It runs on the profiler's thread, or on one that asks for a report. It may call CUDA, and a
-/// report that it asks for has the earlier batches. One that panics is removed.
+/// A sink runs on the profiler's thread, or on a thread that asks for a report. It may call CUDA.
+/// A report that it asks for covers only the earlier batches. A sink that panics is removed.
 pub trait Sink: Send + 'static {
     /// Called once for each record; for one stream, in the order of the work.
     fn record(&mut self, record: &Record);

@@ -9,64 +9,63 @@ use custrata_driver::plumbing::sync::{AtomicU64, Mutex, Ordering};
 use custrata_driver::plumbing::{Observer, Submitted, Work};
 
 use super::nvtx::{Nvtx, Range};
-use super::sampling::{Kinds, Samples};
+use super::sampling::{LaunchHasher, Samples};
 use super::{Category, Record, Track, label};
 use crate::sys::CUstream;
 use crate::{Context, Event, EventFlags, Function, Stream};
 
 /// Work past this many records that are not yet collected goes unrecorded.
-const MOST_WAITING: usize = 16_384;
-/// Work that follows other work this closely starts at that one's end event, which saves a
-/// record. On an idle GPU its time is too long by at most this.
+const MAX_WAITING: usize = 16_384;
+/// A submission that follows another this closely reuses the earlier end event as its start, which
+/// saves recording an event. On an idle GPU its measured time is then too long by at most this.
 const BACK_TO_BACK: Duration = Duration::from_micros(2);
 
 /// A timed event, recorded once.
-pub(super) struct Stamp {
+pub(super) struct TimedEvent {
     pub(super) event: Event,
-    /// The host's time just before the record.
+    /// The host's time just before the event was recorded.
     pub(super) queued: Duration,
-    /// In nanoseconds on the collector's clock, once known.
+    /// When the GPU reached the event, in nanoseconds on the collector's clock, once known.
     pub(super) reached: OnceLock<i64>,
 }
 
 /// Work on a stream, whose time is not yet known.
-pub(super) struct Entry {
+pub(super) struct PendingRecord {
     pub(super) label: Option<Arc<str>>,
-    pub(super) what: What,
-    /// Its start and its end.
-    pub(super) stamps: [Arc<Stamp>; 2],
-    /// When it was queued, if the events are an earlier launch's.
+    pub(super) operation: Operation,
+    /// The events before and after the work.
+    pub(super) events: [Arc<TimedEvent>; 2],
+    /// If the launch was not timed, when it was queued. `events` are then an earlier launch's.
     pub(super) untimed: Option<Duration>,
 }
 
 enum Timing {
-    /// With a spare event for its end.
-    Own {
-        start: Arc<Stamp>,
-        spare: Option<Arc<Stamp>>,
-    },
-    Reused([Arc<Stamp>; 2]),
+    /// The work is timed from `start`. `spare` is an event to reuse for its end.
+    Own { start: Arc<TimedEvent>, spare: Option<Arc<TimedEvent>> },
+    /// The work is not timed, and takes the time between an earlier launch's events.
+    Reused([Arc<TimedEvent>; 2]),
 }
 
-pub(super) enum What {
+pub(super) enum Operation {
     Launch { function: Function, grid: [u32; 3], block: [u32; 3], shared_bytes: u32 },
     Other { name: &'static str, category: Category, bytes: usize },
 }
 
 /// One stream's new entries.
 #[derive(Default)]
-pub(super) struct Lane {
-    pub(super) entries: Vec<Entry>,
-    /// The stream's steps after the last entry, and the time until which its end is fresh.
+pub(super) struct StreamQueue {
+    pub(super) entries: Vec<PendingRecord>,
+    /// The stream's step count after the last entry, and the host time until which that entry's
+    /// end event may serve as the next one's start.
     tail: Option<(u64, Duration)>,
 }
 
 #[derive(Default)]
 pub(super) struct Queue {
-    pub(super) lanes: BTreeMap<u64, Lane>,
+    pub(super) streams: BTreeMap<u64, StreamQueue>,
     pub(super) spans: Vec<Record>,
-    pub(super) spare: Vec<Arc<Stamp>>,
-    /// Entries and spans, here or with the collector.
+    pub(super) spare: Vec<Arc<TimedEvent>>,
+    /// The number of unresolved entries and spans, here and in the collector's backlog.
     pub(super) waiting: usize,
     pub(super) lost: u64,
     pub(super) stopped: bool,
@@ -76,15 +75,15 @@ pub(super) struct Queue {
 pub(super) struct Recorder {
     pub(super) context: Context,
     pub(super) queue: Mutex<Queue>,
-    /// Is woken when something starts to wait.
+    /// The collector's thread, which is woken when the queue stops being empty.
     pub(super) collector: OnceLock<std::thread::Thread>,
     epoch: Instant,
     time_every: u32,
-    kinds: Kinds,
+    hasher: LaunchHasher,
     nvtx: Option<&'static Nvtx>,
 }
 
-impl What {
+impl Operation {
     fn of(work: Work<'_>) -> Self {
         let other = |name, category, bytes| Self::Other { name, category, bytes };
         match work {
@@ -114,7 +113,7 @@ impl Recorder {
             collector: OnceLock::new(),
             epoch,
             time_every,
-            kinds: Kinds::new(),
+            hasher: LaunchHasher::new(),
             nvtx,
         }
     }
@@ -132,7 +131,7 @@ impl Recorder {
         static THREADS: AtomicU64 = AtomicU64::new(0);
         thread_local!(static THREAD: u64 = THREADS.fetch_add(1, Ordering::Relaxed));
         let record = Record {
-            name: label::cut(name).into(),
+            name: label::truncate(name).into(),
             category,
             track: Track::Thread(THREAD.with(|number| *number)),
             start: self.epoch.elapsed(),
@@ -145,9 +144,9 @@ impl Recorder {
     }
 
     /// Lets `add` queue one record if there is room, and counts a loss if it does not.
-    fn admit(&self, add: impl FnOnce(&mut Queue) -> Option<()>) {
+    fn enqueue(&self, add: impl FnOnce(&mut Queue) -> Option<()>) {
         let mut queue = self.queue.lock();
-        if queue.stopped || queue.waiting >= MOST_WAITING || add(&mut queue).is_none() {
+        if queue.stopped || queue.waiting >= MAX_WAITING || add(&mut queue).is_none() {
             queue.lost += 1;
             return;
         }
@@ -158,21 +157,21 @@ impl Recorder {
     }
 
     /// Records an event on `stream`, whose context is current.
-    fn stamp(
+    fn timed_event(
         &self,
-        spare: Option<Arc<Stamp>>,
+        spare: Option<Arc<TimedEvent>>,
         stream: CUstream,
         now: Duration,
-    ) -> Option<Arc<Stamp>> {
+    ) -> Option<Arc<TimedEvent>> {
         let fresh = || {
             let event = self.context.new_event(EventFlags::empty()).ok()?;
-            Some(Arc::new(Stamp { event, queued: now, reached: OnceLock::new() }))
+            Some(Arc::new(TimedEvent { event, queued: now, reached: OnceLock::new() }))
         };
         let mut shared = spare.or_else(fresh)?;
-        let stamp = Arc::get_mut(&mut shared)?;
-        (stamp.queued, stamp.reached) = (now, OnceLock::new());
+        let timed_event = Arc::get_mut(&mut shared)?;
+        (timed_event.queued, timed_event.reached) = (now, OnceLock::new());
         // SAFETY: the event is alive, and so is the stream during a submission.
-        unsafe { self.context.driver().cuEventRecord(stamp.event.as_raw(), stream) }.ok()?;
+        unsafe { self.context.driver().cuEventRecord(timed_event.event.as_raw(), stream) }.ok()?;
         Some(shared)
     }
 
@@ -184,16 +183,16 @@ impl Recorder {
         now: Duration,
     ) -> Option<Timing> {
         let (timeline, mut queue) = (stream.timeline(), self.queue.lock());
-        if queue.waiting >= MOST_WAITING {
+        if queue.waiting >= MAX_WAITING {
             return None;
         }
-        if let Some(stamps) = kind.and_then(|kind| queue.samples.reuse(kind)) {
-            return Some(Timing::Reused(stamps));
+        if let Some(events) = kind.and_then(|kind| queue.samples.reuse(kind)) {
+            return Some(Timing::Reused(events));
         }
         let spare = queue.spare.pop();
-        if let Some(Lane { entries, tail: Some((steps, fresh_until)) }) =
-            queue.lanes.get(&stream.id())
-            && let Some(Entry { stamps: [_, end], .. }) = entries.last()
+        if let Some(StreamQueue { entries, tail: Some((steps, fresh_until)) }) =
+            queue.streams.get(&stream.id())
+            && let Some(PendingRecord { events: [_, end], .. }) = entries.last()
             && *steps == timeline.steps()
             && now <= *fresh_until
             && !timeline.is_shared()
@@ -201,41 +200,41 @@ impl Recorder {
             return Some(Timing::Own { start: end.clone(), spare });
         }
         let for_start = queue.spare.pop();
-        // A record can block on a full queue.
+        // Unlock first: recording an event blocks while the stream's queue is full.
         drop(queue);
-        Some(Timing::Own { start: self.stamp(for_start, raw, now)?, spare })
+        Some(Timing::Own { start: self.timed_event(for_start, raw, now)?, spare })
     }
 
-    fn end(&self, stream: &Stream, kind: Option<u64>, entry: Option<Entry>) {
-        self.admit(|queue| {
+    fn end(&self, stream: &Stream, kind: Option<u64>, entry: Option<PendingRecord>) {
+        self.enqueue(|queue| {
             let entry = entry?;
             let timed = entry.untimed.is_none();
             if let Some(kind) = kind.filter(|_| timed) {
-                let replaced = queue.samples.renew(kind, entry.stamps.clone(), self.time_every - 1);
-                queue.spare.extend(replaced.into_iter().flat_map(unshared));
+                let replaced = queue.samples.renew(kind, entry.events.clone(), self.time_every - 1);
+                queue.spare.extend(replaced.into_iter().flat_map(reusable));
             }
-            let lane = queue.lanes.entry(stream.id()).or_default();
+            let stream_queue = queue.streams.entry(stream.id()).or_default();
             // This submission is counted once we return.
-            lane.tail =
+            stream_queue.tail =
                 timed.then(|| (stream.timeline().steps() + 1, self.epoch.elapsed() + BACK_TO_BACK));
-            lane.entries.push(entry);
+            stream_queue.entries.push(entry);
             Some(())
         });
     }
 }
 
-/// Those that can be recorded again.
-pub(super) fn unshared(stamps: [Arc<Stamp>; 2]) -> impl Iterator<Item = Arc<Stamp>> {
-    stamps.into_iter().filter(|stamp| Arc::strong_count(stamp) == 1)
+/// The events that nothing else refers to, which can be recorded again.
+pub(super) fn reusable(events: [Arc<TimedEvent>; 2]) -> impl Iterator<Item = Arc<TimedEvent>> {
+    events.into_iter().filter(|timed_event| Arc::strong_count(timed_event) == 1)
 }
 
 impl Observer for Recorder {
     fn before<'a>(&'a self, stream: &'a Stream, raw: CUstream, work: Work<'a>) -> Submitted<'a> {
         let takes_label = matches!(work, Work::Launch { .. } | Work::Replay);
-        let (label, what) = (takes_label.then(label::current).flatten(), What::of(work));
-        let range = self.nvtx.map(|nvtx| nvtx.range(label.as_deref().unwrap_or(what.name())));
+        let (label, operation) = (takes_label.then(label::current).flatten(), Operation::of(work));
+        let range = self.nvtx.map(|nvtx| nvtx.range(label.as_deref().unwrap_or(operation.name())));
         let kind = (self.time_every > 1)
-            .then(|| self.kinds.of(stream.id(), label.as_deref(), work))
+            .then(|| self.hasher.of(stream.id(), label.as_deref(), work))
             .flatten();
         let queued = self.epoch.elapsed();
         let timing = self.begin(stream, raw, kind, queued);
@@ -245,20 +244,20 @@ impl Observer for Recorder {
                 return;
             }
             let entry = timing.and_then(|timing| {
-                let (stamps, untimed) = match timing {
+                let (events, untimed) = match timing {
                     Timing::Own { start, spare } => {
-                        ([start, self.stamp(spare, raw, queued)?], None)
+                        ([start, self.timed_event(spare, raw, queued)?], None)
                     }
-                    Timing::Reused(stamps) => (stamps, Some(queued)),
+                    Timing::Reused(events) => (events, Some(queued)),
                 };
-                Some(Entry { label, what, stamps, untimed })
+                Some(PendingRecord { label, operation, events, untimed })
             });
             self.end(stream, kind, entry);
         })
     }
 }
 
-/// A host thread's time, from its making to its drop.
+/// A host thread's time, from this value's creation to its drop.
 pub(super) struct Span {
     _range: Option<Range>,
     record: Record,
@@ -268,7 +267,7 @@ pub(super) struct Span {
 impl Drop for Span {
     fn drop(&mut self) {
         self.record.duration = self.recorder.epoch.elapsed().saturating_sub(self.record.start);
-        self.recorder.admit(|queue| {
+        self.recorder.enqueue(|queue| {
             queue.spans.push(self.record.clone());
             Some(())
         });

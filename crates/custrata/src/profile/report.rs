@@ -9,8 +9,8 @@ use std::time::Duration;
 use super::record::seconds;
 use super::{Category, Record};
 
-/// Further names share one row for each category.
-const MOST_ROWS: usize = 4096;
+/// Past this many rows, new names share one row for each category.
+const MAX_ROWS: usize = 4096;
 const OTHER_NAMES: &str = "(other names)";
 
 /// All records of one name and category.
@@ -38,7 +38,7 @@ pub struct Row {
     /// The longest.
     #[cfg_attr(feature = "serde", serde(rename = "max_seconds", serialize_with = "seconds"))]
     pub max: Duration,
-    /// From 0 to 1: of all GPU time, or of all host time for moves and fences.
+    /// The row's share, from 0 to 1, of all GPU time, or of all host time for moves and fences.
     pub share: f64,
     /// Their bytes together.
     pub bytes: u64,
@@ -69,7 +69,7 @@ impl Report {
         &self.records
     }
 
-    /// How much work is in no row, because too much was waiting or a fault ended it.
+    /// The number of records that are missing, because the queue was full or the device faulted.
     pub fn lost(&self) -> u64 {
         self.lost
     }
@@ -100,24 +100,24 @@ impl fmt::Display for Report {
     }
 }
 
-/// A report in the making.
-pub(super) struct Tally {
+/// Accumulates records into rows and a bounded timeline.
+pub(super) struct ReportBuilder {
     rows: HashMap<(Arc<str>, Category), Row>,
     latest: VecDeque<Record>,
-    most_latest: usize,
+    timeline_limit: usize,
     lost: u64,
 }
 
-impl Tally {
-    pub(super) fn new(most_latest: usize) -> Self {
-        Self { rows: HashMap::new(), latest: VecDeque::new(), most_latest, lost: 0 }
+impl ReportBuilder {
+    pub(super) fn new(timeline_limit: usize) -> Self {
+        Self { rows: HashMap::new(), latest: VecDeque::new(), timeline_limit, lost: 0 }
     }
 
     pub(super) fn add(&mut self, records: Vec<Record>, lost: u64) {
         self.lost += lost;
         for record in records {
             let mut key = (record.name.clone(), record.category);
-            if self.rows.len() >= MOST_ROWS && !self.rows.contains_key(&key) {
+            if self.rows.len() >= MAX_ROWS && !self.rows.contains_key(&key) {
                 key.0 = OTHER_NAMES.into();
             }
             let row = self.rows.entry(key).or_insert_with_key(|(name, category)| Row {
@@ -139,7 +139,7 @@ impl Tally {
             row.bytes += record.bytes as u64;
             row.timed += u64::from(record.timed);
             self.latest.extend(record.timed.then_some(record));
-            if self.latest.len() > self.most_latest {
+            if self.latest.len() > self.timeline_limit {
                 self.latest.pop_front();
             }
         }
@@ -185,10 +185,10 @@ mod tests {
 
     #[test]
     fn the_table_sums_by_name_and_keeps_the_two_clocks_apart() {
-        let mut tally = Tally::new(0);
+        let mut totals = ReportBuilder::new(0);
         let launches = [("a\nb", 25), ("c", 10), ("c", 20), ("c", 45)];
-        tally.add(launches.map(|(name, time)| record(name, Category::Launch, time)).into(), 0);
-        tally.add(vec![record("c", Category::Fence, 2000)], 3);
+        totals.add(launches.map(|(name, time)| record(name, Category::Launch, time)).into(), 0);
+        totals.add(vec![record("c", Category::Fence, 2000)], 3);
         let expected = "\
 GPU        count      total        min       mean        max  share  name
 launch         3    75.00µs    10.00µs    25.00µs    45.00µs  75.0%  c
@@ -197,16 +197,16 @@ host       count      total        min       mean        max  share  name
 fence          1     2.00ms     2.00ms     2.00ms     2.00ms 100.0%  c
 3 more could not be recorded
 ";
-        assert_eq!(tally.report().to_string(), expected);
+        assert_eq!(totals.report().to_string(), expected);
     }
 
     #[test]
     fn endless_names_share_a_row() {
-        let mut tally = Tally::new(0);
-        let names = 0..MOST_ROWS + 50;
-        tally.add(names.map(|i| record(&i.to_string(), Category::Launch, 1)).collect(), 0);
-        let report = tally.report();
-        assert_eq!(report.rows().len(), MOST_ROWS + 1);
+        let mut totals = ReportBuilder::new(0);
+        let names = 0..MAX_ROWS + 50;
+        totals.add(names.map(|i| record(&i.to_string(), Category::Launch, 1)).collect(), 0);
+        let report = totals.report();
+        assert_eq!(report.rows().len(), MAX_ROWS + 1);
         assert_eq!(report.row(OTHER_NAMES).map(|row| row.count), Some(50));
     }
 }

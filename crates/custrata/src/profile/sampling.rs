@@ -6,15 +6,15 @@ use std::sync::Arc;
 
 use custrata_driver::plumbing::Work;
 
-use super::recorder::Stamp;
+use super::recorder::TimedEvent;
 
-/// Past this, all are forgotten, and timed again.
-const MOST_KINDS: usize = 4096;
+/// Past this many kinds of launch, the samples are cleared, and each kind is timed again.
+const MAX_SAMPLES: usize = 4096;
 
-/// Tells launches apart by stream, label, kernel and shape.
-pub(super) struct Kinds(RandomState);
+/// Computes a launch's kind: a hash of its stream, label, kernel and shape.
+pub(super) struct LaunchHasher(RandomState);
 
-impl Kinds {
+impl LaunchHasher {
     pub(super) fn new() -> Self {
         Self(RandomState::new())
     }
@@ -27,26 +27,26 @@ impl Kinds {
 
 /// By kind, the events around the last timed launch, and how many more launches they stand for.
 #[derive(Default)]
-pub(super) struct Samples(HashMap<u64, ([Arc<Stamp>; 2], u32)>);
+pub(super) struct Samples(HashMap<u64, ([Arc<TimedEvent>; 2], u32)>);
 
 impl Samples {
-    /// The events that stand for a launch, unless it is its turn to be timed.
-    pub(super) fn reuse(&mut self, kind: u64) -> Option<[Arc<Stamp>; 2]> {
-        let (stamps, left) = self.0.get_mut(&kind)?;
+    /// The events whose time a launch of this kind takes, or `None` if the launch must be timed.
+    pub(super) fn reuse(&mut self, kind: u64) -> Option<[Arc<TimedEvent>; 2]> {
+        let (events, left) = self.0.get_mut(&kind)?;
         *left = left.checked_sub(1)?;
-        Some(stamps.clone())
+        Some(events.clone())
     }
 
-    /// Gives back the events that `stamps` replace.
+    /// Stores a new sample for the next `uses` launches, and returns the events that it replaces.
     pub(super) fn renew(
         &mut self,
         kind: u64,
-        stamps: [Arc<Stamp>; 2],
+        events: [Arc<TimedEvent>; 2],
         uses: u32,
-    ) -> Option<[Arc<Stamp>; 2]> {
-        if self.0.len() >= MOST_KINDS {
+    ) -> Option<[Arc<TimedEvent>; 2]> {
+        if self.0.len() >= MAX_SAMPLES {
             self.0.clear();
         }
-        self.0.insert(kind, (stamps, uses)).map(|(replaced, _)| replaced)
+        self.0.insert(kind, (events, uses)).map(|(replaced, _)| replaced)
     }
 }

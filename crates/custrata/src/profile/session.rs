@@ -15,14 +15,14 @@ use crate::sys::process;
 use crate::{ErrorKind, Result};
 
 /// Exit waits this long for the reports, whose locks the exiting thread itself may hold.
-const EXIT_PATIENCE: Duration = Duration::from_secs(10);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Runtimes of one context share its session.
 static SESSIONS: Mutex<Vec<Weak<Session>>> = Mutex::new(Vec::new());
-/// The timeline files that this process has taken, each with the lock that tells other processes.
+/// The timeline files that this process has taken, each locked against other processes.
 static TIMELINES: Mutex<BTreeMap<PathBuf, File>> = Mutex::new(BTreeMap::new());
 
-/// What a session gives at its end.
+/// What a session writes at its end.
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Outputs {
     pub(crate) table: bool,
@@ -31,9 +31,9 @@ pub(crate) struct Outputs {
 
 pub(crate) struct Session {
     profiler: Profiler,
-    /// Empty once they have been written.
+    /// The outputs still to write. `report` empties this.
     outputs: Mutex<Outputs>,
-    /// Differs in a forked child, which reports nothing.
+    /// The process's fork epoch. A forked child has another, and reports nothing.
     epoch: u64,
 }
 
@@ -41,7 +41,8 @@ impl Session {
     /// The context's session, which is started if there is none. `None` if the program has a
     /// profiler of its own, since the program beats the environment.
     pub(crate) fn join(builder: ProfilerBuilder, outputs: Outputs) -> Result<Option<Arc<Self>>> {
-        // Each time, so that it runs before the handler that the latest driver start registered.
+        // Exit handlers run in reverse order. Register ours again, so that it runs before the one
+        // that the most recently loaded driver registered.
         process::at_exit(report_at_exit);
         let mut sessions = SESSIONS.lock();
         sessions.retain(|session| session.strong_count() > 0);
@@ -68,14 +69,19 @@ impl Session {
         if self.epoch != process::watch() {
             return;
         }
-        // Held throughout, so that exit waits for another thread's report.
+        // The lock is held throughout, so that exit waits for another thread's report.
         let mut outputs = self.outputs.lock();
         let Outputs { table, timeline } = std::mem::take(&mut *outputs);
         let report = self.profiler.report();
         if table {
             // In one write, as several processes may share standard error.
             let device = self.profiler.context().device();
-            let text = format!("custrata: profile of {device:?}\n{report}");
+            let mut text = format!("custrata: profile of {device:?}\n{report}");
+            if let count @ 1.. = self.profiler.collector.unfinished() {
+                text += &format!(
+                    "{count} more had not finished; shut the runtime down to wait for them\n"
+                );
+            }
             _ = io::stderr().write_all(text.as_bytes());
         }
         if let Some(Err(error)) = timeline.map(|path| report.save_timeline(path)) {
@@ -98,13 +104,13 @@ extern "C" fn report_at_exit() {
     if living.is_empty() {
         return;
     }
-    // On another thread, since this one's thread-locals have been destroyed.
+    // Report on another thread, since this one's thread-locals have been destroyed.
     let (running, ended) = mpsc::channel::<()>();
     _ = thread::Builder::new().spawn(move || {
         living.iter().for_each(|session| session.report());
         drop(running);
     });
-    _ = ended.recv_timeout(EXIT_PATIENCE);
+    _ = ended.recv_timeout(EXIT_TIMEOUT);
 }
 
 /// The first of `run.json`, `run-2.json` and so on that no other running process has taken.

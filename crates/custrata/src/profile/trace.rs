@@ -11,9 +11,9 @@ use super::{Launch, Record, Report, Track};
 use crate::{Error, ErrorKind, Result};
 
 /// Prints as a JSON string.
-struct Text<'a>(&'a str);
+struct JsonString<'a>(&'a str);
 
-impl fmt::Display for Text<'_> {
+impl fmt::Display for JsonString<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_char('"')?;
         self.0.chars().try_for_each(|c| match c {
@@ -40,15 +40,15 @@ impl Report {
         let mut out = BufWriter::new(out);
         write!(out, r#"{{"displayTimeUnit":"ns","traceEvents":["#)?;
         write!(out, r#"{{"ph":"M","name":"process_name","pid":1,"args":{{"name":"custrata"}}}}"#)?;
-        let mut lines = BTreeMap::new();
+        let mut tids = BTreeMap::new();
         for record in self.records() {
-            // Line 1 would be taken for the process's main thread.
-            let next = lines.len() + 2;
-            let line = *lines.entry(record.track).or_insert(next);
-            if line == next {
-                write_line_name(&mut out, line, record.track)?;
+            // Thread id 1 would be taken for the process's main thread.
+            let next = tids.len() + 2;
+            let tid = *tids.entry(record.track).or_insert(next);
+            if tid == next {
+                write_track_name(&mut out, tid, record.track)?;
             }
-            write_record(&mut out, line, record)?;
+            write_record(&mut out, tid, record)?;
         }
         writeln!(out, "]}}")?;
         out.flush()
@@ -63,26 +63,26 @@ impl Report {
     }
 }
 
-fn write_line_name(out: &mut impl Write, line: usize, track: Track) -> io::Result<()> {
+fn write_track_name(out: &mut impl Write, tid: usize, track: Track) -> io::Result<()> {
     let name = match track {
         Track::Stream(id) => format!("stream {id}"),
         Track::Thread(number) => format!("host thread {number}"),
     };
     writeln!(out, ",")?;
-    write!(out, r#"{{"ph":"M","name":"thread_name","pid":1,"tid":{line},"#)?;
+    write!(out, r#"{{"ph":"M","name":"thread_name","pid":1,"tid":{tid},"#)?;
     write!(out, r#""args":{{"name":"{name}"}}}}"#)
 }
 
-fn write_record(out: &mut impl Write, line: usize, record: &Record) -> io::Result<()> {
-    let (name, category) = (Text(&record.name), record.category);
+fn write_record(out: &mut impl Write, tid: usize, record: &Record) -> io::Result<()> {
+    let (name, category) = (JsonString(&record.name), record.category);
     let (start, duration) = (Microseconds(record.start), Microseconds(record.duration));
     writeln!(out, ",")?;
-    write!(out, r#"{{"ph":"X","name":{name},"cat":"{category}","pid":1,"tid":{line},"#)?;
+    write!(out, r#"{{"ph":"X","name":{name},"cat":"{category}","pid":1,"tid":{tid},"#)?;
     write!(out, r#""ts":{start},"dur":{duration},"args":{{"#)?;
     if let Some(Launch { kernel, grid, block, registers, shared_bytes, blocks_per_sm }) =
         &record.launch
     {
-        write!(out, r#""kernel":{},"grid":{grid:?},"block":{block:?},"#, Text(kernel))?;
+        write!(out, r#""kernel":{},"grid":{grid:?},"block":{block:?},"#, JsonString(kernel))?;
         write!(out, r#""registers":{registers},"shared_bytes":{shared_bytes},"#)?;
         write!(out, r#""blocks_per_sm":{blocks_per_sm}"#)?;
     } else if record.bytes > 0 {

@@ -7,8 +7,8 @@ use std::path::PathBuf;
 use custrata_driver::sys::setting::warn_of_unknown_variables;
 
 use super::Runtime;
-use super::claims::Claim;
 use super::diagnostics::Diagnostics;
+use super::reservations::Reservation;
 use super::settings::{DEVICE, HOST, PINNED, Settings};
 
 use crate::{Context, Device, Driver, Result};
@@ -69,8 +69,7 @@ impl RuntimeBuilder {
         Ok(self)
     }
 
-    /// The names that [`set`](Self::set) takes.
-    #[doc(hidden)]
+    /// The names that [`set`](Self::set) takes, for a program that offers them as its own options.
     pub fn setting_names() -> Vec<String> {
         Settings::names()
     }
@@ -82,7 +81,7 @@ impl RuntimeBuilder {
         self
     }
 
-    /// How many streams [`Runtime::stream`] takes turns with, from 1 to 1,024. The default is 4.
+    /// How many streams [`Runtime::stream`] cycles through, from 1 to 1,024. The default is 4.
     pub fn streams(mut self, count: usize) -> Self {
         self.settings.streams = Some(count);
         self
@@ -143,7 +142,7 @@ impl RuntimeBuilder {
         let context = context.map_or_else(primary, Ok)?;
         settings.resolve_limits(context.device())?;
         settings.check()?;
-        let claim = Claim::new(&mut settings, context.memory_info()?.free_bytes);
-        Runtime::start(context, settings, diagnostics, claim)
+        let reservation = Reservation::new(&mut settings, context.memory_info()?.free_bytes);
+        Runtime::start(context, settings, diagnostics, reservation)
     }
 }

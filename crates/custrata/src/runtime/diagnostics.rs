@@ -26,7 +26,7 @@ impl Diagnostics {
         Ok(Self {
             outputs: Outputs {
                 table: switch("CUSTRATA_PROFILE")?,
-                // It is written at the end, when the working folder may be another.
+                // The timeline is written at the end, by when the working folder may have changed.
                 timeline: get("CUSTRATA_TIMELINE").path()?.map(std::path::absolute).transpose()?,
             },
             time_every: get("CUSTRATA_TIME_EVERY").parse(count)?.and_then(NonZeroU32::new),

@@ -1,8 +1,8 @@
 //! The runtime, which ties a context, the pools, storage and some streams together.
 
 mod builder;
-mod claims;
 mod diagnostics;
+mod reservations;
 mod settings;
 mod stats;
 
@@ -13,8 +13,8 @@ use custrata_driver::plumbing::require_usable;
 use custrata_driver::plumbing::sync::{AtomicUsize, Mutex, MutexGuard, Ordering};
 
 pub use self::builder::RuntimeBuilder;
-use self::claims::Claim;
 use self::diagnostics::Diagnostics;
+use self::reservations::Reservation;
 use self::settings::{DEVICE, HOST, PINNED, Settings};
 pub use self::stats::RuntimeStats;
 use crate::pool::{ArrayPool, DevicePool, HostPool, PinnedPool};
@@ -31,11 +31,11 @@ pub struct Runtime(Arc<Inner>);
 
 struct Inner {
     settings: Settings,
-    _claim: Claim,
+    _reservation: Reservation,
     profile: Mutex<Option<Arc<Session>>>,
     streams: Vec<Stream>,
     next_stream: AtomicUsize,
-    sequence: Mutex<()>,
+    user_lock: Mutex<()>,
     storage: Storage,
     device_pool: DevicePool,
     pinned_pool: PinnedPool,
@@ -74,7 +74,7 @@ impl Runtime {
         context: Context,
         settings: Settings,
         diagnostics: Diagnostics,
-        claim: Claim,
+        reservation: Reservation,
     ) -> Result<Self> {
         let [device, pinned, host] = [DEVICE, PINNED, HOST].map(|tier| settings.tiers[tier]);
         let device_pool = DevicePool::builder(&context).limit(device.pool_limit);
@@ -103,14 +103,14 @@ impl Runtime {
             storage = storage.cache_dir(folder);
         }
         let storage = storage.build()?;
-        claim.attach(&storage);
+        reservation.attach(&storage);
         crate::profile::watch_storage(&context, &storage);
         Ok(Self(Arc::new(Inner {
             streams: (0..settings.stream_count())
                 .map(|_| device_pool.new_stream())
                 .collect::<Result<_>>()?,
             next_stream: AtomicUsize::new(0),
-            sequence: Mutex::new(()),
+            user_lock: Mutex::new(()),
             profile: Mutex::new(diagnostics.apply(&context)?),
             storage,
             array_pool: ArrayPool::new(&context),
@@ -119,7 +119,7 @@ impl Runtime {
             pinned_pool,
             host_pool,
             settings,
-            _claim: claim,
+            _reservation: reservation,
         })))
     }
 
@@ -177,10 +177,10 @@ impl Runtime {
     /// A lock for callers that must keep a sequence of calls together. The runtime itself never
     /// takes it, and needs it for nothing. It is not reentrant.
     pub fn lock(&self) -> RuntimeLock<'_> {
-        RuntimeLock { _guard: self.0.sequence.lock() }
+        RuntimeLock { _guard: self.0.user_lock.lock() }
     }
 
-    /// The configuration, a setting a line.
+    /// The configuration, one setting on each line.
     pub fn describe(&self) -> String {
         let (driver, device) = (self.driver(), self.device().ordinal());
         let (origin, version, settings) =
@@ -188,17 +188,19 @@ impl Runtime {
         format!("{:18} {origin}, CUDA {version}\n{:18} {device}\n{settings}", "driver", "device")
     }
 
-    /// For a language whose handles may live on: leaves the environment's profiler, which reports
-    /// if this was the last runtime of its context.
-    #[doc(hidden)]
+    /// Ends this runtime's part in the profile that `CUSTRATA_PROFILE` or `CUSTRATA_TIMELINE` asks
+    /// for. If no other runtime of the context is left in it, the profile is written now.
+    ///
+    /// Dropping the last clone of the runtime does the same. Call this where clones may live on,
+    /// or where the process may be killed before it exits. It does not wait for running work.
     pub fn end_profile(&self) {
         let _session = self.0.profile.lock().take();
     }
 
     /// Waits for all work in the context, and frees all that the runtime holds. Buffers, stored
-    /// objects and clones that still live stay valid, and are freed when they go.
+    /// objects and clones that still live stay valid, and are freed when they are dropped.
     ///
-    /// Dropping a runtime frees the same, but in the background and with no word of a fault.
+    /// Dropping a runtime frees the same, but in the background and without reporting a fault.
     pub fn shutdown(self) -> Result<()> {
         require_usable(self.driver().is_usable())?;
         let finished = self.context().synchronize();

@@ -10,18 +10,19 @@ use custrata_driver::sys::setting::{self, Variable};
 use crate::{Device, Error, ErrorKind, MemoryLimit, Result, format_size};
 
 const DEFAULT_STREAMS: usize = 4;
-const MOST_STREAMS: usize = 1024;
+const MAX_STREAMS: usize = 1024;
 
 pub(super) const DEVICE: usize = 0;
 pub(super) const PINNED: usize = 1;
 pub(super) const HOST: usize = 2;
 const TIER_NAMES: [&str; 3] = ["device", "pinned", "host"];
-/// Of the free memory. The rest is for ordinary allocations, and for other programs.
+/// Each tier's default budget, in percent of the free memory. The rest is for ordinary
+/// allocations, and for other programs.
 const DEFAULT_PERCENT: [usize; 3] = [80, 40, 30];
 
 /// One memory tier's limits, each of which must be at most the next.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Tier {
+pub(super) struct TierLimits {
     pub(super) soft_limit: Option<usize>,
     pub(super) budget: Option<usize>,
     pub(super) pool_limit: Option<usize>,
@@ -33,11 +34,12 @@ pub(super) struct Settings {
     pub(super) streams: Option<usize>,
     pub(super) virtual_memory: Option<bool>,
     pub(super) compression: Option<bool>,
-    pub(super) tiers: [Tier; 3],
+    pub(super) tiers: [TierLimits; 3],
     pub(super) disk_budget: Option<usize>,
-    /// Limits that came as text, until the size of their tier is known. A limit's own field wins.
+    /// Limits that came as text, until the size of their tier is known. A limit that is also
+    /// set in bytes ignores its entry here.
     unresolved: BTreeMap<String, MemoryLimit>,
-    /// The program has turned the folder off, so its variable does not count.
+    /// The program has turned the folder off, so `CUSTRATA_CACHE_DIR` is ignored.
     is_folder_off: bool,
 }
 
@@ -46,7 +48,7 @@ enum Field<'a> {
     Streams(&'a mut Option<usize>),
     Folder(&'a mut Option<PathBuf>),
     Switch(&'a mut Option<bool>),
-    /// Of this memory tier, or else of the disk.
+    /// A limit in bytes, and the index of its memory tier. The disk's has no index.
     Limit(&'a mut Option<usize>, Option<usize>),
 }
 
@@ -59,15 +61,15 @@ fn named(setting: &str) -> String {
     format!("{setting} ({})", variable(setting))
 }
 
-fn refusal(message: String) -> Error {
+fn invalid_input(message: String) -> Error {
     Error::new(ErrorKind::InvalidInput, message)
 }
 
 fn disk_needs_folder() -> Error {
-    refusal(format!("{} needs a folder; set {}", named("disk_budget"), named("cache_dir")))
+    invalid_input(format!("{} needs a folder; set {}", named("disk_budget"), named("cache_dir")))
 }
 
-impl Tier {
+impl TierLimits {
     fn limits(&mut self, tier: &str) -> [(String, &mut Option<usize>); 3] {
         [
             (format!("{tier}_soft_limit"), &mut self.soft_limit),
@@ -78,7 +80,7 @@ impl Tier {
 }
 
 fn stream_count(text: &str) -> Result<usize, setting::Invalid> {
-    setting::number(text, 1, MOST_STREAMS as u64).map(|count| count as usize)
+    setting::number(text, 1, MAX_STREAMS as u64).map(|count| count as usize)
 }
 
 impl Settings {
@@ -103,11 +105,13 @@ impl Settings {
         Self::default().fields().into_iter().map(|(name, _)| name).collect()
     }
 
-    /// Sets one from text.
+    /// Parses `value` into the setting of this name.
     pub(super) fn set(&mut self, name: &str, value: &OsStr) -> Result<()> {
         let Some((_, field)) = self.fields().into_iter().find(|(known, _)| known == name) else {
             let names = Self::names().join(", ");
-            return Err(refusal(format!("there is no setting {name:?}; choose from {names}")));
+            return Err(invalid_input(format!(
+                "there is no setting {name:?}; choose from {names}"
+            )));
         };
         let (text, of) = (value.to_string_lossy(), |error: setting::Invalid| error.of(name));
         match field {
@@ -159,7 +163,7 @@ impl Settings {
                     (Some(DEVICE), _) => limit.on_device(device)?,
                     (Some(_), _) => limit.on_host()?,
                     (None, Some(folder)) => limit.on_disk(folder)?,
-                    (None, None) => limit.of(|| Err(disk_needs_folder()))?,
+                    (None, None) => limit.resolve(|| Err(disk_needs_folder()))?,
                 });
             }
         }
@@ -167,9 +171,11 @@ impl Settings {
     }
 
     pub(super) fn check(&mut self) -> Result<()> {
-        if !(1..=MOST_STREAMS).contains(&self.stream_count()) {
+        if !(1..=MAX_STREAMS).contains(&self.stream_count()) {
             let (name, count) = (named("streams"), self.stream_count());
-            return Err(refusal(format!("{name} is {count}, and must be 1 to {MOST_STREAMS}")));
+            return Err(invalid_input(format!(
+                "{name} is {count}, and must be 1 to {MAX_STREAMS}"
+            )));
         }
         if self.disk_budget.is_some_and(|bytes| bytes > 0) && self.cache_dir.is_none() {
             return Err(disk_needs_folder());
@@ -182,7 +188,7 @@ impl Settings {
                 given.array_windows().find(|[a, b]| a.1 > b.1)
             {
                 let (inner, outer) = (named(inner), named(outer));
-                return Err(refusal(format!(
+                return Err(invalid_input(format!(
                     "{inner} is {more} bytes, above {outer} of {less}; lower the first or raise the second"
                 )));
             }

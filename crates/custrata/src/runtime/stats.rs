@@ -1,27 +1,27 @@
-//! All of a runtime's figures in one value.
+//! All of a runtime's statistics in one value.
 
 use super::Runtime;
 use crate::{pool, storage};
 
-/// The figures of a [`Runtime`]'s pools and storage, read one after the other.
+/// The statistics of a [`Runtime`]'s pools and storage, read one after the other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct RuntimeStats {
-    /// Of [`Runtime::device_pool`].
+    /// The statistics of [`Runtime::device_pool`].
     pub device_pool: pool::Stats,
-    /// Of [`Runtime::pinned_pool`].
+    /// The statistics of [`Runtime::pinned_pool`].
     pub pinned_pool: pool::Stats,
-    /// Of [`Runtime::host_pool`].
+    /// The statistics of [`Runtime::host_pool`].
     pub host_pool: pool::Stats,
-    /// Of [`Runtime::array_pool`].
+    /// The statistics of [`Runtime::array_pool`].
     pub array_pool: pool::Stats,
-    /// Of [`Runtime::storage`].
+    /// The statistics of [`Runtime::storage`].
     pub storage: storage::Stats,
 }
 
 impl Runtime {
-    /// The figures of the pools and the storage.
+    /// The statistics of the pools and the storage.
     pub fn stats(&self) -> RuntimeStats {
         RuntimeStats {
             device_pool: self.device_pool().stats(),

@@ -32,6 +32,24 @@ fn the_environment_gives_one_table_and_timeline_for_a_contexts_runtimes(gpu: &Gp
 }
 
 #[test]
+fn the_table_says_how_much_work_was_still_running() -> Result<()> {
+    if child_role().is_some() {
+        let gpu = Runtime::builder().driver(&custrata::sim::Simulator::new().driver()).build()?;
+        let (stream, (release, released)) = (gpu.stream(), std::sync::mpsc::channel::<()>());
+        let mut values = stream.alloc::<u8>(1)?;
+        stream.host_function(move || _ = released.recv())?;
+        stream.fill(&mut values, 1)?;
+        gpu.end_profile();
+        drop(release);
+        return gpu.shutdown();
+    }
+    let output = child_process("profiled").env("CUSTRATA_PROFILE", "1").output()?;
+    let table = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success() && table.contains("1 more had not finished"), "{table}");
+    Ok(())
+}
+
+#[test]
 fn a_timeline_that_cannot_be_written_is_refused_at_the_start() {
     if child_role().is_some() {
         let driver = custrata::sim::Simulator::new().driver();
