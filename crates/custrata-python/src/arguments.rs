@@ -141,6 +141,14 @@ pub(crate) fn _budget_in_bytes(budget: &Bound<'_, PyAny>, whole: usize) -> PyRes
     })
 }
 
+/// Whether `CUSTRATA_CACHE_DIR` is set to a value such as `off`.
+#[pyfunction]
+pub(crate) fn _is_cache_dir_off() -> bool {
+    const NAME: &str = "CUSTRATA_CACHE_DIR";
+    let is_set = std::env::var(NAME).is_ok_and(|text| !text.trim().is_empty());
+    is_set && matches!(setting::Variable::get(NAME).path(), Ok(None))
+}
+
 /// The number of a device that is named as for `Runtime`.
 #[pyfunction]
 pub(crate) fn _device_number(py: Python<'_>, device: DeviceName, driver: &str) -> PyResult<usize> {

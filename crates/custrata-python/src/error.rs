@@ -1,6 +1,6 @@
 //! Turning errors into exceptions.
 
-use std::{fmt, io};
+use std::io;
 
 use custrata::{Error, ErrorKind, Result};
 use pyo3::prelude::*;
@@ -56,6 +56,8 @@ pub(crate) fn invalid(message: impl Into<String>) -> PyErr {
 }
 
 /// An exception from a user's function, on its way through the storage to the call that ran it.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
 pub(crate) struct Raised {
     message: String,
     exception: Object,
@@ -68,20 +70,6 @@ impl Raised {
         Error::new(ErrorKind::Other, Self { message, exception })
     }
 }
-
-impl fmt::Debug for Raised {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
-    }
-}
-
-impl fmt::Display for Raised {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
-    }
-}
-
-impl std::error::Error for Raised {}
 
 /// Runs `work` without the GIL.
 pub(crate) fn detached<T: Send>(

@@ -109,6 +109,7 @@ pub(crate) fn with_gil<R>(work: impl FnOnce(Python<'_>) -> R) -> Option<R> {
 }
 
 /// An object that may be dropped where it is not known who has the GIL.
+#[derive(Debug)]
 pub(crate) struct Object(Option<Py<PyAny>>);
 
 impl Object {

@@ -48,6 +48,10 @@ impl HostBytes {
                     ))
                 })?;
             }
+            if array.getattr("dtype")?.eq("float64")? {
+                let checks = source.py().import("custrata._numpy")?;
+                checks.call_method1("refuse_rounded_integers", (source, &array))?;
+            }
         }
         let dtype = array.getattr("dtype")?;
         let layout = Layout::new(dtype.extract()?, array.getattr("shape")?.extract()?)?;

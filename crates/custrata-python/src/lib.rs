@@ -51,6 +51,7 @@ fn native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(driver::_restart_simulator, module)?)?;
     module.add_function(wrap_pyfunction!(driver::_driver_function, module)?)?;
     module.add_function(wrap_pyfunction!(arguments::_budget_in_bytes, module)?)?;
+    module.add_function(wrap_pyfunction!(arguments::_is_cache_dir_off, module)?)?;
     module.add_function(wrap_pyfunction!(arguments::_device_number, module)?)?;
     module.add_function(wrap_pyfunction!(watch::_hash, module)?)?;
     allocator::register(module)?;

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import os
 import zlib
 
 import pytest
@@ -11,10 +12,19 @@ from torch_stand_in import torch, torch_library  # noqa: F401
 import custrata
 from custrata import _native
 
+# Inductor would start a process for each core, in each test's process, to compile a few kernels.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
 
 def pytest_addoption(parser):
     parser.addoption("--driver", choices=["sim", "cuda"], default="sim")
     parser.addoption("--seed", type=int, default=0, help="varies the simulator's order of work")
+
+
+def pytest_configure(config):
+    # The slow tests are neighbours, so under `-n` an idle worker must take tests from a busy one.
+    if getattr(config.option, "dist", None) == "load":
+        config.option.dist = "worksteal"
 
 
 def pytest_collection_finish():

@@ -34,7 +34,7 @@ class SimulatedDevice:
             "of_runtime": lambda _: torch.device("cpu"),
             "current_stream": lambda _: self.stream,
             "borrow": self.borrow,
-            "keep": self.keep,
+            "resident_tensor": self.keep,
         }
         for name, replacement in replacements.items():
             monkeypatch.setattr(seam, name, replacement)

@@ -220,6 +220,22 @@ def test_with_dasks_spilling_off_only_a_disk_budget_brings_the_disk_back(
         with_worker(check, pinned_budget=2 * MIB, host_budget=0, **options)
 
 
+@pytest.mark.parametrize("max_spill", [False, "1GB"])
+def test_with_our_folder_off_dasks_own_store_spills(tmp_path, max_spill):
+    async def check(worker, client):
+        arrays = client.map(np.full, [128 * KIB] * 8, range(8))
+        await wait(arrays)
+        assert worker.data.evict() > 0 and worker.data.spilled_total.disk > 0
+        assert [array[-1] for array in await client.gather(arrays)] == list(range(8))
+        assert not any(tmp_path.rglob("*.spill"))
+
+    os.environ["CUSTRATA_CACHE_DIR"] = "off"
+    with dask.config.set({"distributed.worker.memory.max-spill": max_spill}):
+        with_worker(check)
+        with pytest.raises(ValueError, match="CUSTRATA_CACHE_DIR"):
+            with_worker(check, disk_budget="1GB")
+
+
 @pytest.mark.parametrize(
     ("target", "options", "budgets"),
     [

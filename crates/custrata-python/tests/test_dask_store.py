@@ -22,10 +22,10 @@ BUDGETS = {"device_budget": 4 * CHUNK, "pinned_budget": 4 * CHUNK, "host_budget"
 def make_store(make_runtime, driver, tmp_path):
     """Gives a store, its runtime, and a library's functions from and to NumPy."""
 
-    def make(library="numpy", others=None, **settings):
+    def make(library="numpy", fallback=None, **settings):
         runtime = make_runtime(cache_dir=tmp_path / "spill", **BUDGETS | settings)
         cupy = cupy_stand_in(runtime) if driver == "sim" else pytest.importorskip("cupy")
-        store = Store(runtime, {} if others is None else others, cupy)
+        store = Store(runtime, {} if fallback is None else fallback, cupy)
         if library == "numpy":
             return store, runtime, np.array, np.asarray
         return store, runtime, cupy.asarray, cupy.asnumpy
@@ -182,7 +182,7 @@ def test_a_full_disk_locks_in_no_result_that_shares_bytes(make_store):
 
 
 def test_prometheus_gets_the_series_of_dasks_own_store(make_store, tmp_path):
-    ours, *_ = make_store(others=SpillBuffer(str(tmp_path / "dask"), target=64 * MIB))
+    ours, *_ = make_store(fallback=SpillBuffer(str(tmp_path / "dask"), target=64 * MIB))
     theirs = SpillBuffer(str(tmp_path / "own"), target=64 * MIB)
     for store in ours, theirs:
         store.update(first=chunk(0), second=chunk(1), text="text")
@@ -211,7 +211,7 @@ def test_without_a_disk_only_cupy_arrays_are_taken_and_none_is_lost(make_runtime
 
 
 def test_other_values_spill_as_in_dasks_own_store(make_store, tmp_path):
-    store, runtime, *_ = make_store(others=SpillBuffer(str(tmp_path / "dask"), target=64 * MIB))
+    store, runtime, *_ = make_store(fallback=SpillBuffer(str(tmp_path / "dask"), target=64 * MIB))
     values = {
         "none": None,
         "tuple": (chunk(0), "text"),
@@ -299,8 +299,8 @@ def test_a_failed_spill_loses_nothing(make_store, library, trouble, tmp_path):
 
 @pytest.mark.parametrize("damage", [lambda file: file.write_bytes(bytes(CHUNK)), Path.unlink])
 def test_a_damaged_file_fails_only_its_own_key(make_store, tmp_path, damage):
-    others = {}
-    store, *_ = make_store(others=others)
+    fallback = {}
+    store, *_ = make_store(fallback=fallback)
     store["damaged"] = chunk(0)
     spill_all(store)
     (file,) = tmp_path.rglob("*.spill")
@@ -309,7 +309,7 @@ def test_a_damaged_file_fails_only_its_own_key(make_store, tmp_path, damage):
     with pytest.raises(DiskError):
         store["damaged"]
     np.testing.assert_array_equal(store["sound"], chunk(1))
-    assert others == {}
+    assert fallback == {}
 
 
 def test_a_task_waits_in_its_own_thread_and_its_stream_is_waited_for():

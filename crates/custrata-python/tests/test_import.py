@@ -219,3 +219,20 @@ def test_a_table_that_gives_objects_is_taken_if_they_are_numbers(gpu):
     for rows in [[1, None]], [[1, "2"]], [[1], [2, 3]]:
         with pytest.raises(TypeError, match="missing values"):
             gpu.store(table(*rows))
+
+
+def test_integers_that_nulls_or_other_columns_turn_into_floats_are_never_rounded(gpu):
+    def source(values, **declared):
+        return type("Source", (), {"__array__": lambda *_, **__: np.array(values), **declared})()
+
+    large, schema = 2**53 + 1, type("Schema", (), {"types": ["double", "uint64"]})
+    for rounded in [
+        source([large, np.nan], type="int64"),
+        source([-large, np.nan], dtype="Int64"),
+        source([[0.5, large]], dtypes=["float64", "int64"]),
+        source([[0.5, large]], schema=schema),
+    ]:
+        with pytest.raises(custrata.InvalidInputError, match="float64 would round"):
+            gpu.store(rounded)
+    for exact in [source([7, np.nan], type="int64"), source([[1e300, 7]], schema=schema)]:
+        assert_same(gpu.store(exact).numpy(), np.asarray(exact))

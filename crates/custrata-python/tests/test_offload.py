@@ -93,6 +93,17 @@ def test_a_convolutional_network_and_its_running_statistics(layout, device):
     assert_within_budget(handle)
 
 
+def test_large_running_statistics_keep_their_updates(device):
+    width = 300_000
+    model = nn.Sequential(*(nn.Linear(2, width, bias=False) for _ in range(4)))
+    model.append(nn.BatchNorm1d(width, affine=False)).requires_grad_(False)
+    resident, _ = pair(model, device, device_budget=17 * width)
+    inputs = torch.randn(2, 2).to(device)
+    for layer in range(4):
+        assert_identical(*(it[4](it[layer](inputs)) for it in (model, resident)))
+    assert_identical(model.state_dict(), resident.state_dict())
+
+
 def test_buffers_larger_than_the_budget_are_offloaded_and_may_change(device):
     class Tables(nn.Module):
         def __init__(self):

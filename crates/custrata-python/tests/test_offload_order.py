@@ -6,7 +6,7 @@ import pytest
 
 pytest.importorskip("torch")
 
-from custrata._offload.order import Order
+from custrata._offload.order import LoopDetector
 
 
 def steps(start, stop):
@@ -35,7 +35,7 @@ def foreseen(order, sequence):
 
 @pytest.mark.parametrize("kind", PASSES)
 def test_most_of_the_second_pass_and_all_later_ones_are_foreseen(kind):
-    order, one = Order(), PASSES[kind]
+    order, one = LoopDetector(), PASSES[kind]
     counts = [foreseen(order, one) for _ in range(40)]
     assert counts[1] >= 0.4 * len(one)
     assert counts[2:] == [len(one)] * 38
@@ -43,14 +43,14 @@ def test_most_of_the_second_pass_and_all_later_ones_are_foreseen(kind):
 
 
 def test_a_decoder_is_foreseen_whatever_the_number_of_tokens_after_its_encoder():
-    order = Order()
+    order = LoopDetector()
     for tokens in (10, 3, 25, 1, 12, 12, 30):
         sequence = steps(200, 260) + FORWARD * tokens
         assert foreseen(order, sequence) >= len(sequence) - 60 - 2 * len(FORWARD)
 
 
 def test_experts_that_the_data_chooses_soon_start_no_scan():
-    order, rng, scans = Order(), random.Random(0), 0
+    order, rng, scans = LoopDetector(), random.Random(0), 0
     for _ in range(50):
         for layer in range(0, 16 * 30, 30):
             chosen = [layer + 6 + 3 * expert for expert in sorted(rng.sample(range(8), 2))]

@@ -19,7 +19,7 @@ class PoolStats(TypedDict):
 
 
 def configure(current: _Allocator | None, limit: Limit, runtime: Runtime | None) -> _Allocator:
-    """`current`, unless `runtime` asks for another pool."""
+    """Sets the limit of `current`, or of a new allocator if `runtime` names another pool."""
     if current is None or runtime not in (None, current.runtime):
         current = _Allocator(runtime)
         _refuse_simulator(runtime)

@@ -10,7 +10,7 @@ class NoDriverError(Error):
 
 
 class OutOfMemoryError(Error, MemoryError):
-    """There is no room, in the hardware or under a limit. Nothing was harmed."""
+    """There is no room, in the hardware or under a limit. No data was lost."""
 
 
 class DeviceFaultError(Error):
@@ -33,7 +33,7 @@ class DiskError(Error, OSError):
 
 
 class ShutDownError(Error):
-    """The process is a forked child, or is exiting."""
+    """The runtime is closed, or the process is a forked child or is exiting."""
 
 
 # Tracebacks and pickles then use the public names.

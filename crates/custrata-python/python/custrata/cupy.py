@@ -14,10 +14,10 @@ from custrata._native import Runtime, _Allocation, _Allocator
 
 __all__ = ["PoolStats", "install", "stats", "trim"]
 
-OLDEST_RELEASE = 13
+MIN_CUPY_VERSION = 13
 
 _installed: _Allocator | None = None
-# It keeps the older arrays, and the limit that the program sets for each device.
+# CuPy's own pool keeps the arrays from before `install`, and the limit for each device.
 _own_pool = cupy.get_default_memory_pool()
 
 
@@ -29,18 +29,18 @@ def install(*, limit: Limit = None, runtime: Runtime | None = None) -> None:
     later call changes what it names. Arrays that exist stay where they are.
     """
     global _installed
-    if int(cupy.__version__.partition(".")[0]) < OLDEST_RELEASE:
+    if int(cupy.__version__.partition(".")[0]) < MIN_CUPY_VERSION:
         raise Error(
             f"custrata cannot serve CuPy {cupy.__version__}, which keeps its own allocator; "
-            f"install CuPy {OLDEST_RELEASE} or later"
+            f"install CuPy {MIN_CUPY_VERSION} or later"
         )
     allocator = configure(_installed, limit, runtime)
     allocate, get_limit = allocator.allocate, _own_pool.get_limit
 
     def malloc(size: int) -> MemoryPointer:
         device = getDevice()
-        if (most := get_limit()) and size:
-            _keep_to_cupys_limit(allocator, size, device, most)
+        if (cupy_limit := get_limit()) and size:
+            _enforce_cupy_limit(allocator, size, device, cupy_limit)
         stream = get_current_stream(device)
         # Only a stream that CuPy has made is kept alive by its object, and has a device.
         keeper = stream if type(stream) is Stream and stream.device_id >= 0 else None
@@ -91,8 +91,8 @@ class _DefaultPool(cupy.cuda.MemoryPool):  # type: ignore[misc]
         trim()
 
 
-def _keep_to_cupys_limit(allocator: _Allocator, size: int, device: int, limit: int) -> None:
-    """It counts only CuPy's arrays, since others may share the pool."""
+def _enforce_cupy_limit(allocator: _Allocator, size: int, device: int, limit: int) -> None:
+    """Only CuPy's arrays count against its limit, since other libraries may share the pool."""
 
     def held() -> int:
         return int(_own_pool.total_bytes()) + allocator.used_bytes(device)
@@ -107,7 +107,7 @@ def _keep_to_cupys_limit(allocator: _Allocator, size: int, device: int, limit: i
 def _collect_and_allocate(
     allocator: _Allocator, size: int, device: int, stream: int, keeper: object
 ) -> _Allocation:
-    """The last resorts of CuPy's own pool, and its exception."""
+    """Retries after a garbage collection, as CuPy's own pool does, and raises its exception."""
     gc.collect()
     _own_pool.free_all_blocks()
     try:

@@ -36,7 +36,7 @@ def offload(
     an index or a folder to read the weights from, so that the module may be on "meta". `runtime`
     brings its own device and budgets; without it or a budget, the one given to `install` is used.
     """
-    # It imports PyTorch's compiler, which takes seconds.
+    # Imported late, as it imports PyTorch's compiler, which takes seconds.
     from custrata import _offload
 
     if runtime is None and device_budget is None and _installed is not None:
@@ -76,12 +76,12 @@ def install(*, limit: Limit = None, runtime: Runtime | None = None) -> None:
         getattr(plugged, setter)(address)
     torch._C._cuda_changeCurrentAllocator(plugged)
     allocator.override_methods()
-    _answer_queries(allocator)
-    _explain_refusals()
+    _replace_memory_functions(allocator)
+    _replace_unsupported_functions()
     _installed = allocator
 
 
-def _answer_queries(allocator: _Allocator) -> None:
+def _replace_memory_functions(allocator: _Allocator) -> None:
     """Replaces the functions that have no hook, and would raise or ask the idle allocator."""
 
     def memory_stats(device: int) -> dict[str, Any]:
@@ -109,8 +109,8 @@ def _answer_queries(allocator: _Allocator) -> None:
             setattr(torch._C, name, answer)
 
 
-def _explain_refusals() -> None:
-    """PyTorch's own errors for these would send the user to its tracker."""
+def _replace_unsupported_functions() -> None:
+    """Gives these a clear error. PyTorch's own would tell the user to file a bug."""
 
     def refusal(problem: str, remedy: str) -> Callable[..., NoReturn]:
         def refuse(*_: object, **__: object) -> NoReturn:

@@ -14,24 +14,25 @@ from custrata._errors import InvalidInputError, OutOfMemoryError
 from custrata._native import Runtime
 from custrata._offload import checkpoint, device
 from custrata._offload.reader import Reader
-from custrata._offload.slots import Slot, check_supported, listed, slots_of
+from custrata._offload.slots import Slot, check_supported, join_names, slots_of
 from custrata._offload.tensor import Offloaded, resolve
 from custrata.torch import UnsupportedError
 
-# Biases, norms and running statistics. Custom kernels take their addresses, batch normalisation
-# writes some without saying so, and an upload would cost more than it saves.
-LARGEST_VECTOR = 1 << 20
-# Buffers, and parameters that are being trained, may each take this fraction of the budget.
-KEPT_FRACTION = 4
+# Vectors up to this size, such as biases and norms, stay resident. Custom kernels take their
+# addresses, and uploading one would cost more than its memory is worth.
+MAX_RESIDENT_VECTOR_BYTES = 1 << 20
+# Buffers, and parameters that are being trained, each stay resident if they take at most the
+# budget divided by this.
+RESIDENT_DIVISOR = 4
 
 Values = dict[Slot, torch.Tensor]
 
-# By device. Two default budgets would together take more than it has.
+# Modules with no budget share a reader for each device, as two default budgets would not fit it.
 _default_readers: weakref.WeakValueDictionary[int, Reader] = weakref.WeakValueDictionary()
 
 
 class Offload:
-    """A module that has been offloaded. Dropping this changes nothing."""
+    """A module that has been offloaded. The module stays so if this handle is dropped."""
 
     def __init__(self, module: nn.Module, reader: Reader) -> None:
         self._module, self._reader = module, reader
@@ -71,7 +72,7 @@ def offload(
     runtime: Runtime | None,
 ) -> Offload:
     if not isinstance(module, nn.Module):
-        raise TypeError(f"a {type(module).__name__} is no nn.Module; pass the model that it has")
+        raise TypeError(f"a {type(module).__name__} is not an nn.Module; pass its model")
     slots = slots_of(module)
     check_supported(module, slots)
     if weights is not None and hasattr(module, "save_pretrained"):
@@ -81,9 +82,9 @@ def offload(
         values: Values = (
             {} if weights is None else {**checkpoint.match(module, slots, reader, weights)}
         )
-        values |= _values_of_the_rest(module, [slot for slot in slots if slot not in values])
-        kept = _choose_kept(slots, values, reader, is_alone=budget is not None)
-        _load(slots, values, kept, reader)
+        values |= _compute_missing_values(module, [slot for slot in slots if slot not in values])
+        resident = _choose_resident(slots, values, reader, has_own_budget=budget is not None)
+        _load(slots, values, resident, reader)
     return Offload(module, reader)
 
 
@@ -114,10 +115,10 @@ def _reader_for(budget: Any, runtime: Runtime | None) -> Reader:
     return reader
 
 
-def _values_of_the_rest(module: nn.Module, slots: list[Slot]) -> Values:
+def _compute_missing_values(module: nn.Module, slots: list[Slot]) -> Values:
     unset = [slot for slot in slots if slot.tensor.is_meta]
     if names := [slot.names[0] for slot in unset if slot.is_saved]:
-        raise InvalidInputError(f'{listed(names)}: no values on "meta"; pass `weights=folder`')
+        raise InvalidInputError(f'{join_names(names)}: no values on "meta"; pass `weights=folder`')
     computed = checkpoint.compute_buffers(module, unset)
     names = [slot.names[0] for slot in unset if slot not in computed]
     for prefix, part in module.named_modules():
@@ -125,66 +126,84 @@ def _values_of_the_rest(module: nn.Module, slots: list[Slot]) -> Values:
         names += [f"{prefix}.{name}".lstrip(".") for name, it in tensors.items() if it.is_meta]
     if names:
         raise InvalidInputError(
-            f'{listed(names)}: no values on "meta", and checkpoints have none; set them first'
+            f'{join_names(names)}: no values on "meta", and checkpoints have none; set them first'
         )
     return computed
 
 
-def _room_to_use(slot: Slot, values: Values) -> int:
+def _device_bytes_to_use(slot: Slot, values: Values) -> int:
     if isinstance(value := values.get(slot), Offloaded):
         return sum(stored.nbytes for stored in value._weight.value.objects)
     return int(slot.tensor.nbytes)
 
 
-def _choose_kept(slots: list[Slot], values: Values, reader: Reader, is_alone: bool) -> set[Slot]:
-    """The tensors that stay on the device as ordinary ones. It fails if the rest cannot be used."""
+def _choose_resident(
+    slots: list[Slot], values: Values, reader: Reader, has_own_budget: bool
+) -> set[Slot]:
+    """The tensors that stay on the device as ordinary ones. Fails if the budget is too small."""
     for slot in slots:
         try:
             reader.runtime.store_zeros(0, str(slot.tensor.dtype).removeprefix("torch."))
         except TypeError:
             problem = f"{slot.names[0]} is {slot.tensor.dtype}, which cannot be offloaded"
             raise UnsupportedError(f"{problem}; convert it") from None
-    budget = reader.runtime.stats()["storage"]["device"]["budget"] - reader.kept_bytes
+    budget = reader.runtime.stats()["storage"]["device"]["budget"] - reader.resident_bytes
 
     def size(chosen: Iterable[Slot]) -> int:
         return sum(slot.tensor.nbytes for slot in chosen)
 
-    def least_budget(kept: set[Slot]) -> int:
-        rooms = (_room_to_use(it, values) - size({it} & kept) for it in slots)
-        return size(kept) + max(0, max(rooms, default=0))
+    def min_budget(resident: set[Slot]) -> int:
+        needs = (_device_bytes_to_use(it, values) - size({it} & resident) for it in slots)
+        return size(resident) + max(0, max(needs, default=0))
 
-    if is_alone and least_budget(set(slots)) <= budget:
+    if has_own_budget and min_budget(set(slots)) <= budget:
         return set(slots)
-    kept = {slot for slot in slots if _is_small_vector(slot.tensor)}
-    if least_budget(kept) > budget:
-        largest = max(slots, key=lambda slot: _room_to_use(slot, values))
+    resident = {slot for slot in slots if _is_small_vector(slot.tensor) or _is_norm_statistic(slot)}
+    if min_budget(resident) > budget:
+        largest = max(slots, key=lambda slot: _device_bytes_to_use(slot, values))
         raise OutOfMemoryError(
-            f"{largest.names[0]} and the module's vectors need {least_budget(kept)} bytes on the "
+            f"{largest.names[0]} and the module's vectors need {min_budget(resident)} bytes on the "
             f"device at once, and the budget has {budget}; raise `device_budget`"
         )
     trained = {slot for slot in slots if slot.tensor.requires_grad}
     for group in (trained, {slot for slot in slots if not slot.is_parameter}):
-        if size(group - kept) <= budget // KEPT_FRACTION and least_budget(kept | group) <= budget:
-            kept |= group
-    return kept
+        if (
+            size(group - resident) <= budget // RESIDENT_DIVISOR
+            and min_budget(resident | group) <= budget
+        ):
+            resident |= group
+    return resident
+
+
+def _is_norm_statistic(slot: Slot) -> bool:
+    """Batch normalisation writes its running statistics although its operator's schema does not say
+    so. If they were offloaded, the writes would be lost at the next eviction."""
+    norm = nn.modules.batchnorm._NormBase
+    return not slot.is_parameter and any(isinstance(owner, norm) for owner, _ in slot.places)
 
 
 def _is_small_vector(tensor: torch.Tensor) -> bool:
-    return bool(tensor.numel() <= max(tensor.shape, default=1) and tensor.nbytes <= LARGEST_VECTOR)
+    return bool(
+        tensor.numel() <= max(tensor.shape, default=1)
+        and tensor.nbytes <= MAX_RESIDENT_VECTOR_BYTES
+    )
 
 
-def _load(slots: list[Slot], values: Values, kept: set[Slot], reader: Reader) -> None:
-    """A tensor that the module has is replaced at once, so that there is no second copy of all.
-    Those from `values` go in last. A failure thus leaves the module with its own values."""
+def _load(slots: list[Slot], values: Values, resident: set[Slot], reader: Reader) -> None:
+    """Puts an offloaded or a resident tensor in each slot.
+
+    The module's own tensors are replaced one by one, so that the model is never in memory twice.
+    Tensors from `values` go in last, so that a failure leaves the module with its own values.
+    """
     moved, total = [], sum(slot.tensor.nbytes for slot in slots)
     pinned = reader.runtime.stats()["storage"]["pinned"]
     room = pinned["budget"] - pinned["bytes"]
     progress = tqdm(None, "Offloading", total, leave=False, disable=None, unit="B", unit_scale=True)
     try:
-        for slot in sorted(slots, key=lambda slot: slot not in kept):
+        for slot in sorted(slots, key=lambda slot: slot not in resident):
             value = values.get(slot, slot.tensor)
-            if slot in kept:
-                value = reader.keep(resolve(value))
+            if slot in resident:
+                value = reader.make_resident(resolve(value))
             else:
                 value = Offloaded.of_tensor(reader, value)
                 room -= reader.preload(value._weight.value.objects, room) if slot in values else 0

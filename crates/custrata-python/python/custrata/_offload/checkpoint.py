@@ -10,7 +10,7 @@ from torch import nn
 
 from custrata._errors import InvalidInputError
 from custrata._offload.reader import Reader
-from custrata._offload.slots import Slot, listed
+from custrata._offload.slots import Slot, join_names
 from custrata._offload.tensor import Offloaded, derive, resolve
 from custrata._offload.weight import View
 
@@ -20,7 +20,7 @@ Tensors = dict[str, torch.Tensor]
 def match(
     module: nn.Module, slots: list[Slot], reader: Reader, path: str | os.PathLike[str]
 ) -> dict[Slot, Offloaded]:
-    """Leaves out only buffers that a checkpoint need not have."""
+    """The checkpoint's tensor for each slot. Only a buffer that has a value may be missing."""
     files = reader.runtime.open_safetensors(path)
     tensors: Tensors = {name: Offloaded.of_stored(reader, it) for name, it in files.items()}
     module = getattr(module, "_orig_mod", module)
@@ -41,9 +41,9 @@ def match(
             found[slot] = _conform(Offloaded.of_tensor(reader, tensors[name]), slot.tensor)
     if problems:
         unused = sorted(tensors.keys() - {name for slot in slots for name in slot.names})
-        spare = f" (it has {listed(unused)}, which the module lacks)" if unused else ""
+        spare = f" (it has {join_names(unused)}, which the module lacks)" if unused else ""
         raise InvalidInputError(
-            f"{os.fspath(path)} does not fit the module: {listed(problems)}{spare}; build the "
+            f"{os.fspath(path)} does not fit the module: {join_names(problems)}{spare}; build the "
             "module that was saved, or load it on the CPU and leave `weights` out"
         )
     return found
@@ -61,7 +61,7 @@ def _mismatch(saved: torch.Tensor, wanted: torch.Tensor) -> str | None:
 
 
 def _are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
-    # The budget may have room for only one of them.
+    # The budget may have room for only one of the two tensors.
     return first is second or bool(torch.equal(resolve(first), second))
 
 
@@ -120,7 +120,7 @@ def _as_transformers_loads(
 def compute_buffers(module: nn.Module, slots: list[Slot]) -> dict[Slot, torch.Tensor]:
     """The values of buffers that are on "meta" and are never saved, such as rotary frequencies.
 
-    Only the models of transformers can make theirs again. The rest are left out.
+    Only the models of transformers can recompute such buffers. Other buffers are left out.
     """
     found = {}
     for slot in slots:
@@ -129,7 +129,7 @@ def compute_buffers(module: nn.Module, slots: list[Slot]) -> dict[Slot, torch.Te
             module.get_submodule(".".join(path[:depth])) for depth in range(len(path), -1, -1)
         )
         if model := next(filter(_is_from_transformers, parents), None):
-            # What is left unset differs between the two.
+            # Start from two fills: elements that the model does not initialise will differ.
             first, second = (_initialise(model, slot, fill) for fill in (0, 1))
             if torch.equal(first, second):
                 found[slot] = resolve(first)
@@ -137,7 +137,7 @@ def compute_buffers(module: nn.Module, slots: list[Slot]) -> dict[Slot, torch.Te
 
 
 def _initialise(model: Any, slot: Slot, fill: int) -> torch.Tensor:
-    """Works on a copy of the buffer's module, as this also draws new weights."""
+    """Initialises the buffer in a copy of its module, as `_init_weights` resets weights too."""
     owner, name = slot.places[0]
     tensors = [*owner.parameters(), *owner.buffers()]
     blanks = {id(tensor): torch.empty_like(tensor, device="meta") for tensor in tensors}

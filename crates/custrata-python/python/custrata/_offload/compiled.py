@@ -1,4 +1,4 @@
-"""How a graph of `torch.compile` gets a weight: by an operator that it cannot see into."""
+"""How a graph of `torch.compile` gets a weight: through a custom operator that is opaque to it."""
 
 import itertools
 
@@ -25,6 +25,7 @@ _operator.register_fake(
 
 
 def trace_fetch(key: torch.Tensor, nbytes: int, like: torch.Tensor) -> torch.Tensor:
-    # Equal calls would be merged, and the forward pass would then keep its copy for the backward.
+    # `use` makes each call distinct. The compiler would merge equal calls, and the forward pass
+    # would then keep its copy of the weight for the backward pass.
     memory = _operator(key, nbytes // like.itemsize, like.dtype, like.device, next(_uses))
     return View.of(like).over(memory)

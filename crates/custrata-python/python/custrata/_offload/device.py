@@ -33,6 +33,6 @@ def borrow(capsule: Any) -> torch.Tensor:
     return torch.from_dlpack(capsule)
 
 
-def keep(stored: Stored) -> torch.Tensor:
+def resident_tensor(stored: Stored) -> torch.Tensor:
     """An ordinary tensor, which holds the object on the device."""
     return torch.from_dlpack(stored.write())

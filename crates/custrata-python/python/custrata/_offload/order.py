@@ -5,14 +5,14 @@ repeat. A loop that soon breaks doubles the context. That tells a block's recomp
 forward pass, and makes an order that depends on the data, as of experts, predict nothing.
 """
 
-SHORTEST_CONTEXT = 8
-# The next two are multiples of the number of different steps.
-LONGEST_CONTEXT = 2
+MIN_CONTEXT = 8
+# The longest context and the history that is kept, as multiples of the number of distinct steps.
+MAX_CONTEXT = 2
 HISTORY = 16
 
 
-class Order:
-    """Steps are characters, so that `str` does the searching."""
+class LoopDetector:
+    """Predicts the next steps. Each step is one character, so that `str` does the searching."""
 
     def __init__(self) -> None:
         self.loop = ""
@@ -31,11 +31,11 @@ class Order:
         if self.loop and self.loop[self.taken % len(self.loop)] == step:
             self.taken += 1
             return
-        longest = LONGEST_CONTEXT * len(self._steps)
+        longest = MAX_CONTEXT * len(self._steps)
         if self.loop:
             has_lasted = self.taken >= longest
             self._doublings = 0 if has_lasted else min(self._doublings + 1, longest.bit_length())
-        shortest = min(SHORTEST_CONTEXT, (len(self._steps) + 1) // 2)
+        shortest = min(MIN_CONTEXT, (len(self._steps) + 1) // 2)
         context = self._history[-min(shortest << self._doublings, longest) :]
         start = self._history.rfind(context, 0, -1)
         self.loop = self._history[start + len(context) - 1 : -1] if start >= 0 else ""

@@ -10,20 +10,20 @@ from torch.utils._pytree import tree_map_only
 
 from custrata._native import Runtime, Stored, _Lender, _Steps
 from custrata._offload import device
-from custrata._offload.order import Order
+from custrata._offload.order import LoopDetector
 
-# About 5 ms of the link, which stays busy meanwhile while the host picks a token.
-BYTES_AHEAD = 256 << 20
+# About 5 ms of uploads, which keeps the link busy while the host samples a token.
+PREFETCH_BYTES = 256 << 20
 
 # The device's copy of each object of an operation.
-Lent = dict[Stored, torch.Tensor]
+DeviceTensors = dict[Stored, torch.Tensor]
 
 
 class Schedule:
     """The scan that follows the order in which sets of objects are read."""
 
     def __init__(self, on_stale: Callable[[object], None]) -> None:
-        self.order = Order()
+        self.order = LoopDetector()
         self.scan: _Steps | None = None
         self._on_stale = on_stale
         self._names: dict[tuple[int, ...], str] = {}
@@ -40,7 +40,7 @@ class Schedule:
             self.scan = None
             sets = [self._sets[ord(step)] for step in self.order.loop]
             steps = [[one for ref in refs if (one := ref()) is not None] for refs in sets]
-            self.scan = lender.scan(steps, held, BYTES_AHEAD) if steps else None
+            self.scan = lender.scan(steps, held, PREFETCH_BYTES) if steps else None
         return self.scan
 
 
@@ -50,7 +50,7 @@ class Reader:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self.device = device.of_runtime(runtime)
-        self.kept_bytes = 0
+        self.resident_bytes = 0
         self._index = runtime.device
         self._lender = _Lender(runtime)
         self._lock = threading.RLock()
@@ -58,21 +58,23 @@ class Reader:
 
     @classmethod
     def of(cls, runtime: Runtime) -> "Reader":
-        reader = _of_runtime[id(runtime)] = _of_runtime.get(id(runtime)) or cls(runtime)
+        reader = _readers_by_runtime[id(runtime)] = _readers_by_runtime.get(id(runtime)) or cls(
+            runtime
+        )
         return reader
 
     def forget_order(self) -> None:
-        """Also runs when an object goes, as the scan would keep its bytes."""
+        """Drops the schedule. Also runs when an object is freed, as the scan would keep it."""
         forget = weakref.WeakMethod(self.forget_order)
         self.schedule = Schedule(lambda _: (method := forget()) and method())
 
-    def read(self, objects: Sequence[Stored], operation: Callable[[Lent], Any]) -> Any:
+    def read(self, objects: Sequence[Stored], operation: Callable[[DeviceTensors], Any]) -> Any:
         """Runs an operation that only reads `objects`, on the current stream."""
         if not objects:
             return operation({})
         with self._lock:
             try:
-                scan = self.schedule.advance(objects, self._lender, self.kept_bytes)
+                scan = self.schedule.advance(objects, self._lender, self.resident_bytes)
                 loan = self._lender.lend(objects, scan, device.current_stream(self._index))
             except BaseException:
                 # The scan may be a step behind the order.
@@ -87,37 +89,37 @@ class Reader:
                     result = tree_map_only(torch.Tensor, torch.clone, result)
                 return result
 
-    def preload(self, objects: Sequence[Stored], most_bytes: int) -> int:
+    def preload(self, objects: Sequence[Stored], max_bytes: int) -> int:
         """Reads objects from their files into host memory if they fit, and gives their bytes."""
         unread = [stored for stored in objects if stored.tier is None]
-        if (nbytes := sum(stored.nbytes for stored in unread)) > most_bytes:
+        if (nbytes := sum(stored.nbytes for stored in unread)) > max_bytes:
             return 0
         for stored in unread:
             self._lender.preload(stored)
         return nbytes
 
-    def keep(self, tensor: torch.Tensor) -> torch.Tensor:
+    def make_resident(self, tensor: torch.Tensor) -> torch.Tensor:
         """An ordinary copy on the device, which counts against the budget while it lives."""
         tensor = dense(tensor.detach().to(self.device))
         if tensor.numel() == 0:
             return tensor
-        kept = device.keep(self.runtime.store(flat(tensor)))
-        self.kept_bytes += kept.nbytes
-        weakref.finalize(kept.untyped_storage(), _release, weakref.ref(self), kept.nbytes)
+        resident = device.resident_tensor(self.runtime.store(flat(tensor)))
+        self.resident_bytes += resident.nbytes
+        weakref.finalize(resident.untyped_storage(), _release, weakref.ref(self), resident.nbytes)
         self.forget_order()
-        return kept.as_strided(tensor.shape, tensor.stride()).detach()
+        return resident.as_strided(tensor.shape, tensor.stride()).detach()
 
 
-_of_runtime: weakref.WeakValueDictionary[int, Reader] = weakref.WeakValueDictionary()
+_readers_by_runtime: weakref.WeakValueDictionary[int, Reader] = weakref.WeakValueDictionary()
 
 
 def _release(reader: weakref.ref[Reader], nbytes: int) -> None:
     if alive := reader():
-        alive.kept_bytes -= nbytes
+        alive.resident_bytes -= nbytes
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
-    """With no gaps or overlaps, and the strides that a copy to another device would have."""
+    """The tensor without gaps or overlaps, with the strides of a copy to another device."""
     is_dense = torch.empty_like(tensor, device="meta").stride() == tensor.stride()
     return (tensor if is_dense else tensor.clone()).resolve_conj().resolve_neg()
 

@@ -1,4 +1,4 @@
-"""A module's parameters and buffers, with every place that has each."""
+"""A module's parameters and buffers, with every submodule that refers to each."""
 
 import contextlib
 from collections.abc import Iterable
@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from custrata._offload.tensor import Offloaded, become, like
+from custrata._offload.tensor import Offloaded, swap_in_place, wrap_like
 from custrata.torch import UnsupportedError
 
-MOST_NAMES = 8
+MAX_NAMES = 8
 
 
 @dataclass(eq=False)
@@ -30,7 +30,7 @@ class Slot:
         return isinstance(self.tensor, nn.Parameter)
 
     def put(self, new: torch.Tensor) -> None:
-        """It stays the same object where it can, since an optimiser may have it."""
+        """Replaces the tensor, in place where possible, since an optimiser may refer to it."""
         old = self.tensor
         if not (old.is_meta or old.is_inference() or Offloaded in (type(old), type(new))):
             old.data = new
@@ -39,8 +39,8 @@ class Slot:
             return
         if self.is_parameter:
             with contextlib.suppress(RuntimeError):
-                return become(old, new)
-        self.tensor = like(old, new)
+                return swap_in_place(old, new)
+        self.tensor = wrap_like(old, new)
         for owner, name in self.places:
             setattr(owner, name, self.tensor)
 
@@ -58,9 +58,9 @@ def slots_of(module: nn.Module) -> list[Slot]:
     return list(slots.values())
 
 
-def listed(names: Iterable[str]) -> str:
+def join_names(names: Iterable[str]) -> str:
     first = list(names)
-    first, rest = first[:MOST_NAMES], first[MOST_NAMES:]
+    first, rest = first[:MAX_NAMES], first[MAX_NAMES:]
     return ", ".join(first) + (f" and {len(rest)} more" if rest else "")
 
 

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 from custrata._native import Stored
 from custrata._offload.compiled import trace_fetch
-from custrata._offload.reader import Lent, Reader, dense
+from custrata._offload.reader import DeviceTensors, Reader, dense
 from custrata._offload.weight import Value, View, Weight, store
 from custrata.torch import UnsupportedError
 
@@ -24,13 +24,14 @@ Operator = Any
 Arguments = Sequence[Any]
 Keywords = dict[str, Any]
 
-# Of deferred operations. A module that is cast back and forth would otherwise get ever slower.
-LONGEST_CHAIN = 8
+# A chain of deferred operations this long is computed and stored. A module that is cast back and
+# forth would otherwise get ever slower.
+MAX_DEFERRED_DEPTH = 8
 
 
 class Offloaded(torch.Tensor):  # type: ignore[misc]
     _weight: Weight
-    """Missing while `torch.compile` traces it."""
+    """Missing while `torch.compile` traces the tensor."""
     _key: torch.Tensor
     _nbytes: int
     _view: View
@@ -38,7 +39,7 @@ class Offloaded(torch.Tensor):  # type: ignore[misc]
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     @classmethod
-    def _blank(cls, view: View, device: torch.device) -> Self:
+    def _make_wrapper(cls, view: View, device: torch.device) -> Self:
         dtype, shape, strides, offset = view
         made: Self = torch.Tensor._make_wrapper_subclass(
             cls, shape, strides, offset, dtype=dtype, device=device
@@ -48,7 +49,7 @@ class Offloaded(torch.Tensor):  # type: ignore[misc]
 
     @classmethod
     def of_weight(cls, weight: Weight, view: View) -> Self:
-        tensor = cls._blank(view, weight.reader.device)
+        tensor = cls._make_wrapper(view, weight.reader.device)
         tensor._weight, tensor._key, tensor._nbytes = weight, weight.key, weight.nbytes
         return tensor
 
@@ -74,11 +75,11 @@ class Offloaded(torch.Tensor):  # type: ignore[misc]
         return cls.of_value(reader, store(reader, tensor), tensor)
 
     def _with_view(self, view: View) -> Self:
-        # A view of an ordinary tensor is one too, even in inference mode.
+        # A view is an inference tensor only if its base is, whatever the current mode.
         if torch.is_inference_mode_enabled() != self.is_inference():
             with torch.inference_mode(self.is_inference()):
                 return self._with_view(view)
-        tensor = self._blank(view, self.device)
+        tensor = self._make_wrapper(view, self.device)
         tensor._key, tensor._nbytes = self._key, self._nbytes
         if hasattr(self, "_weight"):
             tensor._weight = self._weight
@@ -103,14 +104,14 @@ class Offloaded(torch.Tensor):  # type: ignore[misc]
         inner: dict[str, torch.Tensor], context: tuple[Any, ...], shape: Any, strides: Any
     ) -> "Offloaded":
         (dtype, device, offset, nbytes), key = context, inner["_key"]
-        tensor = Offloaded._blank(View(dtype, tuple(shape), tuple(strides), offset), device)
+        tensor = Offloaded._make_wrapper(View(dtype, tuple(shape), tuple(strides), offset), device)
         tensor._key, tensor._nbytes = key, nbytes
         if type(key) is torch.Tensor and not key.is_meta:
             tensor._weight = Weight.with_key(key)
         return tensor
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """`nn.Parameter` calls this, whether or not it is frozen."""
+        """`nn.Parameter` calls this, whether or not the parameter is frozen."""
         if hasattr(self, "_weight") and self.is_leaf:
             self._weight.make_permanent()
             can_train = (self.is_floating_point() or self.is_complex()) and not self.is_inference()
@@ -126,7 +127,7 @@ class Offloaded(torch.Tensor):  # type: ignore[misc]
     @data.setter
     def data(self, tensor: torch.Tensor) -> None:
         if tensor.device != self.device:
-            return become(self, tensor.detach())
+            return swap_in_place(self, tensor.detach())
         if not isinstance(tensor, Offloaded):
             tensor = Offloaded.of_tensor(self._weight.reader, tensor)
         tensor._weight.make_permanent()
@@ -138,7 +139,7 @@ class Offloaded(torch.Tensor):  # type: ignore[misc]
         return self._weight.identity if hasattr(self, "_weight") else super().untyped_storage()
 
     def data_ptr(self) -> int:
-        """Tells weights apart. It is no address, and Triton refuses it."""
+        """A number that tells weights apart. It is not an address, and Triton refuses it."""
         return int(self._weight.identity.address + self.storage_offset() * self.itemsize)
 
     def __dlpack__(self, *_: object, **__: object) -> NoReturn:
@@ -160,16 +161,22 @@ class Offloaded(torch.Tensor):  # type: ignore[misc]
         return f"Offloaded({resolve(self)})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        return memo.setdefault(id(self), like(self, Offloaded.of_tensor(self._weight.reader, self)))
+        return memo.setdefault(
+            id(self), wrap_like(self, Offloaded.of_tensor(self._weight.reader, self))
+        )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if not hasattr(self, "_weight"):
             # The compiler pickles a graph's inputs for the key of its cache.
-            return self._blank, (self._view, self.device), {"requires_grad": self.requires_grad}
-        return like(self, resolve(self).cpu()).__reduce_ex__(protocol)
+            return (
+                self._make_wrapper,
+                (self._view, self.device),
+                {"requires_grad": self.requires_grad},
+            )
+        return wrap_like(self, resolve(self).cpu()).__reduce_ex__(protocol)
 
 
-def like(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+def wrap_like(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
     """`new`, as a parameter if `old` is one, and with the attributes that users gave `old`."""
     if isinstance(old, torch.nn.Parameter):
         new = torch.nn.Parameter(new, old.requires_grad)
@@ -187,11 +194,11 @@ def resolve(tensor: torch.Tensor) -> torch.Tensor:
     return _read(torch.clone, [tensor], {})
 
 
-def become(tensor: torch.Tensor, new: torch.Tensor) -> None:
-    """It stays the same object, so tied weights stay tied. PyTorch refuses if it is in use."""
-    new = like(tensor, new)
+def swap_in_place(tensor: torch.Tensor, new: torch.Tensor) -> None:
+    """Turns `tensor` into `new`, so that tied weights stay tied. Fails if `tensor` is in use."""
+    new = wrap_like(tensor, new)
     torch.utils.swap_tensors(tensor, new)
-    # The swap leaves this behind, and hooks that were added to it would never run.
+    # The swap does not move the dictionary of hooks, and hooks added to the old one never run.
     if tensor._backward_hooks is not new._backward_hooks:
         tensor._backward_hooks = new._backward_hooks
 
@@ -248,10 +255,10 @@ def _read(func: Operator, args: Arguments, kwargs: Keywords) -> Any:
     if len(tensors) > 1:
         objects = _objects(it for it in tensors if it._weight.reader is reader)
 
-    def operation(lent: Lent) -> Any:
+    def operation(loaded: DeviceTensors) -> Any:
         def on_device(tensor: Offloaded) -> torch.Tensor:
             weight = tensor._weight
-            memory = weight.value.build(lent) if weight.reader is reader else weight.copy()
+            memory = weight.value.build(loaded) if weight.reader is reader else weight.copy()
             return tensor._view.over(memory)
 
         return _call(func, args, kwargs, on_device)
@@ -272,19 +279,19 @@ def _write(func: Operator, args: Arguments, kwargs: Keywords) -> Any:
     if not all(hasattr(target, "_weight") for target in targets):
         raise UnsupportedError("compiled code cannot change an offloaded weight; do that outside")
     copies = {weight: weight.copy() for weight in {target._weight for target in targets}}
-    stands_for = {}
+    originals = {}
 
     def on_copy(tensor: Offloaded) -> torch.Tensor:
         if tensor._weight not in copies:
             return tensor
         view = tensor._view.over(copies[tensor._weight])
-        stands_for[view] = tensor
+        originals[view] = tensor
         return view
 
     result = _call(lambda *args, **kwargs: _read(func, args, kwargs), args, kwargs, on_copy)
     for weight, memory in copies.items():
         weight.replace(memory)
-    return tree_map_only(torch.Tensor, lambda it: stands_for.get(it, it), result)
+    return tree_map_only(torch.Tensor, lambda it: originals.get(it, it), result)
 
 
 def _view(func: Operator, args: Arguments, kwargs: Keywords) -> Any:
@@ -296,7 +303,7 @@ def _view(func: Operator, args: Arguments, kwargs: Keywords) -> Any:
 
 
 def _transpose(func: Operator, args: Arguments, kwargs: Keywords) -> Any:
-    """Every linear layer does this, so it is spared the meta tensor."""
+    """A fast path for `_view` that makes no meta tensor, since every linear layer transposes."""
     dtype, shape, strides, offset = args[0]._view
     if len(shape) != 2:
         return _view(func, args, kwargs)
@@ -337,13 +344,13 @@ def derive(
 ) -> Offloaded:
     """What `make` gives from the present values of `inputs`, with the type and layout of `meta`."""
     for weight in (tensor._weight for tensor in inputs):
-        if weight.value.depth >= LONGEST_CHAIN:
+        if weight.value.depth >= MAX_DEFERRED_DEPTH:
             weight.replace(weight.copy())
     parts = [(tensor._weight.value, tensor._view) for tensor in inputs]
     reader, view = inputs[0]._weight.reader, View.of(meta)
 
-    def build(lent: Lent) -> torch.Tensor:
-        made = make([part.over(value.build(lent)) for value, part in parts])
+    def build(loaded: DeviceTensors) -> torch.Tensor:
+        made = make([part.over(value.build(loaded)) for value, part in parts])
         return (
             made
             if View.of(made) == view

@@ -10,9 +10,9 @@ import torch
 
 from custrata._errors import OutOfMemoryError
 from custrata._native import Stored
-from custrata._offload.reader import Lent, Reader, flat
+from custrata._offload.reader import DeviceTensors, Reader, flat
 
-# Beyond every address that a GPU or a host has.
+# Placeholder addresses start beyond every address that a GPU or a host has.
 FIRST_ADDRESS = 1 << 62
 ADDRESS_SPACING = 1 << 40
 
@@ -21,16 +21,16 @@ class Value(NamedTuple):
     """How to make a weight's memory on the device. It never changes, so copies share it."""
 
     objects: tuple[Stored, ...]
-    build: Callable[[Lent], torch.Tensor]
+    build: Callable[[DeviceTensors], torch.Tensor]
     """Gives a dense tensor that starts where its storage does."""
     depth: int = 0
     """The longest chain of operations in `build`."""
     is_stored: bool = True
-    """Otherwise `build` holds some of PyTorch's memory."""
+    """False if `build` holds some of PyTorch's memory, outside the budget."""
 
     @classmethod
     def of(cls, stored: Stored) -> Self:
-        return cls((stored,), lambda lent: lent[stored])
+        return cls((stored,), lambda loaded: loaded[stored])
 
 
 class View(NamedTuple):
@@ -52,7 +52,7 @@ class View(NamedTuple):
         return memory.as_strided(self.shape, self.strides, self.offset)
 
 
-class Identity(torch.UntypedStorage):  # type: ignore[misc]
+class PlaceholderStorage(torch.UntypedStorage):  # type: ignore[misc]
     """A storage with no bytes, for code that finds tied weights by their addresses."""
 
     address: int
@@ -67,30 +67,30 @@ class Weight:
     def __init__(self, reader: Reader, value: Value, nbytes: int) -> None:
         self.reader, self.value, self.nbytes = reader, value, nbytes
         self.is_temporary = False
-        """A copy that no module has. Once written, it takes PyTorch's memory like any result."""
+        """True for a copy that is in no module. Once written, it lives in PyTorch's memory."""
         self.number = next(_numbers)
-        _living[self.number] = self
+        _weights_by_number[self.number] = self
         with torch.inference_mode(False):
             # An input of compiled graphs, so that one graph serves every block.
             self.key = torch.tensor([self.number], device="cpu")
 
     @staticmethod
     def with_key(key: torch.Tensor) -> "Weight":
-        return _living[int(key)]
+        return _weights_by_number[int(key)]
 
     @cached_property
-    def identity(self) -> Identity:
-        storage = Identity(self.nbytes, device="meta")
+    def identity(self) -> PlaceholderStorage:
+        storage = PlaceholderStorage(self.nbytes, device="meta")
         storage.address = FIRST_ADDRESS + self.number * ADDRESS_SPACING
         return storage
 
     def copy(self) -> torch.Tensor:
-        """Its memory, as a new tensor on the device."""
+        """The weight's memory, as a new tensor on the device."""
         value = self.value
-        return self.reader.read(value.objects, lambda lent: value.build(lent).clone())
+        return self.reader.read(value.objects, lambda loaded: value.build(loaded).clone())
 
     def make_permanent(self) -> None:
-        """A module takes it, so it must come within the budget."""
+        """Moves the value into the storage, and so under the budget, as a module now has it."""
         if not self.value.is_stored:
             self.value = store(self.reader, self.copy())
         self.is_temporary = False
@@ -103,17 +103,17 @@ class Weight:
 
 
 _numbers = itertools.count()
-_living: weakref.WeakValueDictionary[int, Weight] = weakref.WeakValueDictionary()
+_weights_by_number: weakref.WeakValueDictionary[int, Weight] = weakref.WeakValueDictionary()
 
 
 def store(reader: Reader, tensor: torch.Tensor) -> Value:
-    """Stores a dense tensor. One on the CPU that the host tiers have no room for is not copied."""
+    """Stores a dense tensor. A CPU tensor that does not fit the host tiers is used in place."""
     elements = flat(tensor.detach())
     try:
         return Value.of(reader.runtime.store(elements))
     except OutOfMemoryError:
         if elements.device.type != "cpu":
             raise
-    # NumPy lacks some of PyTorch's types, and `View.over` does not mind.
+    # NumPy lacks some of PyTorch's types, so use bytes, which `View.over` reinterprets.
     raw = elements.view(torch.uint8).numpy()
     return Value.of(reader.runtime.lazy(raw.shape, raw.dtype, lambda: raw))

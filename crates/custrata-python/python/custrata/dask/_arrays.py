@@ -14,7 +14,7 @@ from custrata import Runtime
 
 _LEGACY_STREAM = 1
 # Bounds the temporary of a comparison on the host.
-_COMPARED_AT_ONCE = 1 << 20
+_COMPARISON_CHUNK_BYTES = 1 << 20
 
 
 def _extent(array: Any) -> tuple[int, int]:
@@ -36,7 +36,7 @@ def _owner(array: Any) -> Any:
     return array
 
 
-class Bytes:
+class StoredBytes:
     """Stored bytes that never change. `cupy` is that module, or None if they came from NumPy."""
 
     __slots__ = ("copied", "cupy", "keys", "stored")
@@ -45,7 +45,7 @@ class Bytes:
         self.stored = runtime.store(flat, stream=_LEGACY_STREAM if cupy else None)
         self.cupy = cupy
         self.keys: set[Key] = set()
-        # How many bytes of views of it were stored apart.
+        # The total size of the views of these bytes that were stored as separate copies.
         self.copied = 0
 
     def load(self) -> Any:
@@ -55,7 +55,7 @@ class Bytes:
         )
 
     def address(self, array: Any) -> int:
-        """Where the first element is."""
+        """The address of the array's first element."""
         return int(array.data.ptr if self.cupy else array.__array_interface__["data"][0])
 
     def view(self, owner: Any, offset: int, shape: Any, dtype: Any, strides: Any = None) -> Any:
@@ -70,17 +70,20 @@ class Bytes:
             ours = self.cupy.from_dlpack(self.stored.read())
             return bool(self.cupy.array_equal(ours[start : start + flat.nbytes], flat))
         ours = self.stored.numpy()[start : start + flat.nbytes]
-        pieces = (slice(i, i + _COMPARED_AT_ONCE) for i in range(0, len(flat), _COMPARED_AT_ONCE))
+        pieces = (
+            slice(i, i + _COMPARISON_CHUNK_BYTES)
+            for i in range(0, len(flat), _COMPARISON_CHUNK_BYTES)
+        )
         return all(np.array_equal(ours[piece], flat[piece]) for piece in pieces)
 
     def is_worth_sharing_with(self, view: Any) -> bool:
-        """Loading a view loads all the bytes. So the pieces of a split are better copied, but
-        large ones that overlap not for ever."""
+        """Loading a shared view loads all the bytes, so a small view is better copied. But once
+        the copies add up to the whole, the views must overlap, and large ones are shared."""
         size = self.stored.nbytes
         return bool(2 * view.nbytes > size or (8 * view.nbytes >= size and self.copied >= size))
 
 
-class Result:
+class StoredArray:
     """An array, as a view of stored bytes."""
 
     __slots__ = (
@@ -94,7 +97,9 @@ class Result:
         "strides",
     )
 
-    def __init__(self, array: Any, bytes: Bytes, offset: int, strides: tuple[int, ...]) -> None:
+    def __init__(
+        self, array: Any, bytes: StoredBytes, offset: int, strides: tuple[int, ...]
+    ) -> None:
         self.bytes, self.offset, self.strides = bytes, offset, strides
         self.shape, self.dtype = array.shape, array.dtype
         self.is_writeable = bool(bytes.cupy) or array.flags.writeable
@@ -108,48 +113,48 @@ class Result:
         return array
 
 
-class _Loaded(NamedTuple):
+class _LoadedCopy(NamedTuple):
     """A copy that tasks have, whose first byte is at `address`."""
 
-    # Weakly, so that a copy that lives on does not keep a deleted result's bytes.
-    result: "weakref.ref[Result]"
+    # A weak reference, so that a copy that lives on does not keep a deleted result's bytes.
+    result: "weakref.ref[StoredArray]"
     address: int
     owner: "weakref.ref[Any]"
 
 
-class Arrays:
+class ArrayCodec:
     """Turns arrays into results and back."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        # By the id of the memory's owner, while that lives.
-        self._loaded: dict[int, _Loaded] = {}
+        # The copies that tasks have, by the id of the object that owns their memory.
+        self._loaded: dict[int, _LoadedCopy] = {}
 
-    def store(self, array: Any, cupy: Any) -> Result:
+    def store(self, array: Any, cupy: Any) -> StoredArray:
         """Shares the bytes of the result that `array` was loaded from, if it has not changed."""
         if shared := self._share(array):
             return shared
         is_transposed = array.flags.f_contiguous and not array.flags.c_contiguous
         source = array.T if is_transposed else array
         packed = (cupy or np).ascontiguousarray(source).reshape(source.shape)
-        bytes = Bytes(self._runtime, packed.reshape(-1).view(np.uint8), cupy)
-        return Result(array, bytes, 0, (packed.T if is_transposed else packed).strides)
+        bytes = StoredBytes(self._runtime, packed.reshape(-1).view(np.uint8), cupy)
+        return StoredArray(array, bytes, 0, (packed.T if is_transposed else packed).strides)
 
-    def load(self, result: Result) -> Any:
+    def load(self, result: StoredArray) -> Any:
         """Each result has a copy of its own, so that a task's change to one reaches no other."""
         flat, loaded = result.bytes.load(), self._loaded
         array = result.over(flat)
         result.in_use, owner = weakref.ref(array), _owner(array)
         key = id(owner)
         watch = weakref.ref(owner, lambda _: loaded.pop(key, None))
-        loaded[key] = _Loaded(weakref.ref(result), result.bytes.address(flat), watch)
+        loaded[key] = _LoadedCopy(weakref.ref(result), result.bytes.address(flat), watch)
         return array
 
     def is_loaded(self, array: Any) -> bool:
-        """Whether it is a view of a result that was loaded."""
+        """Whether `array` is a view of a result that was loaded."""
         return id(_owner(array)) in self._loaded
 
-    def _share(self, array: Any) -> Result | None:
+    def _share(self, array: Any) -> StoredArray | None:
         owner = _owner(array)
         if not (loaded := self._loaded.get(id(owner))) or not (source := loaded.result()):
             return None
@@ -163,7 +168,7 @@ class Arrays:
             return None
         from_owner = loaded.address + start - bytes.address(owner)
         if bytes.holds(bytes.view(owner, from_owner, (end - start,), np.uint8), start):
-            return Result(array, bytes, offset, array.strides)
+            return StoredArray(array, bytes, offset, array.strides)
         # Later tasks get the input as it was stored.
         source.in_use = None
         return None

@@ -38,7 +38,7 @@ class LocalCluster(distributed.LocalCluster):
                 "each GPU gets a custrata Worker in a process of its own; "
                 "leave out `processes` and `worker_class`"
             )
-        # A share for every GPU, since the cluster may be scaled up to them.
+        # Divide by the number of GPUs, not of workers, since the cluster may be scaled up.
         kwargs.setdefault("memory_limit", distributed.system.MEMORY_LIMIT // len(self._gpus))
         super().__init__(  # type: ignore[no-untyped-call]
             n_workers=n_workers,

@@ -19,7 +19,7 @@ class OrderedThreadPoolExecutor(ThreadPoolExecutor):
         inputs_ready = self._record()
 
         def run() -> Any:
-            # The task may pick any stream, so only the host can wait for it.
+            # The task may pick any stream, so its inputs must be waited for on the host.
             inputs_ready.synchronize()
             try:
                 return fn(*args, **kwargs)

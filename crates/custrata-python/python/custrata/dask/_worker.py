@@ -12,12 +12,13 @@ from dask.typing import Key
 from distributed.worker_state_machine import ExecuteSuccessEvent, StateMachineEvent
 
 from custrata import InvalidInputError, Runtime, Tier, device_count
-from custrata._native import _budget_in_bytes
+from custrata._native import _budget_in_bytes, _is_cache_dir_off
 from custrata.dask._store import Store
 from custrata.dask._streams import OrderedThreadPoolExecutor
 
 _MEMORY_TIERS: tuple[Tier, ...] = ("device", "pinned", "host")
-# Of the memory at which Dask would spill. The rest is for its own store and for tasks' inputs.
+# Default budgets, as shares of the memory at which Dask would spill. The rest is for Dask's own
+# store and for tasks' inputs.
 _HOST_SHARES = {"pinned_budget": 4 / 6, "host_budget": 1 / 6}
 _DASKS_DEFAULT_TARGET = 0.6
 
@@ -58,8 +59,10 @@ class Worker(distributed.Worker):
         thresholds = [
             it for it in (memory.memory_target_fraction, memory.memory_spill_fraction) if it
         ]
-        # A budget for the disk asks for it, whatever Dask's settings are.
+        # A disk budget asks for the disk tier, whatever Dask's settings are.
         has_disk = bool(thresholds or disk_budget is not None or _variable("disk_budget"))
+        # With CUSTRATA_CACHE_DIR=off, only Dask's own store spills, under Dask's `max-spill`.
+        has_disk = has_disk and not _is_cache_dir_off()
         if limit := memory.memory_limit:
             threshold = limit * min(thresholds, default=_DASKS_DEFAULT_TARGET)
             defaults = {name: round(threshold * share) for name, share in _HOST_SHARES.items()}
@@ -72,7 +75,7 @@ class Worker(distributed.Worker):
         if has_disk:
             settings = defaults_for_disk | settings
         elif _variable("cache_dir"):
-            settings["disk_budget"] = 0
+            settings.setdefault("disk_budget", 0)
         self.runtime = _runtime_with_headroom(driver=driver, **settings)
 
         cupy: Any = None
@@ -89,13 +92,13 @@ class Worker(distributed.Worker):
 
     async def execute(self, key: Key, *, stimulus_id: str) -> StateMachineEvent:
         """Runs a task, and meanwhile fetches the next one's inputs."""
-        # The loop gets to this once the task has its own inputs and is on its thread.
+        # The event loop runs this callback once the task has its inputs and is on its thread.
         self.loop.add_callback(self._prefetch_next_inputs)
         event = await super().execute(key, stimulus_id=stimulus_id)
         if isinstance(event, ExecuteSuccessEvent) and self._store.is_compared_on_the_device(
             event.value
         ):
-            # So that the event loop does not wait for the task's kernels.
+            # Wait for the task's kernels on another thread, or the comparison would block the loop.
             await asyncio.to_thread(self._cupy.cuda.Stream.null.synchronize)
         return event
 
@@ -124,7 +127,7 @@ def _with_shares_of(limit: int, settings: dict[str, Any]) -> dict[str, Any]:
     resolved = dict(settings)
     for tier in ("pinned", "host"):
         for name in (f"{tier}_budget", f"{tier}_soft_limit", f"{tier}_pool_limit"):
-            # The runtime refuses a bad one, and says which setting it is.
+            # A bad value is left for the runtime to refuse, since its error names the setting.
             with suppress(InvalidInputError, TypeError):
                 resolved[name] = _budget_in_bytes(settings.get(name, _variable(name)), limit)
     return resolved
@@ -132,12 +135,12 @@ def _with_shares_of(limit: int, settings: dict[str, Any]) -> dict[str, Any]:
 
 def _runtime_with_headroom(**settings: Any) -> Runtime:
     """Keeps an eighth of each budget free in the background, so the event loop seldom spills."""
-    # Only a runtime knows what the budgets come to. This one never takes any memory.
+    # Only a runtime can resolve the budgets to bytes. This probe never takes any memory.
     probe = Runtime(**settings)
     stats = probe.stats()["storage"]
     budgets = {tier: stats[tier]["budget"] for tier in _MEMORY_TIERS}
     soft_limits = {f"{tier}_soft_limit": size and size * 7 // 8 for tier, size in budgets.items()}
-    # Its defaults would differ, as a process's second runtime gets less host memory.
+    # Pass the budgets on, as a process's second runtime gets smaller defaults.
     settings |= {f"{tier}_budget": size for tier, size in budgets.items()}
     return Runtime(**settings, **_unless_in_environment(**soft_limits))
 
