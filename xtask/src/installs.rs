@@ -22,7 +22,7 @@ pub fn check() -> Result<()> {
     let url = outside.repository()?;
 
     eprintln!("checking the crates");
-    let (whole, layer) = (program("README.md", "rust", 0)?, program("README.md", "rust", 1)?);
+    let (whole, layer) = (program("README.md", "rust", 0)?, program("docs/guide.md", "rust", 1)?);
     let from_git = outside.new_crate("from-git", &whole)?;
     run(outside.cargo_in(&from_git).args(["add", "custrata", "--git", &url, "--features=sim"]))?;
     let from_packages = outside.new_crate("from-packages", &whole)?;

@@ -1,6 +1,5 @@
 """The stubs, the manual and the example tell the truth."""
 
-import functools
 import re
 import runpy
 import sys
@@ -12,14 +11,13 @@ import custrata
 
 PACKAGE = Path(__file__).parents[1]
 DOCS = PACKAGE / "../../docs"
-PYTHON, DASK = (DOCS / "python.md").read_text().split("\n## Dask\n")
 
 
 def blocks(page):
-    return re.findall(r"```python\n(.*?)```", page, re.S)
+    return re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.S)
 
 
-BLOCKS = blocks(PYTHON)
+BLOCKS = blocks("python.md")
 
 
 def test_the_stubs_match_the_module(monkeypatch):
@@ -35,15 +33,12 @@ def test_the_manuals_code_runs(number, make_runtime, driver, request, monkeypatc
         request.getfixturevalue("real_gpu")
         pytest.importorskip(partner)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(custrata, "Runtime", functools.partial(custrata.Runtime, driver=driver))
+    runtime = custrata.Runtime
+    monkeypatch.setattr(custrata, "Runtime", lambda **given: runtime(**given | {"driver": driver}))
     exec(BLOCKS[number], {})
 
 
-@pytest.mark.parametrize(
-    "page",
-    [DASK, *((DOCS / name).read_text() for name in ("frameworks.md", "models.md"))],
-    ids=["dask", "pools", "models"],
-)
+@pytest.mark.parametrize("page", ["scaling.md", "frameworks.md", "models.md"])
 def test_the_code_that_needs_a_gpu_has_the_right_types(page, monkeypatch, tmp_path):
     mypy = pytest.importorskip("mypy.api")
     monkeypatch.chdir(PACKAGE)

@@ -4,6 +4,28 @@
 //! printed on standard error as they happen. It reads the variables of
 //! [`Builder::with_environment`](custrata_sim::Builder::with_environment), and
 //! `CUSTRATA_SIM_INIT_STATUS`, which is what `cuInit` answers: 34 mimics the toolkit's stub.
+//!
+//! It has the functions in `xtask/codegen/functions.txt`, in each prototype from CUDA 10.2 to 13.0
+//! and for the per-thread default stream, and a few shorthands such as `cuMemAllocHost`. Find them
+//! by exported name or with `cuGetProcAddress`.
+//!
+//! # cudarc's tests
+//!
+//! cudarc 0.19.10's driver tests run on it unchanged. With that crate's source in `$CUDARC`, and
+//! NVRTC on the library path:
+//!
+//! ```sh
+//! cargo build -p custrata-sim-dylib
+//! mkdir -p "$CUDARC/lib"
+//! ln -sf "$PWD/target/debug/libcustrata_sim_dylib.so" "$CUDARC/lib/libcuda.so"
+//! cd "$CUDARC" && LD_LIBRARY_PATH=$PWD/lib:$LD_LIBRARY_PATH cargo test --lib \
+//!   --no-default-features --features std,driver,nvrtc,dynamic-loading,cuda-13000 \
+//!   -- driver:: --skip test_multi_stream --skip test_par_launch --test-threads 1
+//! ```
+//!
+//! Of these 38 tests, 36 pass with no violation, and two assert hardware timing. The three that are
+//! skipped run a deliberately slow kernel, which reaches the step limit. They need one thread,
+//! because some tests synchronize the context in which others capture.
 
 #![allow(nonstandard_style, clippy::too_many_arguments)]
 

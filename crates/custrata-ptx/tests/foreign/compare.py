@@ -1,8 +1,15 @@
 """Runs other people's kernels on two drivers, and compares what they wrote.
 
-compare.py build CANDLE_KERNELS_SRC FOLDER   needs NVRTC 13's wheels, g++ and Triton
-compare.py run LIBRARY FOLDER ANSWERS        needs only NumPy
-compare.py check FOLDER ANSWERS ANSWERS
+`build` needs g++ and the packages below, and `run` only NumPy. With the source of the crate
+`candle-kernels` in $CANDLE:
+
+    pip install numpy triton nvidia-cuda-nvrtc==13.0.88 nvidia-cuda-runtime==13.0.96
+    pip install 'nvidia-cuda-cccl==13.0.*' 'nvidia-cuda-crt==13.0.*'
+    cargo build --release -p custrata-sim-dylib
+    python compare.py build "$CANDLE/src" jobs
+    python compare.py run target/release/libcustrata_sim_dylib.so jobs ours
+    python compare.py run libcuda.so.1 jobs theirs   # on a GPU
+    python compare.py check jobs ours theirs
 """
 
 import ctypes as C
