@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString};
 
 use crate::error::{detached, invalid, raise};
-use crate::layout::MOST_DIMENSIONS;
+use crate::layout::MAX_DIMENSIONS;
 
 const TIERS: [Tier; 4] = [Tier::Device, Tier::Pinned, Tier::Host, Tier::Disk];
 
@@ -108,12 +108,8 @@ impl FromPyObject<'_, '_> for Shape {
     fn extract(value: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
         let length = |value: &Bound<'_, PyAny>| value.extract().map(|Count(len)| len);
         let Ok(lengths) = value.try_iter() else { return Ok(Self(vec![length(&value)?])) };
-        // One more than the most is enough to be refused.
-        lengths
-            .take(MOST_DIMENSIONS + 1)
-            .map(|len| length(&len?))
-            .collect::<PyResult<_>>()
-            .map(Self)
+        // Stop one past the limit: that is enough for `Layout` to refuse the shape.
+        lengths.take(MAX_DIMENSIONS + 1).map(|len| length(&len?)).collect::<PyResult<_>>().map(Self)
     }
 }
 

@@ -4,7 +4,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyTuple};
 
 use crate::buffer::Buffer;
-use crate::dlpack::{self, Request};
+use crate::dlpack::{self, ExportRequest};
 use crate::error::invalid;
 use crate::host;
 use crate::stored::Stored;
@@ -70,7 +70,7 @@ macro_rules! array_methods {
                 dl_device: Option<(i32, i32)>,
                 copy: Option<bool>,
             ) -> PyResult<Bound<'py, PyCapsule>> {
-                let request = Request::new(self.gpu(), stream, max_version, dl_device, copy)?;
+                let request = ExportRequest::new(self.gpu(), stream, max_version, dl_device, copy)?;
                 if request.is_for_host() {
                     return request.export_to_host(py, &self.layout, |to| self.download(py, to));
                 }

@@ -7,39 +7,43 @@ use custrata::plumbing::sync::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict, PyTuple};
 
-use crate::dlpack::Request;
+use crate::dlpack::ExportRequest;
 use crate::error::invalid;
-use crate::gpu::{Caller, Gpu};
+use crate::gpu::{Gpu, GpuHandle};
 use crate::interface;
 use crate::layout::Layout;
 use crate::memory::{Loan, Memory};
 use crate::source::{Place, Source};
 use crate::stored::Stored;
-use crate::stream::Order;
+use crate::stream::CallStream;
 
 /// An array on the device, in C order, which other libraries can use with no copy.
 #[pyclass(frozen, weakref, module = "custrata")]
 pub(crate) struct Buffer {
-    /// `None` once it has been released.
+    /// `None` once the buffer has been released.
     memory: Mutex<Option<Arc<Memory>>>,
-    /// What a library that borrows it may do.
+    /// What a consumer may do with the memory.
     pub(crate) access: Access,
     pub(crate) layout: Layout,
     pub(crate) is_readonly: bool,
-    /// Whoever reads `__cuda_array_interface__` may use the memory while this object lives.
-    described: OnceLock<Loan>,
-    gpu: Caller,
+    /// The loan to whoever has read `__cuda_array_interface__`. It lasts while this object lives.
+    interface_loan: OnceLock<Loan>,
+    gpu: GpuHandle,
 }
 
 impl Buffer {
     pub(crate) fn new(memory: Arc<Memory>, layout: Layout, is_readonly: bool) -> Self {
         Self {
-            gpu: Caller::new(&memory.gpu),
-            access: if is_readonly && !memory.is_watched() { Access::Read } else { Access::Write },
+            gpu: GpuHandle::new(&memory.gpu),
+            access: if is_readonly && !memory.detects_writes() {
+                Access::Read
+            } else {
+                Access::Write
+            },
             memory: Mutex::new(Some(memory)),
             layout,
             is_readonly,
-            described: OnceLock::new(),
+            interface_loan: OnceLock::new(),
         }
     }
 
@@ -51,23 +55,23 @@ impl Buffer {
         })
     }
 
-    pub(crate) fn copy_of(py: Python<'_>, source: &Source, order: &Order) -> PyResult<Self> {
-        let memory = order.gpu.run(py, || {
-            let memory = Memory::allocate(&order.gpu, source.layout.nbytes)?;
-            source.copy_to(memory.slice_mut(), order).map(|()| memory)
+    pub(crate) fn copy_of(py: Python<'_>, source: &Source, call: &CallStream) -> PyResult<Self> {
+        let memory = call.gpu.run(py, || {
+            let memory = Memory::allocate(&call.gpu, source.layout.nbytes)?;
+            source.copy_to(memory.slice_mut(), call).map(|()| memory)
         })?;
-        source.finish(py, None, order)?;
+        source.finish(py, None, call)?;
         Ok(Self::new(memory, source.layout.clone(), false))
     }
 
     pub(crate) fn import(
         array: &Bound<'_, PyAny>,
-        order: &Order,
+        call: &CallStream,
         copy: Option<bool>,
     ) -> PyResult<Self> {
         let source = match array.cast::<Stored>() {
-            Ok(stored) if copy != Some(true) => Source::of(&stored.get().write(array.py())?, order),
-            _ => Source::new(array, order),
+            Ok(stored) if copy != Some(true) => Source::of(&stored.get().write(array.py())?, call),
+            _ => Source::new(array, call),
         }?;
         match source.place {
             Place::Device(array) if array.strides.is_packed() && copy != Some(true) => {
@@ -76,7 +80,7 @@ impl Buffer {
             _ if copy == Some(false) => Err(invalid(
                 "the array is on the host or not in C order, so it must be copied; leave `copy` out",
             )),
-            _ => Self::copy_of(array.py(), &source, order),
+            _ => Self::copy_of(array.py(), &source, call),
         }
     }
 
@@ -91,20 +95,20 @@ impl Buffer {
 
     pub(crate) fn download(&self, py: Python<'_>, to: &mut [u8]) -> PyResult<()> {
         let memory = self.memory()?;
-        self.gpu().wait(py, || memory.catch_up(Access::Read))?;
+        self.gpu().wait(py, || memory.wait_for_consumers(Access::Read))?;
         self.gpu().run(py, || self.gpu().downloads.copy_to_host(&memory.slice(), to))
     }
 
     pub(crate) fn export<'py>(
         &self,
         py: Python<'py>,
-        request: &Request,
+        request: &ExportRequest,
     ) -> PyResult<Bound<'py, PyCapsule>> {
         if !request.wants_copy {
             return request.lend(py, self);
         }
-        let order = Order::new(self.gpu(), None)?;
-        request.lend(py, &Self::copy_of(py, &Source::of(self, &order)?, &order)?)
+        let call = CallStream::new(self.gpu(), None)?;
+        request.lend(py, &Self::copy_of(py, &Source::of(self, &call)?, &call)?)
     }
 }
 
@@ -116,13 +120,13 @@ fn overlaps(memory: &Memory, source: &Source) -> bool {
 
 #[pymethods]
 impl Buffer {
-    /// Whether `copy_from` refuses it, and other libraries are told not to write it.
+    /// Whether `copy_from` refuses the buffer, and other libraries are told not to write.
     #[getter]
     fn readonly(&self) -> bool {
         self.is_readonly
     }
 
-    /// Overwrites it with any array of the same shape and type.
+    /// Overwrites the buffer with any array of the same shape and type.
     ///
     /// It returns once `source` may be changed and views see the new values. With a `stream`, that
     /// holds only for later work on the stream.
@@ -137,8 +141,8 @@ impl Buffer {
                 "the buffer is read-only; write to a copy, or to `stored.write()`",
             ));
         }
-        let (py, order) = (source.py(), Order::new(self.gpu(), stream.as_ref())?);
-        let (memory, mut source) = (self.memory()?, Source::new(source, &order)?);
+        let (py, call) = (source.py(), CallStream::new(self.gpu(), stream.as_ref())?);
+        let (memory, mut source) = (self.memory()?, Source::new(source, &call)?);
         if source.layout != self.layout {
             let (from, to) = (&source.layout, &self.layout);
             return Err(invalid(format!(
@@ -146,17 +150,17 @@ impl Buffer {
             )));
         }
         if overlaps(&memory, &source) {
-            source = Source::of(&Self::copy_of(py, &source, &order)?, &order)?;
+            source = Source::of(&Self::copy_of(py, &source, &call)?, &call)?;
         }
-        order.gpu.run(py, || {
-            memory.catch_up(Access::Write)?;
-            source.copy_to(memory.slice_mut(), &order)
+        call.gpu.run(py, || {
+            memory.wait_for_consumers(Access::Write)?;
+            source.copy_to(memory.slice_mut(), &call)
         })?;
-        source.finish(py, Some(&memory), &order)
+        source.finish(py, Some(&memory), &call)
     }
 
-    /// Ends it now, as dropping it would, so that a stored object can be evicted. Another library's
-    /// arrays over it stay valid, and hold the memory until they go.
+    /// Releases the buffer now, so that a stored object can be evicted. Another library's
+    /// arrays over it stay valid, and hold the memory until they are freed.
     fn release(&self) {
         let _memory = self.memory.lock().take();
     }
@@ -170,16 +174,16 @@ impl Buffer {
         self.release();
     }
 
-    /// Version 3. Reading it waits for the work that uses the buffer.
+    /// The interface, in version 3. Reading this waits for the work that uses the buffer.
     #[getter]
     fn __cuda_array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let (described, memory) = (interface::describe(py, self)?, self.memory()?);
         self.gpu().wait(py, || {
-            memory.catch_up(self.access)?;
-            if self.described.get().is_none() {
-                _ = self.described.set(memory.lend(self.access)?.0);
+            memory.wait_for_consumers(self.access)?;
+            if self.interface_loan.get().is_none() {
+                _ = self.interface_loan.set(memory.lend(self.access)?.0);
             }
-            // These now include the loan's hash.
+            // Read the conflicts after the loan has begun, so that they include its hash.
             Ok(memory.conflicts(self.access))
         })?;
         Ok(described)

@@ -9,10 +9,10 @@ use pyo3::prelude::*;
 use crate::error::{detached, invalid};
 use crate::runtime::Runtime;
 
-/// One for the process, so that runtimes share its devices as they would share real ones.
+/// The process has one simulator, so that runtimes share its devices as they share real ones.
 static SIMULATOR: Mutex<Option<Simulator>> = Mutex::new(None);
 
-/// Opens `cuda`, `sim` or `auto`, and says which of the first two it came to.
+/// Opens `cuda`, `sim` or `auto`, and says whether the result is `cuda` or `sim`.
 pub(crate) fn open(name: &str) -> Result<(Driver, &'static str)> {
     let choice: DriverChoice = name.parse()?;
     let known = SIMULATOR.lock().clone().filter(|_| choice == DriverChoice::Sim);

@@ -18,7 +18,7 @@ mod exceptions {
     pyo3::import_exception!(custrata._errors, ShutDownError);
 }
 
-/// The exception for an error. It needs no GIL.
+/// The exception for an error. Making it needs no GIL.
 pub(crate) fn raise(error: Error) -> PyErr {
     use ErrorKind::*;
     let message = error.to_string();
@@ -44,8 +44,8 @@ fn errno(error: &Error) -> i32 {
     }
 }
 
-/// Whether it is one of ours, but for a refused argument.
-pub(crate) fn is_failure_of_ours(py: Python<'_>, error: &PyErr) -> bool {
+/// Whether `error` is one of our exceptions, other than `InvalidInputError`.
+pub(crate) fn is_runtime_error(py: Python<'_>, error: &PyErr) -> bool {
     error.is_instance_of::<exceptions::Error>(py)
         && !error.is_instance_of::<exceptions::InvalidInputError>(py)
 }

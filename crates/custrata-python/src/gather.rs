@@ -5,18 +5,19 @@ use std::ops::Range;
 use custrata::{Function, Indirect, Result, Slice, SliceMut, Stream};
 
 use crate::gpu::Gpu;
-use crate::layout::{Layout, MOST_DIMENSIONS};
+use crate::layout::{Layout, MAX_DIMENSIONS};
 
 const KERNEL: &str = "custrata_gather";
 const WIDEST_WORD: u64 = 16;
-const MOST_THREADS: usize = 1 << 24;
+const MAX_THREADS: usize = 1 << 24;
 
 /// A length, and a stride in bytes.
 type Axis = [i64; 2];
-/// Every axis but the first has a length of 2 or more, so no array has more.
-type Axes = [Axis; MOST_DIMENSIONS];
+/// Every axis but the first has a length of 2 or more, so any array that fits memory fits this.
+type Axes = [Axis; MAX_DIMENSIONS];
 
-/// Where an array's bytes lie, as few axes as describe that. The first is a run of adjacent bytes.
+/// An array's axes, innermost first, with contiguous ones merged. The first axis is a run of
+/// adjacent bytes.
 #[derive(Clone, Debug)]
 pub(crate) struct Strides(Vec<Axis>);
 
@@ -42,7 +43,7 @@ impl Strides {
         self.0.len() == 1
     }
 
-    /// The addresses that an array touches whose first element is at `address`, if they exist.
+    /// The address range of an array whose first element is at `address`. `None` on overflow.
     pub(crate) fn span(&self, address: u64) -> Option<Range<u64>> {
         let mut span = address..address.checked_add(self.0[0][0] as u64)?;
         for &[len, stride] in &self.0[1..] {
@@ -74,7 +75,7 @@ impl Strides {
         let words = to.len() / width as usize;
         let arguments = (&from, &mut to, words, width, self.0.len(), axes, Indirect(span));
         // SAFETY: the kernel reads aligned words within the span, and writes all of `to`.
-        unsafe { stream.launch(&kernel(gpu)?, words.min(MOST_THREADS), arguments) }
+        unsafe { stream.launch(&kernel(gpu)?, words.min(MAX_THREADS), arguments) }
     }
 }
 

@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use pyo3::types::IntoPyDict;
 
 /// Exit waits this long for threads in [`with_gil`], since a user's loader may never return.
-const EXIT_PATIENCE: Duration = Duration::from_secs(1);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 
 static MAIN_THREAD: AtomicUsize = AtomicUsize::new(0);
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
@@ -68,7 +68,7 @@ impl Drop for ExitHandler {
     }
 }
 
-/// Call it before running Python code, or C code that may release the GIL, as NumPy's copies do.
+/// Call this before running Python code, or C code that may release the GIL, as NumPy's copies do.
 ///
 /// Before 3.14, an exiting Python ends a daemon thread that wants the GIL with `pthread_exit`, and
 /// unwinding Rust's frames that way aborts the process. From now on this thread hangs instead, as
@@ -78,9 +78,9 @@ pub(crate) fn hang_at_exit() {
     _ = HANDLER.try_with(|_| ());
 }
 
-struct Entry(Option<ffi::PyGILState_STATE>);
+struct GilGuard(Option<ffi::PyGILState_STATE>);
 
-impl Drop for Entry {
+impl Drop for GilGuard {
     fn drop(&mut self) {
         // SAFETY: this thread was given the state, and has not released it.
         self.0.inspect(|state| unsafe { ffi::PyGILState_Release(*state) });
@@ -90,11 +90,11 @@ impl Drop for Entry {
 
 /// Runs `work` with the GIL, unless the interpreter is exiting.
 ///
-/// PyO3 alone will not do. Under a call of ours it takes the GIL as held, even if PyTorch has
-/// released it since.
+/// `Python::attach` is not enough: within a call from Python to us, PyO3 assumes that the GIL is
+/// held, even if PyTorch has released it since.
 pub(crate) fn with_gil<R>(work: impl FnOnce(Python<'_>) -> R) -> Option<R> {
     ENTERED.fetch_add(1, Ordering::SeqCst);
-    let mut entry = Entry(None);
+    let mut entry = GilGuard(None);
     if IS_EXITING.load(Ordering::SeqCst) {
         return None;
     }
@@ -108,7 +108,8 @@ pub(crate) fn with_gil<R>(work: impl FnOnce(Python<'_>) -> R) -> Option<R> {
     })
 }
 
-/// An object that may be dropped where it is not known who has the GIL.
+/// A Python object that any thread may drop, with or without the GIL. It is released at the next
+/// [`release_dropped`].
 #[derive(Debug)]
 pub(crate) struct Object(Option<Py<PyAny>>);
 
@@ -128,25 +129,25 @@ impl Drop for Object {
     }
 }
 
-/// Lets go of the [`Object`]s that have been dropped.
+/// Releases the [`Object`]s that have been dropped.
 pub(crate) fn release_dropped(_: Python<'_>) {
     let dropped = mem::take(&mut *DROPPED.lock());
     drop(dropped);
 }
 
 #[pyfunction]
-fn stop_entering(py: Python<'_>) {
+fn refuse_the_gil_at_exit(py: Python<'_>) {
     IS_EXITING.store(true, Ordering::SeqCst);
     py.detach(|| {
         let start = Instant::now();
-        while ENTERED.load(Ordering::SeqCst) > 0 && start.elapsed() < EXIT_PATIENCE {
+        while ENTERED.load(Ordering::SeqCst) > 0 && start.elapsed() < EXIT_TIMEOUT {
             thread::sleep(Duration::from_micros(200));
         }
     });
 }
 
 #[pyfunction]
-fn forget_threads() {
+fn reset_after_fork() {
     ENTERED.store(0, Ordering::SeqCst);
     MAIN_THREAD.store(this_thread(), Ordering::Relaxed);
 }
@@ -154,7 +155,8 @@ fn forget_threads() {
 pub(crate) fn watch_exit_and_fork(py: Python<'_>) -> PyResult<()> {
     let main = py.import("threading")?.call_method0("main_thread")?.getattr("ident")?;
     MAIN_THREAD.store(main.extract()?, Ordering::Relaxed);
-    py.import("atexit")?.call_method1("register", (wrap_pyfunction!(stop_entering, py)?,))?;
-    let hook = [("after_in_child", wrap_pyfunction!(forget_threads, py)?)].into_py_dict(py)?;
+    py.import("atexit")?
+        .call_method1("register", (wrap_pyfunction!(refuse_the_gil_at_exit, py)?,))?;
+    let hook = [("after_in_child", wrap_pyfunction!(reset_after_fork, py)?)].into_py_dict(py)?;
     py.import("os")?.call_method("register_at_fork", (), Some(&hook)).map(drop)
 }

@@ -11,50 +11,52 @@ use custrata::sys::process::delaying_exit;
 use custrata::{Context, Error, ErrorKind, Event, EventFlags, Function, Result, Runtime, Stream};
 use pyo3::prelude::*;
 
-use crate::error::{detached, is_failure_of_ours};
+use crate::error::{detached, is_runtime_error};
 use crate::gil::release_dropped;
-use crate::memory::Claim;
+use crate::memory::LentMemory;
 use crate::signals::detached_until_ctrl_c;
-use crate::watch::Hasher;
+use crate::write_detection::Hasher;
 
 thread_local! {
-    /// A thread that has called us is not one of the driver's, where no driver call is allowed.
+    /// Whether Python has called us on this thread. If so, the thread is not one of the driver's
+    /// callback threads, where driver calls are forbidden.
     static HAS_CALLED: Cell<bool> = const { Cell::new(false) };
 }
 
 pub(crate) struct Gpu {
     pub(crate) runtime: Runtime,
-    /// Allocates, and takes the work for which the caller names no stream.
+    /// The stream for allocations, and for work whose caller names no stream.
     pub(crate) work: Stream,
-    /// Gets only copies and hashes that are ready to run, so that none holds up another.
+    /// A stream for copies and hashes that are ready to run, so that none holds up another.
     pub(crate) downloads: Stream,
-    /// Follows all of the context's work, other libraries' too.
+    /// The stream that waits for each fence, and so for all of the context's work.
     pub(crate) fences: Stream,
     /// `None` if the driver cannot record a whole context.
     fence_event: Option<Mutex<Event>>,
-    /// Without that event, waits for the context on behalf of the main thread.
+    /// Without `fence_event`, a thread here synchronizes the context for Python's main thread.
     waiter: BlockingPool,
     /// Loans that have ended, and have yet to be fenced.
-    overdue: Mutex<Vec<Claim>>,
-    settling: Mutex<()>,
+    ended_loans: Mutex<Vec<LentMemory>>,
+    fencing: Mutex<()>,
     is_closed: AtomicBool,
-    callers: AtomicUsize,
+    handles: AtomicUsize,
     calls_in_progress: AtomicUsize,
     pub(crate) gather: Mutex<Option<Function>>,
     pub(crate) hasher: Arc<Hasher>,
 }
 
-/// Held by each Python object through which a later call can come.
-pub(crate) struct Caller(Arc<Gpu>);
+/// A counted reference, held by each Python object that can still make a call. When the last one
+/// is dropped, no later call will fence the ended loans, so that is done then.
+pub(crate) struct GpuHandle(Arc<Gpu>);
 
-impl Caller {
+impl GpuHandle {
     pub(crate) fn new(gpu: &Arc<Gpu>) -> Self {
-        gpu.callers.fetch_add(1, Ordering::SeqCst);
+        gpu.handles.fetch_add(1, Ordering::SeqCst);
         Self(gpu.clone())
     }
 }
 
-impl Deref for Caller {
+impl Deref for GpuHandle {
     type Target = Arc<Gpu>;
 
     fn deref(&self) -> &Arc<Gpu> {
@@ -62,11 +64,11 @@ impl Deref for Caller {
     }
 }
 
-impl Drop for Caller {
+impl Drop for GpuHandle {
     fn drop(&mut self) {
-        let is_last = self.callers.fetch_sub(1, Ordering::SeqCst) == 1;
-        if is_last && self.is_usable() && !self.overdue.lock().is_empty() {
-            self.settle_soon();
+        let is_last = self.handles.fetch_sub(1, Ordering::SeqCst) == 1;
+        if is_last && self.is_usable() && !self.ended_loans.lock().is_empty() {
+            self.fence_ended_loans_soon();
         }
     }
 }
@@ -96,10 +98,10 @@ impl Gpu {
             fences,
             fence_event: context.driver().has("cuCtxRecordEvent").then(new_event).transpose()?,
             waiter: BlockingPool::elastic("custrata-wait"),
-            overdue: Mutex::default(),
-            settling: Mutex::default(),
+            ended_loans: Mutex::default(),
+            fencing: Mutex::default(),
             is_closed: AtomicBool::new(false),
-            callers: AtomicUsize::new(0),
+            handles: AtomicUsize::new(0),
             calls_in_progress: AtomicUsize::new(0),
             gather: Mutex::default(),
             runtime,
@@ -123,10 +125,10 @@ impl Gpu {
         let waited = self.wait(py, || self.fence(&[]));
         self.is_closed.store(true, Ordering::SeqCst);
         // After a signal the device may still be busy, and freeing would wait for it.
-        let is_idle = waited.as_ref().err().is_none_or(|error| is_failure_of_ours(py, error));
+        let is_idle = waited.as_ref().err().is_none_or(|error| is_runtime_error(py, error));
         py.detach(|| {
             if is_idle {
-                self.settle_overdue();
+                self.fence_ended_loans();
             }
             self.runtime.storage().close();
             self.runtime.end_profile();
@@ -149,16 +151,17 @@ impl Gpu {
         py: Python<'_>,
         work: impl FnOnce() -> Result<T> + Send,
     ) -> PyResult<T> {
-        self.peek(py, || {
+        self.run_without_fencing(py, || {
             self.calls_in_progress.fetch_add(1, Ordering::SeqCst);
             let _in_progress = InProgress(&self.calls_in_progress);
-            self.settle_overdue();
+            self.fence_ended_loans();
             work()
         })
     }
 
-    /// As [`Gpu::run`], for work that needs no memory. It is safe during a capture.
-    pub(crate) fn peek<T: Send>(
+    /// As [`Gpu::run`], but without fencing ended loans. Use this for work that needs no memory;
+    /// it is safe during a capture.
+    pub(crate) fn run_without_fencing<T: Send>(
         &self,
         py: Python<'_>,
         work: impl FnOnce() -> Result<T> + Send,
@@ -206,7 +209,7 @@ impl Gpu {
 
     /// Counts all work in the context so far, whoever queued it, as these uses.
     ///
-    /// No less will do for lent memory: the borrower may have used any stream, and may have
+    /// Lent memory needs the whole context: the consumer may have used any stream, and may have
     /// destroyed the one that it named. Before CUDA 12.5 this blocks until the work is done.
     pub(crate) fn fence(&self, uses: &[Use<'_>]) -> Result<Pending> {
         let Some(event) = &self.fence_event else {
@@ -221,7 +224,7 @@ impl Gpu {
         Ok(self.fences.checkpoint()?.point().clone().into())
     }
 
-    /// The driver's wait cannot be ended, so a thread that may have to give up leaves it to another.
+    /// `cuCtxSynchronize` cannot be interrupted, so an interruptible thread runs it on `waiter`.
     fn synchronize(&self) -> Result<()> {
         if !interrupt::is_possible() {
             return self.context().synchronize();
@@ -235,17 +238,19 @@ impl Gpu {
         completion.wait()
     }
 
-    /// Ends a loan. A deleter may run during a capture, which a fence would ruin and which the
-    /// driver cannot be asked about. So the next call fences, unless none can come or the memory
-    /// may be wanted sooner: by a call in progress, or by the library that owns it.
-    pub(crate) fn take_back(self: &Arc<Self>, claim: Claim) {
+    /// Ends a loan, from a DLPack deleter or a dropped buffer.
+    ///
+    /// That may happen during a graph capture, which a fence would invalidate and which the driver
+    /// cannot be asked about. So the fence is left to the next call. It happens sooner if no call
+    /// can come, or if a call in progress or the library that owns the memory may need it.
+    pub(crate) fn end_loan(self: &Arc<Self>, lent: LentMemory) {
         if !self.is_usable() {
             return;
         }
-        let is_foreign = claim.is_foreign();
-        self.overdue.lock().push(claim);
-        if is_foreign || self.is_in_a_call() || self.callers.load(Ordering::SeqCst) == 0 {
-            self.settle_soon();
+        let is_foreign = lent.is_foreign();
+        self.ended_loans.lock().push(lent);
+        if is_foreign || self.is_in_a_call() || self.handles.load(Ordering::SeqCst) == 0 {
+            self.fence_ended_loans_soon();
         }
     }
 
@@ -253,21 +258,22 @@ impl Gpu {
         self.calls_in_progress.load(Ordering::SeqCst) > 0
     }
 
-    /// It never waits for the GPU, since a deleter may run with the GIL or in a driver callback.
-    fn settle_soon(self: &Arc<Self>) {
-        // A call of this very thread may hold the locks that settling takes.
+    /// Fences the ended loans now, or on the cleanup thread. This never waits for the GPU, since a
+    /// deleter may run with the GIL or in a driver callback.
+    fn fence_ended_loans_soon(self: &Arc<Self>) {
+        // A call of this very thread may hold the locks that fencing takes.
         if HAS_CALLED.get() && self.fence_event.is_some() && !self.is_in_a_call() {
-            return self.settle_overdue();
+            return self.fence_ended_loans();
         }
         let gpu = self.clone();
-        self.context().device().cleanup().defer(Pending::new(), move || gpu.settle_overdue());
+        self.context().device().cleanup().defer(Pending::new(), move || gpu.fence_ended_loans());
     }
 
-    /// Fences the loans that have ended, which lets their memory go.
-    pub(crate) fn settle_overdue(&self) {
-        let _alone = self.settling.lock();
-        let mut claims = mem::take(&mut *self.overdue.lock());
-        claims.retain(|claim| !claim.cover());
-        self.overdue.lock().append(&mut claims);
+    /// Fences the loans that have ended, which releases their memory.
+    pub(crate) fn fence_ended_loans(&self) {
+        let _one_at_a_time = self.fencing.lock();
+        let mut loans = mem::take(&mut *self.ended_loans.lock());
+        loans.retain(|lent| !lent.fence_consumer());
+        self.ended_loans.lock().append(&mut loans);
     }
 }

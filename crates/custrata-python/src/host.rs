@@ -11,7 +11,7 @@ use crate::error::invalid;
 use crate::gil::hang_at_exit;
 use crate::layout::Layout;
 
-/// The module, for a call that may be the thread's first.
+/// Imports NumPy, and prepares this thread for Python's exit, as NumPy may release the GIL.
 pub(crate) fn numpy(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
     hang_at_exit();
     py.import("numpy")
@@ -70,8 +70,8 @@ impl HostBytes {
     }
 }
 
-/// An array of objects as NumPy reads a list of them, if that gives numbers. A table comes as
-/// objects if its columns are nullable, or bools beside numbers.
+/// Converts an array of objects as NumPy converts a list, if that gives numbers. A table becomes
+/// objects if its columns are nullable, or if it has both bools and numbers.
 fn as_numbers<'py>(objects: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyAny>>> {
     let py = objects.py();
     let array = match numpy(py)?.call_method1("asarray", (objects.call_method0("tolist")?,)) {

@@ -9,9 +9,10 @@ use crate::buffer::Buffer;
 use crate::error::invalid;
 use crate::layout::{Dtype, Layout};
 use crate::source::{Foreign, Source};
-use crate::stream::{self, Order};
+use crate::stream::{self, CallStream};
 
-/// It names no stream, since not every consumer would wait for one: the buffer must be ready.
+/// The interface names no stream, since not every consumer would wait for one. So the caller must
+/// wait until the buffer is ready.
 pub(crate) fn describe<'py>(py: Python<'py>, buffer: &Buffer) -> PyResult<Bound<'py, PyDict>> {
     let Layout { dtype, .. } = buffer.layout;
     let typestr = dtype.typestr().ok_or_else(|| {
@@ -29,7 +30,7 @@ pub(crate) fn describe<'py>(py: Python<'py>, buffer: &Buffer) -> PyResult<Bound<
 pub(crate) fn import(
     source: &Bound<'_, PyAny>,
     interface: &Bound<'_, PyAny>,
-    order: &Order,
+    call: &CallStream,
 ) -> PyResult<Source> {
     let py = source.py();
     let optional = |key: &str| {
@@ -53,7 +54,7 @@ pub(crate) fn import(
     let (address, is_readonly) = (data.get_item(0)?.extract()?, data.get_item(1)?.is_truthy()?);
     let handle: Option<Count> = optional("stream")?.map(|handle| handle.extract()).transpose()?;
     // Before version 3 no stream was named, and producers worked on the default one.
-    let stream = order.gpu.run(py, || stream::borrow(&order.gpu, handle.map_or(0, |h| h.0)))?;
+    let stream = call.gpu.run(py, || stream::borrow(&call.gpu, handle.map_or(0, |h| h.0)))?;
     let array = Foreign { layout, address, strides, is_readonly, owner: source.clone().unbind() };
-    Source::on_device(py, array, order, &stream)
+    Source::on_device(py, array, call, &stream)
 }

@@ -9,18 +9,18 @@ use pyo3::types::PyTuple;
 
 use crate::error::invalid;
 
-/// As in NumPy.
-pub(crate) const MOST_DIMENSIONS: usize = 64;
+/// NumPy's limit.
+pub(crate) const MAX_DIMENSIONS: usize = 64;
 
 /// An element type that DLPack can name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Dtype {
-    /// As NumPy, `ml_dtypes` and PyTorch spell it.
+    /// The name, as NumPy, `ml_dtypes` and PyTorch spell it.
     pub(crate) name: &'static str,
     /// DLPack's `DLDataTypeCode`.
     pub(crate) code: u8,
     pub(crate) size: usize,
-    /// Its letter in an array interface, if NumPy has the type.
+    /// The type's letter in an array interface, if NumPy has the type.
     pub(crate) kind: Option<char>,
 }
 
@@ -59,17 +59,17 @@ const DTYPES: &[Dtype] = &[
 ];
 
 impl Dtype {
-    pub(crate) fn find(is_it: impl Fn(&Self) -> bool) -> Option<Self> {
-        DTYPES.iter().copied().find(is_it)
+    pub(crate) fn find(matches: impl Fn(&Self) -> bool) -> Option<Self> {
+        DTYPES.iter().copied().find(matches)
     }
 
-    /// As the array interfaces write it. Every host that CUDA runs on is little-endian.
+    /// The `typestr` of the array interfaces. Every host that CUDA runs on is little-endian.
     pub(crate) fn typestr(&self) -> Option<String> {
         let order = if self.size == 1 { '|' } else { '<' };
         self.kind.map(|kind| format!("{order}{kind}{}", self.size))
     }
 
-    /// Its name in a stored file, which for integers and floats is Rust's.
+    /// The type's name in a stored file, which for integers and floats is Rust's.
     fn tag(&self) -> String {
         match self.kind {
             Some(kind @ ('i' | 'u' | 'f')) => format!("{kind}{}", 8 * self.size),
@@ -110,10 +110,10 @@ pub(crate) struct Layout {
 
 impl Layout {
     pub(crate) fn new(dtype: Dtype, shape: Vec<usize>) -> PyResult<Self> {
-        if shape.len() > MOST_DIMENSIONS {
-            return Err(invalid(format!("an array has at most {MOST_DIMENSIONS} dimensions")));
+        if shape.len() > MAX_DIMENSIONS {
+            return Err(invalid(format!("an array has at most {MAX_DIMENSIONS} dimensions")));
         }
-        // Without the zeros, so that the strides of an empty array fit too.
+        // Count a length of 0 as 1, so that the strides of an empty array fit too.
         let bytes = shape.iter().try_fold(dtype.size, |bytes, &len| bytes.checked_mul(len.max(1)));
         let Some(bytes) = bytes.filter(|&bytes| isize::try_from(bytes).is_ok()) else {
             return Err(invalid(format!("the shape {shape:?} is too large for any array")));
@@ -121,7 +121,7 @@ impl Layout {
         Ok(Self { dtype, nbytes: if shape.contains(&0) { 0 } else { bytes }, shape })
     }
 
-    /// In elements.
+    /// The strides, in elements.
     pub(crate) fn strides(&self) -> Vec<i64> {
         let after = |axis: usize| self.shape[axis + 1..].iter().map(|&len| len.max(1) as i64);
         (0..self.shape.len()).map(|axis| after(axis).product()).collect()
@@ -131,7 +131,7 @@ impl Layout {
         PyTuple::new(py, &self.shape)
     }
 
-    /// Its description in a stored file: `f32` for one dimension, and otherwise as in `f32[2,3]`.
+    /// The layout as a stored file records it: `f32` for one dimension, and otherwise like `f32[2,3]`.
     pub(crate) fn to_tag(&self) -> TypeTag {
         let mut name = self.dtype.tag();
         if self.shape.len() != 1 {

@@ -25,7 +25,7 @@ pub(crate) fn new(gpu: &Arc<Gpu>, layout: Layout, loader: Bound<'_, PyAny>) -> P
     Ok(Stored::new(gpu, bytes, layout))
 }
 
-/// The loader returns an array rather than filling one of ours, which it could keep.
+/// The loader returns an array and is not given `to`, since it could keep a reference to that.
 fn load(loader: &Object, wanted: &Layout, to: &mut [u8]) -> Result<()> {
     let outcome = with_gil(|py| {
         let loaded = loader.get(py).call0(py).and_then(|array| HostBytes::convert(array.bind(py)));

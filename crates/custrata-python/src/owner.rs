@@ -1,7 +1,7 @@
-//! Letting go of another library's object once our work on its memory is done.
+//! Releasing another library's object once our work on its memory is done.
 //!
-//! That takes the GIL, so it happens on a thread that nothing of ours waits for, and never once the
-//! interpreter has begun to exit.
+//! Releasing takes the GIL, so it happens on a thread that nothing of ours waits for, and never
+//! once the interpreter has begun to exit.
 
 use std::mem::ManuallyDrop;
 

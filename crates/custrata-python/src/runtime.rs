@@ -13,16 +13,16 @@ use crate::arguments::{Count, DeviceName, Shape, with_settings};
 use crate::buffer::Buffer;
 use crate::error::{detached, raise};
 use crate::gil::hang_at_exit;
-use crate::gpu::{Caller, Gpu, closed};
+use crate::gpu::{Gpu, GpuHandle, closed};
 use crate::layout::{Dtype, FLOAT32, Layout};
 use crate::lazy;
 use crate::scan::Scan;
 use crate::sets::{Set, Writes};
 use crate::source::Source;
 use crate::stored::Stored;
-use crate::stream::{Order, Stream};
+use crate::stream::{CallStream, Stream};
 
-const MOST_ERRORS_SHOWN: usize = 5;
+const MAX_ERRORS_SHOWN: usize = 5;
 
 /// One device's memory pools, storage manager and streams.
 ///
@@ -32,8 +32,8 @@ const MOST_ERRORS_SHOWN: usize = 5;
 /// simulator, or "auto", which is the simulator only when there is no GPU.
 #[pyclass(frozen, weakref, module = "custrata")]
 pub(crate) struct Runtime {
-    /// `None` once it has been closed.
-    gpu: Mutex<Option<Caller>>,
+    /// `None` once the runtime has been closed.
+    gpu: Mutex<Option<GpuHandle>>,
     device: usize,
     driver: &'static str,
 }
@@ -70,7 +70,7 @@ impl Runtime {
             let device = device.ordinal(&driver)?;
             Ok((Gpu::new(builder.driver(&driver).device(device).build()?)?, device, name))
         })?;
-        Ok(Self { gpu: Mutex::new(Some(Caller::new(&gpu))), device, driver })
+        Ok(Self { gpu: Mutex::new(Some(GpuHandle::new(&gpu))), device, driver })
     }
 
     /// The device's number.
@@ -85,13 +85,13 @@ impl Runtime {
         self.driver
     }
 
-    /// The configuration, a setting a line.
+    /// The configuration, one setting on each line.
     fn describe(&self) -> PyResult<String> {
         let gpu = self.gpu()?;
         Ok(gpu.runtime.describe())
     }
 
-    /// The figures of the pools and the storage, as plain dictionaries. It walks the pools, so keep
+    /// The statistics of the pools and the storage, as plain dictionaries. It walks the pools, so keep
     /// it out of inner loops.
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let gpu = self.gpu()?;
@@ -138,8 +138,8 @@ impl Runtime {
         stream: Option<Bound<'_, PyAny>>,
     ) -> PyResult<Buffer> {
         let gpu = self.gpu()?;
-        let order = Order::new(&gpu, stream.as_ref())?;
-        Buffer::copy_of(source.py(), &Source::new(source, &order)?, &order)
+        let call = CallStream::new(&gpu, stream.as_ref())?;
+        Buffer::copy_of(source.py(), &Source::new(source, &call)?, &call)
     }
 
     /// A buffer over another library's array, which it keeps alive.
@@ -149,7 +149,7 @@ impl Runtime {
     #[expect(clippy::wrong_self_convention)]
     fn from_dlpack(&self, source: &Bound<'_, PyAny>, copy: Option<bool>) -> PyResult<Buffer> {
         let gpu = self.gpu()?;
-        Buffer::import(source, &Order::new(&gpu, None)?, copy)
+        Buffer::import(source, &CallStream::new(&gpu, None)?, copy)
     }
 
     /// Stores a copy of any array: in host memory if it is on the host, and else on the device.
@@ -163,8 +163,8 @@ impl Runtime {
         stream: Option<Bound<'_, PyAny>>,
     ) -> PyResult<Stored> {
         let gpu = self.gpu()?;
-        let order = Order::new(&gpu, stream.as_ref())?;
-        Stored::copy_of(source.py(), &Source::new(source, &order)?, &order)
+        let call = CallStream::new(&gpu, stream.as_ref())?;
+        Stored::copy_of(source.py(), &Source::new(source, &call)?, &call)
     }
 
     /// Stores zeros, which take no room until they are used.
@@ -226,7 +226,7 @@ impl Runtime {
         let (keys, errors) = gpu.run(py, || gpu.runtime.storage().keys_and_errors())?;
         if !errors.is_empty() {
             let count = errors.len();
-            let shown = errors.iter().take(MOST_ERRORS_SHOWN).map(|error| format!("\n{error}"));
+            let shown = errors.iter().take(MAX_ERRORS_SHOWN).map(|error| format!("\n{error}"));
             let message = format!(
                 "keys() leaves out {count} of {} files, which `custrata store ls` lists:{}",
                 count + keys.len(),

@@ -14,7 +14,7 @@ struct Progress {
     guards: storage::Scan<'static, Guards>,
     /// The steps given so far.
     given: usize,
-    /// `guards` has moved past the step that failed, so that one is tried again without it.
+    /// `guards` has moved past the step that failed, so that step is acquired directly.
     has_failed: bool,
 }
 

@@ -16,7 +16,7 @@ use crate::gpu::Gpu;
 use crate::stored::{Guard, Stored};
 
 /// Deeper than any program needs; a list that contains itself is refused here.
-const MOST_DEPTH: usize = 16;
+const MAX_DEPTH: usize = 16;
 
 pub(crate) type Request = (Vec<Shared<storage::Stored<u8>>>, Vec<Unique<storage::Stored<u8>>>);
 pub(crate) type Guards = (Vec<DeviceGuard<u8>>, Vec<DeviceGuardMut<u8>>);
@@ -44,22 +44,22 @@ impl FromPyObject<'_, '_> for Writes {
     }
 }
 
-enum Form {
+enum Structure {
     Stored(Py<Stored>),
-    /// With the type of a named tuple.
-    Tuple(Vec<Form>, Option<Py<PyAny>>),
-    List(Vec<Form>),
-    Dict(Vec<(Py<PyAny>, Form)>),
+    /// The items, and the class if this is a named tuple.
+    Tuple(Vec<Structure>, Option<Py<PyAny>>),
+    List(Vec<Structure>),
+    Dict(Vec<(Py<PyAny>, Structure)>),
 }
 
-impl Form {
+impl Structure {
     fn of(value: &Bound<'_, PyAny>, depth: usize, found: &mut Vec<Py<Stored>>) -> PyResult<Self> {
         if let Ok(stored) = value.cast::<Stored>() {
             found.push(stored.clone().unbind());
             return Ok(Self::Stored(stored.clone().unbind()));
         }
-        if depth == MOST_DEPTH {
-            return Err(invalid(format!("a set is nested over {MOST_DEPTH} deep; flatten it")));
+        if depth == MAX_DEPTH {
+            return Err(invalid(format!("a set is nested over {MAX_DEPTH} deep; flatten it")));
         }
         let mut within = |item: Bound<'_, PyAny>| Self::of(&item, depth + 1, found);
         if let Ok(tuple) = value.cast::<PyTuple>() {
@@ -103,15 +103,15 @@ impl Form {
 
 /// Objects to bring to the device together.
 pub(crate) struct Set {
-    form: Form,
-    /// Each once, by address, which is the order in which their views are locked.
+    form: Structure,
+    /// The distinct objects, sorted by address. Their views are locked in that order.
     members: Vec<(Py<Stored>, Access)>,
 }
 
 impl Set {
     pub(crate) fn new(gpu: &Arc<Gpu>, value: &Bound<'_, PyAny>, writes: &Writes) -> PyResult<Self> {
         let mut found = Vec::new();
-        let form = Form::of(value, 0, &mut found)?;
+        let form = Structure::of(value, 0, &mut found)?;
         if !found.iter().all(|stored| Arc::ptr_eq(stored.get().gpu(), gpu)) {
             return Err(invalid("an object belongs to another runtime; ask that one for it"));
         }
@@ -131,8 +131,9 @@ impl Set {
         self.members.iter().any(|(_, access)| *access == Access::Write)
     }
 
-    /// In the order of the objects' making, so that a scan's plan does not depend on addresses.
-    fn with(&self, access: Access) -> Vec<(usize, &Stored)> {
+    /// The members with this access and their indices, in the order of their creation, so that a
+    /// scan's plan does not depend on addresses.
+    fn members_with(&self, access: Access) -> Vec<(usize, &Stored)> {
         let chosen = self.members.iter().enumerate().filter(|(_, member)| member.1 == access);
         let mut chosen = Vec::from_iter(chosen.map(|(place, (stored, _))| (place, stored.get())));
         chosen.sort_unstable_by_key(|(_, stored)| stored.number);
@@ -140,8 +141,8 @@ impl Set {
     }
 
     pub(crate) fn request(&self) -> Request {
-        let shared = self.with(Access::Read).into_iter().map(|(_, it)| it.bytes.shared());
-        let unique = self.with(Access::Write).into_iter().map(|(_, it)| it.bytes.unique());
+        let shared = self.members_with(Access::Read).into_iter().map(|(_, it)| it.bytes.shared());
+        let unique = self.members_with(Access::Write).into_iter().map(|(_, it)| it.bytes.unique());
         (shared.collect(), unique.collect())
     }
 
@@ -150,8 +151,8 @@ impl Set {
         let mut locked = Vec::from_iter(self.members.iter().map(|(it, _)| it.get().lock_views()));
         let (shared, unique) = acquire()?;
         let mut guards =
-            Vec::from_iter(shared.iter().map(Guard::Read).zip(self.with(Access::Read)));
-        guards.extend(unique.iter().map(Guard::Write).zip(self.with(Access::Write)));
+            Vec::from_iter(shared.iter().map(Guard::Read).zip(self.members_with(Access::Read)));
+        guards.extend(unique.iter().map(Guard::Write).zip(self.members_with(Access::Write)));
         guards.sort_unstable_by_key(|(_, (place, _))| *place);
         guards.into_iter().zip(&mut locked).map(|((guard, _), views)| views.add(guard)).collect()
     }

@@ -1,8 +1,8 @@
 //! Ctrl-C during a call that waits for the GPU.
 //!
-//! A handler may call us, so none runs until the call has let go of its locks. Python's default
+//! A handler may call us, so none runs until the call has released its locks. Python's default
 //! handler always raises, so the first Ctrl-C ends the wait. A program's own handler may want the
-//! call to go on, so then it takes a second one.
+//! call to go on, so then the wait ends only at a second Ctrl-C.
 
 use std::cell::Cell;
 
@@ -21,7 +21,7 @@ thread_local! {
 }
 
 fn handler(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
-    // Unlike `signal`, it has no Python code, in which other signals' handlers could run.
+    // Unlike `signal`, `_signal` has no Python code, in which other signals' handlers could run.
     py.import("_signal")?.call_method1("getsignal", (libc::SIGINT,))
 }
 

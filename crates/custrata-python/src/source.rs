@@ -8,13 +8,13 @@ use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 
 use crate::buffer::Buffer;
-use crate::error::{invalid, is_failure_of_ours};
+use crate::error::{invalid, is_runtime_error};
 use crate::gather::Strides;
 use crate::host::{self, HostBytes};
 use crate::layout::Layout;
 use crate::memory::Memory;
 use crate::stored::Stored;
-use crate::stream::Order;
+use crate::stream::CallStream;
 use crate::{dlpack, interface};
 
 pub(crate) struct Source {
@@ -31,7 +31,7 @@ pub(crate) struct DeviceArray {
     pub(crate) memory: Arc<Memory>,
     pub(crate) strides: Strides,
     pub(crate) is_readonly: bool,
-    /// Its producer has just made it ready, so no other work of theirs matters.
+    /// The producer has just made the array ready on our stream, so no fence is needed.
     is_handed_over: bool,
 }
 
@@ -46,13 +46,13 @@ pub(crate) struct Foreign {
 }
 
 impl Source {
-    pub(crate) fn new(source: &Bound<'_, PyAny>, order: &Order) -> PyResult<Self> {
+    pub(crate) fn new(source: &Bound<'_, PyAny>, call: &CallStream) -> PyResult<Self> {
         let py = source.py();
         if let Ok(buffer) = source.cast::<Buffer>() {
-            return Self::of(buffer.get(), order);
+            return Self::of(buffer.get(), call);
         }
         if let Ok(stored) = source.cast::<Stored>() {
-            return Self::of(&stored.get().read(py)?, order);
+            return Self::of(&stored.get().read(py)?, call);
         }
         let through_numpy = || {
             let (layout, bytes) = HostBytes::convert(source)?;
@@ -62,13 +62,12 @@ impl Source {
         if source.is_instance(&host::numpy(py)?.getattr("ndarray")?)? {
             return through_numpy();
         }
-        let is_refusal = |error: &PyErr| {
-            error.is_instance_of::<PyException>(py) && !is_failure_of_ours(py, error)
-        };
-        match Self::without_a_copy(source, order) {
+        let is_refusal =
+            |error: &PyErr| error.is_instance_of::<PyException>(py) && !is_runtime_error(py, error);
+        match Self::without_a_copy(source, call) {
             Ok(Some(source)) => Ok(source),
             Ok(None) => through_numpy(),
-            // Arrow's DLPack has no bools or nulls, for one, and JAX's no sharded arrays.
+            // For example, Arrow's DLPack refuses bools and nulls, and JAX's refuses sharded arrays.
             Err(refusal) if is_refusal(&refusal) => {
                 through_numpy().map_err(|error| if is_refusal(&error) { refusal } else { error })
             }
@@ -76,18 +75,19 @@ impl Source {
         }
     }
 
-    /// What DLPack refuses is not taken through the other interface, which may describe it wrongly.
-    fn without_a_copy(source: &Bound<'_, PyAny>, order: &Order) -> PyResult<Option<Self>> {
+    /// An array whose DLPack refuses is not tried through `__cuda_array_interface__`, which may
+    /// describe it wrongly.
+    fn without_a_copy(source: &Bound<'_, PyAny>, call: &CallStream) -> PyResult<Option<Self>> {
         if source.hasattr("__dlpack__")? {
-            return dlpack::import(source, order).map(Some);
+            return dlpack::import(source, call).map(Some);
         }
         let described = source.getattr_opt("__cuda_array_interface__")?;
-        described.map(|described| interface::import(source, &described, order)).transpose()
+        described.map(|described| interface::import(source, &described, call)).transpose()
     }
 
-    pub(crate) fn of(buffer: &Buffer, order: &Order) -> PyResult<Self> {
-        if buffer.gpu().context() != order.gpu.context() {
-            return Err(elsewhere());
+    pub(crate) fn of(buffer: &Buffer, call: &CallStream) -> PyResult<Self> {
+        if buffer.gpu().context() != call.gpu.context() {
+            return Err(wrong_device());
         }
         let array = DeviceArray {
             memory: buffer.memory()?,
@@ -102,10 +102,10 @@ impl Source {
     pub(crate) fn on_device(
         py: Python<'_>,
         Foreign { layout, address, strides, is_readonly, owner }: Foreign,
-        order: &Order,
+        call: &CallStream,
         ready_on: &custrata::Stream,
     ) -> PyResult<Self> {
-        let (gpu, strides) = (&order.gpu, Strides::new(&layout, strides.as_deref()));
+        let (gpu, strides) = (&call.gpu, Strides::new(&layout, strides.as_deref()));
         let unreachable = || {
             invalid(format!(
                 "the array at {address:#x} is not in GPU memory; check that it is alive, and that \
@@ -116,7 +116,7 @@ impl Source {
         for end in [span.start, span.end.wrapping_sub(1)].into_iter().filter(|_| !span.is_empty()) {
             let info = gpu.run(py, || gpu.context().pointer_info(end))?.ok_or_else(unreachable)?;
             if info.kind == MemoryKind::Device && info.device != gpu.runtime.device().ordinal() {
-                return Err(elsewhere());
+                return Err(wrong_device());
             }
         }
         let memory = gpu.run(py, || {
@@ -129,15 +129,15 @@ impl Source {
         Ok(Self { layout, place: Place::Device(array) })
     }
 
-    /// Queues a copy. Follow it with [`Self::finish`].
-    pub(crate) fn copy_to(&self, mut to: SliceMut<'_, u8>, order: &Order) -> Result<()> {
+    /// Queues a copy. Afterwards call [`Self::finish`].
+    pub(crate) fn copy_to(&self, mut to: SliceMut<'_, u8>, call: &CallStream) -> Result<()> {
         match &self.place {
-            Place::Host(bytes) => order.stream().copy_from_host(bytes.as_slice(), &mut to),
+            Place::Host(bytes) => call.stream().copy_from_host(bytes.as_slice(), &mut to),
             Place::Device(DeviceArray { memory, strides, is_handed_over, .. }) => {
                 if !is_handed_over {
-                    memory.catch_up(Access::Read)?;
+                    memory.wait_for_consumers(Access::Read)?;
                 }
-                strides.pack(&order.gpu, order.stream(), memory.slice(), to)
+                strides.pack(&call.gpu, call.stream(), memory.slice(), to)
             }
         }
     }
@@ -148,22 +148,26 @@ impl Source {
         &self,
         py: Python<'_>,
         target: Option<&Memory>,
-        order: &Order,
+        call: &CallStream,
     ) -> PyResult<()> {
-        if order.named.is_some() {
+        if call.named.is_some() {
             return Ok(());
         }
-        order.gpu.wait(py, || {
+        call.gpu.wait(py, || {
             let mut pending = Pending::new();
             if let Place::Device(array) = &self.place {
-                pending.extend(array.memory.unannounced(Access::Read));
+                pending.extend(array.memory.work_unknown_to_consumers(Access::Read));
             }
-            pending.extend(target.into_iter().flat_map(|memory| memory.unannounced(Access::Write)));
+            pending.extend(
+                target
+                    .into_iter()
+                    .flat_map(|memory| memory.work_unknown_to_consumers(Access::Write)),
+            );
             Ok(pending)
         })
     }
 }
 
-pub(crate) fn elsewhere() -> PyErr {
+pub(crate) fn wrong_device() -> PyErr {
     invalid("the array is on another device than the runtime; use that device's runtime")
 }

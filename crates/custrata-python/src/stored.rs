@@ -3,7 +3,7 @@
 //! Views on the device share one pin and hold no guard, so any number may live at once and none
 //! can deadlock with another. The storage does not see their writes. While a write view lives, the
 //! object has no copy in a lower tier. While a read view is lent, such copies are not used, and
-//! afterwards the [`Watch`] tells the storage whether they still hold.
+//! afterwards the [`WriteDetector`] tells the storage whether they still hold.
 
 use std::ptr;
 use std::sync::{Arc, Weak};
@@ -16,15 +16,15 @@ use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyTuple};
 
 use crate::arguments::{Count, priority_named, tier_named};
-use crate::borrower::SoleBorrower;
 use crate::buffer::Buffer;
-use crate::dlpack::Request;
-use crate::gpu::{Caller, Gpu};
+use crate::consumer_stream::ConsumerStream;
+use crate::dlpack::ExportRequest;
+use crate::gpu::{Gpu, GpuHandle};
 use crate::layout::{Dtype, Layout};
-use crate::memory::{Keeper, Memory};
+use crate::memory::{Backing, Memory};
 use crate::source::{Place, Source};
-use crate::stream::Order;
-use crate::watch::Watch;
+use crate::stream::CallStream;
+use crate::write_detection::WriteDetector;
 
 /// An array that lives in whichever tier has room: device, pinned, host or disk.
 ///
@@ -32,24 +32,25 @@ use crate::watch::Watch;
 /// goes. Exporting the object itself, by DLPack or `cupy.asarray`, exports `write()`.
 #[pyclass(frozen, weakref, module = "custrata")]
 pub(crate) struct Stored {
-    gpu: Caller,
-    /// Rises with the time of its making.
+    gpu: GpuHandle,
+    /// A sequence number, in the order in which objects were created.
     pub(crate) number: u64,
     pub(crate) bytes: storage::Stored<u8>,
     pub(crate) layout: Layout,
-    /// What its file said of the elements, which `persist` keeps whatever it was opened as.
+    /// The element type in the object's file. `persist` keeps it, whatever `dtype` was asked for.
     tag: Option<TypeTag>,
     /// The memory that the living views share.
     views: Mutex<Weak<Memory>>,
-    watch: Arc<Watch>,
-    borrower: Arc<SoleBorrower>,
+    detector: Arc<WriteDetector>,
+    consumer: Arc<ConsumerStream>,
 }
 
 /// An object's views, locked.
 pub(crate) struct Views<'a> {
     stored: &'a Stored,
     shared: MutexGuard<'a, Weak<Memory>>,
-    /// Taken before the guard, so that it is of the same replica.
+    /// The living views' memory. It is upgraded before the guard is acquired, which keeps its pin
+    /// alive and so makes the guard be of the same replica.
     known: Option<Arc<Memory>>,
 }
 
@@ -62,20 +63,24 @@ pub(crate) enum Guard<'a> {
 
 impl Views<'_> {
     pub(crate) fn add(&mut self, guard: Guard<'_>) -> Result<Buffer> {
-        let Stored { gpu, layout, watch, borrower, .. } = self.stored;
+        let Stored { gpu, layout, detector, consumer, .. } = self.stored;
         let is_read_only = matches!(guard, Guard::Read(_));
         if !is_read_only {
-            watch.allow_writes();
+            detector.allow_writes();
         } else if self.known.is_none() {
-            watch.forget_views();
+            detector.resume_hashing();
         }
         let pin = || -> Result<_> {
             let (whole, pin) = match guard {
                 Guard::Read(guard) => (guard.as_slice(), guard.pin()?),
                 Guard::Write(guard) => (guard.as_slice(), guard.pin()?),
             };
-            let watch = watch.clone();
-            Ok(Memory::new(gpu, whole, Keeper::Storage { pin, watch, borrower: borrower.clone() }))
+            let detector = detector.clone();
+            Ok(Memory::new(
+                gpu,
+                whole,
+                Backing::Storage { pin, detector, consumer: consumer.clone() },
+            ))
         };
         let memory = self.known.take().map_or_else(pin, Ok)?;
         *self.shared = Arc::downgrade(&memory);
@@ -83,7 +88,7 @@ impl Views<'_> {
     }
 }
 
-/// Keeps a stored object on the device until `release()`, the end of a `with`, or its own end.
+/// Keeps a stored object on the device until `release()`, the end of a `with`, or this object's end.
 #[pyclass(frozen, module = "custrata")]
 pub(crate) struct Pin(Mutex<Option<PinGuard>>);
 
@@ -109,17 +114,17 @@ impl Stored {
         if matches!(bytes.element_type(), None | Some(ElementType::U8)) {
             bytes.set_element_type(ElementType::from_name(layout.dtype.name));
         }
-        let watch = Watch::new(&bytes, &gpu.hasher);
-        let (views, borrower) = Default::default();
+        let detector = WriteDetector::new(&bytes, &gpu.hasher);
+        let (views, consumer) = Default::default();
         Self {
-            gpu: Caller::new(gpu),
+            gpu: GpuHandle::new(gpu),
             number: fresh_id(),
             bytes,
             layout,
             tag: None,
             views,
-            watch,
-            borrower,
+            detector,
+            consumer,
         }
     }
 
@@ -141,44 +146,45 @@ impl Stored {
     }
 
     pub(crate) fn persist_all(gpu: &Gpu, mut entries: Vec<(&str, &Self)>) -> Result<()> {
-        // The order in which a set locks its members' views, too.
+        // Lock the views in the order of their addresses, as a working set does.
         entries.sort_by_key(|(_, stored)| ptr::from_ref(*stored));
         let mut objects = Vec::from_iter(entries.iter().map(|(_, stored)| *stored));
         // The storage refuses an object that is named twice.
         objects.dedup_by_key(|stored| stored.number);
         let views = Vec::from_iter(objects.into_iter().map(Self::lock_views));
         let viewed = || views.iter().filter_map(|it| Some((it.stored, it.known.as_ref()?)));
-        // So that neither a lower copy nor the file stands in for what a view may write.
+        // A living view may write at any time, so drop the lower replicas both before and after
+        // persisting. Otherwise an outdated replica or file could be taken as current.
         let drop_lower_copies = || {
-            viewed().filter(|(it, _)| it.watch.may_be_written()).try_for_each(|(it, _)| {
-                it.bytes.write(&it.gpu.work).map(|_guard| it.watch.allow_writes())
+            viewed().filter(|(it, _)| it.detector.may_be_written()).try_for_each(|(it, _)| {
+                it.bytes.write(&it.gpu.work).map(|_guard| it.detector.allow_writes())
             })
         };
         drop_lower_copies()?;
-        viewed().try_for_each(|(_, memory)| memory.catch_up(Access::Read).map(drop))?;
+        viewed().try_for_each(|(_, memory)| memory.wait_for_consumers(Access::Read).map(drop))?;
         let tag = |it: &Self| it.tag.clone().unwrap_or_else(|| it.layout.to_tag());
         let entries = entries.iter().map(|&(key, it)| (key, &it.bytes, tag(it)));
         let persisted = gpu.runtime.storage().persist_all_bytes(entries);
         drop_lower_copies().and(persisted)
     }
 
-    pub(crate) fn copy_of(py: Python<'_>, source: &Source, order: &Order) -> PyResult<Self> {
-        let (storage, len) = (order.gpu.runtime.storage(), source.layout.nbytes);
-        let new = |bytes| Self::new(&order.gpu, bytes, source.layout.clone());
-        let stored = order.gpu.run(py, || match &source.place {
+    pub(crate) fn copy_of(py: Python<'_>, source: &Source, call: &CallStream) -> PyResult<Self> {
+        let (storage, len) = (call.gpu.runtime.storage(), source.layout.nbytes);
+        let new = |bytes| Self::new(&call.gpu, bytes, source.layout.clone());
+        let stored = call.gpu.run(py, || match &source.place {
             Place::Host(from) => storage.insert(from.as_slice()).map(new),
             Place::Device(_) => {
                 // Unlike adopting a copy, this evicts before it allocates.
                 let bytes = storage.zeros(len)?;
-                source.copy_to(bytes.write(order.stream())?.as_slice_mut(), order)?;
+                source.copy_to(bytes.write(call.stream())?.as_slice_mut(), call)?;
                 Ok(new(bytes))
             }
         })?;
-        source.finish(py, None, order)?;
+        source.finish(py, None, call)?;
         Ok(stored)
     }
 
-    /// Call it before acquiring the guard that [`Views::add`] is given.
+    /// Call this before acquiring the guard that [`Views::add`] is given.
     pub(crate) fn lock_views(&self) -> Views<'_> {
         let shared = self.views.lock();
         Views { stored: self, known: shared.upgrade(), shared }
@@ -199,18 +205,18 @@ impl Stored {
     pub(crate) fn export<'py>(
         &self,
         py: Python<'py>,
-        request: &Request,
+        request: &ExportRequest,
     ) -> PyResult<Bound<'py, PyCapsule>> {
         if request.wants_copy { self.read(py) } else { self.write(py) }?.export(py, request)
     }
 
-    /// Copies it to the host from wherever it is.
+    /// Copies the object to the host from wherever it is.
     pub(crate) fn download(&self, py: Python<'_>, to: &mut [u8]) -> PyResult<()> {
         let is_done = self.gpu.run(py, || {
             let views = self.views.lock();
             let [device, pinned, host] =
                 [Tier::Device, Tier::Pinned, Tier::Host].map(|tier| self.bytes.is_in(tier));
-            if device && (!(pinned || host) || self.watch.is_in_doubt()) {
+            if device && (!(pinned || host) || self.detector.has_unchecked_writes()) {
                 return Ok(false);
             }
             let guard = self.bytes.read_host();
@@ -227,16 +233,16 @@ impl Stored {
 
 #[pymethods]
 impl Stored {
-    /// The fastest tier that has it; None for zeros that take no room.
+    /// The fastest tier that has the object; None for zeros that take no room.
     #[getter]
     fn tier(&self, py: Python<'_>) -> PyResult<Option<String>> {
-        self.gpu.peek(py, || Ok(self.bytes.tier().map(|tier| tier.to_string())))
+        self.gpu.run_without_fencing(py, || Ok(self.bytes.tier().map(|tier| tier.to_string())))
     }
 
-    /// Whether `tier` has a copy of it.
+    /// Whether `tier` has a copy of the object.
     fn is_in(&self, py: Python<'_>, tier: &str) -> PyResult<bool> {
         let tier = tier_named(tier)?;
-        self.gpu.peek(py, || Ok(self.bytes.is_in(tier)))
+        self.gpu.run_without_fencing(py, || Ok(self.bytes.is_in(tier)))
     }
 
     /// A read-only view on the device. Copies in lower tiers stay valid, so evicting it is free.
@@ -250,12 +256,12 @@ impl Stored {
         self.gpu.run(py, || self.writer())
     }
 
-    /// Starts to bring it to the device, and returns at once. It is only advice.
+    /// Starts to bring the object to the device, and returns at once. This is only a hint.
     fn prefetch(&self, py: Python<'_>) -> PyResult<()> {
         self.gpu.run(py, || self.bytes.prefetch(&self.gpu.work))
     }
 
-    /// Brings it to the device, and keeps it there while the result lives.
+    /// Brings the object to the device, and keeps it there while the result lives.
     fn pin(&self, py: Python<'_>) -> PyResult<Pin> {
         self.gpu.run(py, || Ok(Pin(Mutex::new(Some(self.bytes.pin(&self.gpu.work)?)))))
     }
@@ -263,21 +269,22 @@ impl Stored {
     /// Each tier evicts all its "low" objects before any "normal" one, and "high" ones last.
     fn set_priority(&self, py: Python<'_>, priority: &str) -> PyResult<()> {
         let priority = priority_named(priority)?;
-        self.gpu.peek(py, || {
+        self.gpu.run_without_fencing(py, || {
             self.bytes.set_priority(priority);
             Ok(())
         })
     }
 
-    /// Says that it is next needed after about this many uses of other objects; None for never.
+    /// Says that the object is next needed after about this many uses of others; None for never.
     fn set_next_use(&self, py: Python<'_>, in_uses: Option<Count>) -> PyResult<()> {
-        self.gpu.peek(py, || {
+        self.gpu.run_without_fencing(py, || {
             self.bytes.set_next_use(in_uses.map_or(u64::MAX, |Count(uses)| uses as u64));
             Ok(())
         })
     }
 
-    /// Takes it off the device, or out of all tiers above `to`. A view there makes it a BusyError.
+    /// Evicts the object from the device, or from all tiers above `to`. Raises BusyError if a view
+    /// or a pin holds it.
     #[pyo3(signature = (to = None))]
     fn evict(&self, py: Python<'_>, to: Option<&str>) -> PyResult<()> {
         let tier = to.map(tier_named).transpose()?;
@@ -293,8 +300,8 @@ impl Stored {
         })
     }
 
-    /// Writes it to the cache folder under `key`, atomically and durably, with its shape and type.
-    /// Call it again to save later changes.
+    /// Writes the object, its shape and its type to the cache folder under `key`, atomically and
+    /// durably. Call this again to save later changes.
     fn persist(&self, py: Python<'_>, key: &str) -> PyResult<()> {
         self.gpu.run(py, || Self::persist_all(&self.gpu, vec![(key, self)]))
     }

@@ -28,7 +28,7 @@ impl Stream {
     /// The `CUstream` or `cudaStream_t`, which is valid while this object or its runtime lives.
     #[getter]
     fn handle(&self, py: Python<'_>) -> PyResult<usize> {
-        self.gpu.peek(py, || handle_of(&self.inner))
+        self.gpu.run_without_fencing(py, || handle_of(&self.inner))
     }
 
     fn __cuda_stream__(&self, py: Python<'_>) -> PyResult<(u32, usize)> {
@@ -37,7 +37,7 @@ impl Stream {
 
     /// Whether all work on the stream is done.
     fn is_idle(&self, py: Python<'_>) -> PyResult<bool> {
-        self.gpu.peek(py, || self.inner.is_idle())
+        self.gpu.run_without_fencing(py, || self.inner.is_idle())
     }
 
     /// Waits for all work on the stream.
@@ -48,7 +48,7 @@ impl Stream {
     /// Makes later work wait for all work so far on `other`. The host does not wait.
     fn wait_for(&self, other: &Bound<'_, PyAny>) -> PyResult<()> {
         let earlier = resolve(&self.gpu, other)?;
-        self.gpu.peek(other.py(), || self.inner.wait_for(&earlier.checkpoint()?))
+        self.gpu.run_without_fencing(other.py(), || self.inner.wait_for(&earlier.checkpoint()?))
     }
 
     fn __eq__(&self, other: &Self) -> bool {
@@ -70,7 +70,8 @@ pub(crate) fn handle_of(stream: &custrata::Stream) -> Result<usize> {
 
 /// The stream with this handle. Use it only during the call that named it.
 ///
-/// The per-thread default stream and the legacy one wait for each other, so that stands for both.
+/// The per-thread default stream and the legacy one wait for each other, so the legacy stream
+/// stands for both.
 pub(crate) fn borrow(gpu: &Gpu, handle: usize) -> Result<custrata::Stream> {
     if handle > PER_THREAD_STREAM && handle < LOWEST_POINTER {
         let message = format!(
@@ -93,7 +94,7 @@ pub(crate) fn borrow(gpu: &Gpu, handle: usize) -> Result<custrata::Stream> {
 }
 
 /// The driver's id of a stream that [`borrow`] has accepted. Unlike a handle it never repeats.
-/// The per-thread default stream is several streams, and has none.
+/// The per-thread default stream is several streams, and has no id.
 pub(crate) fn id_of(gpu: &Gpu, handle: usize) -> Result<Option<u64>> {
     if handle == PER_THREAD_STREAM {
         return Ok(None);
@@ -123,17 +124,17 @@ fn resolve(gpu: &Gpu, stream: &Bound<'_, PyAny>) -> PyResult<custrata::Stream> {
             )));
         }
     };
-    gpu.peek(stream.py(), || borrow(gpu, handle))
+    gpu.run_without_fencing(stream.py(), || borrow(gpu, handle))
 }
 
-/// Where one call's work goes.
-pub(crate) struct Order {
+/// The runtime and the stream that one call's work goes to.
+pub(crate) struct CallStream {
     pub(crate) gpu: Arc<Gpu>,
-    /// The caller's stream. Without one, the call waits for whatever other libraries could disturb.
+    /// The caller's stream. Without one, the call blocks until other libraries may use its arrays.
     pub(crate) named: Option<custrata::Stream>,
 }
 
-impl Order {
+impl CallStream {
     pub(crate) fn new(gpu: &Arc<Gpu>, stream: Option<&Bound<'_, PyAny>>) -> PyResult<Self> {
         Ok(Self { gpu: gpu.clone(), named: stream.map(|stream| resolve(gpu, stream)).transpose()? })
     }
@@ -143,7 +144,7 @@ impl Order {
     }
 
     /// The stream that a producer is asked to make its array ready on.
-    pub(crate) fn handshake(&self) -> custrata::Stream {
+    pub(crate) fn producer_stream(&self) -> custrata::Stream {
         self.named.clone().unwrap_or_else(|| self.gpu.context().default_stream())
     }
 }

@@ -269,7 +269,7 @@ impl OnDevice {
 
     /// Lets go of the runtime's memory whose views have gone.
     fn settle_views(&self) {
-        self.gpu.iter().filter(|_| self.sees_no_capture()).for_each(|gpu| gpu.settle_overdue());
+        self.gpu.iter().filter(|_| self.sees_no_capture()).for_each(|gpu| gpu.fence_ended_loans());
     }
 
     /// Lets the whole pool have what the lanes have freed, and closes the idle ones.

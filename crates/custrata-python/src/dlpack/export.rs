@@ -24,7 +24,7 @@ pub(crate) fn device_of(gpu: &Gpu) -> (i32, i32) {
 }
 
 /// The arguments of `__dlpack__`.
-pub(crate) struct Request {
+pub(crate) struct ExportRequest {
     /// `None` if the consumer wants no ordering.
     stream: Option<usize>,
     is_versioned: bool,
@@ -37,17 +37,17 @@ pub(crate) struct Request {
 struct Exported<M> {
     managed: M,
     _shape_and_strides: Vec<i64>,
-    _keeper: Box<dyn Any + Send>,
+    _owner: Box<dyn Any + Send>,
 }
 
-/// It needs no GIL and never waits, so any thread may call it, during exit too.
+/// The DLPack deleter. It needs no GIL and never waits, so any thread may call it, even at exit.
 unsafe extern "C" fn delete<M>(managed: *mut M) {
     // SAFETY: the tensor is the first field of a boxed `Exported`, and is deleted once.
     let exported = unsafe { Box::from_raw(managed.cast::<Exported<M>>()) };
     _ = catch_panic("a DLPack deleter", || drop(exported));
 }
 
-impl Request {
+impl ExportRequest {
     pub(crate) fn new(
         gpu: &Gpu,
         stream: Option<isize>,
@@ -75,7 +75,7 @@ impl Request {
         Ok(Self { stream, is_versioned, device, wants_copy: copy == Some(true) || device != ours })
     }
 
-    /// For a consumer whose work the caller orders.
+    /// A request for a consumer whose work the caller orders.
     pub(crate) fn unordered(gpu: &Gpu) -> Self {
         Self { stream: None, is_versioned: false, device: device_of(gpu), wants_copy: false }
     }
@@ -84,7 +84,7 @@ impl Request {
         self.device.0 == CPU
     }
 
-    /// Gives a copy, which `fill` writes.
+    /// Exports a copy in host memory, which `fill` writes.
     pub(crate) fn export_to_host<'py>(
         &self,
         py: Python<'py>,
@@ -92,13 +92,15 @@ impl Request {
         fill: impl FnOnce(&mut [u8]) -> PyResult<()>,
     ) -> PyResult<Bound<'py, PyCapsule>> {
         const ALIGNMENT: usize = 256;
-        let (mut room, len) = (Vec::<u8>::new(), layout.nbytes + ALIGNMENT);
-        room.try_reserve_exact(len).map_err(|error| PyMemoryError::new_err(error.to_string()))?;
-        py.detach(|| room.resize(len, 0));
-        let start = room.as_ptr().addr().wrapping_neg() % ALIGNMENT;
-        fill(&mut room[start..][..layout.nbytes])?;
-        let address = room[start..].as_mut_ptr().expose_provenance() as u64;
-        self.capsule(py, layout, address, 0, room)
+        let (mut storage, len) = (Vec::<u8>::new(), layout.nbytes + ALIGNMENT);
+        storage
+            .try_reserve_exact(len)
+            .map_err(|error| PyMemoryError::new_err(error.to_string()))?;
+        py.detach(|| storage.resize(len, 0));
+        let start = storage.as_ptr().addr().wrapping_neg() % ALIGNMENT;
+        fill(&mut storage[start..][..layout.nbytes])?;
+        let address = storage[start..].as_mut_ptr().expose_provenance() as u64;
+        self.capsule(py, layout, address, 0, storage)
     }
 
     pub(crate) fn lend<'py>(
@@ -115,14 +117,16 @@ impl Request {
         }
         let (memory, access) = (buffer.memory()?, buffer.access);
         let named = self.stream.map(|handle| {
-            gpu.peek(py, || Ok((stream::borrow(gpu, handle)?, stream::id_of(gpu, handle)?)))
+            gpu.run_without_fencing(py, || {
+                Ok((stream::borrow(gpu, handle)?, stream::id_of(gpu, handle)?))
+            })
         });
         let named = named.transpose()?;
         let (loan, hashing) = gpu.run(py, || match &named {
             Some((stream, id)) => Ok((memory.lend_to(access, stream, *id)?, Pending::new())),
             None => memory.lend(access),
         })?;
-        // A consumer that orders its own work does not know of the hash.
+        // A consumer that orders its own work does not know of our hash, so wait for it here.
         if !hashing.is_empty() {
             gpu.wait(py, || Ok(hashing))?;
         }
@@ -136,7 +140,7 @@ impl Request {
         layout: &Layout,
         data: u64,
         flags: u64,
-        keeper: impl Any + Send,
+        owner: impl Any + Send,
     ) -> PyResult<Bound<'py, PyCapsule>> {
         let numbers: Vec<_> =
             layout.shape.iter().map(|&len| len as i64).chain(layout.strides()).collect();
@@ -154,7 +158,7 @@ impl Request {
         };
         let flags = flags | if self.wants_copy { IS_COPIED } else { 0 };
         let wrap = if self.is_versioned { wrap::<Versioned> } else { wrap::<Legacy> };
-        wrap(py, tensor, flags, numbers, Box::new(keeper))
+        wrap(py, tensor, flags, numbers, Box::new(owner))
     }
 }
 
@@ -163,10 +167,10 @@ fn wrap<M: Managed>(
     tensor: Tensor,
     flags: u64,
     _shape_and_strides: Vec<i64>,
-    _keeper: Box<dyn Any + Send>,
+    _owner: Box<dyn Any + Send>,
 ) -> PyResult<Bound<'_, PyCapsule>> {
     let managed = M::new(tensor, flags, Some(delete::<M>));
-    let exported = Box::leak(Box::new(Exported { managed, _shape_and_strides, _keeper }));
+    let exported = Box::leak(Box::new(Exported { managed, _shape_and_strides, _owner }));
     // SAFETY: the tensor is new, and is the first field.
     unsafe { capsule_of::<M>(py, NonNull::from(exported).cast()) }
 }

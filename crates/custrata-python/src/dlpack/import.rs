@@ -14,19 +14,19 @@ use super::{
 };
 use crate::gather::Strides;
 use crate::host::{self, HostBytes};
-use crate::layout::{Dtype, Layout, MOST_DIMENSIONS};
-use crate::source::{Foreign, Place, Source, elsewhere};
-use crate::stream::{Order, handle_of};
+use crate::layout::{Dtype, Layout, MAX_DIMENSIONS};
+use crate::source::{Foreign, Place, Source, wrong_device};
+use crate::stream::{CallStream, handle_of};
 
-pub(crate) fn import(source: &Bound<'_, PyAny>, order: &Order) -> PyResult<Source> {
+pub(crate) fn import(source: &Bound<'_, PyAny>, call: &CallStream) -> PyResult<Source> {
     let py = source.py();
-    let is_on_host = is_on_host(source.call_method0("__dlpack_device__")?.extract()?, order)?;
+    let is_on_host = is_on_host(source.call_method0("__dlpack_device__")?.extract()?, call)?;
     let options = PyDict::new(py);
-    let handshake = || {
-        let stream = order.handshake();
+    let producer_stream = || {
+        let stream = call.producer_stream();
         Ok((handle_of(&stream)?, stream))
     };
-    let stream = if is_on_host { None } else { Some(order.gpu.run(py, handshake)?) };
+    let stream = if is_on_host { None } else { Some(call.gpu.run(py, producer_stream)?) };
     if let Some((handle, _)) = &stream {
         options.set_item("stream", handle)?;
     }
@@ -39,19 +39,19 @@ pub(crate) fn import(source: &Bound<'_, PyAny>, order: &Order) -> PyResult<Sourc
         outcome => outcome,
     };
     let (array, device) = open(capsule?.cast()?)?;
-    if self::is_on_host(device, order)? != is_on_host {
+    if self::is_on_host(device, call)? != is_on_host {
         return Err(refusal("the tensor is not on the device that __dlpack_device__ named"));
     }
     match stream {
-        Some((_, stream)) => Source::on_device(py, array, order, &stream),
+        Some((_, stream)) => Source::on_device(py, array, call, &stream),
         None => on_host(py, array),
     }
 }
 
-fn is_on_host(device: (i32, i32), order: &Order) -> PyResult<bool> {
+fn is_on_host(device: (i32, i32), call: &CallStream) -> PyResult<bool> {
     match device.0 {
         CPU | CUDA_HOST => Ok(true),
-        CUDA if device != device_of(&order.gpu) => Err(elsewhere()),
+        CUDA if device != device_of(&call.gpu) => Err(wrong_device()),
         CUDA | CUDA_MANAGED => Ok(false),
         other => Err(refusal(format!("DLPack device type {other} is neither CUDA nor the CPU"))),
     }
@@ -103,16 +103,16 @@ fn describe(
     owner: Py<PyAny>,
 ) -> PyResult<(Foreign, (i32, i32))> {
     let &Tensor { code, bits, lanes, .. } = tensor;
-    let is_it = |dtype: &Dtype| (dtype.code, 8 * dtype.size, 1) == (code, bits.into(), lanes);
-    let dtype = Dtype::find(is_it).ok_or_else(|| {
+    let matches = |dtype: &Dtype| (dtype.code, 8 * dtype.size, 1) == (code, bits.into(), lanes);
+    let dtype = Dtype::find(matches).ok_or_else(|| {
         refusal(format!(
             "DLPack type {code} with {bits} bits and {lanes} lanes is not supported; view the \
              array as uint8"
         ))
     })?;
     let malformed =
-        || refusal(format!("the tensor has no shape of up to {MOST_DIMENSIONS} lengths"));
-    let ndim = usize::try_from(tensor.ndim).ok().filter(|&ndim| ndim <= MOST_DIMENSIONS);
+        || refusal(format!("the tensor has no shape of up to {MAX_DIMENSIONS} lengths"));
+    let ndim = usize::try_from(tensor.ndim).ok().filter(|&ndim| ndim <= MAX_DIMENSIONS);
     let ndim = ndim.ok_or_else(malformed)?;
     let numbers = |first: *const i64| match ndim {
         0 => Some(&[][..]),

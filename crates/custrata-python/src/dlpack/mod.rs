@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 use pyo3::{PyErr, ffi};
 
-pub(crate) use self::export::{Request, device_of};
+pub(crate) use self::export::{ExportRequest, device_of};
 pub(crate) use self::import::import;
 
 const VERSION: [u32; 2] = [1, 1];
@@ -97,7 +97,7 @@ impl Managed for Versioned {
     }
 }
 
-/// A capsule that deletes the tensor when it goes, unless a consumer has renamed it.
+/// A capsule that deletes the tensor when it is freed, unless a consumer has renamed it.
 ///
 /// # Safety
 /// The caller owns the tensor, and gives it up.

@@ -1,4 +1,4 @@
-//! The answers that the storage gets when it asks whether a borrower wrote.
+//! The answers that the storage gets when it asks whether a consumer wrote.
 
 use std::sync::{Arc, Weak};
 
@@ -29,7 +29,7 @@ pub(super) struct Comparison {
 }
 
 enum After {
-    /// It will be taken if the storage asks.
+    /// The second hash will be taken if the storage asks.
     Deferred(Replica),
     Started(Arc<Digest>),
     /// A later loan of the same memory answers for this one too.
@@ -40,7 +40,7 @@ enum After {
 #[derive(Clone)]
 struct Replica {
     hasher: Arc<Hasher>,
-    /// Weak, or an eviction would free nothing.
+    /// A weak reference, since otherwise an eviction would free nothing.
     resource: Weak<Resource>,
     len: usize,
 }
@@ -108,7 +108,7 @@ impl WriteCheck for Comparison {
         }
     }
 
-    /// It leaves the lock for each wait, so that a new loan is not held up.
+    /// Releases the lock during each wait, so that a new loan is not held up.
     fn wait(&self) -> bool {
         loop {
             let after = self.after.lock();
@@ -116,8 +116,8 @@ impl WriteCheck for Comparison {
                 After::Deferred(replica) => {
                     let writes = replica.resource.upgrade().map(|r| r.conflicts(Access::Read));
                     drop(after);
-                    // A hash that had to wait on its stream would hold up downloads. It follows
-                    // the writes anyway, so a failure here loses nothing.
+                    // A hash that had to wait on its stream would hold up downloads. The hash is
+                    // ordered after the writes anyway, so a failure here loses nothing.
                     _ = writes.unwrap_or_default().wait();
                     self.start(Occasion::Demand);
                 }

@@ -1,15 +1,15 @@
 //! Keeps what another library writes through a read view of a stored object.
 //!
 //! PyTorch and CuPy ignore the read-only flag. So the device hashes the object before it is lent
-//! and after the last borrower has let go, and the storage compares the two before it trusts a
+//! and after the last consumer has released it, and the storage compares the two before it trusts a
 //! lower copy again. Whenever a hash cannot be had, the object counts as written.
 //!
-//! Few hashes are needed. The one after a loan is also the one before the next, across evictions
-//! too. And only the first loan after an upload is hashed as it ends, which lets a scan evict
-//! without a wait; an object that is lent again is staying on the device, and is hashed only when
-//! the storage asks.
+//! Three things save hashes. The hash after a loan also serves as the one before the next loan,
+//! even across evictions. The first loan after an upload is hashed as it ends, so that a scan can
+//! evict without waiting. An object that is lent again is probably staying on the device, so it is
+//! hashed only when the storage asks.
 //!
-//! Lock order: a watch, the storage, a comparison, a digest, the hasher's slots.
+//! Lock order: a detector, the storage, a comparison, a digest, the hasher's slots.
 
 mod check;
 mod hash;
@@ -25,8 +25,8 @@ use self::check::{AssumeWritten, Comparison};
 pub(crate) use self::hash::{_hash, Hasher};
 use self::hash::{Digest, Occasion};
 
-/// What is known of the writes to one stored object that the storage cannot see.
-pub(crate) struct Watch {
+/// Detects the writes to one stored object that the storage cannot see.
+pub(crate) struct WriteDetector {
     object: Object,
     hasher: Arc<Hasher>,
     state: Mutex<State>,
@@ -37,11 +37,11 @@ struct State {
     loans: usize,
     /// The storage counts the device's copy as written while the present views live.
     is_writable: bool,
-    /// The storage may drop the only copy, and make it again as zeros.
+    /// The object may be unwritten zeros, which the storage evicts without saving.
     may_be_zeros: bool,
     /// During loans, the hash of what the lower copies hold.
     before: Option<Arc<Digest>>,
-    /// Between loans, the check that the last one left.
+    /// Between loans, the comparison for the last loan.
     last_check: Option<Arc<Comparison>>,
     last_lent: Weak<Resource>,
 }
@@ -52,14 +52,14 @@ impl State {
     }
 }
 
-impl Watch {
+impl WriteDetector {
     pub(crate) fn new(object: &Object, hasher: &Arc<Hasher>) -> Arc<Self> {
         let state = Mutex::new(State { may_be_zeros: object.tier().is_none(), ..State::default() });
         Arc::new(Self { object: object.clone(), hasher: hasher.clone(), state })
     }
 
     /// Whether it is not yet known if the lower copies match the device's.
-    pub(crate) fn is_in_doubt(&self) -> bool {
+    pub(crate) fn has_unchecked_writes(&self) -> bool {
         let state = self.state.lock();
         state.loans > 0 || state.last_check.as_ref().is_some_and(|check| check.poll().is_none())
     }
@@ -70,8 +70,8 @@ impl Watch {
         state.is_writable || state.loans > 0
     }
 
-    /// No view is left of those that [`Self::allow_writes`] was called for.
-    pub(crate) fn forget_views(&self) {
+    /// Resumes hashing. Call this once the views that [`Self::allow_writes`] was for are gone.
+    pub(crate) fn resume_hashing(&self) {
         self.state.lock().is_writable = false;
     }
 
@@ -84,7 +84,7 @@ impl Watch {
         }
     }
 
-    /// Starts a loan of `whole`, the pinned copy. Returns the hash that the borrower must follow.
+    /// Starts a loan of the replica `whole`. Returns the hash that the consumer must wait for.
     pub(crate) fn begin_loan(&self, whole: Slice<'_, u8>) -> Pending {
         let mut state = self.state.lock();
         if state.loans == 0 && !state.is_writable {
@@ -101,7 +101,7 @@ impl Watch {
         state.before.as_ref().map(|digest| digest.work.clone()).unwrap_or_default()
     }
 
-    /// Ends a loan, whose work is on record as a write of `whole`. It does not wait for the GPU.
+    /// Ends a loan, whose work is recorded as a write of `whole`. It does not wait for the GPU.
     pub(crate) fn end_loan(&self, whole: Slice<'_, u8>, pin: &PinGuard) {
         let mut state = self.state.lock();
         state.loans -= 1;

@@ -18,13 +18,13 @@ const BLOCK_BYTES: usize = THREADS as usize * 4 * 16;
 const SLOTS_PER_PAGE: usize = 1024;
 
 type Hash = [u64; 2];
-/// Pinned memory for one hash. It is not from a pool, whose allocations can evict stored objects.
+/// Pinned memory for one hash. This is not from a pool, whose allocations can evict stored objects.
 type Slot = PinnedBuffer<Hash>;
 
-/// When a hash is taken. Each has a stream of its own, so that none waits behind another.
+/// When a hash is taken. Each occasion has its own stream, so that none waits behind another.
 #[derive(Clone, Copy)]
 pub(super) enum Occasion {
-    /// Before a borrower's work.
+    /// Before a consumer's work.
     Lending,
     /// Behind the fence that ends a loan.
     Return,
@@ -34,11 +34,12 @@ pub(super) enum Occasion {
 
 /// One runtime's hash kernel, and the pinned memory that receives its results.
 pub(crate) struct Hasher {
-    /// By [`Occasion`].
+    /// Indexed by [`Occasion`].
     streams: [Stream; 3],
     /// The kernel, and how many of its blocks the device runs at once.
     kernel: Mutex<Option<(Function, u32)>>,
-    /// The longest unused comes first, since a dropped digest's kernel may still write its slot.
+    /// The slot that has been unused longest comes first, since a dropped digest's kernel may still
+    /// write its slot.
     free_slots: Mutex<VecDeque<Slot>>,
 }
 
@@ -63,7 +64,11 @@ impl Hasher {
         unsafe { stream.launch(&kernel, LaunchConfig::new(blocks, THREADS), arguments) }?;
         let work = slot.as_slice().as_use().resource.conflicts(Access::Read);
         work.record_events()?;
-        Ok(Arc::new(Digest { hasher: self.clone(), work, place: Mutex::new(Place::Slot(slot)) }))
+        Ok(Arc::new(Digest {
+            hasher: self.clone(),
+            work,
+            place: Mutex::new(HashLocation::Slot(slot)),
+        }))
     }
 
     /// Whether [`Self::start`] would have no need to allocate.
@@ -100,10 +105,10 @@ impl Hasher {
 pub(super) struct Digest {
     hasher: Arc<Hasher>,
     pub(super) work: Pending,
-    place: Mutex<Place>,
+    place: Mutex<HashLocation>,
 }
 
-enum Place {
+enum HashLocation {
     Slot(Slot),
     Host(Hash),
 }
@@ -118,16 +123,16 @@ impl Digest {
         self.work.wait()?;
         let mut place = self.place.lock();
         let hash = match &*place {
-            Place::Slot(slot) => slot.read()?[0],
-            Place::Host(hash) => *hash,
+            HashLocation::Slot(slot) => slot.read()?[0],
+            HashLocation::Host(hash) => *hash,
         };
-        self.free(std::mem::replace(&mut place, Place::Host(hash)));
+        self.free(std::mem::replace(&mut place, HashLocation::Host(hash)));
         Ok(hash)
     }
 
-    fn free(&self, place: Place) {
+    fn free(&self, place: HashLocation) {
         // In a forked child the lock may be held for ever.
-        if let Place::Slot(slot) = place
+        if let HashLocation::Slot(slot) = place
             && slot.context().driver().is_usable()
         {
             self.hasher.free_slots.lock().push_back(slot);
@@ -137,7 +142,7 @@ impl Digest {
 
 impl Drop for Digest {
     fn drop(&mut self) {
-        let place = std::mem::replace(self.place.get_mut(), Place::Host(Hash::default()));
+        let place = std::mem::replace(self.place.get_mut(), HashLocation::Host(Hash::default()));
         self.free(place);
     }
 }
