@@ -57,7 +57,7 @@ pub(super) struct Arena<M> {
 /// The account of the arena that handed a block out.
 #[inline]
 pub(super) fn account_of(block: &Block) -> Account {
-    Account::ALL[(block.token >> u32::BITS) as usize]
+    Account::ALL[(block.token & 1) as usize]
 }
 
 impl<M: Memory> Arena<M> {
@@ -239,7 +239,8 @@ impl<M: Memory> Arena<M> {
         stats.live_blocks += 1;
         stats.requested_bytes += request.bytes;
         stats.peak_requested_bytes = stats.peak_requested_bytes.max(stats.requested_bytes);
-        let token = (self.account as u64) << u32::BITS | u64::from(run.slot.0);
+        // Small, so that the storage can keep it in 32 bits.
+        let token = u64::from(run.slot.0) << 1 | self.account as u64;
         let mut block = Block::new(run.offset, request.bytes, token);
         if let Some((start, segment)) = self.segments.range(..=run.offset).next_back() {
             block.device_address = segment.memory.device_address() + (run.offset - start);
@@ -248,7 +249,7 @@ impl<M: Memory> Arena<M> {
     }
 
     pub(super) fn release(&mut self, block: Block, pending: Pending) {
-        let run = self.placement.run(Slot(block.token as u32));
+        let run = self.placement.run(Slot((block.token >> 1) as u32));
         self.stats.live_blocks -= 1;
         self.stats.requested_bytes -= block.bytes;
         self.stats.pending_bytes += run.len as usize;

@@ -33,7 +33,11 @@ impl<M: Memory> Table<M> {
     }
 
     #[inline]
-    fn commit_one(&mut self, request: &mut Request, outcome: Outcome<M>) -> Option<Garbage<M>> {
+    pub(super) fn commit_one(
+        &mut self,
+        request: &mut Request,
+        outcome: Outcome<M>,
+    ) -> Option<Garbage<M>> {
         let mut garbage = None;
         match outcome {
             Outcome::Copied(transfer, outcome) => {
@@ -41,9 +45,10 @@ impl<M: Memory> Table<M> {
                     Ok(memory) => garbage = self.commit_copy(request, transfer, memory),
                     Err(failure) => self.abort_copy(request, transfer, failure),
                 }
-                self[transfer.id].moves -= u32::from(transfer.purpose != Purpose::Flush);
+                self[transfer.id].moves -= u16::from(transfer.purpose != Purpose::Flush);
                 self.end_operation(transfer.id);
             }
+            Outcome::Uploaded(bulk, outcome) => self.commit_bulk(request, *bulk, outcome),
             Outcome::Freed(tier, bytes) => {
                 self.credit(tier, bytes);
                 request.forget_full(|full| full == tier);
@@ -81,20 +86,18 @@ impl<M: Memory> Table<M> {
         let Transfer { id, from, to, target, purpose, .. } = it;
         self.queues.note_own_progress(request);
         self.count_bytes(&it);
-        self[id].was_loaded |= from == Source::Backing(BackingKind::File);
+        if from == Source::Backing(BackingKind::File) {
+            self[id].extras_mut().was_loaded = true;
+        }
         self.tiers[to].arriving -= self[id].replica(target).map_or(0, |target| target.bytes);
         self.replace(&it);
         let is_upload = to.is_device()
             && from != Source::Tier(to)
             && from != Source::Backing(BackingKind::Zeros);
-        if is_upload
-            && let (last_use @ 1.., _) = self.tiers[to].policy.recency(id, self.accesses)
-            && !self[id].is_zeros()
-        {
-            self.tiers[to].reload =
-                Reload { at: self.accesses, gap: (self.accesses - last_use).max(1) };
+        if is_upload {
+            self.note_upload(id, to);
         }
-        self.install(id, target, memory, 0);
+        self.install(id, target, memory);
         match purpose {
             Purpose::Fetch => self.count_fetch(it),
             Purpose::Save => {}
@@ -107,6 +110,17 @@ impl<M: Memory> Table<M> {
             Purpose::Repack => _ = request.stages.insert(id, Stage::Saved),
         }
         None
+    }
+
+    /// Call it before the policy admits the object.
+    #[inline]
+    pub(super) fn note_upload(&mut self, id: Id, to: TierId) {
+        if let (last_use @ 1.., _) = self.tiers[to].policy.recency(id, self.accesses)
+            && !self[id].is_zeros()
+        {
+            self.tiers[to].reload =
+                Reload { at: self.accesses, gap: (self.accesses - last_use).max(1) };
+        }
     }
 
     /// Gives up what a transfer's target takes the place of: an earlier file, or the other form in a
@@ -210,7 +224,9 @@ impl<M: Memory> Table<M> {
     /// Closes suspicions, and makes the writes that were found the object's value.
     pub(crate) fn settle(&mut self, id: Id, verdicts: &[(Suspicion<M>, bool)]) {
         let entry = &mut self.entries[id as usize];
-        let Some(mut open) = entry.suspicions.take() else { return };
+        let Some(mut open) = entry.extras.as_mut().map(|it| mem::take(&mut it.suspicions)) else {
+            return;
+        };
         entry.observe();
         for (suspicion @ (serial, _), was_written) in verdicts {
             let Some(place) = open.iter().position(|open| open == suspicion) else { continue };
@@ -224,13 +240,14 @@ impl<M: Memory> Table<M> {
                     // No reader may take another for current, however early it asked.
                     entry.replicas.iter_mut().for_each(|replica| replica.current_for = 0);
                 }
-                _ => entry.has_lost_write = true,
+                _ => entry.extras_mut().has_lost_write = true,
             }
         }
-        entry.suspicions = Some(open).filter(|open| !open.is_empty());
+        entry.extras_mut().suspicions = open;
     }
 
     /// The object may be free for others again.
+    #[inline]
     pub(super) fn end_operation(&mut self, id: Id) {
         self.restore(id);
         self.queues.notify_object(id);

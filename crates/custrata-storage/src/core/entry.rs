@@ -1,12 +1,13 @@
 //! One object, and its replicas.
 
-use std::num::NonZeroU64;
+use std::num::NonZeroU32;
 
 use custrata_driver::{Error, ErrorKind};
 
+use super::count::Count;
 use super::packing::Packing;
 use super::policy::{Hint, Priority};
-use super::replicas::Replicas;
+use super::replicas::{Replicas, SpareNodes};
 use super::{Member, Memory, NO_TICKET, Place, Ticket, TierId};
 use crate::{ElementType, Tier};
 
@@ -15,9 +16,10 @@ pub(super) const UNWRITTEN: u64 = 0;
 /// The version of a replica that was made to be overwritten, and never held the object.
 pub(super) const BLANK: u64 = u64::MAX;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum ReplicaState {
     /// Its room is taken, and a transfer is filling it.
+    #[default]
     Loading,
     Ready,
     /// It goes once the transfer that saves the object has ended.
@@ -65,7 +67,7 @@ pub(super) enum Wanted {
 pub(crate) type Serial = u32;
 
 /// One copy of an object. It is current if its version is the object's.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Replica<M> {
     pub(crate) tier: TierId,
     pub(crate) memory: M,
@@ -78,10 +80,8 @@ pub(crate) struct Replica<M> {
     /// It was current when the requests up to this one had arrived. They may read it, so that a
     /// graph that is replayed without pause cannot starve them.
     pub(super) current_for: Ticket,
-    /// The graph replays that its version accounts for.
-    pub(crate) replays: u64,
     /// The guards that lend it.
-    pub(super) holds: usize,
+    pub(super) holds: Count,
     /// Its device also has the object packed.
     pub(super) is_decoded: bool,
     /// Fetched, which counted as a miss, and not used since.
@@ -101,37 +101,49 @@ impl<M> Replica<M> {
 /// A write that another library may have made to a replica.
 pub(crate) type Suspicion<M> = (Serial, <M as Memory>::Check);
 
+/// The state that most objects lack. It is boxed, as a storage can have millions of entries.
+#[derive(Default)]
+pub(crate) struct Extras<M: Memory> {
+    pub(crate) recipe: M::Recipe,
+    /// What a device takes beyond the object's bytes.
+    pub(crate) padding: usize,
+    /// Until these are settled, no replica's version can be trusted.
+    pub(super) suspicions: Vec<Suspicion<M>>,
+    /// For each replica that graphs have written, the replays that its version accounts for.
+    replays: Vec<(Serial, u64)>,
+    pub(super) pins: usize,
+    pub(super) lowest: Option<Tier>,
+    pub(crate) is_immutable: bool,
+    /// The object's file has been read before.
+    pub(super) was_loaded: bool,
+    /// A replica was written after another had replaced it, and nobody has been told.
+    pub(super) has_lost_write: bool,
+    pub(super) was_discarded: bool,
+}
+
 #[derive(Default)]
 pub(crate) struct Entry<M: Memory> {
-    /// Never repeats, as an id does.
+    /// Unique for the storage's lifetime. Ids are reused; this number is not.
     pub(crate) number: u64,
     pub(crate) bytes: usize,
-    /// More than `bytes` where the device pads it.
-    pub(crate) device_bytes: usize,
     /// The encoding on a device. Below, it is always bytes.
     pub(crate) encoding: Encoding,
     pub(crate) backing: BackingKind,
-    /// Its backing has been read before.
-    pub(super) was_loaded: bool,
     pub(crate) element_type: Option<ElementType>,
-    pub(crate) recipe: M::Recipe,
+    pub(super) extras: Option<Box<Extras<M>>>,
 
     pub(super) replicas: Replicas<Replica<M>>,
     pub(super) next_serial: Serial,
     pub(super) version: u64,
-    /// Until these are settled, no replica's version can be trusted.
-    #[expect(clippy::box_collection, reason = "it is rare, and entries are many")]
-    pub(super) suspicions: Option<Box<Vec<Suspicion<M>>>>,
-    /// A replica was written after another had replaced it, and nobody has been told.
-    pub(super) has_lost_write: bool,
-    pub(super) was_discarded: bool,
 
-    pub(super) readers: usize,
+    pub(super) readers: Count,
     pub(super) has_writer: bool,
+    /// The engine's number for the thread that last acquired the object uniquely.
+    pub(crate) writer_thread: u32,
     /// The operations in flight that may change its replicas, other than a flush.
-    pub(super) moves: u32,
-    /// The request that is fetching it, or making room to.
-    pub(super) fetcher: Option<NonZeroU64>,
+    pub(super) moves: u16,
+    /// The low bits of the ticket of the request that is fetching the object, or making room to.
+    pub(super) fetcher: Option<NonZeroU32>,
     /// Its last handle went while it was busy.
     pub(super) is_orphan: bool,
     /// How the request that is being planned wants it, which spares searching a large set.
@@ -142,18 +154,54 @@ pub(crate) struct Entry<M: Memory> {
 
     pub(super) next_use: Hint,
     pub(super) priority: Priority,
-    pub(super) pins: usize,
-    pub(super) lowest: Option<Tier>,
-    pub(crate) is_immutable: bool,
+}
+
+/// Declares getters for fields of [`Extras`], which give the default if the object has none.
+macro_rules! extras {
+    ($($field:ident: $type:ty),*) => {$(
+        #[inline]
+        pub(crate) fn $field(&self) -> $type {
+            self.extras.as_ref().map_or_else(Default::default, |extras| extras.$field)
+        }
+    )*};
 }
 
 impl<M: Memory> Entry<M> {
-    pub(crate) fn new(bytes: usize, backing: BackingKind, recipe: M::Recipe) -> Self {
-        Self { bytes, device_bytes: bytes, backing, recipe, ..Self::default() }
+    pub(crate) fn new(bytes: usize, backing: BackingKind) -> Self {
+        Self { bytes, backing, ..Self::default() }
     }
 
+    extras!(
+        padding: usize,
+        pins: usize,
+        lowest: Option<Tier>,
+        is_immutable: bool,
+        was_loaded: bool,
+        has_lost_write: bool,
+        was_discarded: bool
+    );
+
+    pub(crate) fn extras_mut(&mut self) -> &mut Extras<M> {
+        self.extras.get_or_insert_default()
+    }
+
+    pub(crate) fn recipe(&self) -> Option<&M::Recipe> {
+        self.extras.as_ref().map(|extras| &extras.recipe)
+    }
+
+    #[inline]
+    pub(super) fn suspicions(&self) -> &[Suspicion<M>] {
+        self.extras.as_ref().map_or(&[], |extras| &extras.suspicions)
+    }
+
+    #[inline]
+    pub(crate) fn device_bytes(&self) -> usize {
+        self.bytes + self.padding()
+    }
+
+    #[inline]
     pub(super) fn bytes_in(&self, tier: TierId) -> usize {
-        if tier.is_device() { self.device_bytes } else { self.bytes }
+        if tier.is_device() { self.device_bytes() } else { self.bytes }
     }
 
     pub(super) fn encoding_in(&self, tier: TierId) -> Encoding {
@@ -161,8 +209,10 @@ impl<M: Memory> Entry<M> {
     }
 
     /// Adds a loading replica, whose room has been taken.
+    #[inline]
     pub(super) fn add_replica(
         &mut self,
+        spare: &mut SpareNodes<Replica<M>>,
         tier: TierId,
         (encoding, bytes): (Encoding, usize),
         version: u64,
@@ -173,21 +223,9 @@ impl<M: Memory> Entry<M> {
             serial = serial.wrapping_add(1);
         }
         self.next_serial = serial.wrapping_add(1);
-        self.replicas.push(Replica {
-            tier,
-            memory: M::default(),
-            state: ReplicaState::Loading,
-            version,
-            encoding,
-            bytes,
-            serial,
-            current_for,
-            replays: 0,
-            holds: 0,
-            is_decoded: false,
-            is_fresh: false,
-            is_watched: false,
-        });
+        let replica =
+            Replica { tier, version, encoding, bytes, serial, current_for, ..Replica::default() };
+        self.replicas.push(replica, spare);
         serial
     }
 
@@ -281,35 +319,66 @@ impl<M: Memory> Entry<M> {
     /// Takes note of what graphs have written. Call it before relying on any version.
     #[inline]
     pub(crate) fn observe(&mut self) {
+        if self.replicas.iter().any(|it| it.tier.is_device() && it.memory.replays() > 0) {
+            self.observe_replays();
+        }
+    }
+
+    #[cold]
+    fn observe_replays(&mut self) {
+        let known = &mut self.extras.get_or_insert_default().replays;
+        known.retain(|&(serial, _)| self.replicas.iter().any(|it| it.serial == serial));
         for replica in self.replicas.iter_mut().filter(|replica| replica.tier.is_device()) {
+            let (_, known) = match known.iter().position(|&(it, _)| it == replica.serial) {
+                Some(place) => &mut known[place],
+                None => known.push_mut((replica.serial, 0)),
+            };
             let replays = replica.memory.replays();
-            if replays != replica.replays {
+            if replays != *known {
                 self.version += 1;
                 self.packing.note_write();
-                (replica.replays, replica.version) = (replays, self.version);
+                (*known, replica.version) = (replays, self.version);
             }
         }
+    }
+
+    /// The graph replays that the replica's version accounts for.
+    pub(crate) fn known_replays(&self, replica: &Replica<M>) -> u64 {
+        let mut known = self.extras.iter().flat_map(|extras| &extras.replays);
+        known.find(|(serial, _)| *serial == replica.serial).map_or(0, |&(_, replays)| replays)
+    }
+
+    /// Counts the replays that the replica has had so far as part of its version.
+    pub(super) fn set_known_replays(&mut self, serial: Serial, replays: u64) {
+        if replays > 0 {
+            self.extras_mut().replays.push((serial, replays));
+        }
+    }
+
+    /// Whether another library may have written the object, or such a write has been lost.
+    #[inline]
+    pub(super) fn is_in_doubt(&self) -> bool {
+        self.extras.as_ref().is_some_and(|it| it.has_lost_write || !it.suspicions.is_empty())
     }
 
     /// A value can change through `&self`, and nothing shows whether it has.
     #[inline]
     pub(super) fn changes_when_shared(&self) -> bool {
-        self.encoding == Encoding::Value && !self.is_immutable
+        self.encoding == Encoding::Value && !self.is_immutable()
     }
 
     /// The commonest case of a resident member, found with the least work: a buffer that is read.
     #[inline]
     pub(super) fn is_plain_hit(&mut self, member: Member, place: Place) -> bool {
         self.observe();
-        let is_in_doubt = self.has_lost_write || self.suspicions.is_some();
-        !(member.is_unique || self.has_writer || is_in_doubt || self.changes_when_shared())
+        !(member.is_unique || self.has_writer || self.is_in_doubt() || self.changes_when_shared())
             && self.resident(place, NO_TICKET).is_some()
     }
 
     /// Whether its guards keep this one out.
     #[inline]
     pub(super) fn excludes(&self, member: Member) -> bool {
-        self.has_writer || (member.is_unique && self.readers > 0)
+        self.has_writer || (member.is_unique && self.readers.is_some())
     }
 
     #[inline]
@@ -342,8 +411,9 @@ impl<M: Memory> Entry<M> {
     }
 
     /// Whether the replica can go without being saved.
+    #[inline]
     pub(super) fn is_clean(&self, replica: &Replica<M>) -> bool {
-        let lowest = self.lowest.unwrap_or(Tier::Disk);
+        let lowest = self.lowest().unwrap_or(Tier::Disk);
         let stands_in = |other: &Replica<M>| {
             other.serial != replica.serial
                 && other.state == ReplicaState::Ready

@@ -5,7 +5,7 @@
 //! it, so that whatever would fit without compression fits with it. If the packed replica has nowhere
 //! to go for that, the request *overdraws*: the device decodes, and has both for a moment.
 
-use std::num::NonZeroU64;
+use std::num::NonZeroU32;
 
 use super::planner::{Planned, Planner};
 use super::policy::Id;
@@ -21,7 +21,11 @@ impl<M: Memory> Planner<'_, M> {
     /// `distance` accesses.
     pub(super) fn fetch(&mut self, ids: &[Id], place: Place, distance: u64, reuse: u64) -> Planned {
         let mut planned = Ok(());
-        if ids.iter().filter(|&&id| self.verify(id)).count() == 0 {
+        if let Place::Device(tier) = place
+            && let Some(bytes) = self.bulk_bytes(ids)
+        {
+            planned = self.upload_in_bulk(ids, bytes, tier, distance);
+        } else if ids.iter().filter(|&&id| self.verify(id)).count() == 0 {
             ids.iter().for_each(|&id| self.drop_outdated(id));
             let has_packed = ids.iter().any(|&id| self.table[id].has_packed());
             planned = match has_packed && !self.request.is_cramped {
@@ -50,7 +54,8 @@ impl<M: Memory> Planner<'_, M> {
     pub(super) fn mark_as_fetching(&mut self, ids: &[Id]) {
         if !self.ops.is_empty() {
             for &id in ids {
-                self.table[id].fetcher = NonZeroU64::new(self.ticket);
+                self.table[id].fetcher =
+                    Some(NonZeroU32::new(self.ticket as u32).unwrap_or(NonZeroU32::MIN));
             }
             self.request.fetching.extend(ids);
         }
@@ -119,7 +124,7 @@ impl<M: Memory> Planner<'_, M> {
         if is_one_batch && from == Source::Tier(tier) && self.ops.is_empty() {
             // Blocks of one size take turns. Through the pool, decoded and packed ones would cut up
             // each other's memory, and it would have to remap some for most steps.
-            let has_block = |&id: &Id| self.evict_decoded(tier, self.table[id].device_bytes);
+            let has_block = |&id: &Id| self.evict_decoded(tier, self.table[id].device_bytes());
             let others: Vec<_>;
             (reordered, others) = ids.iter().copied().partition(has_block);
             reordered.extend(others);
@@ -139,7 +144,7 @@ impl<M: Memory> Planner<'_, M> {
                 Source::Tier(from) if from.is_device() && from != tier => ANY_DISTANCE,
                 Source::Backing(BackingKind::Loader) => ANY_DISTANCE,
                 // Most ranges are read once, and the page cache has them too.
-                Source::Backing(BackingKind::File) if self.table[id].was_loaded => NEVER_REUSED,
+                Source::Backing(BackingKind::File) if self.table[id].was_loaded() => NEVER_REUSED,
                 _ => continue,
             };
             // Without room on the host it passes through a buffer instead.

@@ -10,7 +10,7 @@ impl<M: Memory> Planner<'_, M> {
         let left = Vec::from_iter(self.request.members.iter().copied().filter(is_left));
         let mut wait = None;
         for &member in &left {
-            if self.table[member.id].has_lost_write {
+            if self.table[member.id].has_lost_write() {
                 return Err(self.table.report_lost_write(member.id).into());
             }
             self.table[member.id].observe();

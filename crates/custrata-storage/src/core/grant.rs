@@ -26,9 +26,9 @@ impl Reuse {
     /// The replicas on the side where the object does not stay are evicted first.
     pub(super) fn hint(self, tier: TierId, is_decoded: bool, next_use: Hint) -> Hint {
         match tier.is_device() {
-            _ if is_decoded && !self.fits_decoded => Hint::EvictFirst,
-            is_device if is_device != self.stays_on_device => Hint::EvictFirst,
-            true if !self.is_in_this_pass => Hint::Unknown,
+            _ if is_decoded && !self.fits_decoded => Hint::EVICT_FIRST,
+            is_device if is_device != self.stays_on_device => Hint::EVICT_FIRST,
+            true if !self.is_in_this_pass => Hint::UNKNOWN,
             _ => next_use,
         }
     }
@@ -75,7 +75,7 @@ impl<M: Memory> Table<M> {
     ) -> Result<Standing> {
         let entry = &mut self[member.id];
         entry.observe();
-        if entry.has_lost_write {
+        if entry.has_lost_write() {
             return Err(self.report_lost_write(member.id));
         }
         let writes = member.is_unique || entry.changes_when_shared();
@@ -84,7 +84,7 @@ impl<M: Memory> Table<M> {
             here.or_else(|| entry.blank(at).filter(|_| member.overwrites)).map(|it| it.serial);
         let mut elsewhere = entry.replicas.iter().filter(|replica| Some(replica.serial) != here);
         if member.is_unique {
-            if entry.is_immutable {
+            if entry.is_immutable() {
                 let reason = "is immutable; write to a copy of it";
                 return Err(entry.error(ErrorKind::NotAllowed, reason));
             }
@@ -92,7 +92,7 @@ impl<M: Memory> Table<M> {
                 let reason = "is held on a device by a graph; write it there, or drop the graph";
                 return Err(entry.error(ErrorKind::Busy, reason));
             }
-        } else if writes && !entry.has_writer && elsewhere.any(|replica| replica.holds > 0) {
+        } else if writes && !entry.has_writer && elsewhere.any(|replica| replica.holds.is_some()) {
             let reason = "is lent on another device, and a value can change through any guard; \
                           `freeze` it, or drop that guard";
             return Err(entry.error(ErrorKind::Busy, reason));
@@ -100,9 +100,7 @@ impl<M: Memory> Table<M> {
         if entry.excludes(member) {
             return Ok(Standing::Waits(Wait::Held(member)));
         }
-        let is_sure = |here: &Serial| {
-            entry.suspicions.as_ref().is_none_or(|all| all.iter().all(|(of, _)| of == here))
-        };
+        let is_sure = |here: &Serial| entry.suspicions().iter().all(|(of, _)| of == here);
         let is_resident = here.as_ref().is_some_and(is_sure);
         let is_in_the_way =
             if writes { entry.is_busy() } else { !is_resident && entry.is_moving() };
@@ -115,7 +113,7 @@ impl<M: Memory> Table<M> {
 
     #[cold]
     pub(super) fn report_lost_write(&mut self, id: Id) -> custrata_driver::Error {
-        self[id].has_lost_write = false;
+        self[id].extras_mut().has_lost_write = false;
         let reason = "was written through a read view and in another place at once, and only one \
                       change was kept; write in one place at a time";
         self[id].error(ErrorKind::InvalidInput, reason)
@@ -133,6 +131,7 @@ impl<M: Memory> Table<M> {
         at.filter(|&at| queues.is_barred(Blocker::Turn(at), ticket, accesses))
             .map(Wait::Turn)
             .or_else(|| {
+                let members = if queues.has_barriers() { members } else { &[] };
                 members
                     .iter()
                     .copied()
@@ -190,13 +189,15 @@ impl<M: Memory> Table<M> {
         }
         let (entry, now) = (&mut self.entries[id as usize], self.accesses);
         entry.has_writer = is_unique;
-        entry.readers += usize::from(!is_unique);
-        let next_use = reuse.map_or(Hint::Unknown, |reuse| Hint::At(now + reuse.in_accesses));
-        let had_hint = mem::replace(&mut entry.next_use, next_use) != Hint::Unknown;
+        if !is_unique {
+            entry.readers.increment();
+        }
+        let next_use = reuse.map_or(Hint::UNKNOWN, |reuse| Hint::at(now + reuse.in_accesses));
+        let had_hint = mem::replace(&mut entry.next_use, next_use) != Hint::UNKNOWN;
         let Some(replica) = serial.and_then(|it| entry.replica_mut(it)) else {
             unreachable!("the request was ready");
         };
-        replica.holds += 1;
+        replica.holds.increment();
         let Replica { tier, serial, is_decoded, .. } = *replica;
         let state = &mut self.tiers[tier];
         state.holders += 1;
@@ -237,7 +238,7 @@ impl<M: Memory> Table<M> {
 
     #[inline]
     pub(crate) fn was_discarded(&self, id: Id) -> bool {
-        self[id].was_discarded
+        self[id].was_discarded()
     }
 
     /// The holder is about to use the replica. If it can write, all the others are out of date.
@@ -245,7 +246,7 @@ impl<M: Memory> Table<M> {
     pub(crate) fn open(&mut self, hold: Hold) {
         let entry = &mut self[hold.id];
         if hold.is_unique || entry.changes_when_shared() {
-            entry.was_discarded = false;
+            entry.extras.iter_mut().for_each(|extras| extras.was_discarded = false);
             entry.set_written(hold.serial);
             self.discard_all_but(hold.id, Some(hold.serial));
         }
@@ -256,11 +257,11 @@ impl<M: Memory> Table<M> {
         let entry = &mut self[id];
         match is_unique {
             true => entry.has_writer = false,
-            false => entry.readers -= 1,
+            false => entry.readers.decrement(),
         }
         if let Some(replica) = entry.replica_mut(serial) {
-            replica.holds -= 1;
-            if replica.state == ReplicaState::Retired && replica.holds == 0 {
+            replica.holds.decrement();
+            if replica.state == ReplicaState::Retired && replica.holds.is_none() {
                 self.discard(id, serial);
             }
         }
@@ -276,7 +277,7 @@ impl<M: Memory> Table<M> {
     }
 
     pub(crate) fn pin(&mut self, id: Id, tier: TierId) -> Pin {
-        self[id].pins += 1;
+        self[id].extras_mut().pins += 1;
         self.tiers[tier].holders += 1;
         let raw = self[id].listed_as(tier, true).or(self[id].listed_in(tier));
         let serial = raw.map(|replica| replica.serial);
@@ -284,7 +285,7 @@ impl<M: Memory> Table<M> {
     }
 
     pub(crate) fn unpin(&mut self, Pin { id, tier, began, .. }: Pin) {
-        self[id].pins -= 1;
+        self[id].extras_mut().pins -= 1;
         self.end_hold(id, tier, began);
     }
 
@@ -299,7 +300,7 @@ impl<M: Memory> Table<M> {
     #[inline]
     fn end_hold(&mut self, id: Id, tier: TierId, began: u64) {
         self.tiers[tier].holders -= 1;
-        self.note_change(self[id].device_bytes);
+        self.note_change(self[id].device_bytes());
         self.restore(id);
         if self.has_requests() {
             self.queues.note_release(id, tier.place(), began);
@@ -308,7 +309,7 @@ impl<M: Memory> Table<M> {
 
     /// The replica may have been written. Returns the suspicions that were open before.
     pub(crate) fn suspect(&mut self, id: Id, suspicion: Suspicion<M>) -> Vec<Suspicion<M>> {
-        let suspicions = self[id].suspicions.get_or_insert_default();
+        let suspicions = &mut self[id].extras_mut().suspicions;
         let earlier = suspicions.to_vec();
         suspicions.push(suspicion);
         earlier

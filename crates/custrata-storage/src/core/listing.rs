@@ -90,6 +90,7 @@ impl<M: Memory> Table<M> {
     }
 
     /// Tells each tier of the object's next use, which a scan knows more of.
+    #[inline]
     pub(super) fn rehint(&mut self, id: Id, reuse: Option<Reuse>) {
         let entry = &self.entries[id as usize];
         for replica in entry.replicas.iter().filter(|replica| replica.is_listed()) {
@@ -101,14 +102,14 @@ impl<M: Memory> Table<M> {
 
     /// The object will be used after this many other accesses.
     pub(crate) fn set_next_use(&mut self, id: Id, in_accesses: u64) {
-        self[id].next_use = Hint::At(self.accesses.saturating_add(in_accesses));
+        self[id].next_use = Hint::at(self.accesses.saturating_add(in_accesses));
         self.rehint(id, None);
     }
 
     /// As [`Self::set_next_use`], for one tier, if the object is there and nothing else is known.
     pub(crate) fn suggest_next_use(&mut self, id: Id, tier: TierId, in_accesses: u64) {
-        if self[id].listed_in(tier).is_some() && self.tiers[tier].policy.hint(id) == Hint::Unknown {
-            self.tiers[tier].policy.set_hint(id, Hint::At(self.accesses + in_accesses));
+        if self[id].listed_in(tier).is_some() && self.tiers[tier].policy.hint(id) == Hint::UNKNOWN {
+            self.tiers[tier].policy.set_hint(id, Hint::at(self.accesses + in_accesses));
         }
     }
 

@@ -5,7 +5,9 @@
 //! holds, the request sleeps or is refused, or these operations lead towards it. The engine runs
 //! them, hands each outcome to [`Table::commit`], and advances the request again.
 
+mod bulk;
 mod commit;
+mod count;
 mod entry;
 mod fetch;
 mod flush;
@@ -35,6 +37,7 @@ use std::time::Duration;
 
 use custrata_driver::{Error, ErrorKind, Result};
 
+pub(crate) use self::bulk::{BulkUpload, Upload};
 pub(crate) use self::entry::{BackingKind, Encoding, Entry, Serial, Suspicion};
 use self::entry::{Replica, ReplicaState};
 pub(crate) use self::grant::{Hold, Pin, Reuse};
@@ -42,6 +45,7 @@ pub(crate) use self::packing::Measure;
 pub(crate) use self::policy::Id;
 pub(crate) use self::queues::FIRST_GRACE;
 use self::queues::{Blocker, Queues};
+use self::replicas::SpareNodes;
 pub(crate) use self::request::{
     ANY_DISTANCE, Failure, Garbage, Goal, Member, Members, NO_TICKET, Op, Outcome, Patience,
     Prefetch, Purpose, Refusal, Step, Ticket, Transfer, Wait,
@@ -66,6 +70,8 @@ pub(crate) trait Memory: Default {
     fn is_lost(&self) -> bool;
     /// Whether it is a file that was written under a key.
     fn has_key(&self) -> bool;
+    /// Whether it is pinned memory that a [`BulkUpload`] can read.
+    fn suits_bulk(&self) -> bool;
 }
 
 /// What the table has left for the engine, beside its requests' steps.
@@ -99,6 +105,7 @@ struct Granted {
 pub(crate) struct Table<M: Memory> {
     entries: Vec<Entry<M>>,
     vacant: Vec<Id>,
+    spare_nodes: SpareNodes<Replica<M>>,
     pub(crate) tiers: Tiers,
     /// The policies' clock.
     pub(crate) accesses: u64,
@@ -144,6 +151,7 @@ impl<M: Memory> Table<M> {
         Self {
             entries: Vec::new(),
             vacant: Vec::new(),
+            spare_nodes: SpareNodes::default(),
             tiers,
             accesses: 0,
             changes: 0,
@@ -194,7 +202,7 @@ impl<M: Memory> Table<M> {
         }
         self.accesses += 1;
         self.made += 1;
-        self.total_bytes += entry.device_bytes as u128;
+        self.total_bytes += entry.device_bytes() as u128;
         let is_allowed = entry.is_packable() && entry.bytes >= self.least_packed;
         self[id] = Entry { number: self.made, ..entry };
         self[id].packing.is_allowed = is_allowed;
@@ -206,10 +214,11 @@ impl<M: Memory> Table<M> {
         let bytes = self[id].bytes_in(tier);
         self.tiers[tier].take(bytes);
         let encoding = self[id].encoding;
-        let serial = self[id].add_replica(tier, (encoding, bytes), 0, 0);
-        self[id].set_written(serial);
-        let replays = memory.replays();
-        self.install(id, serial, memory, replays);
+        let entry = &mut self.entries[id as usize];
+        let serial = entry.add_replica(&mut self.spare_nodes, tier, (encoding, bytes), 0, 0);
+        entry.set_written(serial);
+        entry.set_known_replays(serial, memory.replays());
+        self.install(id, serial, memory);
     }
 
     /// The object's last handle has gone.
@@ -224,7 +233,7 @@ impl<M: Memory> Table<M> {
             self.tiers[tier].decoded.forget(id);
         }
         let entry = mem::take(&mut self[id]);
-        self.total_bytes -= entry.device_bytes as u128;
+        self.total_bytes -= entry.device_bytes() as u128;
         self.vacant.push(id);
         self.leftovers.removed.push(entry);
     }
@@ -232,9 +241,9 @@ impl<M: Memory> Table<M> {
     /// Gives up every object that nothing holds, and refuses all requests from now on.
     pub(crate) fn close(&mut self) {
         self.is_closed = true;
-        for id in 0..self.entries.len() as Id {
+        for id in self.ids() {
             let entry = &self[id];
-            if !(entry.is_busy() || entry.excludes(Member::new(id, true)) || entry.pins > 0) {
+            if !(entry.is_busy() || entry.excludes(Member::new(id, true)) || entry.pins() > 0) {
                 self.discard_all_but(id, None);
             }
         }
@@ -242,17 +251,17 @@ impl<M: Memory> Table<M> {
 
     /// Makes a loading replica ready.
     #[inline]
-    fn install(&mut self, id: Id, serial: Serial, memory: M, replays: u64) {
+    fn install(&mut self, id: Id, serial: Serial, memory: M) {
         let Some(replica) = self[id].replica_mut(serial) else { return };
-        (replica.memory, replica.replays, replica.state) = (memory, replays, ReplicaState::Ready);
+        (replica.memory, replica.state) = (memory, ReplicaState::Ready);
         self.list(id, serial);
-        self.note_change(self[id].device_bytes);
+        self.note_change(self[id].device_bytes());
     }
 
     /// As [`Self::detach`] for a listed replica, but one that is lent goes with its last guard.
     fn retire(&mut self, id: Id, serial: Serial) -> Option<Garbage<M>> {
         let replica = self[id].replica_mut(serial)?;
-        if replica.holds == 0 {
+        if replica.holds.is_none() {
             return self.detach(id, serial);
         }
         replica.state = ReplicaState::Retired;
@@ -264,7 +273,8 @@ impl<M: Memory> Table<M> {
     /// Takes a replica out of the table.
     #[inline]
     fn detach(&mut self, id: Id, serial: Serial) -> Option<Garbage<M>> {
-        let replica = self[id].replicas.remove(|it| it.serial == serial)?;
+        let replicas = &mut self.entries[id as usize].replicas;
+        let replica = replicas.remove(|it| it.serial == serial, &mut self.spare_nodes)?;
         if replica.is_listed() {
             self.unlist(id, replica.tier, replica.is_decoded);
         }
@@ -316,10 +326,21 @@ impl<M: Memory> Table<M> {
     }
 
     pub(crate) fn set_lowest_tier(&mut self, id: Id, tier: Tier) {
-        self[id].lowest = Some(tier);
+        self[id].extras_mut().lowest = Some(tier);
         self.note_change(usize::MAX);
         self.restore(id);
         self.queues.notify(Blocker::Room);
+    }
+
+    /// The memory of each replica of the object, for the engine to change its representation.
+    #[inline]
+    pub(crate) fn memories(&mut self, id: Id) -> impl Iterator<Item = &mut M> {
+        self[id].replicas.iter_mut().map(|replica| &mut replica.memory)
+    }
+
+    /// Every id that has been used.
+    pub(crate) fn ids(&self) -> impl Iterator<Item = Id> + use<M> {
+        0..self.entries.len() as Id
     }
 
     /// The tiers that have the object's value.

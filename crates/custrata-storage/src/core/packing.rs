@@ -173,7 +173,8 @@ impl<M: Memory> Entry<M> {
     /// The lower tier's replica, if a packed one could take its place.
     fn replaceable_in(&self, tier: TierId) -> Option<&Replica<M>> {
         self.listed_in(tier).filter(|it| {
-            (it.encoding, it.state, it.holds) == (Encoding::Bytes, ReplicaState::Ready, 0)
+            (it.encoding, it.state) == (Encoding::Bytes, ReplicaState::Ready)
+                && it.holds.is_none()
                 && !it.memory.has_key()
         })
     }
@@ -191,7 +192,7 @@ impl<M: Memory> Planner<'_, M> {
             let entry = &self.table[id];
             // A replay, on any device, could outdate a copy's source in the middle of a plan.
             let is_in_graph = entry.replicas.iter().any(|it| it.memory.is_in_graph());
-            !(entry.has_writer || entry.pins > 0 || is_in_graph || entry.is_busy())
+            !(entry.has_writer || entry.pins() > 0 || is_in_graph || entry.is_busy())
                 && self.check_member(id).is_ok()
         };
         let ids = Vec::from_iter(self.request.members.iter().map(|it| it.id).filter(is_free));
@@ -250,7 +251,7 @@ impl<M: Memory> Planner<'_, M> {
             // An object that is only on the device is saved when it is evicted.
             false => below().next().is_some() || entry.is_backed(),
         };
-        let lowest = entry.lowest.unwrap_or(Tier::Disk);
+        let lowest = entry.lowest().unwrap_or(Tier::Disk);
         let attempt = |tier: TierId| match entry.listed_in(tier) {
             Some(_) => has_raw(tier).then_some((tier, ANY_DISTANCE)),
             None => (tier != TierId::DISK && tier.kind() <= lowest).then_some((tier, NEVER_REUSED)),

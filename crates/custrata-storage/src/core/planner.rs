@@ -81,7 +81,13 @@ impl<M: Memory> Planner<'_, M> {
         self.check_fit(place)?;
         let (mut missing, mut wait) = (SmallVec::<[Id; 4]>::new(), None);
         for &member in &self.request.members {
-            match self.table.standing(member, place, self.ticket)? {
+            let entry = &mut self.table[member.id];
+            let standing = match place {
+                Place::Device(_) if entry.is_plain_miss(member) => Standing::Missing,
+                _ if entry.is_plain_hit(member, place) => Standing::Resident,
+                _ => self.table.standing(member, place, self.ticket)?,
+            };
+            match standing {
                 Standing::Resident => {}
                 Standing::Missing => missing.push(member.id),
                 // A guard is the longer wait, and the one that an error should name.
@@ -97,10 +103,12 @@ impl<M: Memory> Planner<'_, M> {
             wait = self.table.turn(Some(place).filter(|_| !*has_free_pass), members, self.ticket);
         }
         wait.map_or(Ok(()), |wait| Err(Obstacle::Wait(wait)))?;
-        missing.iter().try_for_each(|&id| self.check_member(id))?;
+        if !self.request.failed_objects.is_empty() {
+            missing.iter().try_for_each(|&id| self.check_member(id))?;
+        }
         if self.request.patience == Patience::Nothing && !self.request.has_waited {
             // Only to try is no reason to make a second replica beside one that is lent.
-            let is_lent = |it: &Replica<M>| it.holds > 0 && place.includes(it.tier);
+            let is_lent = |it: &Replica<M>| it.holds.is_some() && place.includes(it.tier);
             let is_lent = |&&id: &&Id| self.table[id].replicas.iter().any(is_lent);
             if let Some(&id) = missing.iter().filter(|&&id| !self.is_suspect(id)).find(is_lent) {
                 return Err(Obstacle::Wait(Wait::Held(Member::new(id, false))));
@@ -116,7 +124,8 @@ impl<M: Memory> Planner<'_, M> {
         self.request.members.retain(|Member { id, overwrites, .. }| {
             let entry = &mut table[*id];
             entry.observe();
-            let may_change = entry.has_writer || (entry.changes_when_shared() && entry.readers > 0);
+            let may_change =
+                entry.has_writer || (entry.changes_when_shared() && entry.readers.is_some());
             let is_left = !(may_change || entry.is_moving() || failed.contains_key(&entry.number))
                 && entry.resident(place, NO_TICKET).is_none()
                 && (decodes || *overwrites || entry.packed_in(tier, NO_TICKET).is_none())
@@ -165,14 +174,16 @@ impl<M: Memory> Planner<'_, M> {
     }
 
     pub(super) fn is_suspect(&self, id: Id) -> bool {
-        self.table[id].suspicions.is_some()
+        !self.table[id].suspicions().is_empty()
     }
 
     /// Starts to settle the object's suspicions, if it has any.
     pub(super) fn verify(&mut self, id: Id) -> bool {
         let entry = &mut self.table[id];
-        let Some(suspicions) = &entry.suspicions else { return false };
-        self.ops.push(Op::Verify(id, suspicions.to_vec()));
+        if entry.suspicions().is_empty() {
+            return false;
+        }
+        self.ops.push(Op::Verify(id, entry.suspicions().to_vec()));
         entry.moves += 1;
         true
     }
@@ -213,13 +224,15 @@ impl<M: Memory> Planner<'_, M> {
 
     fn evict(&mut self, id: Id, to: Option<Tier>) -> Planned {
         let (entry, highest) = (&mut self.table[id], to.unwrap_or(Tier::Pinned));
-        if entry.lowest.is_some_and(|lowest| lowest < highest) {
+        if entry.lowest().is_some_and(|lowest| lowest < highest) {
             let reason = "may not go that low; change its lowest tier first";
             return Err(entry.error(ErrorKind::InvalidInput, reason).into());
         }
         let is_above = |replica: &&Replica<M>| replica.tier.kind() < highest;
         let is_held = |it: &Replica<M>| {
-            it.holds > 0 || it.memory.is_in_graph() || (it.tier.is_device() && entry.pins > 0)
+            it.holds.is_some()
+                || it.memory.is_in_graph()
+                || (it.tier.is_device() && entry.pins() > 0)
         };
         if !entry.replicas.iter().any(|replica| is_above(&replica)) {
             return Ok(());

@@ -323,7 +323,9 @@ impl Queues {
 
     #[inline]
     pub(super) fn notify_object(&mut self, id: Id) {
-        Blocker::both(id).into_iter().for_each(|blocker| self.notify(blocker));
+        if !self.sleepers.is_empty() {
+            Blocker::both(id).into_iter().for_each(|blocker| self.notify(blocker));
+        }
     }
 
     pub(super) fn tick(&mut self) {

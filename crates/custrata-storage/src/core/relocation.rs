@@ -19,15 +19,18 @@ impl<M: Memory> Table<M> {
         }
     }
 
-    pub(crate) fn is_in(&self, id: Id, tier: TierId) -> bool {
-        self[id].listed_in(tier).is_some()
+    pub(crate) fn objects_in(&self, tier: TierId) -> Vec<Id> {
+        self.tiers[tier].policy.ids().collect()
     }
 
     /// The memory of the object's replica in the tier, to be replaced with an equal copy, and its
-    /// size. `None` if a guard lends it.
+    /// size. `None` if a guard lends it, or a transfer may be reading it.
     pub(crate) fn unlent(&mut self, id: Id, tier: TierId) -> Option<(&mut M, usize)> {
         let entry = &mut self[id];
-        let serial = entry.listed_in(tier).filter(|replica| replica.holds == 0)?.serial;
+        let serial = entry
+            .listed_in(tier)
+            .filter(|replica| replica.holds.is_none() && !entry.is_busy())?
+            .serial;
         entry.replica_mut(serial).map(|replica| (&mut replica.memory, replica.bytes))
     }
 }

@@ -10,7 +10,8 @@ use super::packing::Stage;
 use super::policy::Id;
 use super::queues::{Barrier, Blocker};
 use super::{
-    Measure, Memory, Outlook, Place, Recode, Route, Serial, Shortage, Source, Suspicion, TierId,
+    BulkUpload, Measure, Memory, Outlook, Place, Recode, Route, Serial, Shortage, Source,
+    Suspicion, TierId,
 };
 use crate::Tier;
 
@@ -154,6 +155,7 @@ pub(crate) enum Step<M: Memory> {
 /// Work that is done outside the lock.
 pub(crate) enum Op<M: Memory> {
     Copy(Transfer),
+    Upload(Box<BulkUpload<M>>),
     Free(Garbage<M>),
     /// Find out whether these writes were made.
     Verify(Id, Vec<Suspicion<M>>),
@@ -222,6 +224,8 @@ pub(crate) enum Failure {
 /// An operation that has ended.
 pub(crate) enum Outcome<M: Memory> {
     Copied(Transfer, Result<M, Failure>),
+    /// The failure is that of the uploads from this index on.
+    Uploaded(Box<BulkUpload<M>>, Result<(), (usize, Failure)>),
     Freed(TierId, usize),
     /// Each check, and whether it found a write.
     Verified(Id, Vec<(Suspicion<M>, bool)>),

@@ -5,7 +5,7 @@ use smallvec::{SmallVec, smallvec};
 use super::entry::{BLANK, Replica, ReplicaState, UNWRITTEN};
 use super::packing::Stage;
 use super::planner::Planner;
-use super::policy::{Hint, Id};
+use super::policy::Id;
 use super::request::TierFailure;
 use super::transfer::Leg;
 use super::{
@@ -238,15 +238,23 @@ impl<M: Memory> Planner<'_, M> {
                 && let Some((id, is_decoded)) =
                     self.table.tiers[tier].next_victim(self.table.accesses, distance, period)
             {
-                if let Some((serial, bytes)) = self.as_victim(id, tier, is_decoded, &mut search) {
+                let plain = self.as_plain_victim(id, tier);
+                if let Some((serial, bytes)) =
+                    plain.or_else(|| self.as_victim(id, tier, is_decoded, &mut search))
+                {
                     self.table[id].victim_in = Some(tier);
                     found += bytes;
-                    victims.push((id, serial, bytes));
+                    victims.push((id, serial, bytes, plain.is_some()));
                 }
             }
             let (is_enough, first) = (found >= least && !victims.is_empty(), self.ops.len());
-            for &(id, serial, bytes) in &victims {
-                match is_enough.then(|| self.evict_replica(id, serial)) {
+            self.ops.reserve(victims.len() + 1);
+            for &(id, serial, bytes, is_plain) in &victims {
+                let evict = || match is_plain {
+                    true => Ok(self.drop_clean(id, serial)),
+                    false => self.evict_replica(id, serial),
+                };
+                match is_enough.then(evict) {
                     None => search.evictable += bytes,
                     Some(Err(shortage)) => search.note(shortage),
                     Some(Ok(())) => {
@@ -281,6 +289,17 @@ impl<M: Memory> Planner<'_, M> {
             // What has been used since the scan began may be another's first pass.
             None => (self.table.accesses - since).div_ceil(2),
         }
+    }
+
+    /// [`Self::as_victim`] for the commonest victim, with the least work: a clean buffer on a device.
+    #[inline]
+    fn as_plain_victim(&mut self, id: Id, tier: TierId) -> Option<(Serial, usize)> {
+        let (serial, bytes) = self.table[id].plain_victim(tier).map(|it| (it.serial, it.bytes))?;
+        let (writer, accesses) = (Member::new(id, true), self.table.accesses);
+        (!self.table.queues.is_behind(writer, self.ticket, accesses)).then(|| {
+            self.ledger.passed.push((tier, id, false));
+            (serial, bytes)
+        })
     }
 
     /// An object that something holds stays unevictable in the policy until it is released. The
@@ -354,6 +373,13 @@ impl<M: Memory> Planner<'_, M> {
             }
     }
 
+    #[inline]
+    fn drop_clean(&mut self, id: Id, serial: Serial) {
+        if let Some(garbage) = self.table.evict(id, serial) {
+            self.ops.push(Op::Free(garbage));
+        }
+    }
+
     /// Drops the replica if it is clean, or else starts the next step towards that.
     pub(super) fn evict_replica(&mut self, id: Id, serial: Serial) -> Result<(), Shortage> {
         let entry = &self.table[id];
@@ -361,15 +387,15 @@ impl<M: Memory> Planner<'_, M> {
             return Ok(());
         };
         let (tier, bytes, is_clean) = (replica.tier, replica.bytes, entry.is_clean(replica));
-        let own = match entry.next_use {
-            Hint::At(time) => time.saturating_sub(self.table.accesses),
-            Hint::Unknown | Hint::EvictFirst => ANY_DISTANCE,
-        };
+        let own = entry
+            .next_use
+            .time()
+            .map_or(ANY_DISTANCE, |time| time.saturating_sub(self.table.accesses));
         if self.verify(id) {
             return Ok(());
         }
         if is_clean {
-            self.ops.extend(self.table.evict(id, serial).map(Op::Free));
+            self.drop_clean(id, serial);
             return Ok(());
         }
         // A blank replica goes only if it must. Its request would make another at once, and so keep
@@ -455,7 +481,7 @@ impl<M: Memory> Planner<'_, M> {
 impl<M: Memory> Table<M> {
     /// The lowest tier that the object may go to, of those that there are.
     fn lowest_tier(&self, id: Id) -> Tier {
-        self.tiers.lowest().min(self[id].lowest.unwrap_or(Tier::Disk))
+        self.tiers.lowest().min(self[id].lowest().unwrap_or(Tier::Disk))
     }
 
     /// Whether a guard, a pin, a key or a graph keeps the object in the tier. A graph counts as a
@@ -464,10 +490,10 @@ impl<M: Memory> Table<M> {
         let entry = &mut self.entries[id as usize];
         let Some(replica) = entry.listed_as(tier, is_decoded) else { return true };
         let keeps_its_file =
-            entry.is_immutable || (replica.memory.has_key() && entry.is_current(replica));
+            entry.is_immutable() || (replica.memory.has_key() && entry.is_current(replica));
         let is_held = entry.has_writer
-            || replica.holds > 0
-            || (tier.is_device() && entry.pins > 0 && replica.encoding != Encoding::Packed)
+            || replica.holds.is_some()
+            || (tier.is_device() && entry.pins() > 0 && replica.encoding != Encoding::Packed)
             || (tier == TierId::DISK && keeps_its_file);
         if is_held || !replica.memory.is_in_graph() {
             return is_held;
@@ -482,6 +508,7 @@ impl<M: Memory> Table<M> {
     }
 
     /// Takes a clean replica out of the table.
+    #[inline]
     pub(super) fn evict(&mut self, id: Id, serial: Serial) -> Option<super::Garbage<M>> {
         let garbage = self.detach(id, serial)?;
         if garbage.tier.is_device()
@@ -498,7 +525,9 @@ impl<M: Memory> Table<M> {
         }
         let entry = &mut self[id];
         if entry.backing == BackingKind::Scratch && entry.current().next().is_none() {
-            entry.was_discarded |= entry.version != UNWRITTEN;
+            if entry.version != UNWRITTEN {
+                entry.extras_mut().was_discarded = true;
+            }
             // Its versions are not used again while an old one may still be about.
             entry.version = if entry.replicas.is_empty() { UNWRITTEN } else { entry.version };
         }

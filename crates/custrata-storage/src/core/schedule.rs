@@ -260,9 +260,11 @@ impl<M: Memory> Table<M> {
         request.map_or(&[], |request| &request.members)
     }
 
-    /// The request that is fetching the object.
+    /// The request that is fetching the object. It can be wrong once in 2^32 requests, so use it only
+    /// to choose a job to help with.
     pub(crate) fn fetcher_of(&self, id: Id) -> Option<Ticket> {
-        self[id].fetcher.map(Ticket::from)
+        let last = self.queues.last_ticket;
+        last.checked_sub((last as u32).wrapping_sub(self[id].fetcher?.get()).into())
     }
 
     /// Whether some sleeper could go on for no other reason than that time has passed.

@@ -1,5 +1,6 @@
 //! Tiers, and the accounting of each.
 
+use std::num::NonZeroU16;
 use std::ops::{Index, IndexMut};
 
 use custrata_driver::{Error, ErrorKind, Result};
@@ -10,14 +11,26 @@ use crate::{Tier, TierStats};
 
 /// One of the three tiers that all devices share, or one device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct TierId(u16);
+pub(crate) struct TierId(NonZeroU16);
+
+impl Default for TierId {
+    #[inline]
+    fn default() -> Self {
+        Self::PINNED
+    }
+}
 
 impl TierId {
-    pub(crate) const PINNED: Self = Self(0);
-    pub(crate) const HOST: Self = Self(1);
-    pub(crate) const DISK: Self = Self(2);
+    pub(crate) const PINNED: Self = Self::at(0);
+    pub(crate) const HOST: Self = Self::at(1);
+    pub(crate) const DISK: Self = Self::at(2);
     /// From the fastest to the slowest.
     pub(super) const SHARED: [Self; 3] = [Self::PINNED, Self::HOST, Self::DISK];
+
+    #[inline]
+    pub(crate) const fn at(index: usize) -> Self {
+        Self(NonZeroU16::MIN.saturating_add(index as u16))
+    }
 
     #[inline]
     pub(crate) fn kind(self) -> Tier {
@@ -36,7 +49,7 @@ impl TierId {
 
     #[inline]
     pub(crate) fn index(self) -> usize {
-        self.0.into()
+        usize::from(self.0.get() - 1)
     }
 
     #[inline]
@@ -137,6 +150,7 @@ impl TierState {
         self.arriving + self.leaving + self.reserved
     }
 
+    #[inline]
     pub(super) fn take(&mut self, bytes: usize) {
         self.stats.bytes += bytes;
         self.stats.peak_bytes = self.stats.peak_bytes.max(self.stats.bytes);
@@ -153,7 +167,7 @@ impl Tiers {
 
     pub(crate) fn add_device(&mut self, device: TierState) -> TierId {
         self.0.push(device);
-        TierId(self.0.len() as u16 - 1)
+        TierId::at(self.0.len() - 1)
     }
 
     pub(crate) fn have_soft_limits(&self) -> bool {
@@ -162,7 +176,7 @@ impl Tiers {
 
     #[inline]
     pub(crate) fn ids(&self) -> impl Iterator<Item = TierId> + use<> {
-        (0..self.0.len() as u16).map(TierId)
+        (0..self.0.len()).map(TierId::at)
     }
 
     /// The lowest tier that has a budget.

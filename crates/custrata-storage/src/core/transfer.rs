@@ -137,9 +137,15 @@ impl<M: Memory> Planner<'_, M> {
             _ if is_blank => (BLANK, 0),
             _ => (entry.version, last_ticket),
         };
-        let target = entry.add_replica(to, (encoding, room), version, current_for);
+        let target = entry.add_replica(
+            &mut self.table.spare_nodes,
+            to,
+            (encoding, room),
+            version,
+            current_for,
+        );
         let bytes = if encoding == Encoding::Packed { room } else { entry.bytes_in(to) };
-        entry.moves += u32::from(purpose != Purpose::Flush);
+        entry.moves += u16::from(purpose != Purpose::Flush);
         self.table.tiers[to].take(room);
         self.table.tiers[to].arriving += room;
         if let Purpose::Evict(victim) = purpose

@@ -4,9 +4,11 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use custrata_driver::Result;
-use custrata_driver::plumbing::{Access, Pending, Resource};
+use custrata_driver::plumbing::{Access, Block, Pending, Resource};
 use custrata_pool::HostBuffer;
 
+use super::Entry;
+use super::thin::Thin;
 use crate::backing::Backing;
 use crate::codec::{Codec, Decoded};
 use crate::core::Memory;
@@ -16,17 +18,9 @@ use crate::{Tier, TypeTag, WriteCheck};
 /// A persistent object's name, and what its file says of its elements.
 pub(crate) type Key = Arc<(String, TypeTag)>;
 
-/// What the engine knows of an object, and the table does not.
+/// What the engine needs to make the replicas of an object that is not just plain bytes.
 #[derive(Default)]
 pub(crate) struct Recipe {
-    extras: Option<Box<Extras>>,
-    /// Stands for the thread that last acquired it uniquely.
-    pub(super) writer: usize,
-}
-
-/// What most objects lack.
-#[derive(Default)]
-pub(crate) struct Extras {
     /// Its loader, or its range of a file.
     pub(crate) backing: Backing,
     pub(crate) codec: Option<Arc<dyn Codec>>,
@@ -34,12 +28,8 @@ pub(crate) struct Extras {
 }
 
 impl Recipe {
-    pub(crate) fn extras(&self) -> &Extras {
-        self.extras.as_deref().unwrap_or(&Extras { backing: Backing::None, codec: None, key: None })
-    }
-
-    pub(crate) fn extras_mut(&mut self) -> &mut Extras {
-        self.extras.get_or_insert_default()
+    pub(super) fn of(entry: &Entry) -> &Self {
+        entry.recipe().unwrap_or(&Self { backing: Backing::None, codec: None, key: None })
     }
 }
 
@@ -60,6 +50,8 @@ pub(crate) enum Data {
     Device(Arc<Resource>),
     Decoded(Arc<dyn Decoded>),
     Pinned(Arc<Resource>),
+    /// Pinned memory, in a form that only the table may hold.
+    Thin(Thin),
     Host(Arc<Pageable>),
     Disk(Arc<Blob>),
 }
@@ -102,6 +94,14 @@ impl Memory for Data {
     fn has_key(&self) -> bool {
         matches!(self, Self::Disk(blob) if blob.key().is_some())
     }
+
+    /// A bulk upload names all its sources by their offsets from one address.
+    #[inline]
+    fn suits_bulk(&self) -> bool {
+        let has_one_address = |it: &Block| it.bytes > 0 && it.address == it.device_address;
+        matches!(self, Self::Thin(_))
+            || matches!(self, Self::Pinned(it) if has_one_address(it.block()))
+    }
 }
 
 impl Data {
@@ -117,7 +117,7 @@ impl Data {
         match self {
             Self::Nothing => None,
             Self::Device(_) | Self::Decoded(_) => Some(Tier::Device),
-            Self::Pinned(_) => Some(Tier::Pinned),
+            Self::Pinned(_) | Self::Thin(_) => Some(Tier::Pinned),
             Self::Host(_) => Some(Tier::Host),
             Self::Disk(_) => Some(Tier::Disk),
         }
@@ -152,6 +152,7 @@ impl Data {
     pub(crate) fn on_host<T>(&self, len: usize) -> *mut [T] {
         let address = match self {
             Self::Pinned(resource) => resource.block().address as usize,
+            Self::Thin(thin) => thin.address as usize,
             Self::Host(pageable) => pageable.address,
             _ => unreachable!("the replica is in host memory"),
         };

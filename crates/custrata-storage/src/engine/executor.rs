@@ -7,14 +7,14 @@ use std::task::{Poll, Waker};
 
 use custrata_codec::Plan;
 use custrata_driver::plumbing::sync::thread_local;
-use custrata_driver::plumbing::{Pending, in_host_function};
+use custrata_driver::plumbing::{Pending, Point, in_host_function};
 use custrata_driver::{Error, ErrorKind, Result};
 
 use super::data::{Data, Key};
 use super::job::{Done, Job};
 use super::{Engine, Locked, State};
 use crate::core::{
-    Cost, Goal, Id, Members, Outcome, Patience, Purpose, Refusal, Step, Ticket, TierId,
+    Cost, Goal, Id, Members, Outcome, Patience, Purpose, Refusal, Source, Step, Ticket, TierId,
 };
 
 /// The most workers for each [`Cost`].
@@ -122,14 +122,25 @@ impl State {
     }
 
     /// What commits need beyond the table.
-    fn before_commit(&mut self, ticket: Ticket, outcome: &Outcome<Data>) {
-        let Outcome::Copied(transfer, Ok(made)) = outcome else { return };
-        self.relocation.note_arrival(transfer.id, transfer.to);
+    fn before_commit(
+        &mut self,
+        ticket: Ticket,
+        outcome: &Outcome<Data>,
+        bulk_read: Option<&Point>,
+    ) {
+        let (transfer, made) = match outcome {
+            Outcome::Copied(transfer, Ok(made)) => (transfer, made),
+            Outcome::Uploaded(bulk, _) => {
+                let Some(point) = bulk_read else { return };
+                return bulk.uploads.iter().for_each(|it| self.note_upload(it.id, bulk.to, point));
+            }
+            _ => return,
+        };
         let entry = &mut self.table[transfer.id];
         if transfer.purpose == Purpose::Flush
             && let Some(key) = self.tasks.get(&ticket).and_then(|task| task.keys.get(&transfer.id))
         {
-            entry.recipe.extras_mut().key = Some(key.clone());
+            entry.extras_mut().recipe.key = Some(key.clone());
         }
         // A graph may go on writing the object on another device, which a graph here must notice.
         let Some(made) = made.resource().filter(|_| transfer.to.is_device()) else { return };
@@ -140,9 +151,15 @@ impl State {
         let is_current = entry.replica(transfer.target).is_some_and(|it| entry.is_current(it));
         let others = entry.current().filter(|other| is_elsewhere(other.tier));
         made.set_copy_of(others.filter_map(|other| {
-            Some((&**other.memory.resource()?, is_current.then_some(other.replays)))
+            Some((&**other.memory.resource()?, is_current.then_some(entry.known_replays(other))))
         }));
     }
+}
+
+/// The object whose pinned replica the operation has read or made, if any.
+fn pinned_copy(outcome: &Outcome<Data>) -> Option<Id> {
+    let Outcome::Copied(it, _) = outcome else { return None };
+    (it.to == TierId::PINNED || it.from == Source::Tier(TierId::PINNED)).then_some(it.id)
 }
 
 impl Locked<'_> {
@@ -236,13 +253,19 @@ impl Locked<'_> {
         while !job.is_empty() {
             let (engine, user_jobs) = (self.engine, usize::from(job.runs_user_code));
             self.user_jobs += user_jobs;
-            let Done { outcomes, drained, plans } =
+            let Done { outcomes, drained, plans, bulk_read } =
                 self.unlocked(|| as_job(|| job.run(&engine.copier)));
             self.user_jobs -= user_jobs;
             job = Job::new(Cost::Queued);
             self.tasks.entry(ticket).and_modify(|task| task.plans.extend(plans));
-            outcomes.iter().for_each(|outcome| self.before_commit(ticket, outcome));
-            self.table.commit(ticket, outcomes).into_iter().for_each(|it| job.add_garbage(it));
+            outcomes
+                .iter()
+                .for_each(|outcome| self.before_commit(ticket, outcome, bulk_read.as_ref()));
+            let copied = Vec::from_iter(outcomes.iter().filter_map(pinned_copy));
+            for garbage in self.table.commit(ticket, outcomes) {
+                job.add_garbage(self.inflated_garbage(garbage));
+            }
+            copied.into_iter().for_each(|id| self.deflate(id));
             drained.into_iter().for_each(|(tier, bytes, pending)| self.drain(tier, bytes, pending));
         }
     }

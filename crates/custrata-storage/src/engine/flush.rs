@@ -7,7 +7,7 @@ use custrata_driver::{ErrorKind, Result};
 
 use super::executor::{Owner, check_may_wait};
 use super::lease::this_thread;
-use super::{Data, Key, Locked, State};
+use super::{Data, Key, Locked, Recipe, State};
 use crate::core::{BackingKind, Goal, Id, Member, Patience, Wait};
 
 /// How long a flush waits for a unique guard that its own thread acquired, and may have sent away.
@@ -17,7 +17,7 @@ const FLUSH_BEHIND_OTHER_GUARD: Duration = Duration::from_secs(30);
 
 /// The thread that asked for a flush, which another may carry out.
 #[derive(Clone, Copy)]
-pub(crate) struct Caller(usize);
+pub(crate) struct Caller(u32);
 
 impl Caller {
     pub(crate) fn current() -> Self {
@@ -37,7 +37,7 @@ impl Locked<'_> {
     pub(crate) fn flush(&mut self, id: Id) -> Result<()> {
         self.engine.copier.folder()?;
         self.check_saved(id)?;
-        if self.table[id].recipe.extras().key.is_none() {
+        if Recipe::of(&self.table[id]).key.is_none() {
             return Err(self.table[id].error(ErrorKind::InvalidInput, "has no key; call `persist`"));
         }
         let write = |state: &mut Self, is_forced| {
@@ -68,7 +68,7 @@ impl Locked<'_> {
         check_may_wait()?;
         // The guard may be the caller's own, and guards move between threads.
         let limit = |state: &State, wait: &Wait| match wait {
-            Wait::Held(member) if state.table[member.id].recipe.writer == caller.0 => {
+            Wait::Held(member) if state.table[member.id].writer_thread == caller.0 => {
                 Some(FLUSH_BEHIND_OWN_GUARD)
             }
             Wait::Held(_) => Some(FLUSH_BEHIND_OTHER_GUARD),

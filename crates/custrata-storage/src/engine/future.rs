@@ -11,7 +11,7 @@ use custrata_driver::{Context, Result};
 use super::executor::{Owner, check_may_wait};
 use super::lease::{access, goal};
 use super::{AccessRequest, Engine, Leases, Locked, State};
-use crate::core::{Cost, Member, NO_TICKET, Patience, Place, Ticket};
+use crate::core::{Cost, Member, Members, NO_TICKET, Patience, Place, Ticket};
 
 /// An awaited request. Its objects must outlive it.
 pub(crate) struct Acquisition {
@@ -82,7 +82,8 @@ impl Drop for Acquisition {
 
 impl State {
     /// What the host would have to wait for before it used these.
-    fn gpu_work(&self, members: &[Member], ticket: Ticket) -> Pending {
+    fn gpu_work(&mut self, members: &[Member], ticket: Ticket) -> Pending {
+        members.iter().for_each(|member| self.inflate(member.id));
         let conflicts = |member: &Member| {
             let data = self.table.lendable(*member, Place::Host, ticket);
             data.map(|it| it.memory.conflicts(access(member.is_unique))).unwrap_or_default()
@@ -98,7 +99,8 @@ impl Locked<'_> {
         if self.tasks.get(&ticket).is_none_or(|task| task.owner != waiting) {
             return false;
         }
-        let pending = self.gpu_work(self.table.members_of(ticket), ticket);
+        let members = Members::from(self.table.members_of(ticket));
+        let pending = self.gpu_work(&members, ticket);
         let Some(point) = pending.points().first() else { return false };
         let device = point.timeline().context().device().clone();
         let engine = Arc::downgrade(self.engine);

@@ -4,10 +4,11 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use custrata_codec::Plan;
-use custrata_driver::plumbing::{Access, Pending, Resource, interrupt};
+use custrata_driver::plumbing::{Access, Pending, Point, Resource, interrupt};
 
+use super::bulk::BulkJob;
 use super::copy::{Copier, Copy};
-use super::data::{Data, Key};
+use super::data::{Data, Key, Recipe};
 use super::executor::as_job;
 use super::packing::Sample;
 use super::queued::{Batch, Kind};
@@ -28,6 +29,7 @@ pub(super) struct Job {
     checks: Vec<(Id, Vec<Suspicion<Data>>)>,
     /// Objects to measure, all on one device.
     samples: Option<(Arc<Link>, Vec<Sample>)>,
+    bulk: Option<BulkJob>,
     batches: Vec<Batch>,
     copies: Vec<Copy>,
 }
@@ -41,6 +43,8 @@ pub(super) struct Done {
     pub(super) drained: Vec<Drained>,
     /// For the objects that were measured, and pack.
     pub(super) plans: Vec<(Id, Plan)>,
+    /// The bulk upload's read of its sources, unless that is known to be done.
+    pub(super) bulk_read: Option<Point>,
 }
 
 pub(super) fn free(garbage: Vec<Garbage<Data>>) -> Vec<Drained> {
@@ -48,7 +52,7 @@ pub(super) fn free(garbage: Vec<Garbage<Data>>) -> Vec<Drained> {
 }
 
 /// Returns the work that still uses the memory.
-fn release(memory: Data) -> Pending {
+pub(super) fn release(memory: Data) -> Pending {
     let pending = memory.conflicts(Access::Write);
     if let Err(error) = contain_panic(|| drop(memory)) {
         tracing::error!(%error, "a stored object could not be dropped");
@@ -58,13 +62,14 @@ fn release(memory: Data) -> Pending {
 
 impl Job {
     pub(super) fn new(cost: Cost) -> Self {
-        let (garbage, checks, samples, batches, copies) = Default::default();
-        Self { cost, runs_user_code: false, garbage, checks, samples, batches, copies }
+        let (garbage, checks, samples, bulk, batches, copies) = Default::default();
+        Self { cost, runs_user_code: false, garbage, checks, samples, bulk, batches, copies }
     }
 
     pub(super) fn is_empty(&self) -> bool {
         self.garbage.len() + self.checks.len() + self.batches.len() + self.copies.len() == 0
             && self.samples.is_none()
+            && self.bulk.is_none()
     }
 
     pub(super) fn add_garbage(&mut self, garbage: Garbage<Data>) {
@@ -123,7 +128,9 @@ impl Job {
             drained.extend(made.is_err().then_some((transfer.to, transfer.bytes, after)));
             outcomes.push(Outcome::Copied(transfer, made));
         }
-        Done { outcomes, drained, plans }
+        let mut done = Done { outcomes, drained, plans, bulk_read: None };
+        self.bulk.into_iter().for_each(|bulk| bulk.run(copier, &mut done));
+        done
     }
 }
 
@@ -131,9 +138,8 @@ impl State {
     fn prepare(&self, transfer: Transfer, key: Option<&Key>, after: Pending) -> Copy {
         let entry = &self.table[transfer.id];
         let source = transfer.source.and_then(|serial| entry.replica(serial));
-        let key = key
-            .or(entry.recipe.extras().key.as_ref())
-            .filter(|_| transfer.purpose == Purpose::Flush);
+        let key =
+            key.or(Recipe::of(entry).key.as_ref()).filter(|_| transfer.purpose == Purpose::Flush);
         Copy {
             transfer,
             number: entry.number,
@@ -143,11 +149,11 @@ impl State {
             down: source.and_then(|source| self.link(source.tier).cloned()),
             up: self.link(transfer.to).cloned(),
             backing: match transfer.from {
-                Source::Backing(kind) => Backing::new(kind, &entry.recipe.extras().backing),
+                Source::Backing(kind) => Backing::new(kind, &Recipe::of(entry).backing),
                 Source::Tier(_) => Backing::None,
             },
-            codec: entry.recipe.extras().codec.clone(),
-            is_immutable: entry.is_immutable,
+            codec: Recipe::of(entry).codec.clone(),
+            is_immutable: entry.is_immutable(),
             key: key.cloned(),
             after,
         }
@@ -184,7 +190,14 @@ impl State {
         for op in ops {
             let transfer = match op {
                 Op::Free(garbage) => {
-                    queued.add_garbage(garbage);
+                    queued.add_garbage(self.inflated_garbage(garbage));
+                    continue;
+                }
+                Op::Upload(bulk) => {
+                    queued.runs_user_code |=
+                        bulk.victims.iter().any(|it| matches!(it.memory, Data::Decoded(_)));
+                    let after = self.take_draining(bulk.to);
+                    queued.bulk = Some(self.prepare_bulk(bulk, after));
                     continue;
                 }
                 Op::Verify(id, suspicions) => {
@@ -198,6 +211,9 @@ impl State {
                 }
                 Op::Copy(transfer) => transfer,
             };
+            if transfer.from == Source::Tier(TierId::PINNED) {
+                self.inflate(transfer.id);
+            }
             let after =
                 after[transfer.to.index()].get_or_insert_with(|| self.take_draining(transfer.to));
             if let Some((link, source)) = self.batchable(transfer) {

@@ -1,8 +1,9 @@
 //! Acquiring and releasing.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
-use std::{fmt, mem, ptr};
+use std::{fmt, mem};
 
 use custrata_driver::plumbing::sync::{Instant, thread};
 use custrata_driver::plumbing::{Access, Pending};
@@ -68,6 +69,9 @@ impl Drop for Lease {
         drop(mem::take(&mut self.data));
         if let Ok(mut state) = engine.lock() {
             state.table.release(self.hold);
+            if self.hold.tier == TierId::PINNED {
+                state.deflate(self.hold.id);
+            }
         }
     }
 }
@@ -94,11 +98,12 @@ pub(super) fn access(is_unique: bool) -> Access {
     if is_unique { Access::Write } else { Access::Read }
 }
 
-/// Differs between the threads that live.
+/// A number for the calling thread. It repeats only after 2^32 threads.
 #[inline]
-pub(super) fn this_thread() -> usize {
-    thread_local!(static MARK: u8 = const { 0 });
-    MARK.with(|mark| ptr::from_ref(mark).addr())
+pub(super) fn this_thread() -> u32 {
+    static NEXT: AtomicU32 = AtomicU32::new(1);
+    thread_local!(static NUMBER: u32 = NEXT.fetch_add(1, Ordering::Relaxed));
+    NUMBER.with(|number| *number)
 }
 
 impl Engine {
@@ -231,10 +236,13 @@ impl State {
 
     #[inline(always)]
     fn lend_one(&mut self, one: &AccessRequest, place: Place, ticket: Ticket) -> Lease {
+        if place == Place::Host {
+            self.inflate(one.member.id);
+        }
         let (hold, data) = self.table.grant(one.member, place, ticket, one.reuse);
         let (data, was_discarded) = (data.clone(), self.table.was_discarded(hold.id));
         if hold.is_unique {
-            self.table[hold.id].recipe.writer = this_thread();
+            self.table[hold.id].writer_thread = this_thread();
         }
         if place != Place::Host {
             self.table.open(hold);

@@ -1,10 +1,12 @@
 //! The way to and from one device.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
+use custrata_driver::plumbing::Resource;
 use custrata_driver::{Context, ErrorKind, Result, Stream};
 use custrata_pool::{DevicePool, OutOfMemory};
 
+use super::data::Data;
 use super::packing::Packer;
 
 /// The directions have a stream each, so that they overlap.
@@ -34,6 +36,25 @@ impl Link {
     /// For a caller that is starting up. After a failure, the first need tries again.
     pub(crate) fn prepare_packing(&self) {
         _ = self.packer();
+    }
+
+    /// An evicted replica's block, if the pool could have given that very block for `bytes`. Its record
+    /// then orders the next transfer after its last uses.
+    #[inline]
+    pub(super) fn recycle(
+        &self,
+        evicted: Data,
+        bytes: Option<usize>,
+    ) -> Result<Arc<Resource>, Data> {
+        match evicted {
+            Data::Device(block)
+                if Some(block.block().bytes) == bytes
+                    && block.is_recyclable(self.up.allocator()) =>
+            {
+                Ok(block)
+            }
+            evicted => Err(evicted),
+        }
     }
 
     /// Arrays come from the driver, which gets the room of evicted buffers only by a trim.

@@ -7,6 +7,7 @@
 
 mod background;
 mod blocking;
+mod bulk;
 mod copy;
 mod data;
 mod draining;
@@ -23,6 +24,7 @@ mod refusal;
 mod relocation;
 mod small;
 mod staging;
+mod thin;
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -31,9 +33,9 @@ use std::sync::{Arc, Weak};
 use std::task::Waker;
 
 use custrata_driver::plumbing::sync::{Instant, Mutex, MutexGuard};
-use custrata_driver::plumbing::{BlockingPool, Resource, require_usable};
+use custrata_driver::plumbing::{Allocator, BlockingPool, Resource, require_usable};
 use custrata_driver::{Context, Driver, Error, ErrorKind, Result};
-use custrata_pool::Reclaim;
+use custrata_pool::{Reclaim, Relocate};
 
 use self::background::Trim;
 pub(crate) use self::blocking::Timeout;
@@ -50,13 +52,15 @@ use self::job::free;
 pub(crate) use self::lease::Leases;
 pub use self::lease::{AccessRequest, Lease};
 pub(crate) use self::link::Link;
-use self::relocation::Relocation;
 pub(crate) use self::staging::{PIECE, Staging};
 use crate::WriteCheck;
 use crate::core::{Cost, Id, Place, Serial, Table, Ticket, TierId, TierState, Tiers};
 use crate::error::contain_panic;
 
 pub(crate) type Entry = crate::core::Entry<Data>;
+
+// These are most of the bookkeeping for an object. Rare state belongs in an entry's extras.
+const _: () = assert!(size_of::<Entry>() <= 144 && size_of::<Handle>() <= 24);
 
 pub(crate) struct Engine {
     state: Mutex<State>,
@@ -81,6 +85,8 @@ struct TierDriver {
 pub(crate) struct State {
     pub(crate) table: Table<Data>,
     tiers: Vec<TierDriver>,
+    /// The owner of thin replicas' blocks.
+    pinned: Arc<dyn Allocator>,
     tasks: BTreeMap<Ticket, Task>,
     /// To be woken, or if false only dropped, outside the lock.
     wakers: Vec<(Waker, bool)>,
@@ -91,9 +97,9 @@ pub(crate) struct State {
     has_soft_limits: bool,
     is_ticking: bool,
     ticks: u64,
-    /// The pools only have them weakly.
+    /// The pools only have these weakly, and the relocators too.
     reclaimers: Vec<Arc<dyn Reclaim>>,
-    relocation: Relocation,
+    relocators: Vec<Arc<dyn Relocate>>,
 }
 
 /// The state, locked.
@@ -132,10 +138,10 @@ impl Drop for Locked<'_> {
 pub(crate) struct Handle {
     pub(crate) engine: Arc<Engine>,
     pub(crate) id: Id,
-    /// A buffer's bytes, so that handles of several types can share it. If its elements have no
-    /// size, their number.
+    /// The object's bytes on a device, so that handles of several types can share a buffer. If it
+    /// has none, the number of its elements.
     pub(crate) len: usize,
-    pub(crate) device_bytes: usize,
+    has_bytes: bool,
 }
 
 impl Drop for Handle {
@@ -145,6 +151,11 @@ impl Drop for Handle {
 }
 
 impl Handle {
+    #[inline]
+    pub(crate) fn device_bytes(&self) -> usize {
+        if self.has_bytes { self.len } else { 0 }
+    }
+
     /// Has `check` asked before any other replica is relied on, or made from this one.
     pub(crate) fn suspect(&self, serial: Serial, check: Arc<dyn WriteCheck>) {
         let suspicion = (serial, Check(check));
@@ -167,6 +178,7 @@ impl Engine {
         let pool = |most_threads| BlockingPool::new("custrata-storage", driver, most_threads);
         let state = State {
             tiers: tiers.ids().map(|_| TierDriver::default()).collect(),
+            pinned: copier.pinned.clone(),
             has_soft_limits: tiers.have_soft_limits(),
             table: Table::new(tiers),
             tasks: BTreeMap::new(),
@@ -176,7 +188,7 @@ impl Engine {
             is_ticking: false,
             ticks: 0,
             reclaimers: Vec::new(),
-            relocation: Relocation::default(),
+            relocators: Vec::new(),
         };
         Arc::new(Self {
             state: Mutex::new(state),
@@ -206,9 +218,9 @@ impl Engine {
     }
 
     pub(crate) fn create(self: &Arc<Self>, entry: Entry, len: usize) -> Result<Arc<Handle>> {
-        let (device_bytes, len) = (entry.device_bytes, entry.bytes.max(len));
+        let (len, has_bytes) = (entry.device_bytes().max(len), entry.device_bytes() > 0);
         let id = self.lock()?.table.insert(entry)?;
-        Ok(Arc::new(Handle { engine: self.clone(), id, len, device_bytes }))
+        Ok(Arc::new(Handle { engine: self.clone(), id, len, has_bytes }))
     }
 }
 
@@ -317,6 +329,7 @@ impl Locked<'_> {
             mem::take(&mut self.table.leftovers.checks),
         );
         if !garbage.is_empty() {
+            let garbage = Vec::from_iter(garbage.into_iter().map(|it| self.inflated_garbage(it)));
             let user_jobs =
                 usize::from(garbage.iter().any(|it| matches!(it.memory, Data::Decoded(_))));
             self.user_jobs += user_jobs;

@@ -50,18 +50,10 @@ impl Batch {
         Self { link, kind, after, copies, plans, recycled }
     }
 
-    /// Keeps an evicted replica's block for the next target, if the pool could have given that very
-    /// block for it. The block's record then orders the transfer after its last uses.
+    /// Keeps an evicted replica's block for the next target, if it suits that.
     pub(super) fn recycle(&mut self, evicted: Data) -> Result<(), Data> {
         let bytes = self.copies.get(self.recycled.len()).map(|(transfer, _)| transfer.bytes);
-        let fits = |block: &Arc<Resource>| {
-            Some(block.block().bytes) == bytes && block.is_recyclable(self.link.up.allocator())
-        };
-        match evicted {
-            Data::Device(block) if fits(&block) => self.recycled.push(block),
-            evicted => return Err(evicted),
-        }
-        Ok(())
+        self.link.recycle(evicted, bytes).map(|block| self.recycled.push(block))
     }
 
     /// Appends the targets up to the first that finds no memory.

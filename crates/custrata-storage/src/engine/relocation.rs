@@ -3,7 +3,6 @@
 //! Pools move only small blocks, so each is copied under the lock, and no request sees a move. The
 //! lock is taken bare: catching up could run a job, which could wait for this very compaction.
 
-use std::collections::BTreeSet;
 use std::sync::{Arc, Weak};
 use std::{mem, ptr};
 
@@ -11,22 +10,8 @@ use custrata_driver::Result;
 use custrata_driver::plumbing::{Access, Point, Resource};
 use custrata_pool::{HostPool, Movable, PinnedPool, Relocate};
 
-use super::{Data, Engine};
+use super::{Data, Engine, State};
 use crate::core::{Id, Table, TierId};
-
-#[derive(Default)]
-pub(super) struct Relocation {
-    /// For the two host tiers, the objects that may be there. The table may have many more.
-    arrivals: [BTreeSet<Id>; 2],
-    /// The pools only have them weakly.
-    relocators: Vec<Arc<dyn Relocate>>,
-}
-
-impl Relocation {
-    pub(super) fn note_arrival(&mut self, id: Id, tier: TierId) {
-        self.arrivals.get_mut(tier.index()).map(|arrivals| arrivals.insert(id));
-    }
-}
 
 impl Engine {
     /// Lets the pools behind the tiers' handles move replicas.
@@ -47,7 +32,7 @@ impl Engine {
     ) -> Weak<dyn Relocate> {
         let relocator: Arc<dyn Relocate> =
             Arc::new(Relocator { engine: Arc::downgrade(self), tier, allocate });
-        self.state.lock().relocation.relocators.push(relocator.clone());
+        self.state.lock().relocators.push(relocator.clone());
         Arc::downgrade(&relocator)
     }
 }
@@ -64,6 +49,7 @@ impl<F> Relocator<F> {
         let (data, bytes) = table.unlent(id, self.tier)?;
         let is_alone = match &*data {
             Data::Pinned(resource) => Arc::strong_count(resource) == 1,
+            Data::Thin(_) => true,
             Data::Host(pageable) => Arc::strong_count(pageable) == 1,
             _ => return None,
         };
@@ -71,8 +57,9 @@ impl<F> Relocator<F> {
         is_alone.then_some((Movable { address, bytes, id }, data))
     }
 
-    fn find<'a>(&self, table: &'a mut Table<Data>, block: Movable) -> Option<&'a mut Data> {
-        let (now, data) = self.idle(table, block.id)?;
+    fn find<'a>(&self, state: &'a mut State, block: Movable) -> Option<&'a mut Data> {
+        state.inflate(block.id);
+        let (now, data) = self.idle(&mut state.table, block.id)?;
         ((now.address, now.bytes) == (block.address, block.bytes)).then_some(data)
     }
 }
@@ -81,14 +68,13 @@ impl<F: Fn(usize) -> Result<Data> + Send + Sync> Relocate for Relocator<F> {
     fn movable(&self) -> Vec<Movable> {
         let Some(engine) = self.engine.upgrade() else { return Vec::new() };
         let state = &mut *engine.state.lock();
-        let arrivals = &mut state.relocation.arrivals[self.tier.index()];
-        arrivals.retain(|&id| state.table.is_in(id, self.tier));
-        arrivals.iter().filter_map(|&id| Some(self.idle(&mut state.table, id)?.0)).collect()
+        let ids = state.table.objects_in(self.tier);
+        ids.into_iter().filter_map(|id| Some(self.idle(&mut state.table, id)?.0)).collect()
     }
 
     fn relocate(&self, block: Movable) -> Option<Box<dyn Send>> {
         let engine = self.engine.upgrade()?;
-        let writes = self.find(&mut engine.state.lock().table, block)?.conflicts(Access::Read);
+        let writes = self.find(&mut engine.state.lock(), block)?.conflicts(Access::Read);
         writes.wait().ok()?;
         let fresh = (self.allocate)(block.bytes).ok()?;
         fresh.wait(Access::Write).ok()?;
@@ -96,7 +82,7 @@ impl<F: Fn(usize) -> Result<Data> + Send + Sync> Relocate for Relocator<F> {
         let mut state = engine.state.lock();
         let is_written =
             |old: &&mut Data| old.conflicts(Access::Read).points().iter().all(Point::is_known_done);
-        let old = self.find(&mut state.table, block).filter(is_written)?;
+        let old = self.find(&mut state, block).filter(is_written)?;
         let [from, to] = [&*old, &fresh].map(|data| data.on_host::<u8>(block.bytes).cast::<u8>());
         // SAFETY: they are two blocks of this length. Nothing else uses the new one. The writes to
         // the old one are done, and none can start while the lock is held.

@@ -8,7 +8,7 @@ use std::{fmt, ptr};
 
 use super::graph_refs::GraphRefs;
 use super::record::UseRecord;
-use super::{Access, Pending, Timeline};
+use super::{Access, Pending, Point, Timeline};
 use crate::base::sync::{AtomicUsize, Ordering};
 use crate::core::cleanup::in_host_function;
 use crate::{Context, Error, ErrorKind, Result};
@@ -202,6 +202,17 @@ impl Resource {
     /// Makes every later use, and the release, wait for `pending` too.
     pub fn inherit(&self, pending: Pending) {
         self.record.inherit(pending);
+    }
+
+    /// Records a use that was submitted without the resource, by its address.
+    pub fn add_use(&self, point: &Point, access: Access) {
+        self.record.record_use(point.timeline(), point.count(), access, &Pending::new());
+    }
+
+    /// If this is the only reference, leaves the block and its pending uses to the caller.
+    #[inline]
+    pub fn take_block(self: &mut Arc<Self>) -> Option<Block> {
+        Arc::get_mut(self).map(|resource| std::mem::take(&mut resource.block))
     }
 
     /// The number of live host views. Graph replays hold no borrow, and check this instead.

@@ -68,7 +68,8 @@ impl Storage {
             }
             let descriptor = ArrayDescriptor::new::<T>(array.shape());
             let mut entry = Object::encoded(descriptor.packed_bytes(), Encoding::Array, descriptor);
-            entry.device_bytes = descriptor.padded_bytes(array.context())?;
+            entry.extras_mut().padding =
+                descriptor.padded_bytes(array.context())?.saturating_sub(entry.bytes);
             Ok((entry, 0, self.engine.lock()?.tier_for(raw.resource())?))
         };
         let into_data = |array: Array<T>| Data::Decoded(Arc::new(array.into_raw()));

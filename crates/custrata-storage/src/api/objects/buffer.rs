@@ -119,7 +119,7 @@ impl Storage {
             bytes => load(cast_slice_mut(bytes)),
         };
         let mut entry = Object::buffer_entry::<T>(len, BackingKind::Loader)?;
-        entry.recipe.extras_mut().backing = Backing::Loader(Arc::new(load));
+        entry.extras_mut().recipe.backing = Backing::Loader(Arc::new(load));
         self.create(entry, len).map(Stored::new)
     }
 }

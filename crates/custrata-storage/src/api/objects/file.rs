@@ -54,7 +54,7 @@ impl DataFile {
         }
         let mut entry = Object::buffer_entry::<T>(len, BackingKind::File)?;
         let range = FileRange { file: self.file.clone(), offset };
-        entry.recipe.extras_mut().backing = Backing::File(range);
+        entry.extras_mut().recipe.backing = Backing::File(range);
         self.storage.create(entry, len).map(Stored::new)
     }
 }

@@ -10,7 +10,7 @@ use smallvec::smallvec;
 use super::Guard;
 use crate::codec::Codec;
 use crate::core::{BackingKind, Encoding, Id, Member, Pin, Prefetch, Table, TierId};
-use crate::engine::{AccessRequest, Data, Entry, Handle, Lease, Recipe, Timeout};
+use crate::engine::{AccessRequest, Data, Entry, Handle, Lease, Timeout};
 use crate::{ElementType, Priority, Storage, Tier, WriteCheck};
 
 /// A stored object of any type, which can be steered but not acquired. Every typed handle derefs
@@ -76,7 +76,7 @@ impl Storage {
 
 impl Object {
     pub(super) fn entry(bytes: usize, backing: BackingKind) -> Entry {
-        Entry::new(bytes, backing, Recipe::default())
+        Entry::new(bytes, backing)
     }
 
     pub(super) fn buffer_entry<T: Pod>(len: usize, backing: BackingKind) -> Result<Entry> {
@@ -88,7 +88,7 @@ impl Object {
     pub(super) fn encoded(bytes: usize, encoding: Encoding, codec: impl Codec + 'static) -> Entry {
         let mut entry = Self::entry(bytes, BackingKind::None);
         entry.encoding = encoding;
-        entry.recipe.extras_mut().codec = Some(Arc::new(codec));
+        entry.extras_mut().recipe.codec = Some(Arc::new(codec));
         entry
     }
 
@@ -114,7 +114,7 @@ impl Object {
 
     /// What it takes of a device's budget.
     pub fn bytes(&self) -> usize {
-        self.0.device_bytes
+        self.0.device_bytes()
     }
 
     /// The numbers that a buffer holds, if its type, its file or its key says.
@@ -198,7 +198,7 @@ impl Object {
     /// For a [`StoredValue`](crate::StoredValue) it is your promise that shared guards change
     /// nothing either.
     pub fn freeze(&self) {
-        self.with_table(|table, id| table[id].is_immutable = true);
+        self.with_table(|table, id| table[id].extras_mut().is_immutable = true);
     }
 }
 

@@ -211,7 +211,7 @@ impl Storage {
         let prepare = |blob: &Blob| {
             let mut entry = Object::entry(blob.len(), BackingKind::None);
             entry.element_type = tag.element_type();
-            entry.recipe.extras_mut().key = Some(Arc::new((key.to_owned(), tag)));
+            entry.extras_mut().recipe.key = Some(Arc::new((key.to_owned(), tag)));
             Ok((entry, len, TierId::DISK))
         };
         Ok(Stored::new(self.adopt_as(blob, prepare, |blob| Data::Disk(Arc::new(blob)))?))

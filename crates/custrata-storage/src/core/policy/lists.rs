@@ -24,6 +24,7 @@ impl Default for List {
 }
 
 impl List {
+    #[inline]
     pub(super) fn oldest(&self) -> Option<Id> {
         (self.oldest != NONE).then_some(self.oldest)
     }
@@ -38,6 +39,7 @@ impl List {
 pub(super) struct Links(Vec<Link>);
 
 impl Links {
+    #[inline]
     pub(super) fn push(&mut self, list: &mut List, id: Id) {
         let link = Link { older: list.newest, newer: NONE };
         if self.0.len() <= id as usize {
@@ -68,6 +70,7 @@ impl Links {
         }
     }
 
+    #[inline]
     pub(super) fn remove(&mut self, list: &mut List, id: Id) {
         let Link { older, newer } = self.0[id as usize];
         match older {

@@ -40,15 +40,23 @@ pub enum Priority {
     High,
 }
 
-/// What is known of an object's next use.
+/// What is known of an object's next use: nothing, a time, or that it is not worth keeping.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Hint {
-    #[default]
-    Unknown,
-    /// At this time.
-    At(u64),
-    /// Not worth keeping here.
-    EvictFirst,
+pub(crate) struct Hint(u64);
+
+impl Hint {
+    pub(crate) const UNKNOWN: Self = Self(0);
+    pub(crate) const EVICT_FIRST: Self = Self(u64::MAX);
+
+    #[inline]
+    pub(crate) fn at(time: u64) -> Self {
+        Self(time.clamp(1, u64::MAX - 1))
+    }
+
+    #[inline]
+    pub(crate) fn time(self) -> Option<u64> {
+        Some(self.0).filter(|_| !matches!(self, Self::UNKNOWN | Self::EVICT_FIRST))
+    }
 }
 
 /// An object that could be evicted.
@@ -76,6 +84,22 @@ enum Presence {
     Unevictable,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Standing {
+    #[default]
+    Cold,
+    Hot,
+    /// Prefetched and not used yet, so `last_use` is still that of its previous stay.
+    Early,
+}
+
+impl Standing {
+    #[inline]
+    fn hot_if(is_hot: bool) -> Self {
+        if is_hot { Self::Hot } else { Self::Cold }
+    }
+}
+
 /// Outlives the object's stay in the tier, as its history.
 #[derive(Clone, Copy, Debug, Default)]
 struct Node {
@@ -87,14 +111,22 @@ struct Node {
     hint: Hint,
     priority: Priority,
     presence: Presence,
-    is_hot: bool,
-    /// It came in ahead of its use, and `last_use` is still of its stay before.
-    is_early: bool,
+    standing: Standing,
     /// Its last use was in a scan.
     is_scanned: bool,
 }
 
 impl Node {
+    #[inline]
+    fn is_hot(&self) -> bool {
+        self.standing == Standing::Hot
+    }
+
+    #[inline]
+    fn is_early(&self) -> bool {
+        self.standing == Standing::Early
+    }
+
     /// 0 for never.
     fn use_before_last(&self) -> u64 {
         if self.last_gap == 0 { 0 } else { self.last_use - u64::from(self.last_gap) }
@@ -103,8 +135,8 @@ impl Node {
     #[inline]
     fn note_use(&mut self, is_hot: bool, hint: Hint, now: u64) {
         let gap = u32::try_from(now - self.last_use).ok().filter(|_| self.last_use != 0);
-        (self.is_hot, self.hint, self.last_use, self.last_gap) =
-            (is_hot, hint, now, gap.unwrap_or(0));
+        (self.standing, self.hint, self.last_use, self.last_gap) =
+            (Standing::hot_if(is_hot), hint, now, gap.unwrap_or(0));
     }
 }
 
@@ -122,7 +154,14 @@ struct Class {
 }
 
 impl Class {
+    #[inline]
+    fn is_empty(&self) -> bool {
+        [self.evict_first, self.hot, self.cold].iter().all(|list| list.oldest().is_none())
+            && self.hinted.is_empty()
+    }
+
     /// The cold share, and the slack above it in which no object changes sides.
+    #[inline]
     fn cold_target(&self, arriving: usize) -> (usize, usize) {
         let total = self.hot_bytes + self.cold_bytes + arriving;
         let least = total.div_ceil(LEAST_COLD);
@@ -146,16 +185,17 @@ pub(crate) struct Policy {
 
 impl Policy {
     /// The object has come into the tier. Without a hint, that counts as its use.
+    #[inline]
     pub(crate) fn admit(&mut self, id: Id, bytes: usize, priority: Priority, hint: Hint, now: u64) {
         if self.nodes.len() <= id as usize {
             self.nodes.resize(id as usize + 1, Node::default());
         }
         let node = &mut self.nodes[id as usize];
         (node.bytes, node.priority, node.hint) = (bytes, priority, hint);
-        (node.is_hot, node.is_early) = (false, true);
+        node.standing = Standing::Early;
         self.objects += 1;
         self.early_bytes += bytes;
-        if hint == Hint::Unknown {
+        if hint == Hint::UNKNOWN {
             self.wanted_early = self.wanted_early.saturating_sub(bytes.div_ceil(4));
             self.classify(id, hint, now);
         }
@@ -164,11 +204,12 @@ impl Policy {
 
     /// Judges a miss at its use. Judged when it is prefetched, it would seem to have come back
     /// sooner than the objects that are used before it.
+    #[inline]
     fn classify(&mut self, id: Id, hint: Hint, now: u64) {
         let Node { bytes, priority, last_use, .. } = self.nodes[id as usize];
         let came_back_soon = self.came_back_soon(id);
         let class = &mut self.classes[priority as usize];
-        if hint == Hint::Unknown && last_use != 0 {
+        if hint == Hint::UNKNOWN && last_use != 0 {
             class.wanted_cold = match came_back_soon {
                 true => (class.wanted_cold + bytes).min(class.hot_bytes + class.cold_bytes),
                 false => class.wanted_cold.saturating_sub(bytes),
@@ -178,9 +219,7 @@ impl Policy {
         self.early_bytes -= bytes;
         let cold_bytes = (class.cold_bytes + self.early_bytes).saturating_sub(self.wanted_early);
         let is_hot = came_back_soon || cold_bytes >= target + slack;
-        let node = &mut self.nodes[id as usize];
-        node.is_early = false;
-        node.note_use(is_hot, hint, now);
+        self.nodes[id as usize].note_use(is_hot, hint, now);
     }
 
     /// A program is prefetching this much more.
@@ -191,7 +230,7 @@ impl Policy {
     /// Whether the object's use has yet to be counted, though it is in the tier.
     #[inline]
     pub(crate) fn is_early(&self, id: Id) -> bool {
-        self.nodes[id as usize].is_early
+        self.nodes[id as usize].is_early()
     }
 
     /// About how often the object comes round: `None` before its first use, and the most after it.
@@ -201,6 +240,7 @@ impl Policy {
     }
 
     /// The time of the object's last use, or 0, and the longer of its last two gaps if it is used now.
+    #[inline]
     pub(crate) fn recency(&self, id: Id, now: u64) -> (u64, u64) {
         let node = self.nodes.get(id as usize).copied().unwrap_or_default();
         (node.last_use, (now - node.last_use).max(node.last_gap.into()))
@@ -211,11 +251,11 @@ impl Policy {
         let node = &mut self.nodes[id as usize];
         let (class, before) = (&mut self.classes[node.priority as usize], node.bytes);
         node.bytes = bytes;
-        if node.is_early {
+        if node.is_early() {
             self.early_bytes = self.early_bytes - before + bytes;
         }
-        if (node.presence, node.hint) == (Presence::Listed, Hint::Unknown) {
-            let total = if node.is_hot { &mut class.hot_bytes } else { &mut class.cold_bytes };
+        if (node.presence, node.hint) == (Presence::Listed, Hint::UNKNOWN) {
+            let total = if node.is_hot() { &mut class.hot_bytes } else { &mut class.cold_bytes };
             *total = *total - before + bytes;
         }
     }
@@ -223,9 +263,10 @@ impl Policy {
     /// The object is used in the tier.
     #[inline]
     pub(crate) fn touch(&mut self, id: Id, hint: Hint, now: u64, is_scanned: bool) {
-        self.nodes[id as usize].is_scanned = is_scanned;
-        let Node { is_hot, is_early, .. } = self.nodes[id as usize];
-        if is_early {
+        let node = &mut self.nodes[id as usize];
+        node.is_scanned = is_scanned;
+        let is_hot = node.is_hot();
+        if node.is_early() {
             self.unlist(id);
             self.classify(id, hint, now);
             return self.list(id);
@@ -238,6 +279,7 @@ impl Policy {
         self.nodes[id as usize].hint
     }
 
+    #[inline]
     pub(crate) fn set_hint(&mut self, id: Id, hint: Hint) {
         if self.nodes[id as usize].hint != hint {
             self.change(id, |node| node.hint = hint);
@@ -249,11 +291,19 @@ impl Policy {
     }
 
     /// The object has left the tier.
+    #[inline]
     pub(crate) fn remove(&mut self, id: Id) {
-        let Node { bytes, is_early, .. } = self.nodes[id as usize];
+        let node = &self.nodes[id as usize];
         self.objects -= 1;
-        self.early_bytes -= if is_early { bytes } else { 0 };
+        self.early_bytes -= if node.is_early() { node.bytes } else { 0 };
         self.unlist(id);
+    }
+
+    /// Every object in the tier, in no order.
+    pub(crate) fn ids(&self) -> impl Iterator<Item = Id> {
+        let lists = self.classes.iter().flat_map(|it| [&it.evict_first, &it.hot, &it.cold]);
+        let hinted = self.classes.iter().flat_map(|class| &class.hinted).map(|&(_, id)| id);
+        lists.chain([&self.unevictable]).flat_map(|list| self.links.iter(list)).chain(hinted)
     }
 
     /// The id will stand for another object.
@@ -272,6 +322,9 @@ impl Policy {
             return None;
         }
         (0..self.classes.len()).find_map(|class| {
+            if self.classes[class].is_empty() {
+                return None;
+            }
             let (distance, id) = self.furthest(class, now, period)?;
             (distance >= min_distance).then_some(Victim { class: Reverse(class), distance, id })
         })
@@ -302,17 +355,17 @@ impl Policy {
 
     /// Undoes [`Self::take`], so that the object is the first to be offered again.
     pub(crate) fn put_back(&mut self, id: Id) {
-        let Node { presence, priority, hint, is_hot, .. } = self.nodes[id as usize];
+        let Node { presence, priority, hint, standing, .. } = self.nodes[id as usize];
         if presence != Presence::Unevictable {
             return;
         }
         self.restore(id);
         let class = &mut self.classes[priority as usize];
         match hint {
-            Hint::EvictFirst => self.links.rotate(&mut class.evict_first),
-            Hint::Unknown if is_hot => self.links.rotate(&mut class.hot),
-            Hint::Unknown => self.links.rotate(&mut class.cold),
-            Hint::At(_) => {}
+            Hint::EVICT_FIRST => self.links.rotate(&mut class.evict_first),
+            Hint::UNKNOWN if standing == Standing::Hot => self.links.rotate(&mut class.hot),
+            Hint::UNKNOWN => self.links.rotate(&mut class.cold),
+            _ => {}
         }
     }
 
@@ -335,7 +388,9 @@ impl Policy {
         while lacks_cold(self)
             && let Some(stalest) = stalest(self)
         {
-            self.change(self.least_needed(class, stalest, now), |node| node.is_hot = false);
+            self.change(self.least_needed(class, stalest, now), |node| {
+                node.standing = Standing::Cold
+            });
         }
         let Class { cold, hot, hinted, .. } = &self.classes[class];
         let cold = cold.oldest().filter(|_| hot.oldest().is_none() || !lacks_cold(self));
@@ -345,6 +400,9 @@ impl Policy {
             (idle.max(gap.saturating_sub(idle)), id)
         };
         let unhinted = cold.or_else(|| stalest(self)).map(expected);
+        if hinted.is_empty() {
+            return unhinted;
+        }
         // A hint is believed until it is overdue by as many accesses as there are objects, and then
         // less and less.
         let distance = |&(time, id): &(u64, Id)| match time.checked_sub(now) {
@@ -388,16 +446,16 @@ impl Policy {
         let class = &mut self.classes[node.priority as usize];
         node.presence = Presence::Listed;
         match node.hint {
-            Hint::EvictFirst => self.links.push(&mut class.evict_first, id),
-            Hint::At(time) => _ = class.hinted.insert((time, id)),
-            Hint::Unknown if node.is_hot => {
+            Hint::EVICT_FIRST => self.links.push(&mut class.evict_first, id),
+            Hint::UNKNOWN if node.is_hot() => {
                 class.hot_bytes += node.bytes;
                 self.links.push(&mut class.hot, id);
             }
-            Hint::Unknown => {
+            Hint::UNKNOWN => {
                 class.cold_bytes += node.bytes;
                 self.links.push(&mut class.cold, id);
             }
+            Hint(time) => _ = class.hinted.insert((time, id)),
         }
     }
 
@@ -408,16 +466,16 @@ impl Policy {
         match (std::mem::take(&mut node.presence), node.hint) {
             (Presence::Absent, _) => {}
             (Presence::Unevictable, _) => self.links.remove(&mut self.unevictable, id),
-            (_, Hint::EvictFirst) => self.links.remove(&mut class.evict_first, id),
-            (_, Hint::At(time)) => _ = class.hinted.remove(&(time, id)),
-            (_, Hint::Unknown) if node.is_hot => {
+            (_, Hint::EVICT_FIRST) => self.links.remove(&mut class.evict_first, id),
+            (_, Hint::UNKNOWN) if node.is_hot() => {
                 class.hot_bytes -= node.bytes;
                 self.links.remove(&mut class.hot, id);
             }
-            (_, Hint::Unknown) => {
+            (_, Hint::UNKNOWN) => {
                 class.cold_bytes -= node.bytes;
                 self.links.remove(&mut class.cold, id);
             }
+            (_, Hint(time)) => _ = class.hinted.remove(&(time, id)),
         }
     }
 }

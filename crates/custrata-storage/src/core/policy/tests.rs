@@ -39,7 +39,7 @@ impl Cache {
     }
 
     fn hit_rate(&mut self, accesses: &[Id]) -> f64 {
-        let hits = accesses.iter().filter(|&&id| self.hits(id, Priority::Normal, Hint::Unknown));
+        let hits = accesses.iter().filter(|&&id| self.hits(id, Priority::Normal, Hint::UNKNOWN));
         hits.count() as f64 / accesses.len() as f64
     }
 }
@@ -144,7 +144,7 @@ fn one_long_sweep_leaves_most_of_the_working_set_in_place() {
 #[test]
 fn hints_give_a_loop_its_best_hit_rate() {
     let mut cache = Cache::new(64);
-    let mut hits = |step: u64| cache.hits(step as Id % 96, Priority::Normal, Hint::At(step + 97));
+    let mut hits = |step: u64| cache.hits(step as Id % 96, Priority::Normal, Hint::at(step + 97));
     let hits = (0..96 * 11).filter(|&step| hits(step)).count();
     assert!(hits >= 63 * 10, "{hits}");
 }
@@ -153,11 +153,11 @@ fn hints_give_a_loop_its_best_hit_rate() {
 fn victims_come_by_priority_and_then_by_next_use() {
     let mut cache = Cache::new(6);
     let objects = [
-        (Priority::High, Hint::EvictFirst),
-        (Priority::Normal, Hint::At(10)),
-        (Priority::Normal, Hint::At(900)),
-        (Priority::Normal, Hint::EvictFirst),
-        (Priority::Low, Hint::At(10)),
+        (Priority::High, Hint::EVICT_FIRST),
+        (Priority::Normal, Hint::at(10)),
+        (Priority::Normal, Hint::at(900)),
+        (Priority::Normal, Hint::EVICT_FIRST),
+        (Priority::Low, Hint::at(10)),
     ];
     (0..).zip(objects).for_each(|(id, (priority, hint))| _ = cache.hits(id, priority, hint));
     let mut victims = |min_distance| {

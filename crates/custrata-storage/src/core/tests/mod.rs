@@ -16,6 +16,7 @@ const PACKED: usize = 60;
 thread_local! {
     /// How often a replica on the device has been looked at.
     static LOOKS: std::cell::Cell<u32> = const { std::cell::Cell::new(0) };
+    static ALLOWS_BULK: std::cell::Cell<bool> = const { std::cell::Cell::new(true) };
 }
 
 /// Holds a number in place of bytes.
@@ -41,6 +42,10 @@ impl Memory for Cell {
 
     fn has_key(&self) -> bool {
         false
+    }
+
+    fn suits_bulk(&self) -> bool {
+        ALLOWS_BULK.get()
     }
 }
 
@@ -85,7 +90,7 @@ impl Rig {
         let mut table = Table::new(Tiers::new(pinned, host, disk));
         table.least_packed = least_packed;
         let device = table.tiers.add_device(device);
-        (0..objects).for_each(|_| _ = table.insert(Entry::new(PART, BackingKind::Zeros, ())));
+        (0..objects).for_each(|_| _ = table.insert(Entry::new(PART, BackingKind::Zeros)));
         Self {
             table,
             device,
@@ -148,7 +153,21 @@ impl Rig {
     /// Ends one operation in flight.
     fn finish(&mut self, index: usize, failure: Option<Failure>) {
         let (ticket, op) = self.in_flight.remove(index);
-        let outcome = match op {
+        let outcome = self.run(op, failure);
+        self.commit(ticket, vec![outcome]);
+    }
+
+    /// Ends every operation, those of one request together, as one job does.
+    fn finish_all_in_jobs(&mut self) {
+        while let Some(&(ticket, _)) = self.in_flight.first() {
+            let ops = Vec::from_iter(self.in_flight.extract_if(.., |(it, _)| *it == ticket));
+            let outcomes = ops.into_iter().map(|(_, op)| self.run(op, None)).collect();
+            self.commit(ticket, outcomes);
+        }
+    }
+
+    fn run(&self, op: Op<Cell>, failure: Option<Failure>) -> Outcome<Cell> {
+        match op {
             Op::Free(garbage) => Outcome::Freed(garbage.tier, garbage.bytes),
             Op::Verify(id, all) => {
                 Outcome::Verified(id, all.iter().map(|&it| (it, it.1)).collect())
@@ -161,6 +180,15 @@ impl Rig {
                     None => Measure::PacksInto(PACKED),
                 },
             ),
+            Op::Upload(mut bulk) => {
+                for upload in &bulk.uploads {
+                    let source = self.table[upload.id].replica(upload.source).unwrap();
+                    upload.made.0.set(source.memory.0.get());
+                }
+                bulk.victims.clear();
+                let middle = bulk.uploads.len() / 2;
+                Outcome::Uploaded(bulk, failure.map_or(Ok(()), |it| Err((middle, it))))
+            }
             Op::Copy(transfer) => {
                 let source = transfer.source.map(|it| self.table[transfer.id].replica(it).unwrap());
                 let was_packed = source.is_some_and(|it| it.encoding == Encoding::Packed);
@@ -169,8 +197,11 @@ impl Rig {
                 made.0.set(source.map_or(0, |source| source.memory.0.get()));
                 Outcome::Copied(transfer, failure.map_or(Ok(made), Err))
             }
-        };
-        let garbage = self.table.commit(ticket, [outcome]);
+        }
+    }
+
+    fn commit(&mut self, ticket: Ticket, outcomes: Vec<Outcome<Cell>>) {
+        let garbage = self.table.commit(ticket, outcomes);
         self.in_flight.extend(garbage.into_iter().map(|garbage| (ticket, Op::Free(garbage))));
         self.advance(ticket);
         self.catch_up();
@@ -285,7 +316,7 @@ fn a_full_pool_evicts_from_the_tier_that_it_belongs_to() {
     let on_host = rig.ask_at(Place::Host, &[shared(1)], Patience::Room);
     rig.finish_all();
     rig.table.end(on_host);
-    let id = rig.table.insert(Entry::new(PART, BackingKind::Loader, ())).unwrap();
+    let id = rig.table.insert(Entry::new(PART, BackingKind::Loader)).unwrap();
     let ticket = rig.ask(&[shared(id)]);
     // It is refused as a replica in each host tier, and then as a buffer to pass through.
     while let Some((_, op)) = rig.in_flight.first() {
@@ -463,7 +494,7 @@ fn room_on_the_device_is_kept_while_room_to_cache_is_made() {
     let on_host = rig.ask_at(Place::Host, &[shared(0)], Patience::Room);
     rig.finish_all();
     rig.table.end(on_host);
-    let id = rig.table.insert(Entry::new(PART, BackingKind::Loader, ())).unwrap();
+    let id = rig.table.insert(Entry::new(PART, BackingKind::Loader)).unwrap();
     rig.ask(&[shared(id)]);
     rig.ask(&[shared(1)]);
     assert!(matches!(rig.in_flight[..], [(_, Op::Free(_))]));

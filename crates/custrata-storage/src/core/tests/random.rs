@@ -41,6 +41,10 @@ struct Program {
 }
 
 impl Program {
+    fn new(rig: Rig) -> Self {
+        Self { rig, asked: Vec::new(), holds: Vec::new(), values: [0; _] }
+    }
+
     fn take(&mut self, index: usize) {
         let (ticket, place) = self.asked[index];
         let members = self.rig.table.members_of(ticket).to_vec();
@@ -105,17 +109,40 @@ proptest! {
     }
 
     #[test]
+    fn so_they_do_with_room_for_bulk_uploads(actions in actions(0.3, 0.3, 300)) {
+        check(Rig::new([3, 6, 2, 100], OBJECTS as usize), actions)?;
+    }
+
+    #[test]
     fn so_they_do_while_objects_are_packed(actions in actions(0.1, 0.15, 900), device in 3..6_usize) {
         let mut rig = Rig::packing(0, [device, 1, 2, 100], OBJECTS as usize);
         // Zeros are never uploaded.
         (0..OBJECTS).for_each(|id| rig.touch(unique(id)));
         check(rig, actions)?;
     }
+
+    #[test]
+    fn a_bulk_upload_leaves_the_table_as_single_transfers_do(actions in actions(0.3, 0.3, 300)) {
+        let history = |allows_bulk| {
+            ALLOWS_BULK.set(allows_bulk);
+            let mut program = Program::new(Rig::new([4, 6, 2, 100], OBJECTS as usize));
+            Vec::from_iter(actions.iter().map(|action| {
+                program.act(action.clone());
+                program.rig.finish_all_in_jobs();
+                let table = &program.rig.table;
+                let tiers = table.tiers.ids().map(|it| (table.tiers[it].stats, table.objects_in(it)));
+                (Vec::from_iter(tiers), program.rig.states.clone())
+            }))
+        };
+        for (single, bulk) in history(false).into_iter().zip(history(true)) {
+ prop_assert_eq!(single, bulk);
+ }
+    }
 }
 
 /// Time stands still at the end, so a lost wake-up cannot hide behind a barrier's fall.
 fn check(rig: Rig, actions: Vec<Action>) -> Result<(), TestCaseError> {
-    let mut program = Program { rig, asked: Vec::new(), holds: Vec::new(), values: [0; _] };
+    let mut program = Program::new(rig);
     actions.into_iter().for_each(|action| program.act(action));
     loop {
         program.holds.drain(..).for_each(|hold| program.rig.table.release(hold));

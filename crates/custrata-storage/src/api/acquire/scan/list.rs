@@ -66,7 +66,7 @@ fn steps(ends: &[usize]) -> impl Iterator<Item = Range<usize>> {
 impl Sizes {
     /// Gives raw sizes and no budget if the storage cannot be asked; the scan's acquires report why.
     fn of(engine: &Arc<Engine>, context: &Context, uses: &[(Arc<Handle>, Member)]) -> Self {
-        let mut stored = Vec::from_iter(uses.iter().map(|(handle, _)| handle.device_bytes));
+        let mut stored = Vec::from_iter(uses.iter().map(|(handle, _)| handle.device_bytes()));
         let found = engine.lock().and_then(|state| Ok((state.tier_of(context)?, state)));
         let Ok((tier, state)) = found else {
             return Self { budget: 0, stored, packings: 0, fits_decoded: false };
@@ -79,9 +79,9 @@ impl Sizes {
         }
         drop(state);
         let mut sizes = Self { budget, stored, packings, fits_decoded: true };
-        if (0..uses.len()).any(|place| sizes.stored[place] < uses[place].0.device_bytes) {
+        if (0..uses.len()).any(|place| sizes.stored[place] < uses[place].0.device_bytes()) {
             let objects =
-                HashMap::<_, _>::from_iter(uses.iter().map(|(it, _)| (it.id, it.device_bytes)));
+                HashMap::<_, _>::from_iter(uses.iter().map(|(it, _)| (it.id, it.device_bytes())));
             sizes.fits_decoded = objects.into_values().fold(0, usize::saturating_add) <= budget;
         }
         sizes
@@ -93,7 +93,7 @@ impl Sizes {
         // For each size: the last step that had it, its count there, and its greatest count.
         let mut counts = HashMap::<usize, (usize, usize, usize)>::new();
         for (step, places) in steps(ends).enumerate() {
-            let sizes = places.map(|place| (self.stored[place], uses[place].0.device_bytes));
+            let sizes = places.map(|place| (self.stored[place], uses[place].0.device_bytes()));
             for (_, raw) in sizes.filter(|(stored, raw)| stored < raw) {
                 let (last, count, most) = counts.entry(raw).or_default();
                 *count = if mem::replace(last, step) == step { *count + 1 } else { 1 };
@@ -111,7 +111,7 @@ impl Sizes {
         ends: &[usize],
         room: Room,
     ) -> (ScanPlan, usize) {
-        let raw = |place: usize| uses[place].0.device_bytes;
+        let raw = |place: usize| uses[place].0.device_bytes();
         let decoded = |step: Range<usize>| {
             step.filter(|&place| self.stored[place] < raw(place))
                 .map(raw)

@@ -74,7 +74,7 @@ impl Window {
         loop {
             let (first, members, prefetch) =
                 self.next_batch(list, &mut state, tier, &coming, ahead);
-            let bytes = members.iter().map(|member| state.table[member.id].device_bytes);
+            let bytes = members.iter().map(|member| state.table[member.id].device_bytes());
             let bytes = bytes.fold(0, usize::saturating_add);
             if members.is_empty() {
                 return Ok(());
@@ -109,7 +109,7 @@ impl Window {
             let ((handle, member), distance) = (&list.uses[place], self.decoded - coming.start);
             let is_there = Arc::ptr_eq(&handle.engine, &list.engine)
                 && state.table.tiers_of(handle.id).any(|it| it == tier);
-            let Some(left) = room.checked_sub(handle.device_bytes).filter(|_| is_there) else {
+            let Some(left) = room.checked_sub(handle.device_bytes()).filter(|_| is_there) else {
                 break;
             };
             let is_nearest = list.plan.uses[place].since_last > distance;
