@@ -34,6 +34,7 @@ mod engine;
 mod error;
 #[cfg(feature = "serde")]
 mod interop;
+mod limits;
 mod stats;
 mod type_tag;
 mod write_check;

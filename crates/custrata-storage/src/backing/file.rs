@@ -1,32 +1,39 @@
 //! A user's file, which is only ever read.
 //!
-//! Its size and its time of modification are noted when it is opened, and compared after each read.
-//! The kernel sets that time before it changes any byte, so a read that passes saw only old bytes.
+//! An object must never mix the file's old and new bytes, so each read ends with a check that the
+//! file is as it was opened. The kernel updates a file's modification time and its inode's change
+//! time before it changes any byte, so a read after which both are unchanged saw only old bytes.
+//!
+//! A writer can put the modification time back, but not the change time. That time also moves on a
+//! rename, a link or a `chmod`, which are harmless. So when only the change time has moved, a read
+//! passes if something harmless explains that, and the file's [`Watch`] has seen no write.
+//!
 //! The file is not mapped, since reading a map of a file that was cut short kills the process.
 
 use std::fmt::Display;
-use std::fs::{File, Metadata};
+use std::fs::{self, File, Metadata};
 use std::io::{self, IoSliceMut};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{self, Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use custrata_driver::{Error, ErrorKind, Result};
+use rustix::fs::{Advice, fadvise};
+use rustix::io::{preadv, retry_on_intr};
 
-/// Open files keep at most one in this many of the descriptors that the process may have.
-const DESCRIPTOR_SHARE: u64 = 2;
-/// The longest tick of the clock from which the kernel takes the times of files.
-const CLOCK_TICK: Duration = Duration::from_millis(10);
-/// The same for file systems that store whole seconds.
-const COARSE_TICK: Duration = Duration::from_secs(2);
+use super::watch::Watch;
+use crate::limits::{descriptor_limit, timestamp_resolution};
 
-static KEPT_DESCRIPTORS: AtomicU64 = AtomicU64::new(0);
+/// Open files keep at most the process's limit on descriptors divided by this.
+const DESCRIPTOR_DIVISOR: usize = 2;
 
-/// Where an object's bytes start.
+static KEPT_DESCRIPTORS: AtomicUsize = AtomicUsize::new(0);
+
+/// The file that holds an object's bytes, and where they start.
 #[derive(Clone)]
 pub(crate) struct FileRange {
     pub(crate) file: Arc<UserFile>,
@@ -37,27 +44,41 @@ pub(crate) struct FileRange {
 pub(crate) struct UserFile {
     /// Absolute, as the working folder may change.
     path: PathBuf,
+    /// The file's metadata when it was opened.
     opened: Metadata,
-    /// It keeps the bytes if the name is given to another file. Without it, each read opens `path`.
+    /// Keeps the bytes readable if the file is replaced or deleted. If too many files were open
+    /// there is none, and each read opens `path`.
     kept: Option<File>,
+    watch: Option<Watch>,
+    /// No process could write the file when it was opened.
+    had_no_writer: bool,
 }
 
 impl UserFile {
     pub(crate) fn open(path: &Path) -> Result<Self> {
         let failed = |error| Self::cannot_read(path, error);
         let file = open_to_read(path).map_err(failed)?;
-        let opened = file.metadata().map_err(failed)?;
-        if !opened.is_file() {
+        if !file.metadata().map_err(failed)?.is_file() {
             let message = format!("{} is not a regular file; name one", path.display());
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
-        wait_for_next_tick(&opened);
-        // SAFETY: the descriptor is open. The advice makes the kernel read further ahead.
-        unsafe { libc::posix_fadvise(file.as_raw_fd(), 0, 0, libc::POSIX_FADV_SEQUENTIAL) };
-        let (path, most) = (path::absolute(path).map_err(failed)?, most_kept_descriptors());
+        let (watch, has_writer) = (Watch::new(&file), has_writer(&file));
+        if has_writer == Some(true) {
+            // A store through a memory map updates the file's times only if its page is clean.
+            file.sync_data().map_err(failed)?;
+        }
+        let opened = file.metadata().map_err(failed)?;
+        wait_for_new_timestamp(&opened);
+        // Makes the kernel read further ahead.
+        _ = fadvise(&file, 0, None, Advice::Sequential);
+        let path = path::absolute(path).map_err(failed)?;
+        let most = descriptor_limit() / DESCRIPTOR_DIVISOR;
         let count = |kept| (kept < most).then_some(kept + 1);
-        let is_kept = KEPT_DESCRIPTORS.try_update(Ordering::Relaxed, Ordering::Relaxed, count);
-        Ok(Self { path, opened, kept: is_kept.is_ok().then_some(file) })
+        let is_kept =
+            KEPT_DESCRIPTORS.try_update(Ordering::Relaxed, Ordering::Relaxed, count).is_ok();
+        // Without a descriptor the inode may be reused, and its watch would report the unlink.
+        let (kept, watch) = (is_kept.then_some(file), watch.filter(|_| is_kept));
+        Ok(Self { path, opened, kept, watch, had_no_writer: has_writer == Some(false) })
     }
 
     pub(crate) fn len(&self) -> u64 {
@@ -75,7 +96,8 @@ impl UserFile {
         Error::new(kind, CannotRead { path: path.into(), source })
     }
 
-    /// Fills each of `targets` in turn with the bytes from `offset` on, as they were at the opening.
+    /// Fills each of `targets` in turn with the bytes from `offset` on. Fails if the file has changed
+    /// since it was opened.
     pub(crate) fn read<'a>(
         &self,
         offset: u64,
@@ -89,18 +111,39 @@ impl UserFile {
         let mut targets = Vec::from_iter(targets.into_iter().map(IoSliceMut::new));
         let outcome = read_exact_vectored_at(file, offset, &mut targets);
         let (then, now) = (&self.opened, file.metadata().map_err(failed)?);
-        let flaw = if self.kept.is_none() && (now.dev(), now.ino()) != (then.dev(), then.ino()) {
+        let flaw = if self.kept.is_none() && !is_same_file(&now, then) {
             "was replaced, and too many files were open to keep the old one; open it again, \
              or raise `ulimit -n`"
         } else if now.len() < then.len() {
             "was cut short while it was in use; open it again"
-        } else if now.len() > then.len() || now.modified().ok() != then.modified().ok() {
+        } else if self.may_be_written(&now) {
             "was changed while it was in use; open it again. To replace a file that is in use, \
              write a new one and rename it"
         } else {
             return outcome.map_err(failed);
         };
         Err(self.error(ErrorKind::Corrupt, flaw))
+    }
+
+    /// `now` is the file's present metadata.
+    fn may_be_written(&self, now: &Metadata) -> bool {
+        let then = &self.opened;
+        let contents = |it: &Metadata| (it.len(), it.mtime(), it.mtime_nsec());
+        if contents(now) != contents(then) {
+            return true;
+        }
+        if (now.ctime(), now.ctime_nsec()) == (then.ctime(), then.ctime_nsec()) {
+            return false;
+        }
+        let events = self.watch.as_ref().map(Watch::events).unwrap_or_default();
+        // A writer that came and went may have used a memory map.
+        if events.written || (events.closed_by_writer && self.had_no_writer) {
+            return true;
+        }
+        // The metadata itself also shows changes from other machines, and needs no watch.
+        let attributes = |it: &Metadata| (it.nlink(), it.mode(), it.uid(), it.gid());
+        let is_renamed = || !fs::metadata(&self.path).is_ok_and(|named| is_same_file(&named, now));
+        !(events.metadata_changed || attributes(now) != attributes(then) || is_renamed())
     }
 }
 
@@ -117,24 +160,41 @@ struct CannotRead {
     source: io::Error,
 }
 
-/// It does not wait for a named pipe's writer.
+/// `O_NONBLOCK` keeps a named pipe from hanging the call.
 fn open_to_read(path: &Path) -> io::Result<File> {
     File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)
 }
 
-/// A write in the same tick as the last one would leave the time of modification as it is.
-fn wait_for_next_tick(file: &Metadata) {
-    let tick = if file.mtime_nsec() == 0 { COARSE_TICK } else { CLOCK_TICK };
-    if let Some(age) = file.modified().ok().and_then(|time| time.elapsed().ok()) {
-        thread::sleep(tick.saturating_sub(age));
+fn is_same_file(one: &Metadata, other: &Metadata) -> bool {
+    (one.dev(), one.ino()) == (other.dev(), other.ino())
+}
+
+/// Whether any process has the file open or mapped for writing, which is when the kernel refuses a
+/// read lease. `None` for another user's file, and on file systems without leases.
+fn has_writer(file: &File) -> Option<bool> {
+    /// `libc` lacks it, and `rustix` has no leases.
+    const F_SETSIG: libc::c_int = 10;
+    let fcntl = |command, argument: libc::c_int| {
+        // SAFETY: the descriptor is open, and each of the commands below takes an integer.
+        match unsafe { libc::fcntl(file.as_raw_fd(), command, argument) } {
+            -1 => Err(io::Error::last_os_error()),
+            _ => Ok(()),
+        }
+    };
+    // A writer that comes during the lease raises a signal. `SIGIO` would kill the process.
+    fcntl(F_SETSIG, libc::SIGURG).ok()?;
+    match fcntl(libc::F_SETLEASE, libc::F_RDLCK) {
+        Ok(()) => fcntl(libc::F_SETLEASE, libc::F_UNLCK).ok().map(|()| false),
+        Err(error) => (error.kind() == io::ErrorKind::WouldBlock).then_some(true),
     }
 }
 
-fn most_kept_descriptors() -> u64 {
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: the pointer is to a live local.
-    unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &raw mut limit) };
-    limit.rlim_cur / DESCRIPTOR_SHARE
+/// Waits until a write would get another change time than the file has now.
+fn wait_for_new_timestamp(file: &Metadata) {
+    let changed = Duration::new(file.ctime().max(0) as u64, file.ctime_nsec() as u32);
+    if let Some(age) = UNIX_EPOCH.elapsed().ok().and_then(|now| now.checked_sub(changed)) {
+        thread::sleep(timestamp_resolution(file.ctime_nsec()).saturating_sub(age));
+    }
 }
 
 fn read_exact_vectored_at(
@@ -144,18 +204,12 @@ fn read_exact_vectored_at(
 ) -> io::Result<()> {
     IoSliceMut::advance_slices(&mut targets, 0);
     while !targets.is_empty() {
-        let (vectors, count) = (targets.as_ptr().cast(), targets.len().min(libc::UIO_MAXIOV as _));
-        // SAFETY: an `IoSliceMut` is an `iovec`, and each lends its bytes uniquely.
-        let read = unsafe { libc::preadv(file.as_raw_fd(), vectors, count as _, offset as _) };
-        match usize::try_from(read).map_err(|_| io::Error::last_os_error()) {
-            Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
-            Ok(read) => {
-                IoSliceMut::advance_slices(&mut targets, read);
-                offset += read as u64;
-            }
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            Err(error) => return Err(error),
+        let read = retry_on_intr(|| preadv(file, targets, offset))?;
+        if read == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
         }
+        IoSliceMut::advance_slices(&mut targets, read);
+        offset += read as u64;
     }
     Ok(())
 }

@@ -1,6 +1,8 @@
-//! Where the bytes of an object that was never written can be had again.
+//! Backings: where the bytes of an object that was never written come from, each time that no
+//! tier has them.
 
 mod file;
+mod watch;
 
 use std::sync::Arc;
 
@@ -22,7 +24,8 @@ pub(crate) enum Backing {
 }
 
 impl Backing {
-    /// `own` is the object's loader or file, which a copy that is to be overwritten does not read.
+    /// The backing that one transfer reads. `own` is the object's loader or file; `kind` is `Zeros`
+    /// instead if the new replica will be overwritten.
     pub(crate) fn new(kind: BackingKind, own: &Self) -> Self {
         match kind {
             BackingKind::None => Self::None,
@@ -31,7 +34,7 @@ impl Backing {
         }
     }
 
-    /// Writes the object into memory that may have held another.
+    /// Writes the object into `bytes`, which may still hold another object's data.
     pub(crate) fn read(&self, bytes: &mut [u8]) -> Result<()> {
         match self {
             Self::None => {}

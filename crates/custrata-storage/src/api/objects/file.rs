@@ -22,12 +22,16 @@ pub struct DataFile {
 impl Storage {
     /// Opens a file, to make objects of its [ranges](DataFile::range). It is never written.
     ///
-    /// If another file is renamed over it, or it is deleted, the objects keep their values. If it is
-    /// cut short or written in place, each acquire that has to read it fails with
-    /// [`Corrupt`](ErrorKind::Corrupt).
+    /// If the file is renamed, replaced by a rename, or deleted, the objects keep their values. If it
+    /// is cut short or written in place, each acquire that has to read it fails with
+    /// [`Corrupt`](ErrorKind::Corrupt), even if its size and modification time are as before.
     ///
-    /// Open files keep up to half of the descriptors that the process may have. Further ones are
-    /// opened for each read, so for them a rename is an error too.
+    /// Writes through a memory map are noticed too. For that, this call first flushes a file that
+    /// is open for writing. A map that is still open can go unnoticed only on tmpfs, in another
+    /// user's file, or if its writer puts the modification time back.
+    ///
+    /// Open files keep up to half of the descriptors that the process may have. Further files are
+    /// opened for each read, so renaming or deleting one of those is an error too.
     pub fn open_file(&self, path: impl AsRef<Path>) -> Result<DataFile> {
         let file = Arc::new(UserFile::open(&setting::path(path)?)?);
         Ok(DataFile { storage: self.clone(), file })
@@ -42,9 +46,9 @@ impl DataFile {
 
     /// Stores the `len` elements that start at byte `offset`, which needs no alignment.
     ///
-    /// They take no room until they are acquired, and eviction drops them. If they have to be read
-    /// for a device again, they also enter host memory, as far as that has free room. Once they are
-    /// acquired for writing, they are an ordinary object.
+    /// The object takes no memory until it is acquired, and eviction drops it. If it has to be read
+    /// for a device a second time, it is also cached in free host memory. Once it is acquired for
+    /// writing, it is an ordinary object.
     pub fn range<T: Pod>(&self, offset: u64, len: usize) -> Result<Stored<T>> {
         let bytes = bytes_of::<T>(len)?;
         if offset.checked_add(bytes as u64).is_none_or(|end| end > self.bytes()) {

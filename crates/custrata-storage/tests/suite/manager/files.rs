@@ -2,11 +2,13 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, PermissionsExt, symlink};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::{io, ptr};
 
 use custrata_driver::{ErrorKind, Result};
 use custrata_storage::{ElementType, Stored, Tier};
-use custrata_testkit::{Gpu, on_both_drivers};
+use custrata_testkit::{Gpu, on_both_drivers, run_simulated};
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
 use super::{LEN, PART, Rig, assert_patterns, pattern, pattern_of, refused};
 
@@ -101,7 +103,7 @@ fn a_written_range_is_an_ordinary_object_and_its_file_stays_as_it_was(gpu: &Gpu)
 
 on_both_drivers!(a_file_that_is_changed_in_place_is_named_and_never_mixed_in);
 fn a_file_that_is_changed_in_place_is_named_and_never_mixed_in(gpu: &Gpu) -> Result<()> {
-    type Change = fn(&File) -> std::io::Result<()>;
+    type Change = fn(&File) -> io::Result<()>;
     let changes: [(Change, _); 3] = [
         (|file| file.set_len(2 * PART as u64), "cut short"),
         (|file| file.write_all_at(&[1], PART as u64 + 9), "changed"),
@@ -132,6 +134,119 @@ fn a_file_that_is_replaced_or_deleted_keeps_serving_its_bytes(gpu: &Gpu) -> Resu
     rig.assert_on_device(&parts)?;
     fs::remove_file(&path)?;
     rig.assert_on_device(&parts)
+}
+
+/// The first page of a file, mapped for writing.
+struct Map(*mut u8);
+
+impl Map {
+    fn new(file: &File) -> io::Result<Self> {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel chooses the address.
+        Ok(Self(unsafe { mmap(ptr::null_mut(), 1, access, MapFlags::SHARED, file, 0) }?.cast()))
+    }
+
+    fn write(&self, at: u8, byte: u8) {
+        // SAFETY: the page is mapped, and no reference points into it.
+        unsafe { self.0.wrapping_add(at.into()).write_volatile(byte) };
+    }
+}
+
+impl Drop for Map {
+    fn drop(&mut self) {
+        // SAFETY: the page is this map's own.
+        unsafe { munmap(self.0.cast(), 1) }.unwrap();
+    }
+}
+
+fn open_to_write(path: &Path) -> io::Result<File> {
+    File::options().read(true).write(true).open(path)
+}
+
+type PathChange = fn(&Path) -> io::Result<()>;
+
+/// Each moves the inode's change time, and leaves the bytes as they are.
+const HARMLESS: [PathChange; 6] = [
+    |path| fs::rename(path, path.with_extension("moved")),
+    |path| {
+        fs::rename(path, path.with_extension("moved"))?;
+        fs::rename(path.with_extension("moved"), path)
+    },
+    |path| {
+        fs::hard_link(path, path.with_extension("link"))?;
+        fs::remove_file(path.with_extension("link"))
+    },
+    |path| fs::remove_file(path),
+    |path| fs::set_permissions(path, fs::Permissions::from_mode(0o400)),
+    |path| fs::set_permissions(path, fs::metadata(path)?.permissions()),
+];
+
+on_both_drivers!(a_rewrite_that_keeps_the_size_and_the_modification_time_is_refused);
+fn a_rewrite_that_keeps_the_size_and_the_modification_time_is_refused(gpu: &Gpu) -> Result<()> {
+    let rewrites: [fn(&File) -> io::Result<()>; 2] =
+        [|file| file.write_all_at(&[7], 9), |file| Map::new(file).map(|map| map.write(9, 7))];
+    let rig = Rig::new(gpu, 4)?;
+    for rewrite in rewrites {
+        for disguise in HARMLESS.into_iter().chain([(|_| Ok(())) as PathChange]) {
+            let (path, parts) = rig.file_parts(1)?;
+            let (modified, file) = (fs::metadata(&path)?.modified()?, open_to_write(&path)?);
+            rewrite(&file)?;
+            file.set_modified(modified)?;
+            drop(file);
+            disguise(&path)?;
+            assert!(
+                refused(parts[0].read_host(), ErrorKind::Corrupt).to_string().contains("changed")
+            );
+            _ = fs::remove_file(&path);
+        }
+    }
+    Ok(())
+}
+
+on_both_drivers!(renames_links_and_permissions_leave_a_file_readable);
+fn renames_links_and_permissions_leave_a_file_readable(gpu: &Gpu) -> Result<()> {
+    let rig = Rig::new(gpu, 4)?;
+    for (change, has_writer) in HARMLESS.into_iter().flat_map(|it| [(it, false), (it, true)]) {
+        // A temporary file's writer closes it only after the storage has opened it.
+        let writer =
+            Some(File::create(rig.folder.path().join("parts.bin"))?).filter(|_| has_writer);
+        let (path, parts) = rig.file_parts(2)?;
+        drop(writer);
+        change(&path)?;
+        assert_patterns(&parts, 0)?;
+        _ = fs::remove_file(&path);
+    }
+    Ok(())
+}
+
+on_both_drivers!(a_rewritten_file_can_be_opened_again_beside_its_old_objects);
+fn a_rewritten_file_can_be_opened_again_beside_its_old_objects(gpu: &Gpu) -> Result<()> {
+    let rig = Rig::new(gpu, 4)?;
+    let ((_, old), (path, new)) = (rig.file_parts(2)?, rig.file_parts(2)?);
+    fs::remove_file(path)?;
+    assert_patterns(&new[..1], 0)?;
+    refused(old[0].read_host(), ErrorKind::Corrupt);
+    drop(old);
+    assert_patterns(&new, 0)
+}
+
+#[test]
+fn a_write_through_a_map_from_before_the_opening_is_refused() {
+    run_simulated(write_through_an_older_map);
+}
+
+fn write_through_an_older_map(gpu: &Gpu) -> Result<()> {
+    let rig = Rig::new(gpu, 1)?;
+    // The system's temporary folder may be a tmpfs, whose pages are never clean.
+    let file = tempfile::NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR"))?;
+    fs::write(&file, [0; 16])?;
+    let map = Map::new(file.as_file())?;
+    map.write(0, 1);
+    let opened = rig.storage.open_file(&file)?;
+    assert_eq!(*opened.range::<u8>(0, 2)?.read_host()?, [1, 0]);
+    map.write(1, 1);
+    refused(opened.range::<u8>(0, 2)?.read_host(), ErrorKind::Corrupt);
+    Ok(())
 }
 
 on_both_drivers!(a_link_to_a_read_only_file_opens_and_what_is_no_file_is_refused);
