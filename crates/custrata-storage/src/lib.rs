@@ -32,8 +32,6 @@ pub mod disk;
 mod element;
 mod engine;
 mod error;
-#[cfg(feature = "serde")]
-mod interop;
 mod limits;
 mod stats;
 mod type_tag;

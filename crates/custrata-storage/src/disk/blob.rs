@@ -7,20 +7,21 @@ use custrata_driver::Result;
 use super::ALIGN;
 use super::error::DiskError;
 use super::file_ref::FileRef;
-use super::format::{Header, Layout};
+use super::format::{FileHeader, FileLayout};
 use super::os::File;
-use super::pieces::{self, Scratch};
+use super::pieces::{self, BounceBuffer};
 use super::segment::Extent;
 use crate::TypeTag;
 
 /// One value of an object on the disk. It stays the same whatever happens to its key.
 ///
-/// Dropping it does no I/O, unless that closes the [`Folder`](super::Folder): its room is freed in the background.
+/// Its space is freed in the background, so dropping it does no I/O unless that closes the
+/// [`Folder`](super::Folder).
 #[derive(Debug)]
-pub struct Blob(Place);
+pub struct Blob(Location);
 
 #[derive(Debug)]
-enum Place {
+enum Location {
     File(Box<OwnFile>),
     Segment(Extent),
 }
@@ -32,44 +33,44 @@ const _: () = assert!(size_of::<Blob>() <= 40);
 struct OwnFile {
     file_ref: FileRef,
     name: Box<str>,
-    header: Option<Box<Header>>,
-    layout: Layout,
+    header: Option<Box<FileHeader>>,
+    layout: FileLayout,
 }
 
 impl Blob {
     pub(super) fn new(
         file_ref: FileRef,
         name: String,
-        header: Option<Header>,
-        layout: Layout,
+        header: Option<FileHeader>,
+        layout: FileLayout,
     ) -> Self {
         let (name, header) = (name.into(), header.map(Box::new));
-        Self(Place::File(Box::new(OwnFile { file_ref, name, header, layout })))
+        Self(Location::File(Box::new(OwnFile { file_ref, name, header, layout })))
     }
 
     pub(super) fn in_segment(extent: Extent) -> Self {
-        Self(Place::Segment(extent))
+        Self(Location::Segment(extent))
     }
 
     pub(super) fn extent(&self) -> Option<&Extent> {
         match &self.0 {
-            Place::Segment(extent) => Some(extent),
-            Place::File(_) => None,
+            Location::Segment(extent) => Some(extent),
+            Location::File(_) => None,
         }
     }
 
     fn own_file(&self) -> Option<&OwnFile> {
         match &self.0 {
-            Place::File(file) => Some(file),
-            Place::Segment(_) => None,
+            Location::File(file) => Some(file),
+            Location::Segment(_) => None,
         }
     }
 
     /// Its size in bytes.
     pub fn len(&self) -> usize {
         match &self.0 {
-            Place::File(file) => file.layout.len,
-            Place::Segment(extent) => extent.len(),
+            Location::File(file) => file.layout.len,
+            Location::Segment(extent) => extent.len(),
         }
     }
 
@@ -83,7 +84,7 @@ impl Blob {
         Some(&self.own_file()?.header.as_ref()?.key)
     }
 
-    /// What its bytes stand for, if it is persistent.
+    /// The type of its elements, if it is persistent.
     pub fn tag(&self) -> Option<&TypeTag> {
         Some(&self.own_file()?.header.as_ref()?.tag)
     }
@@ -95,8 +96,8 @@ impl Blob {
         let folder = &file.file_ref.folder;
         let compare = || -> Result<_, DiskError> {
             folder.check_process()?;
-            let named = folder.0.os.status(&folder.key_path(key))?;
-            // Second, so that this file existed all along, and no other can have had its inode.
+            let named = folder.os.status(&folder.key_path(key))?;
+            // Our own file is examined second: if it still exists, its inode was not reused.
             let own = file.file_ref.status()?;
             Ok(named.zip(own).is_some_and(|(named, own)| named.is_same_file(&own)))
         };
@@ -107,7 +108,7 @@ impl Blob {
                 Ok(false)
             }
             outcome => outcome
-                .map_err(|cause| cause.during(format!("look for {}", file.name), folder.path())),
+                .map_err(|cause| cause.during(format!("look for {}", file.name), &folder.path)),
         }
     }
 
@@ -117,10 +118,12 @@ impl Blob {
         self.read(offset, bytes).map_err(|cause| {
             bytes.fill(0);
             let (name, folder) = match &self.0 {
-                Place::File(file) => (file.name.to_string(), &file.file_ref.folder),
-                Place::Segment(it) => (format!("object {}", it.number), it.segment.folder()),
+                Location::File(file) => (file.name.to_string(), &file.file_ref.folder),
+                Location::Segment(it) => {
+                    (format!("object {}", it.number), &it.segment.file_ref.folder)
+                }
             };
-            cause.during(format!("read {name}"), folder.path())
+            cause.during(format!("read {name}"), &folder.path)
         })
     }
 
@@ -131,9 +134,9 @@ impl Blob {
             return Err(DiskError::Invalid(message));
         }
         match &self.0 {
-            Place::File(file) => file.read(offset, bytes),
-            Place::Segment(extent) => {
-                let mut blocks = Scratch::default();
+            Location::File(file) => file.read(offset, bytes),
+            Location::Segment(extent) => {
+                let mut blocks = BounceBuffer::default();
                 blocks.resize(total);
                 extent.segment.read_at(extent.blocks().start, &mut blocks)?;
                 bytes.copy_from_slice(&extent.check(&blocks)?[offset..][..len]);
@@ -147,26 +150,23 @@ impl OwnFile {
     fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<(), DiskError> {
         let (folder, layout, len) = (&self.file_ref.folder, &self.layout, bytes.len());
         folder.check_process()?;
-        let step = folder.0.threads.piece_len(len, layout.chunk);
+        let step = folder.threads.piece_len(len, layout.chunk);
         let mut read = |file: &File| {
-            folder.0.threads.for_each(
-                bytes.chunks_mut(step).enumerate(),
-                |(index, piece), scratch| {
-                    read_piece(file, layout, offset + index * step, piece, scratch)
-                },
-            )
+            folder.threads.for_each(bytes.chunks_mut(step).enumerate(), |(index, piece), buffer| {
+                read_piece(file, layout, offset + index * step, piece, buffer)
+            })
         };
         folder.retry_after_deletions(|| self.file_ref.with_file(layout.file_size(), &mut read))
     }
 }
 
-/// Reads in place the whole chunks that it can, and the rest through `scratch`.
+/// Reads whole, aligned chunks straight into `piece`, and the rest through `buffer`.
 fn read_piece(
     file: &File,
-    layout: &Layout,
+    layout: &FileLayout,
     offset: usize,
     piece: &mut [u8],
-    scratch: &mut Scratch,
+    buffer: &mut BounceBuffer,
 ) -> Result<(), DiskError> {
     let chunk = layout.chunk;
     let end = offset + piece.len();
@@ -181,9 +181,9 @@ fn read_piece(
     if !rest.is_empty() {
         let from = offset + in_place;
         let skipped = from % chunk;
-        scratch.resize(end.next_multiple_of(chunk).min(layout.len) - (from - skipped));
-        read_chunks(file, layout, from - skipped, scratch)?;
-        rest.copy_from_slice(&scratch[skipped..][..rest.len()]);
+        buffer.resize(end.next_multiple_of(chunk).min(layout.len) - (from - skipped));
+        read_chunks(file, layout, from - skipped, buffer)?;
+        rest.copy_from_slice(&buffer[skipped..][..rest.len()]);
     }
     Ok(())
 }
@@ -191,7 +191,7 @@ fn read_piece(
 /// Reads and checks the chunks from `offset` on. `blocks` may end in the file's padding.
 pub(super) fn read_chunks(
     file: &File,
-    layout: &Layout,
+    layout: &FileLayout,
     offset: usize,
     blocks: &mut [u8],
 ) -> Result<(), DiskError> {

@@ -4,46 +4,46 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use super::error::DiskError;
-use super::format::{self, Header, Layout};
+use super::format::{self, FileHeader, FileLayout};
 use super::names::{self, OBJECT, Pattern};
 use super::os::{File, Os, Status, if_present};
 
 /// A file or folder whose name fits a [`Pattern`].
-pub(super) struct Found {
+pub(super) struct NamedFile {
     pub(super) number: u128,
     pub(super) path: PathBuf,
     pub(super) status: Status,
 }
 
-/// Everything in `folder` that is named by `pattern`, whatever it is.
+/// Everything in `folder` that is named by `pattern`, of any type and owner.
 pub(super) fn find(
     os: &Os,
     folder: &Path,
     pattern: Pattern,
-) -> io::Result<impl Iterator<Item = io::Result<Found>>> {
+) -> io::Result<impl Iterator<Item = io::Result<NamedFile>>> {
     let examine = move |name: io::Result<std::ffi::OsString>| {
         let name = name?;
         let Some(number) = pattern.number(&name) else { return Ok(None) };
         let path = folder.join(name);
-        Ok(os.status(&path)?.map(|status| Found { number, path, status }))
+        Ok(os.status(&path)?.map(|status| NamedFile { number, path, status }))
     };
     Ok(os.list(folder)?.filter_map(move |name| examine(name).transpose()))
 }
 
 /// Everything in `folder` that is named as a persistent object.
-pub(super) fn objects(os: &Os, folder: &Path) -> io::Result<Vec<Found>> {
+pub(super) fn objects(os: &Os, folder: &Path) -> io::Result<Vec<NamedFile>> {
     find(os, folder, OBJECT)?.collect()
 }
 
 /// A persistent object's open file, with its checked header.
-pub(super) struct Opened {
+pub(super) struct OpenObject {
     pub(super) file: File,
-    pub(super) header: Header,
-    pub(super) layout: Layout,
+    pub(super) header: FileHeader,
+    pub(super) layout: FileLayout,
 }
 
 /// Opens the object whose key hashes to `number`, if there is one.
-pub(super) fn open(os: &Os, folder: &Path, number: u128) -> Result<Option<Opened>, DiskError> {
+pub(super) fn open(os: &Os, folder: &Path, number: u128) -> Result<Option<OpenObject>, DiskError> {
     let path = folder.join(OBJECT.name(number));
     let Some(status) = os.status(&path)? else { return Ok(None) };
     if !status.is_file {
@@ -64,5 +64,5 @@ pub(super) fn open(os: &Os, folder: &Path, number: u128) -> Result<Option<Opened
     if names::key_number(&header.key) != number {
         return Err(DiskError::Malformed("it holds another key's object"));
     }
-    Ok(Some(Opened { file, header, layout }))
+    Ok(Some(OpenObject { file, header, layout }))
 }

@@ -19,13 +19,14 @@ use super::os::{File, Os};
 use super::quota::Charge;
 use super::session::Session;
 
-/// Holes wait this long for their neighbours, as each punch holds up the file's reads and writes.
+/// A hole is punched only after this long, so that neighbours can join it. Each punch holds up the
+/// file's reads and writes.
 const HOLE_DELAY: Duration = Duration::from_millis(20);
 
 pub(super) enum Deletion {
     /// A name to remove and a descriptor to close. The file counts against the quota until then.
     File { path: Option<PathBuf>, descriptor: Option<File>, _charge: Arc<Charge> },
-    /// Parts of a segment: those that wait in `holes`, and those that have `failed` before.
+    /// Ranges of a segment to punch out: those queued in `holes`, and those that have `failed`.
     Holes { holes: Arc<Holes>, failed: Vec<Range<u64>>, asked: Instant },
 }
 
@@ -41,18 +42,18 @@ pub(super) struct Deleter {
 struct Queue {
     os: Os,
     session: Weak<Session>,
-    state: Mutex<State>,
+    state: Mutex<QueueState>,
     finished_one: Condvar,
 }
 
 #[derive(Default)]
-struct State {
+struct QueueState {
     waiting: VecDeque<Deletion>,
-    /// How many have started, which is also the number of the first that waits.
+    /// How many deletions have started, which is also the number of the first in `waiting`.
     started: u64,
-    /// The numbers of those in progress.
+    /// The numbers of the deletions in progress.
     running: Vec<u64>,
-    /// Their files still take room. Whoever waits for deletions tries them again.
+    /// Failed deletions, whose files still take space. A thread that waits tries them again.
     failed: VecDeque<Deletion>,
     has_job: bool,
     is_exiting: bool,
@@ -74,7 +75,8 @@ impl Deleter {
         self.push_with(|| Some(deletion));
     }
 
-    /// As [`push`](Self::push), for a part of a segment. It joins the segment's others that wait.
+    /// As [`push`](Self::push), for a range of a segment. A segment's queued ranges are
+    /// punched out together.
     pub(super) fn push_hole(&self, holes: &Arc<Holes>, range: Range<u64>) {
         self.push_with(|| {
             (!range.is_empty() && holes.add(range)).then(|| Deletion::Holes {
@@ -146,7 +148,11 @@ impl Queue {
         state.has_job = false;
     }
 
-    fn finish_until(&self, state: &mut MutexGuard<'_, State>, mut is_enough: impl FnMut() -> bool) {
+    fn finish_until(
+        &self,
+        state: &mut MutexGuard<'_, QueueState>,
+        mut is_enough: impl FnMut() -> bool,
+    ) {
         let end = state.started + state.waiting.len() as u64;
         while !is_enough() {
             if state.started < end {
@@ -154,13 +160,13 @@ impl Queue {
             } else if state.running.iter().any(|&number| number < end) {
                 self.finished_one.wait(state);
             } else if !state.failed.pop_front().is_some_and(|failed| self.delete(state, failed)) {
-                // If one still fails, the rest would too.
+                // Nothing is left, or a deletion has failed again, as the rest would.
                 return;
             }
         }
     }
 
-    fn delete_next(&self, state: &mut MutexGuard<'_, State>) {
+    fn delete_next(&self, state: &mut MutexGuard<'_, QueueState>) {
         let Some(deletion) = state.waiting.pop_front() else { return };
         let number = state.started;
         state.started += 1;
@@ -171,11 +177,11 @@ impl Queue {
     }
 
     /// Says whether the file is gone.
-    fn delete(&self, state: &mut MutexGuard<'_, State>, mut deletion: Deletion) -> bool {
+    fn delete(&self, state: &mut MutexGuard<'_, QueueState>, mut deletion: Deletion) -> bool {
         let failed = MutexGuard::unlocked(state, || {
             let remove = || match &mut deletion {
                 Deletion::File { path, descriptor, .. } => {
-                    // First, as NFS renames a file that is removed while it is open.
+                    // Close first, as NFS only renames a file that is removed while it is open.
                     *descriptor = None;
                     path.as_ref().is_none_or(|path| self.remove(path))
                 }
@@ -191,7 +197,7 @@ impl Queue {
         is_gone
     }
 
-    /// A read-only file system refuses to remove even a file that was never made.
+    /// Says whether the file is gone. A read-only file system refuses to remove even a missing file.
     fn remove(&self, path: &Path) -> bool {
         let is_absent = || match self.os.status(path) {
             Ok(status) => status.is_none(),
@@ -201,7 +207,7 @@ impl Queue {
     }
 }
 
-/// The queues that exit has to finish. A forked child starts a list of its own, since its parent's
+/// The queues to finish when the process exits. A forked child starts a list of its own, since its parent's
 /// may be locked for ever.
 struct OpenQueues {
     epoch: u64,

@@ -79,7 +79,10 @@ impl DiskError {
             Self::Full(full) => full.into(),
             other => other.into(),
         };
-        Error::new(kind, Failure { action: action.into(), folder: folder.into(), cause, remedy })
+        Error::new(
+            kind,
+            FailedAction { action: action.into(), folder: folder.into(), cause, remedy },
+        )
     }
 
     /// The error for having failed to write the `bytes` of `name` in `folder`.
@@ -98,7 +101,7 @@ impl DiskError {
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot {action} in {}: {cause}{remedy}", folder.display())]
-struct Failure {
+struct FailedAction {
     action: String,
     folder: PathBuf,
     remedy: &'static str,
@@ -106,7 +109,7 @@ struct Failure {
     cause: Box<dyn std::error::Error + Send + Sync>,
 }
 
-/// The detail of [`ErrorKind::OutOfMemory`] when it is the disk tier that has no room.
+/// The detail of [`ErrorKind::OutOfMemory`] when it is the disk tier that has no space.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("no room for {asked_bytes} bytes, as {}", shortage(*quota))]
 pub struct DiskFull {

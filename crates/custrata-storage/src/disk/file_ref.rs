@@ -1,4 +1,4 @@
-//! What keeps a file on the disk, and counts it against the quota.
+//! A reference that keeps a file on the disk, and counts it against the quota.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -6,58 +6,68 @@ use std::sync::Arc;
 
 use custrata_driver::plumbing::sync::Ordering;
 
-use super::Folder;
 use super::deleter::Deletion;
 use super::error::DiskError;
-use super::os::{File, Status, descriptor_limit, if_present};
+use super::os::{File, Status, if_present};
 use super::quota::Charge;
+use super::state::FolderState;
+use crate::limits::descriptor_limit;
 
-/// A file's name in the session's folder, its descriptor, or both while it is written. Dropping it
-/// leaves them to the background.
+/// Keeps a file by a name in the session's folder, by a descriptor, or by both while it is written.
+/// Once the reference is dropped, a background thread removes the name and closes the descriptor.
 #[derive(Debug)]
 pub(super) struct FileRef {
-    pub(super) folder: Folder,
+    pub(super) folder: Arc<FolderState>,
+    /// The number of its name in the session's folder.
     serial: Option<u64>,
     descriptor: Option<File>,
-    /// With neither a name nor a descriptor of its own: its key's path, and the file found there.
+    /// For a reference with neither name nor descriptor: the key's path, and the file found there.
     under_key: Option<Box<(PathBuf, Status)>>,
-    /// Whether it counts among the folder's `kept_open`.
+    /// Whether the descriptor counts in the folder's `kept_open`.
     is_kept_open: bool,
     pub(super) charge: Arc<Charge>,
 }
 
-/// Files that are only read keep at most this share of the process's descriptors.
+/// Files that are only read keep at most the process's limit on descriptors divided by this.
 const DESCRIPTOR_DIVISOR: usize = 4;
 
 impl FileRef {
     /// Makes a file of `size` bytes, open for writing.
-    pub(super) fn create(folder: &Folder, size: u64, charge: &Arc<Charge>) -> io::Result<Self> {
-        let serial = folder.0.session.new_serial();
-        // Named first, since a creation that fails may leave a file.
+    pub(super) fn create(
+        folder: &Arc<FolderState>,
+        size: u64,
+        charge: &Arc<Charge>,
+    ) -> io::Result<Self> {
+        let serial = folder.session.new_serial();
+        // The reference comes first, to delete any file that a failed creation leaves.
         let mut created = Self::new(folder, Some(serial), None, charge);
-        created.descriptor = Some(folder.0.session.create(serial, size)?);
+        created.descriptor = Some(folder.session.create(serial, size)?);
         Ok(created)
     }
 
     /// Gives the file at `path` another name, if the file system allows it.
-    pub(super) fn link(folder: &Folder, path: &Path, charge: &Arc<Charge>) -> Option<Self> {
-        if !folder.0.session.is_started() {
+    pub(super) fn link(
+        folder: &Arc<FolderState>,
+        path: &Path,
+        charge: &Arc<Charge>,
+    ) -> Option<Self> {
+        if !folder.session.is_started() {
             return None;
         }
-        let serial = folder.0.session.new_serial();
-        folder.0.os.link(path, &folder.0.session.path(serial)).ok()?;
+        let serial = folder.session.new_serial();
+        folder.os.link(path, &folder.session.path(serial)).ok()?;
         Some(Self::new(folder, Some(serial), None, charge))
     }
 
-    /// For where a hard link cannot be made.
-    pub(super) fn keep_open(folder: &Folder, file: File, charge: &Arc<Charge>) -> Self {
+    /// Keeps the file by its descriptor, where a hard link cannot be made.
+    pub(super) fn keep_open(folder: &Arc<FolderState>, file: File, charge: &Arc<Charge>) -> Self {
         Self::new(folder, None, Some(file), charge)
     }
 
     /// For a file that this process can neither link nor replace. A store may have more of those
     /// than the process has descriptors, so the later ones are opened from `path` for each read.
     pub(super) fn keep_or_reopen(
-        folder: &Folder,
+        folder: &Arc<FolderState>,
         file: File,
         (path, status): (PathBuf, Status),
         charge: &Arc<Charge>,
@@ -65,7 +75,7 @@ impl FileRef {
         let most = descriptor_limit() / DESCRIPTOR_DIVISOR;
         let take = |kept| (kept < most).then_some(kept + 1);
         let mut new = Self::new(folder, None, None, charge);
-        match folder.0.kept_open.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take) {
+        match folder.kept_open.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take) {
             Ok(_) => (new.descriptor, new.is_kept_open) = (Some(file), true),
             Err(_) => new.under_key = Some(Box::new((path, status))),
         }
@@ -73,7 +83,7 @@ impl FileRef {
     }
 
     fn new(
-        folder: &Folder,
+        folder: &Arc<FolderState>,
         serial: Option<u64>,
         descriptor: Option<File>,
         charge: &Arc<Charge>,
@@ -83,7 +93,7 @@ impl FileRef {
     }
 
     pub(super) fn path(&self) -> Option<PathBuf> {
-        self.serial.map(|serial| self.folder.0.session.path(serial))
+        self.serial.map(|serial| self.folder.session.path(serial))
     }
 
     /// Calls `work` with the file, which is opened to read about `size` bytes unless it is open.
@@ -96,27 +106,27 @@ impl FileRef {
             return work(file);
         }
         if let Some((path, known)) = self.under_key.as_deref() {
-            let file = if_present(self.folder.0.os.open(path, size))?.ok_or(DiskError::Replaced)?;
-            // Should a new file have the old one's inode, its chunks fail the old checksums.
+            let file = if_present(self.folder.os.open(path, size))?.ok_or(DiskError::Replaced)?;
+            // A new file may reuse the inode number, but its chunks then fail the old checksums.
             let is_same = file.status()?.is_same_file(known);
             return if is_same { work(&file) } else { Err(DiskError::Replaced) };
         }
         let path = self.path().ok_or(DiskError::Missing)?;
-        work(&if_present(self.folder.0.os.open(&path, size))?.ok_or(DiskError::Missing)?)
+        work(&if_present(self.folder.os.open(&path, size))?.ok_or(DiskError::Missing)?)
     }
 
     /// `None` if someone has removed the file.
     pub(super) fn status(&self) -> io::Result<Option<Status>> {
         match (self.path(), self.under_key.as_deref()) {
-            (Some(path), _) => self.folder.0.os.status(&path),
+            (Some(path), _) => self.folder.os.status(&path),
             (None, Some((path, known))) => {
-                Ok(self.folder.0.os.status(path)?.filter(|now| now.changed == known.changed))
+                Ok(self.folder.os.status(path)?.filter(|now| now.changed == known.changed))
             }
             (None, None) => self.descriptor.as_ref().map(File::status).transpose(),
         }
     }
 
-    /// Keeps only the name.
+    /// Closes the descriptor, and keeps the name.
     pub(super) fn close(mut self) -> Self {
         self.descriptor = None;
         self
@@ -124,7 +134,7 @@ impl FileRef {
 
     /// Moves the file to `path`, which leaves nothing to delete.
     pub(super) fn rename(mut self, path: &Path) -> Result<(), DiskError> {
-        self.folder.0.os.rename(&self.path().ok_or(DiskError::Missing)?, path)?;
+        self.folder.os.rename(&self.path().ok_or(DiskError::Missing)?, path)?;
         (self.serial, self.descriptor) = (None, None);
         Ok(())
     }
@@ -133,12 +143,12 @@ impl FileRef {
 impl Drop for FileRef {
     fn drop(&mut self) {
         if self.is_kept_open {
-            self.folder.0.kept_open.fetch_sub(1, Ordering::Relaxed);
+            self.folder.kept_open.fetch_sub(1, Ordering::Relaxed);
         }
         let (path, descriptor) = (self.path(), self.descriptor.take());
         if (path.is_some() || descriptor.is_some()) && self.folder.check_process().is_ok() {
             let _charge = Arc::clone(&self.charge);
-            self.folder.0.deleter.push(Deletion::File { path, descriptor, _charge });
+            self.folder.deleter.push(Deletion::File { path, descriptor, _charge });
         }
     }
 }

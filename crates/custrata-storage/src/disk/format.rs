@@ -44,9 +44,9 @@ fn check_field(field: &str, text: &str) -> Result<(), DiskError> {
     }
 }
 
-/// What only a persistent object has.
+/// The fields of a persistent object's header, other than its [`FileLayout`].
 #[derive(Clone, Debug)]
-pub(super) struct Header {
+pub(super) struct FileHeader {
     pub(super) key: String,
     pub(super) tag: TypeTag,
     /// Seconds since 1970.
@@ -55,16 +55,16 @@ pub(super) struct Header {
 
 /// Where an object's bytes are in its file, and what their checksums are.
 #[derive(Debug)]
-pub(super) struct Layout {
+pub(super) struct FileLayout {
     pub(super) len: usize,
     pub(super) chunk: usize,
     pub(super) data_start: u64,
     pub(super) sums: Box<[u32]>,
 }
 
-impl Layout {
-    /// The layout of a new file, as yet without checksums. A temporary one has no header.
-    pub(super) fn plan(len: usize, header: Option<&Header>) -> Result<Self, DiskError> {
+impl FileLayout {
+    /// The layout of a new file, as yet without checksums. A temporary object has no header.
+    pub(super) fn plan(len: usize, header: Option<&FileHeader>) -> Result<Self, DiskError> {
         let chunks = len.div_ceil(CHUNK);
         if chunks > MAX_CHUNKS {
             let limit = MAX_CHUNKS as u64 * CHUNK as u64;
@@ -72,7 +72,7 @@ impl Layout {
             return Err(DiskError::Invalid(message));
         }
         let mut data_start = 0;
-        if let Some(Header { key, tag, .. }) = header {
+        if let Some(FileHeader { key, tag, .. }) = header {
             check_field("key", key)?;
             check_field("tag", &tag.name)?;
             data_start = header_len(key.len() + tag.name.len(), chunks) as u64;
@@ -89,9 +89,9 @@ fn header_len(fields: usize, chunks: usize) -> usize {
     (FIXED_LEN + fields + 4 * chunks).next_multiple_of(ALIGN)
 }
 
-/// Everything before the data. [`Layout::plan`] has checked that each value fits its field.
-pub(super) fn encode(header: &Header, layout: &Layout) -> Vec<u8> {
-    let Header { key, tag, written } = header;
+/// The file's bytes before the data. [`FileLayout::plan`] has checked that each value fits its field.
+pub(super) fn encode(header: &FileHeader, layout: &FileLayout) -> Vec<u8> {
+    let FileHeader { key, tag, written } = header;
     let mut bytes = [&[0; FIXED_LEN][..], key.as_bytes(), tag.name.as_bytes()].concat();
     bytes.extend(layout.sums.iter().flat_map(|sum| sum.to_le_bytes()));
     bytes.resize(layout.data_start as usize, 0);
@@ -113,7 +113,7 @@ pub(super) fn encode(header: &Header, layout: &Layout) -> Vec<u8> {
 }
 
 /// Reads and checks the header of a buffered `file`. It never allocates more than the limits allow.
-pub(super) fn decode(file: &File) -> Result<(Header, Layout), DiskError> {
+pub(super) fn decode(file: &File) -> Result<(FileHeader, FileLayout), DiskError> {
     let require = |holds: bool, flaw| if holds { Ok(()) } else { Err(DiskError::Malformed(flaw)) };
     let size = file.status()?.size;
     if size < FIXED_LEN as u64 {
@@ -146,7 +146,7 @@ pub(super) fn decode(file: &File) -> Result<(Header, Layout), DiskError> {
     require(chunks <= MAX_CHUNKS, "it has too many chunks")?;
     require(key_len.max(tag_len).max(extension_len) <= MAX_FIELD, "a field is too long")?;
     let header_len = header_len(key_len + tag_len + extension_len, chunks);
-    let mut layout = Layout { len, chunk, data_start: header_len as u64, sums: Box::default() };
+    let mut layout = FileLayout { len, chunk, data_start: header_len as u64, sums: Box::default() };
     if size < layout.file_size() {
         return Err(DiskError::Truncated);
     }
@@ -163,5 +163,5 @@ pub(super) fn decode(file: &File) -> Result<(Header, Layout), DiskError> {
         Err(_) => Err(DiskError::Malformed("the key or the tag is not UTF-8")),
     };
     let tag = TypeTag { element_size: word(at::ELEMENT_SIZE), name: text(name)? };
-    Ok((Header { key: text(key)?, tag, written: long(at::WRITTEN) }, layout))
+    Ok((FileHeader { key: text(key)?, tag, written: long(at::WRITTEN) }, layout))
 }

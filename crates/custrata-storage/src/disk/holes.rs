@@ -24,19 +24,19 @@ impl Holes {
         Self { path, charge, waiting: Mutex::default(), is_cancelled: AtomicBool::new(false) }
     }
 
-    /// Says whether it is the first since the last [`punch`](Self::punch) began.
+    /// Queues `range`. True if it is the first since the last [`punch`](Self::punch) began.
     pub(super) fn add(&self, range: Range<u64>) -> bool {
         let mut waiting = self.waiting.lock();
         waiting.push(range);
         waiting.len() == 1
     }
 
-    /// The whole file is about to be deleted.
+    /// Stops the punching, as the whole file is about to be deleted.
     pub(super) fn cancel(&self) {
         self.is_cancelled.store(true, Ordering::Relaxed);
     }
 
-    /// Punches out `ranges` and those that wait, neighbours in one call. What fails stays in `ranges`.
+    /// Punches out `ranges` and the queued ranges, merging neighbours. What fails stays in `ranges`.
     pub(super) fn punch(&self, os: &Os, ranges: &mut Vec<Range<u64>>) {
         ranges.extend(mem::take(&mut *self.waiting.lock()));
         ranges.sort_unstable_by_key(|range| range.start);

@@ -4,7 +4,7 @@
 //! while other processes use it.
 //!
 //! ```
-//! # use custrata_storage::disk::inspect;
+//! # use custrata_storage::inspect;
 //! # let folder = tempfile::tempdir()?;
 //! for object in inspect::verify(&folder)?.objects {
 //!     if let Some(error) = object.error {
@@ -20,17 +20,18 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use custrata_driver::{Error, Result};
 
-use super::Options;
 use super::blob::read_chunks;
-use super::catalog::{self, Found, Opened};
+use super::catalog::{self, NamedFile, OpenObject};
 use super::error::{DiskError, name_of, name_of_file};
+use super::folder::Options;
 use super::os::Os;
 use super::pieces::{IoThreads, LARGEST_PIECE};
 pub use super::sweep::Usage;
-use super::sweep::{self, Reach, Sessions};
+use super::sweep::{self, Sessions, SweepMode};
 
 /// What a folder holds.
 #[derive(Clone, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct Contents {
     /// The persistent objects, in the order of their keys.
@@ -46,11 +47,12 @@ pub struct Contents {
 
 /// A persistent object's file.
 #[derive(Clone, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize), serde(into = "FlatObjectFile"))]
 #[non_exhaustive]
 pub struct ObjectFile {
     /// Where the file is.
     pub path: PathBuf,
-    /// What the file says of itself, unless that part of it cannot be read.
+    /// The file's header, unless that cannot be read.
     pub header: Option<Header>,
     /// What is wrong with the file.
     pub error: Option<Error>,
@@ -66,10 +68,40 @@ pub struct Header {
     pub bytes: u64,
     /// The size in bytes of one element.
     pub element_size: u32,
-    /// Names its type; also any text.
+    /// The name of its [type](crate::TypeTag). This too is any text.
     pub tag: String,
     /// When it was written, to the second.
     pub written: SystemTime,
+}
+
+/// How an [`ObjectFile`] is serialised. The header's fields are null if it cannot be read.
+#[cfg(feature = "serde")]
+#[derive(serde::Serialize)]
+struct FlatObjectFile {
+    key: Option<String>,
+    bytes: Option<u64>,
+    element_size: Option<u32>,
+    tag: Option<String>,
+    written_unix_s: Option<u64>,
+    file: String,
+    error: Option<String>,
+}
+
+#[cfg(feature = "serde")]
+impl From<ObjectFile> for FlatObjectFile {
+    fn from(ObjectFile { path, header, error }: ObjectFile) -> Self {
+        let header = header.as_ref();
+        let written = header.and_then(|header| header.written.duration_since(UNIX_EPOCH).ok());
+        Self {
+            key: header.map(|header| header.key.clone()),
+            bytes: header.map(|header| header.bytes),
+            element_size: header.map(|header| header.element_size),
+            tag: header.map(|header| header.tag.clone()),
+            written_unix_s: written.map(|written| written.as_secs()),
+            file: path.to_string_lossy().into(),
+            error: error.map(|error| error.to_string()),
+        }
+    }
 }
 
 /// Lists `folder`, checking each object's header and length but not its data.
@@ -82,11 +114,11 @@ pub fn list(folder: impl AsRef<Path>) -> Result<Contents> {
 /// A damaged object does not fail the call; see its [`error`](ObjectFile::error).
 pub fn verify(folder: impl AsRef<Path>) -> Result<Contents> {
     let threads = IoThreads::new(Options::default().threads);
-    examine(folder.as_ref(), |Opened { file, layout, .. }| {
+    examine(folder.as_ref(), |OpenObject { file, layout, .. }| {
         let offsets = (0..layout.len).step_by(LARGEST_PIECE);
-        threads.for_each(offsets, |offset, scratch| {
-            scratch.resize(LARGEST_PIECE.min(layout.len - offset));
-            read_chunks(file, layout, offset, scratch)
+        threads.for_each(offsets, |offset, buffer| {
+            buffer.resize(LARGEST_PIECE.min(layout.len - offset));
+            read_chunks(file, layout, offset, buffer)
         })
     })
 }
@@ -95,7 +127,7 @@ pub fn verify(folder: impl AsRef<Path>) -> Result<Contents> {
 ///
 /// Persistent objects stay, even damaged ones, and so does every file that custrata did not make.
 pub fn collect_garbage(folder: impl AsRef<Path>) -> Result<Usage> {
-    collect(folder.as_ref(), Reach::ProvenDead)
+    collect(folder.as_ref(), SweepMode::ProvenDead)
 }
 
 /// As [`collect_garbage`], and also removes the [unproven](Contents::unproven) files.
@@ -103,18 +135,21 @@ pub fn collect_garbage(folder: impl AsRef<Path>) -> Result<Usage> {
 /// Call it only when no other machine uses `folder`, or if the file system's locks reach every
 /// machine. Otherwise running processes lose their spilled objects.
 pub fn force_collect_garbage(folder: impl AsRef<Path>) -> Result<Usage> {
-    collect(folder.as_ref(), Reach::Unlocked)
+    collect(folder.as_ref(), SweepMode::Unlocked)
 }
 
-fn collect(folder: &Path, reach: Reach) -> Result<Usage> {
-    sweep::sweep(&Os::new(false, None), folder, reach)
+fn collect(folder: &Path, mode: SweepMode) -> Result<Usage> {
+    sweep::sweep(&Os::new(false, None), folder, mode)
         .map_err(|error| DiskError::Io(error).during("remove dead processes' files", folder))
 }
 
-fn examine(folder: &Path, check: impl Fn(&Opened) -> Result<(), DiskError>) -> Result<Contents> {
+fn examine(
+    folder: &Path,
+    check: impl Fn(&OpenObject) -> Result<(), DiskError>,
+) -> Result<Contents> {
     let os = Os::new(false, None);
     let failed = |error| DiskError::Io(error).during("list the objects", folder);
-    let describe = |Found { number, path, .. }| {
+    let describe = |NamedFile { number, path, .. }| {
         let (header, cause) = match catalog::open(&os, folder, number).transpose()? {
             Ok(opened) => {
                 let cause = check(&opened).err();
@@ -142,7 +177,7 @@ fn order(object: &ObjectFile) -> (Option<&str>, &Path) {
     (object.header.as_ref().map(|header| header.key.as_str()), &object.path)
 }
 
-fn header_of(Opened { header, layout, .. }: Opened) -> Header {
+fn header_of(OpenObject { header, layout, .. }: OpenObject) -> Header {
     Header {
         key: header.key,
         bytes: layout.len as u64,

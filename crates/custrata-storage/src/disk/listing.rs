@@ -11,13 +11,10 @@ use std::time::Duration;
 
 use custrata_driver::plumbing::sync::Instant;
 
-use super::catalog::{self, Found};
+use super::catalog::{self, NamedFile};
 use super::os::{Os, if_present};
+use crate::limits::timestamp_resolution;
 
-/// Twice the longest tick of the kernel's clock.
-const TICK: Duration = Duration::from_millis(20);
-/// For file systems that keep only seconds.
-const COARSE_TICK: Duration = Duration::from_secs(2);
 /// Some file systems keep no times for folders, so a listing expires too: after this many times as
 /// long as it took, and no sooner than `SHORTEST_LIFE`.
 const LIFE_FACTOR: u32 = 100;
@@ -27,15 +24,15 @@ const SHORTEST_LIFE: Duration = Duration::from_secs(1);
 type Stamp = Option<(u64, (i64, i64))>;
 
 #[derive(Debug, Default)]
-pub(super) struct Listing {
+pub(super) struct ListingCache {
     /// The latest stamp, and when it was first seen.
     seen: Option<(Stamp, Instant)>,
     trusted_until: Option<Instant>,
 }
 
-impl Listing {
-    /// What is named as an object in `folder`, unless that is what this last gave.
-    pub(super) fn refresh(&mut self, os: &Os, folder: &Path) -> io::Result<Option<Vec<Found>>> {
+impl ListingCache {
+    /// Lists the objects in `folder`. `None` if the last listing still holds.
+    pub(super) fn refresh(&mut self, os: &Os, folder: &Path) -> io::Result<Option<Vec<NamedFile>>> {
         let stamp = os.folder_status(folder)?.map(|status| (status.inode, status.changed));
         let start = Instant::now();
         let first_seen = match self.seen {
@@ -48,7 +45,7 @@ impl Listing {
         if self.trusted_until.is_some_and(|until| start < until) {
             return Ok(None);
         }
-        let tick = if matches!(stamp, Some((_, (_, 0)))) { COARSE_TICK } else { TICK };
+        let tick = timestamp_resolution(stamp.map_or(1, |(_, (_, nanoseconds))| nanoseconds));
         let is_settled = first_seen.elapsed() >= tick;
         let objects = if_present(catalog::objects(os, folder))?.unwrap_or_default();
         let life = start.elapsed().saturating_mul(LIFE_FACTOR).max(SHORTEST_LIFE);

@@ -1,9 +1,8 @@
-//! Every call that the crate makes to the operating system.
+//! Every system call of the disk tier. Each first asks the fault hook, so that tests can fail it.
 
 use std::ffi::OsString;
 use std::fs::{self, DirBuilder, Metadata, OpenOptions, TryLockError};
 use std::io::{self, ErrorKind};
-use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
@@ -11,13 +10,17 @@ use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
 use custrata_driver::plumbing::sync::{AtomicBool, Ordering};
+use rustix::fs::{FallocateFlags, OFlags, fallocate, fcntl_setfl, statfs};
+use rustix::io::Errno;
+use rustix::process::geteuid;
 
-use super::{ALIGN, Fault, FaultHook, Operation};
+use super::ALIGN;
+use super::faults::{Fault, FaultHook, Operation};
 
-/// Below this, waiting for the device costs far more than a copy into the page cache.
+/// Smaller files use the page cache, as a copy costs them far less than a wait for the disk.
 pub(super) const SMALLEST_DIRECT_FILE: u64 = 64 << 10;
 
-/// What `statfs` calls the file systems that only one kernel can have mounted.
+/// The `statfs` magic numbers of the file systems that only one kernel can have mounted.
 const LOCAL_FILE_SYSTEMS: [u32; 8] = [
     0x0000_ef53, // ext2, ext3 and ext4
     0x5846_5342, // XFS
@@ -36,14 +39,6 @@ pub(super) fn boot_id() -> Option<&'static str> {
     ID.as_deref().map(str::trim).filter(|id| !id.is_empty())
 }
 
-/// How many descriptors the process may have.
-pub(super) fn descriptor_limit() -> usize {
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: the pointer is to a live local.
-    unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &raw mut limit) };
-    usize::try_from(limit.rlim_cur).unwrap_or(usize::MAX)
-}
-
 /// The file system, as one folder sees it.
 #[derive(Clone, Debug)]
 pub(super) struct Os {
@@ -51,13 +46,13 @@ pub(super) struct Os {
     direct: Arc<AtomicBool>,
 }
 
-/// What a name stands for. Links are not followed.
+/// A file's metadata. Symbolic links are not followed.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Status {
     pub(super) device: u64,
     pub(super) inode: u64,
     pub(super) size: u64,
-    /// What it takes on the disk, which is less than its size if it has holes.
+    /// The bytes on the disk, which are fewer than `size` if the file has holes.
     pub(super) allocated: u64,
     pub(super) links: u64,
     /// When the inode last changed, in seconds and nanoseconds.
@@ -78,11 +73,10 @@ impl Status {
         self.is_folder && self.is_own()
     }
 
-    /// The superuser counts everyone's as its own.
+    /// Root counts every user's files as its own.
     fn is_own(&self) -> bool {
-        // SAFETY: `geteuid` takes nothing and cannot fail.
-        let user = unsafe { libc::geteuid() };
-        user == self.owner || user == 0
+        let user = geteuid();
+        user.as_raw() == self.owner || user.is_root()
     }
 
     /// Only meaningful while one of the two files is known to exist, as inodes are reused.
@@ -116,9 +110,10 @@ pub(super) fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
-/// Whether deleting or closing files could help.
+/// Whether space or descriptors ran out, so that deleting or closing files could help.
 pub(super) fn is_shortage(error: &io::Error) -> bool {
-    matches!(error.raw_os_error(), Some(libc::ENOSPC | libc::EDQUOT | libc::EMFILE | libc::ENFILE))
+    let errno = Errno::from_io_error(error);
+    matches!(errno, Some(Errno::NOSPC | Errno::DQUOT | Errno::MFILE | Errno::NFILE))
 }
 
 pub(super) fn is_read_only(error: &io::Error) -> bool {
@@ -126,7 +121,11 @@ pub(super) fn is_read_only(error: &io::Error) -> bool {
 }
 
 pub(super) fn is_unsupported(error: &io::Error) -> bool {
-    matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EOPNOTSUPP | libc::ENOSYS))
+    matches!(Errno::from_io_error(error), Some(Errno::INVAL | Errno::OPNOTSUPP | Errno::NOSYS))
+}
+
+fn direct_flag(direct: bool) -> OFlags {
+    if direct { OFlags::DIRECT } else { OFlags::empty() }
 }
 
 impl Os {
@@ -144,7 +143,7 @@ impl Os {
         }
     }
 
-    /// Returns how many bytes the operation may move.
+    /// Asks the fault hook. Returns how many bytes the operation may move.
     fn begin(&self, operation: Operation) -> io::Result<usize> {
         match self.faults.as_ref().and_then(|hook| hook.0(operation)) {
             Some(Fault::Errno(code)) => Err(io::Error::from_raw_os_error(code)),
@@ -164,7 +163,7 @@ impl Os {
         self.ensure_folder(parent)?;
         match self.make_folder(path) {
             Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),
-            Err(_) if !path.is_dir() => Err(io::Error::from_raw_os_error(libc::ENOTDIR)),
+            Err(_) if !path.is_dir() => Err(Errno::NOTDIR.into()),
             _ => self.sync_folder(parent),
         }
     }
@@ -180,7 +179,7 @@ impl Os {
 
     pub(super) fn sync_folder(&self, path: &Path) -> io::Result<()> {
         match self.begin(Operation::Sync).and_then(|_| fs::File::open(path)?.sync_all()) {
-            // Some network file systems have no such call, and commit names as they change.
+            // Some network file systems cannot sync a folder; they commit each name as it changes.
             Err(error) if is_unsupported(&error) => Ok(()),
             other => other,
         }
@@ -199,7 +198,7 @@ impl Os {
         if_present(fs::symlink_metadata(path).map(Status::from))
     }
 
-    /// As [`status`](Self::status), but `folder` may be a symbolic link to one.
+    /// As [`status`](Self::status), but `folder` may be a symbolic link to a folder.
     pub(super) fn folder_status(&self, folder: &Path) -> io::Result<Option<Status>> {
         self.status(&folder.join("."))
     }
@@ -207,15 +206,8 @@ impl Os {
     /// The device number of `folder`'s file system, and whether that is known to be a local one.
     pub(super) fn file_system(&self, folder: &Path) -> io::Result<(u64, bool)> {
         self.begin(Operation::Stat)?;
-        let folder = OpenOptions::new().read(true).custom_flags(libc::O_DIRECTORY).open(folder)?;
-        let mut facts = MaybeUninit::<libc::statfs>::uninit();
-        // SAFETY: the descriptor is open, and the pointer is to room for the whole answer.
-        if unsafe { libc::fstatfs(folder.as_raw_fd(), facts.as_mut_ptr()) } != 0 {
-            return Err(io::Error::last_os_error());
-        }
-        // SAFETY: the call succeeded, so it filled the structure.
-        let kind = unsafe { facts.assume_init() }.f_type;
-        Ok((folder.metadata()?.dev(), LOCAL_FILE_SYSTEMS.contains(&(kind as u32))))
+        let magic = statfs(folder)?.f_type as u32;
+        Ok((fs::metadata(folder)?.dev(), LOCAL_FILE_SYSTEMS.contains(&magic)))
     }
 
     pub(super) fn link(&self, existing: &Path, new: &Path) -> io::Result<()> {
@@ -236,8 +228,8 @@ impl Os {
 
     /// Makes a private file that is to hold `size` bytes.
     pub(super) fn create(&self, path: &Path, size: u64) -> io::Result<File> {
-        let file = self.open_with(OpenOptions::new().write(true).create_new(true), path, 0)?;
-        // Asked for afterwards, because an open that refuses direct I/O has made the file anyway.
+        let file = self.open_with(OpenOptions::new().write(true).create_new(true), path, false)?;
+        // Direct I/O is set afterwards, because an `open` that refuses it still creates the file.
         if self.suits_direct(size) {
             let asked = self.begin(Operation::Open { direct: true });
             match asked.and_then(|_| file.set_direct(true)) {
@@ -261,12 +253,12 @@ impl Os {
 
     fn open_for(&self, options: &mut OpenOptions, path: &Path, size: u64) -> io::Result<File> {
         if self.suits_direct(size) {
-            match self.open_with(options, path, libc::O_DIRECT) {
+            match self.open_with(options, path, true) {
                 Err(error) if is_unsupported(&error) => self.give_up_direct(&error),
                 other => return other,
             }
         }
-        self.open_with(options, path, 0)
+        self.open_with(options, path, false)
     }
 
     /// NFS grants an exclusive lock only on a file that is open for writing.
@@ -281,12 +273,11 @@ impl Os {
         size >= SMALLEST_DIRECT_FILE && self.is_direct()
     }
 
-    fn open_with(&self, options: &mut OpenOptions, path: &Path, flags: i32) -> io::Result<File> {
-        let direct = flags & libc::O_DIRECT != 0;
+    fn open_with(&self, options: &mut OpenOptions, path: &Path, direct: bool) -> io::Result<File> {
         self.begin(Operation::Open { direct })?;
         // `O_NONBLOCK` means nothing to a regular file, and keeps a named pipe from hanging us.
-        let flags = flags | libc::O_NOFOLLOW | libc::O_NONBLOCK;
-        let file = options.mode(0o600).custom_flags(flags).open(path)?;
+        let flags = direct_flag(direct) | OFlags::NOFOLLOW | OFlags::NONBLOCK;
+        let file = options.mode(0o600).custom_flags(flags.bits() as i32).open(path)?;
         Ok(File { file, direct: AtomicBool::new(direct), os: self.clone() })
     }
 }
@@ -300,7 +291,8 @@ pub(super) struct Lock {
 
 impl Drop for Lock {
     fn drop(&mut self) {
-        // Closing is not enough, as a child may have the descriptor too; and it must not unlock.
+        // Closing would not unlock while a forked child has the descriptor too. The child itself
+        // must not unlock.
         if self.process == std::process::id() {
             _ = self.file.unlock();
         }
@@ -321,22 +313,18 @@ impl File {
     }
 
     fn set_direct(&self, direct: bool) -> io::Result<()> {
-        let flags = if direct { libc::O_DIRECT } else { 0 };
-        // SAFETY: the descriptor is open, and `F_SETFL` takes an integer.
-        if unsafe { libc::fcntl(self.file.as_raw_fd(), libc::F_SETFL, flags) } != 0 {
-            return Err(io::Error::last_os_error());
-        }
+        fcntl_setfl(&self.file, direct_flag(direct))?;
         self.direct.store(direct, Ordering::Release);
         Ok(())
     }
 
-    /// Finds a full disk early, and lets threads write at once: writes that extend a file queue up.
-    /// `range` ends where the file is to end.
+    /// Extends the file by `range`. That finds a full disk early, and lets threads write in parallel,
+    /// as the kernel serialises writes that extend a file.
     pub(super) fn allocate(&self, range: Range<u64>) -> io::Result<()> {
         if range.end - range.start < SMALLEST_DIRECT_FILE {
             return Ok(());
         }
-        match self.fallocate(Operation::Allocate, 0, &range) {
+        match self.fallocate(Operation::Allocate, FallocateFlags::empty(), &range) {
             Err(error) if is_unsupported(&error) || error.kind() == ErrorKind::Interrupted => {
                 self.file.set_len(range.end)
             }
@@ -346,7 +334,7 @@ impl File {
 
     /// Frees the blocks in `range`.
     pub(super) fn punch(&self, range: Range<u64>) -> io::Result<()> {
-        let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
+        let mode = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         loop {
             match self.fallocate(Operation::Punch, mode, &range) {
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
@@ -355,15 +343,14 @@ impl File {
         }
     }
 
-    fn fallocate(&self, operation: Operation, mode: i32, range: &Range<u64>) -> io::Result<()> {
-        let offset = |at| libc::off_t::try_from(at).map_err(|_| ErrorKind::FileTooLarge);
-        let (start, len) = (offset(range.start)?, offset(range.end - range.start)?);
+    fn fallocate(
+        &self,
+        operation: Operation,
+        mode: FallocateFlags,
+        range: &Range<u64>,
+    ) -> io::Result<()> {
         self.os.begin(operation)?;
-        // SAFETY: the descriptor is open, and the call takes only integers.
-        match unsafe { libc::fallocate(self.file.as_raw_fd(), mode, start, len) } {
-            0 => Ok(()),
-            _ => Err(io::Error::last_os_error()),
-        }
+        Ok(fallocate(&self.file, mode, range.start, range.end - range.start)?)
     }
 
     pub(super) fn status(&self) -> io::Result<Status> {
@@ -383,7 +370,8 @@ impl File {
         Ok(self.os.status(path)?.is_some_and(|named| named.is_same_file(&own)).then_some(lock))
     }
 
-    /// Starts to write the file out, so that a later sync has less to wait for. Only advice.
+    /// Starts to write the file out, so that a later sync has less to wait for. A failure
+    /// costs only time. `rustix` lacks this call.
     pub(super) fn start_writeback(&self) {
         // SAFETY: the descriptor is open, and the call takes only integers.
         unsafe { libc::sync_file_range(self.file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
@@ -426,9 +414,9 @@ impl File {
                 Err(error)
                     if direct
                         && (is_unsupported(&error)
-                            || error.raw_os_error() == Some(libc::EFAULT)) =>
+                            || Errno::from_io_error(&error) == Some(Errno::FAULT)) =>
                 {
-                    // The rest of a short transfer is misaligned, which is not the disk's fault.
+                    // After a short transfer the rest is misaligned, which says nothing of other files.
                     if done.is_multiple_of(ALIGN) {
                         self.os.give_up_direct(&error);
                     }

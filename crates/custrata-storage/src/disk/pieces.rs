@@ -1,4 +1,4 @@
-//! Splits a long transfer among threads, and lends aligned memory to those that lack it.
+//! Splits a long transfer among threads, each with an aligned bounce buffer for direct I/O.
 
 use std::ops::{Deref, DerefMut};
 
@@ -10,11 +10,11 @@ use super::error::DiskError;
 
 pub(super) const SMALLEST_PIECE: usize = 1 << 20;
 pub(super) const LARGEST_PIECE: usize = 4 << 20;
-/// So many long transfers can each have all their threads at once.
+/// The pool has enough threads for this many long transfers at once.
 const FULL_TRANSFERS: usize = 16;
 
-/// The threads of one folder's long transfers. They mostly wait for the disk, so they are apart
-/// from those that copy memory, and may outnumber the cores.
+/// The threads of one folder's long transfers. They mostly wait for the disk, so they are separate
+/// from the threads that copy memory, and may outnumber the cores.
 #[derive(Debug)]
 pub(super) struct IoThreads {
     pool: ForkJoinPool,
@@ -40,15 +40,15 @@ impl IoThreads {
     pub(super) fn for_each<P>(
         &self,
         pieces: impl ExactSizeIterator<Item = P> + Send,
-        work: impl Fn(P, &mut Scratch) -> Result<(), DiskError> + Sync,
+        work: impl Fn(P, &mut BounceBuffer) -> Result<(), DiskError> + Sync,
     ) -> Result<(), DiskError> {
         let threads = self.per_transfer.min(pieces.len());
         let queue = Mutex::new(Ok(pieces));
         let next = || queue.lock().as_mut().ok()?.next();
         self.pool.run(threads, &|| {
-            let mut scratch = Scratch::default();
+            let mut buffer = BounceBuffer::default();
             while let Some(piece) = next() {
-                if let Err(cause) = work(piece, &mut scratch) {
+                if let Err(cause) = work(piece, &mut buffer) {
                     *queue.lock() = Err(cause);
                 }
             }
@@ -61,16 +61,16 @@ impl IoThreads {
         &self,
         factor: usize,
         items: Vec<T>,
-        work: impl Fn(T, &mut Scratch) -> R + Sync,
+        work: impl Fn(T, &mut BounceBuffer) -> R + Sync,
     ) -> Vec<R> {
         let mut outcomes = Vec::from_iter(items.iter().map(|_| None));
         let threads = self.per_transfer.saturating_mul(factor).min(items.len());
         let queue = Mutex::new(items.into_iter().zip(&mut outcomes));
         let next = || queue.lock().next();
         self.pool.run(threads, &|| {
-            let mut scratch = Scratch::default();
+            let mut buffer = BounceBuffer::default();
             while let Some((item, outcome)) = next() {
-                *outcome = Some(work(item, &mut scratch));
+                *outcome = Some(work(item, &mut buffer));
             }
         });
         drop(queue);
@@ -82,16 +82,16 @@ pub(super) fn is_aligned(bytes: &[u8]) -> bool {
     bytes.as_ptr().addr().is_multiple_of(ALIGN)
 }
 
-/// Whole aligned blocks of memory.
+/// Whole aligned blocks of memory, for data that is not aligned itself.
 #[derive(Default)]
-pub(super) struct Scratch {
+pub(super) struct BounceBuffer {
     memory: Vec<u8>,
     start: usize,
     len: usize,
 }
 
-impl Scratch {
-    /// Makes it `len` bytes long, rounded up to whole blocks, with unspecified contents.
+impl BounceBuffer {
+    /// Makes the buffer `len` bytes long, rounded up to whole blocks, with unspecified contents.
     pub(super) fn resize(&mut self, len: usize) {
         self.len = len.next_multiple_of(ALIGN);
         if self.memory.len() < self.len + ALIGN {
@@ -112,7 +112,7 @@ impl Scratch {
     }
 }
 
-impl Deref for Scratch {
+impl Deref for BounceBuffer {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
@@ -120,7 +120,7 @@ impl Deref for Scratch {
     }
 }
 
-impl DerefMut for Scratch {
+impl DerefMut for BounceBuffer {
     fn deref_mut(&mut self) -> &mut [u8] {
         &mut self.memory[self.start..][..self.len]
     }

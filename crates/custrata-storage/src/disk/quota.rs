@@ -9,7 +9,7 @@ use custrata_driver::plumbing::sync::{
     AtomicU64, Mutex, MutexGuard, Ordering, RwLock, RwLockWriteGuard,
 };
 
-use super::listing::Listing;
+use super::listing::ListingCache;
 use super::os::{Os, Status};
 
 #[derive(Debug)]
@@ -17,19 +17,20 @@ pub(super) struct Quota {
     pub(super) limit: u64,
     used: Arc<AtomicU64>,
     peak: AtomicU64,
-    /// Taken before `keys`. Threads that add new keys share it, and all others have it alone.
+    /// Locks the keys' file names, and is taken before `keys`. Threads that add new keys share it.
     names: RwLock<()>,
-    keys: Mutex<Known>,
+    keys: Mutex<KeyFiles>,
 }
 
 #[derive(Debug, Default)]
-struct Known {
+struct KeyFiles {
     /// The inode and the charge of the file that each key had when it was last seen.
     files: HashMap<u128, (u64, Arc<Charge>)>,
-    listing: Listing,
+    listing: ListingCache,
 }
 
-/// One file's share. Its key and its readers each hold it, as each keeps the file on the disk.
+/// One file's bytes of the quota. The file's key and its readers each hold the charge, as each of
+/// them keeps the file on the disk.
 #[derive(Debug)]
 pub(super) struct Charge {
     used: Arc<AtomicU64>,
@@ -73,14 +74,14 @@ impl Quota {
         self.peak.load(Ordering::Relaxed)
     }
 
-    /// Makes room for a new file, if there is any.
+    /// Charges a new file, if the quota allows it.
     pub(super) fn reserve(&self, bytes: u64) -> Option<Arc<Charge>> {
         let add = |used: u64| used.checked_add(bytes).filter(|&total| total <= self.limit);
         let before = self.used.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add).ok()?;
         Some(self.charged(before, bytes))
     }
 
-    /// For a file that is yet to grow, or is another user's.
+    /// The charge of a file that is yet to grow, or is another user's.
     pub(super) fn empty_charge(&self) -> Arc<Charge> {
         self.charged(0, 0)
     }
@@ -90,10 +91,10 @@ impl Quota {
         Arc::new(Charge { used: Arc::clone(&self.used), bytes: AtomicU64::new(bytes) })
     }
 
-    /// Hold this while looking at keys' files or changing them, so that none is counted twice.
-    pub(super) fn keys(&self) -> Keys<'_> {
+    /// Hold this while looking at keys' files or changing them, so that no file is counted twice.
+    pub(super) fn keys(&self) -> LockedKeys<'_> {
         let _names = self.names.write();
-        Keys { quota: self, known: self.keys.lock(), _names }
+        LockedKeys { quota: self, known: self.keys.lock(), _names }
     }
 
     /// Counts a file under a new key, if `link` gives it that key's name. Unlike with
@@ -109,13 +110,13 @@ impl Quota {
     }
 }
 
-pub(super) struct Keys<'a> {
+pub(super) struct LockedKeys<'a> {
     quota: &'a Quota,
-    known: MutexGuard<'a, Known>,
+    known: MutexGuard<'a, KeyFiles>,
     _names: RwLockWriteGuard<'a, ()>,
 }
 
-impl Keys<'_> {
+impl LockedKeys<'_> {
     /// Counts a key's existing file, once, whether or not it fits.
     pub(super) fn observe(&mut self, key: u128, file: Status) -> Arc<Charge> {
         let known = self.known.files.remove(&key);

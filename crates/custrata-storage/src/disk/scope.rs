@@ -1,4 +1,4 @@
-//! Whose locks this process can see.
+//! Tells which sessions' locks this process can see.
 //!
 //! On some shared file systems `flock` reaches only one machine, so a free lock does not show that
 //! a session is dead. A session's number therefore says where its process ran: its first 32 bits
@@ -17,7 +17,7 @@ const MOUNT_SHIFT: u32 = 48;
 const LOCAL_SHIFT: u32 = 96;
 const LOW_48_BITS: u128 = (1 << 48) - 1;
 
-/// How this process reaches one folder.
+/// The machine and the mount through which this process uses one folder.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct LockScope {
     /// The file system is one that a single kernel has mounted.

@@ -10,14 +10,15 @@ use custrata_driver::sys::process;
 use super::names::{LOCK, SESSION, SPILL};
 use super::os::{File, Lock, Os, if_present};
 use super::scope::LockScope;
-use super::sweep::erase;
+use super::sweep::remove_session;
 
-/// A sweep can take a new session for a dead one until it is locked; it then starts again.
+/// Until a new session is locked, a sweep can take it for dead and remove it. The session then
+/// starts again, at most this often.
 const ATTEMPTS: usize = 100;
-/// Between attempts under one name, for the sweep to finish.
+/// The pause between attempts under one name, which lets the sweep finish.
 const PAUSE: Duration = Duration::from_millis(10);
-/// How often an ending session is erased, if its folder stays.
-const ERASURES: usize = 8;
+/// How often an ending session tries to remove its folder.
+const REMOVALS: usize = 8;
 
 #[derive(Debug)]
 pub(super) struct Session {
@@ -78,11 +79,11 @@ impl Session {
             return;
         }
         // A thread that has found the session started may yet add one file to it.
-        for _ in 0..ERASURES {
+        for _ in 0..REMOVALS {
             if matches!(self.os.status(&self.folder), Ok(None)) {
                 break;
             }
-            if let Err(error) = erase(&self.os, &self.folder, self.number) {
+            if let Err(error) = remove_session(&self.os, &self.folder, self.number) {
                 tracing::warn!(%error, folder = ?self.folder, "left temporary files for a later sweep");
                 break;
             }
@@ -90,7 +91,7 @@ impl Session {
         *lock = None;
     }
 
-    /// Whether it has its lock, without which a sweep could take its files.
+    /// Whether the session holds its lock, without which a sweep could take its files.
     pub(super) fn is_started(&self) -> bool {
         self.lock.lock().is_some()
     }
@@ -112,7 +113,7 @@ impl Session {
         if self.has_ended() {
             return Err(io::Error::other("the process is exiting"));
         }
-        // Another thread may have come first.
+        // Another thread may have restarted the session already.
         if lock.is_some() && self.os.status(&self.lock_path())?.is_some() {
             return Ok(());
         }
@@ -128,7 +129,7 @@ impl Session {
         Err(keeps_vanishing())
     }
 
-    /// `None` if a sweep came first.
+    /// `None` if a sweep has the lock, or has removed the folder.
     fn take_lock(&self) -> io::Result<Option<Lock>> {
         let path = self.lock_path();
         let file = match self.os.create(&path, 0) {
