@@ -10,6 +10,7 @@
 #include <fstream>
 #include <memory>
 #include <random>
+#include <stdexcept>
 #include <string>
 #include <thread>
 #include <utility>
@@ -20,6 +21,12 @@
 
 using Clock = std::chrono::steady_clock;
 constexpr size_t MIB = 1 << 20;
+// A pass is abandoned after this long. The fastest peer needs under two seconds for any of them.
+constexpr auto LONGEST_PASS = std::chrono::seconds(5);
+// The clock is read once in this many events.
+constexpr size_t EVENTS_PER_CHECK = 1 << 16;
+
+struct TooSlow {};
 
 static void check(int status) {
     if (status != 0) throw std::runtime_error("CUDA status " + std::to_string(status));
@@ -90,7 +97,7 @@ struct Peer {
 };
 #endif
 
-// SplitMix64, drawn as in `workloads.rs`, so that both sides make the same traces.
+// SplitMix64, drawn as in the testkit's `traces.rs`, so that both sides make the same traces.
 struct Random {
     uint64_t state = 1;
     double fraction() {
@@ -204,6 +211,7 @@ struct Trace {
         auto start = Clock::now();
         try {
             for (; step != steps.end(); ++step) {
+                if ((step - steps.begin()) % EVENTS_PER_CHECK == 0 && Clock::now() - start > LONGEST_PASS) throw TooSlow();
                 if (step->allocates) blocks[step->slot] = peer.allocate(step->bytes, on[step->stream]);
                 else free(*step);
             }
@@ -223,10 +231,10 @@ template <class Sample> double median(int count, Sample sample) {
     return samples[count / 2];
 }
 
-// The median of up to three samples of nanoseconds: fewer once they have taken a second.
-template <class Sample> double short_median(Sample sample) {
+// The median of up to `count` samples of nanoseconds: fewer once they have taken a second.
+template <class Sample> double short_median(size_t count, Sample sample) {
     std::vector<double> samples;
-    for (double total = 0; samples.size() < 3 && total < 1e9; total += samples.back()) samples.push_back(sample());
+    for (double total = 0; samples.size() < count && total < 1e9; total += samples.back()) samples.push_back(sample());
     std::sort(samples.begin(), samples.end());
     return samples[(samples.size() - 1) / 2];
 }
@@ -278,19 +286,24 @@ int main(int count, char** arguments) {
     }
     print("threads_8", pairs_a_second(8));
 
-    auto on_many_streams = [&](const std::string& kind, auto make) {
-        for (size_t count : {4, 16, 64}) {
-            const Trace trace = make(count);
-            const std::string stem = kind + "-" + std::to_string(count);
-            std::unique_ptr<Peer> peer;
-            print(stem + "/cold", short_median([&] {
+    // Only this peer is the baseline for cold passes and for passes under a limit.
+    const bool is_expandable = name == "pytorch-expandable";
+    auto cold_and_warm = [&](const std::string& stem, const Trace& trace) {
+        std::unique_ptr<Peer> peer;
+        try {
+            print(stem + "/cold", short_median(is_expandable ? 3 : 1, [&] {
                 peer.reset();
                 peer = std::make_unique<Peer>();
                 return trace.replay(*peer, streams);
             }) / 1e6);
-            print(stem + "/warm", short_median([&] { return trace.replay(*peer, streams); }) / trace.events.size());
+            print(stem + "/warm", short_median(5, [&] { return trace.replay(*peer, streams); }) / trace.events.size());
             print(stem + "/reserved", double(peer->peak_reserved()) / trace.peak_live());
+        } catch (TooSlow) {
+            std::fprintf(stderr, "note: %s is too slow to finish %s\n", name.c_str(), stem.c_str());
         }
+    };
+    auto on_many_streams = [&](const std::string& kind, auto make) {
+        for (size_t count : {4, 16, 64}) cold_and_warm(kind + "-" + std::to_string(count), make(count));
     };
     on_many_streams("random", Trace::random);
 
@@ -298,15 +311,9 @@ int main(int count, char** arguments) {
         const Trace trace(arguments[i]);
         const std::string stem = std::filesystem::path(arguments[i]).stem();
         const double events = trace.events.size();
-        print(stem + "/cold", median(3, [&](int) { Peer peer; return trace.replay(peer, streams); }) / 1e6);
-        {
-            Peer peer;
-            trace.replay(peer, streams);
-            print(stem + "/warm", median(5, [&](int) { return trace.replay(peer, streams); }) / events);
-            print(stem + "/reserved", double(peer.peak_reserved()) / trace.peak_live());
-        }
+        cold_and_warm(stem, trace);
         if (stem == "resnet50-train") on_many_streams(stem, [&](size_t count) { return trace.interleaved(count); });
-        if (name != "pytorch-expandable") continue;
+        if (!is_expandable) continue;
 
         std::mt19937_64 random(1);
         for (bool jitter : {false, true}) {
@@ -317,13 +324,15 @@ int main(int count, char** arguments) {
                 peak = std::max(peak, passes.back().peak_live());
             }
             const std::string what = stem + (jitter ? "/limited_jitter" : "/limited");
-            // Where the peer does not fit, it gets as much more room as it needs.
-            for (double room = 1.03; room < 2; room += 0.01) try {
+            // Where the peer does not fit, its limit is raised until it does.
+            for (double ratio = 1.03; ratio < 2; ratio += 0.01) try {
                 Peer peer;
-                peer.limit(peak * room);
+                peer.limit(peak * ratio);
                 passes[0].replay(peer, streams);
                 print(what, median(5, [&](int pass) { return passes[pass + 1].replay(peer, streams); }) / events);
-                print(what + "/room", room);
+                print(what + "/limit", ratio);
+                break;
+            } catch (TooSlow) {
                 break;
             } catch (const std::exception&) {
             }

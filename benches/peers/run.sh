@@ -23,7 +23,6 @@ compile() {
     -I"$cuda/include" -L"$cuda/lib64" -L"$cuda/lib64/stubs" -Wl,-rpath,"$cuda/lib64" -lcudart -lcuda >&2
 }
 
-compile driver allocators &
 if torch=$(package torch); then
   compile pytorch allocators -DPEER_PYTORCH -I"$torch/include" -L"$torch/lib" -Wl,-rpath,"$torch/lib" -lc10 -lc10_cuda &
 fi
@@ -34,7 +33,6 @@ fi
 if nvcomp=$(package nvidia.libnvcomp); then
   compile nvcomp nvcomp -I"$nvcomp/include" -L"$nvcomp/lib64" -Wl,-rpath,"$nvcomp/lib64" -l:libnvcomp.so.6 &
 fi
-wait
 
 measure() {
   if [ ! -x "$build/$1" ]; then
@@ -42,9 +40,13 @@ measure() {
     return
   fi
   "$build/$1" "$2" "$here"/../traces/*.trace || echo "note: $2 stopped early" >&2
+  echo "note: $2 was done after $SECONDS s" >&2
 }
 
+# The driver's pool is never the fastest peer, so it can run while the others compile.
+compile driver allocators
 measure driver driver
+wait
 measure rmm rmm
 PYTORCH_CUDA_ALLOC_CONF=expandable_segments:False measure pytorch pytorch
 PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True measure pytorch pytorch-expandable

@@ -9,6 +9,7 @@ mod hooks;
 mod host;
 mod labels;
 mod placement;
+mod prefetch;
 mod room;
 mod stats;
 

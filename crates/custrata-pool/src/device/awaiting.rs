@@ -7,7 +7,7 @@ use custrata_driver::plumbing::{Pending, Resource, bytes_of};
 use custrata_driver::{Buffer, Completion, DeviceBuffer, Pod, Stream};
 
 use super::DevicePool;
-use super::client::Client;
+use super::client::{BufferClient, Client};
 use crate::room::waiting_docs;
 
 impl DevicePool {
@@ -21,7 +21,7 @@ impl DevicePool {
         len: usize,
     ) -> Completion<DeviceBuffer<T>> {
         Completion::started_by(|| {
-            let (bytes, client) = (bytes_of::<T>(len)?, Arc::new(Client::new(self, stream)?));
+            let (bytes, client) = (bytes_of::<T>(len)?, Arc::new(BufferClient(Client::new(self, stream)?)));
             let (pool, attached) = (self.clone(), stream.with_allocator(client.clone()));
             let take_free = || {
                 let (block, stamp) = client.hit(bytes)?;

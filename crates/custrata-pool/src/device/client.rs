@@ -1,12 +1,12 @@
 //! One stream's way into the pool, and the hit that it serves under its heap's lock alone.
 
+use std::ops::Deref;
 use std::sync::Arc;
 
 use custrata_driver::plumbing::{Allocator, Block, Owner, Pending, Resource, Timeline};
 use custrata_driver::{Context, Driver, Error, ErrorKind, Result, Stream};
 
-use super::heap::{Heap, STITCHED};
-use super::heaps::StreamHeap;
+use super::heap::{Heap, STITCHED, StreamHeap};
 use super::request::Request;
 use super::{DevicePool, Pool};
 use crate::placement::UNIT;
@@ -14,15 +14,29 @@ use crate::placement::UNIT;
 /// A heap keeps at most this many [spare points](Heap::spare_points).
 const SPARE_POINTS: usize = 256;
 
-#[repr(align(128))] // Buffers count references to it, and threads should not share that line.
 pub(super) struct Client {
     pub(super) heap: Arc<StreamHeap>,
+    /// The heap's id, kept here to spare a hit a cache line.
+    pub(super) heap_id: u64,
     pub(super) pool: Arc<Pool>,
     /// The pool's, kept here to spare a hit three loads.
     pub(super) driver: Driver,
     pub(super) timeline: Arc<Timeline>,
     label: u32,
     alignment: u64,
+}
+
+/// The client behind typed buffers.
+#[repr(align(128))] // Buffers count references to it, and threads should not share that line.
+pub(super) struct BufferClient(pub(super) Client);
+
+impl Deref for BufferClient {
+    type Target = Client;
+
+    #[inline]
+    fn deref(&self) -> &Client {
+        &self.0
+    }
 }
 
 impl Client {
@@ -48,12 +62,12 @@ impl Client {
         }
         let heap = pool.heaps.lock().open(heap);
         let (driver, timeline) = (own.driver().clone(), stream.timeline().clone());
-        Ok(Self { pool, heap, driver, timeline, label, alignment })
+        Ok(Self { pool, heap_id: heap.id, heap, driver, timeline, label, alignment })
     }
 
     #[inline]
     fn request(&self, bytes: usize) -> Request {
-        let len = (bytes as u64).clamp(1, i64::MAX as u64).next_multiple_of(UNIT);
+        let len = ((bytes as u64).clamp(1, i64::MAX as u64) + (UNIT - 1)) & !(UNIT - 1);
         Request { bytes, len, alignment: self.alignment, label: self.label }
     }
 
@@ -78,9 +92,14 @@ impl Client {
         if !heap.hazards.is_empty() {
             return None;
         }
-        let run = heap.placement.allocate(request.len, request.alignment)?;
-        let block = heap.admit(run.slot, run.offset, &request);
-        let (may_be_peak, seen) = (heap.account.charge(), look(&mut heap, run.stamp));
+        let (block, stamp) = match heap.placement.allocate(request.len, request.alignment) {
+            Some(run) => (heap.admit(run.slot, run.offset, &request), run.stamp),
+            None => {
+                let (block, stamp) = heap.try_to_borrow(&self.request(bytes))?;
+                (Block::new(block.address, bytes, block.token), stamp)
+            }
+        };
+        let (may_be_peak, seen) = (heap.account.charge(), look(&mut heap, stamp));
         drop(heap);
         if may_be_peak {
             self.update_peak();
@@ -135,14 +154,14 @@ impl Client {
     /// The work up to a stamp, which a raw allocator may have left ahead of the timeline.
     #[cold]
     fn work_up_to(&self, stamp: u64) -> Pending {
-        let last_use = self.heap.lock().last_use(&(0..0), stamp);
+        let last_use = self.heap.lock().work_up_to(stamp);
         last_use.into_pending()
     }
 }
 
 // SAFETY: a block's memory is in no other block, and stays mapped until it is released and its
 // work is done; its next user is given that work. Peers are listed only once they have access.
-unsafe impl Owner for Client {
+unsafe impl Owner for BufferClient {
     #[inline]
     fn context(&self) -> &Context {
         &self.pool.context
@@ -151,7 +170,7 @@ unsafe impl Owner for Client {
     unsafe fn release(&self, block: Block, mut pending: Pending) {
         let stamp = match pending.points() {
             [] => Some(0),
-            [only] if only.timeline().id() == self.heap.id => Some(only.count()),
+            [only] if only.timeline().id() == self.heap_id => Some(only.count()),
             _ => None,
         };
         let keep_point = |heap: &mut Heap| {
@@ -176,7 +195,7 @@ unsafe impl Owner for Client {
 }
 
 // SAFETY: as above; placement aligns every block, and rounds its length up.
-unsafe impl Allocator for Client {
+unsafe impl Allocator for BufferClient {
     fn allocate(&self, bytes: usize) -> Result<(Block, Pending)> {
         let Some((block, stamp)) = self.hit(bytes) else { return self.miss(bytes) };
         let is_finished = stamp <= self.timeline.completed();

@@ -13,8 +13,7 @@ use custrata_driver::sys::CUstream;
 use custrata_driver::{Error, ErrorKind, Result};
 
 use super::client::Client;
-use super::heap::STITCHED;
-use super::heaps::StreamHeap;
+use super::heap::{STITCHED, StreamHeap};
 use super::order::{Order, Proxy, Unfenced};
 use super::{DevicePool, Pool};
 

@@ -13,6 +13,7 @@ use super::last_use::LastUse;
 use super::loans::Loans;
 use super::order::{Order, Unfenced};
 use super::request::Request;
+use super::spin_lock::{SpinGuard, SpinLock};
 use super::stitch::Stitch;
 use crate::placement::{Placement, Run, Slot};
 
@@ -75,31 +76,72 @@ pub(super) struct Stitched {
 
 pub(super) type Pieces = SmallVec<[Slot; 2]>;
 
+/// The id of the heap that [lends](super::lending) to the others.
+pub(super) const SHARED: u64 = u64::MAX;
+
+/// A heap, and the lock that its stream's threads take.
+#[repr(C, align(128))] // Keeps two streams' locks out of one cache line.
+pub(super) struct StreamHeap {
+    heap: SpinLock<Heap>,
+    /// The stream's id, 0 for the reuse-first heap, or [`SHARED`].
+    pub(super) id: u64,
+}
+
+impl StreamHeap {
+    pub(super) fn new(id: u64, order: Order, account: Account) -> Self {
+        Self { heap: SpinLock::new(Heap::new(order, account)), id }
+    }
+
+    #[inline]
+    pub(super) fn lock(&self) -> SpinGuard<'_, Heap> {
+        self.heap.lock()
+    }
+
+    #[inline]
+    pub(super) fn try_lock(&self) -> Option<SpinGuard<'_, Heap>> {
+        self.heap.try_lock()
+    }
+
+    pub(super) fn get_mut(&mut self) -> &mut Heap {
+        self.heap.get_mut()
+    }
+
+    pub(super) fn reuses_first(&self) -> bool {
+        self.id == 0
+    }
+
+    pub(super) fn is_shared(&self) -> bool {
+        self.id == SHARED
+    }
+}
+
 /// A heap's blocks. Offsets are addresses, and a free run's stamp is the count on the heap's
 /// timeline after which the heap's own stream no longer uses it.
 #[repr(C)] // What a hit touches comes first, and shares cache lines with the lock.
 pub(super) struct Heap {
-    pub(super) hazards: Hazards,
     pub(super) account: Account,
+    pub(super) hazards: Hazards,
+    pub(super) placement: Placement,
     /// Points on its timeline that freed buffers brought back. New buffers take them over, which
     /// spares each pair two atomic updates of the timeline's reference count.
     pub(super) spare_points: Vec<Point>,
-    pub(super) placement: Placement,
     pub(super) order: Order,
     /// Freed blocks that other streams still use, oldest first.
     pub(super) held: VecDeque<(Slot, Pending)>,
     /// By address.
     pub(super) stitched: HashMap<u64, Stitched>,
     pub(super) loans: Loans,
+    /// The shared heap, while the slow path's last answer was that this heap should borrow.
+    pub(super) lender: Option<Arc<StreamHeap>>,
     /// Whether another heap has taken memory from it since the last trim.
     pub(super) was_robbed: bool,
 }
 
 impl Heap {
-    pub(super) fn new(order: Order, account: Account) -> Self {
+    fn new(order: Order, account: Account) -> Self {
         let (placement, hazards, held, stitched, loans) = Default::default();
-        let (spare_points, was_robbed) = (Vec::new(), false);
-        Self { hazards, account, spare_points, placement, order, held, stitched, loans, was_robbed }
+        let (spare_points, lender, was_robbed) = Default::default();
+        Self { hazards, account, spare_points, placement, order, held, stitched, loans, lender, was_robbed }
     }
 
     /// Adds free memory that no work uses, and joins it to the heap's own where `joins_at` agrees.
@@ -243,8 +285,15 @@ impl Heap {
     /// The last use of some of a free run with this stamp.
     pub(super) fn last_use(&self, range: &Range<u64>, stamp: u64) -> LastUse {
         let hazards = self.hazards.over(range).flat_map(|(_, pending)| pending.points());
-        let mut last_use = LastUse { pending: hazards.cloned().collect(), ..LastUse::default() };
-        if let Some(timeline) = self.order.timeline() {
+        let mut last_use = self.work_up_to(stamp);
+        last_use.pending.extend(hazards.cloned());
+        last_use
+    }
+
+    /// The work on the heap's own stream up to a stamp.
+    pub(super) fn work_up_to(&self, stamp: u64) -> LastUse {
+        let mut last_use = LastUse::default();
+        if let Some(timeline) = self.order.timeline().filter(|own| stamp > own.completed()) {
             if stamp <= timeline.submitted() {
                 last_use.pending.add(Point::new(timeline.clone(), stamp));
             } else {
@@ -257,7 +306,7 @@ impl Heap {
     /// All work so far on the heap's stream, which a raw block may be in use by.
     pub(super) fn work_so_far(&self) -> LastUse {
         let submitted = self.order.timeline().map_or(0, |timeline| timeline.submitted());
-        self.last_use(&(0..0), submitted + u64::from(self.order.raw_stream().is_some()))
+        self.work_up_to(submitted + u64::from(self.order.raw_stream().is_some()))
     }
 
     /// All work on the heap's memory, once it has no user left.
@@ -273,12 +322,12 @@ impl Heap {
 
     /// Its own free runs, and its freed loans.
     pub(super) fn free_runs(&self) -> impl Iterator<Item = Run> {
-        self.placement.free_runs().chain(self.loans.freed.iter().copied())
+        self.placement.free_runs().chain(self.loans.freed().iter().copied())
     }
 
     /// Whether it has no memory, of its own or borrowed.
     pub(super) fn is_empty(&self) -> bool {
-        self.placement.is_empty() && self.loans.freed.is_empty() && self.account.blocks == 0
+        self.placement.is_empty() && self.loans.freed().is_empty() && self.account.blocks == 0
     }
 
     /// Whether all work on a free run is known to be done.

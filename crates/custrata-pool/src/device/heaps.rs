@@ -6,37 +6,12 @@ use std::sync::Arc;
 use custrata_driver::plumbing::Timeline;
 
 use super::accounting::{Account, Totals};
-use super::heap::Heap;
+use super::heap::{Heap, SHARED, StreamHeap};
 use super::order::Order;
-use super::spin_lock::{SpinGuard, SpinLock};
+use super::spin_lock::SpinGuard;
 
 /// A pool that can hold no more than this for each heap is cramped.
 const CRAMPED_BYTES_PER_HEAP: u64 = 32 << 20;
-/// The id of the heap that [lends](super::loans) to the others.
-const SHARED: u64 = u64::MAX;
-
-/// A heap, and the lock that its stream's threads take.
-#[repr(C, align(128))] // Keeps two streams' locks out of one cache line.
-pub(super) struct StreamHeap {
-    /// The stream's, 0 for the reuse-first heap, or [`SHARED`].
-    pub(super) id: u64,
-    heap: SpinLock<Heap>,
-}
-
-impl StreamHeap {
-    #[inline]
-    pub(super) fn lock(&self) -> SpinGuard<'_, Heap> {
-        self.heap.lock()
-    }
-
-    pub(super) fn reuses_first(&self) -> bool {
-        self.id == 0
-    }
-
-    pub(super) fn is_shared(&self) -> bool {
-        self.id == SHARED
-    }
-}
 
 #[derive(Default)]
 pub(super) struct Heaps {
@@ -97,8 +72,7 @@ impl Heaps {
         self.find(id).unwrap_or_else(|| {
             self.close_unused();
             let order = timeline.map_or(Order::Unordered, Order::of);
-            let heap = SpinLock::new(Heap::new(order, Account::new(self.totals.clone())));
-            let heap = Arc::new(StreamHeap { id, heap });
+            let heap = Arc::new(StreamHeap::new(id, order, Account::new(self.totals.clone())));
             self.all.insert(self.all.partition_point(|other| other.id < id), heap.clone());
             heap
         })
@@ -107,7 +81,7 @@ impl Heaps {
     /// Drops the heaps that have neither users nor memory.
     pub(super) fn close_unused(&mut self) {
         self.all.retain_mut(|heap| {
-            Arc::get_mut(heap).is_none_or(|unused| !unused.heap.get_mut().is_empty())
+            Arc::get_mut(heap).is_none_or(|unused| !unused.get_mut().is_empty())
         });
     }
 

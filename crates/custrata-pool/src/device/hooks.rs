@@ -7,8 +7,7 @@ use custrata_driver::plumbing::sync::{AtomicU32, Mutex, Ordering};
 use custrata_driver::plumbing::{Block, Pending};
 use custrata_driver::{Result, Stream};
 
-use super::heap::{STITCHED, is_loan};
-use super::heaps::StreamHeap;
+use super::heap::{STITCHED, is_loan, StreamHeap};
 use super::recording::Recorder;
 use super::{DevicePool, Pool};
 use crate::hooks::{Reclaim, Reclaimers};

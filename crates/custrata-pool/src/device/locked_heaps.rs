@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::heap::Heap;
-use super::heaps::{Heaps, StreamHeap};
+use super::heap::{Heap, StreamHeap};
+use super::heaps::Heaps;
 use super::last_use::LastUse;
 use super::spin_lock::SpinGuard;
 use super::steal::Accept;

@@ -19,6 +19,7 @@ mod heap;
 mod heaps;
 mod hooks;
 mod last_use;
+mod lending;
 mod loans;
 mod locked_heaps;
 mod memory;
@@ -53,7 +54,7 @@ use custrata_driver::plumbing::{Allocator, require_usable};
 use custrata_driver::{Context, Error, ErrorKind, Result, Stream};
 
 use self::chunk_allocator::ChunkAllocator;
-use self::client::Client;
+use self::client::{BufferClient, Client};
 use self::heaps::Heaps;
 use self::hooks::Hooks;
 use self::memory::Memory;
@@ -119,14 +120,14 @@ impl DevicePool {
 
     /// The same stream, with [`Stream::alloc`] and its kin served by the pool.
     pub fn attach(&self, stream: &Stream) -> Result<Stream> {
-        Ok(stream.with_allocator(Arc::new(Client::new(self, stream)?)))
+        Ok(stream.with_allocator(Arc::new(BufferClient(Client::new(self, stream)?))))
     }
 
     /// An allocator that takes any free block, with the work that still uses it, before it grows
     /// the pool: the oldest first. It calls no reclaimer.
     #[doc(hidden)]
     pub fn frugal_allocator(&self, stream: &Stream) -> Result<Arc<dyn Allocator>> {
-        Ok(Arc::new(Client::reusing_first(self, stream)?))
+        Ok(Arc::new(BufferClient(Client::reusing_first(self, stream)?)))
     }
 
     /// A handle that does not put the leak report off.

@@ -1,6 +1,7 @@
 //! The untyped allocator, for code that tracks its own uses of memory.
 
 use std::fmt;
+use std::num::NonZero;
 
 use custrata_driver::plumbing::{Block, Pending};
 use custrata_driver::{Result, Stream};
@@ -24,6 +25,8 @@ use super::client::Client;
 /// ```
 pub struct RawAllocator {
     client: Client,
+    /// The stream's id. As it is never 0, an `Option<RawBlock>` is no larger than a block.
+    heap: NonZero<u64>,
     stream: Stream,
 }
 
@@ -35,7 +38,8 @@ pub struct RawBlock {
     address: u64,
     len: usize,
     token: u64,
-    heap: u64,
+    /// The id of the stream that the block was allocated for.
+    heap: NonZero<u64>,
     #[expect(clippy::box_collection, reason = "most blocks have none, and stay small")]
     other_streams: Option<Box<Vec<Stream>>>,
 }
@@ -47,7 +51,8 @@ impl DevicePool {
         if let Some(raw_streams) = client.heap.lock().order.raw_streams() {
             raw_streams.push(stream.clone());
         }
-        Ok(RawAllocator { client, stream: stream.clone() })
+        let heap = NonZero::new(client.heap_id).expect("no stream has the id 0");
+        Ok(RawAllocator { client, heap, stream: stream.clone() })
     }
 }
 
@@ -63,16 +68,25 @@ impl RawAllocator {
     /// A block of 0 bytes has address 0.
     #[inline]
     pub fn allocate(&self, bytes: usize) -> Result<RawBlock> {
-        let hit = if bytes == 0 { Some(Default::default()) } else { self.client.hit(bytes) };
-        let Block { address, token, .. } = match hit {
-            Some((block, _)) => block,
-            None => self.miss(bytes)?,
+        let (address, token) = match self.hit(bytes) {
+            Some((address, token)) => (address.get(), token),
+            None => self.miss(bytes).map(|block| (block.address, block.token))?,
         };
-        Ok(RawBlock { address, len: bytes, token, heap: self.client.heap.id, other_streams: None })
+        Ok(RawBlock { address, len: bytes, token, heap: self.heap, other_streams: None })
+    }
+
+    /// A block's address and token. They come back in registers, which a whole block would not.
+    #[inline(never)]
+    fn hit(&self, bytes: usize) -> Option<(NonZero<u64>, u64)> {
+        let (block, _) = self.client.hit(NonZero::new(bytes)?.get())?;
+        Some((NonZero::new(block.address)?, block.token))
     }
 
     #[cold]
     fn miss(&self, bytes: usize) -> Result<Block> {
+        if bytes == 0 {
+            return Ok(Block::default());
+        }
         let (block, pending) = self.client.miss(bytes)?;
         let followed = self.stream.wait_for_pending(&pending);
         followed.inspect_err(|_| self.client.free_slowly(&self.client.heap, &block, pending))?;
@@ -86,22 +100,28 @@ impl RawAllocator {
     /// The block came from an allocator of this pool, and no other work uses it, now or later.
     #[inline]
     pub unsafe fn free(&self, block: RawBlock) {
-        if block.len == 0 || !self.client.driver.is_usable() {
+        let is_private = block.heap == self.heap && block.other_streams.is_none();
+        if is_private && self.free_quickly(block.address, block.len, block.token) {
             return;
         }
+        self.free_slowly(block);
+    }
+
+    #[inline(never)]
+    fn free_quickly(&self, address: u64, len: usize, token: u64) -> bool {
         // The next count comes after all work so far, whenever someone needs it to be made.
         let stamp = self.client.timeline.submitted() + 1;
-        let is_private = block.heap == self.client.heap.id && block.other_streams.is_none();
-        if !(is_private && self.client.free_quickly(&block.parts(), stamp)) {
-            self.free_slowly(block);
-        }
+        len > 0 && self.client.driver.is_usable() && self.client.free_quickly(&Block::new(address, len, token), stamp)
     }
 
     #[cold]
     fn free_slowly(&self, block: RawBlock) {
+        if block.len == 0 || !self.client.driver.is_usable() {
+            return;
+        }
         let streams = block.other_streams.iter().flat_map(|streams| streams.iter());
         let mut pending: Pending = streams.chain([&self.stream]).map(Stream::now).collect();
-        let heap = self.client.pool.heaps.lock().find(block.heap);
+        let heap = self.client.pool.heaps.lock().find(block.heap.get());
         let Some(heap) = heap else { return };
         if heap.id != self.client.heap.id {
             let last_use = heap.lock().work_so_far();
@@ -150,7 +170,7 @@ impl RawBlock {
     /// Says that `stream` uses the block too. Once freed, the block is not used again before all
     /// that `stream` was given until then is done.
     pub fn record_use(&mut self, stream: &Stream) {
-        if stream.id() != self.heap {
+        if stream.id() != self.heap.get() {
             let streams = self.other_streams.get_or_insert_default();
             if !streams.contains(stream) {
                 streams.push(stream.clone());

@@ -8,8 +8,7 @@ use custrata_driver::plumbing::{Block, Pending};
 
 use super::Pool;
 use super::chunk_allocator::{ChunkAllocator, Need, unless_full};
-use super::heap::{Found, Heap, Pieces, Stitched};
-use super::heaps::StreamHeap;
+use super::heap::{Found, Heap, Pieces, Stitched, StreamHeap};
 use super::last_use::{LastUse, poll};
 use super::request::Request;
 use super::steal::{Accept, RUNS_CHECKED, SMALLEST_STEAL};

@@ -40,6 +40,11 @@ impl<T> SpinLock<T> {
         SpinGuard(self, PhantomData)
     }
 
+    #[inline]
+    pub(super) fn try_lock(&self) -> Option<SpinGuard<'_, T>> {
+        (!self.is_held.swap(true, Ordering::Acquire)).then(|| SpinGuard(self, PhantomData))
+    }
+
     pub(super) fn get_mut(&mut self) -> &mut T {
         self.value.get_mut()
     }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::Pool;
-use super::heap::{Found, Heap};
-use super::heaps::{Heaps, StreamHeap};
+use super::heap::{Found, Heap, StreamHeap};
+use super::heaps::Heaps;
 use super::last_use::{LastUse, is_done};
 use super::request::Request;
 use crate::placement::Run;

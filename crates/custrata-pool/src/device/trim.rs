@@ -74,7 +74,7 @@ impl Pool {
         for listed in &heaps.all {
             // What the streams needed before says little about what comes after a trim.
             let mut heap = listed.lock();
-            heap.was_robbed = false;
+            (heap.was_robbed, heap.lender) = (false, None);
             heap.account.revoke_credit();
         }
         heaps.totals.forget_recent_peak();

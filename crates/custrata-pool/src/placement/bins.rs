@@ -1,19 +1,21 @@
 //! Size classes, and which of them hold a free run.
 
-use super::{Slot, UNIT};
+use super::UNIT;
 
 /// Each power of two is cut into `1 << STEP_BITS` classes.
-const STEP_BITS: u32 = 6;
+const STEP_BITS: u32 = match option_env!("STEP") { Some(s) => s.as_bytes()[0] as u32 - 48, None => 6 };
 const STEPS: usize = 1 << STEP_BITS;
-const LEVELS: usize = 64;
+/// A power of two, so that indexing needs no bounds check.
+const CLASSES: usize = STEPS * 64;
+const WORD_BITS: usize = 64;
 
 /// A size class. Every run in a higher class is longer than every run in a lower one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Class(u16);
+pub(super) struct Class(pub(super) u16);
 
 impl Class {
     /// Above the class of any length.
-    pub(super) const LAST: Self = Self((STEPS * (LEVELS - 8)) as u16);
+    pub(super) const LAST: Self = Self((CLASSES - 4 * STEPS) as u16);
 
     #[inline]
     pub(super) fn of(len: u64) -> Self {
@@ -24,55 +26,65 @@ impl Class {
 
     #[inline]
     fn index(self) -> usize {
-        usize::from(self.0) % (LEVELS * STEPS)
+        usize::from(self.0) % CLASSES
+    }
+
+    /// The class's word in the bitmap, and its bit in that word.
+    #[inline]
+    fn position(self) -> (usize, usize) {
+        (self.index() / WORD_BITS, self.index() % WORD_BITS)
     }
 }
 
-/// The first run of each class, under two levels of bitmaps.
+/// The slot of the first run of each class, or 0, under two levels of bitmaps.
 #[derive(Debug)]
-#[repr(C)] // The high levels are seldom touched, and so come last.
+#[repr(C)] // The words of the high classes are seldom touched, and so come last.
 pub(super) struct Bins {
-    heads: Box<[Slot; LEVELS * STEPS]>,
-    levels: u64,
-    steps: [u64; LEVELS],
+    heads: Box<[u32; CLASSES]>,
+    /// A bit for each of `words` that is not 0.
+    summary: u64,
+    /// A bit for each class that holds a run.
+    words: [u64; CLASSES / WORD_BITS],
 }
 
 impl Bins {
     pub(super) fn new() -> Self {
-        Self { levels: 0, steps: [0; LEVELS], heads: Box::new([Slot::NONE; LEVELS * STEPS]) }
+        Self { heads: Box::new([0; _]), summary: 0, words: [0; _] }
     }
 
     #[inline]
-    pub(super) fn head(&self, class: Class) -> Slot {
+    pub(super) fn head(&self, class: Class) -> u32 {
         self.heads[class.index()]
     }
 
-    #[inline]
-    pub(super) fn fill(&mut self, class: Class, head: Slot) {
-        let (level, step) = (class.index() / STEPS, class.index() % STEPS);
-        self.heads[class.index()] = head;
-        self.steps[level] |= 1 << step;
-        self.levels |= 1 << level;
+    /// Makes `head` the first run of the class, and returns the run that was.
+    #[inline(always)]
+    pub(super) fn push(&mut self, class: Class, head: u32) -> u32 {
+        let (word, bit) = class.position();
+        self.words[word] |= 1 << bit;
+        self.summary |= 1 << word;
+        std::mem::replace(&mut self.heads[class.index()], head)
     }
 
+    /// Replaces the first run of the class by its successor, or by 0 if it has none.
     #[inline(always)]
-    pub(super) fn empty(&mut self, class: Class) {
-        let (level, step) = (class.index() / STEPS, class.index() % STEPS);
-        self.heads[class.index()] = Slot::NONE;
-        self.steps[level] &= !(1 << step);
-        self.levels &= !(u64::from(self.steps[level] == 0) << level);
+    pub(super) fn pop(&mut self, class: Class, next: u32) {
+        let (word, bit) = class.position();
+        self.words[word] ^= u64::from(next == 0) << bit;
+        self.summary ^= u64::from(self.words[word] == 0) << word;
+        self.heads[class.index()] = next;
     }
 
     /// The lowest class from `class` upwards that holds a run.
     #[inline]
     pub(super) fn at_least(&self, class: Class) -> Option<Class> {
-        let (mut level, step) = (class.index() / STEPS, class.index() % STEPS);
-        let mut steps = self.steps[level] & (!0 << step);
-        if steps == 0 {
-            level = (self.levels & (!1 << level)).trailing_zeros() as usize;
-            steps = *self.steps.get(level)?;
+        let (mut word, bit) = class.position();
+        let mut bits = self.words[word] & (!0 << bit);
+        if bits == 0 {
+            word = (self.summary & (!1 << word)).trailing_zeros() as usize;
+            bits = *self.words.get(word)?;
         }
-        Some(Class((level * STEPS) as u16 + steps.trailing_zeros() as u16))
+        Some(Class((word * WORD_BITS) as u16 + bits.trailing_zeros() as u16))
     }
 
     /// The lowest class above `class` that holds a run.
@@ -90,8 +102,8 @@ impl Bins {
                 Some(bit as usize)
             })
         }
-        bits(self.levels).flat_map(|level| {
-            bits(self.steps[level]).map(move |step| Class((level * STEPS + step) as u16))
+        bits(self.summary).flat_map(|word| {
+            bits(self.words[word]).map(move |bit| Class((word * WORD_BITS + bit) as u16))
         })
     }
 }

@@ -17,9 +17,9 @@ impl Placement {
         let Range { start, end } = range;
         self.bytes += end - start;
         let top = self.new_edge(end);
-        let block = self.insert_below(top, range, 0, State::Live);
+        let block = self.lists_with_vacancy().insert_below(top, start, 0);
         let bottom = self.new_edge(start);
-        self.link(bottom, block);
+        self.lists().link(bottom, block);
         match joins_at(start).then(|| self.ends.remove(&start)).flatten() {
             Some(end_below) => self.join(end_below, bottom),
             None => _ = self.starts.insert(start, bottom),
@@ -33,36 +33,37 @@ impl Placement {
 
     /// Takes a run's offsets away, be it live or free.
     pub(crate) fn remove(&mut self, slot: Slot) {
-        let Node { offset, len, below, above, state, .. } = self.nodes[slot];
-        if state == State::Free {
-            self.remove_free(slot);
+        let Node { below, above, state, .. } = self.nodes[slot];
+        let Run { offset, len, .. } = self.run(slot);
+        if state.is_free() {
+            self.lists().remove_free(slot);
         }
         self.bytes -= len;
-        self.drop_node(slot);
-        if self.nodes[below].state == State::Edge {
+        self.lists().drop_node(slot);
+        if self.nodes[below].state == State::EDGE {
             self.starts.remove(&offset);
-            self.drop_node(below);
+            self.lists().drop_node(below);
         } else {
             let edge = self.new_edge(offset);
-            self.link(below, edge);
+            self.lists().link(below, edge);
             self.ends.insert(offset, edge);
         }
-        if self.nodes[above].state == State::Edge {
+        if self.nodes[above].state == State::EDGE {
             self.ends.remove(&(offset + len));
-            self.drop_node(above);
+            self.lists().drop_node(above);
         } else {
             let edge = self.new_edge(offset + len);
-            self.link(edge, above);
+            self.lists().link(edge, above);
             self.starts.insert(offset + len, edge);
         }
     }
 
-    /// Whether it has no offsets at all.
+    /// Whether the placement has no offsets at all.
     pub(crate) fn is_empty(&self) -> bool {
         self.starts.is_empty()
     }
 
-    /// How many offsets it has, live or free.
+    /// How many offsets the placement has, live or free.
     pub(crate) fn bytes(&self) -> u64 {
         self.bytes
     }
@@ -70,20 +71,19 @@ impl Placement {
     /// Whether the run is all of its span.
     pub(crate) fn is_whole_span(&self, slot: Slot) -> bool {
         let Node { below, above, .. } = self.nodes[slot];
-        self.nodes[below].state == State::Edge && self.nodes[above].state == State::Edge
+        self.nodes[below].state == State::EDGE && self.nodes[above].state == State::EDGE
     }
 
     /// Whether the run is the last of its span, and not the first.
     pub(crate) fn ends_span(&self, slot: Slot) -> bool {
-        self.nodes[self.nodes[slot].above].state == State::Edge && !self.is_whole_span(slot)
+        self.nodes[self.nodes[slot].above].state == State::EDGE && !self.is_whole_span(slot)
     }
 
     /// Makes a second block of all but the first `len` of a block, if there is more.
     pub(crate) fn split(&mut self, block: Slot, len: u64) -> Option<Run> {
-        let Node { offset, len: whole, above, .. } = self.nodes[block];
-        (len < whole).then(|| {
-            self.nodes[block].len = len;
-            let rest = self.insert_below(above, offset + len..offset + whole, 0, State::Live);
+        let (whole, above) = (self.run(block), self.nodes[block].above);
+        (len < whole.len).then(|| {
+            let rest = self.lists_with_vacancy().insert_below(above, whole.offset + len, 0);
             self.run(rest)
         })
     }
@@ -103,36 +103,33 @@ impl Placement {
         outer.filter_map(|slot| self.if_free(slot))
     }
 
-    /// Has the free run that ends at `end`, the end of a span, used last. Where the span grows
-    /// from there, the same requests then get the same places however far it has grown.
+    /// Makes the free run that ends at `end`, the end of a span, the last choice. If the span grows
+    /// from there, the same requests then get the same offsets however far it has grown.
     pub(crate) fn set_frontier(&mut self, end: u64) {
         self.frontier = end;
         let old = self.members(Class::LAST).next().map(|slot| self.run(slot));
         let new = self.ends.get(&end).and_then(|&edge| self.if_free(self.nodes[edge].below));
         for run in [old, new].into_iter().flatten() {
-            self.resize(run.slot, run.range());
+            self.lists().reclassify(run.slot, run.range());
         }
     }
 
     fn if_free(&self, slot: Slot) -> Option<Run> {
-        (self.nodes[slot].state == State::Free).then(|| self.run(slot))
+        self.nodes[slot].state.is_free().then(|| self.run(slot))
     }
 
     fn new_edge(&mut self, offset: u64) -> Slot {
         self.nodes[Slot::NONE].below = Slot::NONE;
-        self.insert_below(Slot::NONE, offset..offset, 0, State::Edge)
+        let edge = self.lists_with_vacancy().insert_below(Slot::NONE, offset, 0);
+        self.nodes[edge].state = State::EDGE;
+        edge
     }
 
     /// Drops the two edges between spans that touch.
     fn join(&mut self, end: Slot, start: Slot) {
-        self.link(self.nodes[end].below, self.nodes[start].above);
-        self.drop_node(end);
-        self.drop_node(start);
-    }
-
-    /// Drops a node, and leaves its neighbours' links to the caller.
-    fn drop_node(&mut self, slot: Slot) {
-        self.nodes[slot] = Node { next: self.vacant, ..Node::VACANT };
-        self.vacant = slot;
+        let (below, above) = (self.nodes[end].below, self.nodes[start].above);
+        self.lists().link(below, above);
+        self.lists().drop_node(end);
+        self.lists().drop_node(start);
     }
 }
