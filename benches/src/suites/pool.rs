@@ -1,8 +1,5 @@
 //! The device pool against PyTorch's, RMM's and the driver's.
 
-#[path = "../../../crates/custrata-pool/tests/suite/device/workloads.rs"]
-mod workloads;
-
 use std::hint::black_box;
 use std::sync::Barrier;
 use std::thread;
@@ -10,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use custrata::pool::{DevicePool, RawAllocator};
 use custrata::{Context, ErrorKind, MIB, Result};
+use custrata_testkit::traces::{RECORDED, Random, Trace};
 
-use self::workloads::{RECORDED, Random, Trace};
 use crate::bench::{Bench, Goal, median, nanoseconds, resident_bytes, timed};
 use crate::peers::{figure, figures};
 
@@ -59,14 +56,14 @@ fn many_streams(bench: &mut Bench, kind: &str, make: impl Fn(usize) -> Trace) ->
             let allocators = streams.iter().map(|stream| pool.raw_allocator(stream));
             allocators.collect::<Result<Vec<_>>>().map(|allocators| (pool, allocators))
         };
-        let cold = (0..3).map(|_| trace.replay_on_streams(&fresh()?.1));
+        let cold = (0..3).map(|_| replay_on_streams(&trace, &fresh()?.1));
         let cold = (median(cold.collect::<Result<_>>()?) * 1e3, "ms");
         let peer = expandable(&format!("{case}/cold"));
         report_speed(bench, &format!("{work}, cold"), cold, peer, 1.0);
 
         let (pool, allocators) = fresh()?;
-        trace.replay_on_streams(&allocators)?;
-        let warm = |rounds| passes(rounds, || trace.replay_on_streams(&allocators));
+        replay_on_streams(&trace, &allocators)?;
+        let warm = |rounds| passes(rounds, || replay_on_streams(&trace, &allocators));
         let warm = per_event(&trace, bench.time(&case, warm)?);
         report_speed(bench, &format!("{work}, warm"), warm, fastest(&format!("{case}/warm")), 5.0);
         costs.push(warm.0);
@@ -194,6 +191,21 @@ fn threads(bench: &mut Bench) -> Result<()> {
     Ok(())
 }
 
+/// Times one pass through an untyped allocator for each stream.
+fn replay_on_streams(trace: &Trace, allocators: &[RawAllocator]) -> Result<Duration> {
+    trace.replay(
+        |stream, bytes| allocators[stream].allocate(bytes),
+        // SAFETY: the block is this allocator's, and nothing uses it.
+        |stream, block| unsafe { allocators[stream].free(block) },
+    )
+}
+
+/// Times one pass through one untyped allocator.
+fn replay(trace: &Trace, allocator: &RawAllocator) -> Result<Duration> {
+    // SAFETY: the block is this allocator's, and nothing uses it.
+    trace.replay(|_, bytes| allocator.allocate(bytes), |_, block| unsafe { allocator.free(block) })
+}
+
 fn passes(rounds: u64, pass: impl Fn() -> Result<Duration>) -> Result<Duration> {
     (0..rounds).map(|_| pass()).sum()
 }
@@ -205,14 +217,12 @@ fn per_event(trace: &Trace, seconds: f64) -> (f64, &'static str) {
 fn warm(bench: &mut Bench, name: &str, trace: &Trace) -> Result<()> {
     let (pool, allocator) = fresh(&bench.context, None)?;
     let stream = pool.attach(allocator.stream())?;
-    trace.replay(&allocator)?;
+    replay(trace, &allocator)?;
     let calls = pool.stats().driver_calls;
     let [raw, safe] = bench.race(
         name,
-        [&mut |rounds| passes(rounds, || trace.replay(&allocator)), &mut |rounds| {
-            passes(rounds, || {
-                trace.replay_with(|_, bytes| stream.alloc::<u8>(bytes), |_, b| drop(b))
-            })
+        [&mut |rounds| passes(rounds, || replay(trace, &allocator)), &mut |rounds| {
+            passes(rounds, || trace.replay(|_, bytes| stream.alloc::<u8>(bytes), |_, b| drop(b)))
         }],
     )?;
     let (stats, peer) = (pool.stats(), fastest(&format!("{name}/warm")));
@@ -227,7 +237,7 @@ fn warm(bench: &mut Bench, name: &str, trace: &Trace) -> Result<()> {
 }
 
 fn cold(bench: &mut Bench, name: &str, trace: &Trace) -> Result<()> {
-    let pass = || trace.replay(&fresh(&bench.context, None)?.1);
+    let pass = || replay(trace, &fresh(&bench.context, None)?.1);
     let seconds = median((0..3).map(|_| pass()).collect::<Result<_>>()?);
     let peer = expandable(&format!("{name}/cold"));
     report_speed(bench, &format!("{name}, cold"), (seconds * 1e3, "ms"), peer, 1.0);
@@ -243,7 +253,7 @@ fn limited(bench: &mut Bench, name: &str, trace: &Trace) -> Result<()> {
     ] {
         let peak = passes.iter().map(Trace::peak_live).max().unwrap_or(0);
         let (pool, allocator) = fresh(&bench.context, Some((peak as f64 * 1.03) as usize))?;
-        let pass = |pass: &Trace| Ok((pass.replay(&allocator)?, pool.stats().driver_calls));
+        let pass = |pass: &Trace| Ok((replay(pass, &allocator)?, pool.stats().driver_calls));
         let passes = passes.iter().map(pass).collect::<Result<Vec<_>>>()?;
         println!("{name}/{case}: each pass's time, and the driver calls so far: {passes:.1?}");
         let ours = per_event(trace, median(passes[1..].iter().map(|pass| pass.0).collect()));
@@ -259,7 +269,7 @@ fn tightest(bench: &mut Bench, name: &str, trace: &Trace, goal: f64) -> Result<(
     for ratio in [1.02, 1.01, 1.005] {
         let limit = (trace.peak_live() as f64 * ratio) as usize;
         let (_, allocator) = fresh(&bench.context, Some(limit))?;
-        match passes(3, || trace.replay(&allocator)) {
+        match passes(3, || replay(trace, &allocator)) {
             Ok(_) => tightest = ratio,
             Err(error) if error.kind() == ErrorKind::OutOfMemory => break,
             Err(error) => return Err(error),
@@ -286,11 +296,11 @@ fn crowded(bench: &mut Bench, name: &str, trace: &Trace) -> Result<()> {
     let shown = format!("{each:.0} bytes");
     bench.report("Bookkeeping for each block", &shown, "", each, Goal::AtMost(128.0));
 
-    trace.replay(&alone).and(trace.replay(&crowded))?;
+    replay(trace, &alone).and(replay(trace, &crowded))?;
     let [beside, without] = bench.race(
         "crowded",
-        [&mut |rounds| passes(rounds, || trace.replay(&crowded)), &mut |rounds| {
-            passes(rounds, || trace.replay(&alone))
+        [&mut |rounds| passes(rounds, || replay(trace, &crowded)), &mut |rounds| {
+            passes(rounds, || replay(trace, &alone))
         }],
     )?;
     let shown = |seconds| nanoseconds(seconds / trace.events.len() as f64);

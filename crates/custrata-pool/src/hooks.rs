@@ -1,4 +1,4 @@
-//! What every kind of pool can do besides allocating: ask others for room, and help to debug.
+//! What every kind of pool can do besides allocating: ask others to free memory, and help to debug.
 
 use std::io::Write;
 use std::sync::Weak;
@@ -17,7 +17,7 @@ pub trait Reclaim: Send + Sync {
     fn reclaim(&self, bytes: usize) -> bool;
 }
 
-/// A pool's last resorts, each of which is asked for as long as it lives.
+/// The reclaimers that a pool asks before it fails. A dropped reclaimer is skipped.
 #[derive(Debug, Default)]
 pub(crate) struct Reclaimers(Mutex<Vec<Weak<dyn Reclaim>>>);
 
@@ -28,7 +28,7 @@ impl Reclaimers {
         reclaimers.push(reclaimer);
     }
 
-    /// Asks each in turn, until one frees something.
+    /// Asks each reclaimer in turn, until one frees something.
     pub(crate) fn reclaim(&self, bytes: usize) -> bool {
         let reclaimers = self.0.lock().clone();
         reclaimers.iter().filter_map(Weak::upgrade).any(|reclaimer| reclaimer.reclaim(bytes))

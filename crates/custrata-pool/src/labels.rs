@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-/// Every label that a pool has been given. Number 0 is the empty one.
+/// Every label that a pool has been given. Number 0 is the empty label.
 #[derive(Debug, Default)]
 pub(crate) struct Labels {
     names: Vec<Arc<str>>,

@@ -10,8 +10,8 @@ mod host;
 mod labels;
 mod placement;
 mod prefetch;
-mod room;
 mod stats;
+mod wait_queue;
 
 pub use crate::array::{ArrayPool, ArrayPoolBuilder};
 pub use crate::device::exports::*;

@@ -7,7 +7,7 @@ pub(crate) fn prefetch<T>(address: *const T) {
     // SAFETY: every x86-64 has SSE, and a prefetch never faults.
     unsafe {
         use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-        if option_env!("NOPF").is_none() { _mm_prefetch::<_MM_HINT_T1>(address.cast()); }
+        _mm_prefetch::<_MM_HINT_T1>(address.cast());
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;

@@ -37,11 +37,11 @@ pub struct Stats {
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct LabelUsage {
-    /// Empty for the blocks that have none.
+    /// Empty for the blocks without a label.
     pub label: String,
-    /// The memory that they take.
+    /// The memory that the blocks take.
     pub bytes: usize,
-    /// How many they are.
+    /// The number of blocks.
     pub blocks: usize,
 }
 
@@ -121,7 +121,7 @@ impl OutOfMemory {
         Error::new(ErrorKind::OutOfMemory, self)
     }
 
-    /// Whether freeing the pool's live blocks could make room for the refused request.
+    /// Whether freeing the pool's live blocks could let the refused request succeed.
     pub(crate) fn could_fit(&self) -> bool {
         let most = self.usable_limit.unwrap_or(self.stats.reserved_bytes);
         self.stats.live_blocks > 0 && self.asked_bytes <= most

@@ -154,7 +154,7 @@ fn a_full_device_empties_the_cache_before_it_is_an_error() {
 }
 
 #[test]
-fn a_failed_allocation_leaves_the_books_empty() {
+fn a_failed_allocation_leaves_the_pool_empty() {
     simulate(Simulator::builder(), |gpu| {
         let (pool, sim) = (ArrayPool::new(&gpu.context), gpu.sim.as_ref().unwrap());
         assert_eq!(pool.alloc::<u8>([0]).unwrap_err().kind(), ErrorKind::InvalidInput);

@@ -5,6 +5,7 @@
 
 pub mod kernels;
 pub mod seeds;
+pub mod traces;
 pub mod waits;
 
 use std::cell::RefCell;

@@ -1,6 +1,6 @@
 //! A cache of CUDA arrays.
 
-mod books;
+mod cache;
 
 use std::fmt;
 use std::sync::{Arc, Weak};
@@ -11,7 +11,7 @@ use custrata_driver::plumbing::{
 };
 use custrata_driver::{Array, ArrayShape, Context, ErrorKind, Result, Texel};
 
-use self::books::{Books, Idle};
+use self::cache::{ArrayCache, IdleArray};
 use crate::{LabelUsage, Stats};
 
 const NAME: &str = "array";
@@ -36,7 +36,7 @@ const NAME: &str = "array";
 #[derive(Clone)]
 pub struct ArrayPool {
     context: Context,
-    books: Arc<Mutex<Books>>,
+    cache: Arc<Mutex<ArrayCache>>,
     label: Arc<str>,
 }
 
@@ -57,7 +57,7 @@ impl ArrayPoolBuilder {
     /// Makes the pool, which is empty until it is first used.
     pub fn build(self) -> ArrayPool {
         let pool =
-            ArrayPool { context: self.context, books: Arc::default(), label: Arc::default() };
+            ArrayPool { context: self.context, cache: Arc::default(), label: Arc::default() };
         pool.set_limit(self.limit);
         pool
     }
@@ -84,40 +84,41 @@ impl ArrayPool {
         Self { label: label.into(), ..self.clone() }
     }
 
-    /// Allocates an array with unspecified values. Its first use waits for the work of whoever had
-    /// the memory before, and it starts with no cached textures.
+    /// Allocates an array with unspecified values. Its first use waits for the work of the memory's
+    /// previous array, and it starts with no cached textures.
     ///
     /// It blocks only if it has to free arrays of other shapes, until their work is done.
     pub fn alloc<T: Texel>(&self, shape: impl Into<ArrayShape>) -> Result<Array<T>> {
         let raw = self.alloc_raw(ArrayDescriptor::new::<T>(shape.into()))?;
-        // SAFETY: it was made for `T`.
+        // SAFETY: the array was made for `T`.
         Ok(unsafe { Array::from_raw(raw) })
     }
 
-    /// The way in for a user's call.
-    fn enter(&self) -> Result<MutexGuard<'_, Books>> {
-        require_usable(self.context.driver().is_usable()).map(|()| self.books.lock())
+    /// Locks the cache, or fails in a forked child and during exit.
+    fn enter(&self) -> Result<MutexGuard<'_, ArrayCache>> {
+        require_usable(self.context.driver().is_usable()).map(|()| self.cache.lock())
     }
 
     fn alloc_raw(&self, descriptor: ArrayDescriptor) -> Result<RawArray> {
         let reused = self.enter()?.reuse(descriptor, &self.label);
         let (id, memory) = reused.map_or_else(|| self.grow(descriptor), Ok)?;
-        self.books.lock().note_peaks();
-        let (books, (allocation, pending)) = (Arc::downgrade(&self.books), memory.into_parts());
+        self.cache.lock().note_peaks();
+        let (cache, (allocation, pending)) = (Arc::downgrade(&self.cache), memory.into_parts());
         let recycle =
-            move |allocation, pending| take_back(&books, id, Idle::new(allocation, pending));
-        // SAFETY: only that work uses the memory, and an `Idle` keeps the work that it is given.
+            move |allocation, pending| take_back(&cache, id, IdleArray::new(allocation, pending));
+        // SAFETY: only that work uses the memory, and an `IdleArray` keeps the work that it is
+        // given.
         Ok(unsafe { RawArray::lease(allocation, pending, Box::new(recycle)) })
     }
 
-    fn grow(&self, descriptor: ArrayDescriptor) -> Result<(u64, Idle)> {
-        let known = self.books.lock().known_bytes(&descriptor);
+    fn grow(&self, descriptor: ArrayDescriptor) -> Result<(u64, IdleArray)> {
+        let known = self.cache.lock().known_bytes(&descriptor);
         let bytes = known.map_or_else(|| descriptor.padded_bytes(&self.context), Ok)?;
-        let (id, evicted) = self.books.lock().reserve(descriptor, bytes, &self.label)?;
+        let (id, evicted) = self.cache.lock().reserve(descriptor, bytes, &self.label)?;
         // Without this wait, a host that runs ahead would hold any multiple of the limit.
-        let freed = shed(evicted).try_for_each(|idle| idle.pending().wait());
+        let freed = log_shrink(evicted).try_for_each(|idle| idle.pending().wait());
         let create = || {
-            self.books.lock().driver_calls += 1;
+            self.cache.lock().driver_calls += 1;
             ArrayAllocation::new(&self.context, descriptor)
         };
         let created = freed.and_then(|()| create()).or_else(|error| {
@@ -125,26 +126,26 @@ impl ArrayPool {
             if retry { create() } else { Err(error) }
         });
         let allocation = created.map_err(|error| {
-            let mut books = self.books.lock();
-            books.close(id, None);
+            let mut cache = self.cache.lock();
+            cache.close(id, None);
             match error.kind() {
-                ErrorKind::OutOfMemory => books.out_of_memory(bytes, None),
+                ErrorKind::OutOfMemory => cache.out_of_memory(bytes, None),
                 _ => error,
             }
         })?;
         tracing::debug!(pool = NAME, bytes, shape = %descriptor.shape, "grew");
-        Ok((id, Idle::new(allocation, Pending::new())))
+        Ok((id, IdleArray::new(allocation, Pending::new())))
     }
 
     /// The pool's figures. Requested bytes leave padding out, and the largest free run is the
     /// largest idle array.
     pub fn stats(&self) -> Stats {
-        self.enter().map(|books| books.stats()).unwrap_or_default()
+        self.enter().map(|cache| cache.stats()).unwrap_or_default()
     }
 
     /// The live arrays by label, largest first.
     pub fn labels(&self) -> Vec<LabelUsage> {
-        self.enter().map(|books| books.labels()).unwrap_or_default()
+        self.enter().map(|cache| cache.labels()).unwrap_or_default()
     }
 
     /// The most that the pool may reserve.
@@ -155,38 +156,38 @@ impl ArrayPool {
     /// Changes the limit. What is over it goes back to the driver as it becomes free.
     pub fn set_limit(&self, bytes: impl Into<Option<usize>>) {
         let limit = bytes.into();
-        if let Ok(books) = self.enter() {
-            keep_within_limit(books, |books| books.limit = limit);
+        if let Ok(cache) = self.enter() {
+            keep_within_limit(cache, |cache| cache.limit = limit);
         }
     }
 
     /// Gives up every idle array, and returns their bytes. It does not wait: each is freed in the
     /// background once its work is done.
     pub fn trim(&self) -> usize {
-        let Ok(mut books) = self.enter() else { return 0 };
-        let before = books.reserved_bytes();
-        let (_evicted, bytes) = (books.shrink_to(0), before - books.reserved_bytes());
-        drop(books);
+        let Ok(mut cache) = self.enter() else { return 0 };
+        let before = cache.reserved_bytes();
+        let (_evicted, bytes) = (cache.shrink_to(0), before - cache.reserved_bytes());
+        drop(cache);
         tracing::debug!(pool = NAME, bytes, "trimmed");
         bytes
     }
 }
 
 /// An array that outlives its pool is simply freed.
-fn take_back(books: &Weak<Mutex<Books>>, id: u64, memory: Idle) {
-    if let Some(books) = books.upgrade() {
-        keep_within_limit(books.lock(), |books| books.close(id, Some(memory)));
+fn take_back(cache: &Weak<Mutex<ArrayCache>>, id: u64, memory: IdleArray) {
+    if let Some(cache) = cache.upgrade() {
+        keep_within_limit(cache.lock(), |cache| cache.close(id, Some(memory)));
     }
 }
 
-fn keep_within_limit(mut books: MutexGuard<'_, Books>, change: impl FnOnce(&mut Books)) {
-    change(&mut books);
-    let evicted = books.limit.map(|limit| books.shrink_to(limit));
-    drop(books);
-    shed(evicted.unwrap_or_default()).for_each(drop);
+fn keep_within_limit(mut cache: MutexGuard<'_, ArrayCache>, change: impl FnOnce(&mut ArrayCache)) {
+    change(&mut cache);
+    let evicted = cache.limit.map(|limit| cache.shrink_to(limit));
+    drop(cache);
+    log_shrink(evicted.unwrap_or_default()).for_each(drop);
 }
 
-fn shed(evicted: Vec<Idle>) -> impl Iterator<Item = Idle> {
+fn log_shrink(evicted: Vec<IdleArray>) -> impl Iterator<Item = IdleArray> {
     if !evicted.is_empty() {
         tracing::debug!(pool = NAME, arrays = evicted.len(), "shrank");
     }

@@ -13,7 +13,7 @@ use custrata_driver::plumbing::sync::{AtomicUsize, Ordering};
 /// pool has to visit the heaps.
 const REFUNDED_FREES: u32 = 256;
 
-/// What a pool's heaps have charged.
+/// The sums over all heaps of a pool.
 #[derive(Default)]
 #[repr(align(128))] // Keeps the writes away from what every hit reads.
 pub(super) struct Totals {
@@ -23,7 +23,7 @@ pub(super) struct Totals {
     /// The peak since the last trim, which is what the total is checked against.
     recent_peak: AtomicUsize,
     /// The number of heaps that may have credit.
-    creditors: AtomicUsize,
+    heaps_with_credit: AtomicUsize,
 }
 
 impl Totals {
@@ -57,7 +57,7 @@ pub(super) struct Account {
     pub(super) requested: usize,
     charged: usize,
     pub(super) blocks: usize,
-    /// At zero, frees leave credit.
+    /// How many more frees are refunded at once. At zero, frees leave credit instead.
     frees_to_refund: u32,
     totals: Arc<Totals>,
 }
@@ -100,7 +100,7 @@ impl Account {
         self.refund();
         self.frees_to_refund -= 1;
         if self.frees_to_refund == 0 {
-            self.totals.creditors.fetch_add(1, Ordering::SeqCst);
+            self.totals.heaps_with_credit.fetch_add(1, Ordering::SeqCst);
         }
     }
 
@@ -116,17 +116,17 @@ impl Account {
         if self.frees_to_refund == 0 {
             self.refund();
             self.frees_to_refund = REFUNDED_FREES;
-            self.totals.creditors.fetch_sub(1, Ordering::SeqCst);
+            self.totals.heaps_with_credit.fetch_sub(1, Ordering::SeqCst);
         }
     }
 
     /// The pool's requested bytes, unless another heap may have credit. The caller holds the list
-    /// of heaps, so the number of creditors can only rise while the total is read.
+    /// of heaps, so the number of heaps with credit can only rise while the total is read.
     pub(super) fn exact_total(&mut self) -> Option<usize> {
         self.refund();
         let charged = self.totals.charged();
         let own = usize::from(self.frees_to_refund == 0);
-        (self.totals.creditors.load(Ordering::SeqCst) == own).then_some(charged)
+        (self.totals.heaps_with_credit.load(Ordering::SeqCst) == own).then_some(charged)
     }
 }
 

@@ -1,4 +1,4 @@
-//! Awaiting room in the device pool.
+//! Awaited allocations from the device pool.
 
 use std::sync::Arc;
 use std::task::Waker;
@@ -8,7 +8,7 @@ use custrata_driver::{Buffer, Completion, DeviceBuffer, Pod, Stream};
 
 use super::DevicePool;
 use super::client::{BufferClient, Client};
-use crate::room::waiting_docs;
+use crate::wait_queue::waiting_docs;
 
 impl DevicePool {
     /// Allocates for `stream` as [`Stream::alloc`] does, but waits while the pool is full.
@@ -21,7 +21,8 @@ impl DevicePool {
         len: usize,
     ) -> Completion<DeviceBuffer<T>> {
         Completion::started_by(|| {
-            let (bytes, client) = (bytes_of::<T>(len)?, Arc::new(BufferClient(Client::new(self, stream)?)));
+            let (bytes, client) =
+                (bytes_of::<T>(len)?, Arc::new(BufferClient(Client::new(self, stream)?)));
             let (pool, attached) = (self.clone(), stream.with_allocator(client.clone()));
             let take_free = || {
                 let (block, stamp) = client.hit(bytes)?;
@@ -32,11 +33,11 @@ impl DevicePool {
             };
             let allocate = move || {
                 attached.alloc(len).or_else(|refusal| {
-                    pool.wake_on_free(&Waker::from(pool.pool.hooks.room.clone()));
+                    pool.wake_on_free(&Waker::from(pool.pool.hooks.wait_queue.clone()));
                     pool.context().check_fault().and(Err(refusal))
                 })
             };
-            self.pool.hooks.room.request(bytes, || self.usable_limit(), take_free, allocate)
+            self.pool.hooks.wait_queue.request(bytes, || self.usable_limit(), take_free, allocate)
         })
     }
 

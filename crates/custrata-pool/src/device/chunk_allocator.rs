@@ -1,4 +1,4 @@
-//! The chunks that a pool has, and how it gets more.
+//! The chunks that a pool has, and how the pool gets more.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -25,15 +25,16 @@ const CHUNKS_PER_BLOCK: u64 = 4;
 const HUGE_FRACTION: u64 = 32;
 const HUGE_CHUNKS_PER_LIMIT: u64 = 2048;
 const SMALLEST_HUGE_CHUNK: u64 = 4 << 20;
-/// With these two, reuse-first blocks of mixed sizes stay within 3% of their sum.
+/// A reuse-first block of mixed sizes is made of this many chunks or more, each at most
+/// [`LARGEST_MIXED_CHUNK`]. The pool then stays within 3% of the sum of such blocks.
 const CHUNKS_PER_MIXED_BLOCK: u64 = 8;
 const LARGEST_MIXED_CHUNK: u64 = 8 << 20;
-/// Growth is rounded up by at most this fraction of what the pool has, and this of what the heap
-/// has live.
+/// Growth is rounded up by at most this fraction of what the pool has reserved.
 const STEPS_PER_POOL: u64 = 64;
+/// Growth is rounded up by at most this fraction of what the heap has live.
 const STEPS_PER_HEAP: u64 = 32;
 /// Before more chunks than this are made, the driver is asked whether it has the memory.
-const CHUNKS_ON_TRUST: u64 = 16;
+const CHUNKS_UNCHECKED: u64 = 16;
 
 /// Memory that a pool lacks.
 #[derive(Clone, Copy)]
@@ -41,7 +42,7 @@ pub(super) struct Need<'a> {
     /// The length of the free run that is wanted.
     pub(super) len: u64,
     pub(super) alignment: u64,
-    /// Free extents, by address. The run builds on one where that saves memory.
+    /// Free extents, by address. The new run extends one of them if that saves memory.
     pub(super) free: &'a [Range<u64>],
     /// Chunks are no larger than this, unless a page is.
     pub(super) chunk_size: u64,
@@ -53,7 +54,8 @@ pub(super) struct Need<'a> {
 pub(super) struct ChunkAllocator {
     pub(super) memory: Arc<Memory>,
     pub(super) limit: Option<usize>,
-    /// By address: those whose memory the heaps own. Others may still be on their way back.
+    /// The chunks whose memory the heaps own, by address. Other chunks may still be on their way
+    /// back.
     pub(super) chunks: BTreeMap<u64, Arc<Chunk>>,
     pub(super) stitches: StitchCache,
     /// For the end of each growth, the heap that it was for.
@@ -97,14 +99,14 @@ impl ChunkAllocator {
         bytes / self.unit() * self.unit()
     }
 
-    /// Whether the pool would have room for a request if it were empty.
+    /// Whether the pool could serve a request if the pool were empty.
     pub(super) fn could_hold(&self, request: &Request) -> bool {
         let padding = if self.memory.is_virtual { 0 } else { request.alignment - UNIT };
         request.len + padding <= self.ceiling()
     }
 
     /// How much more the pool may reserve.
-    pub(super) fn room(&self) -> u64 {
+    pub(super) fn remaining(&self) -> u64 {
         self.ceiling().saturating_sub(self.reserved())
     }
 
@@ -129,8 +131,8 @@ impl ChunkAllocator {
         Need { stays_apart: true, ..self.need(request) }
     }
 
-    /// The chunk size for a block of the reuse-first heap. Blocks of one size fill each other's gaps, but
-    /// mixed sizes leave gaps that only small chunks can be stitched from.
+    /// The chunk size for a block of the reuse-first heap. Blocks of one size fill each other's
+    /// gaps, but mixed sizes leave gaps that only small chunks can be stitched from.
     pub(super) fn reuse_first_chunk_size(&mut self, len: u64) -> u64 {
         let is_mixed = std::mem::replace(&mut self.last_reuse_first_len, len) != len;
         if is_mixed { (len / CHUNKS_PER_MIXED_BLOCK).min(LARGEST_MIXED_CHUNK) } else { u64::MAX }
@@ -150,7 +152,7 @@ impl ChunkAllocator {
         heap: u64,
         live: u64,
     ) -> Result<Option<Range<u64>>> {
-        if need.len > self.ceiling() || self.room() == 0 {
+        if need.len > self.ceiling() || self.remaining() == 0 {
             return Ok(None);
         }
         let chunk_size = self.round_chunk(need.chunk_size.min(self.ceiling() / CHUNKS_PER_LIMIT));
@@ -184,21 +186,21 @@ impl ChunkAllocator {
         self.frontiers.remove(&chunk.end);
     }
 
-    /// Gives no chunk if there is no room.
+    /// Makes one plain allocation, or none if the limit is in the way.
     fn allocate_chunk(&self, len: u64, step: u64) -> Result<Vec<Chunk>> {
         let wanted = if is_too_small_for_pages(self.ceiling()) {
             u64::MAX
         } else {
             len.next_multiple_of(step)
         };
-        let amount = wanted.min(self.room());
+        let amount = wanted.min(self.remaining());
         (amount >= len).then(|| Chunk::plain(&self.memory, amount)).into_iter().collect()
     }
 
-    /// Gives no chunks if there is no room.
+    /// Maps new chunks side by side, or none if the limit or the device is in the way.
     fn map_chunks(&self, need: Need<'_>, step: u64, heap: u64) -> Result<Vec<Chunk>> {
-        let (Need { len, alignment, free, chunk_size, stays_apart }, memory, room) =
-            (need, &self.memory, self.room());
+        let (Need { len, alignment, free, chunk_size, stays_apart }, memory, remaining) =
+            (need, &self.memory, self.remaining());
         let deficit_at = |gap_start: u64| {
             let below = free.binary_search_by_key(&gap_start, |extent| extent.end);
             let start = below.map_or(gap_start, |index| free[index].start);
@@ -218,14 +220,15 @@ impl ChunkAllocator {
                 (rank, gap.start) = (u64::MAX - (gap.end - gap.start), middle);
             }
             let (deficit, gap_len) = (deficit_at(gap.start), gap.end - gap.start);
-            let amount = deficit.next_multiple_of(step).min(room.max(memory.page)).min(gap_len);
+            let amount =
+                deficit.next_multiple_of(step).min(remaining.max(memory.page)).min(gap_len);
             (deficit <= gap_len).then_some(((deficit, rank), gap.start..gap.start + amount))
         })?;
         let deficit = deficit_at(range.start);
         let mut rest = range.clone();
         let mut map = || {
-            let is_large = deficit > CHUNKS_ON_TRUST * chunk_size;
-            if deficit > room || is_large && deficit > memory.unallocated()? {
+            let is_large = deficit > CHUNKS_UNCHECKED * chunk_size;
+            if deficit > remaining || is_large && deficit > memory.unallocated()? {
                 return Ok(Vec::new());
             }
             let mut chunks = Vec::new();
@@ -253,7 +256,9 @@ impl ChunkAllocator {
             return Ok(());
         }
         if from != to && !from.can_access(to)? {
-            let message = format!("{from:?} is no peer of {to:?}; `copy_peer` needs no access");
+            let message = format!(
+                "{from:?} cannot access the memory of {to:?}; copy with `copy_peer` instead"
+            );
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
         let primary = self.chunks.values().map(|chunk| chunk.primary.clone());

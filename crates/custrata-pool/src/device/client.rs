@@ -1,4 +1,4 @@
-//! One stream's way into the pool, and the hit that it serves under its heap's lock alone.
+//! One stream's access to the pool, and the fast path, which takes only that stream's heap lock.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ pub(super) struct Client {
     /// The heap's id, kept here to spare a hit a cache line.
     pub(super) heap_id: u64,
     pub(super) pool: Arc<Pool>,
-    /// The pool's, kept here to spare a hit three loads.
+    /// The pool's driver, kept here to spare a hit three loads.
     pub(super) driver: Driver,
     pub(super) timeline: Arc<Timeline>,
     label: u32,
@@ -55,8 +55,8 @@ impl Client {
         let (own, other) = (&pool.context, stream.context());
         if own.device() != other.device() && !pool.memory.is_peer(other) {
             let message = format!(
-                "a pool of {own:?} cannot serve a stream of {other:?}; use a stream of its own \
-                 context, or allow that one as a peer"
+                "a pool of {own:?} cannot serve a stream of {other:?}; use a stream of the pool's \
+                 context, or first call `DevicePool::allow_peer` with the stream's context"
             );
             return Err(Error::new(ErrorKind::ContextMismatch, message));
         }
@@ -122,8 +122,8 @@ impl Client {
         Ok((block, pending))
     }
 
-    /// Frees a block of this heap that only its own stream uses, up to `stamp`, unless that takes
-    /// more than the heap.
+    /// Frees a block of this heap that only its own stream uses, up to `stamp`, and says whether it
+    /// did. Hooks and stitched blocks need [`Client::free_slowly`].
     #[inline(always)]
     pub(super) fn free_quickly(&self, block: &Block, stamp: u64) -> bool {
         self.free_quickly_with(block, stamp, |_| {})
@@ -146,7 +146,7 @@ impl Client {
     }
 
     pub(super) fn free_slowly(&self, heap: &Arc<StreamHeap>, block: &Block, pending: Pending) {
-        // First, as the address may be handed out again at once.
+        // Record before releasing, as the address may be handed out again at once.
         self.pool.hooks.record(|recorder| recorder.freed(&self.pool, block, self.timeline.id()));
         self.pool.release(heap, block, pending);
     }
@@ -194,7 +194,8 @@ unsafe impl Owner for BufferClient {
     }
 }
 
-// SAFETY: as above; placement aligns every block, and rounds its length up.
+// SAFETY: blocks are disjoint and come with their work. Placement aligns every block, and rounds
+// its length up.
 unsafe impl Allocator for BufferClient {
     fn allocate(&self, bytes: usize) -> Result<(Block, Pending)> {
         let Some((block, stamp)) = self.hit(bytes) else { return self.miss(bytes) };
@@ -202,7 +203,7 @@ unsafe impl Allocator for BufferClient {
         Ok((block, if is_finished { Pending::new() } else { self.work_up_to(stamp) }))
     }
 
-    /// Each case builds its resource itself, so that its work need not pass through memory.
+    /// Each case builds its resource itself, as passing the work through a `Result` costs time.
     unsafe fn resource(&self, this: Arc<dyn Owner>, bytes: usize) -> Result<Arc<Resource>> {
         let hit = self.hit_with(bytes, |heap, stamp| {
             (stamp > self.timeline.completed()).then(|| (stamp, heap.spare_points.pop()))

@@ -51,7 +51,7 @@ impl DevicePool {
         Ok(FencedAllocator { client })
     }
 
-    /// As in [`DevicePool::stats`], without its walk.
+    /// As in [`DevicePool::stats`], but in constant time.
     #[doc(hidden)]
     pub fn reserved_bytes(&self) -> usize {
         self.pool.memory.reserved() as usize
@@ -98,16 +98,16 @@ impl FencedAllocator {
     }
 
     /// Fences the blocks freed so far, and says whether all of them now are.
-    pub fn publish(&self) -> bool {
+    pub fn flush(&self) -> bool {
         self.client.heap.flush_with(Proxy::fence)
     }
 
-    /// As [`FencedAllocator::publish`], with a wait on the host in place of the fence. It is
+    /// As [`FencedAllocator::flush`], with a wait on the host in place of the fence. `wait` is
     /// called only if a block is unfenced.
     ///
     /// # Safety
     /// When `wait` returns true, all work on the blocks freed before the call is done.
-    pub unsafe fn publish_after(&self, wait: impl FnOnce() -> bool) -> bool {
+    pub unsafe fn flush_after(&self, wait: impl FnOnce() -> bool) -> bool {
         self.client.heap.flush_with(|_| wait())
     }
 
@@ -118,7 +118,7 @@ impl FencedAllocator {
 }
 
 impl StreamHeap {
-    /// Lets other heaps have the blocks freed so far, if this one is fenced and its fence works.
+    /// Lets other heaps have the blocks freed so far, if this heap is fenced and its fence works.
     pub(super) fn flush(&self) {
         self.flush_with(Proxy::fence);
     }
@@ -155,11 +155,12 @@ impl StreamHeap {
 }
 
 impl Pool {
-    /// Fences the blocks that the heaps keep from `seeker`, or with none from a trim.
-    pub(super) fn flush_for(&self, seeker: Option<&StreamHeap>) {
+    /// Fences the blocks that `requester` could not take yet. A trim passes `None`.
+    pub(super) fn flush_for(&self, requester: Option<&StreamHeap>) {
         let heaps = self.heaps.lock().all.clone();
         for heap in heaps {
-            if seeker.is_none_or(|seeker| seeker.id != heap.id) || heap.has_many_unfenced_stitches()
+            if requester.is_none_or(|requester| requester.id != heap.id)
+                || heap.has_many_unfenced_stitches()
             {
                 heap.flush();
             }
@@ -170,12 +171,12 @@ impl Pool {
 impl Drop for FencedAllocator {
     fn drop(&mut self) {
         let Client { driver, heap, pool, timeline, .. } = &self.client;
-        if driver.is_usable() && self.publish() && heap.lock().account.blocks == 0 {
-            // The fence goes outside the lock.
+        if driver.is_usable() && self.flush() && heap.lock().account.blocks == 0 {
+            // The fence closure is dropped outside the lock.
             let fenced = std::mem::replace(&mut heap.lock().order, Order::of(timeline));
             drop(fenced);
         } else {
-            // Nothing stands for the work, so its memory has to stay mapped.
+            // No event covers the stream's work, so the pool's memory has to stay mapped.
             std::mem::forget(pool.clone());
         }
     }

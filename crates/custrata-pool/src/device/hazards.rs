@@ -39,7 +39,7 @@ impl Hazards {
                 self.add(range.end..end, pending);
             }
         }
-        // A heap's hits are quickest once it has none, so finished ones go as they come up.
+        // Any hazard sends a heap's allocations to the slow path, so finished hazards go early.
         while let Some(first) = self.0.first_entry()
             && first.get().1.points().iter().all(Point::is_known_done)
         {

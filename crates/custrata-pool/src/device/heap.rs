@@ -19,7 +19,7 @@ use crate::placement::{Placement, Run, Slot};
 
 /// The token of a block that is made of several pieces.
 pub(super) const STITCHED: u64 = u64::MAX;
-/// Any other token is a slot, with this bit if the slot is the shared heap's.
+/// The token of a block of one piece is its slot, with this bit if the slot is the shared heap's.
 pub(super) const LOAN: u64 = 1 << 32;
 
 #[inline]
@@ -29,7 +29,7 @@ pub(super) fn is_loan(block: &Block) -> bool {
 
 /// What a live run is, kept in its stamp.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Note {
+pub(super) enum Tag {
     Block {
         label: u32,
     },
@@ -40,7 +40,7 @@ pub(super) enum Note {
     Held,
 }
 
-impl Note {
+impl Tag {
     const PIECE: u64 = 1 << 32;
 
     #[inline]
@@ -122,26 +122,37 @@ pub(super) struct Heap {
     pub(super) account: Account,
     pub(super) hazards: Hazards,
     pub(super) placement: Placement,
-    /// Points on its timeline that freed buffers brought back. New buffers take them over, which
-    /// spares each pair two atomic updates of the timeline's reference count.
+    /// Points on the heap's timeline that freed buffers brought back. New buffers take them over,
+    /// which spares each pair two atomic updates of the timeline's reference count.
     pub(super) spare_points: Vec<Point>,
     pub(super) order: Order,
     /// Freed blocks that other streams still use, oldest first.
     pub(super) held: VecDeque<(Slot, Pending)>,
-    /// By address.
+    /// The live stitched blocks, by address.
     pub(super) stitched: HashMap<u64, Stitched>,
     pub(super) loans: Loans,
     /// The shared heap, while the slow path's last answer was that this heap should borrow.
     pub(super) lender: Option<Arc<StreamHeap>>,
-    /// Whether another heap has taken memory from it since the last trim.
-    pub(super) was_robbed: bool,
+    /// Whether another heap has taken memory from this heap since the last trim.
+    pub(super) was_stolen_from: bool,
 }
 
 impl Heap {
     fn new(order: Order, account: Account) -> Self {
         let (placement, hazards, held, stitched, loans) = Default::default();
-        let (spare_points, lender, was_robbed) = Default::default();
-        Self { hazards, account, spare_points, placement, order, held, stitched, loans, lender, was_robbed }
+        let (spare_points, lender, was_stolen_from) = Default::default();
+        Self {
+            hazards,
+            account,
+            spare_points,
+            placement,
+            order,
+            held,
+            stitched,
+            loans,
+            lender,
+            was_stolen_from,
+        }
     }
 
     /// Adds free memory that no work uses, and joins it to the heap's own where `joins_at` agrees.
@@ -155,7 +166,7 @@ impl Heap {
         let part = self.placement.cut(run.slot, part);
         let last_use = self.claim(&part);
         self.placement.remove(part.slot);
-        self.was_robbed = true;
+        self.was_stolen_from = true;
         last_use
     }
 
@@ -169,22 +180,22 @@ impl Heap {
 
     #[inline]
     pub(super) fn label(&mut self, block: Slot, label: u32) {
-        self.placement.set_stamp(block, Note::Block { label }.stamp());
+        self.placement.set_stamp(block, Tag::Block { label }.stamp());
     }
 
     pub(super) fn admit_stitched(&mut self, address: u64, stitched: Stitched) -> Block {
         let Request { bytes, label, .. } = stitched.request;
         for &piece in &stitched.pieces {
-            self.placement.set_stamp(piece, Note::Piece { label }.stamp());
+            self.placement.set_stamp(piece, Tag::Piece { label }.stamp());
         }
         self.stitched.insert(address, stitched);
         self.account.add(bytes);
         Block::new(address, bytes, STITCHED)
     }
 
-    /// Marks a live run as no block's.
+    /// Marks a live run as freed but not yet reusable.
     pub(super) fn hold(&mut self, piece: Slot) {
-        self.placement.set_stamp(piece, Note::Held.stamp());
+        self.placement.set_stamp(piece, Tag::Held.stamp());
     }
 
     /// Frees a block of one piece that no other stream uses.
@@ -221,7 +232,7 @@ impl Heap {
             if self.is_foreign(pending) {
                 self.held.push_back((piece, pending.clone()));
             } else {
-                self.unhold(piece, pending.clone());
+                self.release_held(piece, pending.clone());
             }
         }
     }
@@ -238,7 +249,7 @@ impl Heap {
         })
     }
 
-    fn unhold(&mut self, piece: Slot, pending: Pending) {
+    fn release_held(&mut self, piece: Slot, pending: Pending) {
         let own = pending.points().iter().find(|point| self.is_own(point)).map_or(0, Point::count);
         let foreign = pending.into_iter().filter(|point| !self.is_own(point)).collect();
         self.hazards.add(self.placement.run(piece).range(), foreign);
@@ -252,16 +263,16 @@ impl Heap {
     }
 
     /// Frees the oldest held block, so that its next user will wait. False if there is none.
-    pub(super) fn unhold_oldest(&mut self) -> bool {
-        self.held.pop_front().map(|(piece, pending)| self.unhold(piece, pending)).is_some()
+    pub(super) fn release_oldest_held(&mut self) -> bool {
+        self.held.pop_front().map(|(piece, pending)| self.release_held(piece, pending)).is_some()
     }
 
-    pub(super) fn unhold_all(&mut self) {
-        while self.unhold_oldest() {}
+    pub(super) fn release_all_held(&mut self) {
+        while self.release_oldest_held() {}
     }
 
     /// Frees the held blocks that need no wait any more.
-    pub(super) fn unhold_finished(&mut self) {
+    pub(super) fn release_finished_held(&mut self) {
         for (piece, pending) in std::mem::take(&mut self.held) {
             self.give_back(&[piece], &pending);
         }
@@ -309,9 +320,9 @@ impl Heap {
         self.work_up_to(submitted + u64::from(self.order.raw_stream().is_some()))
     }
 
-    /// All work on the heap's memory, once it has no user left.
+    /// All work on the heap's memory, once the heap has no user left.
     pub(super) fn all_uses(&mut self) -> Pending {
-        self.unhold_all();
+        self.release_all_held();
         let stamp = match self.order.timeline() {
             // Raw blocks that were never freed.
             Some(timeline) if self.account.blocks > 0 => timeline.submitted(),
@@ -320,12 +331,12 @@ impl Heap {
         self.last_use(&(0..u64::MAX), stamp).pending
     }
 
-    /// Its own free runs, and its freed loans.
+    /// The heap's own free runs, and its freed loans.
     pub(super) fn free_runs(&self) -> impl Iterator<Item = Run> {
         self.placement.free_runs().chain(self.loans.freed().iter().copied())
     }
 
-    /// Whether it has no memory, of its own or borrowed.
+    /// Whether the heap has no memory, of its own or borrowed.
     pub(super) fn is_empty(&self) -> bool {
         self.placement.is_empty() && self.loans.freed().is_empty() && self.account.blocks == 0
     }

@@ -10,8 +10,8 @@ use super::heap::{Heap, SHARED, StreamHeap};
 use super::order::Order;
 use super::spin_lock::SpinGuard;
 
-/// A pool that can hold no more than this for each heap is cramped.
-const CRAMPED_BYTES_PER_HEAP: u64 = 32 << 20;
+/// A pool is *tight* if its limit or device holds no more than this for each heap.
+const TIGHT_BYTES_PER_HEAP: u64 = 32 << 20;
 
 #[derive(Default)]
 pub(super) struct Heaps {
@@ -20,7 +20,7 @@ pub(super) struct Heaps {
     /// The starts of plain allocations, across which free runs never merge.
     pub(super) segment_starts: BTreeSet<u64>,
     pub(super) totals: Arc<Totals>,
-    /// The chunk allocator's, copied so that a steal need not wait for its lock.
+    /// The chunk allocator's ceiling, copied so that a steal need not wait for that lock.
     pub(super) ceiling: u64,
     /// Where the next search for a heap to steal from begins.
     pub(super) cursor: usize,
@@ -31,11 +31,11 @@ pub(super) struct Heaps {
 impl Heaps {
     /// Whether heaps that each kept pages of their own would leave too few for a large block. They
     /// then take no more memory than a request needs, and grow in one piece.
-    pub(super) fn is_cramped(&self) -> bool {
-        self.ceiling <= self.count() * CRAMPED_BYTES_PER_HEAP
+    pub(super) fn is_tight(&self) -> bool {
+        self.ceiling <= self.count() * TIGHT_BYTES_PER_HEAP
     }
 
-    /// How many there are besides the shared heap.
+    /// The number of heaps, without the shared heap.
     pub(super) fn count(&self) -> u64 {
         (self.all.len() - usize::from(self.shared().is_some())) as u64
     }
@@ -49,7 +49,7 @@ impl Heaps {
         self.position(id).ok().map(|index| self.all[index].clone())
     }
 
-    /// The heap of a stream, or with none the reuse-first heap.
+    /// The heap of a stream, or for `None` the reuse-first heap.
     pub(super) fn open(&mut self, timeline: Option<&Arc<Timeline>>) -> Arc<StreamHeap> {
         self.open_as(timeline.map_or(0, |timeline| timeline.id()), timeline)
     }
@@ -89,7 +89,7 @@ impl Heaps {
         self.all.iter().map(|heap| heap.lock()).collect()
     }
 
-    /// Raises the peak to the bytes requested now, after `heap` has charged more than it.
+    /// Raises the peak to the bytes requested now, after `heap` has charged more than the peak.
     #[cold]
     pub(super) fn update_peak(&mut self, heap: &StreamHeap) {
         let exact = heap.lock().account.exact_total();

@@ -1,4 +1,5 @@
-//! What can be added to allocating and freeing. While none is, all cost one load of a flag word.
+//! Optional work on allocating and freeing: recording, poisoning, waking waiters and trimming.
+//! While all of it is off, the fast path pays one load of a flag word.
 
 use std::sync::{Arc, Weak};
 use std::task::Waker;
@@ -7,11 +8,11 @@ use custrata_driver::plumbing::sync::{AtomicU32, Mutex, Ordering};
 use custrata_driver::plumbing::{Block, Pending};
 use custrata_driver::{Result, Stream};
 
-use super::heap::{STITCHED, is_loan, StreamHeap};
+use super::heap::{STITCHED, StreamHeap, is_loan};
 use super::recording::Recorder;
 use super::{DevicePool, Pool};
 use crate::hooks::{Reclaim, Reclaimers};
-use crate::room::Room;
+use crate::wait_queue::WaitQueue;
 
 const RECORDING: u32 = 1;
 const POISONING: u32 = 1 << 1;
@@ -27,11 +28,11 @@ pub(super) struct Hooks {
     recorders: Mutex<Vec<Arc<Recorder>>>,
     wakers: Mutex<Vec<Waker>>,
     pub(super) reclaimers: Reclaimers,
-    pub(super) room: Arc<Room>,
+    pub(super) wait_queue: Arc<WaitQueue>,
 }
 
 impl DevicePool {
-    /// Adds a last resort, which is asked for as long as it lives.
+    /// Adds a reclaimer, which the pool asks to free memory before it fails.
     #[doc(hidden)]
     pub fn add_reclaimer(&self, reclaimer: Weak<dyn Reclaim>) {
         self.pool.hooks.reclaimers.add(reclaimer);
@@ -149,7 +150,7 @@ impl Pool {
         });
     }
 
-    /// A free must not wait for the lock, so it leaves a busy cache to the next stitched block.
+    /// A free must not wait for the lock, so if the cache is locked, a later call shrinks it.
     fn shrink_stitches_after(&self, freed: &Block) {
         if freed.token == STITCHED
             && let Some(mut allocator) = self.chunks.try_lock()

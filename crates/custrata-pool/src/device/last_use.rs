@@ -4,11 +4,12 @@ use custrata_driver::Stream;
 use custrata_driver::plumbing::{Pending, Point};
 use smallvec::SmallVec;
 
-/// It is gathered under the heaps' locks, and turned into points once they are released.
+/// The work that a block's next user must follow. It is gathered under the heaps' locks, and turned
+/// into points once those are released.
 #[derive(Default)]
 pub(super) struct LastUse {
     pub(super) pending: Pending,
-    /// Streams whose work so far is meant, which has yet to be counted.
+    /// Streams whose uncounted work may use the memory, so that all their work so far is needed.
     pub(super) uncounted: SmallVec<[Stream; 1]>,
 }
 
@@ -32,7 +33,7 @@ impl LastUse {
     }
 }
 
-/// Asks the driver whether a point is done. One that cannot be asked about counts as pending.
+/// Asks the driver whether a point is done. If the query fails, the point counts as pending.
 pub(super) fn is_done(point: &Point) -> bool {
     point.is_done().unwrap_or(false)
 }

@@ -48,10 +48,17 @@ impl Heap {
 
     /// Serves a request from the freed loans, or else with a new loan if that is allowed.
     #[inline]
-    fn borrow(&mut self, shared: &mut Self, request: &Request, allows_new: bool) -> Option<(Block, u64)> {
+    fn borrow(
+        &mut self,
+        shared: &mut Self,
+        request: &Request,
+        allows_new: bool,
+    ) -> Option<(Block, u64)> {
         let loan = match self.loans.reuse(&mut shared.placement, request) {
             Some(loan) => loan,
-            None if allows_new && self.may_borrow(request) => self.loans.take_new(&mut shared.placement, request)?,
+            None if allows_new && self.may_borrow(request) => {
+                self.loans.take_new(&mut shared.placement, request)?
+            }
             None => return None,
         };
         shared.label(loan.slot, request.label);
@@ -91,8 +98,9 @@ impl Heaps {
     ) -> ControlFlow<Option<Found>> {
         let (mut shared, mut heap) = (self.shared().map(|shared| shared.lock()), borrower.lock());
         let lent = shared.as_ref().map_or(0, |shared| shared.placement.bytes());
-        let is_lending = self.share_slack();
-        let allows_new = is_lending && self.own_enough(memory.reserved().saturating_sub(lent), memory);
+        let is_lending = self.share_headroom();
+        let allows_new =
+            is_lending && self.own_enough(memory.reserved().saturating_sub(lent), memory);
         if heap.lender.is_some() != allows_new {
             heap.lender = self.shared().filter(|_| allows_new).cloned();
         }
@@ -105,7 +113,11 @@ impl Heaps {
                 return ControlFlow::Break(Some(Found { block, last_use: heap.work_up_to(stamp) }));
             }
         }
-        if allows_new && heap.may_borrow(request) { ControlFlow::Continue(()) } else { ControlFlow::Break(None) }
+        if allows_new && heap.may_borrow(request) {
+            ControlFlow::Continue(())
+        } else {
+            ControlFlow::Break(None)
+        }
     }
 
     /// Moves a loan into the borrower's own memory, as a live run.
@@ -134,7 +146,7 @@ impl Heaps {
 
     /// Returns the freed loans that are finished. If pending memory is wanted too, the others
     /// become their borrowers' own free runs.
-    pub(super) fn settle_loans(&self, accept: Accept) {
+    pub(super) fn recall_loans(&self, accept: Accept) {
         let Some(mut shared) = self.shared().map(|shared| shared.lock()) else { return };
         for mut heap in self.all[..self.all.len() - 1].iter().map(|heap| heap.lock()) {
             heap.return_loans(&mut shared);
@@ -197,7 +209,7 @@ impl Pool {
             if let ControlFlow::Break(found) = list.lend(heap, request, &self.memory) {
                 return Ok(found);
             }
-            let has_more = if fruitless == 0 && list.have_slack_for(request, &self.memory) {
+            let has_more = if fruitless == 0 && list.have_headroom_for(request, &self.memory) {
                 let shared = list.open_shared();
                 drop(list);
                 let grew = self.extend(&shared, request)?;
@@ -209,7 +221,9 @@ impl Pool {
                 drop(list);
                 other.poll_loans();
                 list = self.heaps.lock();
-                let returned = list.shared().is_some_and(|shared| other.lock().return_loans(&mut shared.lock()));
+                let returned = list
+                    .shared()
+                    .is_some_and(|shared| other.lock().return_loans(&mut shared.lock()));
                 busy.extend((!returned).then_some(other.id));
                 returned
             } else {

@@ -7,7 +7,8 @@ use crate::placement::{Placement, Run, Slot, UNIT};
 
 /// A heap that reuses its freed loans this often in a row needs them for good, and keeps them.
 const REUSES_TO_KEEP: u32 = 8;
-/// A heap borrows no more with this many live loans, and keeps its freed loans once they are as many.
+/// A heap borrows no more with this many live loans, and keeps its freed loans once they are as
+/// many.
 const MOST_LOANS: usize = 32;
 
 /// Each method that takes a [`Placement`] takes the shared heap's.

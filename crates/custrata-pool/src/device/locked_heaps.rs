@@ -35,16 +35,20 @@ impl Heaps {
 
     /// Makes free runs of all held blocks and freed loans, whoever may still use them.
     pub(super) fn expose_pending(&self) {
-        self.settle_loans(Accept::Pending);
-        self.all.iter().for_each(|heap| heap.lock().unhold_all());
+        self.recall_loans(Accept::Pending);
+        self.all.iter().for_each(|heap| heap.lock().release_all_held());
     }
 
     /// Frees all held blocks, and notes every run that is or could be part of `len` free bytes,
-    /// for `seeker` or with none for a trim.
-    pub(super) fn lock_long_runs(&self, len: u64, seeker: Option<&StreamHeap>) -> LockedHeaps<'_> {
+    /// for `requester`. A trim passes `None`.
+    pub(super) fn lock_long_runs(
+        &self,
+        len: u64,
+        requester: Option<&StreamHeap>,
+    ) -> LockedHeaps<'_> {
         self.expose_pending();
         self.lock_runs(|listed, heap| {
-            let is_own = seeker.is_some_and(|seeker| seeker.id == listed.id);
+            let is_own = requester.is_some_and(|requester| requester.id == listed.id);
             let runs = heap.placement.outer_runs().chain(heap.placement.long_runs(len));
             runs.filter(|run| is_own || !heap.order.is_unfenced(run.stamp)).collect()
         })
@@ -59,8 +63,8 @@ impl Heaps {
         below.end() == above.offset && self.joins_at(above.offset)
     }
 
-    /// Gives each stretch of finished runs to the heap that has its longest, which undoes the
-    /// cuts that steals have made.
+    /// Gives each stretch of finished runs to the heap that has the longest of them, which undoes
+    /// the cuts that steals have made.
     pub(super) fn coalesce(&mut self) {
         self.searches = 0;
         let mut locked = self.lock_runs(|_, heap| {
@@ -115,10 +119,10 @@ impl LockedHeaps<'_> {
 
     /// As [`LockedHeaps::remove`], and makes the part a live run of `heap`.
     pub(super) fn transfer(&mut self, range: Range<u64>, heap: &StreamHeap) -> (Slot, LastUse) {
-        let (was_robbed, list) = (self.heap(heap).was_robbed, self.list);
+        let (was_stolen_from, list) = (self.heap(heap).was_stolen_from, self.list);
         let last_use = self.remove(&range);
         let heap = self.heap(heap);
-        heap.was_robbed = was_robbed;
+        heap.was_stolen_from = was_stolen_from;
         (heap.placement.add_block(range, |at| list.joins_at(at)), last_use)
     }
 }

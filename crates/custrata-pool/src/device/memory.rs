@@ -8,11 +8,9 @@ use custrata_driver::plumbing::{Pending, PhysicalKind, grant_access, reserve_add
 use custrata_driver::sys::CallError;
 use custrata_driver::{Context, Driver, ErrorKind, PeerAccess, PhysicalFlags, Result};
 
-use super::paging::Paging;
+use super::paging::{PLAIN_PAGE, Paging};
 use crate::placement::Placement;
 
-/// What plain allocations are rounded to, as the driver does itself.
-pub(super) const PLAIN_PAGE: u64 = 2 << 20;
 /// A range of addresses is this many times the device's memory. Addresses cost nothing, and
 /// trimming leaves gaps.
 const ADDRESSES_PER_BYTE: u64 = 4;
@@ -20,12 +18,12 @@ const ADDRESSES_PER_BYTE: u64 = 4;
 /// Lives until the last chunk has gone back to the driver.
 pub(super) struct Memory {
     pub(super) context: Context,
-    /// Otherwise each chunk is a plain allocation.
+    /// Whether chunks are mapped pages. Otherwise each chunk is a plain allocation.
     pub(super) is_virtual: bool,
     /// What mapped chunks are made of.
     kind: PhysicalKind,
     pub(super) page: u64,
-    /// The device's memory.
+    /// The size of the device's memory.
     pub(super) capacity: u64,
     pub(super) reserved: AtomicU64,
     pub(super) peak_reserved: AtomicU64,
@@ -37,8 +35,8 @@ pub(super) struct Memory {
     reservations: Mutex<Vec<Range<u64>>>,
 }
 
-/// Whether whole pages would leave much of this limit unused. It is then taken as one plain
-/// allocation.
+/// Whether whole pages would leave much of this limit unused. The pool then takes the whole limit
+/// as one plain allocation.
 pub(super) fn is_too_small_for_pages(limit: u64) -> bool {
     limit < 4 * PLAIN_PAGE && !limit.is_multiple_of(PLAIN_PAGE)
 }
@@ -85,7 +83,7 @@ impl Memory {
         self.context.destroy_now(call);
     }
 
-    /// What no process has allocated.
+    /// The device memory that no process has allocated.
     pub(super) fn unallocated(&self) -> Result<u64> {
         let (mut free, mut total) = (0, 0);
         // SAFETY: both pointers are to live locals.
@@ -127,7 +125,7 @@ impl Memory {
     }
 
     /// Takes vacant addresses for new chunks: those that `choose` picks within one gap, at the
-    /// lowest cost. If it picks none, it is offered a new range of at least `least` bytes.
+    /// lowest cost. If `choose` picks none, it is offered a new range of at least `least` bytes.
     pub(super) fn take_addresses<Cost: Ord + Copy>(
         &self,
         least: u64,
@@ -179,12 +177,12 @@ impl Drop for Memory {
 
 /// One physical allocation: the unit of growing, trimming and stitching.
 ///
-/// Dropping it calls the driver at once, so whoever owns it first sees its work done.
+/// Dropping a chunk frees it at once, so the owner must first see its work done.
 pub(super) struct Chunk {
     memory: Arc<Memory>,
-    /// Its first mapping, which is where the heaps know it.
+    /// The chunk's first mapping. The heaps know the chunk by these addresses.
     pub(super) primary: Range<u64>,
-    /// A plain allocation has none.
+    /// The handle of the physical memory. A plain allocation has none.
     handle: Option<u64>,
 }
 

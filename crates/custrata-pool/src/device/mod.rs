@@ -1,11 +1,14 @@
 //! The device pool.
 //!
-//! Each stream has a heap of its own under a lock of its own, which serves a hit alone. On a miss,
-//! `slow_path` borrows from the shared heap, steals from another stream's, or turns to the chunk
-//! allocator, which owns the physical memory.
+//! The chunk allocator owns the physical memory, and hands its addresses to heaps. Each stream has
+//! a heap with its own lock. A freed block stays in its stream's heap, with a *stamp*: the count on
+//! the stream's timeline after which no work uses the block. The same stream can reuse the block
+//! at once, which is a *hit*. Another stream needs the stamp to be done, or waits for it on the
+//! GPU. On a *miss*, `slow_path` borrows from the shared heap, steals from another stream's heap,
+//! grows the pool, or stitches idle chunks together.
 //!
 //! Lock order: the chunk allocator, the list of heaps, then heaps. Only the holder of the list
-//! takes more than one heap. Only the chunk allocator's lock is held across driver calls, none of
+//! waits for a second heap. Only the chunk allocator's lock is held across driver calls, none of
 //! which wait for work.
 
 mod accounting;
@@ -15,6 +18,7 @@ mod chunk_allocator;
 mod client;
 mod fenced;
 mod hazards;
+mod headroom;
 mod heap;
 mod heaps;
 mod hooks;
@@ -29,7 +33,6 @@ mod raw;
 mod recording;
 mod report;
 mod request;
-mod slack;
 mod slow_path;
 mod spin_lock;
 mod steal;
@@ -96,7 +99,7 @@ struct Pool {
     hooks: Hooks,
     memory: Arc<Memory>,
     chunks: Mutex<ChunkAllocator>,
-    /// Shared by trims, whose chunks are reserved but unlisted until they end.
+    /// Read-locked during each trim, whose chunks are in no heap but still count as reserved.
     trimming: RwLock<()>,
     heaps: Mutex<Heaps>,
     labels: Mutex<Labels>,
@@ -118,19 +121,19 @@ impl DevicePool {
         self.attach(&self.context().new_stream()?)
     }
 
-    /// The same stream, with [`Stream::alloc`] and its kin served by the pool.
+    /// The same stream, with [`Stream::alloc`] and the calls like it served by the pool.
     pub fn attach(&self, stream: &Stream) -> Result<Stream> {
         Ok(stream.with_allocator(Arc::new(BufferClient(Client::new(self, stream)?))))
     }
 
-    /// An allocator that takes any free block, with the work that still uses it, before it grows
-    /// the pool: the oldest first. It calls no reclaimer.
+    /// An allocator that reuses any freed block, oldest first and with the work that still uses it,
+    /// before it grows the pool. It calls no reclaimer.
     #[doc(hidden)]
-    pub fn frugal_allocator(&self, stream: &Stream) -> Result<Arc<dyn Allocator>> {
+    pub fn reuse_first_allocator(&self, stream: &Stream) -> Result<Arc<dyn Allocator>> {
         Ok(Arc::new(BufferClient(Client::reusing_first(self, stream)?)))
     }
 
-    /// A handle that does not put the leak report off.
+    /// A handle that does not delay the leak report, which comes when the other handles are gone.
     #[doc(hidden)]
     #[must_use]
     pub fn without_leak_report(&self) -> Self {
@@ -169,7 +172,7 @@ impl DevicePool {
 }
 
 impl Pool {
-    /// The way in for a user's call.
+    /// Fails in a forked child and during exit, where no lock may be taken.
     fn enter(&self) -> Result<&Self> {
         require_usable(self.context.driver().is_usable()).map(|()| self)
     }

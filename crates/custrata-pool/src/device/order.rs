@@ -57,9 +57,9 @@ impl Order {
 /// now. Any thread may call it, with no lock of the pool held.
 pub(super) type Fence = dyn Fn(CUstream) -> bool + Send + Sync;
 
-/// The pool's own stream, which stands in for one that it may not touch.
+/// The pool's own stream, which stands in for a stream that the pool may not touch.
 pub(super) struct Proxy {
-    /// Locked to count, so that two threads cannot overshoot.
+    /// Locked while its count is raised, so that two threads cannot raise it past a fence's stamp.
     pub(super) stream: Mutex<Stream>,
     pub(super) raw: Raw<CUstream_st>,
     pub(super) fence: Box<Fence>,

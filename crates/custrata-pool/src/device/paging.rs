@@ -5,8 +5,8 @@ use custrata_driver::sys::CUdevice_attribute as Attribute;
 use custrata_driver::sys::setting::{Variable, switch};
 use custrata_driver::{Context, Device, ErrorKind, PhysicalFlags, Result};
 
-use super::memory::PLAIN_PAGE;
-
+/// What plain allocations are rounded to, as the driver does itself.
+pub(super) const PLAIN_PAGE: u64 = 2 << 20;
 const VARIABLE: &str = "CUSTRATA_VIRTUAL_MEMORY";
 
 #[derive(Clone, Copy)]

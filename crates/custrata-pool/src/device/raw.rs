@@ -63,7 +63,7 @@ impl RawAllocator {
     }
 
     /// Allocates memory for the stream's work from now on. Earlier work on the stream may still
-    /// be using it, so another stream has to wait for this one before it does.
+    /// be using it, so another stream has to wait for this one before using the block.
     ///
     /// A block of 0 bytes has address 0.
     #[inline]
@@ -109,9 +109,12 @@ impl RawAllocator {
 
     #[inline(never)]
     fn free_quickly(&self, address: u64, len: usize, token: u64) -> bool {
-        // The next count comes after all work so far, whenever someone needs it to be made.
+        // The stream's next count covers all its work so far. A heap that needs the block makes
+        // that count through `Order::raw_stream`.
         let stamp = self.client.timeline.submitted() + 1;
-        len > 0 && self.client.driver.is_usable() && self.client.free_quickly(&Block::new(address, len, token), stamp)
+        len > 0
+            && self.client.driver.is_usable()
+            && self.client.free_quickly(&Block::new(address, len, token), stamp)
     }
 
     #[cold]
@@ -149,7 +152,7 @@ impl fmt::Debug for RawAllocator {
 }
 
 impl RawBlock {
-    /// Where it starts.
+    /// Where the block starts.
     #[inline]
     pub fn address(&self) -> u64 {
         self.address
@@ -161,7 +164,7 @@ impl RawBlock {
         self.len
     }
 
-    /// Whether it has no bytes.
+    /// Whether the block has no bytes.
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.len == 0

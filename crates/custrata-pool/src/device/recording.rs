@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fmt::{self, Write as _};
 use std::fs::{File, TryLockError};
-use std::io::{self, Write as _};
+use std::io::{self, Read as _, Write as _};
 use std::path::{Path, PathBuf};
 use std::process;
 use std::sync::{Arc, OnceLock, Weak};
@@ -16,7 +16,7 @@ use custrata_driver::{Driver, Error, ErrorKind, Result};
 use super::{DevicePool, Pool};
 
 const VARIABLE: &str = "CUSTRATA_TRACE";
-/// A recording that has an end gathers this much for each write.
+/// [`DevicePool::record_trace`] buffers this much for each write.
 const BATCH_BYTES: usize = 64 << 10;
 /// In characters. Even when all are escaped, the line is short enough to replay.
 const LONGEST_LABEL: usize = 4096;
@@ -33,7 +33,8 @@ impl DevicePool {
     /// Records the pool's allocations and frees in a file, which `custrata replay` reads.
     ///
     /// # Errors
-    /// [`ErrorKind::Busy`] if another recording has the file.
+    /// [`ErrorKind::Busy`] if another recording has the file, and [`ErrorKind::InvalidInput`] if
+    /// the file holds anything but an earlier trace.
     pub fn record_trace(&self, path: impl AsRef<Path>) -> Result<TraceRecording> {
         let pool = self.pool.enter()?;
         let recorder = Arc::new(Recorder::create(&setting::path(path)?, BATCH_BYTES)?);
@@ -76,8 +77,8 @@ impl fmt::Debug for TraceRecording {
 }
 
 /// The one recorder of all the process's pools, if the variable asks for it. It writes each event
-/// at once, as nothing tells it when the process ends. If another process has the file, this one's
-/// id is added to the name.
+/// at once, as nothing tells it when the process ends. If another process has the file, this
+/// process's id is added to the name.
 pub(super) fn from_environment() -> Result<Option<Arc<Recorder>>> {
     static RECORDER: OnceLock<Result<Arc<Recorder>>> = OnceLock::new();
     let Some(mut path) = Variable::get(VARIABLE).path()? else {
@@ -94,9 +95,9 @@ pub(super) fn from_environment() -> Result<Option<Arc<Recorder>>> {
     RECORDER.get_or_init(create).clone().map(Some).map_err(named)
 }
 
-pub(super) struct Recorder(Mutex<Trace>);
+pub(super) struct Recorder(Mutex<TraceFile>);
 
-struct Trace {
+struct TraceFile {
     path: PathBuf,
     file: File,
     unwritten: String,
@@ -128,9 +129,16 @@ impl Recorder {
             return Err(Error::new(ErrorKind::Busy, message));
         }
         if file.metadata().map_err(failed)?.is_file() {
+            let mut start = Vec::new();
+            File::open(path).and_then(|it| it.take(2).read_to_end(&mut start)).map_err(failed)?;
+            if !matches!(start[..], [] | [b'+', b'0'..=b'9']) {
+                let message =
+                    format!("{path:?} exists and is no trace; delete it, or name another file");
+                return Err(Error::new(ErrorKind::InvalidInput, message));
+            }
             file.set_len(0).map_err(failed)?;
         }
-        Ok(Self(Mutex::new(Trace {
+        Ok(Self(Mutex::new(TraceFile {
             path: path.to_owned(),
             file,
             unwritten: String::new(),
@@ -151,7 +159,7 @@ impl Recorder {
         trace.write(format_args!("+{}", block.bytes), (stream != 0).then_some(stream), label);
     }
 
-    /// Leaves out a block that is older than the recording.
+    /// Records a free, unless the block is older than the recording.
     pub(super) fn freed(&self, pool: &Pool, block: &Block, stream: u64) {
         let mut trace = self.0.lock();
         if let Some((number, own)) = trace.live.remove(&key(pool, block)) {
@@ -162,12 +170,12 @@ impl Recorder {
     }
 }
 
-/// Two drivers can hand out the same address.
+/// Names a block by its pool too, as two drivers can hand out the same address.
 fn key(pool: &Pool, block: &Block) -> (usize, u64) {
     (std::ptr::from_ref(pool).addr(), block.address)
 }
 
-impl Trace {
+impl TraceFile {
     fn stream_number(&mut self, id: u64) -> usize {
         let next = self.streams.len();
         *self.streams.entry(id).or_insert(next)

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use custrata_driver::Error;
 use custrata_driver::plumbing::sync::Ordering;
 
-use super::heap::{Heap, Note};
+use super::heap::{Heap, Tag};
 use super::request::Request;
 use super::steal::Accept;
 use super::{DevicePool, Pool};
@@ -18,7 +18,7 @@ use crate::{LabelUsage, OutOfMemory, Stats};
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct Segment {
-    /// Where it starts.
+    /// Where the segment starts.
     pub address: u64,
     /// Its size. A block's is rounded up to 256 bytes.
     pub bytes: usize,
@@ -61,9 +61,9 @@ impl DevicePool {
         let mut runs = Vec::new();
         for heap in &pool.heaps.lock().lock_for_report() {
             runs.extend(heap.placement.free_runs().map(|run| (run, free_state(heap, &run), 0)));
-            runs.extend(heap.placement.blocks().map(|run| match Note::of(&run) {
-                Note::Block { label } | Note::Piece { label } => (run, SegmentState::Live, label),
-                Note::Held => (run, SegmentState::Pending, 0),
+            runs.extend(heap.placement.blocks().map(|run| match Tag::of(&run) {
+                Tag::Block { label } | Tag::Piece { label } => (run, SegmentState::Live, label),
+                Tag::Held => (run, SegmentState::Pending, 0),
             }));
         }
         runs.sort_unstable_by_key(|(run, ..)| run.offset);
@@ -93,7 +93,7 @@ fn free_state(heap: &Heap, run: &Run) -> SegmentState {
 impl Pool {
     fn stats(&self) -> Stats {
         let heaps = self.heaps.lock();
-        heaps.settle_loans(Accept::Finished);
+        heaps.recall_loans(Accept::Finished);
         let locked = heaps.lock_runs(|_, heap| heap.placement.outer_runs().collect());
         let extents = locked.extents().into_iter().map(|extent| extent.end - extent.start);
         let runs = locked.heaps.iter().map(|heap| heap.placement.largest_free());
@@ -127,9 +127,9 @@ impl Pool {
         let mut blocks = Vec::new();
         for heap in &self.heaps.lock().lock_for_report() {
             blocks.extend(heap.stitched.values().map(|s| (s.request.label, s.request.len)));
-            blocks.extend(heap.placement.blocks().filter_map(|run| match Note::of(&run) {
-                Note::Block { label } => Some((label, run.len)),
-                Note::Piece { .. } | Note::Held => None,
+            blocks.extend(heap.placement.blocks().filter_map(|run| match Tag::of(&run) {
+                Tag::Block { label } => Some((label, run.len)),
+                Tag::Piece { .. } | Tag::Held => None,
             }));
         }
         let labels = self.labels.lock();
@@ -139,8 +139,8 @@ impl Pool {
     #[cold]
     pub(super) fn out_of_memory(&self, request: &Request) -> Error {
         let allocator = self.chunks.lock();
-        let (ceiling, lacks_room) = (allocator.ceiling(), request.len > allocator.room());
-        let in_the_way = |&limit: &usize| limit as u64 <= self.memory.capacity && lacks_room;
+        let (ceiling, is_over_limit) = (allocator.ceiling(), request.len > allocator.remaining());
+        let in_the_way = |&limit: &usize| limit as u64 <= self.memory.capacity && is_over_limit;
         let limit = allocator.limit.filter(in_the_way);
         drop(allocator);
         let (stats, labels) = (self.stats(), self.label_usage());

@@ -16,9 +16,10 @@ use super::stitch::{Stitch, plan};
 use crate::placement::Run;
 
 /// The reuse-first heap stitches rather than grows once this fraction of the pool is not in use.
-const REUSE_FIRST_SLACK: u64 = 64;
+const REUSE_FIRST_UNUSED_FRACTION: u64 = 64;
 /// The heaps' free runs are coalesced after this many searches for each heap, so that visiting
-/// all of them adds a constant to the cost of a steal. A cramped pool does so after one.
+/// all of them adds a constant to the cost of a steal. A tight pool coalesces after one
+/// search for each heap.
 const SEARCHES_PER_HEAP: usize = 8;
 /// Under pressure, this fraction of a heap's held blocks is freed at once, so that a long queue
 /// is not polled again for each of them.
@@ -41,8 +42,8 @@ enum Step {
     Steal(Accept),
     /// The finished runs of all heaps, merged, and else new memory.
     MergeOrGrow,
-    /// Anything that can serve: pending runs of all heaps, merged, extended or stitched. It alone
-    /// overlooks nothing, so it comes last.
+    /// Anything that can serve: pending runs of all heaps, merged, extended or stitched. Only this
+    /// step overlooks nothing, so it comes last.
     Pack,
 }
 
@@ -58,7 +59,7 @@ const STREAM_STEPS: &[Step] = &[
 ];
 const REUSE_FIRST_STEPS: &[Step] = &[Step::OwnHeld, Step::Pack];
 
-/// A block, or what stood in the way of one.
+/// A block, or what is missing for one.
 type Outcome<Lack> = ControlFlow<Found, Lack>;
 
 /// The runs of a heap that could serve a request: alone, or merged with another heap's. The search
@@ -134,17 +135,18 @@ impl Pool {
         Ok(None)
     }
 
-    /// Streams that take turns at the same memory would otherwise steal it back and forth for
-    /// ever. The slack is bounded, so memory that is large or long idle is still shared.
+    /// Grows a heap that was stolen from. Streams that take turns at the same memory would
+    /// otherwise steal it back and forth for ever. The headroom is bounded, so memory that is large
+    /// or long idle is still shared.
     fn replace(&self, heap: &StreamHeap, request: &Request) -> Result<Option<Found>> {
-        let was_robbed = heap.lock().was_robbed;
-        let may_grow = was_robbed && self.has_slack_for(request);
+        let was_stolen_from = heap.lock().was_stolen_from;
+        let may_grow = was_stolen_from && self.has_headroom_for(request);
         let grew = may_grow && self.extend(heap, request)?;
         Ok(grew.then(|| heap.lock().take(request)).flatten())
     }
 
-    fn has_slack_for(&self, request: &Request) -> bool {
-        self.heaps.lock().have_slack_for(request, &self.memory)
+    fn has_headroom_for(&self, request: &Request) -> bool {
+        self.heaps.lock().have_headroom_for(request, &self.memory)
     }
 
     /// Gives a heap new memory for a request, if there is any, without a look at other heaps.
@@ -159,7 +161,7 @@ impl Pool {
     /// Coalesces the heaps' free runs if enough steals have cut them up, and looks in `heap` again.
     fn coalesce_if_due(&self, heap: &StreamHeap, request: &Request) -> Option<Found> {
         let mut list = self.heaps.lock();
-        let searches_per_heap = if list.is_cramped() { 1 } else { SEARCHES_PER_HEAP };
+        let searches_per_heap = if list.is_tight() { 1 } else { SEARCHES_PER_HEAP };
         if list.all.len() == 1 || list.searches < list.all.len() * searches_per_heap {
             return None;
         }
@@ -175,13 +177,13 @@ impl Pool {
 
     fn merge_or_grow(&self, heap: &StreamHeap, request: &Request) -> Result<Option<Found>> {
         // With many heaps, a look through all pays only if it saves a large pool from growing by
-        // more than scraps. A full pool goes on to pending memory, which costs less to find.
+        // more than a small block. A full pool goes on to pending memory, which costs less to find.
         if self.heaps.lock().are_many() {
-            if self.chunks.lock().room() == 0 {
+            if self.chunks.lock().remaining() == 0 {
                 return Ok(None);
             }
-            let is_scrap = request.len < SMALLEST_STEAL && !self.heaps.lock().is_cramped();
-            if (is_scrap || self.has_slack_for(request))
+            let is_small = request.len < SMALLEST_STEAL && !self.heaps.lock().is_tight();
+            if (is_small || self.has_headroom_for(request))
                 && self.extend(heap, request)?
                 && let Some(found) = heap.lock().take(request)
             {
@@ -234,8 +236,8 @@ impl Pool {
                 ControlFlow::Continue(free) => free,
             };
             // Growing a pending run can cost less than growing a finished one.
-            let may_grow =
-                !reuses_first || self.unused(allocator) <= allocator.reserved() / REUSE_FIRST_SLACK;
+            let may_grow = !reuses_first
+                || self.unused(allocator) <= allocator.reserved() / REUSE_FIRST_UNUSED_FRACTION;
             if may_grow && self.grow(allocator, heap, Need { free: &free, ..need })? {
                 continue;
             }
@@ -257,46 +259,46 @@ impl Pool {
     }
 
     /// Asks the driver about the work on all memory that could serve the request.
-    fn poll_all(&self, seeker: &StreamHeap, request: &Request) {
-        self.flush_for(Some(seeker));
+    fn poll_all(&self, requester: &StreamHeap, request: &Request) {
+        self.flush_for(Some(requester));
         let heaps = self.heaps.lock().all.clone();
         let mut points = Vec::new();
         for other in &heaps {
             let heap = other.lock();
             points.extend(heap.held_points().cloned());
             let runs =
-                candidates(&heap, request, RUNS_CHECKED).take_while(|_| other.id != seeker.id);
+                candidates(&heap, request, RUNS_CHECKED).take_while(|_| other.id != requester.id);
             let last_uses = runs.map(|run| heap.last_use(&run.range(), run.stamp));
             let last_uses: Vec<_> = last_uses.chain(heap.work_on_loans()).collect();
             drop(heap);
             points.extend(LastUse::each_point(last_uses));
         }
         poll(points);
-        heaps.iter().for_each(|heap| heap.lock().unhold_finished());
+        heaps.iter().for_each(|heap| heap.lock().release_finished_held());
     }
 
-    /// Takes the best-fitting extent of all heaps. If none fits, it gives those that it saw.
+    /// Takes the best-fitting extent of all heaps. If none fits, it gives the extents that it saw.
     fn merge(
         &self,
-        seeker: &StreamHeap,
+        requester: &StreamHeap,
         request: &Request,
         accept: Accept,
     ) -> Outcome<Vec<Range<u64>>> {
         let list = self.heaps.lock();
         match accept {
-            Accept::Finished => list.settle_loans(accept),
+            Accept::Finished => list.recall_loans(accept),
             Accept::Pending => list.expose_pending(),
         }
         let mut locked = list.lock_runs(|other, heap| match accept {
             Accept::Pending => candidates(heap, request, usize::MAX)
-                .filter(|run| other.id == seeker.id || accept.allows(heap, run))
+                .filter(|run| other.id == requester.id || accept.allows(heap, run))
                 .collect(),
-            Accept::Finished if other.id == seeker.id => heap.placement.outer_runs().collect(),
+            Accept::Finished if other.id == requester.id => heap.placement.outer_runs().collect(),
             Accept::Finished => candidates(heap, request, RUNS_CHECKED)
                 .filter(|run| accept.allows(heap, run))
                 .collect(),
         });
-        if let Some(found) = locked.heap(seeker).take(request) {
+        if let Some(found) = locked.heap(requester).take(request) {
             return ControlFlow::Break(found);
         }
         let free = locked.extents();
@@ -306,9 +308,9 @@ impl Pool {
         else {
             return ControlFlow::Continue(free);
         };
-        let (slot, last_use) = locked.transfer(start..start + request.len, seeker);
+        let (slot, last_use) = locked.transfer(start..start + request.len, requester);
         ControlFlow::Break(Found {
-            block: locked.heap(seeker).admit(slot, start, request),
+            block: locked.heap(requester).admit(slot, start, request),
             last_use,
         })
     }
@@ -321,8 +323,7 @@ impl Pool {
         need: Need<'_>,
     ) -> Result<bool> {
         let live = heap.lock().account.requested as u64;
-        let need =
-            Need { stays_apart: need.stays_apart && !self.heaps.lock().is_cramped(), ..need };
+        let need = Need { stays_apart: need.stays_apart && !self.heaps.lock().is_tight(), ..need };
         let Some(added) = allocator.grow(need, heap.id, live)? else { return Ok(false) };
         let (mut list, mut heap) = (self.heaps.lock(), heap.lock());
         heap.add_finished(added.clone(), |_| self.memory.is_virtual);
@@ -399,7 +400,7 @@ fn take_own(heap: &StreamHeap, request: &Request) -> Option<Found> {
     drop(locked);
     poll(points);
     let mut locked = heap.lock();
-    locked.unhold_finished();
+    locked.release_finished_held();
     locked.take(request)
 }
 
@@ -411,7 +412,7 @@ fn take_held(heap: &StreamHeap, request: &Request) -> Option<Found> {
             return Some(found);
         }
         let batch = if heap.reuses_first() { 1 } else { locked.held.len() / HELD_FRACTION + 1 };
-        if !(0..batch).all(|_| locked.unhold_oldest()) {
+        if !(0..batch).all(|_| locked.release_oldest_held()) {
             return None;
         }
     }

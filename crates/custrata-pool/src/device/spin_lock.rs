@@ -1,7 +1,7 @@
 //! The lock of one stream's free blocks.
 //!
 //! A mutex that can park its waiters needs a second atomic exchange to unlock, which is a fifth of
-//! a warm allocation. This one unlocks with a plain store, so a waiter has to poll. That is rare:
+//! a warm allocation. This lock unlocks with a plain store, so a waiter has to poll. That is rare:
 //! other threads come only when their own stream has no block, and hold it across no driver call.
 
 use std::marker::PhantomData;
@@ -16,11 +16,11 @@ const NAP: Duration = Duration::from_micros(50);
 
 #[repr(C)] // The flag shares a cache line with the start of the value.
 pub(super) struct SpinLock<T> {
-    is_held: AtomicBool,
+    is_locked: AtomicBool,
     value: UnsafeCell<T>,
 }
 
-/// The marker lets threads share it only if they may share a `T`.
+/// The marker lets threads share the guard only if they may share a `T`.
 pub(super) struct SpinGuard<'a, T>(&'a SpinLock<T>, PhantomData<&'a mut T>);
 
 // SAFETY: only the thread whose exchange turns the flag on reaches the value, and its release is
@@ -29,12 +29,12 @@ unsafe impl<T: Send> Sync for SpinLock<T> {}
 
 impl<T> SpinLock<T> {
     pub(super) fn new(value: T) -> Self {
-        Self { is_held: AtomicBool::new(false), value: UnsafeCell::new(value) }
+        Self { is_locked: AtomicBool::new(false), value: UnsafeCell::new(value) }
     }
 
     #[inline]
     pub(super) fn lock(&self) -> SpinGuard<'_, T> {
-        while self.is_held.swap(true, Ordering::Acquire) {
+        while self.is_locked.swap(true, Ordering::Acquire) {
             self.wait_until_free();
         }
         SpinGuard(self, PhantomData)
@@ -42,7 +42,7 @@ impl<T> SpinLock<T> {
 
     #[inline]
     pub(super) fn try_lock(&self) -> Option<SpinGuard<'_, T>> {
-        (!self.is_held.swap(true, Ordering::Acquire)).then(|| SpinGuard(self, PhantomData))
+        (!self.is_locked.swap(true, Ordering::Acquire)).then(|| SpinGuard(self, PhantomData))
     }
 
     pub(super) fn get_mut(&mut self) -> &mut T {
@@ -51,7 +51,7 @@ impl<T> SpinLock<T> {
 
     #[cold]
     fn wait_until_free(&self) {
-        for attempt in (0_u32..).take_while(|_| self.is_held.load(Ordering::Relaxed)) {
+        for attempt in (0_u32..).take_while(|_| self.is_locked.load(Ordering::Relaxed)) {
             match attempt.checked_sub(SPINS) {
                 None => hint::spin_loop(),
                 Some(..YIELDS) => thread::yield_now(),
@@ -83,6 +83,6 @@ impl<T> DerefMut for SpinGuard<'_, T> {
 impl<T> Drop for SpinGuard<'_, T> {
     #[inline]
     fn drop(&mut self) {
-        self.0.is_held.store(false, Ordering::Release);
+        self.0.is_locked.store(false, Ordering::Release);
     }
 }

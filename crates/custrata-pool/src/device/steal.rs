@@ -47,15 +47,15 @@ fn stealable(heap: &Heap, request: &Request, is_exact: bool) -> impl Iterator<It
     heap.placement.fitting(len, request.alignment, RUNS_CHECKED).take(RUNS_CHECKED)
 }
 
-/// How much to steal with a block. It is room for whole blocks of the same size, since a sliver
-/// would be lost to a program whose blocks all have one size.
+/// How much to steal with a block. The surplus holds whole blocks of the same size, since a
+/// remainder would be lost to a program whose blocks all have one size.
 fn surplus(thief: &Heap, request: &Request) -> u64 {
     let most = LEAST_SURPLUS.max(thief.account.requested as u64 / SURPLUS_FRACTION);
     most - most % request.len
 }
 
 impl Pool {
-    /// Serves a request from one run of another heap. It can overlook one that would do.
+    /// Serves a request from one run of another heap. It can overlook a run that would do.
     pub(super) fn steal(
         &self,
         thief: &StreamHeap,
@@ -84,7 +84,7 @@ impl Pool {
 impl Heaps {
     /// Whether a steal takes only its block. Pending memory beyond that would add to the wait.
     fn steals_exactly(&self, accept: Accept) -> bool {
-        accept == Accept::Pending || self.is_cramped()
+        accept == Accept::Pending || self.is_tight()
     }
 
     /// Heaps with a run for the request, the best first. Searches take turns around the list.
@@ -97,12 +97,12 @@ impl Heaps {
         self.searches += 1;
         let is_exact = self.steals_exactly(accept);
         let mut found = SmallVec::<[_; HEAPS_COMPARED]>::new();
-        // A cramped pool needs the very best fit more than it needs speed.
-        let is_cramped = self.is_cramped();
-        // Steals would cut the shared heap into scraps too short to lend.
-        let spares_shared = accept == Accept::Finished && self.share_slack();
+        // A tight pool needs the very best fit more than it needs speed.
+        let is_tight = self.is_tight();
+        // Steals would cut the shared heap into fragments too short to lend.
+        let spares_shared = accept == Accept::Finished && self.share_headroom();
         for compared in 0..self.all.len() {
-            if compared >= HEAPS_COMPARED && !found.is_empty() && !is_cramped {
+            if compared >= HEAPS_COMPARED && !found.is_empty() && !is_tight {
                 break;
             }
             let index = self.advance_cursor();
@@ -111,7 +111,7 @@ impl Heaps {
                 let heap = self.all[index].lock();
                 // A whole span goes first: taking it cuts nothing that the victim could merge.
                 let rank =
-                    |run: Run| (is_cramped || !heap.placement.is_whole_span(run.slot), run.len);
+                    |run: Run| (is_tight || !heap.placement.is_whole_span(run.slot), run.len);
                 let best = stealable(&heap, request, is_exact).next();
                 found.extend(best.map(|run| (rank(run), index)));
             }
@@ -120,7 +120,8 @@ impl Heaps {
         found.iter().take(HEAPS_POLLED).map(|&(_, index)| self.all[index].clone()).collect()
     }
 
-    /// If no run of the victim will do, it gives the work on the one that fits best.
+    /// Moves a run from the victim to the thief. If none will do, the error is the work on the run
+    /// that fits best.
     fn steal(
         &mut self,
         victim: &StreamHeap,

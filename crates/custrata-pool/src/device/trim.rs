@@ -36,7 +36,7 @@ impl DevicePool {
 
 impl Pool {
     pub(super) fn trim_to_limit(&self) {
-        // Set first, so that a block freed meanwhile asks for another round.
+        // Set before trimming, so that a block freed meanwhile asks for another round.
         self.hooks.set_over_limit(true);
         let ceiling = self.chunks.lock().ceiling();
         self.trim(ceiling);
@@ -48,7 +48,8 @@ impl Pool {
             return 0;
         }
         self.flush_for(None);
-        // Recursive, so that no trim waits for one that is stalled in the driver.
+        // A recursive read never queues behind a writer, and so behind a trim stalled in the
+        // driver.
         let _trimming = self.trimming.read_recursive();
         let mut allocator = self.chunks.lock();
         let before: u64 = allocator.chunks.values().map(|chunk| chunk.len()).sum();
@@ -74,7 +75,7 @@ impl Pool {
         for listed in &heaps.all {
             // What the streams needed before says little about what comes after a trim.
             let mut heap = listed.lock();
-            (heap.was_robbed, heap.lender) = (false, None);
+            (heap.was_stolen_from, heap.lender) = (false, None);
             heap.account.revoke_credit();
         }
         heaps.totals.forget_recent_peak();

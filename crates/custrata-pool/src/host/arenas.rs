@@ -1,6 +1,6 @@
 //! A host pool's accounting: an arena for ordinary buffers and one for stored objects, under one
-//! limit. They are apart so that neither's blocks hold the other's segments, and they use each
-//! other's free room only when the pool cannot grow.
+//! limit. The arenas are separate so that a block of one kind never keeps a segment of the other
+//! from being given back. They use each other's free memory only when the pool cannot grow.
 
 #![forbid(unsafe_code)]
 
@@ -8,10 +8,10 @@ use std::ops::{Index, IndexMut};
 
 use custrata_driver::plumbing::{Block, Pending, Point};
 
-use super::arena::{Arena, Memory, account_of};
+use super::arena::{Arena, SegmentMemory, kind_of};
 use super::budget::Budget;
-use super::request::Account::{self, Budgeted, Ordinary};
-use super::request::{Request, most_ahead};
+use super::request::ArenaKind::{self, Budgeted, Ordinary};
+use super::request::{HostRequest, most_ahead};
 use crate::labels::Labels;
 use crate::stats::{LabelUsage, Stats};
 
@@ -22,7 +22,7 @@ const STALE_FRACTION: usize = 8;
 
 /// Whether growing may first give idle memory back.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Idle {
+pub(super) enum IdleMemory {
     Keep,
     Exchange,
 }
@@ -38,24 +38,24 @@ pub(super) struct Arenas<M> {
     pub(super) budget: Budget,
 }
 
-impl<M> Index<Account> for Arenas<M> {
+impl<M> Index<ArenaKind> for Arenas<M> {
     type Output = Arena<M>;
 
-    fn index(&self, account: Account) -> &Arena<M> {
-        &self.arenas[account as usize]
+    fn index(&self, kind: ArenaKind) -> &Arena<M> {
+        &self.arenas[kind as usize]
     }
 }
 
-impl<M> IndexMut<Account> for Arenas<M> {
-    fn index_mut(&mut self, account: Account) -> &mut Arena<M> {
-        &mut self.arenas[account as usize]
+impl<M> IndexMut<ArenaKind> for Arenas<M> {
+    fn index_mut(&mut self, kind: ArenaKind) -> &mut Arena<M> {
+        &mut self.arenas[kind as usize]
     }
 }
 
-impl<M: Memory> Arenas<M> {
+impl<M: SegmentMemory> Arenas<M> {
     pub(super) fn new(limit: Option<usize>) -> Self {
         Self {
-            arenas: Account::ALL.map(Arena::new),
+            arenas: ArenaKind::ALL.map(Arena::new),
             peak_requested_bytes: 0,
             peak_reserved_bytes: 0,
             grown_since_ordinary: 0,
@@ -98,8 +98,8 @@ impl<M: Memory> Arenas<M> {
     }
 
     /// How far a new segment for the request would take its arena over the budget's ceiling.
-    pub(super) fn over_ceiling(&self, request: &Request) -> usize {
-        if request.account == Ordinary {
+    pub(super) fn over_ceiling(&self, request: &HostRequest) -> usize {
+        if request.kind == Ordinary {
             return 0;
         }
         let stats = self[Budgeted].stats();
@@ -108,12 +108,12 @@ impl<M: Memory> Arenas<M> {
     }
 
     /// Whether the budget's ceiling is in the way of a new segment, and the limit is not.
-    pub(super) fn is_at_ceiling(&self, request: &Request) -> bool {
+    pub(super) fn is_at_ceiling(&self, request: &HostRequest) -> bool {
         self.over_ceiling(request) > 0 && self.over_limit(request.least_segment()) == 0
     }
 
     /// Whether the request had better go to another pool than have this one exchange segments.
-    pub(super) fn declines(&mut self, request: &Request) -> bool {
+    pub(super) fn declines(&mut self, request: &HostRequest) -> bool {
         let fitted = self.fitted(request);
         // In a tier that is far from full, the idle memory is of the wrong sizes.
         let stored = self[Budgeted].stats().requested_bytes.saturating_add(request.bytes);
@@ -122,14 +122,13 @@ impl<M: Memory> Arenas<M> {
     }
 
     /// Whether the budget decides the request's place and segment.
-    fn is_placed_by_budget(request: &Request) -> bool {
-        request.account == Budgeted && M::SPLIT_OFF.is_none()
+    fn is_placed_by_budget(request: &HostRequest) -> bool {
+        request.kind == Budgeted && M::SPLIT_OFF.is_none()
     }
 
-    fn segment(&self, request: &Request) -> usize {
+    fn segment(&self, request: &HostRequest) -> usize {
         let (reserved, limit) = (self.reserved(), self.limit.unwrap_or(usize::MAX));
-        let (own, most) =
-            (self[request.account].stats().reserved_bytes, most_ahead(reserved, limit));
+        let (own, most) = (self[request.kind].stats().reserved_bytes, most_ahead(reserved, limit));
         match Self::is_placed_by_budget(request) {
             true => self.budget.segment(request, own, most),
             false => request.segment(own, most),
@@ -137,20 +136,20 @@ impl<M: Memory> Arenas<M> {
     }
 
     #[inline(always)]
-    fn fitted(&self, request: &Request) -> Request {
+    fn fitted(&self, request: &HostRequest) -> HostRequest {
         if !Self::is_placed_by_budget(request) {
             return *request;
         }
         let limit = self.limit.unwrap_or(usize::MAX);
-        Request { fit: self.budget.fit(request, self[Budgeted].stats(), limit), ..*request }
+        HostRequest { fit: self.budget.fit(request, self[Budgeted].stats(), limit), ..*request }
     }
 
-    /// Brings the figures up to date, if a block was taken.
+    /// Updates the peak after an attempt to take a block, and passes the block on.
     #[inline(always)]
-    fn taken<T>(&mut self, request: &Request, block: Option<T>) -> Option<T> {
+    fn taken<T>(&mut self, request: &HostRequest, block: Option<T>) -> Option<T> {
         let requested = self.sum(|stats| stats.requested_bytes);
         self.peak_requested_bytes = self.peak_requested_bytes.max(requested);
-        if request.account == Ordinary {
+        if request.kind == Ordinary {
             self.grown_since_ordinary = 0;
         }
         block
@@ -158,45 +157,50 @@ impl<M: Memory> Arenas<M> {
 
     /// A block of the request's own arena that no work uses.
     #[inline(always)]
-    pub(super) fn take_free(&mut self, request: &Request) -> Option<Block> {
+    pub(super) fn take_free(&mut self, request: &HostRequest) -> Option<Block> {
         let request = self.fitted(request);
-        let block = self[request.account].take_free(&request);
+        let block = self[request.kind].take_free(&request);
         self.taken(&request, block)
     }
 
     /// A block of the request's own arena, with the work that still uses it.
-    pub(super) fn take_pending(&mut self, request: &Request) -> Option<(Block, Pending)> {
+    pub(super) fn take_pending(&mut self, request: &HostRequest) -> Option<(Block, Pending)> {
         let request = self.fitted(request);
-        let block = self[request.account].take_any(&request);
+        let block = self[request.kind].take_any(&request);
         self.taken(&request, block)
     }
 
     /// A block of the other arena, for a pool that cannot grow.
-    pub(super) fn borrow(&mut self, request: &Request) -> Option<(Block, Pending)> {
+    pub(super) fn borrow(&mut self, request: &HostRequest) -> Option<(Block, Pending)> {
         // Ordinary buffers would just grow the pool again.
         if self.is_at_ceiling(request) {
             return None;
         }
-        let block = self[request.account.other()].take_any(request);
+        let block = self[request.kind.other()].take_any(request);
         self.taken(request, block)
     }
 
-    /// A block wherever there is room, however much of a segment it then holds.
-    pub(super) fn take_anywhere(&mut self, request: &Request) -> Option<(Block, Pending)> {
-        let block = self[request.account].take_any(request);
+    /// A block wherever it fits, even in a segment that is far too large for it.
+    pub(super) fn take_anywhere(&mut self, request: &HostRequest) -> Option<(Block, Pending)> {
+        let block = self[request.kind].take_any(request);
         self.taken(request, block).or_else(|| self.borrow(request))
     }
 
     /// The memory to give back and the size of the segment to obtain, if the pool may grow.
-    pub(super) fn plan_growth(&mut self, request: &Request, idle: Idle) -> Option<(Vec<M>, usize)> {
+    pub(super) fn plan_growth(
+        &mut self,
+        request: &HostRequest,
+        idle: IdleMemory,
+    ) -> Option<(Vec<M>, usize)> {
         let least = request.least_segment();
         let (over_limit, over_ceiling) = (self.over_limit(least), self.over_ceiling(request));
         let released = match (idle, over_limit, over_ceiling) {
-            (Idle::Keep, 0, 0) => self.release_stale(request.account),
-            (Idle::Keep, ..) => return None,
-            // It was the system that had no room.
-            (Idle::Exchange, 0, 0) => self.release_idle(usize::MAX),
-            (Idle::Exchange, ..) => {
+            (IdleMemory::Keep, 0, 0) => self.release_stale(request.kind),
+            (IdleMemory::Keep, ..) => return None,
+            // Neither the limit nor the budget is in the way, so the system refused the last
+            // growth.
+            (IdleMemory::Exchange, 0, 0) => self.release_idle(usize::MAX),
+            (IdleMemory::Exchange, ..) => {
                 let required = if request.may_overdraw { 0 } else { over_ceiling };
                 if (over_limit > 0 && self.idle_bytes() < over_limit)
                     || (required > 0 && self[Budgeted].idle_bytes() < required)
@@ -213,7 +217,7 @@ impl<M: Memory> Arenas<M> {
     }
 
     /// Takes out the cached memory that is unlikely to be used again, as an arena grows.
-    fn release_stale(&mut self, growing: Account) -> Vec<M> {
+    fn release_stale(&mut self, growing: ArenaKind) -> Vec<M> {
         // Ever larger requests would otherwise leave every earlier segment behind.
         let Stats { cached_bytes, peak_requested_bytes, .. } = *self[growing].stats();
         let surplus = cached_bytes.saturating_sub(peak_requested_bytes.max(ALWAYS_CACHED));
@@ -232,8 +236,8 @@ impl<M: Memory> Arenas<M> {
     }
 
     /// Adds a new segment, and takes the block that it was made for.
-    pub(super) fn grow(&mut self, memory: M, bytes: usize, request: &Request) -> Option<Block> {
-        let block = self[request.account].grow(memory, bytes, request);
+    pub(super) fn grow(&mut self, memory: M, bytes: usize, request: &HostRequest) -> Option<Block> {
+        let block = self[request.kind].grow(memory, bytes, request);
         self.peak_reserved_bytes = self.peak_reserved_bytes.max(self.reserved());
         self.grown_since_ordinary = self.grown_since_ordinary.saturating_add(bytes);
         self.taken(request, block)
@@ -241,24 +245,24 @@ impl<M: Memory> Arenas<M> {
 
     #[inline]
     pub(super) fn release(&mut self, block: Block, pending: Pending) {
-        self[account_of(&block)].release(block, pending);
+        self[kind_of(&block)].release(block, pending);
     }
 
     /// The arenas whose pending blocks would let the pool grow for the request once they are free.
-    pub(super) fn worth_draining(&self, request: &Request) -> &'static [Account] {
-        let (accounts, excess): (&[_], _) = match self.is_at_ceiling(request) {
+    pub(super) fn worth_draining(&self, request: &HostRequest) -> &'static [ArenaKind] {
+        let (kinds, excess): (&[_], _) = match self.is_at_ceiling(request) {
             true => (&[Budgeted], self.over_ceiling(request)),
-            false => (&Account::ALL, self.over_limit(request.least_segment())),
+            false => (&ArenaKind::ALL, self.over_limit(request.least_segment())),
         };
-        let stats = accounts.iter().map(|&account| self[account].stats());
+        let stats = kinds.iter().map(|&kind| self[kind].stats());
         let pending: usize = stats.clone().map(|stats| stats.pending_bytes).sum();
         let cached: usize = stats.map(|stats| stats.cached_bytes).sum();
-        if pending > 0 && pending + cached >= excess { accounts } else { &[] }
+        if pending > 0 && pending + cached >= excess { kinds } else { &[] }
     }
 
     /// The work that these arenas' freed blocks wait for.
-    pub(super) fn points(&self, accounts: &[Account]) -> Vec<Point> {
-        accounts.iter().flat_map(|&account| self[account].points()).cloned().collect()
+    pub(super) fn points(&self, kinds: &[ArenaKind]) -> Vec<Point> {
+        kinds.iter().flat_map(|&kind| self[kind].points()).cloned().collect()
     }
 
     /// Frees the pending blocks whose work is all over.
@@ -282,9 +286,9 @@ impl<M: Memory> Arenas<M> {
         released
     }
 
-    /// Everything, for a pool that is going away.
-    pub(super) fn dismantle(&mut self) -> (Vec<M>, Pending) {
-        let pending = self.points(&Account::ALL).into_iter().collect();
+    /// Takes out all segments and their pending work, for a pool that is being dropped.
+    pub(super) fn take_all(&mut self) -> (Vec<M>, Pending) {
+        let pending = self.points(&ArenaKind::ALL).into_iter().collect();
         (self.arenas.iter_mut().flat_map(Arena::take_segments).collect(), pending)
     }
 }

@@ -1,15 +1,15 @@
-//! Awaiting room in the pools of host memory.
+//! Awaited allocations from the pools of host memory.
 
 use custrata_driver::plumbing::{Block, Pending, Resource, bytes_of};
 use custrata_driver::{Buffer, Completion, PinnedBuffer, Pod, Result};
 
-use super::handle::Client;
-use super::heap::Source;
+use super::handle::HostClient;
 use super::pageable::{HostBuffer, HostPool};
 use super::pinned::PinnedPool;
-use crate::room::waiting_docs;
+use super::pool::Source;
+use crate::wait_queue::waiting_docs;
 
-impl<S: Source> Client<S> {
+impl<S: Source> HostClient<S> {
     /// `wrap` gets a block that holds `len` elements, and that nothing uses.
     fn request<T, B: Send + 'static>(
         &self,
@@ -18,9 +18,9 @@ impl<S: Source> Client<S> {
         allocate: impl Fn() -> Result<B> + Send + 'static,
     ) -> Completion<B> {
         Completion::started_by(|| {
-            let (heap, bytes) = (&self.heap, bytes_of::<T>(len)?);
-            let take_free = || heap.take_free(bytes, self.options).map(wrap);
-            heap.room.request(bytes, || heap.limit(), take_free, allocate)
+            let (core, bytes) = (&self.core, bytes_of::<T>(len)?);
+            let take_free = || core.take_free(bytes, self.options).map(wrap);
+            core.wait_queue.request(bytes, || core.limit(), take_free, allocate)
         })
     }
 }

@@ -1,10 +1,11 @@
 //! The rules that keep the memory reserved for stored objects close to their budget.
 //!
-//! Free room between blocks counts too. It is bounded in three ways:
+//! Free memory between blocks is reserved too, and is bounded in three ways:
 //!
 //! - The budgeted arena has a *ceiling*. To grow past it, the pool first gives idle memory back.
-//! - A pinned segment is given back only as a whole, so a large block has one to itself. It reuses
-//!   a longer idle segment only while the padding of all blocks stays well under the ceiling.
+//! - A pinned segment is given back only as a whole, so a large block gets its own. Such a block
+//!   reuses a longer idle segment only while the padding of all blocks stays well under the
+//!   ceiling.
 //! - Small blocks must share segments, and a few survivors can hold many. Then the pool
 //!   [compacts](super::compaction). Only for blocks that cannot move is the ceiling *overdrawn*.
 
@@ -12,13 +13,13 @@
 
 use custrata_driver::plumbing::{ALIGNMENT, HUGE_PAGE};
 
-use super::request::{Fit, GROWTH_FRACTION, PAGE, Request, SHARED_UP_TO};
+use super::request::{Fit, GROWTH_FRACTION, HostRequest, PAGE, SHARED_UP_TO};
 use crate::stats::Stats;
 
-/// The ceiling is above the budget by this fraction of it,
-const SLACK_FRACTION: usize = 8;
-/// and by this much, so that a small budget has room for two shared segments.
-const LEAST_SLACK: usize = 2 * SHARED_SEGMENT;
+/// The ceiling is above the budget by this fraction of the budget, plus [`LEAST_HEADROOM`].
+const HEADROOM_FRACTION: usize = 8;
+/// Lets even a small budget hold two shared segments.
+const LEAST_HEADROOM: usize = 2 * SHARED_SEGMENT;
 /// Padding may take this fraction of the budget.
 const PADDING_FRACTION: usize = 16;
 /// At the ceiling, this fraction of the budget goes back beyond need, to stall less often.
@@ -28,7 +29,7 @@ const MOST_SEGMENTS: usize = 8192;
 /// A full-sized shared segment holds this many of the largest blocks that share.
 const BLOCKS_PER_SEGMENT: usize = 8;
 const SHARED_SEGMENT: usize = BLOCKS_PER_SEGMENT * SHARED_UP_TO;
-/// Shared segments reach that size by growing with this fraction of the arena.
+/// Until they reach [`SHARED_SEGMENT`], new shared segments are this fraction of the arena.
 const RAMP_FRACTION: usize = 16;
 
 /// The sum of the budgets on a pool, in bytes.
@@ -41,7 +42,7 @@ impl Budget {
         // An object that only passes through the tier is outside the budget.
         let objects = self.0.max(arena.requested_bytes.saturating_add(more));
         let rounding = arena.live_blocks * ALIGNMENT;
-        objects.saturating_add(self.0 / SLACK_FRACTION + LEAST_SLACK + rounding)
+        objects.saturating_add(self.0 / HEADROOM_FRACTION + LEAST_HEADROOM + rounding)
     }
 
     pub(super) fn batch(self) -> usize {
@@ -54,7 +55,7 @@ impl Budget {
 
     /// Where a block may go in an arena whose segments cannot be divided.
     #[inline]
-    pub(super) fn fit(self, request: &Request, arena: &Stats, limit: usize) -> Fit {
+    pub(super) fn fit(self, request: &HostRequest, arena: &Stats, limit: usize) -> Fit {
         let least = request.least_segment();
         if request.len <= self.shared_up_to() {
             return Fit::Within(BLOCKS_PER_SEGMENT * self.shared_up_to());
@@ -65,8 +66,9 @@ impl Budget {
         Fit::Whole(least + left.min(least / 2))
     }
 
-    /// The segment that such an arena grows by: at most `most`, unless the block needs more.
-    pub(super) fn segment(self, request: &Request, reserved: usize, most: usize) -> usize {
+    /// The size of a new segment for the budgeted arena: at most `most`, unless the block needs
+    /// more.
+    pub(super) fn segment(self, request: &HostRequest, reserved: usize, most: usize) -> usize {
         if request.len > self.shared_up_to() {
             return request.least_segment();
         }

@@ -4,7 +4,7 @@
 //! again and takes the blocks of the next, so the pool grows by one region at most meanwhile.
 //!
 //! The cost is linear in the bytes stored. A region is emptied only if a fixed fraction of it is
-//! free, and a survey of all blocks either frees a fixed fraction of the budget, or is not made
+//! free, and a scan of all blocks either frees a fixed fraction of the budget, or is not made
 //! again until as much has been asked for.
 
 #![forbid(unsafe_code)]
@@ -15,50 +15,23 @@ use std::sync::{Arc, Weak};
 
 use custrata_driver::plumbing::HUGE_PAGE;
 
-use super::arena::{Arena, Memory};
-use super::heap::{Heap, Source};
-use super::request::Account::Budgeted;
-use super::request::Request;
+use super::arena::{Arena, SegmentMemory};
+use super::pool::{Core, Source};
+use super::relocate::{Movable, Relocate};
+use super::request::ArenaKind::Budgeted;
+use super::request::HostRequest;
 
 /// A region with less than this fraction free is left as it is.
 const LEAST_FREE_FRACTION: u64 = 32;
 
-/// A block that its owner could move.
-#[derive(Clone, Copy, Debug)]
-pub struct Movable {
-    /// Where it is.
-    pub address: u64,
-    /// As it was asked for.
-    pub bytes: usize,
-    /// For the owner's own use.
-    pub id: u32,
-}
-
-/// Owns budgeted blocks, and can replace them with copies.
-pub trait Relocate: Send + Sync {
-    /// The blocks that nothing holds now.
-    fn movable(&self) -> Vec<Movable>;
-
-    /// Replaces a block with a copy from a `relocating` handle, and returns what owns the old one.
-    /// `None` if it is held by now, or has gone.
-    fn relocate(&self, block: Movable) -> Option<Box<dyn Send>>;
-}
-
-#[derive(Default)]
-pub(super) struct Compactor {
-    relocators: Vec<Weak<dyn Relocate>>,
-    /// The bytes to be asked for before the next survey.
-    respite: usize,
-}
-
-type Owned<'a> = (Movable, &'a Arc<dyn Relocate>);
+type OwnedBlock<'a> = (Movable, &'a Arc<dyn Relocate>);
 
 /// A segment, or a part of one where parts can be given back.
 #[derive(Default)]
 struct Region<'a> {
     range: Range<u64>,
     free: u64,
-    blocks: Vec<Owned<'a>>,
+    blocks: Vec<OwnedBlock<'a>>,
     is_held: bool,
 }
 
@@ -69,7 +42,10 @@ impl Region<'_> {
 }
 
 /// The regions that can be emptied and are worth it, the sparsest first.
-fn survey<'a, M: Memory>(arena: &Arena<M>, movable: &HashMap<u64, Owned<'a>>) -> Vec<Region<'a>> {
+fn sparse_regions<'a, M: SegmentMemory>(
+    arena: &Arena<M>,
+    movable: &HashMap<u64, OwnedBlock<'a>>,
+) -> Vec<Region<'a>> {
     let mut regions: Vec<Region> = Vec::new();
     for (run, is_live) in arena.layout() {
         let block = movable.get(&run.offset).filter(|_| is_live);
@@ -87,7 +63,7 @@ fn survey<'a, M: Memory>(arena: &Arena<M>, movable: &HashMap<u64, Owned<'a>>) ->
         region.blocks.extend(block);
         region.is_held |= is_held;
     }
-    // Room between two held blocks is no gain: its whole pages could be given back already.
+    // Free memory between two held blocks is no gain: its whole pages could be given back already.
     let is_between = |it: &Region| M::SPLIT_OFF.is_some() && it.blocks.is_empty();
     regions
         .retain(|it| !it.is_held && !is_between(it) && it.free * LEAST_FREE_FRACTION >= it.len());
@@ -96,7 +72,7 @@ fn survey<'a, M: Memory>(arena: &Arena<M>, movable: &HashMap<u64, Owned<'a>>) ->
     regions
 }
 
-impl<S: Source> Heap<S> {
+impl<S: Source> Core<S> {
     pub(super) fn add_relocator(&self, relocator: Weak<dyn Relocate>) {
         if self.source.is_usable() {
             let relocators = &mut self.compactor.lock().relocators;
@@ -106,7 +82,7 @@ impl<S: Source> Heap<S> {
     }
 
     /// Makes idle memory for a budgeted request, and says whether that is worth another try.
-    pub(super) fn compact(&self, request: &Request) -> bool {
+    pub(super) fn compact(&self, request: &HostRequest) -> bool {
         let Some(mut compactor) = self.compactor.try_lock() else {
             // Another thread's compaction may be enough for both.
             drop(self.compactor.lock());
@@ -120,8 +96,8 @@ impl<S: Source> Heap<S> {
         if excess == 0 || stats.cached_bytes + stats.pending_bytes < over_limit {
             return false;
         }
-        compactor.respite = compactor.respite.saturating_sub(request.len);
-        if compactor.respite > 0 {
+        compactor.backoff_bytes = compactor.backoff_bytes.saturating_sub(request.len);
+        if compactor.backoff_bytes > 0 {
             return false;
         }
 
@@ -129,7 +105,7 @@ impl<S: Source> Heap<S> {
         let blocks = owners.iter().flat_map(|it| it.movable().into_iter().map(move |at| (at, it)));
         let small = blocks.filter(|(block, _)| block.bytes <= budget.shared_up_to());
         let movable = small.map(|owned| (owned.0.address, owned)).collect();
-        let mut regions = survey(&self.arenas.lock()[Budgeted], &movable);
+        let mut regions = sparse_regions(&self.arenas.lock()[Budgeted], &movable);
         // The last region to be filled may stay nearly empty.
         let mut lacking = excess.saturating_add(budget.batch()) as u64;
         lacking += regions.first().map_or(0, Region::len);
@@ -140,7 +116,7 @@ impl<S: Source> Heap<S> {
         });
         let has_moved = self.empty(regions);
         if lacking > 0 || !has_moved {
-            compactor.respite = budget.batch();
+            compactor.backoff_bytes = budget.batch();
         }
         has_moved
     }
@@ -162,7 +138,7 @@ impl<S: Source> Heap<S> {
             let closed = closed.remove(&region.range.start).unwrap_or_default();
             self.arenas.lock()[Budgeted].reopen(closed);
         }
-        self.room.note_change();
+        self.wait_queue.note_change();
         has_moved
     }
 }

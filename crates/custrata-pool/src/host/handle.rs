@@ -6,62 +6,55 @@ use std::sync::Arc;
 use custrata_driver::Result;
 use custrata_driver::plumbing::{Block, Pending};
 
-use super::heap::{Heap, Source};
-use super::request::{Account, Options};
+use super::pool::{Core, Settings, Source};
+use super::request::{ArenaKind, Options};
 use crate::hooks::report_leaks;
 
 /// No machine has this much memory, so a larger budget bounds nothing.
 const LARGEST_BUDGET: usize = usize::MAX >> 16;
 
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Settings {
-    pub(super) limit: Option<usize>,
-    pub(super) poison: bool,
-    pub(super) report_leaks: bool,
-}
-
-/// A heap, and what to add to each request. Its blocks keep it alive.
-pub(super) struct Client<S: Source> {
-    pub(super) heap: Arc<Heap<S>>,
+/// A pool, and what to add to each request. Its blocks keep it alive.
+pub(super) struct HostClient<S: Source> {
+    pub(super) core: Arc<Core<S>>,
     pub(super) options: Options,
     share: Option<Arc<BudgetShare<S>>>,
 }
 
-impl<S: Source> Client<S> {
+impl<S: Source> HostClient<S> {
     #[inline]
     pub(super) fn allocate_block(&self, bytes: usize) -> Result<(Block, Pending)> {
-        self.heap.allocate(bytes, self.options)
+        self.core.allocate(bytes, self.options)
     }
 }
 
-/// One storage's part of a heap's budget, which counts for as long as this lives.
+/// One storage's part of a pool's budget, which counts for as long as this lives.
 struct BudgetShare<S: Source> {
-    heap: Arc<Heap<S>>,
+    core: Arc<Core<S>>,
     bytes: usize,
 }
 
 impl<S: Source> Drop for BudgetShare<S> {
     fn drop(&mut self) {
-        self.heap.update_budget(|sum| sum.saturating_sub(self.bytes));
+        self.core.update_budget(|sum| sum.saturating_sub(self.bytes));
     }
 }
 
-/// A user's hold on a pool.
-pub(super) struct Handle<S: Source> {
-    pub(super) client: Arc<Client<S>>,
-    leak_report: Option<Arc<LeakReport<S>>>,
+/// What a public pool type wraps.
+pub(super) struct PoolHandle<S: Source> {
+    pub(super) client: Arc<HostClient<S>>,
+    leak_report: Option<Arc<HostLeakReport<S>>>,
 }
 
-impl<S: Source> Handle<S> {
+impl<S: Source> PoolHandle<S> {
     pub(super) fn new(source: S, settings: Settings) -> Self {
-        let heap = Arc::new(Heap::new(source, settings));
-        let leak_report = settings.report_leaks.then(|| Arc::new(LeakReport(heap.clone())));
-        let client = Arc::new(Client { heap, options: Options::default(), share: None });
+        let core = Arc::new(Core::new(source, settings));
+        let leak_report = settings.report_leaks.then(|| Arc::new(HostLeakReport(core.clone())));
+        let client = Arc::new(HostClient { core, options: Options::default(), share: None });
         Self { client, leak_report }
     }
 
-    pub(super) fn heap(&self) -> &Heap<S> {
-        &self.client.heap
+    pub(super) fn core(&self) -> &Core<S> {
+        &self.client.core
     }
 
     pub(super) fn with(&self, options: Options) -> Self {
@@ -72,33 +65,33 @@ impl<S: Source> Handle<S> {
         if !(1..=LARGEST_BUDGET).contains(&bytes) {
             return self.clone();
         }
-        self.heap().update_budget(|sum| sum.saturating_add(bytes));
-        let share = Arc::new(BudgetShare { heap: self.client.heap.clone(), bytes });
-        self.with_share(Options { account: Account::Budgeted, ..self.client.options }, Some(share))
+        self.core().update_budget(|sum| sum.saturating_add(bytes));
+        let share = Arc::new(BudgetShare { core: self.client.core.clone(), bytes });
+        self.with_share(Options { kind: ArenaKind::Budgeted, ..self.client.options }, Some(share))
     }
 
     fn with_share(&self, options: Options, share: Option<Arc<BudgetShare<S>>>) -> Self {
-        let client = Arc::new(Client { heap: self.client.heap.clone(), options, share });
+        let client = Arc::new(HostClient { core: self.client.core.clone(), options, share });
         Self { client, leak_report: self.leak_report.clone() }
     }
 }
 
-impl<S: Source> Clone for Handle<S> {
+impl<S: Source> Clone for PoolHandle<S> {
     fn clone(&self) -> Self {
         Self { client: self.client.clone(), leak_report: self.leak_report.clone() }
     }
 }
 
-impl<S: Source> fmt::Debug for Handle<S> {
+impl<S: Source> fmt::Debug for PoolHandle<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.heap().stats().fmt(f)
+        self.core().stats().fmt(f)
     }
 }
 
 /// Shared by a pool's handles, so that it is dropped with the last.
-struct LeakReport<S: Source>(Arc<Heap<S>>);
+struct HostLeakReport<S: Source>(Arc<Core<S>>);
 
-impl<S: Source> Drop for LeakReport<S> {
+impl<S: Source> Drop for HostLeakReport<S> {
     fn drop(&mut self) {
         report_leaks(S::NAME, &self.0.labels());
     }
@@ -129,14 +122,14 @@ macro_rules! builder_methods {
     };
 }
 
-/// The methods of a pool that wraps a [`Handle`].
+/// The methods of a pool that wraps a [`PoolHandle`].
 macro_rules! pool_methods {
     () => {
         /// The same pool, through a handle that labels its blocks. Labels show in errors and
         /// reports.
         #[must_use]
         pub fn labelled(&self, label: &str) -> Self {
-            Self(self.0.with(self.0.client.options.labelled(self.0.heap().label_id(label))))
+            Self(self.0.with(self.0.client.options.labelled(self.0.core().label_id(label))))
         }
 
         /// The same pool, through a handle that aligns its blocks to `bytes`: a power of two, up
@@ -147,22 +140,22 @@ macro_rules! pool_methods {
 
         /// The pool's figures. It makes no driver call.
         pub fn stats(&self) -> $crate::Stats {
-            self.0.heap().stats()
+            self.0.core().stats()
         }
 
         /// The live blocks, summed by label, largest first.
         pub fn labels(&self) -> Vec<$crate::LabelUsage> {
-            self.0.heap().labels()
+            self.0.core().labels()
         }
 
         /// The most that the pool may reserve.
         pub fn limit(&self) -> Option<usize> {
-            self.0.heap().limit()
+            self.0.core().limit()
         }
 
         /// Changes the limit. What is over it goes back to the system as it becomes free.
         pub fn set_limit(&self, bytes: impl Into<Option<usize>>) {
-            self.0.heap().set_limit(bytes.into());
+            self.0.core().set_limit(bytes.into());
         }
 
         /// The same pool, through a handle for a storage tier with a budget of `bytes`. The pool
@@ -181,16 +174,16 @@ macro_rules! pool_methods {
             Self(self.0.with(self.0.client.options.relocating()))
         }
 
-        /// Adds an owner of budgeted blocks, which is asked to move them for as long as it lives.
+        /// Adds an owner of budgeted blocks, which compaction asks to move them.
         #[doc(hidden)]
         pub fn add_relocator(&self, relocator: std::sync::Weak<dyn $crate::Relocate>) {
-            self.0.heap().add_relocator(relocator);
+            self.0.core().add_relocator(relocator);
         }
 
-        /// Adds a last resort, which is asked for as long as it lives.
+        /// Adds a reclaimer, which the pool asks to free memory before it fails.
         #[doc(hidden)]
         pub fn add_reclaimer(&self, reclaimer: std::sync::Weak<dyn $crate::Reclaim>) {
-            self.0.heap().reclaimers.add(reclaimer);
+            self.0.core().reclaimers.add(reclaimer);
         }
     };
 }

@@ -1,7 +1,9 @@
 //! The pools of host memory, pinned and pageable.
 //!
-//! Both are a [`heap::Heap`], which takes segments from a [`heap::Source`] and accounts for
-//! them in [`arenas::Arenas`].
+//! Both are a [`pool::Core`], which takes segments from a [`pool::Source`] and cuts blocks from
+//! them in [`arenas::Arenas`]. One lock guards all blocks of a pool. A freed block that GPU work
+//! still uses is *pending*: it becomes free once a miss finds its work done, or is handed out
+//! together with that work.
 
 mod arena;
 mod arenas;
@@ -9,14 +11,15 @@ mod awaiting;
 mod budget;
 mod compaction;
 mod handle;
-mod heap;
 mod pageable;
 mod pinned;
+mod pool;
+mod relocate;
 mod request;
 
 pub(crate) mod exports {
-    #[doc(hidden)]
-    pub use super::compaction::{Movable, Relocate};
     pub use super::pageable::{HostBuffer, HostPool, HostPoolBuilder};
     pub use super::pinned::{PinnedPool, PinnedPoolBuilder};
+    #[doc(hidden)]
+    pub use super::relocate::{Movable, Relocate};
 }

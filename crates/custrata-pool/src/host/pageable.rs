@@ -9,9 +9,9 @@ use custrata_driver::plumbing::{Block, Pages, Pending, bytes_of};
 use custrata_driver::sys::process;
 use custrata_driver::{Pod, Result};
 
-use super::arena::Memory;
-use super::handle::{Handle, Settings, builder_methods, pool_methods};
-use super::heap::{Heap, Source};
+use super::arena::SegmentMemory;
+use super::handle::{PoolHandle, builder_methods, pool_methods};
+use super::pool::{Core, Settings, Source};
 
 /// A pool of ordinary, pageable host memory. It needs no GPU. Clones are cheap, and are the same
 /// pool.
@@ -27,7 +27,7 @@ use super::heap::{Heap, Source};
 /// # Ok::<(), custrata_driver::Error>(())
 /// ```
 #[derive(Clone, Debug)]
-pub struct HostPool(pub(super) Handle<System>);
+pub struct HostPool(pub(super) PoolHandle<System>);
 
 /// Configures a [`HostPool`].
 #[derive(Clone, Debug)]
@@ -41,7 +41,7 @@ impl HostPoolBuilder {
 
     /// Makes the pool, which is empty until it is first used.
     pub fn build(self) -> HostPool {
-        HostPool(Handle::new(System { epoch: process::watch() }, self.settings))
+        HostPool(PoolHandle::new(System { epoch: process::watch() }, self.settings))
     }
 }
 
@@ -76,7 +76,7 @@ impl HostPool {
     /// # Safety
     /// The block is this pool's, holds `len` elements, and nothing else uses it.
     pub(super) unsafe fn wrap<T: Pod>(&self, block: Block, len: usize) -> HostBuffer<T> {
-        HostBuffer { heap: self.0.client.heap.clone(), block, len, _elements: PhantomData }
+        HostBuffer { core: self.0.client.core.clone(), block, len, _elements: PhantomData }
     }
 
     pool_methods!();
@@ -84,13 +84,13 @@ impl HostPool {
     /// Gives free pages back to the system, and returns their bytes. Up to 256 KiB stays on each
     /// side of a live block.
     pub fn trim(&self) -> usize {
-        self.0.heap().trim()
+        self.0.core().trim()
     }
 }
 
 /// Elements in a [`HostPool`], which are used as a slice. Dropping it gives them back.
 pub struct HostBuffer<T> {
-    heap: Arc<Heap<System>>,
+    core: Arc<Core<System>>,
     block: Block,
     len: usize,
     _elements: PhantomData<T>,
@@ -121,9 +121,9 @@ impl<T> DerefMut for HostBuffer<T> {
 
 impl<T> Drop for HostBuffer<T> {
     fn drop(&mut self) {
-        if self.block.bytes > 0 && self.heap.source.is_usable() {
-            // SAFETY: the block is the heap's, and no copy of a slice outlasts its borrow.
-            unsafe { self.heap.release(self.block, Pending::new()) };
+        if self.block.bytes > 0 && self.core.source.is_usable() {
+            // SAFETY: the block is the pool's, and no copy of a slice outlasts its borrow.
+            unsafe { self.core.release(self.block, Pending::new()) };
         }
     }
 }
@@ -140,7 +140,7 @@ pub(super) struct System {
     epoch: u64,
 }
 
-impl Memory for Pages {
+impl SegmentMemory for Pages {
     const SPLIT_OFF: Option<fn(&mut Self, usize) -> Self> = Some(Self::split_off);
 
     fn address(&self) -> u64 {
@@ -156,7 +156,7 @@ impl Memory for Pages {
 // borrow of pageable memory, so none is ever pending.
 unsafe impl Source for System {
     const NAME: &str = "host";
-    type Memory = Pages;
+    type SegmentMemory = Pages;
 
     fn is_usable(&self) -> bool {
         self.epoch == process::epoch()

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use custrata_driver::plumbing::{Allocator, Block, Owner, Pending, PinnedPages};
 use custrata_driver::{Buffer, Context, PinnedBuffer, Pod, Result};
 
-use super::arena::Memory;
-use super::handle::{Client, Handle, Settings, builder_methods, pool_methods};
-use super::heap::Source;
+use super::arena::SegmentMemory;
+use super::handle::{HostClient, PoolHandle, builder_methods, pool_methods};
+use super::pool::{Settings, Source};
 use super::request::Options;
 
 /// A pool of pinned host memory, which streams of every context of its driver can use. Clones
@@ -28,7 +28,7 @@ use super::request::Options;
 /// # Ok::<(), custrata_driver::Error>(())
 /// ```
 #[derive(Clone, Debug)]
-pub struct PinnedPool(pub(super) Handle<Pinning>);
+pub struct PinnedPool(pub(super) PoolHandle<Pinning>);
 
 /// Configures a [`PinnedPool`].
 #[derive(Clone, Debug)]
@@ -43,7 +43,7 @@ impl PinnedPoolBuilder {
 
     /// Makes the pool, which is empty until it is first used.
     pub fn build(self) -> Result<PinnedPool> {
-        Ok(PinnedPool(Handle::new(Pinning(self.context), self.settings)))
+        Ok(PinnedPool(PoolHandle::new(Pinning(self.context), self.settings)))
     }
 }
 
@@ -74,7 +74,7 @@ impl PinnedPool {
     /// Unpins every segment that has no live or pending block, and returns their bytes. The
     /// driver holds this up until running kernels are done.
     pub fn trim(&self) -> usize {
-        self.0.heap().trim()
+        self.0.core().trim()
     }
 
     #[doc(hidden)]
@@ -86,25 +86,25 @@ impl PinnedPool {
     /// use. It neither waits nor calls the driver.
     #[doc(hidden)]
     pub fn declines(&self, bytes: usize) -> bool {
-        self.0.heap().declines(bytes, self.0.client.options)
+        self.0.core().declines(bytes, self.0.client.options)
     }
 
     /// Takes pending blocks before it grows, and calls no reclaimer.
     #[doc(hidden)]
-    pub fn frugal_allocator(&self) -> Arc<dyn Allocator> {
-        self.0.with(Options { frugal: true, ..self.0.client.options }).client
+    pub fn reuse_first_allocator(&self) -> Arc<dyn Allocator> {
+        self.0.with(Options { reuse_first: true, ..self.0.client.options }).client
     }
 }
 
-// SAFETY: the heap frees or reuses a block only behind its work, and its memory is portable.
-unsafe impl Owner for Client<Pinning> {
+// SAFETY: the pool frees or reuses a block only behind its work, and its memory is portable.
+unsafe impl Owner for HostClient<Pinning> {
     fn context(&self) -> &Context {
-        &self.heap.source.0
+        &self.core.source.0
     }
 
     unsafe fn release(&self, block: Block, pending: Pending) {
         // SAFETY: by the caller's promise.
-        unsafe { self.heap.release(block, pending) }
+        unsafe { self.core.release(block, pending) }
     }
 
     fn is_accessible_from(&self, from: &Context) -> bool {
@@ -112,8 +112,8 @@ unsafe impl Owner for Client<Pinning> {
     }
 }
 
-// SAFETY: the heap's blocks are disjoint, aligned and initialised, and come with their work.
-unsafe impl Allocator for Client<Pinning> {
+// SAFETY: the pool's blocks are disjoint, aligned and initialised, and come with their work.
+unsafe impl Allocator for HostClient<Pinning> {
     fn allocate(&self, bytes: usize) -> Result<(Block, Pending)> {
         self.allocate_block(bytes)
     }
@@ -121,7 +121,7 @@ unsafe impl Allocator for Client<Pinning> {
 
 pub(super) struct Pinning(Context);
 
-impl Memory for PinnedPages {
+impl SegmentMemory for PinnedPages {
     const SPLIT_OFF: Option<fn(&mut Self, usize) -> Self> = None;
 
     fn address(&self) -> u64 {
@@ -136,7 +136,7 @@ impl Memory for PinnedPages {
 // SAFETY: pinned pages are fresh and zeroed, and last until they are freed.
 unsafe impl Source for Pinning {
     const NAME: &str = "pinned";
-    type Memory = PinnedPages;
+    type SegmentMemory = PinnedPages;
 
     fn is_usable(&self) -> bool {
         self.0.driver().is_usable()

@@ -13,19 +13,20 @@ const PAGED_FROM: usize = 64 << 10;
 pub(super) const SHARED_UP_TO: usize = 1 << 20;
 /// A pool grows ahead of need by at most this fraction of its size, or one huge page.
 pub(super) const GROWTH_FRACTION: usize = 128;
-/// Nor by more than this fraction of its limit, which a small block could otherwise tie up.
+/// A pool grows ahead of need by at most this fraction of its limit, as one small block can keep a
+/// whole segment from being given back.
 const LIMIT_FRACTION: usize = 16;
 
-/// Whose block it is. Each account has an arena of its own.
+/// What kind of user a block has. Each kind has an arena of its own.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum Account {
+pub(super) enum ArenaKind {
     #[default]
     Ordinary,
     /// Stored objects under a [budget](super::budget).
     Budgeted,
 }
 
-impl Account {
+impl ArenaKind {
     pub(super) const ALL: [Self; 2] = [Self::Ordinary, Self::Budgeted];
 
     pub(super) fn other(self) -> Self {
@@ -36,11 +37,11 @@ impl Account {
 /// Which free runs a block may be placed in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Fit {
-    /// Any that holds it.
+    /// Any run that holds the block.
     Any,
-    /// One of at most this length.
+    /// A run of at most this length.
     Within(usize),
-    /// One of at most this length, all of which the block takes.
+    /// A run of at most this length, all of which the block takes.
     Whole(usize),
 }
 
@@ -50,15 +51,15 @@ pub(super) struct Options {
     pub(super) label: u32,
     pub(super) alignment: usize,
     /// Takes pending blocks before it grows, and calls no reclaimer.
-    pub(super) frugal: bool,
-    pub(super) account: Account,
+    pub(super) reuse_first: bool,
+    pub(super) kind: ArenaKind,
     /// Passes the budget's ceiling rather than compact.
     pub(super) may_overdraw: bool,
 }
 
 impl Options {
     pub(super) fn relocating(self) -> Self {
-        Self { frugal: true, may_overdraw: true, ..self }
+        Self { reuse_first: true, may_overdraw: true, ..self }
     }
 
     pub(super) fn labelled(self, label: u32) -> Self {
@@ -76,26 +77,26 @@ impl Options {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Request {
-    /// As asked for.
+pub(super) struct HostRequest {
+    /// The size that the caller asked for.
     pub(super) bytes: usize,
-    /// As placed.
+    /// The size, rounded up for placement.
     pub(super) len: usize,
     pub(super) alignment: usize,
     pub(super) label: u32,
-    pub(super) account: Account,
+    pub(super) kind: ArenaKind,
     pub(super) fit: Fit,
-    /// The pool may grow past the budget's ceiling for it.
+    /// The pool may grow past the budget's ceiling for this block.
     pub(super) may_overdraw: bool,
 }
 
-impl Request {
+impl HostRequest {
     pub(super) fn new(bytes: usize, options: Options) -> Self {
         let unit = if bytes < PAGED_FROM { ALIGNMENT } else { PAGE };
         let len = bytes.clamp(1, isize::MAX as usize).next_multiple_of(unit);
         let alignment = options.alignment.max(unit);
-        let Options { label, account, may_overdraw, .. } = options;
-        Self { bytes, len, alignment, label, account, fit: Fit::Any, may_overdraw }
+        let Options { label, kind, may_overdraw, .. } = options;
+        Self { bytes, len, alignment, label, kind, fit: Fit::Any, may_overdraw }
     }
 
     /// Where the block would lie in these addresses, if it fits.

@@ -3,7 +3,7 @@
 use super::UNIT;
 
 /// Each power of two is cut into `1 << STEP_BITS` classes.
-const STEP_BITS: u32 = match option_env!("STEP") { Some(s) => s.as_bytes()[0] as u32 - 48, None => 6 };
+const STEP_BITS: u32 = 6;
 const STEPS: usize = 1 << STEP_BITS;
 /// A power of two, so that indexing needs no bounds check.
 const CLASSES: usize = STEPS * 64;

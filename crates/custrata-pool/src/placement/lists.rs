@@ -99,8 +99,8 @@ impl IndexMut<Slot> for Vec<Node> {
     }
 }
 
-/// A placement's lists, borrowed for a change. The nodes are a slice, as the compiler would reload a
-/// vector's pointer and length after every write to a node.
+/// A placement's lists, borrowed for a change. The nodes are a slice, as the compiler would reload
+/// a vector's pointer and length after every write to a node.
 pub(super) struct Lists<'a> {
     pub(super) nodes: &'a mut [Node],
     pub(super) bins: &'a mut Bins,

@@ -120,13 +120,20 @@ impl Placement {
     }
 
     #[inline(never)]
-    fn compare_from(&self, mut class: Class, len: u64, alignment: u64, depth: usize) -> Option<Slot> {
+    fn compare_from(
+        &self,
+        mut class: Class,
+        len: u64,
+        alignment: u64,
+        depth: usize,
+    ) -> Option<Slot> {
         loop {
             let (mut best, mut best_key) = (Slot::NONE, u128::MAX);
             for run in self.members(class).take(depth).map(|slot| self.run(slot)) {
                 let key = u128::from(run.len) << 64 | u128::from(run.offset);
                 let is_better = run.fits(len, alignment) & (key < best_key);
-                (best, best_key) = select_unpredictable(is_better, (run.slot, key), (best, best_key));
+                (best, best_key) =
+                    select_unpredictable(is_better, (run.slot, key), (best, best_key));
             }
             if best != Slot::NONE {
                 return Some(best);
@@ -138,7 +145,9 @@ impl Placement {
     #[inline]
     fn members(&self, class: Class) -> impl Iterator<Item = Slot> {
         let some = |slot| (slot != Slot::NONE).then_some(slot);
-        iter::successors(some(Slot(self.bins.head(class))), move |&slot| some(self.nodes[slot].next))
+        iter::successors(some(Slot(self.bins.head(class))), move |&slot| {
+            some(self.nodes[slot].next)
+        })
     }
 
     #[inline(always)]

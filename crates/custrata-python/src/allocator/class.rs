@@ -8,11 +8,11 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
 
-use super::device::OnDevice;
-use super::figures::Figures;
+use super::device::DeviceAllocator;
 use super::graphs::PoolId;
-use super::history::{METADATA, Settings, Snapshot};
-use super::streams::{Handle, Keeper};
+use super::history::{HistorySettings, METADATA, Snapshot};
+use super::stats::AllocatorStats;
+use super::streams::{Keeper, StreamHandle};
 use super::{Allocator, torch};
 use crate::arguments::{Count, Limit};
 use crate::error::detached;
@@ -76,7 +76,7 @@ impl PyAllocator {
         stream: usize,
         keeper: Option<Py<PyAny>>,
     ) -> PyResult<Allocation> {
-        let (allocator, stream) = (self.inner.clone(), Handle::new(stream));
+        let (allocator, stream) = (self.inner.clone(), StreamHandle::new(stream));
         let hit = match bytes {
             0 => Some(0),
             // SAFETY: the stream is the framework's current one on the device.
@@ -94,11 +94,11 @@ impl PyAllocator {
         py.detach(|| self.inner.trim())
     }
 
-    fn figures(&self, device: Count) -> Figures {
-        self.inner.opened(device.0).map(|d| d.with_figures(|figures| *figures)).unwrap_or_default()
+    fn figures(&self, device: Count) -> AllocatorStats {
+        self.inner.opened(device.0).map(|d| d.with_stats(|stats| *stats)).unwrap_or_default()
     }
 
-    /// What the framework's live blocks take. It is much cheaper than `figures`.
+    /// The bytes of the framework's live blocks. This is much cheaper than `figures`.
     fn used_bytes(&self, device: usize) -> usize {
         self.inner.opened(device).map_or(0, |device| device.used_bytes())
     }
@@ -110,11 +110,11 @@ impl PyAllocator {
     }
 
     fn reset_peaks(&self, device: usize) {
-        self.inner.opened(device).inspect(|device| device.with_figures(Figures::reset_peaks));
+        self.inner.opened(device).inspect(|device| device.with_stats(AllocatorStats::reset_peaks));
     }
 
     fn reset_sums(&self, device: usize) {
-        self.inner.opened(device).inspect(|device| device.with_figures(Figures::reset_sums));
+        self.inner.opened(device).inspect(|device| device.with_stats(AllocatorStats::reset_sums));
     }
 
     /// The addresses of PyTorch's hooks, which this allocator serves from now on.
@@ -137,11 +137,12 @@ impl PyAllocator {
 
     /// The address and the size of each live block of a private pool.
     fn private_blocks(&self, py: Python<'_>, device: usize, pool: (u64, u64)) -> Vec<(u64, usize)> {
-        let blocks = |device: &OnDevice| device.private_blocks(PoolId(pool.0, pool.1));
+        let blocks = |device: &DeviceAllocator| device.private_blocks(PoolId(pool.0, pool.1));
         py.detach(|| self.inner.opened(device).map(blocks).unwrap_or_default())
     }
 
-    /// Allocates such blocks again, for PyTorch to take over when it next restores a checkpoint.
+    /// Allocates blocks of a private pool again, for PyTorch to take over when it next restores a
+    /// checkpoint.
     fn restore(
         &self,
         py: Python<'_>,
@@ -153,7 +154,7 @@ impl PyAllocator {
     }
 
     /// Starts or changes the memory history, or with no settings stops it.
-    fn record_history(&self, py: Python<'_>, settings: Option<Settings>, clear: bool) {
+    fn record_history(&self, py: Python<'_>, settings: Option<HistorySettings>, clear: bool) {
         let Allocator { observers, .. } = &*self.inner;
         py.detach(|| observers.history.configure(settings, clear, self.inner.all_opened()));
         crate::gil::release_dropped(py);

@@ -14,7 +14,7 @@ use custrata::sys::{CUuserObject_flags, CUuserObjectRetain_flags};
 use custrata::{Context, Result};
 
 use super::private::PrivatePool;
-use super::streams::{Capture, Handle, capture_of};
+use super::streams::{Capture, StreamHandle, capture_of};
 
 /// How many graphs have let go of their memory, on all devices.
 static GRAPHS_ENDED: AtomicUsize = AtomicUsize::new(0);
@@ -24,11 +24,11 @@ static GRAPHS_ENDED: AtomicUsize = AtomicUsize::new(0);
 #[repr(C)]
 pub(super) struct PoolId(pub(super) u64, pub(super) u64);
 
-/// Some graphs that share their memory. Each of them holds one count.
+/// A weak reference to some graphs that share their memory. Each graph holds a [`GraphsAlive`].
 #[derive(Clone, Debug)]
 pub(super) struct Graphs(Weak<()>);
 
-/// One count of some [`Graphs`].
+/// A strong reference to some [`Graphs`].
 pub(super) struct GraphsAlive(Arc<()>);
 
 impl GraphsAlive {
@@ -38,7 +38,7 @@ impl GraphsAlive {
 }
 
 impl Graphs {
-    /// It is not used again while `self` lives.
+    /// A number that no other graphs get while `self` lives.
     pub(super) fn id(&self) -> usize {
         self.0.as_ptr().addr()
     }
@@ -51,19 +51,19 @@ impl Graphs {
 /// A device's captures.
 #[derive(Default)]
 pub(super) struct Captures {
-    known: Mutex<Known>,
+    state: Mutex<CaptureState>,
     any_routed: AtomicBool,
     /// [`GRAPHS_ENDED`], as last acknowledged.
     ends_seen: AtomicUsize,
 }
 
 #[derive(Default)]
-struct Known {
+struct CaptureState {
     by_capture: HashMap<u64, Graphs>,
     by_pool: HashMap<PoolId, Graphs>,
-    /// By the stream that begins them, the captures that PyTorch has announced. One that fails
-    /// may never be ended, and so outlive its stream.
-    announced: HashMap<Handle, Announcement>,
+    /// By the stream that begins them, the captures that PyTorch has announced. A failed
+    /// capture may never be ended, and so outlive its stream.
+    announced: HashMap<StreamHandle, Announcement>,
     /// How often PyTorch has begun to use each pool, less how often it has released it.
     uses: HashMap<PoolId, usize>,
     private: HashMap<PoolId, Arc<PrivatePool>>,
@@ -71,9 +71,9 @@ struct Known {
     routed: HashMap<ThreadId, PoolId>,
 }
 
-impl Known {
-    /// A count of the graphs that share `pool`, or of new ones.
-    fn count_of(&mut self, pool: Option<PoolId>) -> GraphsAlive {
+impl CaptureState {
+    /// A reference to the graphs that share `pool`, or to a new set of graphs.
+    fn graphs_for(&mut self, pool: Option<PoolId>) -> GraphsAlive {
         let count = pool.and_then(|pool| self.by_pool.get(&pool)?.0.upgrade());
         let alive = GraphsAlive(count.unwrap_or_else(|| Arc::new(())));
         self.by_pool.extend(pool.map(|pool| (pool, alive.graphs())));
@@ -91,63 +91,63 @@ impl Captures {
     ///
     /// # Safety
     /// With `origin_lasts`, the stream is never destroyed.
-    pub(super) unsafe fn announce(&self, origin: Handle, origin_lasts: bool, pool: PoolId) {
-        self.known.lock().announced.insert(origin, Announcement { pool, origin_lasts });
+    pub(super) unsafe fn announce(&self, origin: StreamHandle, origin_lasts: bool, pool: PoolId) {
+        self.state.lock().announced.insert(origin, Announcement { pool, origin_lasts });
     }
 
     pub(super) fn end(&self, pool: PoolId) {
-        let mut known = self.known.lock();
-        known.announced.retain(|_, announced| announced.pool != pool);
-        known.routed.retain(|_, routed| *routed != pool);
-        self.any_routed.store(!known.routed.is_empty(), Ordering::Relaxed);
+        let mut state = self.state.lock();
+        state.announced.retain(|_, announced| announced.pool != pool);
+        state.routed.retain(|_, routed| *routed != pool);
+        self.any_routed.store(!state.routed.is_empty(), Ordering::Relaxed);
     }
 
     pub(super) fn retain(&self, pool: PoolId) {
-        *self.known.lock().uses.entry(pool).or_default() += 1;
+        *self.state.lock().uses.entry(pool).or_default() += 1;
     }
 
     /// After the last release, a private pool keeps only the segments of its live blocks.
     pub(super) fn release(&self, pool: PoolId) {
-        let mut known = self.known.lock();
-        let uses = known.uses.remove(&pool).unwrap_or(0);
+        let mut state = self.state.lock();
+        let uses = state.uses.remove(&pool).unwrap_or(0);
         if uses > 1 {
-            known.uses.insert(pool, uses - 1);
+            state.uses.insert(pool, uses - 1);
         } else {
-            let private = known.private.remove(&pool);
-            drop(known);
+            let private = state.private.remove(&pool);
+            drop(state);
             private.inspect(|private| private.release());
         }
     }
 
     /// Makes `pool` a private one, which serves this thread until the pool's use [ends](Self::end).
     pub(super) fn route_thread(&self, pool: PoolId) {
-        let known = &mut *self.known.lock();
-        let alive = known.count_of(Some(pool));
-        known.private.entry(pool).or_insert_with(|| Arc::new(PrivatePool::new(alive)));
+        let state = &mut *self.state.lock();
+        let alive = state.graphs_for(Some(pool));
+        state.private.entry(pool).or_insert_with(|| Arc::new(PrivatePool::new(alive)));
         // PyTorch has just called the hook that begins a capture, but none follows.
-        known.announced.retain(|_, announced| announced.pool != pool);
-        known.routed.insert(thread::current().id(), pool);
+        state.announced.retain(|_, announced| announced.pool != pool);
+        state.routed.insert(thread::current().id(), pool);
         self.any_routed.store(true, Ordering::Relaxed);
     }
 
     pub(super) fn private_pool(&self, pool: PoolId) -> Option<Arc<PrivatePool>> {
-        self.known.lock().private.get(&pool).cloned()
+        self.state.lock().private.get(&pool).cloned()
     }
 
     pub(super) fn private_pools(&self) -> Vec<(PoolId, Arc<PrivatePool>)> {
-        self.known.lock().private.iter().map(|(id, pool)| (*id, pool.clone())).collect()
+        self.state.lock().private.iter().map(|(id, pool)| (*id, pool.clone())).collect()
     }
 
-    /// The private pool that serves a capture into `graphs`, or with none this thread.
+    /// The private pool that serves a capture into `graphs`, or for `None` this thread.
     #[inline]
     pub(super) fn private_pool_for(&self, graphs: Option<&Graphs>) -> Option<Arc<PrivatePool>> {
         if graphs.is_none() && !self.any_routed.load(Ordering::Relaxed) {
             return None;
         }
-        let known = self.known.lock();
+        let state = self.state.lock();
         match graphs {
-            Some(graphs) => known.private.values().find(|pool| pool.graphs.id() == graphs.id()),
-            None => known.private.get(known.routed.get(&thread::current().id())?),
+            Some(graphs) => state.private.values().find(|pool| pool.graphs.id() == graphs.id()),
+            None => state.private.get(state.routed.get(&thread::current().id())?),
         }
         .cloned()
     }
@@ -163,36 +163,36 @@ impl Captures {
     }
 
     pub(super) fn any_announced(&self) -> bool {
-        !self.known.lock().announced.is_empty()
+        !self.state.lock().announced.is_empty()
     }
 
     /// The graphs whose memory a capture uses.
     pub(super) fn graphs_of(&self, context: &Context, capture: &Capture) -> Result<Graphs> {
-        let known = &mut *self.known.lock();
-        if let Some(graphs) = known.by_capture.get(&capture.id) {
+        let state = &mut *self.state.lock();
+        if let Some(graphs) = state.by_capture.get(&capture.id) {
             return Ok(graphs.clone());
         }
-        known.by_capture.retain(|_, graphs| !graphs.are_gone());
-        known.by_pool.retain(|_, graphs| !graphs.are_gone());
+        state.by_capture.retain(|_, graphs| !graphs.are_gone());
+        state.by_pool.retain(|_, graphs| !graphs.are_gone());
         let begins_it = |origin, lasts| {
             // SAFETY: only a stream that lasts is asked.
             let begun = || unsafe { capture_of(context, origin) }.ok().flatten();
             origin == capture.stream || lasts && begun().is_some_and(|begun| begun.id == capture.id)
         };
-        let mut announced = known.announced.iter();
+        let mut announced = state.announced.iter();
         let pool =
             announced.find(|(origin, a)| begins_it(**origin, a.origin_lasts)).map(|(_, a)| a.pool);
-        let alive = known.count_of(pool);
+        let alive = state.graphs_for(pool);
         let graphs = alive.graphs();
         give_to_graph(context, capture, alive.0)?;
-        known.by_capture.insert(capture.id, graphs.clone());
+        state.by_capture.insert(capture.id, graphs.clone());
         Ok(graphs)
     }
 }
 
 fn give_to_graph(context: &Context, capture: &Capture, count: Arc<()>) -> Result<()> {
     unsafe extern "C" fn release(count: *mut c_void) {
-        // SAFETY: it is the count that the user object was given, which is destroyed once.
+        // SAFETY: this is the reference that the user object was given, which is destroyed once.
         drop(unsafe { Arc::from_raw(count.cast::<()>()) });
         GRAPHS_ENDED.fetch_add(1, Ordering::Release);
     }

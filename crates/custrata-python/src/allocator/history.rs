@@ -10,9 +10,9 @@ use custrata::plumbing::sync::{AtomicBool, Mutex, Ordering};
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 
-use super::device::OnDevice;
+use super::device::DeviceAllocator;
 use super::graphs::PoolId;
-use super::snapshot::{BlockFacts, difference};
+use super::snapshot::{BlockInfo, difference};
 use crate::gil::{Object, with_gil};
 
 thread_local! {
@@ -25,7 +25,7 @@ type Stack = Option<Arc<Object>>;
 
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
-pub(super) struct Settings {
+pub(super) struct HistorySettings {
     /// Returns the calling thread's stack. It runs no Python code, which could take a signal.
     #[pyo3(from_py_with = optional_object)]
     gather: Option<Object>,
@@ -39,22 +39,23 @@ fn optional_object(object: &Bound<'_, PyAny>) -> PyResult<Option<Object>> {
     Ok((!object.is_none()).then(|| Object::new(object.clone().unbind())))
 }
 
-/// Its lock is taken before any other of the allocator, and never held while taking the GIL.
+/// The history's lock is taken before any other of the allocator, and never held while taking the
+/// GIL.
 #[derive(Default)]
 pub(super) struct History {
     is_on: AtomicBool,
-    state: Mutex<State>,
+    state: Mutex<HistoryState>,
 }
 
 #[derive(Default)]
-struct State {
-    settings: Option<Arc<Settings>>,
-    devices: FxHashMap<usize, Trace>,
+struct HistoryState {
+    settings: Option<Arc<HistorySettings>>,
+    devices: FxHashMap<usize, DeviceHistory>,
 }
 
 #[derive(Default)]
-struct Trace {
-    events: VecDeque<Event>,
+struct DeviceHistory {
+    events: VecDeque<HistoryEvent>,
     stacks: FxHashMap<u64, Stack>,
     /// The segments as the events so far leave them. The viewer needs one around every block.
     segments: Option<Vec<Range<u64>>>,
@@ -62,7 +63,7 @@ struct Trace {
 }
 
 #[derive(Clone)]
-struct Event {
+struct HistoryEvent {
     action: &'static str,
     /// For "oom", the device's free memory.
     address: u64,
@@ -84,7 +85,7 @@ pub(super) struct Snapshot {
     events: Vec<(&'static str, u64, usize, usize, u64, String, Option<Py<PyAny>>)>,
 }
 
-impl Event {
+impl HistoryEvent {
     fn new(action: &'static str, address: u64, bytes: usize, stream: usize, stack: Stack) -> Self {
         let since = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH);
         let micros = since.map_or(0, |since| since.as_micros() as u64);
@@ -93,7 +94,7 @@ impl Event {
     }
 }
 
-impl Settings {
+impl HistorySettings {
     fn has_stack(&self, action: &str) -> bool {
         self.with_stacks.iter().any(|name| name == action)
     }
@@ -111,8 +112,8 @@ impl Settings {
     }
 }
 
-impl Trace {
-    fn push(&mut self, settings: &Settings, mut event: Event) {
+impl DeviceHistory {
+    fn push(&mut self, settings: &HistorySettings, mut event: HistoryEvent) {
         if !settings.skipped.iter().any(|name| name == event.action) {
             event.stack = event.stack.filter(|_| settings.has_stack(event.action));
             self.events.push_back(event);
@@ -120,7 +121,7 @@ impl Trace {
         }
     }
 
-    fn covers(&self, block: &BlockFacts) -> bool {
+    fn covers(&self, block: &BlockInfo) -> bool {
         let segments = self.segments.as_deref().unwrap_or_default();
         let next = segments.partition_point(|segment| segment.end <= block.address);
         segments.get(next).is_some_and(|segment| {
@@ -128,15 +129,20 @@ impl Trace {
         })
     }
 
-    /// Adds the events that lead from the known segments to the present ones.
-    fn catch_up(&mut self, settings: &Settings, device: &OnDevice, now: Vec<Range<u64>>) {
+    /// Adds the events that lead from the known segments to the present segments.
+    fn catch_up(
+        &mut self,
+        settings: &HistorySettings,
+        device: &DeviceAllocator,
+        now: Vec<Range<u64>>,
+    ) {
         let before = self.segments.take().unwrap_or_default();
         for (action, from, less) in
             [("segment_unmap", &before, &now), ("segment_map", &now, &before)]
         {
             for range in difference(from, less) {
                 let bytes = (range.end - range.start) as usize;
-                self.push(settings, Event::new(action, range.start, bytes, 0, None));
+                self.push(settings, HistoryEvent::new(action, range.start, bytes, 0, None));
             }
         }
         (self.segments, self.reserved_bytes) = (Some(now), device.pool().reserved_bytes());
@@ -152,9 +158,9 @@ impl History {
     /// Starts, changes or stops the recording. Stopping forgets everything.
     pub(super) fn configure<'a>(
         &self,
-        settings: Option<Settings>,
+        settings: Option<HistorySettings>,
         clear: bool,
-        devices: impl Iterator<Item = &'a OnDevice>,
+        devices: impl Iterator<Item = &'a DeviceAllocator>,
     ) {
         let mut state = self.state.lock();
         self.is_on.store(settings.is_some(), Ordering::Relaxed);
@@ -164,7 +170,7 @@ impl History {
         }
         for device in devices {
             let trace = state.devices.entry(device.ordinal()).or_default();
-            trace.segments.get_or_insert_with(|| device.survey().segments);
+            trace.segments.get_or_insert_with(|| device.layout().segments);
             if clear {
                 trace.events.clear();
             }
@@ -174,9 +180,9 @@ impl History {
     /// Gathers a stack if `wants_stack` says so, and then runs `record` under the lock.
     fn record(
         &self,
-        device: &OnDevice,
-        wants_stack: impl FnOnce(&Settings) -> bool,
-        record: impl FnOnce(&mut Trace, &Settings, Stack),
+        device: &DeviceAllocator,
+        wants_stack: impl FnOnce(&HistorySettings) -> bool,
+        record: impl FnOnce(&mut DeviceHistory, &HistorySettings, Stack),
     ) {
         let Some(settings) = self.is_on().then(|| self.state.lock().settings.clone()).flatten()
         else {
@@ -189,68 +195,79 @@ impl History {
         }
     }
 
-    pub(super) fn allocated(&self, device: &OnDevice, block: &BlockFacts) {
-        let record = |trace: &mut Trace, settings: &Settings, stack: Stack| {
+    pub(super) fn allocated(&self, device: &DeviceAllocator, block: &BlockInfo) {
+        let record = |trace: &mut DeviceHistory, settings: &HistorySettings, stack: Stack| {
             if trace.reserved_bytes != device.pool().reserved_bytes() || !trace.covers(block) {
-                trace.catch_up(settings, device, device.survey().segments);
+                trace.catch_up(settings, device, device.layout().segments);
             }
             trace.stacks.insert(block.address, stack.clone());
-            let BlockFacts { address, asked_bytes, stream, .. } = *block;
-            trace.push(settings, Event::new("alloc", address, asked_bytes, stream, stack));
+            let BlockInfo { address, asked_bytes, stream, .. } = *block;
+            trace.push(settings, HistoryEvent::new("alloc", address, asked_bytes, stream, stack));
         };
         self.record(device, |_| true, record);
     }
 
-    /// Call it before the block is freed, as another thread may then be given its address.
-    pub(super) fn freeing(&self, device: &OnDevice, block: &BlockFacts) {
-        let record = |trace: &mut Trace, settings: &Settings, stack: Stack| {
+    /// Call before the block is freed, as another thread may then be given its address.
+    pub(super) fn freeing(&self, device: &DeviceAllocator, block: &BlockInfo) {
+        let record = |trace: &mut DeviceHistory, settings: &HistorySettings, stack: Stack| {
             let stack = stack.or(trace.stacks.remove(&block.address).flatten());
-            let BlockFacts { address, asked_bytes, stream, .. } = *block;
+            let BlockInfo { address, asked_bytes, stream, .. } = *block;
             for action in ["free_requested", "free_completed"] {
-                let event = Event::new(action, address, asked_bytes, stream, stack.clone());
+                let event = HistoryEvent::new(action, address, asked_bytes, stream, stack.clone());
                 trace.push(settings, event);
             }
         };
         self.record(device, |settings| settings.has_stack("free_requested"), record);
     }
 
-    pub(super) fn refused(&self, device: &OnDevice, bytes: usize, stream: usize, free: usize) {
-        let record = |trace: &mut Trace, settings: &Settings, stack| {
-            trace.push(settings, Event::new("oom", free as u64, bytes, stream, stack));
+    pub(super) fn refused(
+        &self,
+        device: &DeviceAllocator,
+        bytes: usize,
+        stream: usize,
+        free: usize,
+    ) {
+        let record = |trace: &mut DeviceHistory, settings: &HistorySettings, stack| {
+            trace.push(settings, HistoryEvent::new("oom", free as u64, bytes, stream, stack));
         };
         self.record(device, |settings| settings.has_stack("oom"), record);
     }
 
-    pub(super) fn trimmed(&self, device: &OnDevice) {
-        let record = |trace: &mut Trace, settings: &Settings, _| {
-            trace.catch_up(settings, device, device.survey().segments);
+    pub(super) fn trimmed(&self, device: &DeviceAllocator) {
+        let record = |trace: &mut DeviceHistory, settings: &HistorySettings, _| {
+            trace.catch_up(settings, device, device.layout().segments);
         };
         self.record(device, |_| false, record);
     }
 
-    pub(super) fn snapshot(&self, py: Python<'_>, device: &OnDevice, events: bool) -> Snapshot {
-        let (survey, stacks, events) = py.detach(|| {
+    pub(super) fn snapshot(
+        &self,
+        py: Python<'_>,
+        device: &DeviceAllocator,
+        events: bool,
+    ) -> Snapshot {
+        let (layout, stacks, events) = py.detach(|| {
             let state = &mut *self.state.lock();
-            let survey = device.survey();
+            let layout = device.layout();
             let Some(settings) = &state.settings else {
-                return (survey, FxHashMap::default(), VecDeque::new());
+                return (layout, FxHashMap::default(), VecDeque::new());
             };
             let trace = state.devices.entry(device.ordinal()).or_default();
-            trace.catch_up(settings, device, survey.segments.clone());
-            (survey, trace.stacks.clone(), if events { trace.events.clone() } else { [].into() })
+            trace.catch_up(settings, device, layout.segments.clone());
+            (layout, trace.stacks.clone(), if events { trace.events.clone() } else { [].into() })
         });
         let object = |stack: &Stack| stack.as_ref().map(|stack| stack.get(py));
-        let block = |b: BlockFacts| {
+        let block = |b: BlockInfo| {
             (b.address, b.bytes, b.asked_bytes, stacks.get(&b.address).and_then(object))
         };
-        let event = |e: Event| {
+        let event = |e: HistoryEvent| {
             (e.action, e.address, e.bytes, e.stream, e.micros, e.metadata, object(&e.stack))
         };
         let private = |(range, PoolId(a, b)): (Range<u64>, _)| (range.start, range.end, (a, b));
         Snapshot {
-            segments: survey.segments.iter().map(|range| (range.start, range.end)).collect(),
-            private_segments: survey.private_segments.into_iter().map(private).collect(),
-            blocks: survey.blocks.into_iter().map(block).collect(),
+            segments: layout.segments.iter().map(|range| (range.start, range.end)).collect(),
+            private_segments: layout.private_segments.into_iter().map(private).collect(),
+            blocks: layout.blocks.into_iter().map(block).collect(),
             events: events.into_iter().map(event).collect(),
         }
     }

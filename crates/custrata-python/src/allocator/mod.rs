@@ -1,21 +1,22 @@
 //! The device pool as the allocator of PyTorch or CuPy.
 //!
-//! A framework names a stream with each allocation and says nothing else about its work. Each of
-//! its streams gets a lane of the pool, whose freed blocks serve that stream at once and the rest
-//! of the pool behind a fence.
+//! A framework names a stream with each allocation and says nothing else about its work. So each of
+//! its streams gets a cache in the pool, whose freed blocks serve that stream at once. The rest of
+//! the pool gets them only behind a *fence*: an event on the framework's stream. Memory allocated
+//! during a capture has a cache of its own, which is fenced only once the graph is gone.
 
 mod class;
+mod deferred;
 mod device;
-mod figures;
 mod graphs;
 mod history;
-mod lanes;
 mod observers;
 mod private;
 mod snapshot;
+mod stats;
+mod stream_cache;
 mod streams;
 mod torch;
-mod waiting;
 
 use std::sync::{Arc, OnceLock, Weak};
 
@@ -24,9 +25,9 @@ use custrata::pool::DevicePool;
 use custrata::{Device, Driver, Error, ErrorKind, MemoryLimit, Result};
 
 pub(crate) use self::class::register;
-use self::device::OnDevice;
+use self::device::DeviceAllocator;
 use self::observers::Observers;
-use self::streams::{ForeignStream, Handle};
+use self::streams::{ForeignStream, StreamHandle};
 use crate::gpu::Gpu;
 
 /// The pools that belong to no runtime. Frameworks in one process share them.
@@ -37,9 +38,9 @@ static POOLS: Mutex<Vec<Weak<DevicePool>>> = Mutex::new(Vec::new());
 struct Allocator {
     /// A runtime, whose pool serves its device.
     gpu: Option<Arc<Gpu>>,
-    /// For each pool. Held while a device is opened.
+    /// The limit of each pool. The lock is held while a device is opened.
     limit: Mutex<Option<MemoryLimit>>,
-    devices: OnceLock<(Driver, Box<[OnceLock<OnDevice>]>)>,
+    devices: OnceLock<(Driver, Box<[OnceLock<DeviceAllocator>]>)>,
     observers: Observers,
 }
 
@@ -66,16 +67,16 @@ impl Allocator {
 
     /// A device that has been used, while the driver can be.
     #[inline]
-    fn opened(&self, ordinal: usize) -> Option<&OnDevice> {
+    fn opened(&self, ordinal: usize) -> Option<&DeviceAllocator> {
         self.devices.get().filter(|(driver, _)| driver.is_usable())?.1.get(ordinal)?.get()
     }
 
-    fn all_opened(&self) -> impl Iterator<Item = &OnDevice> {
+    fn all_opened(&self) -> impl Iterator<Item = &DeviceAllocator> {
         let count = self.devices.get().map_or(0, |(_, devices)| devices.len());
         (0..count).filter_map(|ordinal| self.opened(ordinal))
     }
 
-    fn open(&self, ordinal: usize) -> Result<&OnDevice> {
+    fn open(&self, ordinal: usize) -> Result<&DeviceAllocator> {
         if let Some(opened) = self.opened(ordinal) {
             return Ok(opened);
         }
@@ -96,7 +97,7 @@ impl Allocator {
             Some(gpu) => Arc::new(gpu.runtime.device_pool().clone()),
             None => shared_pool(&device)?,
         };
-        let new = OnDevice::new(pool, gpu)?;
+        let new = DeviceAllocator::new(pool, gpu)?;
         if let Some(limit) = *limit {
             limit_pool(new.pool(), limit)?;
         }
@@ -113,13 +114,13 @@ impl Allocator {
         self.gpu.iter().try_for_each(|gpu| limit_pool(gpu.runtime.device_pool(), new))
     }
 
-    /// Notes that a stream also uses the block at `address`, if that is one of ours.
+    /// Notes that a stream also uses the block at `address`, if the block is ours.
     ///
     /// # Safety
     /// The stream lives until the block is freed, and until any capture at that time is over.
-    unsafe fn record_stream(&self, address: u64, handle: Handle) -> Option<()> {
+    unsafe fn record_stream(&self, address: u64, handle: StreamHandle) -> Option<()> {
         let home = self.all_opened().find(|device| device.block_at(address).is_some())?;
-        let on = |device: &OnDevice| ForeignStream::new(device.context(), handle);
+        let on = |device: &DeviceAllocator| ForeignStream::new(device.context(), handle);
         if handle.is_default() {
             // The handle does not say which device's default stream is meant.
             self.all_opened().for_each(|device| home.record_stream(address, on(device)));
@@ -134,7 +135,7 @@ impl Allocator {
 
     /// Gives all idle memory back to the driver, and returns its size.
     fn trim(&self) -> usize {
-        self.all_opened().map(OnDevice::trim).sum()
+        self.all_opened().map(DeviceAllocator::trim).sum()
     }
 }
 
@@ -145,9 +146,9 @@ fn limit_pool(pool: &DevicePool, limit: MemoryLimit) -> Result<()> {
 fn shared_pool(device: &Device) -> Result<Arc<DevicePool>> {
     let mut pools = POOLS.lock();
     pools.retain(|pool| pool.strong_count() > 0);
-    let known = pools.iter().filter_map(Weak::upgrade).find(|p| p.context().device() == device);
-    if let Some(known) = known {
-        return Ok(known);
+    let state = pools.iter().filter_map(Weak::upgrade).find(|p| p.context().device() == device);
+    if let Some(state) = state {
+        return Ok(state);
     }
     let pool = Arc::new(DevicePool::new(&device.primary_context()?)?);
     pools.push(Arc::downgrade(&pool));

@@ -7,9 +7,9 @@ use custrata::plumbing::sync::Mutex;
 use custrata::{Error, ErrorKind};
 use pyo3::prelude::*;
 
-use super::device::OnDevice;
+use super::device::DeviceAllocator;
 use super::history::History;
-use super::streams::Handle;
+use super::streams::StreamHandle;
 use crate::gil::with_gil;
 
 unsafe extern "C" {
@@ -18,15 +18,15 @@ unsafe extern "C" {
     safe fn custrata_shim_profile(at: u64, change: i64, used: usize, reserved: usize, on: c_int);
 }
 
-/// Its methods may take the GIL, so the caller holds no lock.
+/// These methods may take the GIL, so the caller must hold no lock.
 #[derive(Default)]
 pub(super) struct Observers {
     pub(super) history: History,
     pub(super) of_refusals: Mutex<Vec<Arc<Py<PyAny>>>>,
 }
 
-/// `freed` bytes are still on the books.
-fn profile(device: &OnDevice, address: u64, change: i64, freed: usize) {
+/// Reports a change to the profiler. The device's statistics still include the `freed` bytes.
+fn profile(device: &DeviceAllocator, address: u64, change: i64, freed: usize) {
     if custrata_shim_is_profiling() {
         let (used, reserved) = (device.used_bytes(), device.pool().reserved_bytes());
         let ordinal = device.ordinal() as c_int;
@@ -50,7 +50,7 @@ impl Observers {
     }
 
     #[inline]
-    pub(super) fn allocated(&self, device: &OnDevice, address: u64) {
+    pub(super) fn allocated(&self, device: &DeviceAllocator, address: u64) {
         if self.any()
             && let Some(block) = device.block_at(address)
         {
@@ -60,7 +60,7 @@ impl Observers {
     }
 
     #[inline]
-    pub(super) fn freeing(&self, device: &OnDevice, address: u64) {
+    pub(super) fn freeing(&self, device: &DeviceAllocator, address: u64) {
         if self.any()
             && let Some(block) = device.block_at(address)
         {
@@ -73,9 +73,9 @@ impl Observers {
     #[cold]
     pub(super) fn failed(
         &self,
-        device: &OnDevice,
+        device: &DeviceAllocator,
         bytes: usize,
-        on: Handle,
+        on: StreamHandle,
         error: Error,
     ) -> Error {
         if error.kind() != ErrorKind::OutOfMemory {

@@ -12,8 +12,8 @@ use custrata::plumbing::Block;
 use custrata::plumbing::sync::Mutex;
 
 use super::graphs::{Graphs, GraphsAlive};
-use super::lanes::Lane;
-use super::streams::Handle;
+use super::stream_cache::StreamCache;
+use super::streams::StreamHandle;
 
 /// The sizes are those of PyTorch's allocator, so a program needs no more memory than it did there.
 const LARGEST_SMALL_BLOCK: usize = 1 << 20;
@@ -23,51 +23,51 @@ const SEGMENT_STEP: usize = 2 << 20;
 
 pub(super) struct PrivatePool {
     pub(super) graphs: Graphs,
-    state: Mutex<State>,
+    state: Mutex<Segments>,
 }
 
 /// A block comes only from segments of its own stream and size class.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Class {
-    stream: Handle,
+struct SegmentClass {
+    stream: StreamHandle,
     is_small: bool,
 }
 
-struct Segment {
+struct PrivateSegment {
     block: Block,
-    lane: Arc<Lane>,
-    class: Class,
+    cache: Arc<StreamCache>,
+    class: SegmentClass,
 }
 
 #[derive(Default)]
-struct State {
-    /// Keeps the lanes from passing the segments on, even before the first graph exists. It is
-    /// gone once PyTorch has released the pool.
+struct Segments {
+    /// Keeps the caches from passing the segments on, even before the first graph exists. This is
+    /// `None` once PyTorch has released the pool.
     alive: Option<GraphsAlive>,
-    segments: BTreeMap<u64, Segment>,
+    segments: BTreeMap<u64, PrivateSegment>,
     /// The end of each free run, by its start. No run spans two segments.
     free: BTreeMap<u64, u64>,
     /// The same runs, as class, length and start.
-    by_size: BTreeSet<(Class, u64, u64)>,
+    by_size: BTreeSet<(SegmentClass, u64, u64)>,
 }
 
-impl Class {
-    fn of(stream: Handle, bytes: usize) -> Self {
+impl SegmentClass {
+    fn of(stream: StreamHandle, bytes: usize) -> Self {
         Self { stream, is_small: bytes <= LARGEST_SMALL_BLOCK }
     }
 }
 
-impl Drop for Segment {
+impl Drop for PrivateSegment {
     fn drop(&mut self) {
         // SAFETY: a segment goes when all of it is free, or with the pool, which every live block
-        // holds. The lane's fence waits for the graphs.
-        unsafe { self.lane.allocator.free(&self.block) };
+        // holds. The cache's fence waits for the graphs.
+        unsafe { self.cache.allocator.free(&self.block) };
     }
 }
 
-impl State {
+impl Segments {
     /// Removes the segment that starts at `start`, if all of it is free and the pool is released.
-    fn remove_if_unused(&mut self, start: u64) -> Option<Segment> {
+    fn remove_if_unused(&mut self, start: u64) -> Option<PrivateSegment> {
         let segment = self.segments.get(&start).filter(|_| self.alive.is_none())?;
         if self.free.get(&start) != Some(&range_of(&segment.block).end) {
             return None;
@@ -76,11 +76,11 @@ impl State {
         self.segments.remove(&start)
     }
 
-    fn segment_at(&self, address: u64) -> Option<&Segment> {
+    fn segment_at(&self, address: u64) -> Option<&PrivateSegment> {
         self.segments.range(..=address).next_back().map(|(_, segment)| segment)
     }
 
-    fn add_run(&mut self, class: Class, run: Range<u64>) {
+    fn add_run(&mut self, class: SegmentClass, run: Range<u64>) {
         if !run.is_empty() {
             self.free.insert(run.start, run.end);
             self.by_size.insert((class, run.end - run.start, run.start));
@@ -88,30 +88,30 @@ impl State {
     }
 
     /// Returns the run's end, if one starts there.
-    fn remove_run(&mut self, class: Class, start: u64) -> Option<u64> {
+    fn remove_run(&mut self, class: SegmentClass, start: u64) -> Option<u64> {
         let end = self.free.remove(&start)?;
         self.by_size.remove(&(class, end - start, start));
         Some(end)
     }
 
-    fn take_at(&mut self, address: u64, bytes: usize) -> Option<(Arc<Lane>, Block)> {
+    fn take_at(&mut self, address: u64, bytes: usize) -> Option<(Arc<StreamCache>, Block)> {
         let end = address.checked_add(bytes as u64)?;
         let (&start, _) = self.free.range(..=address).next_back().filter(|(_, to)| end <= **to)?;
-        let (lane, class) = self.segment_at(address).map(|s| (s.lane.clone(), s.class))?;
+        let (cache, class) = self.segment_at(address).map(|s| (s.cache.clone(), s.class))?;
         let run_end = self.remove_run(class, start)?;
         self.add_run(class, start..address);
         self.add_run(class, end..run_end);
-        Some((lane, Block { address, device_address: address, bytes, token: 0 }))
+        Some((cache, Block { address, device_address: address, bytes, token: 0 }))
     }
 }
 
 impl PrivatePool {
     pub(super) fn new(alive: GraphsAlive) -> Self {
         let graphs = alive.graphs();
-        Self { graphs, state: Mutex::new(State { alive: Some(alive), ..State::default() }) }
+        Self { graphs, state: Mutex::new(Segments { alive: Some(alive), ..Segments::default() }) }
     }
 
-    /// From now on, each segment goes back to its lane as soon as it has no live block.
+    /// From now on, each segment goes back to its cache as soon as it has no live block.
     pub(super) fn release(&self) {
         let mut state = self.state.lock();
         state.alive = None;
@@ -129,25 +129,29 @@ impl PrivatePool {
         bytes.checked_next_multiple_of(SEGMENT_STEP).unwrap_or(bytes)
     }
 
-    /// The best fit, and the lane that it came from.
-    pub(super) fn take(&self, stream: Handle, bytes: usize) -> Option<(Arc<Lane>, Block)> {
-        let (class, mut state) = (Class::of(stream, bytes), self.state.lock());
+    /// The best fit, and the cache that it came from.
+    pub(super) fn take(
+        &self,
+        stream: StreamHandle,
+        bytes: usize,
+    ) -> Option<(Arc<StreamCache>, Block)> {
+        let (class, mut state) = (SegmentClass::of(stream, bytes), self.state.lock());
         let fitting = (class, bytes as u64, 0)..=(class, u64::MAX, u64::MAX);
         let &(_, _, start) = state.by_size.range(fitting).next()?;
         state.take_at(start, bytes)
     }
 
     /// Exactly this block, if all of it is free.
-    pub(super) fn take_at(&self, address: u64, bytes: usize) -> Option<(Arc<Lane>, Block)> {
+    pub(super) fn take_at(&self, address: u64, bytes: usize) -> Option<(Arc<StreamCache>, Block)> {
         self.state.lock().take_at(address, bytes)
     }
 
-    /// Adds a block of `lane` as a segment, and takes its first `bytes`.
-    pub(super) fn grow(&self, lane: Arc<Lane>, block: Block, bytes: usize) -> Block {
-        let (address, class) = (block.address, Class::of(lane.handle, bytes));
+    /// Adds a block of `cache` as a segment, and takes its first `bytes`.
+    pub(super) fn grow(&self, cache: Arc<StreamCache>, block: Block, bytes: usize) -> Block {
+        let (address, class) = (block.address, SegmentClass::of(cache.handle, bytes));
         let mut state = self.state.lock();
         state.add_run(class, address + bytes as u64..address + block.bytes as u64);
-        state.segments.insert(address, Segment { block, lane, class });
+        state.segments.insert(address, PrivateSegment { block, cache, class });
         Block { address, device_address: address, bytes, token: 0 }
     }
 

@@ -25,7 +25,7 @@ void __throw_bad_array_new_length() { throw bad_array_new_length(); }
 }  // namespace std
 #endif
 
-// These four are as in torch.rs.
+// These four types have the same layout in torch.rs.
 struct Failure {
   bool is_out_of_memory;
   char message[1024];
@@ -34,7 +34,7 @@ struct Failure {
 struct Fallible {
   bool (*allocate)(size_t bytes, int device, void* stream, void** address, Failure*);
   bool (*set_fraction)(double fraction, int device, Failure*);
-  bool (*room)(int device, size_t* bytes, Failure*);
+  bool (*available)(int device, size_t* bytes, Failure*);
 };
 
 struct CurrentStream {
@@ -123,7 +123,7 @@ void find(Pointer& pointer, const char* symbol) {
 
 void cache_info(void* /* this */, int8_t device, size_t* largest_block) {
   Failure failure;
-  if (!rust.room(device, largest_block, &failure)) raise(failure);
+  if (!rust.available(device, largest_block, &failure)) raise(failure);
 }
 
 // Each block goes through PyTorch's own `allocate`, which notes it and gives it a deleter.

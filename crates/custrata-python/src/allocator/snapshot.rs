@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
+use super::deferred::LiveBlock;
 use super::graphs::PoolId;
-use super::waiting::Live;
 
 #[derive(Clone, Copy)]
-pub(super) struct BlockFacts {
+pub(super) struct BlockInfo {
     pub(super) address: u64,
     pub(super) bytes: usize,
     pub(super) asked_bytes: usize,
@@ -14,18 +14,18 @@ pub(super) struct BlockFacts {
     pub(super) stream: usize,
 }
 
-pub(super) struct Survey {
+pub(super) struct MemoryLayout {
     /// The framework's memory and the pool's free memory, in order and with neighbours merged.
     pub(super) segments: Vec<Range<u64>>,
     pub(super) private_segments: Vec<(Range<u64>, PoolId)>,
-    /// The live ones, in order.
-    pub(super) blocks: Vec<BlockFacts>,
+    /// The live blocks, in order.
+    pub(super) blocks: Vec<BlockInfo>,
 }
 
-impl BlockFacts {
-    pub(super) fn of(live: &Live) -> Self {
+impl BlockInfo {
+    pub(super) fn of(live: &LiveBlock) -> Self {
         let (address, bytes) = (live.block.address, live.block.bytes);
-        Self { address, bytes, asked_bytes: live.asked_bytes, stream: live.lane.handle.number() }
+        Self { address, bytes, asked_bytes: live.asked_bytes, stream: live.cache.handle.number() }
     }
 }
 

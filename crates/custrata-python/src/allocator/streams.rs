@@ -8,11 +8,11 @@ use custrata::plumbing::sync::Mutex;
 use custrata::sys::{CUgraph, CUstream, CUstreamCaptureStatus};
 use custrata::{Context, Error, ErrorKind, Event, EventFlags, Result};
 
-/// The driver's handle of a stream. It repeats once the stream is destroyed.
+/// The driver's handle of a stream. The driver may reuse it once the stream is destroyed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(super) struct Handle(usize);
+pub(super) struct StreamHandle(usize);
 
-impl Handle {
+impl StreamHandle {
     pub(super) const LEGACY: Self = Self(1);
     pub(super) const PER_THREAD: Self = Self(2);
 
@@ -40,15 +40,15 @@ impl Handle {
 pub(super) struct Capture {
     pub(super) id: u64,
     pub(super) graph: CUgraph,
-    /// The one that it was found through.
-    pub(super) stream: Handle,
+    /// The stream through which the capture was found.
+    pub(super) stream: StreamHandle,
 }
 
 /// A stream that may have been destroyed.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct ForeignStream {
     pub(super) context: Context,
-    pub(super) handle: Handle,
+    pub(super) handle: StreamHandle,
 }
 
 /// The capture that a stream takes part in.
@@ -56,7 +56,10 @@ pub(super) struct ForeignStream {
 /// # Safety
 /// The stream is alive.
 #[inline]
-pub(super) unsafe fn capture_of(context: &Context, stream: Handle) -> Result<Option<Capture>> {
+pub(super) unsafe fn capture_of(
+    context: &Context,
+    stream: StreamHandle,
+) -> Result<Option<Capture>> {
     use CUstreamCaptureStatus as Status;
     let (mut status, mut id, mut graph) = (Status(0), 0, ptr::null_mut());
     let (nodes, len) = (ptr::null_mut(), ptr::null_mut());
@@ -79,7 +82,7 @@ pub(super) unsafe fn capture_of(context: &Context, stream: Handle) -> Result<Opt
 ///
 /// # Safety
 /// The stream is alive, and is not being captured.
-pub(super) unsafe fn id_of(context: &Context, stream: Handle) -> Result<u64> {
+pub(super) unsafe fn id_of(context: &Context, stream: StreamHandle) -> Result<u64> {
     let mut id = 0;
     // SAFETY: the stream is alive, and the pointer is to a live local.
     context.call(|driver| unsafe { driver.cuStreamGetId(stream.raw(), &raw mut id) })?;
@@ -88,8 +91,8 @@ pub(super) unsafe fn id_of(context: &Context, stream: Handle) -> Result<u64> {
 
 impl ForeignStream {
     /// The legacy stream stands for the per-thread ones, as it waits for them all.
-    pub(super) fn new(context: &Context, handle: Handle) -> Self {
-        let handle = if handle.is_default() { Handle::LEGACY } else { handle };
+    pub(super) fn new(context: &Context, handle: StreamHandle) -> Self {
+        let handle = if handle.is_default() { StreamHandle::LEGACY } else { handle };
         Self { context: context.clone(), handle }
     }
 
@@ -180,7 +183,7 @@ pub(super) struct KeptStreams {
 
 impl KeptStreams {
     pub(super) fn new(context: &Context) -> Self {
-        let stream = ForeignStream::new(context, Handle::LEGACY);
+        let stream = ForeignStream::new(context, StreamHandle::LEGACY);
         let legacy = Arc::new(KeptStream { stream, _keeper: Box::new(()) });
         Self { legacy, others: Mutex::default() }
     }
@@ -191,7 +194,7 @@ impl KeptStreams {
     /// The stream lives as long as its keeper.
     pub(super) unsafe fn keep(
         &self,
-        handle: Handle,
+        handle: StreamHandle,
         keeper: Option<Keeper>,
     ) -> Option<Arc<KeptStream>> {
         if handle.is_default() {

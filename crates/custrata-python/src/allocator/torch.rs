@@ -10,13 +10,13 @@ use custrata::{Error, ErrorKind, Result};
 
 use super::Allocator;
 use super::graphs::PoolId;
-use super::streams::{Handle, Keeper};
+use super::streams::{Keeper, StreamHandle};
 
-/// PyTorch's hooks take no argument of ours. It is written only while no hook is at work, so an
-/// observer that frees a tensor can read it again.
+/// PyTorch's hooks take no argument of ours, so the allocator is global. The lock is written only
+/// while no hook is at work, so an observer that frees a tensor can read it again.
 static SERVING: RwLock<Option<Arc<Allocator>>> = RwLock::new(None);
 
-/// These four are as in the shim.
+/// This type and the three below have the same layout in `shim.cpp`.
 #[repr(C)]
 struct Failure {
     is_out_of_memory: bool,
@@ -27,7 +27,7 @@ struct Failure {
 struct Fallible {
     allocate: unsafe extern "C" fn(usize, c_int, usize, *mut u64, *mut Failure) -> bool,
     set_fraction: unsafe extern "C" fn(f64, c_int, *mut Failure) -> bool,
-    room: unsafe extern "C" fn(c_int, *mut usize, *mut Failure) -> bool,
+    available: unsafe extern "C" fn(c_int, *mut usize, *mut Failure) -> bool,
 }
 
 #[repr(C)]
@@ -60,7 +60,9 @@ unsafe extern "C" {
 pub(super) fn serve(allocator: Arc<Allocator>, library: &CStr) -> [(&'static str, usize); 9] {
     let mut serving = SERVING.write();
     // SAFETY: the text outlives the call, and no hook is at work.
-    unsafe { custrata_shim_connect(Fallible { allocate, set_fraction, room }, library.as_ptr()) };
+    unsafe {
+        custrata_shim_connect(Fallible { allocate, set_fraction, available }, library.as_ptr())
+    };
     *serving = Some(allocator);
     [
         ("allocate", custrata_shim_allocate as *const ()),
@@ -145,11 +147,12 @@ unsafe extern "C" fn allocate(
         if bytes == 0 {
             return Ok(0);
         }
-        let (on_device, handle) = (allocator.open(device as usize)?, Handle::new(stream));
+        let (on_device, handle) = (allocator.open(device as usize)?, StreamHandle::new(stream));
         let miss = || {
             let current = custrata_shim_current_stream(device);
             let lasts = current.is_torchs_own && current.handle == stream;
-            // SAFETY: as below, and a stream that lasts needs nothing to keep it.
+            // SAFETY: PyTorch names a living stream of the device, and its own streams need no
+            // keeper.
             unsafe { on_device.miss(handle, lasts.then(|| Box::new(()) as Keeper), bytes) }
                 .map_err(|error| allocator.observers.failed(on_device, bytes, handle, error))
         };
@@ -174,7 +177,9 @@ unsafe extern "C" fn free(address: u64, _bytes: usize, device: c_int, _stream: u
 
 unsafe extern "C" fn record_stream(address: u64, stream: usize) {
     // SAFETY: PyTorch needs a recorded stream to stay alive for its own allocator too.
-    serving_quietly(|allocator| unsafe { allocator.record_stream(address, Handle::new(stream)) });
+    serving_quietly(|allocator| unsafe {
+        allocator.record_stream(address, StreamHandle::new(stream))
+    });
 }
 
 extern "C" fn empty_cache() {
@@ -196,12 +201,18 @@ unsafe extern "C" fn set_fraction(fraction: f64, device: c_int, failure: *mut Fa
     unsafe { report(outcome, &mut (), failure) }
 }
 
-unsafe extern "C" fn room(device: c_int, bytes: *mut usize, failure: *mut Failure) -> bool {
+unsafe extern "C" fn available(device: c_int, bytes: *mut usize, failure: *mut Failure) -> bool {
     // SAFETY: the shim gives its local and PyTorch's.
-    unsafe { report(serving(|allocator| allocator.open(device as usize)?.room()), bytes, failure) }
+    unsafe {
+        report(
+            serving(|allocator| allocator.open(device as usize)?.available_bytes()),
+            bytes,
+            failure,
+        )
+    }
 }
 
-/// Each block is an allocation of its own.
+/// PyTorch's `getBaseAllocation`. Each block counts as an allocation of its own.
 extern "C" fn base_allocation(address: *mut c_void, size: Option<&mut usize>) -> *mut c_void {
     serving_quietly(|allocator| {
         let block = allocator.all_opened().find_map(|d| d.block_at(address.addr() as u64))?;
@@ -211,8 +222,8 @@ extern "C" fn base_allocation(address: *mut c_void, size: Option<&mut usize>) ->
     address
 }
 
-/// It is called just before the current stream begins a capture. PyTorch's filter, which comes
-/// third, is left alone: it can dangle after a failed capture.
+/// PyTorch calls this just before the current stream begins a capture. PyTorch's filter, which
+/// comes third, is left alone: it can dangle after a failed capture.
 extern "C" fn begin_capture(device: c_int, pool: PoolId) {
     serving_quietly(|allocator| {
         let on_device = allocator.open(device as usize).ok()?;
@@ -221,7 +232,7 @@ extern "C" fn begin_capture(device: c_int, pool: PoolId) {
         captures.retain(pool);
         let origin = Some(custrata_shim_current_stream(device)).filter(|stream| stream.is_known)?;
         // SAFETY: PyTorch's own streams last.
-        unsafe { captures.announce(Handle::new(origin.handle), origin.is_torchs_own, pool) };
+        unsafe { captures.announce(StreamHandle::new(origin.handle), origin.is_torchs_own, pool) };
         Some(())
     });
 }
@@ -230,7 +241,7 @@ extern "C" fn end_capture(device: c_int, pool: PoolId) {
     serving_quietly(|allocator| allocator.opened(device as usize).map(|d| d.captures.end(pool)));
 }
 
-/// It is called once for each `begin_capture`. The memory goes when the driver is done with it too.
+/// PyTorch calls this once for each `begin_capture`. The memory goes once the graphs are gone too.
 extern "C" fn release_pool(device: c_int, pool: PoolId) {
     serving_quietly(|allocator| {
         allocator.opened(device as usize).map(|device| device.captures.release(pool))

@@ -171,7 +171,7 @@ impl StorageBuilder {
         let (pinned, host) =
             (self.pinned_pool.budgeted(self.pinned.0), host_pool.budgeted(self.host.0));
         let copier = Copier {
-            pinned: pinned.frugal_allocator(),
+            pinned: pinned.reuse_first_allocator(),
             host: host.clone(),
             folder: self
                 .cache_dir

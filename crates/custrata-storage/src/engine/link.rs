@@ -20,7 +20,7 @@ pub(crate) struct Link {
 impl Link {
     pub(crate) fn new(pool: &DevicePool) -> Result<Self> {
         let (up, down) = (pool.context().new_stream()?, pool.context().new_stream()?);
-        let up = up.with_allocator(pool.frugal_allocator(&up)?);
+        let up = up.with_allocator(pool.reuse_first_allocator(&up)?);
         pool.context().prepare_batches();
         Ok(Self { up, down, pool: pool.without_leak_report(), packer: OnceLock::new() })
     }

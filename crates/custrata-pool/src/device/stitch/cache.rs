@@ -17,7 +17,7 @@ const IDLE_STITCHES_KEPT: usize = 32;
 #[derive(Default)]
 pub(in crate::device) struct StitchCache(VecDeque<Arc<Stitch>>);
 
-/// Whether no block lives in it. Only the holder of the cache can change that to false.
+/// Whether no block lives in the stitch. Only the holder of the cache can change that to false.
 fn is_idle(stitch: &Arc<Stitch>) -> bool {
     Arc::strong_count(stitch) == 1
 }

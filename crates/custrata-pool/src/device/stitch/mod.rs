@@ -19,7 +19,7 @@ use super::memory::{Chunk, Memory};
 
 /// Chunks mapped side by side, none of them twice.
 ///
-/// Dropping it calls the driver at once, so whoever owns it first sees its uses done.
+/// Dropping a stitch unmaps it at once, so the owner must first see its uses done.
 pub(super) struct Stitch {
     addresses: Arc<Addresses>,
     /// Each chunk after the address of its second mapping, by that address. A trim leaves holes.

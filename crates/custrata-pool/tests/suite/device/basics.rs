@@ -127,7 +127,10 @@ fn an_allowed_peer_reaches_present_and_future_memory(gpu: &Gpu) -> Result<()> {
         let mut buffers = checkerboard(&ours)?;
         buffers.push(filled(&ours, 6 * WORDS, 1)?);
         let refused = kernels.increase(&theirs, &mut buffers[0], 1);
-        assert_eq!(refused.unwrap_err().kind(), ErrorKind::ContextMismatch);
+        for refusal in [refused.unwrap_err(), pool.attach(&theirs).unwrap_err()] {
+            assert_eq!(refusal.kind(), ErrorKind::ContextMismatch);
+            assert!(refusal.to_string().contains("`DevicePool::allow_peer`"), "{refusal}");
+        }
         pool.allow_peer(&peer)?;
         pool.set_limit(None);
         buffers.push(filled(&ours, 2 * WORDS, 1)?);

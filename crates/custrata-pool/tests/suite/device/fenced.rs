@@ -61,7 +61,7 @@ fn freed_memory_reaches_the_rest_of_the_pool_only_behind_a_fence(gpu: &Gpu) -> R
     framework.free(&first);
     assert_eq!(other.alloc::<u8>(1).unwrap_err().kind(), ErrorKind::OutOfMemory);
     assert_eq!(other.alloc::<u8>(4 * MIB).unwrap_err().kind(), ErrorKind::OutOfMemory);
-    assert_eq!((pool.trim(), framework.allocator.publish()), (0, false));
+    assert_eq!((pool.trim(), framework.allocator.flush()), (0, false));
 
     let again = framework.written(4)?;
     assert_eq!(again.address, first.address);
@@ -95,7 +95,7 @@ fn the_host_can_wait_for_the_work_behind_the_fences(gpu: &Gpu) -> Result<()> {
     let block = framework.written(2)?;
     assert_blocks(&framework.stream, || {
         framework.free(&block);
-        assert!(framework.allocator.publish());
+        assert!(framework.allocator.flush());
         framework.allocator.wait_for_fences()
     })
 }

@@ -147,9 +147,9 @@ fn a_reclaimer_frees_into_the_pool_that_is_asking(gpu: &Gpu) -> Result<()> {
     pool.add_reclaimer(Arc::downgrade(&spiller) as _);
     let left = || spiller.1.lock().unwrap().len();
 
-    assert!(pool.frugal_allocator(&stream)?.allocate(MIB).is_err());
+    assert!(pool.reuse_first_allocator(&stream)?.allocate(MIB).is_err());
     assert!(stream.alloc::<u8>(17 * MIB).is_err());
-    assert_eq!(left(), 4, "neither the frugal allocator nor a hopeless request may spill");
+    assert_eq!(left(), 4, "neither the reuse-first allocator nor a hopeless request may spill");
     let _fifth = stream.alloc::<u8>(4 * MIB)?;
     let _double = stream.alloc::<u8>(8 * MIB)?;
     assert_eq!(left(), 1);

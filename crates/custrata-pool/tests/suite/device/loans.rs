@@ -1,15 +1,15 @@
-//! Many small heaps, which borrow the blocks that they have no room for.
+//! Many small heaps, which borrow the blocks that do not fit their own memory.
 
 use std::sync::atomic::Ordering;
 use std::thread;
 
 use custrata_driver::{DeviceBuffer, Result, Stream};
 use custrata_pool::{DevicePool, SegmentState};
+use custrata_testkit::traces::Random;
 use custrata_testkit::{Gpu, MIB, Stall, on_both_drivers, seeded_on_both_drivers};
 
 use super::fenced::Framework;
 use super::model::{Marked, check_empty};
-use super::workloads::Random;
 use super::{WORDS, address, filled, holds, limited};
 
 /// Eight streams, each with 2 MiB of its own that a buffer fills. They borrow their next blocks.
@@ -133,8 +133,8 @@ fn loans_pass_between_streams_only_behind_their_work(gpu: &Gpu, seed: u64) -> Re
     check_empty(&pool)
 }
 
-seeded_on_both_drivers!(threads_borrow_and_repay_at_once, 2);
-fn threads_borrow_and_repay_at_once(gpu: &Gpu, seed: u64) -> Result<()> {
+seeded_on_both_drivers!(threads_borrow_and_return_at_once, 2);
+fn threads_borrow_and_return_at_once(gpu: &Gpu, seed: u64) -> Result<()> {
     let pool = limited(gpu, 512)?;
     thread::scope(|scope| {
         let (pool, seeds) = (&pool, [1, 2, 3, 4].map(|thread| seed * 4 + thread));

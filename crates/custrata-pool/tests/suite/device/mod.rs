@@ -15,10 +15,12 @@ mod seeing;
 mod stitching;
 mod streams;
 mod traces;
-mod workloads;
+
+use std::time::Duration;
 
 use custrata_driver::{DeviceBuffer, Result, Stream};
 use custrata_pool::{DevicePool, RawAllocator};
+use custrata_testkit::traces::Trace;
 use custrata_testkit::{Gpu, MIB};
 
 /// The `u32`s in one MiB.
@@ -47,4 +49,13 @@ fn address<T: custrata_driver::Pod>(buffer: &DeviceBuffer<T>) -> u64 {
 fn checkerboard(stream: &Stream) -> Result<Vec<DeviceBuffer<u32>>> {
     let blocks: Result<Vec<_>> = (0..6).map(|_| filled(stream, 2 * WORDS, 1)).collect();
     Ok(blocks?.into_iter().skip(1).step_by(2).collect())
+}
+
+/// Times one pass through an untyped allocator for each stream.
+fn replay(trace: &Trace, allocators: &[RawAllocator]) -> Result<Duration> {
+    trace.replay(
+        |stream, bytes| allocators[stream].allocate(bytes),
+        // SAFETY: the block is this allocator's, and nothing uses it.
+        |stream, block| unsafe { allocators[stream].free(block) },
+    )
 }

@@ -5,9 +5,9 @@ use std::thread;
 
 use custrata_driver::{DeviceBuffer, ErrorKind, Result, Stream};
 use custrata_pool::{DevicePool, SegmentState};
+use custrata_testkit::traces::Random;
 use custrata_testkit::{Gpu, MIB, seeded_on_both_drivers};
 
-use super::workloads::Random;
 use super::{WORDS, limited};
 
 pub(super) struct Marked(pub(super) DeviceBuffer<u32>, pub(super) u32);
@@ -33,8 +33,8 @@ impl Marked {
 /// Returns how many allocations were refused. At most `most_live` bytes are held at once.
 fn run(pool: &DevicePool, seed: u64, steps: u32, most_live: usize) -> Result<usize> {
     let (random, first) = (&mut Random(seed), pool.new_stream()?);
-    let frugal = first.with_allocator(pool.frugal_allocator(&first)?);
-    let streams = [first, frugal, pool.new_stream()?, pool.aligned(4096)?.new_stream()?];
+    let reuse_first = first.with_allocator(pool.reuse_first_allocator(&first)?);
+    let streams = [first, reuse_first, pool.new_stream()?, pool.aligned(4096)?.new_stream()?];
     let (mut live, mut refused) = (Vec::<Marked>::new(), 0);
     for step in 0..steps {
         let (stream, chosen) = (&streams[random.below(4)], random.below(live.len()));
@@ -79,8 +79,8 @@ fn blocks_never_share_memory_in_a_pool_that_keeps_running_out(gpu: &Gpu, seed: u
     check_empty(&pool)
 }
 
-seeded_on_both_drivers!(threads_take_each_others_memory_and_are_never_refused_with_room_left, 3);
-fn threads_take_each_others_memory_and_are_never_refused_with_room_left(
+seeded_on_both_drivers!(threads_take_each_others_memory_and_are_never_refused_with_memory_left, 3);
+fn threads_take_each_others_memory_and_are_never_refused_with_memory_left(
     gpu: &Gpu,
     seed: u64,
 ) -> Result<()> {

@@ -5,15 +5,15 @@ use std::collections::VecDeque;
 use custrata_driver::Result;
 use custrata_driver::plumbing::Access;
 use custrata_pool::DevicePool;
+use custrata_testkit::traces::Random;
 use custrata_testkit::{Gpu, MIB, Stall, on_both_drivers};
 
-use super::workloads::Random;
 use super::{WORDS, address, filled};
 
 on_both_drivers!(the_oldest_pending_block_comes_with_its_own_point);
 fn the_oldest_pending_block_comes_with_its_own_point(gpu: &Gpu) -> Result<()> {
     let (pool, plain) = (DevicePool::new(&gpu.context)?, gpu.stream()?);
-    let stream = plain.with_allocator(pool.frugal_allocator(&plain)?);
+    let stream = plain.with_allocator(pool.reuse_first_allocator(&plain)?);
     let _stall = Stall::new(&stream)?;
     let mut blocks = VecDeque::new();
     for _ in 0..3 {
@@ -39,7 +39,8 @@ fn pending_blocks_of_ordinary_streams_come_before_growth(gpu: &Gpu) -> Result<()
     let stream = pool.new_stream()?;
     let _stall = Stall::new(&stream)?;
     drop(filled(&stream, 2 * WORDS, 1)?);
-    let block = stream.with_allocator(pool.frugal_allocator(&stream)?).alloc::<u32>(2 * WORDS)?;
+    let block =
+        stream.with_allocator(pool.reuse_first_allocator(&stream)?).alloc::<u32>(2 * WORDS)?;
     assert!(!block.resource().conflicts(Access::Write).is_empty());
     assert_eq!(pool.stats().reserved_bytes, 2 * MIB);
     Ok(())
@@ -51,7 +52,7 @@ fn a_scan_of_mixed_sizes_stays_near_its_budget() {
     for (seed, least, most) in [(0, 128, 128), (1, 100, 156), (2, 32, 512), (3, 1, 64)] {
         custrata_testkit::simulate(custrata_sim::Simulator::builder(), |gpu| {
             let (pool, plain) = (DevicePool::new(&gpu.context)?, gpu.stream()?);
-            let stream = plain.with_allocator(pool.frugal_allocator(&plain)?);
+            let stream = plain.with_allocator(pool.reuse_first_allocator(&plain)?);
             let (mut random, mut resident, mut held) = (Random(seed), VecDeque::new(), 0);
             for _ in 0..1000 {
                 let bytes = least * MIB + random.below((most - least) * MIB);

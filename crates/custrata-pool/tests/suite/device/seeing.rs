@@ -60,6 +60,20 @@ fn a_trace_that_cannot_be_written_says_so_and_allocation_goes_on() -> Result<()>
 }
 
 #[test]
+fn a_recording_replaces_an_earlier_trace_and_no_other_file() -> Result<()> {
+    let (pool, file) = (simulated_pool(false)?, tempfile::NamedTempFile::new()?);
+    fs::write(&file, "import torch\n")?;
+    assert_eq!(pool.record_trace(&file).unwrap_err().kind(), ErrorKind::InvalidInput);
+    assert_eq!(fs::read_to_string(&file)?, "import torch\n");
+    fs::write(&file, "+100\n-0\n")?;
+    let recording = pool.record_trace(&file)?;
+    let _live = pool.new_stream()?.alloc::<u8>(7)?;
+    recording.finish()?;
+    assert_eq!(fs::read_to_string(&file)?, "+7\n");
+    Ok(())
+}
+
+#[test]
 fn the_variable_records_every_pool_and_gives_a_second_process_its_own_file() -> Result<()> {
     if let Some(role) = child_role() {
         let (first, second) = (simulated_pool(false)?, simulated_pool(false)?);

@@ -3,10 +3,10 @@
 use custrata_driver::Result;
 use custrata_pool::{DevicePool, RawAllocator};
 use custrata_sim::Simulator;
+use custrata_testkit::traces::{RECORDED, Trace};
 use custrata_testkit::{Gpu, MIB, Stall, on_both_drivers, simulate};
 
-use super::workloads::{RECORDED, Trace};
-use super::{WORDS, filled, limited};
+use super::{WORDS, filled, limited, replay};
 
 fn allocators(gpu: &Gpu, pool: &DevicePool, count: usize) -> Result<Vec<RawAllocator>> {
     (0..count).map(|_| pool.raw_allocator(&gpu.stream()?)).collect()
@@ -18,9 +18,9 @@ fn check(trace: &Trace, streams: usize, most_reserved: f64, most_calls: usize) {
         let (sim, pool) = (gpu.sim.as_ref().unwrap(), DevicePool::new(&gpu.context)?);
         let allocators = allocators(gpu, &pool, streams)?;
         let asked = || sim.calls_to("cuStreamQuery") + sim.calls_to("cuMemCreate");
-        (0..2).try_for_each(|_| trace.replay_on_streams(&allocators).map(drop))?;
+        (0..2).try_for_each(|_| replay(trace, &allocators).map(drop))?;
         let before = asked();
-        trace.replay_on_streams(&allocators)?;
+        replay(trace, &allocators)?;
         let calls = (asked() - before) as usize * 1000 / trace.events.len();
         assert!(calls <= most_calls, "{calls} calls in 1,000 events on {streams} streams");
         let stats = pool.stats();
@@ -53,7 +53,7 @@ fn many_streams_with_random_blocks_fit_a_limit_of_half_above_their_peak() {
             let trace = Trace::random(streams);
             let pool =
                 DevicePool::builder(&gpu.context).limit(trace.peak_live() * 3 / 2).build()?;
-            trace.replay_on_streams(&allocators(gpu, &pool, streams)?).map(drop)
+            replay(&trace, &allocators(gpu, &pool, streams)?).map(drop)
         });
     }
 }

@@ -4,8 +4,7 @@
 use custrata_pool::{DevicePool, Stats};
 use custrata_sim::Simulator;
 use custrata_testkit::simulate;
-
-use super::workloads::{RECORDED, Random, Trace};
+use custrata_testkit::traces::{RECORDED, Random, Trace};
 
 /// The figures after each pass, under a limit of `limit` times the peak of live bytes.
 fn replay(passes: &[Trace], limit: Option<f64>) -> Vec<Stats> {
@@ -16,7 +15,7 @@ fn replay(passes: &[Trace], limit: Option<f64>) -> Vec<Stats> {
         let pool = DevicePool::builder(&gpu.context).limit(limit).build()?;
         let allocator = pool.raw_allocator(&gpu.stream()?)?;
         for pass in passes {
-            pass.replay(&allocator)?;
+            super::replay(pass, std::slice::from_ref(&allocator))?;
             // The simulator's count, which also has any call that the pool failed to count.
             let mut figures = pool.stats();
             figures.driver_calls = gpu.sim.as_ref().unwrap().calls();

@@ -142,8 +142,8 @@ fn an_unused_ordinary_cache_makes_way_for_stored_objects() -> Result<()> {
     Ok(())
 }
 
-on_both_drivers!(at_the_limit_both_kinds_use_each_others_free_room);
-fn at_the_limit_both_kinds_use_each_others_free_room(gpu: &Gpu) -> Result<()> {
+on_both_drivers!(at_the_limit_both_kinds_use_each_others_free_memory);
+fn at_the_limit_both_kinds_use_each_others_free_memory(gpu: &Gpu) -> Result<()> {
     for ordinary_first in [true, false] {
         let pool = PinnedPool::builder(&gpu.context).limit(8 * MIB).build()?;
         let tier = pool.budgeted(8 * MIB);

@@ -42,10 +42,10 @@ fn unless_full<T>(outcome: Result<T>) -> Option<T> {
     outcome.inspect_err(|error| assert_eq!(error.kind(), ErrorKind::OutOfMemory)).ok()
 }
 
-seeded_on_both_drivers!(the_pinned_pool_keeps_its_books_and_orders_all_reuse, 40);
+seeded_on_both_drivers!(the_pinned_pool_counts_its_blocks_and_orders_all_reuse, 40);
 /// Each block is filled on one of three streams, so the simulator reports any reuse that is
 /// not ordered after the earlier owner's work.
-fn the_pinned_pool_keeps_its_books_and_orders_all_reuse(gpu: &Gpu, seed: u64) -> Result<()> {
+fn the_pinned_pool_counts_its_blocks_and_orders_all_reuse(gpu: &Gpu, seed: u64) -> Result<()> {
     let pool = PinnedPool::builder(&gpu.context).limit(LIMIT).build()?;
     let (streams, mut live) = ([gpu.stream()?, gpu.stream()?, gpu.stream()?], Vec::new());
     drop(pool.alloc::<u8>(LIMIT / 2)?);
@@ -70,7 +70,7 @@ fn the_pinned_pool_keeps_its_books_and_orders_all_reuse(gpu: &Gpu, seed: u64) ->
 }
 
 #[test]
-fn the_host_pool_keeps_its_books_and_its_live_pages() {
+fn the_host_pool_counts_its_blocks_and_keeps_its_live_pages() {
     for_each_seed(40, |seed| {
         let (pool, mut live) = (HostPool::builder().limit(LIMIT).build(), Vec::new());
         drop(pool.alloc::<u8>(LIMIT).unwrap());

@@ -53,7 +53,7 @@ fn labels_count_their_live_blocks() -> Result<()> {
 }
 
 #[test]
-fn scattered_free_room_serves_one_large_block() -> Result<()> {
+fn scattered_free_memory_serves_one_large_block() -> Result<()> {
     let pool = HostPool::builder().limit(16 * MIB).build();
     drop(pool.alloc::<u8>(16 * MIB)?);
     let blocks = (0..16).map(|_| pool.alloc::<u8>(MIB)).collect::<Result<Vec<_>>>()?;

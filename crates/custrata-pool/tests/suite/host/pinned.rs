@@ -71,13 +71,13 @@ fn pending_neighbours_merge_and_the_rest_keeps_waiting(gpu: &Gpu) -> Result<()> 
     Ok(())
 }
 
-on_both_drivers!(isolated the_frugal_allocator_takes_a_pending_block_before_it_grows);
-fn the_frugal_allocator_takes_a_pending_block_before_it_grows(gpu: &Gpu) -> Result<()> {
+on_both_drivers!(isolated the_reuse_first_allocator_takes_a_pending_block_before_it_grows);
+fn the_reuse_first_allocator_takes_a_pending_block_before_it_grows(gpu: &Gpu) -> Result<()> {
     let (pool, stream) = (PinnedPool::new(&gpu.context)?, gpu.stream()?);
     let (mut device, _stall) = (stream.alloc(2 * MIB)?, Stall::new(&stream)?);
     stream.copy(&pool.alloc::<u8>(2 * MIB)?, &mut device)?;
-    let (frugal, usual) = (pool.frugal_allocator(), pool.allocator());
-    let reused = Resource::allocate(&frugal, 2 * MIB)?;
+    let (reuse_first, usual) = (pool.reuse_first_allocator(), pool.allocator());
+    let reused = Resource::allocate(&reuse_first, 2 * MIB)?;
     assert!(!reused.conflicts(custrata_driver::plumbing::Access::Read).is_empty());
     drop(reused);
     assert_eq!(pool.stats().reserved_bytes, 2 * MIB);
@@ -278,7 +278,7 @@ fn a_reclaimer_frees_into_the_pool_that_asks_it(gpu: &Gpu) -> Result<()> {
     let spiller = Arc::new(Spiller(Mutex::new(blocks)));
     pool.add_reclaimer(Arc::<Spiller>::downgrade(&spiller));
     assert!(pool.alloc::<u8>(9 * MIB).is_err());
-    assert!(Resource::allocate(&pool.frugal_allocator(), MIB).is_err());
+    assert!(Resource::allocate(&pool.reuse_first_allocator(), MIB).is_err());
     assert_eq!(spiller.0.lock().unwrap().len(), 4);
 
     let _held = pool.alloc::<u8>(3 * MIB)?;

@@ -1,19 +1,20 @@
-//! Allocation traces, recorded and synthetic, and a replayer. The benchmarks use this file too.
+//! Allocation traces, recorded and synthetic, and a replayer, for the pool's tests and benchmarks.
 
 use std::num::NonZero;
 use std::time::{Duration, Instant};
 
-use super::{RawAllocator, Result};
+use custrata_driver::Result;
 
 /// The recorded traces, by name.
 pub const RECORDED: [(&str, &str); 4] = [
-    ("gpt2-train", include_str!("../../../../../benches/traces/gpt2-train.trace")),
-    ("llama-generate", include_str!("../../../../../benches/traces/llama-generate.trace")),
-    ("resnet50-train", include_str!("../../../../../benches/traces/resnet50-train.trace")),
-    ("qwen-checkpointed", include_str!("../../../../../benches/traces/qwen-checkpointed.trace")),
+    ("gpt2-train", include_str!("../../../benches/traces/gpt2-train.trace")),
+    ("llama-generate", include_str!("../../../benches/traces/llama-generate.trace")),
+    ("resnet50-train", include_str!("../../../benches/traces/resnet50-train.trace")),
+    ("qwen-checkpointed", include_str!("../../../benches/traces/qwen-checkpointed.trace")),
 ];
 
-/// SplitMix64.
+/// SplitMix64, which `benches/peers/allocators.cpp` has too.
+#[derive(Debug)]
 pub struct Random(pub u64);
 
 impl Random {
@@ -25,28 +26,32 @@ impl Random {
         (bits >> 11) as f64 / (1_u64 << 53) as f64
     }
 
+    /// Uniform, from 0 up to `end`.
     pub fn below(&mut self, end: usize) -> usize {
         (self.fraction() * end as f64) as usize
     }
 }
 
 /// A program's allocations and frees, which end with nothing live.
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Trace {
+    /// In the order in which they are replayed.
     pub events: Vec<Event>,
     /// An entry for each block number: while the trace is built, the block's stream.
     streams: Vec<u16>,
 }
 
-#[derive(Clone, Copy)]
+/// An allocation or a free.
+#[derive(Clone, Copy, Debug)]
 pub struct Event {
     block: u32,
     stream: u16,
-    /// A free has none.
+    /// `None` for a free.
     size: Option<NonZero<usize>>,
 }
 
 impl Trace {
+    /// Reads lines of `+BYTES` and `-NUMBER`.
     pub fn parse(text: &str) -> Self {
         let mut trace = Self::default();
         for line in text.lines() {
@@ -86,7 +91,7 @@ impl Trace {
     }
 
     /// Batched decoding with a cache that grows by concatenation. Requests come and go, and each
-    /// step replaces every layer's keys and values of every request with longer ones.
+    /// step replaces every layer's keys and values of every request with longer tensors.
     pub fn kv_cache(seed: u64) -> Self {
         const TOKEN_BYTES: usize = 8 << 10;
         const TENSORS: usize = 32;
@@ -144,7 +149,7 @@ impl Trace {
         trace.with_numbers_reused()
     }
 
-    /// Gives each new block the number of the last freed one. A table of millions of blocks would
+    /// Gives each new block the number of the last freed block. A table of millions of blocks would
     /// miss the cache at every free, and the replayer would be timed instead of the allocator.
     fn with_numbers_reused(mut self) -> Self {
         let (mut numbers, mut vacant, mut count) = (Vec::new(), Vec::new(), 0);
@@ -198,6 +203,7 @@ impl Trace {
         self.resized(|size| (size as f64 * (0.99 + 0.02 * random.fraction())) as usize)
     }
 
+    /// The most bytes that are live at once.
     pub fn peak_live(&self) -> usize {
         let (mut sizes, mut live, mut peak) = (vec![0; self.streams.len()], 0, 0);
         for &Event { block, size, .. } in &self.events {
@@ -210,7 +216,7 @@ impl Trace {
 
     /// Times one pass. Both functions are given the number of the stream.
     #[inline]
-    pub fn replay_with<B>(
+    pub fn replay<B>(
         &self,
         allocate: impl Fn(usize, usize) -> Result<B>,
         free: impl Fn(usize, B),
@@ -225,23 +231,5 @@ impl Trace {
             }
         }
         Ok(start.elapsed())
-    }
-
-    /// Times one pass through one untyped allocator.
-    pub fn replay(&self, allocator: &RawAllocator) -> Result<Duration> {
-        // SAFETY: the block is this allocator's, and nothing uses it.
-        self.replay_with(
-            |_, bytes| allocator.allocate(bytes),
-            |_, block| unsafe { allocator.free(block) },
-        )
-    }
-
-    /// Times one pass through an untyped allocator for each stream.
-    pub fn replay_on_streams(&self, allocators: &[RawAllocator]) -> Result<Duration> {
-        // SAFETY: the block is this allocator's, and nothing uses it.
-        self.replay_with(
-            |stream, bytes| allocators[stream].allocate(bytes),
-            |stream, block| unsafe { allocators[stream].free(block) },
-        )
     }
 }

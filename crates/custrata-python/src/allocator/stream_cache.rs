@@ -1,4 +1,4 @@
-//! A lane of the pool for each stream of the framework, and another while it is being captured.
+//! A heap of the pool for each stream of the framework, and another while the stream is captured.
 
 use std::sync::Arc;
 use std::thread::{self, ThreadId};
@@ -7,49 +7,49 @@ use custrata::Result;
 use custrata::pool::{DevicePool, FencedAllocator};
 
 use super::graphs::Graphs;
-use super::streams::{Handle, KeptStream, KeptStreams};
+use super::streams::{KeptStream, KeptStreams, StreamHandle};
 
-/// Names a lane. A name never passes to another stream while its lane is open.
+/// Identifies a cache. A key never passes to another stream while its cache is open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Key {
-    pub(super) stream: Name,
+pub(super) struct CacheKey {
+    pub(super) stream: StreamName,
     /// The [id](Graphs::id) of the graphs that the memory is for.
     pub(super) graphs: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Name {
-    /// A stream that is kept alive, or one within a capture.
-    Handle(Handle),
+pub(super) enum StreamName {
+    /// A stream that is kept alive, or a stream within a capture.
+    StreamHandle(StreamHandle),
     /// A per-thread default stream.
     Thread(ThreadId),
     /// The driver's id of a stream that its owner may destroy.
     Id(u64),
 }
 
-impl Key {
+impl CacheKey {
     #[inline]
-    pub(super) fn of(handle: Handle, graphs: Option<&Graphs>) -> Self {
+    pub(super) fn of(handle: StreamHandle, graphs: Option<&Graphs>) -> Self {
         let stream = match handle {
-            Handle::PER_THREAD => Name::Thread(thread::current().id()),
-            _ => Name::Handle(handle),
+            StreamHandle::PER_THREAD => StreamName::Thread(thread::current().id()),
+            _ => StreamName::StreamHandle(handle),
         };
         Self { stream, graphs: graphs.map(Graphs::id) }
     }
 }
 
-pub(super) struct Lane {
+pub(super) struct StreamCache {
     pub(super) allocator: FencedAllocator,
-    pub(super) handle: Handle,
+    pub(super) handle: StreamHandle,
     graphs: Option<Graphs>,
 }
 
-impl Lane {
+impl StreamCache {
     /// A stream that is not kept is never touched: its freed memory serves other streams only once
-    /// the whole device has been [waited for](Lane::release).
+    /// the whole device has been [waited for](StreamCache::release).
     pub(super) fn new(
         pool: &DevicePool,
-        handle: Handle,
+        handle: StreamHandle,
         kept: Option<Arc<KeptStream>>,
         graphs: Option<Graphs>,
         all_kept: &Arc<KeptStreams>,
@@ -83,15 +83,16 @@ impl Lane {
     /// # Safety
     /// When `wait_for_device` returns true, all work that was submitted before it is done.
     pub(super) unsafe fn release(&self, wait_for_device: impl FnOnce() -> bool) {
-        if !self.has_graph() && !self.allocator.publish() {
+        if !self.has_graph() && !self.allocator.flush() {
             // SAFETY: by the caller's promise.
-            unsafe { self.allocator.publish_after(wait_for_device) };
+            unsafe { self.allocator.flush_after(wait_for_device) };
         }
     }
 
-    /// Whether closing it would strand nothing. It makes no driver call.
+    /// Whether the cache has no live block and no unfenced memory, and so can be closed. It makes
+    /// no driver call.
     pub(super) fn is_idle(self: &Arc<Self>) -> bool {
         // SAFETY: the wait claims nothing.
-        Arc::strong_count(self) == 1 && unsafe { self.allocator.publish_after(|| false) }
+        Arc::strong_count(self) == 1 && unsafe { self.allocator.flush_after(|| false) }
     }
 }

@@ -1,4 +1,4 @@
-//! Freed blocks that other streams than their own still use.
+//! Deferred frees: blocks that the framework has freed, and that its other streams still use.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -8,68 +8,68 @@ use custrata::Event;
 use custrata::plumbing::Block;
 use custrata::plumbing::sync::{AtomicBool, Mutex, Ordering};
 
-use super::lanes::Lane;
 use super::private::{PrivatePool, range_of};
+use super::stream_cache::StreamCache;
 use super::streams::ForeignStream;
 
 /// A block that has been handed out.
-pub(super) struct Live {
+pub(super) struct LiveBlock {
     pub(super) block: Block,
     pub(super) asked_bytes: usize,
-    pub(super) lane: Arc<Lane>,
-    /// The pool whose segment it is part of. Otherwise it is a whole block of the lane.
+    pub(super) cache: Arc<StreamCache>,
+    /// The private pool whose segment holds the block. Without one, the block is the cache's own.
     pub(super) private: Option<Arc<PrivatePool>>,
-    /// The streams that the framework has recorded on it. They stay alive until it is freed.
+    /// The streams that the framework has recorded on the block. They outlive the block.
     pub(super) others: Vec<ForeignStream>,
 }
 
-struct Freed {
-    live: Live,
-    /// One for each stream that has left `live.others`.
+struct DeferredBlock {
+    live: LiveBlock,
+    /// An event for each stream that has left `live.others`.
     events: Vec<Event>,
 }
 
 /// How hard to look for blocks whose work is done.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Effort {
+pub(super) enum Collect {
     UpToFirstBusy,
     All,
     Wait,
 }
 
-/// They are not reused behind a wait on the GPU, which would end the overlap that the program
-/// used a second stream for.
+/// These blocks are not reused behind a wait on the GPU, which would end the overlap that the
+/// program used a second stream for.
 #[derive(Default)]
-pub(super) struct Waiting {
-    blocks: Mutex<VecDeque<Freed>>,
+pub(super) struct DeferredFrees {
+    blocks: Mutex<VecDeque<DeferredBlock>>,
     any: AtomicBool,
 }
 
-impl Live {
+impl LiveBlock {
     /// # Safety
     /// Only the block's own stream may still use it.
     #[inline]
     unsafe fn free(&self) {
         match &self.private {
             Some(pool) => pool.free(&self.block),
-            // SAFETY: the block is the lane's, whose fence sees its own stream.
-            None => unsafe { self.lane.allocator.free(&self.block) },
+            // SAFETY: the block is the cache's, whose fence sees its own stream.
+            None => unsafe { self.cache.allocator.free(&self.block) },
         }
     }
 }
 
-impl Freed {
-    /// A stream that is being captured is marked once its capture is over.
-    fn mark_streams(&mut self) {
+impl DeferredBlock {
+    /// A stream that is being captured gets its event once the capture is over.
+    fn record_events(&mut self) {
         // SAFETY: the framework keeps a recorded stream alive, as its own allocator needs too.
-        let mark = |stream: &ForeignStream| unsafe { stream.record_event() };
-        self.live.others.retain(|stream| mark(stream).map(|e| self.events.push(e)).is_none());
+        let record = |stream: &ForeignStream| unsafe { stream.record_event() };
+        self.live.others.retain(|stream| record(stream).map(|e| self.events.push(e)).is_none());
     }
 
-    fn try_to_free(&mut self, effort: Effort) -> bool {
-        self.mark_streams();
-        self.events.retain(|event| match effort {
-            Effort::Wait => event.synchronize().is_err(),
+    fn try_to_free(&mut self, how: Collect) -> bool {
+        self.record_events();
+        self.events.retain(|event| match how {
+            Collect::Wait => event.synchronize().is_err(),
             _ => !event.is_done().unwrap_or(false),
         });
         let is_done = self.live.others.is_empty() && self.events.is_empty();
@@ -81,19 +81,19 @@ impl Freed {
     }
 }
 
-impl Waiting {
+impl DeferredFrees {
     /// Frees a block, now or once its other streams' work so far is done.
     ///
     /// # Safety
     /// No later work uses the block.
     #[inline]
-    pub(super) unsafe fn free(&self, live: Live) {
+    pub(super) unsafe fn free(&self, live: LiveBlock) {
         if live.others.is_empty() {
             // SAFETY: no other stream was recorded.
             return unsafe { live.free() };
         }
-        let mut freed = Freed { live, events: Vec::new() };
-        freed.mark_streams();
+        let mut freed = DeferredBlock { live, events: Vec::new() };
+        freed.record_events();
         let mut blocks = self.blocks.lock();
         blocks.push_back(freed);
         self.any.store(true, Ordering::Relaxed);
@@ -101,9 +101,9 @@ impl Waiting {
 
     /// Frees the blocks whose work is done.
     #[inline]
-    pub(super) fn collect(&self, effort: Effort) {
+    pub(super) fn collect(&self, how: Collect) {
         if self.any.load(Ordering::Relaxed) {
-            self.collect_some(effort);
+            self.collect_some(how);
         }
     }
 
@@ -111,13 +111,13 @@ impl Waiting {
         self.blocks.lock().iter().map(|freed| range_of(&freed.live.block)).collect()
     }
 
-    fn collect_some(&self, effort: Effort) {
+    fn collect_some(&self, how: Collect) {
         let mut blocks = self.blocks.lock();
-        match effort {
-            Effort::UpToFirstBusy => {
-                while blocks.pop_front_if(|freed| freed.try_to_free(effort)).is_some() {}
+        match how {
+            Collect::UpToFirstBusy => {
+                while blocks.pop_front_if(|freed| freed.try_to_free(how)).is_some() {}
             }
-            _ => blocks.retain_mut(|freed| !freed.try_to_free(effort)),
+            _ => blocks.retain_mut(|freed| !freed.try_to_free(how)),
         }
         self.any.store(!blocks.is_empty(), Ordering::Relaxed);
     }

@@ -9,15 +9,15 @@ use custrata_driver::plumbing::{ArrayAllocation, ArrayDescriptor, Pending, fresh
 
 use crate::{LabelUsage, OutOfMemory, Stats};
 
-/// Memory that no array has. Dropping it frees the memory after its work.
-pub(super) struct Idle {
+/// Memory that no live array has. Dropping it frees the memory after its work.
+pub(super) struct IdleArray {
     allocation: Arc<ArrayAllocation>,
     pending: Pending,
-    /// False once it has become an array again.
+    /// False once the memory has been handed to a new array.
     owned: bool,
 }
 
-impl Idle {
+impl IdleArray {
     pub(super) fn new(allocation: Arc<ArrayAllocation>, pending: Pending) -> Self {
         Self { allocation, pending, owned: true }
     }
@@ -32,7 +32,7 @@ impl Idle {
     }
 }
 
-impl Drop for Idle {
+impl Drop for IdleArray {
     fn drop(&mut self) {
         if self.owned {
             self.allocation.clone().free_after(mem::take(&mut self.pending));
@@ -40,32 +40,32 @@ impl Drop for Idle {
     }
 }
 
-/// The pool's arrays of one shape and format. It goes with the last of them.
-struct Class {
+/// The pool's arrays of one shape and format. The class is removed with its last array.
+struct ShapeClass {
     padded_bytes: usize,
     arrays: usize,
     idle: BTreeSet<u64>,
 }
 
-struct Live {
+struct LiveArray {
     descriptor: ArrayDescriptor,
     label: Arc<str>,
 }
 
 #[derive(Default)]
-pub(super) struct Books {
+pub(super) struct ArrayCache {
     pub(super) limit: Option<usize>,
     pub(super) driver_calls: u64,
-    classes: HashMap<ArrayDescriptor, Class>,
-    live: HashMap<u64, Live>,
-    /// By the time of their return.
-    idle: BTreeMap<u64, Idle>,
+    classes: HashMap<ArrayDescriptor, ShapeClass>,
+    live: HashMap<u64, LiveArray>,
+    /// Ordered by when each array was dropped.
+    idle: BTreeMap<u64, IdleArray>,
     idle_bytes: usize,
     /// Only the running totals are kept up to date.
     totals: Stats,
 }
 
-impl Books {
+impl ArrayCache {
     pub(super) fn known_bytes(&self, descriptor: &ArrayDescriptor) -> Option<usize> {
         self.classes.get(descriptor).map(|class| class.padded_bytes)
     }
@@ -75,27 +75,27 @@ impl Books {
         &mut self,
         descriptor: ArrayDescriptor,
         label: &Arc<str>,
-    ) -> Option<(u64, Idle)> {
+    ) -> Option<(u64, IdleArray)> {
         let class = self.classes.get_mut(&descriptor)?;
         let idle = self.idle.remove(&class.idle.pop_first()?)?;
         self.idle_bytes -= class.padded_bytes;
         Some((self.open(descriptor, label), idle))
     }
 
-    /// Counts a new array as live, and gives the idle ones that have to go to make room for it.
+    /// Counts a new array as live, and gives the idle arrays that have to be freed for it to fit.
     pub(super) fn reserve(
         &mut self,
         descriptor: ArrayDescriptor,
         padded_bytes: usize,
         label: &Arc<str>,
-    ) -> Result<(u64, Vec<Idle>), Error> {
-        let room = self.limit.unwrap_or(usize::MAX).checked_sub(padded_bytes);
-        let Some(room) = room.filter(|&room| self.totals.reserved_bytes - self.idle_bytes <= room)
+    ) -> Result<(u64, Vec<IdleArray>), Error> {
+        let rest = self.limit.unwrap_or(usize::MAX).checked_sub(padded_bytes);
+        let Some(rest) = rest.filter(|&rest| self.totals.reserved_bytes - self.idle_bytes <= rest)
         else {
             return Err(self.out_of_memory(padded_bytes, self.limit));
         };
-        let evicted = self.shrink_to(room);
-        let class = Class { padded_bytes, arrays: 0, idle: BTreeSet::new() };
+        let evicted = self.shrink_to(rest);
+        let class = ShapeClass { padded_bytes, arrays: 0, idle: BTreeSet::new() };
         let class = self.classes.entry(descriptor).or_insert(class);
         class.arrays += 1;
         self.totals.reserved_bytes += class.padded_bytes;
@@ -104,21 +104,21 @@ impl Books {
 
     fn open(&mut self, descriptor: ArrayDescriptor, label: &Arc<str>) -> u64 {
         let id = fresh_id();
-        self.live.insert(id, Live { descriptor, label: label.clone() });
+        self.live.insert(id, LiveArray { descriptor, label: label.clone() });
         self.totals.requested_bytes += descriptor.packed_bytes();
         id
     }
 
-    /// For when an allocation has succeeded.
+    /// Call after an allocation has succeeded.
     pub(super) fn note_peaks(&mut self) {
         let totals = &mut self.totals;
         totals.peak_requested_bytes = totals.peak_requested_bytes.max(totals.requested_bytes);
         totals.peak_reserved_bytes = totals.peak_reserved_bytes.max(totals.reserved_bytes);
     }
 
-    /// Ends a live array. With no `memory`, the driver never made it.
-    pub(super) fn close(&mut self, id: u64, memory: Option<Idle>) {
-        let Some(Live { descriptor, .. }) = self.live.remove(&id) else { return };
+    /// Ends a live array. `memory` is `None` if the driver failed to make the array.
+    pub(super) fn close(&mut self, id: u64, memory: Option<IdleArray>) {
+        let Some(LiveArray { descriptor, .. }) = self.live.remove(&id) else { return };
         self.totals.requested_bytes -= descriptor.packed_bytes();
         match (memory, self.classes.get_mut(&descriptor)) {
             (Some(idle), Some(class)) => {
@@ -131,7 +131,7 @@ impl Books {
         }
     }
 
-    /// Takes one array off the books, and gives its size.
+    /// Stops counting one array, and gives its size.
     fn forget(&mut self, descriptor: &ArrayDescriptor, id: u64) -> usize {
         let Some(class) = self.classes.get_mut(descriptor) else { return 0 };
         let bytes = class.padded_bytes;
@@ -145,7 +145,7 @@ impl Books {
     }
 
     /// Gives up idle arrays, the longest idle first, until at most `bytes` are reserved.
-    pub(super) fn shrink_to(&mut self, bytes: usize) -> Vec<Idle> {
+    pub(super) fn shrink_to(&mut self, bytes: usize) -> Vec<IdleArray> {
         let mut evicted = Vec::new();
         while self.totals.reserved_bytes > bytes
             && let Some((id, idle)) = self.idle.pop_first()
@@ -176,7 +176,7 @@ impl Books {
     }
 
     pub(super) fn labels(&self) -> Vec<LabelUsage> {
-        let sized = |live: &Live| self.known_bytes(&live.descriptor).unwrap_or(0);
+        let sized = |live: &LiveArray| self.known_bytes(&live.descriptor).unwrap_or(0);
         LabelUsage::tally(self.live.values().map(|live| (&*live.label, sized(live))))
     }
 

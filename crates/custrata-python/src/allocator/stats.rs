@@ -3,7 +3,7 @@
 use pyo3::IntoPyObject;
 
 #[derive(Clone, Copy, Debug, Default, IntoPyObject)]
-pub(super) struct Figure {
+pub(super) struct Stat {
     current: usize,
     peak: usize,
     /// The sums of all rises and of all falls.
@@ -12,18 +12,18 @@ pub(super) struct Figure {
 }
 
 #[derive(Clone, Copy, Debug, Default, IntoPyObject)]
-pub(super) struct Figures {
-    blocks: Figure,
+pub(super) struct AllocatorStats {
+    blocks: Stat,
     /// With each block rounded up.
-    used_bytes: Figure,
-    requested_bytes: Figure,
+    used_bytes: Stat,
+    requested_bytes: Stat,
     /// The whole pool's, as last seen.
-    reserved_bytes: Figure,
+    reserved_bytes: Stat,
     pub(super) retries: u64,
     pub(super) refusals: u64,
 }
 
-impl Figure {
+impl Stat {
     #[inline]
     fn rise(&mut self, by: usize) {
         self.current += by;
@@ -38,7 +38,7 @@ impl Figure {
     }
 }
 
-impl Figures {
+impl AllocatorStats {
     #[inline]
     pub(super) fn count_in(&mut self, requested: usize, used: usize) {
         self.blocks.rise(1);
@@ -63,7 +63,7 @@ impl Figures {
         reserved.rise(bytes - reserved.current);
     }
 
-    fn each(&mut self) -> [&mut Figure; 4] {
+    fn each(&mut self) -> [&mut Stat; 4] {
         [
             &mut self.blocks,
             &mut self.used_bytes,
@@ -73,11 +73,11 @@ impl Figures {
     }
 
     pub(super) fn reset_peaks(&mut self) {
-        self.each().into_iter().for_each(|figure| figure.peak = figure.current);
+        self.each().into_iter().for_each(|stat| stat.peak = stat.current);
     }
 
     pub(super) fn reset_sums(&mut self) {
-        self.each().into_iter().for_each(|figure| (figure.allocated, figure.freed) = (0, 0));
+        self.each().into_iter().for_each(|stat| (stat.allocated, stat.freed) = (0, 0));
         (self.retries, self.refusals) = (0, 0);
     }
 }

@@ -1,7 +1,7 @@
-//! The queue of awaited allocations that wait for room in a pool.
+//! The queue of awaited allocations that wait for memory in a pool.
 //!
-//! Allocating can block, so a background job makes the attempts. It runs while the queue has requests,
-//! and tries only the first, so a free costs the same however many wait.
+//! Allocating can block, so a background job makes the attempts. The job runs while the queue has
+//! waiters, and tries only the first, so a free costs the same however many wait.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -15,14 +15,14 @@ use custrata_driver::{Completion, Error, ErrorKind, Result};
 
 use crate::OutOfMemory;
 
-/// Not everything is a free: a request may be dropped, a reclaimer may have more to give, or the
-/// device may fault.
+/// The job also retries on a timer, as nothing wakes it when a future is dropped, a reclaimer gains
+/// memory to give, or the device faults.
 const RETRY_EVERY: Duration = Duration::from_millis(20);
 
-pub(crate) struct Room {
-    /// Differs in a forked child, which lacks the thread.
+pub(crate) struct WaitQueue {
+    /// The process that made the queue. A forked child lacks the job's thread.
     epoch: u64,
-    /// Whether the job runs. It changes only under the lock.
+    /// Whether the job runs. It changes only while `queue` is locked.
     is_served: AtomicBool,
     queue: Mutex<Queue>,
     freed: Condvar,
@@ -31,33 +31,34 @@ pub(crate) struct Room {
 
 #[derive(Default)]
 struct Queue {
-    requests: VecDeque<Box<dyn Request>>,
-    has_news: bool,
+    waiters: VecDeque<Box<dyn Waiter>>,
+    /// Whether a block was freed, or the limit changed, since the last attempt began.
+    has_changed: bool,
 }
 
-trait Request: Send {
+trait Waiter: Send {
     fn is_wanted(&self) -> bool;
 
-    /// Gives the request back if it has to wait.
-    fn try_to_settle(self: Box<Self>) -> Option<Box<dyn Request>>;
+    /// Attempts the allocation, and gives the waiter back if it has to wait longer.
+    fn try_to_complete(self: Box<Self>) -> Option<Box<dyn Waiter>>;
 }
 
-impl<T: Send + 'static, F: Fn() -> Result<T> + Send + 'static> Request for (Promise<T>, F) {
+impl<T: Send + 'static, F: Fn() -> Result<T> + Send + 'static> Waiter for (Promise<T>, F) {
     fn is_wanted(&self) -> bool {
         self.0.is_wanted()
     }
 
-    fn try_to_settle(self: Box<Self>) -> Option<Box<dyn Request>> {
+    fn try_to_complete(self: Box<Self>) -> Option<Box<dyn Waiter>> {
         if !self.is_wanted() {
             return None;
         }
-        // An error's figures are from after the attempt, when blocks may have been freed, and a
-        // first failure may only now have asked to hear of frees. So it takes two.
+        // Try twice: the first failure registers our waker, and a free just before that would be
+        // missed. An error's figures are also read after the attempt, so they can miss such a free.
         let outcome = match (self.1)() {
             Err(first) if first.kind() == ErrorKind::OutOfMemory => match (self.1)() {
                 Err(second) if could_fit(&second) => return Some(self),
                 Err(second) if second.kind() == first.kind() && could_fit(&first) => {
-                    return self.try_to_settle();
+                    return self.try_to_complete();
                 }
                 outcome => outcome,
             },
@@ -70,20 +71,20 @@ impl<T: Send + 'static, F: Fn() -> Result<T> + Send + 'static> Request for (Prom
     }
 }
 
-/// Whether freeing the pool's live blocks could make room for the refused request.
+/// Whether freeing the pool's live blocks could let the refused request succeed.
 fn could_fit(refusal: &Error) -> bool {
     refusal.detail::<OutOfMemory>().is_some_and(OutOfMemory::could_fit)
 }
 
-impl Default for Room {
+impl Default for WaitQueue {
     fn default() -> Self {
         let (is_served, queue) = Default::default();
-        let threads = BlockingPool::elastic("custrata-room");
+        let threads = BlockingPool::elastic("custrata-alloc");
         Self { epoch: process::watch(), is_served, queue, freed: Condvar::new(), threads }
     }
 }
 
-impl Room {
+impl WaitQueue {
     /// Serves a request by `take_free`, which never blocks, or else queues it for `allocate`.
     pub(crate) fn request<T: Send + 'static>(
         self: &Arc<Self>,
@@ -100,18 +101,18 @@ impl Room {
         {
             return Ok(Completion::ready(Ok(buffer)));
         }
-        // Its refusal need not wait for a turn.
+        // A request above the limit fails at once, ahead of the queue.
         if limit().is_some_and(|limit| bytes > limit) {
             return allocate().map(Ok).map(Completion::ready);
         }
         let mut queue = self.queue.lock();
         if !self.is_served.load(Ordering::SeqCst) {
-            let room = self.clone();
-            self.threads.spawn(move || room.serve())?;
+            let this = self.clone();
+            self.threads.spawn(move || this.serve())?;
             self.is_served.store(true, Ordering::SeqCst);
         }
         let (promise, completion) = Promise::new();
-        queue.requests.push_back(Box::new((promise, allocate)));
+        queue.waiters.push_back(Box::new((promise, allocate)));
         Ok(completion)
     }
 
@@ -119,26 +120,26 @@ impl Room {
     #[inline]
     pub(crate) fn note_change(&self) {
         if self.is_served.load(Ordering::SeqCst) {
-            self.queue.lock().has_news = true;
+            self.queue.lock().has_changed = true;
             self.freed.notify_one();
         }
     }
 
-    /// Requests are tried and dropped without the lock, as both can free blocks.
+    /// Waiters are tried and dropped without the lock, as both can free blocks.
     fn serve(&self) {
         let mut queue = self.queue.lock();
-        // Exit waits for this job, which must not wait for room then.
+        // Exit waits for this job, so the job must stop once exit has begun.
         while self.epoch == process::epoch()
-            && let Some(first) = queue.requests.pop_front()
+            && let Some(first) = queue.waiters.pop_front()
         {
-            queue.has_news = false;
-            let attempt = || first.try_to_settle();
+            queue.has_changed = false;
+            let attempt = || first.try_to_complete();
             let Some(first) = MutexGuard::unlocked(&mut queue, attempt) else { continue };
-            queue.requests.push_front(first);
-            if self.freed.wait_while_for(&mut queue, |q| !q.has_news, RETRY_EVERY).timed_out() {
+            queue.waiters.push_front(first);
+            if self.freed.wait_while_for(&mut queue, |q| !q.has_changed, RETRY_EVERY).timed_out() {
                 let (wanted, dropped): (_, VecDeque<_>) =
-                    queue.requests.drain(..).partition(|request| request.is_wanted());
-                queue.requests = wanted;
+                    queue.waiters.drain(..).partition(|waiter| waiter.is_wanted());
+                queue.waiters = wanted;
                 MutexGuard::unlocked(&mut queue, || drop(dropped));
             }
         }
@@ -146,7 +147,7 @@ impl Room {
     }
 }
 
-impl Wake for Room {
+impl Wake for WaitQueue {
     fn wake(self: Arc<Self>) {
         self.note_change();
     }
@@ -155,12 +156,12 @@ impl Wake for Room {
 /// The part of its documentation that every pool's `alloc_async` has.
 macro_rules! waiting_docs {
     () => {
-        "Awaited requests are served first come, first served; other allocations do not queue. One
-that freeing the pool's blocks could not make fit fails with
+        "Awaited requests are served first come, first served; other allocations do not queue. A
+request that would not fit even if all the pool's blocks were freed fails with
 [`OutOfMemory`](custrata_driver::ErrorKind::OutOfMemory).
 
 # Cancel safety
-Dropping it gives up its place in the queue, and frees the buffer if it has one."
+Dropping the future gives up its place in the queue, and frees the buffer if it has one."
     };
 }
 
