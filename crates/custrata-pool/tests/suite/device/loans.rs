@@ -25,6 +25,10 @@ fn bytes_that_are(pool: &DevicePool, state: SegmentState) -> usize {
 
 on_both_drivers!(a_freed_loan_is_pending_until_its_work_ends_and_serves_its_own_stream);
 fn a_freed_loan_is_pending_until_its_work_ends_and_serves_its_own_stream(gpu: &Gpu) -> Result<()> {
+    [false, true].into_iter().try_for_each(|is_slow| reuse_a_freed_loan(gpu, is_slow))
+}
+
+fn reuse_a_freed_loan(gpu: &Gpu, takes_the_slow_path: bool) -> Result<()> {
     let pool = DevicePool::new(&gpu.context)?;
     let (streams, _full) = full_heaps(&pool)?;
     let mut loan = pool.labelled("loan").attach(&streams[0])?.alloc::<u32>(2 * WORDS)?;
@@ -35,6 +39,7 @@ fn a_freed_loan_is_pending_until_its_work_ends_and_serves_its_own_stream(gpu: &G
     assert_eq!((pool.stats().pending_bytes, pool.labels().len()), (2 * MIB, 1));
     assert_eq!(bytes_that_are(&pool, SegmentState::Pending), 2 * MIB);
 
+    let _recording = takes_the_slow_path.then(|| pool.record_trace("/dev/null")).transpose()?;
     let mut halves = [streams[0].alloc::<u32>(WORDS)?, streams[0].alloc(WORDS)?];
     assert_eq!(halves.each_ref().map(address), [start, start + MIB as u64]);
     halves.iter_mut().try_for_each(|half| streams[1].fill(half, 2))?;
