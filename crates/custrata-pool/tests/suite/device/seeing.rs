@@ -21,7 +21,7 @@ fn simulated_pool(report_leaks: bool) -> Result<DevicePool> {
 on_both_drivers!(a_trace_has_streams_and_labels_and_one_line_an_event);
 fn a_trace_has_streams_and_labels_and_one_line_an_event(gpu: &Gpu) -> Result<()> {
     let (pool, file) = (DevicePool::new(&gpu.context)?, tempfile::NamedTempFile::new()?);
-    fs::write(&file, "an older and much longer file\n".repeat(9))?;
+    fs::write(&file, "+1 #an older and much longer trace\n".repeat(9))?;
     let (a, b) = (pool.new_stream()?, pool.labelled("a\\b\n-0 #é\u{1b}").new_stream()?);
     let older = a.alloc::<u8>(7)?;
     let recording = pool.record_trace(&file)?;
