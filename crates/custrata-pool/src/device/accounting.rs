@@ -7,6 +7,7 @@
 
 use std::sync::Arc;
 
+use crossbeam_utils::CachePadded;
 use custrata_driver::plumbing::sync::{AtomicUsize, Ordering};
 
 /// A heap whose credit was taken refunds this many frees at once, which bounds how often the
@@ -15,7 +16,6 @@ const REFUNDED_FREES: u32 = 256;
 
 /// The sums over all heaps of a pool.
 #[derive(Default)]
-#[repr(align(128))] // Keeps the writes away from what every hit reads.
 pub(super) struct Totals {
     /// Requested bytes and credit.
     charged: AtomicUsize,
@@ -59,11 +59,11 @@ pub(super) struct Account {
     pub(super) blocks: usize,
     /// How many more frees are refunded at once. At zero, frees leave credit instead.
     frees_to_refund: u32,
-    totals: Arc<Totals>,
+    totals: Arc<CachePadded<Totals>>,
 }
 
 impl Account {
-    pub(super) fn new(totals: Arc<Totals>) -> Self {
+    pub(super) fn new(totals: Arc<CachePadded<Totals>>) -> Self {
         Self { requested: 0, blocks: 0, charged: 0, frees_to_refund: REFUNDED_FREES, totals }
     }
 

@@ -1,6 +1,5 @@
 //! Awaited allocations from the device pool.
 
-use std::sync::Arc;
 use std::task::Waker;
 
 use custrata_driver::plumbing::{Pending, Resource, bytes_of};
@@ -22,7 +21,7 @@ impl DevicePool {
     ) -> Completion<DeviceBuffer<T>> {
         Completion::started_by(|| {
             let (bytes, client) =
-                (bytes_of::<T>(len)?, Arc::new(BufferClient(Client::new(self, stream)?)));
+                (bytes_of::<T>(len)?, BufferClient::new(Client::new(self, stream)?));
             let (pool, attached) = (self.clone(), stream.with_allocator(client.clone()));
             let take_free = || {
                 let (block, stamp) = client.hit(bytes)?;

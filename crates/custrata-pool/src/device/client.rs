@@ -3,6 +3,7 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
+use crossbeam_utils::CachePadded;
 use custrata_driver::plumbing::{Allocator, Block, Owner, Pending, Resource, Timeline};
 use custrata_driver::{Context, Driver, Error, ErrorKind, Result, Stream};
 
@@ -26,9 +27,14 @@ pub(super) struct Client {
     alignment: u64,
 }
 
-/// The client behind typed buffers.
-#[repr(align(128))] // Buffers count references to it, and threads should not share that line.
-pub(super) struct BufferClient(pub(super) Client);
+/// The client behind typed buffers. It is padded, as every buffer updates its reference count.
+pub(super) struct BufferClient(CachePadded<Client>);
+
+impl BufferClient {
+    pub(super) fn new(client: Client) -> Arc<Self> {
+        Arc::new(Self(client.into()))
+    }
+}
 
 impl Deref for BufferClient {
     type Target = Client;

@@ -4,6 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
+use crossbeam_utils::CachePadded;
 use custrata_driver::plumbing::{Block, Pending, Point};
 use smallvec::{SmallVec, smallvec};
 
@@ -80,16 +81,15 @@ pub(super) type Pieces = SmallVec<[Slot; 2]>;
 pub(super) const SHARED: u64 = u64::MAX;
 
 /// A heap, and the lock that its stream's threads take.
-#[repr(C, align(128))] // Keeps two streams' locks out of one cache line.
 pub(super) struct StreamHeap {
-    heap: SpinLock<Heap>,
+    heap: CachePadded<SpinLock<Heap>>,
     /// The stream's id, 0 for the reuse-first heap, or [`SHARED`].
     pub(super) id: u64,
 }
 
 impl StreamHeap {
     pub(super) fn new(id: u64, order: Order, account: Account) -> Self {
-        Self { heap: SpinLock::new(Heap::new(order, account)), id }
+        Self { heap: SpinLock::new(Heap::new(order, account)).into(), id }
     }
 
     #[inline]

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use crossbeam_utils::CachePadded;
 use custrata_driver::plumbing::Timeline;
 
 use super::accounting::{Account, Totals};
@@ -19,7 +20,8 @@ pub(super) struct Heaps {
     pub(super) all: Vec<Arc<StreamHeap>>,
     /// The starts of plain allocations, across which free runs never merge.
     pub(super) segment_starts: BTreeSet<u64>,
-    pub(super) totals: Arc<Totals>,
+    /// Padded, to keep its writes away from what every hit reads.
+    pub(super) totals: Arc<CachePadded<Totals>>,
     /// The chunk allocator's ceiling, copied so that a steal need not wait for that lock.
     pub(super) ceiling: u64,
     /// Where the next search for a heap to steal from begins.

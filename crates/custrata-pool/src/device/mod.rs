@@ -123,14 +123,14 @@ impl DevicePool {
 
     /// The same stream, with [`Stream::alloc`] and the calls like it served by the pool.
     pub fn attach(&self, stream: &Stream) -> Result<Stream> {
-        Ok(stream.with_allocator(Arc::new(BufferClient(Client::new(self, stream)?))))
+        Ok(stream.with_allocator(BufferClient::new(Client::new(self, stream)?)))
     }
 
     /// An allocator that reuses any freed block, oldest first and with the work that still uses it,
     /// before it grows the pool. It calls no reclaimer.
     #[doc(hidden)]
     pub fn reuse_first_allocator(&self, stream: &Stream) -> Result<Arc<dyn Allocator>> {
-        Ok(Arc::new(BufferClient(Client::reusing_first(self, stream)?)))
+        Ok(BufferClient::new(Client::reusing_first(self, stream)?))
     }
 
     /// A handle that does not delay the leak report, which comes when the other handles are gone.

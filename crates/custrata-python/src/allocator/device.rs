@@ -114,10 +114,8 @@ impl DeviceAllocator {
     /// The stream is alive, and is not being captured.
     unsafe fn key_by_id(&self, stream: StreamHandle) -> Result<CacheKey> {
         // SAFETY: by the caller's promise.
-        Ok(CacheKey {
-            stream: StreamName::Id(unsafe { id_of(self.context(), stream) }?),
-            graphs: None,
-        })
+        let id = unsafe { id_of(self.context(), stream) }?;
+        Ok(CacheKey { stream: StreamName::Id(id), graphs: None })
     }
 
     /// Allocates from the stream's own free blocks, which never waits. `bytes` is not 0.
