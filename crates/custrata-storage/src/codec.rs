@@ -1,4 +1,5 @@
-//! Objects that are not plain bytes on a device: arrays, and users' values.
+//! Converts between bytes and the objects that are not plain bytes on a device: arrays, and users'
+//! values. Compression is a separate matter, in `core::packing`.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -12,20 +13,20 @@ pub(crate) trait Codec: Send + Sync {
     fn decode(&self, stream: &Stream, bytes: Slice<'_, u8>) -> Result<Arc<dyn Decoded>>;
 }
 
-/// Such an object while it is on a device.
+/// An array or a value while it is on a device.
 pub(crate) trait Decoded: Any + Send + Sync {
-    /// Queues the work that writes it into `bytes`.
+    /// Queues the work that saves the object into `bytes`.
     ///
     /// # Safety
-    /// Nothing has it uniquely.
+    /// No unique guard of the object exists.
     unsafe fn encode(&self, stream: &Stream, bytes: SliceMut<'_, u8>) -> Result<()>;
 
-    /// The record of the GPU work on it, if it is one allocation.
+    /// The record of the GPU work on the object, if it is one allocation.
     fn resource(&self) -> Option<&Arc<Resource>> {
         None
     }
 
-    /// Without a [`Self::resource`]: a part of it that a graph was last found to refer to.
+    /// For an object without a [`Self::resource`]: the part that a graph was last found to use.
     fn captured(&self) -> Option<Arc<Resource>> {
         None
     }

@@ -13,7 +13,7 @@ macro_rules! element_types {
         }
 
         impl ElementType {
-            /// The bytes that one takes.
+            /// The size of one number in bytes.
             pub const fn size(self) -> usize {
                 match self {
                     $(Self::$variant => $size,)*
@@ -88,8 +88,8 @@ element_types! {
 }
 
 impl ElementType {
-    /// The number that `T` is, or is an array of 1 to 4, 8 or 16 of. `f16` and `bf16` need the
-    /// `half` feature.
+    /// The type of `T` if that is a number, or of its elements if it is an array of 1 to 4, 8 or 16
+    /// numbers. `f16` and `bf16` need the `half` feature.
     #[inline]
     pub fn of<T: 'static>() -> Option<Self> {
         macro_rules! find {

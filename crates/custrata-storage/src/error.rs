@@ -23,7 +23,7 @@ pub struct NoRoom {
     /// Why an object could not be moved down.
     #[source]
     pub(crate) cause: Option<Error>,
-    /// No setting could raise `budget`.
+    /// `budget` is the size of the device or the machine, which no setting could raise.
     pub(crate) is_physical: bool,
 }
 
@@ -56,7 +56,7 @@ impl From<NoRoom> for Error {
     }
 }
 
-/// Runs code that includes the user's, whose panic must not leave an object half moved.
+/// Turns a panic in a loader, `save` or `load` into an error, so that no object is left half moved.
 pub(crate) fn contain_panic<R>(code: impl FnOnce() -> R) -> Result<R> {
     catch_panic("a stored object's own code", code)
 }

@@ -37,13 +37,12 @@ mod stats;
 mod type_tag;
 mod write_check;
 
-pub use crate::api::acquire::{
-    Acquire, Acquiring, OnDevice, OnHost, Scan, Shared, Unique, WorkingSet,
-};
+pub use crate::api::acquire::{Acquire, Acquiring, Scan, WorkingSet};
 pub use crate::api::builder::StorageBuilder;
 pub use crate::api::objects::{
     ArrayGuard, ArrayGuardMut, DataFile, DeviceGuard, DeviceGuardMut, HostGuard, HostGuardMut,
-    Lend, Object, PinGuard, Storable, Stored, StoredArray, StoredValue, ValueGuard, ValueGuardMut,
+    Lend, Object, OnDevice, OnHost, PinGuard, Shared, Storable, Stored, StoredArray, StoredValue,
+    Unique, ValueGuard, ValueGuardMut,
 };
 pub use crate::api::storage::Storage;
 #[cfg(any(feature = "npy", feature = "safetensors"))]

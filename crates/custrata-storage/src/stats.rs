@@ -11,7 +11,7 @@ pub enum Tier {
     Device,
     /// Page-locked host memory.
     Pinned,
-    /// Pageable host memory.
+    /// Pageable host memory only; page-locked memory is [`Pinned`](Self::Pinned).
     Host,
     /// Files in the cache folder.
     Disk,
@@ -43,11 +43,12 @@ pub struct TierStats {
     pub budget: usize,
     /// Times that an object was wanted from this tier, and was there.
     pub hits: u64,
-    /// Times that it was not. An object that was prefetched counts as one miss and no hit.
+    /// Times that an object was wanted from this tier, and was not there. A prefetched object counts
+    /// as one miss and no hit.
     pub misses: u64,
-    /// Acquires that had to wait for a holder, another thread's transfer, or room.
+    /// Acquires that had to wait for a holder, another thread's transfer, or capacity.
     pub waits: u64,
-    /// Copies given up to make room, or on request.
+    /// Copies evicted to make room, or on request.
     pub evictions: u64,
     /// Bytes copied here from other tiers.
     pub bytes_in: u64,

@@ -29,8 +29,8 @@ impl Storage {
     ) -> Result<Self> {
         let (link, memory) = (Link::new(pool)?, pool.context().memory_info()?.total_bytes);
         let tier = TierState::new(Tier::Device, budget, soft_limit, memory)?;
-        // A tight budget makes packing likely, and loading its kernels later would hold up other
-        // work. Otherwise they load on first need: with a cold cache the driver compiles for a second.
+        // A tight budget makes compression likely, and loading its kernels later would hold up other
+        // work. Otherwise they load on first need, since with a cold cache that takes a second.
         let least_packed = engine.lock()?.table.least_packed;
         if (least_packed..=memory / 2).contains(&budget) {
             link.prepare_packing();
@@ -50,8 +50,8 @@ impl Storage {
     /// Lets another device share the objects, and the host and disk tiers. An object is acquired
     /// on the device of the stream that is named.
     ///
-    /// The handle that it returns is the same storage, and speaks of the new device in
-    /// [`stats`](Self::stats) and [`set_soft_limit`](Self::set_soft_limit).
+    /// The handle that it returns is the same storage, but [`stats`](Self::stats) and
+    /// [`set_soft_limit`](Self::set_soft_limit) refer to the new device.
     pub fn add_device(&self, pool: &DevicePool, budget: usize) -> Result<Self> {
         if *pool.context().driver() != self.engine.driver {
             let message = "the pool is of another driver than the storage";
@@ -119,7 +119,7 @@ impl Storage {
         }
     }
 
-    /// Replaces the observer of moves.
+    /// Replaces the function that is told of each transfer, for the profiler.
     #[doc(hidden)]
     pub fn set_observer(&self, observer: Option<Arc<Observer>>) {
         let _previous = std::mem::replace(&mut *self.engine.copier.observer.lock(), observer);

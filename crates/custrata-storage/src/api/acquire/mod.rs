@@ -12,7 +12,8 @@ use custrata_driver::{Context, Result, Stream};
 
 pub use self::future::Acquiring;
 pub use self::scan::Scan;
-pub use self::working_set::{OnDevice, OnHost, Shared, Unique, WorkingSet};
+pub use self::working_set::WorkingSet;
+use super::objects::{OnDevice, OnHost};
 use crate::Storage;
 use crate::engine::{Engine, Timeout};
 

@@ -1,24 +1,8 @@
 //! Lists of objects, and the guards that they turn into.
 
-use crate::api::objects::{Guard, Sealed};
+use crate::api::objects::{Guard, Sealed, Shared, Unique};
 use crate::engine::{AccessRequest, Lease};
 use crate::{Lend, Stored};
-
-/// The place of guards that GPU work uses.
-#[derive(Debug)]
-pub enum OnDevice {}
-
-/// The place of guards that are slices.
-#[derive(Debug)]
-pub enum OnHost {}
-
-/// An object that is wanted for reading; see [`Stored::shared`](crate::Stored::shared).
-#[derive(Clone, Debug)]
-pub struct Shared<O>(pub(crate) O);
-
-/// An object that is wanted for writing; see [`Stored::unique`](crate::Stored::unique).
-#[derive(Clone, Debug)]
-pub struct Unique<O>(pub(crate) O, pub(crate) bool);
 
 impl<T> Unique<Stored<T>> {
     /// For a holder that will write every element, so that nothing is uploaded or read. The guard

@@ -17,7 +17,7 @@ use crate::engine::Data;
 
 handle! {
     /// A CUDA array that a [`Storage`] keeps in whichever tier has room. It counts at its padded
-    /// size on a device, and at its packed size below.
+    /// size on a device, and without the padding in lower tiers.
     StoredArray<T: Texel>, ArrayGuard, ArrayGuardMut
 }
 
@@ -53,8 +53,8 @@ impl Codec for ArrayDescriptor {
 impl Storage {
     /// Stores an array as it is, with no copy and no wait for the work that writes it.
     ///
-    /// An array that a texture or a surface still refers to is refused, as those would not follow
-    /// it when it moves. Make them from its guards instead.
+    /// An array that a texture or a surface still refers to is refused, as they would not follow
+    /// the array when it moves. Make them from its guards instead.
     pub fn adopt_array<T: Texel>(
         &self,
         array: Array<T>,

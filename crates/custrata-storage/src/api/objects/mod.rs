@@ -97,6 +97,7 @@ macro_rules! guard {
     };
 }
 
+mod access;
 mod array;
 mod buffer;
 mod file;
@@ -106,6 +107,7 @@ mod value;
 
 use std::ops::Deref;
 
+pub use self::access::{OnDevice, OnHost, Shared, Unique};
 pub use self::array::{ArrayGuard, ArrayGuardMut, StoredArray};
 pub use self::buffer::{DeviceGuard, DeviceGuardMut, HostGuard, HostGuardMut, Stored};
 pub use self::file::DataFile;

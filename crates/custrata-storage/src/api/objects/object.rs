@@ -13,12 +13,13 @@ use crate::core::{BackingKind, Encoding, Id, Member, Pin, Prefetch, Table, TierI
 use crate::engine::{AccessRequest, Data, Entry, Handle, Lease, Timeout};
 use crate::{ElementType, Priority, Storage, Tier, WriteCheck};
 
-/// A stored object of any type, which can be steered but not acquired. Every typed handle derefs
-/// to one. Clones are the same object.
+/// A stored object of any type. It takes hints and can be moved, but not acquired. Every typed
+/// handle derefs to an `Object`. Clones are the same object.
 #[derive(Clone)]
 pub struct Object(pub(crate) Arc<Handle>);
 
-/// Keeps an object from being evicted from a device, without locking it.
+/// Keeps an object resident on a device, without locking it. This has nothing to do with pinned
+/// host memory.
 #[derive(Debug)]
 #[must_use = "the object is pinned only while this lives"]
 pub struct PinGuard(Object, Pin);
@@ -51,7 +52,8 @@ impl Storage {
         self.engine.create(entry, len).map(Object)
     }
 
-    /// Stores what is already in the given tier, once there is room for it.
+    /// Stores a value that is already in a tier, once that tier has capacity for it. `prepare` gives
+    /// the table's entry, the handle's length and the tier.
     pub(super) fn adopt_as<T>(
         &self,
         value: T,
@@ -92,7 +94,7 @@ impl Object {
         entry
     }
 
-    /// Blocking; on the host if there is no stream.
+    /// A blocking acquire, on the host if there is no stream.
     #[inline]
     pub(super) fn acquire<G: Guard>(&self, stream: Option<&Stream>) -> Result<G> {
         self.lease(stream, G::IS_UNIQUE).map(G::new)
@@ -112,7 +114,7 @@ impl Object {
         self.0.engine.lock().map(|mut state| code(&mut state.table, self.0.id)).unwrap_or_default()
     }
 
-    /// What it takes of a device's budget.
+    /// The bytes that the object takes of a device's budget.
     pub fn bytes(&self) -> usize {
         self.0.device_bytes()
     }
@@ -128,8 +130,8 @@ impl Object {
         self.with_table(|table, id| table[id].element_type = element_type);
     }
 
-    /// The fastest tier that has it. `None` for an object that is cleared or rebuilt when it is
-    /// next acquired.
+    /// The fastest tier that has a copy. `None` for an object that is zeroed, loaded or read from
+    /// its file when it is next acquired.
     pub fn tier(&self) -> Option<Tier> {
         self.with_table(|table, id| table.tiers_of(id).map(TierId::kind).min())
     }
@@ -139,8 +141,8 @@ impl Object {
         self.with_table(|table, id| table.tiers_of(id).any(|it| it.kind() == tier))
     }
 
-    /// Starts to bring it to the stream's device, and returns at once. It is only advice: where
-    /// there is no room or the transfer fails, the next acquire deals with that.
+    /// Starts to bring the object to the stream's device, and returns at once. This is only advice:
+    /// if the device is full or the transfer fails, the next acquire fetches the object.
     pub fn prefetch(&self, stream: &Stream) -> Result<()> {
         let (mut state, id) = (self.0.engine.lock()?, self.0.id);
         let tier = state.tier_of(stream.context())?;
@@ -151,8 +153,9 @@ impl Object {
         Ok(())
     }
 
-    /// Brings it to the stream's device, and keeps it from being evicted until the result is
-    /// dropped. Writing it elsewhere still takes it off the device, until it is next acquired there.
+    /// Keeps the object resident: brings it to the stream's device, and prevents its eviction until
+    /// the result is dropped. Writing it elsewhere still takes it off the device, until it is next
+    /// acquired there.
     pub fn pin(&self, stream: &Stream) -> Result<PinGuard> {
         Self::pin_leased(&self.lease(Some(stream), false)?)
     }
@@ -164,7 +167,7 @@ impl Object {
         Ok(PinGuard(object, pin))
     }
 
-    /// Takes it off every device, as a shortage of room would. It fails with
+    /// Takes the object off every device, as a full budget would. It fails with
     /// [`Busy`](custrata_driver::ErrorKind::Busy) if a guard, a pin or a graph holds it there.
     pub fn evict(&self) -> Result<()> {
         self.0.engine.lock()?.evict(self.0.id, None)
@@ -176,7 +179,7 @@ impl Object {
     }
 
     /// Says that it will next be acquired after about this many acquires of other objects;
-    /// `u64::MAX` for never. Of the objects with hints, the one needed last is evicted first. The
+    /// `u64::MAX` for never. Among objects with hints, that needed last is evicted first. The
     /// hint ends with the next acquire.
     pub fn set_next_use(&self, in_acquires: u64) {
         self.with_table(|table, id| table.set_next_use(id, in_acquires));

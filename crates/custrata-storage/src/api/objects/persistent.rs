@@ -64,8 +64,8 @@ impl Storage {
         self.in_background(move |storage| storage.open_all(keys))
     }
 
-    /// As [`keys`](Self::keys), with an error for each file that is left out of them: one that is
-    /// damaged, that this user may not read, or that a stranger could have put there.
+    /// As [`keys`](Self::keys), with an error for each file that is left out: a file that is
+    /// damaged, that this user may not read, or that any other user could have put there.
     pub fn keys_and_errors(&self) -> Result<(Vec<String>, Vec<Error>)> {
         self.engine.copier.folder()?.keys_and_errors()
     }
@@ -120,7 +120,7 @@ impl Storage {
         })
     }
 
-    /// The objects' keys, and the handles that keep their ids valid.
+    /// Checks the entries. Returns each object's key, and handles that keep the objects' ids valid.
     fn check_entries<'a, T: Pod>(
         &self,
         entries: impl IntoIterator<Item = (impl AsRef<str>, &'a Stored<T>, TypeTag)>,
@@ -159,7 +159,7 @@ impl Storage {
             let ((promise, completion), storage) = (Promise::new(), self.clone());
             self.engine.callers.spawn(move || {
                 let outcome = call(&storage);
-                // First, so that the owner's handle can be the one that closes the folder.
+                // Dropped before the caller is woken, so that dropping its handle closes the folder.
                 drop(storage);
                 promise.settle(outcome);
             })?;

@@ -15,7 +15,7 @@ use crate::codec::{Codec, Decoded};
 use crate::core::Encoding;
 use crate::engine::{Data, Lease};
 
-/// A value that owns device memory, and can be put away as bytes and rebuilt from them.
+/// A value that owns device memory, and can be saved as bytes and rebuilt from them.
 ///
 /// `save` and `load` may run on any thread, and may not acquire stored objects. They queue their
 /// work on the stream that they are given, and need not wait for it. An error or a panic in either
@@ -24,11 +24,11 @@ pub trait Storable: Send + Sync + Sized + 'static {
     /// What `load` needs beside the bytes, such as lengths. It stays in host memory.
     type Layout: Send + Sync + 'static;
 
-    /// The layout. `load` gets the one that the value had when it was saved.
+    /// The value's present layout. `load` gets the layout as of the last save.
     fn layout(&self) -> Self::Layout;
 
-    /// The bytes that `save` fills. The size at which the value is stored is what it takes of a
-    /// budget from then on. It may shrink; while it is larger than that, it cannot be evicted.
+    /// The number of bytes that `save` fills. Budgets always count the size that the value had when
+    /// it was stored. The value may shrink, but while it is larger it cannot be evicted.
     fn size(&self) -> usize;
 
     /// Writes the value into `bytes`.
@@ -39,11 +39,11 @@ pub trait Storable: Send + Sync + Sized + 'static {
 }
 
 handle! {
-    /// A [`Storable`] value that a [`Storage`] keeps in whichever tier has room.
+    /// A [`Storable`] value that a [`Storage`] keeps in whichever tier has capacity.
     ///
     /// A value may change through `&self`, so every guard counts as a write: it is saved at its
-    /// next eviction, and lent on one device at a time. [`freeze`](Object::freeze) spares a value
-    /// that never changes both.
+    /// next eviction, and lent on one device at a time. [`freeze`](Object::freeze) lifts both
+    /// rules for a value that never changes.
     StoredValue<K: Storable>, ValueGuard, ValueGuardMut
 }
 
@@ -58,46 +58,48 @@ guard! {
 }
 
 /// The layout and the size of the value, as of its last save.
-struct Shape<K: Storable>(Arc<Mutex<(K::Layout, usize)>>);
+struct SavedLayout<K: Storable>(Arc<Mutex<(K::Layout, usize)>>);
 
-impl<K: Storable> Shape<K> {
-    fn hold(&self, value: K) -> Arc<dyn Decoded> {
-        let (value, shape) = (UnsafeCell::new(value), Self(self.0.clone()));
-        Arc::new(Cell { value, shape, captured: Mutex::default() })
+impl<K: Storable> SavedLayout<K> {
+    fn wrap(&self, value: K) -> Arc<dyn Decoded> {
+        let (value, saved) = (UnsafeCell::new(value), Self(self.0.clone()));
+        Arc::new(ValueCell { value, saved, captured: Mutex::default() })
     }
 }
 
-impl<K: Storable> Codec for Shape<K> {
+impl<K: Storable> Codec for SavedLayout<K> {
     fn decode(&self, stream: &Stream, bytes: Slice<'_, u8>) -> Result<Arc<dyn Decoded>> {
         let (layout, size) = &*self.0.lock();
-        K::load(layout, stream, bytes.slice(..*size)?).map(|value| self.hold(value))
+        K::load(layout, stream, bytes.slice(..*size)?).map(|value| self.wrap(value))
     }
 }
 
-struct Cell<K: Storable> {
+/// A value while it is on a device.
+struct ValueCell<K: Storable> {
     value: UnsafeCell<K>,
-    shape: Shape<K>,
+    saved: SavedLayout<K>,
+    /// A part of the value that a graph was found to use.
     captured: Mutex<Weak<Resource>>,
 }
 
 // SAFETY: the table grants access to it as a reader-writer lock does.
-unsafe impl<K: Storable> Sync for Cell<K> {}
+unsafe impl<K: Storable> Sync for ValueCell<K> {}
 
-impl<K: Storable> Decoded for Cell<K> {
+impl<K: Storable> Decoded for ValueCell<K> {
     unsafe fn encode(&self, stream: &Stream, mut to: SliceMut<'_, u8>) -> Result<()> {
         // SAFETY: by the caller's promise.
         let value = unsafe { &*self.value.get() };
-        let (layout, size, room) = (value.layout(), value.size(), to.len());
-        if size > room {
+        let (layout, size, capacity) = (value.layout(), value.size(), to.len());
+        if size > capacity {
             let message = format!(
-                "a stored `{}` has grown from {room} to {size} bytes, and cannot be saved; store \
+                "a stored `{}` has grown from {capacity} to {size} bytes, and cannot be saved; store \
                  the larger value as a new object",
                 type_name::<K>()
             );
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
         value.save(stream, to.slice_mut(..size)?)?;
-        *self.shape.0.lock() = (layout, size);
+        *self.saved.0.lock() = (layout, size);
         Ok(())
     }
 
@@ -123,10 +125,10 @@ impl Storage {
     /// Stores a value that is on this handle's device.
     pub fn adopt_value<K: Storable>(&self, value: K) -> Result<StoredValue<K>, Refused<K>> {
         let size = value.size();
-        let shape = Shape(Arc::new(Mutex::new((value.layout(), size))));
-        let entry = Object::encoded(size, Encoding::Value, Shape::<K>(shape.0.clone()));
+        let saved = SavedLayout(Arc::new(Mutex::new((value.layout(), size))));
+        let entry = Object::encoded(size, Encoding::Value, SavedLayout::<K>(saved.0.clone()));
         let prepare = |_: &K| Ok((entry, 0, self.device));
-        self.adopt_as(value, prepare, |value| Data::Decoded(shape.hold(value)))
+        self.adopt_as(value, prepare, |value| Data::Decoded(saved.wrap(value)))
             .map(StoredValue::new)
     }
 }
@@ -136,7 +138,7 @@ impl<K: Storable> Deref for ValueGuard<K> {
 
     fn deref(&self) -> &K {
         // SAFETY: no guard has the value uniquely.
-        unsafe { &*leased::<Cell<K>>(&self.0).value.get() }
+        unsafe { &*leased::<ValueCell<K>>(&self.0).value.get() }
     }
 }
 
@@ -145,13 +147,13 @@ impl<K: Storable> Deref for ValueGuardMut<K> {
 
     fn deref(&self) -> &K {
         // SAFETY: this is the value's only holder.
-        unsafe { &*leased::<Cell<K>>(&self.0).value.get() }
+        unsafe { &*leased::<ValueCell<K>>(&self.0).value.get() }
     }
 }
 
 impl<K: Storable> DerefMut for ValueGuardMut<K> {
     fn deref_mut(&mut self) -> &mut K {
         // SAFETY: this is the value's only holder.
-        unsafe { &mut *leased::<Cell<K>>(&self.0).value.get() }
+        unsafe { &mut *leased::<ValueCell<K>>(&self.0).value.get() }
     }
 }

@@ -11,39 +11,39 @@ use super::StoredTensor;
 use crate::backing::UserFile;
 use crate::{ElementType, Storage};
 
-/// As in NumPy.
+/// These two limits are NumPy's.
 const LONGEST_HEADER: usize = 10_000;
 const MOST_DIMENSIONS: usize = 64;
 
 /// An array in a file.
-struct Array {
+struct NpyArray {
     file: Arc<UserFile>,
     data_start: u64,
     element_type: ElementType,
     shape: Vec<usize>,
     is_big_endian: bool,
-    /// The first index changes fastest, and that matters.
-    is_by_columns: bool,
+    /// The file is in Fortran order, and more than one dimension is longer than 1.
+    is_column_major: bool,
 }
 
 impl Storage {
     /// Opens a file from `numpy.save` as parts of whole rows, each of at most `part_size` bytes or
     /// else of one row. There is always at least one part. Only the header is read now.
     ///
-    /// Each part is a [range](crate::DataFile::range) of the file. If that is big-endian or in
-    /// Fortran order, they are [`lazy`](Self::lazy) objects, which the host rearranges.
+    /// Each part is a [range](crate::DataFile::range) of the file. If the file is big-endian or in
+    /// Fortran order, the parts are [`lazy`](Self::lazy) objects, which the host rearranges.
     pub fn open_npy(&self, path: impl AsRef<Path>, part_size: usize) -> Result<Vec<StoredTensor>> {
         let file = self.open_file(path)?;
-        let array = Arc::new(Array::open(file.file.clone())?);
+        let array = Arc::new(NpyArray::open(file.file.clone())?);
         let (rows, row_bytes) = (array.rows(), array.row_len() * array.element_type.size());
         let part_rows = part_size.checked_div(row_bytes).unwrap_or(rows).max(1);
         let part = |first: usize| {
-            let own = first..rows.min(first.saturating_add(part_rows));
-            let (mut shape, len) = (array.shape.clone(), own.len() * row_bytes);
-            shape.iter_mut().take(1).for_each(|rows| *rows = own.len());
-            let bytes = if array.is_big_endian || array.is_by_columns {
+            let part_range = first..rows.min(first.saturating_add(part_rows));
+            let (mut shape, len) = (array.shape.clone(), part_range.len() * row_bytes);
+            shape.iter_mut().take(1).for_each(|rows| *rows = part_range.len());
+            let bytes = if array.is_big_endian || array.is_column_major {
                 let array = array.clone();
-                self.lazy(len, move |bytes| array.read_rearranged(own.clone(), bytes))
+                self.lazy(len, move |bytes| array.read_rearranged(part_range.clone(), bytes))
             } else {
                 file.range(array.data_start + (first * row_bytes) as u64, len)
             };
@@ -53,7 +53,7 @@ impl Storage {
     }
 }
 
-impl Array {
+impl NpyArray {
     fn open(file: Arc<UserFile>) -> Result<Self> {
         let refuse = |flaw| file.error(ErrorKind::InvalidInput, flaw);
         let mut start = file.read_up_to(0, LONGEST_HEADER as u64)?;
@@ -71,7 +71,7 @@ impl Array {
         file.require(bytes.saturating_add(data_start as u64))?;
         Ok(Self {
             is_big_endian: dtype.endianness() == Endianness::Big && element_type.size() > 1,
-            is_by_columns: header.order() == Order::Fortran
+            is_column_major: header.order() == Order::Fortran
                 && shape.iter().filter(|&&len| len > 1).count() > 1,
             file,
             data_start: data_start as u64,
@@ -93,7 +93,7 @@ impl Array {
         let (size, row_len) = (self.element_type.size(), self.row_len());
         let read =
             |index, to: &mut [u8]| self.file.read(self.data_start + (index * size) as u64, [to]);
-        if self.is_by_columns {
+        if self.is_column_major {
             let mut strip = vec![0; rows.len() * size];
             for column in 0..row_len {
                 read(column * self.rows() + rows.start, &mut strip)?;

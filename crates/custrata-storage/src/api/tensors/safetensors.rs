@@ -122,7 +122,8 @@ impl Storage {
     fn open_shard(&self, path: &Path) -> Result<Tensors> {
         let file = self.open_file(path)?;
         let (header, data_start) = read_header(&file.file)?;
-        // In the file's order, in which a set reads its members, so that neighbours share a read.
+        // A working set reads its objects in the order of their creation. Creating them in the
+        // file's order lets neighbours share a read.
         let tensors =
             header.offset_keys().into_iter().filter_map(|it| Some((header.info(&it)?, it)));
         let open = |(info, name): (&TensorInfo, String)| {

@@ -1,4 +1,4 @@
-//! Files are deleted in the background, and whoever needs their room waits for that.
+//! Files are deleted in the background, and whoever needs their space waits for that.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, RwLock};

@@ -17,7 +17,7 @@ const KEYS: [&str; 3] = ["a", "b", "c"];
 
 /// A way to keep values under keys.
 trait Store: Sized {
-    /// Kills fall on each of a process's first so many file operations.
+    /// A process is killed at each of its first file operations, up to this many.
     const OPERATIONS: usize;
 
     fn open(path: &Path, options: Options) -> Result<Self>;
@@ -72,7 +72,7 @@ fn version(number: usize) -> Vec<u8> {
     pattern(number, if pair.is_multiple_of(16) { CHUNK + pair } else { 8 + pair * 997 % 9000 })
 }
 
-/// Writes versions in turn, and prints a `#` when each is durable. Its orders are its first
+/// Writes versions in turn, and prints a `#` when each is durable. Its arguments are its first
 /// version, the operation that it dies at, and its folder. With no number for the operation, it
 /// dies between its first rename and the sync that follows.
 fn victim<S: Store>(orders: &str) -> Result<()> {

@@ -12,7 +12,7 @@ use super::*;
 
 const NOBODY: u32 = 65534;
 
-/// Says whether the process may.
+/// Changes the effective user, and says whether the process was allowed to.
 fn act_as(user: u32) -> bool {
     // SAFETY: `seteuid` takes an integer.
     unsafe { libc::seteuid(user) == 0 }
@@ -82,7 +82,7 @@ fn objects_are_readable_on_a_read_only_file_system() -> Result<()> {
 #[test]
 fn objects_are_readable_without_permission_to_write() {
     in_own_process(|| {
-        // Permissions do not bind the superuser. For any other user this fails, and need not work.
+        // Permissions do not bind root. For any other user this call fails, and is not needed.
         act_as(NOBODY);
         let root = folder_in_memory().unwrap();
         let set_writable = |writable| {
@@ -142,7 +142,7 @@ fn another_users_files_are_read_and_never_changed() {
     });
 }
 
-/// No sweep would remove a second name for it that a crash or an exit had left.
+/// No sweep would remove a link to another user's file that a crash or an exit had left.
 #[test]
 fn another_users_file_gets_no_second_name_even_if_it_is_writable() {
     let test = |root: &Path| {

@@ -24,7 +24,7 @@ fn spill_all(folder: &Folder, values: &[Vec<u8>]) -> Result<Vec<Blob>> {
     try_spill_all(folder, values).into_iter().collect()
 }
 
-/// What fails must leave zeros.
+/// Also checks that each failed read leaves zeros.
 fn read_all<'a>(folder: &Folder, blobs: impl Iterator<Item = &'a Blob>) -> Vec<Result<Vec<u8>>> {
     let (blobs, mut values): (Vec<_>, Vec<_>) = blobs.map(|it| (it, vec![0xee; it.len()])).unzip();
     let outcomes = folder.read_all(blobs.into_iter().zip(values.iter_mut().map(Vec::as_mut_slice)));

@@ -54,7 +54,7 @@ fn a_session_that_may_live_on_another_machine_goes_only_by_force() -> Result<()>
     let (root, living) = new_folder()?;
     let blob = spill(&living, b"abc")?;
     let of_the_living = tree(root.path());
-    // One from another machine's mount, and one with the wholly random number of version 0.1.
+    // A session from another machine's mount, and a session with the wholly random number of version 0.1.
     session_numbered(root.path(), 0x0000_0000_5eed_1234_abcd_0000_0000_0001)?;
     session_numbered(root.path(), 0x9e37_79b9_7f4a_7c15_f39c_c060_5ced_c834)?;
     let before = tree(root.path());

@@ -14,7 +14,7 @@ use super::{LEN, PART, Rig, assert_patterns, pattern, refused};
 const SHORT: Duration = Duration::from_millis(5);
 const LONG: Duration = Duration::from_secs(20);
 
-/// Until some acquire has begun to wait.
+/// Returns once some acquire has begun to wait.
 pub(super) fn await_a_waiter(storage: &Storage) {
     super::eventually(|| storage.stats().device.waits > 0);
 }
@@ -37,7 +37,7 @@ on_both_drivers!(a_host_write_waits_for_the_upload_that_reads_it);
 fn a_host_write_waits_for_the_upload_that_reads_it(gpu: &Gpu) -> Result<()> {
     let rig = Rig::new(gpu, 1)?;
     let (parts, mut copy) = (rig.parts(2)?, rig.stream.alloc(LEN)?);
-    // The upload is late, as it reuses the room of a part with late work.
+    // The upload is delayed, as it reuses the memory of a part whose kernel is delayed.
     rig.kernels.delay(&rig.stream, LATE)?;
     rig.increase(&parts[0], 1)?;
     rig.stream.copy(&parts[1].read(&rig.stream)?, &mut copy)?;
@@ -78,8 +78,8 @@ fn a_reader_waits_for_a_writer_on_another_thread_and_stream(gpu: &Gpu) -> Result
     })
 }
 
-on_both_drivers!(room_that_guards_hold_is_waited_for_only_with_a_timeout);
-fn room_that_guards_hold_is_waited_for_only_with_a_timeout(gpu: &Gpu) -> Result<()> {
+on_both_drivers!(capacity_that_guards_hold_is_waited_for_only_with_a_timeout);
+fn capacity_that_guards_hold_is_waited_for_only_with_a_timeout(gpu: &Gpu) -> Result<()> {
     let rig = Rig::new(gpu, 2)?;
     let (parts, stream) = (rig.parts(3)?, &rig.stream);
     let held = (parts[0].read(stream)?, parts[1].read(stream)?);
@@ -143,8 +143,8 @@ fn a_working_set_comes_in_its_own_shape(gpu: &Gpu) -> Result<()> {
     Ok(())
 }
 
-on_both_drivers!(threads_with_overlapping_sets_and_little_room_all_finish);
-fn threads_with_overlapping_sets_and_little_room_all_finish(gpu: &Gpu) -> Result<()> {
+on_both_drivers!(threads_with_overlapping_sets_and_a_small_budget_all_finish);
+fn threads_with_overlapping_sets_and_a_small_budget_all_finish(gpu: &Gpu) -> Result<()> {
     let rig = Rig::tiered(gpu, [3, 1, 1])?;
     let parts = rig.parts(6)?;
     let work = |thread: usize| {

@@ -67,9 +67,9 @@ fn tiers_above_their_soft_limits_are_trimmed_in_the_background(gpu: &Gpu) -> Res
     assert_patterns(&parts, 1)
 }
 
-on_both_drivers!(room_that_is_still_in_use_on_the_gpu_is_not_counted_twice);
-fn room_that_is_still_in_use_on_the_gpu_is_not_counted_twice(gpu: &Gpu) -> Result<()> {
-    // One is cleared on the device, and the other uploaded in a batch.
+on_both_drivers!(memory_that_is_still_in_use_on_the_gpu_is_not_counted_twice);
+fn memory_that_is_still_in_use_on_the_gpu_is_not_counted_twice(gpu: &Gpu) -> Result<()> {
+    // One object is cleared on the device, and the other uploaded in a batch.
     comes_in_after(gpu, |storage| storage.zeros(2 * LEN))?;
     comes_in_after(gpu, |storage| storage.insert(&[1; 2 * LEN]))
 }
@@ -90,8 +90,8 @@ fn comes_in_after(gpu: &Gpu, large: fn(&Storage) -> Result<Stored<u32>>) -> Resu
     other.synchronize()
 }
 
-on_both_drivers!(an_adopted_buffer_is_used_only_once_its_room_is_free);
-fn an_adopted_buffer_is_used_only_once_its_room_is_free(gpu: &Gpu) -> Result<()> {
+on_both_drivers!(an_adopted_buffer_is_used_only_once_its_memory_is_free);
+fn an_adopted_buffer_is_used_only_once_its_memory_is_free(gpu: &Gpu) -> Result<()> {
     let (rig, other) = (Rig::new(gpu, 1)?, gpu.stream()?);
     let (leaving, buffer) = (rig.storage.scratch(LEN)?, rig.pool.attach(&other)?.zeros(LEN)?);
     let stall = Stall::new(&rig.stream)?;
@@ -103,8 +103,8 @@ fn an_adopted_buffer_is_used_only_once_its_room_is_free(gpu: &Gpu) -> Result<()>
     other.synchronize()
 }
 
-on_both_drivers!(an_array_is_restored_only_once_its_room_is_free);
-fn an_array_is_restored_only_once_its_room_is_free(gpu: &Gpu) -> Result<()> {
+on_both_drivers!(an_array_is_restored_only_once_its_memory_is_free);
+fn an_array_is_restored_only_once_its_memory_is_free(gpu: &Gpu) -> Result<()> {
     let bytes = gpu.context.array_bytes::<u32>([32, 32])?;
     let rig = Rig::with(gpu, |builder| builder.device_budget(bytes))?;
     let array = rig.storage.adopt_array(rig.stream.upload_array(&pattern(0), [32, 32])?)?;
@@ -121,7 +121,7 @@ fn an_ordinary_allocation_makes_the_storage_spill(gpu: &Gpu) -> Result<()> {
     let pool = DevicePool::builder(&gpu.context).limit(16 * MIB).build()?;
     let rig = Rig::on(gpu, pool, |builder| builder)?;
     let parts = (0..5).map(|_| rig.storage.zeros::<u32>(MIB)).collect::<Result<Vec<_>>>()?;
-    // The fifth finds the pool full, though no budget is.
+    // The fifth object finds the pool full, though no budget is.
     (1..)
         .zip(&parts)
         .try_for_each(|(i, part)| rig.stream.fill(&mut part.write(&rig.stream)?, i))?;
@@ -172,8 +172,8 @@ fn a_spill_on_another_thread_follows_a_slow_write(gpu: &Gpu) -> Result<()> {
     Ok(())
 }
 
-on_both_drivers!(a_buffer_that_finds_no_room_is_handed_back);
-fn a_buffer_that_finds_no_room_is_handed_back(gpu: &Gpu) -> Result<()> {
+on_both_drivers!(a_buffer_that_finds_no_capacity_is_handed_back);
+fn a_buffer_that_finds_no_capacity_is_handed_back(gpu: &Gpu) -> Result<()> {
     let rig = Rig::new(gpu, 1)?;
     let refusal = rig.storage.adopt(rig.stream.upload(&pattern_of(1, LEN + 1))?).unwrap_err();
     assert_eq!(refusal.error().kind(), ErrorKind::OutOfMemory);

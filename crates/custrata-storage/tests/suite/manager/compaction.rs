@@ -18,7 +18,7 @@ fn builder(gpu: &Gpu, pinned: &PinnedPool) -> Result<StorageBuilder> {
     Ok(builder.pinned_budget(BUDGET).host_budget(0))
 }
 
-/// With its own mark, which fills it.
+/// An object, and the value that fills it.
 type Marked = (Stored<u8>, u8);
 
 fn store(storage: &Storage, size: usize, mark: usize) -> Result<Marked> {

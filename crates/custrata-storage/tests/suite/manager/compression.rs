@@ -79,8 +79,8 @@ fn the_third_upload_is_packed_and_so_is_the_copy_on_the_host(gpu: &Gpu) -> Resul
     Ok(())
 }
 
-on_both_drivers!(it_is_on_by_default_for_large_objects_and_can_be_turned_off);
-fn it_is_on_by_default_for_large_objects_and_can_be_turned_off(gpu: &Gpu) -> Result<()> {
+on_both_drivers!(compression_is_on_by_default_for_large_objects_and_can_be_turned_off);
+fn compression_is_on_by_default_for_large_objects_and_can_be_turned_off(gpu: &Gpu) -> Result<()> {
     for (bytes, is_off, packs) in [(256, false, true), (255, false, false), (256, true, false)] {
         let rig = Rig::with(gpu, |it| if is_off { it.compression(false) } else { it })?;
         let part = rig.storage.insert(&vec![7; bytes * KIB / 4])?;
@@ -203,7 +203,7 @@ fn a_packed_object_can_be_read_written_and_persisted_from_any_tier(gpu: &Gpu) ->
     for tier in [Tier::Device, Tier::Pinned, Tier::Host, Tier::Disk] {
         for using in uses {
             let mut expected = values(0);
-            // One that is made on the device and packed there has no other copy.
+            // An object that is made on the device and packed there has no other copy.
             let part = match tier {
                 Tier::Device => packed_in_place(&rig)?,
                 _ => rig.packable(1)?.remove(0),
@@ -519,7 +519,7 @@ fn packed_copies_outlive_a_kernel_faulting(gpu: &Gpu) -> Result<()> {
     unsafe {
         rig.stream.launch(&rig.kernels.module.function("trap")?, LaunchConfig::new(1, 1), ())
     }?;
-    // The last is due to be packed, and the fault may come at any point of that.
+    // The last part is due to be packed, and the fault may come at any point of that.
     _ = parts[2].read(&rig.stream);
     refused(rig.stream.synchronize(), ErrorKind::DeviceFault);
     for (i, part) in (0..).zip(&parts) {

@@ -117,7 +117,7 @@ on_both_drivers!(
     })
 );
 fn data_on_the_host_and_the_disk_outlives_a_kernel_faulting(gpu: &Gpu) -> Result<()> {
-    // Reading them back needs room, for which no copy on the device may stand in.
+    // Reading them back evicts others, and no copy on the faulted device may count as saved.
     let rig = Rig::tiered(gpu, [5, 1, 1])?;
     let (parts, lost) = (rig.parts(4)?, rig.storage.zeros(LEN)?);
     parts[2..].iter().try_for_each(|part| part.evict_to(Tier::Disk))?;

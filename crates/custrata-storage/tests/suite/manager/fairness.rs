@@ -91,7 +91,7 @@ fn letting_a_large_set_go_first_does_not_make_a_wait_fail(gpu: &Gpu) -> Result<(
             let large = rig.storage.acquire([parts[1].shared(), parts[2].shared()], &rig.stream);
             let mut large = large.into_future();
             assert!(poll(&mut large).is_pending());
-            // The first few need not queue.
+            // The first few requests need not queue.
             (0..8).try_for_each(|_| parts[0].read(&rig.stream).map(drop))?;
             let small = scope.spawn(|| rig.download(&parts[3]));
             eventually(|| rig.storage.stats().device.waits >= 2 || small.is_finished());
@@ -175,7 +175,7 @@ impl Wake for Task {
 on_both_drivers!(two_thousand_tasks_take_a_few_polls_each);
 fn two_thousand_tasks_take_a_few_polls_each(gpu: &Gpu) -> Result<()> {
     const TASKS: usize = 2000;
-    // They wait for one object, or for one object's room.
+    // The tasks wait for one object's lock, or for one object's capacity.
     for objects in [1, 50] {
         let (rig, (wake, woken)) = (Rig::new(gpu, 1)?, mpsc::channel());
         let parts = rig.parts(objects)?;

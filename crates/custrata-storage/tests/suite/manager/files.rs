@@ -43,8 +43,10 @@ impl Rig {
     }
 }
 
-on_both_drivers!(a_range_takes_no_room_until_it_is_acquired_and_is_dropped_on_eviction);
-fn a_range_takes_no_room_until_it_is_acquired_and_is_dropped_on_eviction(gpu: &Gpu) -> Result<()> {
+on_both_drivers!(a_range_takes_no_memory_until_it_is_acquired_and_is_dropped_on_eviction);
+fn a_range_takes_no_memory_until_it_is_acquired_and_is_dropped_on_eviction(
+    gpu: &Gpu,
+) -> Result<()> {
     let rig = Rig::new(gpu, 2)?;
     let (_, parts) = rig.file_parts(6)?;
     assert_eq!((parts[0].tier(), parts[0].element_type()), (None, Some(ElementType::U32)));
@@ -55,8 +57,8 @@ fn a_range_takes_no_room_until_it_is_acquired_and_is_dropped_on_eviction(gpu: &G
     assert_patterns(&parts, 0)
 }
 
-on_both_drivers!(ranges_that_are_read_again_take_only_the_hosts_free_room);
-fn ranges_that_are_read_again_take_only_the_hosts_free_room(gpu: &Gpu) -> Result<()> {
+on_both_drivers!(ranges_that_are_read_again_take_only_the_hosts_free_memory);
+fn ranges_that_are_read_again_take_only_the_hosts_free_memory(gpu: &Gpu) -> Result<()> {
     let rig = Rig::tiered(gpu, [1, 3, 2])?;
     let (other, (_, parts)) = (rig.storage.insert(&pattern(9))?, rig.file_parts(8)?);
     (0..4).try_for_each(|_| rig.assert_on_device(&parts))?;

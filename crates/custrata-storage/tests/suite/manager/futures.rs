@@ -13,9 +13,9 @@ use custrata_testkit::{Gpu, LATE, Stall, on_both_drivers};
 use super::acquiring::await_a_waiter;
 use super::{LEN, Rig, assert_patterns, eventually, loading, pattern, refused};
 
-struct Bell(mpsc::Sender<()>);
+struct WakeSignal(mpsc::Sender<()>);
 
-impl Wake for Bell {
+impl Wake for WakeSignal {
     fn wake(self: Arc<Self>) {
         _ = self.0.send(());
     }
@@ -27,7 +27,7 @@ where
     F: IntoFuture<IntoFuture: Send + 'static>,
 {
     let (bell, rung) = mpsc::channel();
-    let (waker, mut future) = (Waker::from(Arc::new(Bell(bell))), pin!(future.into_future()));
+    let (waker, mut future) = (Waker::from(Arc::new(WakeSignal(bell))), pin!(future.into_future()));
     let mut meanwhile = Some(meanwhile);
     loop {
         if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
@@ -45,7 +45,7 @@ pub(super) fn drive_slowly<F: Future + Unpin>(
     limit: Duration,
 ) -> Option<F::Output> {
     let ((bell, rung), began) = (mpsc::channel(), Instant::now());
-    let waker = Waker::from(Arc::new(Bell(bell)));
+    let waker = Waker::from(Arc::new(WakeSignal(bell)));
     loop {
         if let Poll::Ready(output) = pin!(&mut *future).poll(&mut Context::from_waker(&waker)) {
             return Some(output);
@@ -66,8 +66,8 @@ fn a_resident_object_is_ready_at_the_first_poll(gpu: &Gpu) -> Result<()> {
     drive(rig.storage.acquire_on_host(part.shared()), || {}).map(drop)
 }
 
-on_both_drivers!(a_future_waits_for_a_holder_and_for_room);
-fn a_future_waits_for_a_holder_and_for_room(gpu: &Gpu) -> Result<()> {
+on_both_drivers!(a_future_waits_for_a_holder_and_for_capacity);
+fn a_future_waits_for_a_holder_and_for_capacity(gpu: &Gpu) -> Result<()> {
     for wanted in [0, 1] {
         let rig = Rig::new(gpu, 1)?;
         let parts = rig.parts(2)?;
@@ -104,7 +104,7 @@ fn a_host_future_is_not_woken_while_its_next_poll_would_block(gpu: &Gpu) -> Resu
     let stall = Stall::new(&rig.stream)?;
     rig.increase(&part, 1)?;
     let mut future = pin!(rig.storage.acquire_on_host(part.shared()).into_future());
-    let waker = Waker::from(Arc::new(Bell(bell)));
+    let waker = Waker::from(Arc::new(WakeSignal(bell)));
     assert!(future.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
     assert!(rung.recv_timeout(2 * LATE).is_err());
     drop(stall);

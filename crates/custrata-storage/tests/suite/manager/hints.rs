@@ -83,8 +83,8 @@ fn any_scan_uploads_no_more_than_plain_acquires_and_what_it_fetches_ahead() {
     }
 }
 
-on_both_drivers!(a_scan_leaves_room_for_held_objects_and_still_fetches_ahead);
-fn a_scan_leaves_room_for_held_objects_and_still_fetches_ahead(gpu: &Gpu) -> Result<()> {
+on_both_drivers!(a_scan_leaves_capacity_for_held_objects_and_still_fetches_ahead);
+fn a_scan_leaves_capacity_for_held_objects_and_still_fetches_ahead(gpu: &Gpu) -> Result<()> {
     let rig = Rig::with(gpu, |builder| builder.device_budget(80 * UNIT))?;
     let (held, parts) = (rig.of_sizes([16])?, rig.of_sizes([1; 160])?);
     let _pin = held[0].pin(&rig.stream)?;
@@ -139,8 +139,8 @@ fn a_models_layers_upload_little_more_than_what_does_not_fit(gpu: &Gpu) -> Resul
     Ok(())
 }
 
-on_both_drivers!(prefetching_two_ahead_in_a_loop_costs_only_their_room);
-fn prefetching_two_ahead_in_a_loop_costs_only_their_room(gpu: &Gpu) -> Result<()> {
+on_both_drivers!(prefetching_two_ahead_in_a_loop_costs_only_their_capacity);
+fn prefetching_two_ahead_in_a_loop_costs_only_their_capacity(gpu: &Gpu) -> Result<()> {
     let rig = Rig::new(gpu, 15)?;
     let parts = rig.parts(32)?;
     let uploads = rig.uploads::<6>(|| {
@@ -156,7 +156,7 @@ fn prefetching_two_ahead_in_a_loop_costs_only_their_room(gpu: &Gpu) -> Result<()
 
 on_both_drivers!(scans_that_share_a_loop_upload_at_most_42_percent);
 fn scans_that_share_a_loop_upload_at_most_42_percent(gpu: &Gpu) -> Result<()> {
-    // Threads, as a scheduler might run them: each for up to this many steps, and then holding one.
+    // Imitates threads: each scan runs for up to this many steps, and then pauses holding a guard.
     for (seed, longest_turn) in (0..).zip([1, 3, 10, 30]) {
         let (rig, random) = (Rig::new(gpu, 64)?, RefCell::new(fastrand::Rng::with_seed(seed)));
         let parts = rig.parts(96)?;

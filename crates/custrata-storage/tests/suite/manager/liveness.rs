@@ -35,7 +35,7 @@ impl Gate {
         Options { faults: Some(FaultHook::new(wait)), ..Options::default() }
     }
 
-    /// It opens when the result is dropped.
+    /// Shuts the gate until the result is dropped.
     fn shut(&self) -> impl Sized {
         struct Shut(Gate);
         impl Drop for Shut {
@@ -206,7 +206,7 @@ fn a_loaders_helper_thread_may_allocate_from_a_full_pool(gpu: &Gpu) -> Result<()
         let allocate =
             |bytes| thread::scope(|scope| scope.spawn(|| pinned.alloc::<u8>(bytes)).join());
         allocate(2 * MIB).unwrap()?;
-        // Only the room of the very object that is loading could serve this.
+        // Only evicting the very object that is loading could serve this.
         refused(allocate(4 * MIB).unwrap(), ErrorKind::OutOfMemory);
         bytes.fill(1);
         Ok(())

@@ -2,6 +2,7 @@
 
 mod acquiring;
 mod budgets;
+mod capacity;
 mod compaction;
 mod compression;
 mod failures;
@@ -16,7 +17,6 @@ mod liveness;
 mod misuse;
 mod model;
 mod on_disk;
-mod room;
 mod scans;
 mod sets;
 mod small;
@@ -35,7 +35,7 @@ use tempfile::TempDir;
 
 /// The elements of a part.
 const LEN: usize = 1024;
-/// Its bytes.
+/// The bytes of a part.
 const PART: usize = LEN * size_of::<u32>();
 
 /// A storage, and all that a test needs around it.
@@ -113,7 +113,7 @@ fn pattern(first: u32) -> Vec<u32> {
     pattern_of(first, LEN)
 }
 
-/// Increasing it by `n` gives the pattern of `first + n`.
+/// Adding `n` to each element gives the pattern of `first + n`.
 fn pattern_of(first: u32, len: usize) -> Vec<u32> {
     (0..len as u32).map(|i| first.wrapping_add(i.wrapping_mul(65_537))).collect()
 }

@@ -18,13 +18,13 @@ struct Program<'a> {
     rig: &'a Rig,
     streams: [Stream; 2],
     objects: Vec<(Stored<u32>, Vec<u32>)>,
-    /// All threads use these, which together fill the device.
+    /// Objects that all threads use, and that together fill the device.
     common: &'a [Stored<u32>],
-    /// What this thread has added to each of them.
+    /// What this thread has added to each common object.
     added: u32,
-    /// Other threads' guards may hold all the room.
+    /// Other threads' guards may fill the device.
     has_company: bool,
-    /// It reads far more than it writes, so that objects are packed.
+    /// The program reads far more than it writes, so that objects are packed.
     packs: bool,
     seed: u64,
 }
@@ -105,7 +105,7 @@ impl Program<'_> {
                 }
             }
             13 => {
-                // It needs every reader gone and all of the room, and must get its turn.
+                // This set needs every reader gone and the whole budget, and must get its turn.
                 let all =
                     storage.acquire(Vec::from_iter(self.common.iter().map(Stored::unique)), stream);
                 let mut guards =
@@ -155,7 +155,7 @@ fn run_programs(gpu: &Gpu, seed: u64, threads: u64, packs: bool) -> Result<()> {
     })?;
     let owned = rig.parts((device / PART) as u32)?;
     let (common, is_over) = (&*owned, AtomicBool::new(threads == 1));
-    // Between them, these never leave the first object free.
+    // Between them, these readers never leave the first object free.
     let read_without_pause = || {
         while !is_over.load(Ordering::Relaxed) {
             let _held =

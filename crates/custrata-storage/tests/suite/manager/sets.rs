@@ -100,7 +100,7 @@ fn an_overwrite_that_is_not_granted_leaves_the_value(gpu: &Gpu) -> Result<()> {
     drop(future);
     assert!(!parts[0].is_in(Tier::Device) && rig.download(&parts[0])? == pattern(0));
 
-    // It has made room for the steps after the first.
+    // The scan has made room for the steps after the first.
     let steps = [rig.storage.zeros(LEN)?].iter().chain(&parts).map(overwriting).collect::<Vec<_>>();
     rig.storage.scan_sets(steps, &rig.stream).next().unwrap()?;
     assert_eq!(rig.storage.stats().uploaded_bytes, PART as u64);

@@ -155,8 +155,8 @@ fn many_keys_are_persisted_from_any_tier_and_opened_in_one_call(gpu: &Gpu) -> Re
     Ok(())
 }
 
-on_both_drivers!(many_keys_are_replaced_with_room_for_only_one_more);
-fn many_keys_are_replaced_with_room_for_only_one_more(gpu: &Gpu) -> Result<()> {
+on_both_drivers!(many_keys_are_replaced_with_quota_for_only_one_more);
+fn many_keys_are_replaced_with_quota_for_only_one_more(gpu: &Gpu) -> Result<()> {
     // A file is a header and a part.
     let rig = Rig::with(gpu, |builder| builder.disk_budget(9 * 2 * PART))?;
     let (parts, keys) = (rig.parts(8)?, keys(8));

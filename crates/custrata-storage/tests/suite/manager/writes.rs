@@ -14,7 +14,7 @@ use super::acquiring::await_a_waiter;
 use super::futures::drive;
 use super::{LEN, PART, Rig, pattern, refused};
 
-/// All of it can change through `&self`.
+/// A value whose every part can change through `&self`.
 struct Table {
     rows: Mutex<DeviceBuffer<u32>>,
     edition: AtomicU32,

@@ -1,4 +1,4 @@
-//! Waiting for room exactly when a release could make some, whichever limit is in the way.
+//! Waiting for capacity exactly when a release could free some, whichever limit is in the way.
 
 use std::time::Duration;
 
@@ -12,8 +12,8 @@ use super::acquiring::await_a_waiter;
 use super::futures::drive;
 use super::{LEN, PART, Rig, loading, pattern, pattern_of, refused};
 
-on_both_drivers!(room_that_guards_hold_in_a_full_pool_is_waited_for);
-fn room_that_guards_hold_in_a_full_pool_is_waited_for(gpu: &Gpu) -> Result<()> {
+on_both_drivers!(capacity_that_guards_hold_in_a_full_pool_is_waited_for);
+fn capacity_that_guards_hold_in_a_full_pool_is_waited_for(gpu: &Gpu) -> Result<()> {
     let pool = DevicePool::builder(&gpu.context).limit(2 * MIB).build()?;
     let rig = Rig::on(gpu, pool, |builder| builder)?;
     let [first, second] = [rig.storage.zeros::<u8>(2 * MIB)?, rig.storage.zeros(2 * MIB)?];
@@ -27,8 +27,8 @@ fn room_that_guards_hold_in_a_full_pool_is_waited_for(gpu: &Gpu) -> Result<()> {
     .map(drop)
 }
 
-on_both_drivers!(room_that_guards_hold_in_a_lower_tier_is_waited_for);
-fn room_that_guards_hold_in_a_lower_tier_is_waited_for(gpu: &Gpu) -> Result<()> {
+on_both_drivers!(capacity_that_guards_hold_in_a_lower_tier_is_waited_for);
+fn capacity_that_guards_hold_in_a_lower_tier_is_waited_for(gpu: &Gpu) -> Result<()> {
     let rig = Rig::with(gpu, |builder| {
         builder.device_budget(4 * LEN).pinned_budget(4 * LEN).host_budget(0).disk_budget(0)
     })?;
@@ -75,7 +75,7 @@ fn an_object_larger_than_the_machine_evicts_nothing(gpu: &Gpu) -> Result<()> {
 }
 
 #[test]
-fn an_array_gets_the_room_that_evicted_buffers_leave_in_the_pool() {
+fn an_array_gets_the_memory_that_evicted_buffers_leave_in_the_pool() {
     simulate(Simulator::builder().device_memory(8 * MIB), |gpu| {
         let (rig, texels) = (Rig::with(gpu, |builder| builder)?, pattern_of(1, 256 * 256));
         let array = rig.storage.adopt_array(rig.stream.upload_array(&texels, [256, 256])?)?;
@@ -100,8 +100,8 @@ fn a_members_spare_copy_gives_way_to_a_victim(gpu: &Gpu) -> Result<()> {
     rig.storage.acquire([parts[0].shared(), parts[1].shared()], &rig.stream).wait().map(drop)
 }
 
-on_both_drivers!(caching_a_lazy_object_does_not_take_its_victims_room);
-fn caching_a_lazy_object_does_not_take_its_victims_room(gpu: &Gpu) -> Result<()> {
+on_both_drivers!(caching_a_lazy_object_does_not_take_its_victims_capacity);
+fn caching_a_lazy_object_does_not_take_its_victims_capacity(gpu: &Gpu) -> Result<()> {
     let rig = Rig::without_disk(gpu, [1, 1])?;
     let (written, lazy) = (rig.storage.zeros(LEN)?, rig.storage.lazy(LEN, loading(pattern(1)))?);
     rig.increase(&written, 1)?;
