@@ -33,16 +33,16 @@ class AsnumpyStore(MutableMapping[Hashable, Any]):
     def __init__(self, budget: int) -> None:
         import cupy
 
-        self.cupy, self.room = cupy, budget
+        self.cupy, self.free_bytes = cupy, budget
         self.on_device: OrderedDict[Hashable, Any] = OrderedDict()
         self.on_host: dict[Hashable, Any] = {}
         self.is_cupy: dict[Hashable, bool] = {}
 
-    def make_room(self, size: int) -> None:
-        self.room -= size
-        while self.room < 0 and self.on_device:
+    def evict_for(self, size: int) -> None:
+        self.free_bytes -= size
+        while self.free_bytes < 0 and self.on_device:
             key, array = self.on_device.popitem(last=False)
-            self.room += array.nbytes
+            self.free_bytes += array.nbytes
             if key not in self.on_host:
                 self.on_host[key] = self.cupy.asnumpy(array)
 
@@ -51,7 +51,7 @@ class AsnumpyStore(MutableMapping[Hashable, Any]):
             del self[key]
         self.is_cupy[key] = isinstance(value, self.cupy.ndarray)
         if self.is_cupy[key]:
-            self.make_room(value.nbytes)
+            self.evict_for(value.nbytes)
             self.on_device[key] = value
         else:
             self.on_host[key] = value
@@ -60,7 +60,7 @@ class AsnumpyStore(MutableMapping[Hashable, Any]):
         if not self.is_cupy[key]:
             return self.on_host[key]
         if key not in self.on_device:
-            self.make_room(self.on_host[key].nbytes)
+            self.evict_for(self.on_host[key].nbytes)
             self.on_device[key] = self.cupy.asarray(self.on_host[key])
         self.on_device.move_to_end(key)
         return self.on_device[key]
@@ -69,7 +69,7 @@ class AsnumpyStore(MutableMapping[Hashable, Any]):
         del self.is_cupy[key]
         self.on_host.pop(key, None)
         if key in self.on_device:
-            self.room += self.on_device.pop(key).nbytes
+            self.free_bytes += self.on_device.pop(key).nbytes
 
     def __contains__(self, key: object) -> bool:
         return key in self.is_cupy

@@ -88,7 +88,7 @@ def with_ours(library: str, name: str, threads: int) -> tuple[float, int]:
 
 
 def in_new_process(library: str, name: str, threads: int) -> list[float]:
-    """So that each launch pays for its own memory."""
+    """Each launch runs in a new process, so that it pays for its own memory."""
     command = [sys.executable, __file__, library, name, str(threads)]
     runs = [subprocess.check_output(command).split() for _ in range(3)]
     return [statistics.median(map(float, column)) for column in zip(*runs, strict=True)]

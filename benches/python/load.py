@@ -5,6 +5,7 @@ the runtime, pinning its staging buffers and growing its pool. Peers that are no
 out: `pip install safetensors instanttensor`.
 """
 
+import argparse
 import functools
 import importlib.util
 import json
@@ -27,7 +28,7 @@ COLD_LAYERS = 6
 WIDTH, HIDDEN, VOCABULARY = 4096, 11008, 32000
 ROUNDS = 3
 DIRECT_THREADS, DIRECT_PIECE = 8, 4 << 20
-# The others bypass the page cache.
+# InstantTensor's other back ends bypass the page cache.
 INSTANT_BACKENDS = ["MMAP", "URING_BUFFERED", "AIO_BUFFERED"]
 
 Tensors = dict[str, torch.Tensor]
@@ -46,7 +47,7 @@ def write_checkpoint(path: Path, layers: int) -> None:
         header[name] = {"dtype": "BF16", "shape": [rows, columns], "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    # Of an odd length, so that no two tensors are alike.
+    # The noise has an odd length, so that no two tensors are alike.
     noise = os.urandom((64 << 20) + 1)
     with path.open("wb", buffering=0) as file:
         data_start = file.write(len(text).to_bytes(8, "little") + text)
@@ -128,10 +129,12 @@ def compare_cached(path: Path) -> None:
         *(in_new_process(with_custrata, path) for _ in range(ROUNDS)), strict=True
     )
     ours, work = statistics.median(rates), f"A cached file of {path.stat().st_size / 1e9:.1f} GB"
+    if not peers:
+        print(f"| {work} | {ours / 1e9:.2f} GB/s | no peer is installed | | |")
     for name, peer, target in peers:
         try:
             runs = [in_new_process(peer, path)]
-        except RuntimeError as error:
+        except (RuntimeError, OSError, ValueError) as error:
             print(f"| {work} | | {name} failed: {error} | | |")
             continue
         # A peer that is far from the target needs no more rounds.
@@ -151,8 +154,12 @@ def compare_cold(path: Path) -> None:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, default=CACHED_LAYERS, help="of the cached file")
+    parser.add_argument("--cold-layers", type=int, default=COLD_LAYERS, help="of the cold file")
+    args = parser.parse_args()
     print("| Work | custrata | Baseline | Ratio | Target |\n| --- | --- | --- | --- | --- |")
-    for compare, layers in [(compare_cached, CACHED_LAYERS), (compare_cold, COLD_LAYERS)]:
+    for compare, layers in [(compare_cached, args.layers), (compare_cold, args.cold_layers)]:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "model.safetensors")
             write_checkpoint(path, layers)

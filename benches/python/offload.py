@@ -34,7 +34,7 @@ ROUNDS = 3
 
 
 def new_model() -> Any:
-    """Its weights are drawn from a normal distribution."""
+    """A model whose weights are drawn from a normal distribution."""
     torch.manual_seed(0)
     config = transformers.LlamaConfig(**SHAPE, eos_token_id=None)
     with torch.device("cuda"):
@@ -50,7 +50,7 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def link_rate() -> float:
-    """The best of PyTorch's pinned memory and ours."""
+    """The upload rate from pinned memory: the better of PyTorch's and ours."""
     source = torch.empty(1 << 30, dtype=torch.uint8, pin_memory=True)
     target = torch.empty_like(source, device="cuda")
     # Random bytes, so that there is nothing to compress.
@@ -111,8 +111,8 @@ def with_device_map(model: Any) -> Any:
 
 
 def with_group_offloading(model: Any) -> Any:
-    """It has no budget, and streams every layer that it is given. So it gets only those that do
-    not fit, beside room for two."""
+    """diffusers has no budget, and streams every layer that it is given. So it gets only the
+    layers that do not fit, plus two for those in flight."""
     from diffusers.hooks import apply_group_offloading
 
     layers = model.model.layers
@@ -123,7 +123,7 @@ def with_group_offloading(model: Any) -> Any:
     streamed.layers = torch.nn.ModuleList(layers[:count])
     for layer in streamed.layers:
         layer.cpu()
-    # Its hooks learn the order from a call of the module that it is given.
+    # diffusers' hooks learn the order from a call of the module that it is given.
     inner = model.model.forward
     streamed.forward = lambda *args, **kwargs: inner(*args, **kwargs)
     apply_group_offloading(streamed, torch.device("cuda"), num_blocks_per_group=1, use_stream=True)

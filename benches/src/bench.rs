@@ -13,7 +13,7 @@ const SIMULATED_SCALE: usize = 256;
 
 pub type Suite = fn(&mut Bench) -> Result<()>;
 
-/// What a ratio should be.
+/// The target for a ratio.
 #[derive(Clone, Copy)]
 pub enum Goal {
     AtLeast(f64),
@@ -24,7 +24,7 @@ pub enum Goal {
 
 pub struct Bench {
     pub context: Context,
-    /// For registering kernels.
+    /// The simulator, with `--sim`.
     pub sim: Option<Simulator>,
     criterion: Criterion,
     suite: &'static str,
@@ -38,7 +38,7 @@ pub fn timed(rounds: u64, mut work: impl FnMut() -> Result<()>) -> Result<Durati
     Ok(start.elapsed())
 }
 
-/// In seconds.
+/// The median, in seconds.
 pub fn median(mut times: Vec<Duration>) -> f64 {
     times.sort_unstable();
     times[times.len() / 2].as_secs_f64()

@@ -75,7 +75,7 @@ fn load(
         sample.words.iter_mut().for_each(|word| *word %= 256);
         samples.push(sample);
     }
-    // A longer file counts once for each time that it holds the shortest.
+    // A file that is n times as long as the shortest is listed n times.
     let Some(shortest) = samples.iter().map(|sample| sample.words.len().max(1)).min() else {
         println!("note: {name} are left out; benches/samples.py says how to get them");
         return Ok(None);

@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use crate::folder::{claim, files_in};
+use crate::folder::{files_in, recreate};
 use crate::python::Venv;
-use crate::{Result, capi, cargo, output, run, target_dir};
+use crate::{Result, capi, cargo, output, root, run, target_dir};
 
 pub fn write(folder: &Path, profile: &str) -> Result<()> {
-    claim(folder)?;
+    recreate(folder)?;
     packages(&folder.join("crates"))?;
     Venv::for_development()?.build_portable_wheel(folder, profile)?;
     capi::install(&folder.join("c"), profile)?;
@@ -26,7 +26,9 @@ fn packages(folder: &Path) -> Result<()> {
     }
     // The install checks build the packages, so cargo need not build each one again.
     let options = ["package", "--quiet", "--allow-dirty", "--no-verify"];
-    run(cargo().args(options).args(for_users()?.iter().map(|name| format!("--package={name}"))))?;
+    run(cargo()
+        .args(options)
+        .args(published(root())?.iter().map(|it| format!("--package={}", name(it)))))?;
     fs::create_dir(folder)?;
     for package in staged()? {
         fs::copy(&package, folder.join(package.file_name().unwrap_or_default()))?;
@@ -34,11 +36,16 @@ fn packages(folder: &Path) -> Result<()> {
     Ok(())
 }
 
-/// The crates that are not marked `publish = false`.
-fn for_users() -> Result<Vec<String>> {
-    let metadata = output(cargo().args(["metadata", "--no-deps", "--format-version=1"]))?;
-    let metadata: Value = serde_json::from_str(&metadata)?;
-    let packages = metadata["packages"].as_array().into_iter().flatten();
-    let public = packages.filter(|package| package["publish"].is_null());
-    Ok(public.filter_map(|package| Some(package["name"].as_str()?.to_owned())).collect())
+/// The metadata of a workspace's crates that are not marked `publish = false`.
+pub fn published(workspace: &Path) -> Result<Vec<Value>> {
+    let mut metadata = cargo();
+    metadata.current_dir(workspace).args(["metadata", "--no-deps", "--format-version=1"]);
+    let mut metadata: Value = serde_json::from_str(&output(&mut metadata)?)?;
+    let mut packages: Vec<Value> = serde_json::from_value(metadata["packages"].take())?;
+    packages.retain(|package| package["publish"].is_null());
+    Ok(packages)
+}
+
+pub fn name(package: &Value) -> String {
+    package["name"].as_str().unwrap_or_default().to_owned()
 }

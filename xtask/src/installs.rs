@@ -9,40 +9,40 @@ use crate::folder::files_in;
 use crate::python::Venv;
 use crate::{Result, capi, cargo, dist, output, root, run, simulator, target_dir};
 
-struct Outside {
+struct Sandbox {
     folder: PathBuf,
     simulator: PathBuf,
 }
 
 pub fn check() -> Result<()> {
     let temporary = tempfile::tempdir()?;
-    let outside = Outside { folder: temporary.path().into(), simulator: simulator::library()? };
-    let dist = outside.folder.join("dist");
+    let sandbox = Sandbox { folder: temporary.path().into(), simulator: simulator::library()? };
+    let dist = sandbox.folder.join("dist");
     dist::write(&dist, "dev")?;
-    let url = outside.repository()?;
+    let url = sandbox.repository()?;
 
     eprintln!("checking the crates");
     let (whole, layer) = (program("README.md", "rust", 0)?, program("docs/guide.md", "rust", 1)?);
-    let from_git = outside.new_crate("from-git", &whole)?;
-    run(outside.cargo_in(&from_git).args(["add", "custrata", "--git", &url, "--features=sim"]))?;
-    let from_packages = outside.new_crate("from-packages", &whole)?;
-    outside.unpack(&dist.join("crates"))?;
-    outside.use_packages(&from_packages)?;
+    let from_git = sandbox.new_crate("from-git", &whole)?;
+    run(sandbox.cargo_in(&from_git).args(["add", "custrata", "--git", &url, "--features=sim"]))?;
+    let from_packages = sandbox.new_crate("from-packages", &whole)?;
+    sandbox.unpack(&dist.join("crates"))?;
+    sandbox.use_packages(&from_packages)?;
     let manifest = fs::read_to_string(from_packages.join("Cargo.toml"))?;
     let dependency = "custrata = { version = '*', features = ['sim'] }\n";
     fs::write(from_packages.join("Cargo.toml"), manifest + dependency)?;
     for folder in [from_git, from_packages] {
         // This program brings its own simulator, which has the built-in kernels.
-        run(outside.cargo_in(&folder).arg("run").env_remove("CUSTRATA_DRIVER"))?;
+        run(sandbox.cargo_in(&folder).arg("run").env_remove("CUSTRATA_DRIVER"))?;
     }
-    outside.run_packaged_doctests()?;
-    let one_layer = outside.new_crate("one-layer", &layer)?;
-    run(outside.cargo_in(&one_layer).args(["add", "custrata-driver", "--git", &url]))?;
-    run(outside.cargo_in(&one_layer).arg("run"))?;
+    sandbox.run_packaged_doctests()?;
+    let one_layer = sandbox.new_crate("one-layer", &layer)?;
+    run(sandbox.cargo_in(&one_layer).args(["add", "custrata-driver", "--git", &url]))?;
+    run(sandbox.cargo_in(&one_layer).arg("run"))?;
 
-    outside.run_command(&url)?;
-    outside.run_wheel(&dist)?;
-    outside.run_c(&dist.join("c"))?;
+    sandbox.run_command(&url)?;
+    sandbox.run_wheel(&dist)?;
+    sandbox.run_c(&dist.join("c"))?;
     eprintln!("every install works");
     Ok(())
 }
@@ -56,7 +56,7 @@ fn program(page: &str, language: &str, index: usize) -> Result<String> {
     Ok(code.to_owned())
 }
 
-impl Outside {
+impl Sandbox {
     fn prepare(&self, mut command: Command) -> Command {
         command.current_dir(&self.folder).env("CUSTRATA_DRIVER", &self.simulator);
         command
@@ -155,7 +155,7 @@ impl Outside {
         self.check_imports(output(&mut python("custrata._native.__file__"))?.trim())
     }
 
-    /// What maturin's check of symbol versions cannot see.
+    /// Checks the wheel's imports for what maturin's check of symbol versions cannot see.
     fn check_imports(&self, module: &str) -> Result<()> {
         let imports = output(self.command("nm").args(["--dynamic", "--undefined-only", module]))?;
         let mut required = imports.lines().filter_map(|line| line.trim().strip_prefix("U "));
@@ -164,7 +164,7 @@ impl Outside {
         if let Some(name) = required.find(is_missing) {
             return Err(format!("the wheel needs {name}, which manylinux_2_28 lacks").into());
         }
-        // With its own copy of either, an exception that it throws into PyTorch would crash.
+        // If the wheel had its own copy of either function, its exceptions would crash PyTorch.
         let shared = ["__cxa_throw@", "_Unwind_Resume@"];
         let own = shared.iter().find(|name| !imports.contains(*name));
         own.map_or(Ok(()), |name| Err(format!("the wheel must import {name} from GCC").into()))

@@ -8,6 +8,7 @@ mod installs;
 mod mutants;
 mod pack;
 mod python;
+mod release;
 mod simulator;
 mod tests;
 
@@ -23,6 +24,7 @@ const USAGE: &str = "\
 cargo xtask test [SUITE]...       run the tests on the simulator: rust, loom, python
 cargo xtask dist [DIR]            build the crate packages, the wheel and the C library
 cargo xtask check-installs        install in each way outside the checkout, and run a program
+cargo xtask api-changes           list what the Rust API has lost or changed since the last release
 cargo xtask capi DIR [PROFILE]    install the C library, header and pkg-config file under DIR
 cargo xtask chart FILE            draw the README's chart from the benchmarks' output
 cargo xtask codegen [--check]     regenerate the bindings, function table, PTX and C header
@@ -36,6 +38,7 @@ fn main() -> ExitCode {
         ["test", suites @ ..] => tests::on_simulator(suites),
         ["dist"] => dist::write(&target_dir().join("dist"), "release"),
         ["dist", folder] if !folder.starts_with('-') => dist::write(Path::new(folder), "release"),
+        ["api-changes"] => release::list_api_changes(),
         ["chart", table] => chart::write(Path::new(table)),
         ["check-installs"] => installs::check(),
         ["capi", prefix, profile @ ..] if profile.len() < 2 && !prefix.starts_with('-') => {

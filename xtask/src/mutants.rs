@@ -1,7 +1,7 @@
-//! Shows that the tests bite: each wait and each checksum check is removed in turn, and a test
-//! must fail.
+//! Mutation testing: each wait and each checksum check is removed in turn, and a test must fail.
 //!
-//! All removals are compiled into one copy of the tree, each behind a switch, which is a file.
+//! All removals are compiled into a single copy of the tree. Each applies only while a file with
+//! its number exists, its *switch*, so trying a removal needs no new build.
 
 mod table;
 
@@ -14,13 +14,14 @@ use std::process::{Command, Stdio};
 use serde_json::Value;
 
 use self::table::{Entry, Table};
+use crate::folder::tree_files;
 use crate::{Result, artifacts, cargo, root};
 
 /// The crates that the table covers, and whose tests run.
 const CRATES: [&str; 5] =
     ["custrata-driver", "custrata-pool", "custrata-storage", "custrata", "custrata-capi"];
-/// In seconds. A test program that takes longer has hung, which counts as a failure.
-const PATIENCE: &str = "180";
+/// A test program that takes longer has hung, which counts as a failure.
+const TIMEOUT_SECONDS: &str = "180";
 
 /// Tries the removals whose file, text or test contains one of `filters`, or all.
 pub fn check(filters: &[&str]) -> Result<()> {
@@ -43,7 +44,7 @@ pub fn check(filters: &[&str]) -> Result<()> {
             unbuilt => unbuilt.insert(build(&folder, model.is_some())?),
         };
         let test = model.unwrap_or(&entry.note);
-        let verdict = catch(test, programs, &switches.join(number.to_string()))?;
+        let verdict = failing_test(test, programs, &switches.join(number.to_string()))?;
         tried += 1;
         survivors += usize::from(verdict.is_none());
         match verdict {
@@ -62,32 +63,16 @@ pub fn check(filters: &[&str]) -> Result<()> {
     }
 }
 
-/// The files under `base`, by their paths from it, without hidden ones and build output.
-fn files_in(base: &Path, folder: &Path) -> Result<Vec<PathBuf>> {
-    let mut files = Vec::new();
-    for entry in fs::read_dir(base.join(folder))? {
-        let (name, kind) = entry.and_then(|it| Ok((it.file_name(), it.file_type()?)))?;
-        if name == "target" || name.as_encoded_bytes().starts_with(b".") {
-            continue;
-        } else if kind.is_dir() {
-            files.extend(files_in(base, &folder.join(name))?);
-        } else if kind.is_file() {
-            files.push(folder.join(name));
-        }
-    }
-    Ok(files)
-}
-
-/// It leaves unchanged files alone, so that the next build is incremental.
+/// Writes the mutated copy. Unchanged files are left alone, so that the next build is incremental.
 fn write_copy(table: &Table, tree: &Path, switches: &Path) -> Result<()> {
     let mut contents = BTreeMap::new();
-    for file in files_in(root(), Path::new(""))? {
+    for file in tree_files(root(), Path::new(""))? {
         let mutated = table.mutate(&file, switches).map(String::into_bytes);
         let bytes = mutated.map_or_else(|| fs::read(root().join(&file)), Ok)?;
         contents.insert(file, bytes);
     }
     fs::create_dir_all(tree)?;
-    for file in files_in(tree, Path::new(""))?.iter().filter(|it| !contents.contains_key(*it)) {
+    for file in tree_files(tree, Path::new(""))?.iter().filter(|it| !contents.contains_key(*it)) {
         fs::remove_file(tree.join(file))?;
     }
     for (file, bytes) in contents {
@@ -105,14 +90,14 @@ struct Program {
     package: PathBuf,
 }
 
-/// The tests, or the loom models.
+/// Builds the tests, or the loom tests.
 fn build(folder: &Path, is_loom: bool) -> Result<Vec<Program>> {
     let mut build = cargo();
     build.current_dir(folder.join("tree")).env("CARGO_TARGET_DIR", folder.join("build"));
     build.args(["test", "--no-run"]);
     if is_loom {
         build.env("RUSTFLAGS", "--allow=warnings --cfg custrata_loom");
-        build.args(["--package=custrata-models", "--profile=loom"]);
+        build.args(["--package=custrata-loom-tests", "--profile=loom"]);
     } else {
         build.env("RUSTFLAGS", "--allow=warnings").arg("--all-features");
         build.args(CRATES.map(|name| format!("--package={name}")));
@@ -128,7 +113,7 @@ fn build(folder: &Path, is_loom: bool) -> Result<Vec<Program>> {
 }
 
 /// A test that fails with the switch on and passes with it off: `test`, or any for `?`.
-fn catch(test: &str, programs: &[Program], switch: &Path) -> Result<Option<String>> {
+fn failing_test(test: &str, programs: &[Program], switch: &Path) -> Result<Option<String>> {
     let filter = if test == "?" { ["--skip", "compile_fail"] } else { [test, "--exact"] };
     for program in programs {
         fs::write(switch, "")?;
@@ -145,11 +130,11 @@ fn catch(test: &str, programs: &[Program], switch: &Path) -> Result<Option<Strin
 
 impl Program {
     fn first_failure(&self, filter: &[&str]) -> Result<Option<String>> {
-        let litter = tempfile::tempdir()?;
+        let scratch = tempfile::tempdir()?;
         let mut tests = Command::new("timeout");
         // One at a time, so that a crash or a hang has a name.
-        tests.arg(PATIENCE).arg(&self.path).args(filter).arg("--test-threads=1");
-        tests.current_dir(&self.package).env("TMPDIR", litter.path());
+        tests.arg(TIMEOUT_SECONDS).arg(&self.path).args(filter).arg("--test-threads=1");
+        tests.current_dir(&self.package).env("TMPDIR", scratch.path());
         let mut tests = tests.stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
         let lines = BufReader::new(tests.stdout.take().ok_or("no output")?).lines();
         let failure = lines.map_while(std::io::Result::ok).find_map(|line| {
@@ -157,7 +142,7 @@ impl Program {
             let test = test.trim_end_matches(" - should panic");
             ["FAILED", ""].contains(&outcome).then(|| test.to_owned())
         });
-        // With its output closed, it ends at its next line.
+        // The pipe is closed now, so the test program ends when it next prints.
         match (tests.wait()?, failure) {
             (status, None) if !status.success() => Err(format!("{:?}: {status}", self.path).into()),
             (_, failure) => Ok(failure),

@@ -5,12 +5,12 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::folder::claim;
+use crate::folder::recreate;
 use crate::python::Venv;
 use crate::{Result, artifacts, cargo, root, run, simulator};
 
 const RUN_SCRIPT: &str = include_str!("run.sh");
-const MOST_BYTES: u64 = 40 << 20;
+const MAX_BYTES: u64 = 40 << 20;
 /// What the tests and benchmarks read from the checkout.
 const SOURCES: [&str; 7] = [
     "benches/peers",
@@ -23,7 +23,7 @@ const SOURCES: [&str; 7] = [
 ];
 
 pub fn write(folder: &Path) -> Result<()> {
-    claim(folder)?;
+    recreate(folder)?;
     // Optimising the tests would take longer than all the rest. Unoptimised, they are the programs
     // that `cargo xtask test` builds. Unit tests need no GPU.
     let mut files = build(&["--test", "*"])?;
@@ -55,9 +55,9 @@ pub fn write(folder: &Path) -> Result<()> {
 
     let bytes = fs::metadata(archive)?.len();
     let size = format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20));
-    if bytes > MOST_BYTES {
+    if bytes > MAX_BYTES {
         return Err(
-            format!("the pack has {size}, and must stay under {} MiB", MOST_BYTES >> 20).into()
+            format!("the pack has {size}, and must stay under {} MiB", MAX_BYTES >> 20).into()
         );
     }
     eprintln!("packed {size}; on the GPU host, run {}", folder.join("run").display());

@@ -57,8 +57,9 @@ impl Venv {
         run(&mut self.maturin(folder, profile)?)
     }
 
-    /// A wheel for any Linux with glibc 2.28. Only its linking differs, so the two share a build.
-    /// maturin refuses it if it needs a newer symbol or another library.
+    /// A wheel for any Linux with glibc 2.28. Only the linking differs from [`Venv::build_wheel`],
+    /// so the two share a build. maturin refuses a wheel that needs a newer symbol or another
+    /// library.
     pub fn build_portable_wheel(&self, folder: &Path, profile: &str) -> Result<()> {
         run(self.pip_install().arg(ZIG))?;
         let linker = root().join("xtask/src/manylinux-linker.sh");

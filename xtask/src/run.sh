@@ -6,7 +6,8 @@
 #   run soak [OPTION]...      five minutes of 16 threads through every tier
 #   run peers                 measures the other allocators (see benches/peers/run.sh)
 #   run bench [SUITE]...      the Rust benchmarks, beside the peers if they were measured
-#   run bench-python          the PyTorch and Dask benchmarks
+#   run bench-python [NAME]... [OPTION]...
+#                             the PyTorch and Dask benchmarks, or some of them with these options
 set -u
 cd "$(dirname "$0")" || exit
 export CUSTRATA_PACK=$PWD PYTHON=${PYTHON:-python3} wrapper=
@@ -45,6 +46,27 @@ install_wheel() {
   export PYTHONPATH=$PWD/site${PYTHONPATH:+:$PYTHONPATH}
 }
 
+# Goes on past a benchmark that fails, so that a single run gives every other figure.
+python_benchmarks() {
+  local all=(compiled dask_spill load offload read_scan train) chosen=() failed=() name start
+  while [[ $# -gt 0 && $1 != -* ]]; do
+    chosen+=("${1%.py}")
+    [[ " ${all[*]} " = *" ${1%.py} "* ]] || {
+      echo "error: there is no benchmark $1; choose from ${all[*]}" >&2
+      return 2
+    }
+    shift
+  done
+  [ ${#chosen[@]} -gt 0 ] || chosen=("${all[@]}")
+  for name in "${chosen[@]}"; do
+    start=$SECONDS
+    "$PYTHON" -u "benches/python/$name.py" "$@" || failed+=("$name")
+    echo "$name took $((SECONDS - start))s"
+  done
+  [ ${#failed[@]} -eq 0 ] || echo "error: these benchmarks failed: ${failed[*]}" >&2
+  return $((${#failed[@]} > 0))
+}
+
 case $task in
   test)
     ./custrata info --driver cuda > /dev/null && each_test "$@"
@@ -70,10 +92,10 @@ case $task in
     ;;
   bench-python)
     install_wheel
-    for benchmark in benches/python/[!_]*.py; do "$PYTHON" "$benchmark" || exit; done
+    python_benchmarks "$@"
     ;;
   *)
-    sed -n '2,9s/^# \?//p' "$CUSTRATA_PACK/run" >&2
+    sed -n '2,10s/^# \?//p' "$CUSTRATA_PACK/run" >&2
     exit 2
     ;;
 esac

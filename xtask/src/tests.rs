@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use crate::folder::{claim, files_in};
+use crate::folder::{files_in, recreate};
 use crate::python::{self, Venv};
 use crate::{Result, cargo, run, simulator, target_dir};
 
@@ -42,17 +42,17 @@ fn rust() -> Result<()> {
     ]))
 }
 
-/// The profile gives the flag a folder of its own, so that nothing else is built again.
+/// The `loom` profile has its own build folder, so that the `cfg` flag rebuilds nothing else.
 fn loom() -> Result<()> {
     let mut test = cargo();
-    test.args(["test", "--package", "custrata-models", "--profile", "loom"]);
+    test.args(["test", "--package", "custrata-loom-tests", "--profile", "loom"]);
     run(test.env("RUSTFLAGS", "--cfg custrata_loom"))
 }
 
 /// Tests the wheel as it is installed, not the source tree.
 fn python() -> Result<()> {
     let (venv, wheels) = (Venv::for_development()?, target_dir().join("test-wheel"));
-    claim(&wheels)?;
+    recreate(&wheels)?;
     thread::scope(|scope| {
         let torch = scope.spawn(|| venv.install_torch().map_err(|error| error.to_string()));
         venv.build_wheel(&wheels, "dev")?;

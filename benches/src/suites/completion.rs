@@ -1,6 +1,6 @@
 //! How soon the host hears of finished work, and what waiting and idling cost.
 
-use std::ffi::{c_long, c_void};
+use std::ffi::c_void;
 use std::pin::Pin;
 use std::sync::OnceLock;
 use std::task::{self, Waker};
@@ -9,22 +9,18 @@ use std::{hint, ptr, thread};
 
 use custrata::{Completion, Function, KIB, LaunchConfig, MIB, Result, Runtime, Stream};
 use custrata_testkit::{Kernels, Stall};
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::bench::{Bench, Goal, timed};
 
 const FUTURES: usize = 100_000;
 const LONGEST_START: Duration = Duration::from_millis(10);
 
-unsafe extern "C" {
-    /// The process's CPU time, which POSIX counts in microseconds.
-    safe fn clock() -> c_long;
-}
-
 pub fn run(bench: &mut Bench) -> Result<()> {
     let gpu = start(bench)?;
     latency(bench, &gpu)?;
     downloads(bench, &gpu)?;
-    flood(bench, &gpu)?;
+    many_pending(bench, &gpu)?;
     idle(bench, &gpu)?;
     gpu.shutdown()
 }
@@ -33,7 +29,7 @@ fn microseconds(seconds: f64) -> String {
     format!("{:.1} us", seconds * 1e6)
 }
 
-/// The driver has started and has its context, so all the time is ours.
+/// Times making a runtime. The driver and its context already exist, so none of the time is theirs.
 fn start(bench: &mut Bench) -> Result<Runtime> {
     let start = Instant::now();
     let gpu = Runtime::builder().driver(bench.context.driver()).build()?;
@@ -44,14 +40,15 @@ fn start(bench: &mut Bench) -> Result<Runtime> {
     Ok(gpu)
 }
 
-/// Ways to hear that a kernel has ended. Each gives the time from before its launch.
+/// Ways to learn that a kernel has ended. Each method returns the time since just before the
+/// launch.
 struct Listener {
     stream: Stream,
     kernel: Function,
     is_simulated: bool,
 }
 
-type Way = fn(&Listener, Duration) -> Result<Duration>;
+type Method = fn(&Listener, Duration) -> Result<Duration>;
 
 impl Listener {
     fn launch(&self, length: Duration) -> Result<Instant> {
@@ -96,10 +93,10 @@ impl Listener {
     }
 
     /// Median seconds beyond the kernel's length, with a pause before each launch.
-    fn median(&self, way: Way, pause: Duration, length: Duration) -> Result<f64> {
+    fn median(&self, method: Method, pause: Duration, length: Duration) -> Result<f64> {
         let sample = |_| {
             thread::sleep(pause);
-            way(self, length)
+            method(self, length)
         };
         let samples = if self.is_simulated { 1 } else { 41 };
         let mut times = (0..samples).map(sample).collect::<Result<Vec<_>>>()?;
@@ -111,10 +108,11 @@ impl Listener {
 fn latency(bench: &mut Bench, gpu: &Runtime) -> Result<()> {
     let kernel = Kernels::load(gpu.context())?.module.function("spin")?;
     let listener = &Listener { stream: gpu.stream(), kernel, is_simulated: bench.sim.is_some() };
-    let ways: [Way; _] =
+    let methods: [Method; _] =
         [Listener::closure, Listener::host_function, Listener::future, Listener::synchronize];
-    let mut cases =
-        ways.map(|way| move |rounds: u64| (0..rounds).map(|_| way(listener, Duration::ZERO)).sum());
+    let mut cases = methods.map(|method| {
+        move |rounds: u64| (0..rounds).map(|_| method(listener, Duration::ZERO)).sum()
+    });
     let [closure, host_function, future, synchronize] =
         bench.race("launch to closure", cases.each_mut().map(|case| case as _))?;
     let mut report = |work: &str, ours, peer: &str, theirs, goal| {
@@ -124,7 +122,7 @@ fn latency(bench: &mut Bench, gpu: &Runtime) -> Result<()> {
     report("Launch to closure", closure, "cuLaunchHostFunc", host_function, Goal::AtMost(0.6));
     report("Launch to finished future", future, "cuStreamSynchronize", synchronize, Goal::None);
 
-    // Where our threads have gone to sleep.
+    // Cases in which our background threads have gone to sleep.
     for (work, pause, length) in [
         ("Launch to closure, after 5 ms of idling", 5000, 0),
         ("Launch to closure, beyond a 0.5 ms kernel", 0, 500),
@@ -153,7 +151,7 @@ fn downloads(bench: &mut Bench, gpu: &Runtime) -> Result<()> {
     Ok(())
 }
 
-fn flood(bench: &mut Bench, gpu: &Runtime) -> Result<()> {
+fn many_pending(bench: &mut Bench, gpu: &Runtime) -> Result<()> {
     type Waiter = fn(&Stream) -> Result<Completion<()>>;
     let waiters: [(_, Waiter); _] =
         [("futures", |stream| Ok(stream.done())), ("closures", |stream| stream.then(|| ()))];
@@ -181,9 +179,10 @@ fn idle(bench: &mut Bench, gpu: &Runtime) -> Result<()> {
     stored.evict()?;
     let interval = Duration::from_millis(bench.scaled(3000) as u64);
     thread::sleep(interval / 2);
-    let before = clock();
+    let before = clock_gettime(ClockId::ProcessCPUTime);
     thread::sleep(interval);
-    let used = Duration::from_micros((clock() - before) as u64);
+    let used =
+        Duration::try_from(clock_gettime(ClockId::ProcessCPUTime) - before).unwrap_or_default();
     let (ours, baseline) = (format!("{used:.1?}"), format!("{interval:?} of one core"));
     let share = used.div_duration_f64(interval);
     bench.report("CPU time of an idle runtime", &ours, &baseline, share, Goal::AtMost(0.005));

@@ -17,14 +17,14 @@ pub fn run(bench: &mut Bench) -> Result<()> {
     waste(bench)?;
     let pool = PinnedPool::new(&bench.context)?;
     let hit = bench.time("hit", |rounds| timed(rounds, || pool.alloc::<u8>(MIB).map(drop)))?;
-    let raw = median(|| by_driver(bench, MIB))?;
+    let raw = median_of_three(|| by_driver(bench, MIB))?;
     let work = "Allocate and free 1 MiB, against cuMemHostAlloc alone";
     bench.report(work, &nanoseconds(hit), &nanoseconds(raw), raw / hit, Goal::None);
     Ok(())
 }
 
-/// Of three runs: criterion's eleven would take too long.
-fn median(mut run: impl FnMut() -> Result<f64>) -> Result<f64> {
+/// Criterion's eleven runs would take too long.
+fn median_of_three(mut run: impl FnMut() -> Result<f64>) -> Result<f64> {
     let mut seconds = [run()?, run()?, run()?];
     seconds.sort_by(f64::total_cmp);
     Ok(seconds[1])
@@ -54,11 +54,12 @@ fn by_pool(bench: &Bench, blocks: usize, bytes: usize) -> Result<f64> {
 
 fn growth(bench: &mut Bench) -> Result<()> {
     let (gib, block) = (bench.scaled(GIB), bench.scaled(128 * MIB));
-    let raw = median(|| by_driver(bench, gib))?;
+    let raw = median_of_three(|| by_driver(bench, gib))?;
     for (work, blocks, bytes) in
         [("Grow by 1 GiB", 1, gib), ("Grow by 4 GiB in 128 MiB blocks", 32, block)]
     {
-        let ours = median(|| by_pool(bench, blocks, bytes))? * gib as f64 / (blocks * bytes) as f64;
+        let ours = median_of_three(|| by_pool(bench, blocks, bytes))? * gib as f64
+            / (blocks * bytes) as f64;
         bench.report(work, &gb_s(gib, ours), &gb_s(gib, raw), raw / ours, Goal::AtLeast(4.0));
     }
     for bytes in [gib, block] {

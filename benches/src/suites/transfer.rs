@@ -17,7 +17,7 @@ const SWEPT_KIB: [usize; 12] = [1, 16, 64, 128, 256, 512, 1024, 2048, 4096, 8192
 const PIECES: [usize; 4] = [256 * KIB, 512 * KIB, MIB, 2 * MIB];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Way {
+enum Direction {
     Up,
     Down,
 }
@@ -38,12 +38,13 @@ impl Link {
     }
 
     /// The driver's own copy of a slice, until it is done. Its `parts` land in reverse order.
-    fn by_driver(&self, way: Way, host: &mut [u8], parts: usize) -> Result<()> {
+    fn by_driver(&self, direction: Direction, host: &mut [u8], parts: usize) -> Result<()> {
         let (driver, bytes) = (self.stream.context().driver(), host.len() / parts);
         let places = (0..parts).rev().map(|part| self.device_address + (part * bytes) as u64);
         let queued = host.chunks_mut(bytes).zip(places).try_for_each(|(host, device)| {
             let host = host.as_mut_ptr().expose_provenance() as u64;
-            let (from, to) = if way == Way::Up { (host, device) } else { (device, host) };
+            let (from, to) =
+                if direction == Direction::Up { (host, device) } else { (device, host) };
             // SAFETY: `run` keeps the context current, no slice outgrows the buffer, and we wait.
             unsafe { driver.cuMemcpyAsync(to, from, bytes, self.raw_stream) }
         });
@@ -52,9 +53,9 @@ impl Link {
     }
 
     /// Our copy of a slice, until it is done.
-    fn by_route(&mut self, way: Way, host: &mut [u8], route: Route) -> Result<()> {
+    fn by_route(&mut self, direction: Direction, host: &mut [u8], route: Route) -> Result<()> {
         let mut device = self.device.slice_mut(..host.len())?;
-        if way == Way::Down {
+        if direction == Direction::Down {
             return self.stream.copy_to_host_by(route, &device, host);
         }
         self.stream.copy_from_host_by(route, host, &mut device)?;
@@ -62,8 +63,8 @@ impl Link {
     }
 }
 
-fn usual_route(way: Way, bytes: usize, threads: usize) -> Route {
-    if way == Way::Up { Route::up(bytes, threads) } else { Route::down(bytes, threads) }
+fn usual_route(direction: Direction, bytes: usize, threads: usize) -> Route {
+    if direction == Direction::Up { Route::up(bytes, threads) } else { Route::down(bytes, threads) }
 }
 
 pub fn run(bench: &mut Bench) -> Result<()> {
@@ -74,16 +75,16 @@ pub fn run(bench: &mut Bench) -> Result<()> {
     let (raw_stream, device_address) = (stream.with_raw((), |raw| raw)?, device.address());
     let mut link = Link { stream, raw_stream, device, device_address };
     link.stream.synchronize()?;
-    for way in [Way::Up, Way::Down] {
-        pinned(bench, &mut link, way, "64 MiB pinned", (1, 64 * MIB), 0.97)?;
-        pageable(bench, &mut link, way, &mut host)?;
+    for direction in [Direction::Up, Direction::Down] {
+        pinned(bench, &mut link, direction, "64 MiB pinned", (1, 64 * MIB), 0.97)?;
+        pageable(bench, &mut link, direction, &mut host)?;
     }
-    pinned(bench, &mut link, Way::Up, "4,096 copies of 64 KiB", (4096, 64 * KIB), 2.0)?;
+    pinned(bench, &mut link, Direction::Up, "4,096 copies of 64 KiB", (4096, 64 * KIB), 2.0)?;
     into_a_new_vec(bench, &link)?;
-    for (way, threads) in
-        [Way::Up, Way::Down].into_iter().flat_map(|w| [(w, copy_threads()), (w, 2)])
+    for (direction, threads) in
+        [Direction::Up, Direction::Down].into_iter().flat_map(|w| [(w, copy_threads()), (w, 2)])
     {
-        sweep(bench, &mut link, way, threads, &mut host)?;
+        sweep(bench, &mut link, direction, threads, &mut host)?;
     }
     if bench.sim.is_none() {
         behind_a_kernel(&mut link, &host)?;
@@ -120,7 +121,7 @@ fn versus<S>(
 fn pinned(
     bench: &mut Bench,
     link: &mut Link,
-    way: Way,
+    direction: Direction,
     name: &str,
     (copies, part): (usize, usize),
     least: f64,
@@ -129,32 +130,41 @@ fn pinned(
     let pinned = bench.context.alloc_pinned::<u8>(copies * part)?;
     versus(
         bench,
-        (&format!("{name}, {way:?}"), copies * part, least),
+        (&format!("{name}, {direction:?}"), copies * part, least),
         (link, pinned),
         |(Link { stream, device, .. }, pinned)| {
             let mut device = device.slice_mut(..pinned.len())?;
-            match way {
-                Way::Up if copies > 1 => {
+            match direction {
+                Direction::Up if copies > 1 => {
                     let places: Vec<_> = device.chunks_mut(part)?.collect();
                     stream.copy_batch(pinned.chunks(part)?.zip(places.into_iter().rev()))
                 }
-                Way::Up => stream.copy(pinned, &mut device),
-                Way::Down => stream.copy(&device, pinned),
+                Direction::Up => stream.copy(pinned, &mut device),
+                Direction::Down => stream.copy(&device, pinned),
             }?;
             stream.synchronize()
         },
-        |(link, pinned)| link.by_driver(way, &mut pinned.write()?, copies),
+        |(link, pinned)| link.by_driver(direction, &mut pinned.write()?, copies),
     )
 }
 
-fn pageable(bench: &mut Bench, link: &mut Link, way: Way, host: &mut [u8]) -> Result<()> {
-    let route = usual_route(way, host.len(), copy_threads());
+fn pageable(
+    bench: &mut Bench,
+    link: &mut Link,
+    direction: Direction,
+    host: &mut [u8],
+) -> Result<()> {
+    let route = usual_route(direction, host.len(), copy_threads());
     versus(
         bench,
-        (&format!("1 GiB Vec, {way:?}"), host.len(), if way == Way::Up { 4.0 } else { 1.8 }),
+        (
+            &format!("1 GiB Vec, {direction:?}"),
+            host.len(),
+            if direction == Direction::Up { 4.0 } else { 1.8 },
+        ),
         (link, host),
-        |(link, host)| link.by_route(way, host, route),
-        |(link, host)| link.by_driver(way, host, 1),
+        |(link, host)| link.by_route(direction, host, route),
+        |(link, host)| link.by_driver(direction, host, 1),
     )
 }
 
@@ -166,14 +176,14 @@ fn into_a_new_vec(bench: &mut Bench, link: &Link) -> Result<()> {
         ("256 MiB into a new Vec", part.len(), 1.8),
         (),
         |()| link.stream.download(&part).map(|values| drop(black_box(values))),
-        |()| link.by_driver(Way::Down, &mut vec![0; part.len()], 1),
+        |()| link.by_driver(Direction::Down, &mut vec![0; part.len()], 1),
     )
 }
 
 /// Median seconds for the driver's copy, and then for ours by each route. They take turns.
 fn compare(
     link: &mut Link,
-    way: Way,
+    direction: Direction,
     host: &mut [u8],
     routes: &[Route],
     samples: usize,
@@ -184,8 +194,8 @@ fn compare(
         for (times, route) in times.iter_mut().zip(cases) {
             // Once untimed, so that each case meets the caches as it leaves them itself.
             let mut copy = || match route {
-                Some(&route) => link.by_route(way, host, route),
-                None => link.by_driver(way, host, 1),
+                Some(&route) => link.by_route(direction, host, route),
+                None => link.by_driver(direction, host, 1),
             };
             copy()?;
             let start = Instant::now();
@@ -201,25 +211,26 @@ fn compare(
 fn sweep(
     bench: &mut Bench,
     link: &mut Link,
-    way: Way,
+    direction: Direction,
     threads: usize,
     host: &mut [u8],
 ) -> Result<()> {
     let mut worst = (f64::INFINITY, 0, 0.0, 0.0);
     let mut table = format!(
-        "{way:?} on {threads} threads: KiB, the driver's us, and how many times faster we are |\n\
+        "{direction:?} on {threads} threads: KiB, the driver's us, and how many times faster we are |\n\
          and would be in pieces of {PIECES:?} bytes\n"
     );
     let others = PIECES.map(|piece| Route::Staged { piece, threads });
     for bytes in SWEPT_KIB.map(|kib| bench.scaled(kib * KIB)) {
         let host = &mut host[..bytes];
         let samples = bench.scaled((128 * MIB / bytes).clamp(5, 41));
-        let usual = compare(link, way, host, &[usual_route(way, bytes, threads)], samples)?;
+        let usual =
+            compare(link, direction, host, &[usual_route(direction, bytes, threads)], samples)?;
         let (driver, ours) = (usual[0], usual[1]);
         if driver / ours < worst.0 {
             worst = (driver / ours, bytes, ours, driver);
         }
-        let times = compare(link, way, host, &others, samples.div_ceil(3))?;
+        let times = compare(link, direction, host, &others, samples.div_ceil(3))?;
         let others: String = times[1..].iter().map(|t| format!("{:6.2}", times[0] / t)).collect();
         table +=
             &format!("{:6} {:9.1} {:6.2} |{others}\n", bytes / KIB, driver * 1e6, driver / ours);
@@ -228,7 +239,7 @@ fn sweep(
         print!("{table}");
     }
     let (ratio, bytes, ours, driver) = worst;
-    let name = format!("Worst size, {way:?} on {threads} threads: {} KiB", bytes / KIB);
+    let name = format!("Worst size, {direction:?} on {threads} threads: {} KiB", bytes / KIB);
     let micros = |seconds: f64| format!("{:.1} us", seconds * 1e6);
     bench.report(&name, &micros(ours), &micros(driver), ratio, Goal::AtLeast(0.95));
     Ok(())

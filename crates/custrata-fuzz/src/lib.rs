@@ -1,5 +1,6 @@
-//! One function for each parser. It gives `Err` if the parser refuses the bytes, and panics if
-//! what the parser accepts breaks one of its promises.
+//! A fuzz target for each parser. A target returns `Err` if the parser refuses the bytes, and
+//! panics if what the parser accepts breaks an invariant. `fuzz/` wraps the targets for cargo-fuzz,
+//! and `seeds/` holds their first inputs.
 //!
 //! Parsers that are private to their crates are compiled in from their own source files.
 
@@ -7,16 +8,9 @@
 mod cubin;
 #[path = "../../custrata-driver/src/kernel/image.rs"]
 mod image;
-#[path = "../../custrata-cli/src/replay"]
-#[allow(dead_code)]
-mod replay {
-    pub mod lines;
-    mod native;
-    mod rmm;
-    pub mod trace;
-}
 
 use std::fs::{self, File};
+use std::path::Path;
 use std::time::UNIX_EPOCH;
 
 use custrata::pool::{DevicePool, PinnedPool};
@@ -26,10 +20,10 @@ use custrata::storage::{Storage, StoredTensor, inspect};
 use custrata::{Device, Error, ErrorKind, JitOptions, LaunchConfig, Result};
 use tempfile::TempDir;
 
-/// Takes any bytes.
+/// A fuzz target, which takes any bytes.
 pub type Target = fn(&[u8]) -> Result<()>;
 
-/// By the names of their programs and their folders of seeds.
+/// Each target with its name, which is also that of its program and its folder of seeds.
 pub const TARGETS: [(&str, Target); 10] = [
     ("disk_object", disk_object),
     ("image", image),
@@ -44,7 +38,7 @@ pub const TARGETS: [(&str, Target); 10] = [
 ];
 
 fn folder_with(name: &str, bytes: &[u8]) -> TempDir {
-    let folder = TempDir::new_in("/dev/shm").or_else(|_| TempDir::new()).unwrap();
+    let folder = TempDir::new_in("/dev/shm").unwrap();
     add_file(&folder, name, bytes);
     folder
 }
@@ -52,7 +46,7 @@ fn folder_with(name: &str, bytes: &[u8]) -> TempDir {
 fn add_file(folder: &TempDir, name: &str, bytes: &[u8]) {
     let path = folder.path().join(name);
     fs::write(&path, bytes).unwrap();
-    // Opening a file that has just been written waits for the clock.
+    // The storage waits for the file clock to tick before it opens a file that was just modified.
     File::open(path).unwrap().set_modified(UNIX_EPOCH).unwrap();
 }
 
@@ -191,7 +185,7 @@ pub fn safetensors(bytes: &[u8]) -> Result<()> {
 /// The index of a folder whose one shard, `s`, has the tensors `a` and `b`.
 pub fn shard_index(bytes: &[u8]) -> Result<()> {
     let folder = folder_with("model.safetensors.index.json", bytes);
-    add_file(&folder, "s", include_bytes!("../../../fuzz/seeds/safetensors/two"));
+    add_file(&folder, "s", include_bytes!("../seeds/safetensors/two"));
     let tensors = storage()?.open_safetensors(&folder)?;
     assert!(tensors.iter().all(|(name, it)| "ab".contains(name) && bytes_of(it).len() == 4));
     Ok(())
@@ -208,8 +202,7 @@ pub fn size(bytes: &[u8]) -> Result<()> {
 
 /// A memory trace, ours or RMM's.
 pub fn trace(bytes: &[u8]) -> Result<()> {
-    let trace = replay::trace::Trace::read(&mut replay::lines::Lines::new(bytes));
-    let trace = trace.map_err(|problem| Error::new(ErrorKind::InvalidInput, problem))?;
+    let trace = custrata_cli::Trace::from_reader(bytes, Path::new("fuzz"))?;
     let (mut is_live, mut live, mut peak) = (vec![false; trace.blocks.len()], 0, 0);
     for event in &trace.events {
         let (index, block) = (event.block as usize, &trace.blocks[event.block as usize]);

@@ -10,6 +10,7 @@ use custrata::{KIB, MIB, Result};
 use custrata_fuzz::{
     TARGETS, Target, disk_object, image, npy, parameters, safetensors, shard_index, size, trace,
 };
+use rustix::time::{ClockId, clock_gettime};
 
 /// A thread that holds more than this is refused memory, which ends the tests.
 const MEMORY_CAP: usize = 256 * MIB;
@@ -43,12 +44,9 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
-/// Unlike the time of day, it does not depend on what else the machine does.
+/// The thread's CPU time, which does not depend on what else the machine does.
 fn processor_time() -> Duration {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: the pointer is to a live local.
-    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &raw mut time) };
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap()
 }
 
 struct Cost {
@@ -65,15 +63,15 @@ fn cost(target: Target, input: &[u8]) -> Cost {
 }
 
 fn seed(name: &str) -> Vec<u8> {
-    fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fuzz/seeds").join(name)).unwrap()
+    fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("seeds").join(name)).unwrap()
 }
 
 #[test]
 fn each_seed_is_accepted_or_refused_as_its_name_says() {
-    let fuzz = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fuzz");
+    let package = Path::new(env!("CARGO_MANIFEST_DIR"));
     for (name, target) in TARGETS {
-        assert!(fuzz.join(format!("fuzz_targets/{name}.rs")).exists());
-        for file in fs::read_dir(fuzz.join("seeds").join(name)).unwrap().map(Result::unwrap) {
+        assert!(package.join(format!("fuzz/fuzz_targets/{name}.rs")).exists());
+        for file in fs::read_dir(package.join("seeds").join(name)).unwrap().map(Result::unwrap) {
             let is_bad = file.file_name().to_string_lossy().starts_with("bad-");
             let outcome = target(&fs::read(file.path()).unwrap());
             assert_eq!(outcome.is_err(), is_bad, "{:?}: {outcome:?}", file.path());
@@ -120,15 +118,24 @@ fn cubin(count: usize, len: usize) -> Vec<u8> {
     let names = b"\0.symtab\0.strtab\0.nv.global.init\0";
     let symbol = [[0, 0, 0, 0, 1, 0, 3, 0], [0; 8], len.to_le_bytes()].concat();
     let (symbols, text) = (symbol.repeat(count), [vec![b'v'; len], vec![0]].concat());
-    let (mut image, mut table) = (b"\x7fELF".to_vec(), Vec::new());
+    let (mut image, mut table) = (b"\x7fELF\x02\x01\x01".to_vec(), Vec::new());
     image.resize(64, 0);
-    for (name, bytes) in [(0, &names[..]), (1, &symbols), (9, &text), (17, &text)] {
-        table.extend([name, 0, 0, image.len(), bytes.len(), 0, 0, 0].map(usize::to_le_bytes));
+    // Each section's name, type and link. Section 0 is the null section.
+    let sections = [
+        (0, 0, 0, &[][..]),
+        (1, 2, 2, &symbols),
+        (9, 3, 0, &text),
+        (17, 1, 0, &text),
+        (0, 3, 0, names),
+    ];
+    for (name, kind, link, bytes) in sections {
+        let header = [name | kind << 32, 0, 0, image.len(), bytes.len(), link, 0, 0];
+        table.extend(header.map(usize::to_le_bytes));
         image.extend(bytes);
     }
     let start = image.len().to_le_bytes();
     image[40..48].copy_from_slice(&start);
-    (image[18], image[48], image[58], image[60]) = (190, 90, 64, 4);
+    (image[18], image[48], image[58], image[60], image[62]) = (190, 90, 64, 5, 4);
     [image, table.concat()].concat()
 }
 
@@ -139,6 +146,7 @@ fn overlapping_sections(count: u16, len: usize) -> Vec<u8> {
     image.resize(64 + len, 0);
     image[40..48].copy_from_slice(&(64 + len).to_le_bytes());
     image[60..62].copy_from_slice(&count.to_le_bytes());
+    image[62] = 1;
     let header = [0, 0, 0, 64, len, 0, 0, 0].map(usize::to_le_bytes).concat();
     [image, header.repeat(count.into())].concat()
 }

@@ -53,7 +53,7 @@ impl Rounding {
 }
 
 impl Format {
-    /// It has no infinity, so its largest exponent holds numbers too.
+    /// This format has no infinity, so its largest exponent holds numbers too.
     pub(crate) const E4M3: Self = Self { exponent: 4, fraction: 3 };
     pub(crate) const E5M2: Self = Self { exponent: 5, fraction: 2 };
     pub(crate) const F16: Self = Self { exponent: 5, fraction: 10 };
@@ -114,7 +114,7 @@ impl Format {
         if self.is_nan(bits) || self.is_negative(bits) { 0 } else { bits.min(self.one()) }
     }
 
-    /// Sorts as the numbers do, with -0 before +0.
+    /// A key that sorts as the numbers do, with -0 before +0.
     pub(crate) fn rank(self, bits: u64) -> i64 {
         let magnitude = self.magnitude(bits) as i64;
         if self.is_negative(bits) { !magnitude } else { magnitude }
@@ -225,7 +225,7 @@ impl Number {
         Some(if self.is_negative() { -magnitude } else { magnitude })
     }
 
-    /// Together they have at most 128 digits.
+    /// The product. The two factors together must have at most 128 binary digits.
     pub(crate) fn times(self, other: Self) -> Self {
         let is_negative = self.is_negative() != other.is_negative();
         match (self, other) {
@@ -237,7 +237,8 @@ impl Number {
         }
     }
 
-    /// Both have at most 106 digits. The rounding gives the sign of a sum that cancels.
+    /// The sum of two numbers of at most 106 binary digits. `rounding` only gives the sign of a sum
+    /// that cancels.
     pub(crate) fn plus(self, other: Self, rounding: Rounding) -> Self {
         let agree = self.is_negative() == other.is_negative();
         let zero = Finite { is_negative: rounding == Rounding::Down, digits: 0, power: 0 };
@@ -268,7 +269,7 @@ impl Number {
         }
     }
 
-    /// Both have at most 64 digits.
+    /// The quotient of two numbers of at most 64 binary digits.
     pub(crate) fn over(self, other: Self) -> Self {
         let is_negative = self.is_negative() != other.is_negative();
         match (self, other) {

@@ -1,6 +1,5 @@
 //! What a launch is given, and what it reports.
 
-use std::fmt;
 use std::ops::Range;
 
 /// One launch of a kernel.
@@ -16,7 +15,8 @@ pub struct Launch<'a> {
     pub shared_bytes: u32,
     /// The bytes of each parameter.
     pub arguments: &'a [Vec<u8>],
-    /// An address computed from a parameter that points to the start of one of these must stay in it.
+    /// The declared buffers. If a parameter points to the start of a buffer, addresses computed
+    /// from that parameter must stay in the buffer.
     pub buffers: &'a [Range<u64>],
     /// For a cooperative launch, the address of 8 zero bytes in which its grid synchronises; else 0.
     pub workspace: u64,
@@ -60,7 +60,7 @@ pub struct Region {
 
 /// The device around a kernel. Offsets count from the start of a [`Region`], and lie within it.
 pub trait Host {
-    /// The region that holds an address. Each is asked for once in a launch. An error's message
+    /// The region that holds an address. A launch asks for each region once. An error's message
     /// completes a sentence such as "the thread reads 4 bytes at 0x10, ".
     fn map(&mut self, address: u64) -> Result<Region, Finding>;
     /// Copies bytes out of a region.
@@ -93,7 +93,8 @@ pub trait Host {
 }
 
 /// A mistake in a kernel, or the reason that it stopped.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
 pub struct Finding {
     /// What sort it is.
     pub kind: FindingKind,
@@ -107,14 +108,6 @@ impl Finding {
         Self { kind, message: message.into() }
     }
 }
-
-impl fmt::Display for Finding {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
-    }
-}
-
-impl std::error::Error for Finding {}
 
 /// The sorts of [`Finding`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

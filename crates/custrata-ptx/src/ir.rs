@@ -120,7 +120,7 @@ pub(crate) struct Width {
 }
 
 impl Width {
-    /// Sorts as the values do.
+    /// An unsigned key that sorts as the values do.
     #[inline(always)]
     pub(crate) fn rank(self, bits: u64) -> u64 {
         (bits & self.mask) ^ self.sign
@@ -228,7 +228,7 @@ pub(crate) struct Semantics {
     pub(crate) scope: Option<Scope>,
     pub(crate) acquires: bool,
     pub(crate) releases: bool,
-    /// It is an atomic read-modify-write.
+    /// Whether the access is an atomic read-modify-write.
     pub(crate) is_update: bool,
 }
 
@@ -311,7 +311,7 @@ pub(crate) struct Multiply {
     pub(crate) depth: usize,
     /// For `m8n8k4`, whether A and B are laid out by rows.
     pub(crate) by_rows: Option<[bool; 2]>,
-    /// Of D, A, B and C.
+    /// The element types of D, A, B and C.
     pub(crate) types: [Type; 4],
     pub(crate) saturates: bool,
     pub(crate) to: Vec<u32>,

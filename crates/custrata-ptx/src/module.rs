@@ -206,7 +206,7 @@ pub(crate) struct Footprint {
     /// Indices of variables, in the order of their declarations.
     pub(crate) shared: Vec<usize>,
     /// Whether anything but a barrier of the whole block orders its threads.
-    pub(crate) synchronises_in_part: bool,
+    pub(crate) has_partial_sync: bool,
 }
 
 impl<'a> Kernel<'a> {
@@ -263,8 +263,8 @@ impl<'a> Kernel<'a> {
         self.function.footprint.get_or_init(|| {
             let Module { functions, variables, symbols, .. } = self.module;
             let (mut footprint, mut has_indirect_call) = (Footprint::default(), false);
-            let (mut seen, mut due) = (HashSet::new(), vec![Symbol::Function(self.index)]);
-            while let Some(symbol) = due.pop() {
+            let (mut seen, mut worklist) = (HashSet::new(), vec![Symbol::Function(self.index)]);
+            while let Some(symbol) = worklist.pop() {
                 match symbol {
                     _ if !seen.insert(symbol) => {}
                     Symbol::Variable(index) if variables[index].space == Space::Shared => {
@@ -274,11 +274,11 @@ impl<'a> Kernel<'a> {
                         if index == self.index || !functions[index].is_kernel =>
                     {
                         let function = &functions[index];
-                        due.extend(function.references.iter().map(|&symbol| symbols[symbol]));
-                        footprint.synchronises_in_part |= function.synchronises_in_part();
+                        worklist.extend(function.references.iter().map(|&symbol| symbols[symbol]));
+                        footprint.has_partial_sync |= function.has_partial_sync();
                         if !has_indirect_call && function.has_indirect_call() {
                             has_indirect_call = true;
-                            due.extend((0..functions.len()).map(Symbol::Function));
+                            worklist.extend((0..functions.len()).map(Symbol::Function));
                         }
                     }
                     _ => {}

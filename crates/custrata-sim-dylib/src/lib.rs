@@ -33,8 +33,8 @@
 macro_rules! export {
     ($name:ident $symbol:ident $version:literal ($($argument:ident: $type:ty),*)
      |$driver:ident| $body:block) => {{
-        /// The address handed out is of this one: the exported symbol could resolve to another
-        /// driver in the process.
+        /// `cuGetProcAddress` returns this private copy, because the exported symbol could resolve
+        /// to another driver in the process.
         ///
         /// # Safety
         /// As for the driver function of this name.

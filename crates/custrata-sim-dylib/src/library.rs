@@ -13,7 +13,7 @@ const BEFORE_INIT: [&str; 5] =
     ["cuInit", "cuDriverGetVersion", "cuGetErrorName", "cuGetErrorString", "cuGetProcAddress"];
 
 /// `None`, after a message, if a setting is malformed.
-static LIBRARY: LazyLock<Option<Library>> = LazyLock::new(|| Library::new().map_err(say).ok());
+static LIBRARY: LazyLock<Option<Library>> = LazyLock::new(|| Library::new().map_err(warn).ok());
 static INITIALISED: AtomicBool = AtomicBool::new(false);
 
 struct Library {
@@ -23,8 +23,8 @@ struct Library {
 
 impl Library {
     fn new() -> Result<Self, SettingError> {
-        let mut builder = Simulator::builder().on_violation(|it| say(it)).with_environment()?;
-        // Standing in for the driver, it leaves no real GPU for the variable to be about.
+        let mut builder = Simulator::builder().on_violation(|it| warn(it)).with_environment()?;
+        // This library replaces the real driver, so the variable can only mean simulated devices.
         if let Ok(list) = env::var("CUDA_VISIBLE_DEVICES") {
             builder = builder.visible_devices(&list);
         }
@@ -38,8 +38,8 @@ pub(crate) fn driver() -> Option<&'static Driver> {
     LIBRARY.as_ref().map(|library| &library.driver)
 }
 
-/// Unlike `eprintln!`, this cannot panic.
-fn say(message: impl fmt::Display) {
+/// Prints on standard error. Unlike `eprintln!`, this cannot panic.
+fn warn(message: impl fmt::Display) {
     _ = writeln!(io::stderr(), "custrata-sim: {message}");
 }
 

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char, c_int, c_uchar, c_uint, c_ulonglong, c_ushort, c_void};
 use std::ptr;
 
-use custrata_sys::CUdriverProcAddressQueryResult as Verdict;
+use custrata_sys::CUdriverProcAddressQueryResult as QueryResult;
 use custrata_sys::*;
 
 use crate::library::{Outcome, require};
@@ -15,7 +15,7 @@ const PER_THREAD: u64 =
 /// One variant of a function.
 pub(crate) struct Export {
     pub(crate) name: &'static str,
-    /// From which the name means this prototype.
+    /// The CUDA version from which the name means this prototype.
     pub(crate) version: Version,
     pub(crate) is_per_thread: bool,
     pub(crate) address: fn() -> *mut c_void,
@@ -37,7 +37,7 @@ static LOOKUPS: &[Export] = adapters! { |cu|
         look_up(cu, name, out, version, flags, ptr::null_mut())?
     }
     cuGetProcAddress 12000 [cuGetProcAddress_v2]
-    (name: *const c_char, out: *mut *mut c_void, version: c_int, flags: u64, why: *mut Verdict) {
+    (name: *const c_char, out: *mut *mut c_void, version: c_int, flags: u64, why: *mut QueryResult) {
         look_up(cu, name, out, version, flags, why)?
     }
 };
@@ -48,17 +48,17 @@ fn find(
     name: &str,
     version: Version,
     per_thread: bool,
-) -> Result<*mut c_void, Verdict> {
+) -> Result<*mut c_void, QueryResult> {
     let is_left_out = Function::named(name).is_some() && !cu.has(name);
     let all = [TABLE, PER_THREAD_TABLE, LOOKUPS, variants::EXPORTS, shorthands::EXPORTS];
     let named = all.into_iter().flatten().filter(|export| export.name == name);
     let mut named = named.filter(|export| export.version <= cu.version()).peekable();
     if is_left_out || named.peek().is_none() {
-        return Err(Verdict::CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND);
+        return Err(QueryResult::CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND);
     }
     let fitting = named.filter(|it| it.version <= version && (per_thread || !it.is_per_thread));
     let newest = fitting.max_by_key(|export| (export.version, export.is_per_thread));
-    newest.map(|it| (it.address)()).ok_or(Verdict::CU_GET_PROC_ADDRESS_VERSION_NOT_SUFFICIENT)
+    newest.map(|it| (it.address)()).ok_or(QueryResult::CU_GET_PROC_ADDRESS_VERSION_NOT_SUFFICIENT)
 }
 
 /// # Safety
@@ -69,7 +69,7 @@ unsafe fn look_up(
     out: *mut *mut c_void,
     version: c_int,
     flags: u64,
-    why: *mut Verdict,
+    why: *mut QueryResult,
 ) -> Outcome {
     let version = Version::from_raw(version as u32);
     require(version <= cu.version() && flags <= PER_THREAD && !name.is_null() && !out.is_null())?;
@@ -80,7 +80,7 @@ unsafe fn look_up(
     unsafe {
         out.write(found.unwrap_or(ptr::null_mut()));
         if let Some(why) = why.as_mut() {
-            *why = found.err().unwrap_or(Verdict::CU_GET_PROC_ADDRESS_SUCCESS);
+            *why = found.err().unwrap_or(QueryResult::CU_GET_PROC_ADDRESS_SUCCESS);
         }
     }
     Ok(())

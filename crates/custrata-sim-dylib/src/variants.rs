@@ -148,7 +148,7 @@ fn supported(condition: bool) -> Outcome {
     if condition { Ok(()) } else { Err(Failure(CUresult::CUDA_ERROR_NOT_SUPPORTED)) }
 }
 
-/// They need MPS, which is not simulated.
+/// Execution affinities need MPS, which is not simulated.
 fn refuse_affinities(len: c_int) -> Outcome {
     if len == 0 { Ok(()) } else { Err(Failure(CUresult::CUDA_ERROR_UNSUPPORTED_EXEC_AFFINITY)) }
 }

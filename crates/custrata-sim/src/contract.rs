@@ -11,7 +11,7 @@ use crate::execution::Execution;
 use crate::schedule::Work;
 
 thread_local! {
-    /// For the launch that this thread is making.
+    /// The contract of the launch that this thread is making.
     static DECLARED: Cell<Option<Contract>> = const { Cell::new(None) };
 }
 
@@ -19,7 +19,8 @@ thread_local! {
 pub(crate) struct Contract {
     declared: Vec<Declared>,
     pub(crate) buffers: Vec<Range<u64>>,
-    /// In order. Buffers that overlap are joined, and neighbours are not.
+    /// Sorted ranges. Overlapping buffers are merged. Adjacent buffers are not, so that an overrun
+    /// from one into the next is reported.
     readable: Vec<Range<u64>>,
     writable: Vec<Range<u64>>,
 }
@@ -41,7 +42,7 @@ fn joined<'a>(buffers: impl Iterator<Item = &'a Declared>) -> Vec<Range<u64>> {
     ranges
 }
 
-/// The range that holds an address, or else the gap that does.
+/// The range that holds an address, or as an error the gap between ranges that holds it.
 fn around(ranges: &[Range<u64>], address: u64) -> Result<Range<u64>, Range<u64>> {
     let (before, after) = ranges.split_at(ranges.partition_point(|range| range.end <= address));
     match after.first() {
@@ -73,11 +74,11 @@ impl Contract {
         let (Work::Device(run), contract) = (work.clone(), self.clone()) else { return work };
         Work::device(move |execution| {
             let (state, replay_declared) = (&mut *execution.state, Some(&*contract));
-            run(&mut Execution { state, held_reports: None, replay_declared, ..*execution })
+            run(&mut Execution { state, deferred_reports: None, replay_declared, ..*execution })
         })
     }
 
-    /// `None` for a launch through the driver's own interface, which declares nothing.
+    /// Takes the contract of this thread's launch. A raw driver launch has none.
     pub(crate) fn take() -> Option<Self> {
         DECLARED.try_with(Cell::take).ok().flatten()
     }
@@ -94,7 +95,7 @@ impl Contract {
     }
 
     /// What is wrong with one access of a closure, if anything.
-    pub(crate) fn breach(&self, range: Range<u64>, writes: bool) -> Option<String> {
+    pub(crate) fn check_access(&self, range: Range<u64>, writes: bool) -> Option<String> {
         let fits = |ranges| around(ranges, range.start).is_ok_and(|buffer| range.end <= buffer.end);
         match around(&self.readable, range.start) {
             Err(_) => Some(

@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use custrata_sys::{CUdevice_attribute, CUresult};
 
-use crate::handles::Handle;
+use crate::handles::RawHandle;
 
-/// As the real driver reports them: id, name, value.
+/// An H100's attributes as the real driver reports them: id, name, value.
 const H100: &str = include_str!("h100.tsv");
 
 fn h100_rows() -> impl Iterator<Item = (&'static str, &'static str)> {
@@ -23,9 +23,9 @@ pub(crate) fn h100_memory() -> usize {
     h100_rows().find(|(id, _)| *id == "-").and_then(|(_, bytes)| bytes.parse().ok()).unwrap_or(0)
 }
 
-pub(crate) fn uuid(installed_as: usize) -> [u8; 16] {
+pub(crate) fn uuid(physical_index: usize) -> [u8; 16] {
     let mut bytes = *b"custrata-sim-gpu";
-    bytes[15] = installed_as as u8;
+    bytes[15] = physical_index as u8;
     bytes
 }
 
@@ -54,20 +54,20 @@ pub(crate) fn visible(list: &str, installed: usize) -> Vec<usize> {
 #[derive(Debug)]
 pub(crate) struct Device {
     /// Its number among all devices, the hidden ones included.
-    pub(crate) installed_as: usize,
-    /// The devices, by `installed_as`, whose memory it cannot be given access to.
-    pub(crate) out_of_reach: Vec<usize>,
+    pub(crate) physical_index: usize,
+    /// The devices, by `physical_index`, whose memory it cannot be given access to.
+    pub(crate) unreachable_peers: Vec<usize>,
     pub(crate) is_wsl: bool,
     pub(crate) attributes: HashMap<u32, i32>,
     pub(crate) total_memory: usize,
     /// Shared with allocations, which give their bytes back when the last reference goes.
     pub(crate) used_memory: Arc<AtomicUsize>,
-    /// Held by an imaginary other process.
+    /// Bytes that an imaginary other process holds.
     pub(crate) foreign_memory: usize,
     /// The primary context keeps its handle for ever.
-    pub(crate) primary: Handle,
+    pub(crate) primary: RawHandle,
     pub(crate) retains: usize,
-    /// The first of any of its contexts, after which no new one can be made.
+    /// The first fault of any of its contexts. After it, no new context can be made.
     pub(crate) fault: Option<CUresult>,
     /// The first work that faulted, and what it did.
     pub(crate) fault_cause: Option<(CUresult, String)>,

@@ -14,19 +14,19 @@ use custrata_sys::*;
 
 use crate::ViolationKind;
 use crate::contract::Contract;
-use crate::state::{Call, Shared, Status, require};
+use crate::state::{Call, Instance, Status, require};
 
 thread_local! {
-    static SELECTED: Cell<*const Shared> = const { Cell::new(ptr::null()) };
-    /// Driver calls are forbidden there.
+    static SELECTED: Cell<*const Instance> = const { Cell::new(ptr::null()) };
+    /// True while the thread runs a host function, from which driver calls are forbidden.
     pub(crate) static IN_HOST_FUNCTION: Cell<bool> = const { Cell::new(false) };
-    /// While a user's closure runs under the simulator's lock.
+    /// True while the thread runs a user's closure under the simulator's lock.
     pub(crate) static HOLDS_LOCK: Cell<bool> = const { Cell::new(false) };
     /// The last call that was refused as a violation, its status, and why.
     pub(crate) static REFUSAL: Cell<Option<(&'static str, CUresult, String)>> = const { Cell::new(None) };
 }
 
-pub(crate) struct Selector(pub(crate) Arc<Shared>);
+pub(crate) struct Selector(pub(crate) Arc<Instance>);
 
 impl Provider for Selector {
     fn select(&self) {
@@ -123,7 +123,7 @@ fn dispatch(function: Function, body: impl FnOnce(&mut Call<'_>) -> Status) -> C
 }
 
 fn admit(call: &mut Call<'_>, function: Function) -> Status {
-    let planned = call.faults.admit(function);
+    let planned = call.injector.admit(function);
     if planned == Some(CUresult::CUDA_ERROR_DEINITIALIZED) {
         call.shut_down();
     }

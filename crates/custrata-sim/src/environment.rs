@@ -1,25 +1,18 @@
 //! Settings from environment variables, for programs that do not build their own simulator.
 
+use std::env;
 use std::ops::RangeInclusive;
-use std::{env, fmt};
 
 use custrata_sys::setting::{self, Invalid, Variable};
 use custrata_sys::{Function, Version};
 
 use crate::Builder;
-use crate::simulator::MOST_DEVICES;
+use crate::simulator::MAX_DEVICES;
 
 /// An environment variable with a value that the simulator cannot use.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
 pub struct SettingError(String);
-
-impl fmt::Display for SettingError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for SettingError {}
 
 impl From<Invalid> for SettingError {
     fn from(error: Invalid) -> Self {
@@ -45,7 +38,7 @@ impl Builder {
     /// | `CUSTRATA_SIM_VERSION` | [`version`](Self::version), as `12080` for 12.8 |
     /// | `CUSTRATA_SIM_WITHOUT` | [`without_function`](Self::without_function), with commas between the names |
     pub fn with_environment(mut self) -> Result<Self, SettingError> {
-        if let Some(count) = number("CUSTRATA_SIM_DEVICES", 0..=MOST_DEVICES as u64)? {
+        if let Some(count) = number("CUSTRATA_SIM_DEVICES", 0..=MAX_DEVICES as u64)? {
             self = self.devices(count as usize);
             if let Ok(list) = env::var("CUDA_VISIBLE_DEVICES") {
                 self = self.visible_devices(&list);

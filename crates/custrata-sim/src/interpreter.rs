@@ -12,17 +12,17 @@ use custrata_ptx::{Finding, FindingKind, Host, Kernel, Permission, Region};
 use custrata_sys::{CUdevice_attribute, CUresult};
 
 use crate::ViolationKind;
-use crate::execution::{Fault, Piece};
+use crate::execution::{Fault, Span};
 use crate::kernel::Launch;
-use crate::memory::{Access, Kind, Physical};
+use crate::memory::{Access, Physical, RegionKind};
 
 /// What the cooperative groups library expects of the driver: a size, and a counter.
 const WORKSPACE_BYTES: usize = 8;
 
 struct Adapter<'l, 'a> {
     launch: &'l mut Launch<'a>,
-    /// By a region's id, its first address and its bytes.
-    regions: Vec<(u64, Piece)>,
+    /// Each region's first address and bytes, indexed by its id.
+    regions: Vec<(u64, Span)>,
     /// The bases of allocations that the kernel reaches without a pointer of the user's.
     implied: Vec<u64>,
 }
@@ -60,7 +60,7 @@ pub(crate) fn run(kernel: Kernel<'_>, launch: &mut Launch<'_>) -> Result<(), Fau
         multiprocessors: state.devices[request.device].attribute(count) as u32,
         resident_blocks: request.resident_blocks,
         step_limit: state.kernels.step_limit,
-        seed: state.schedule.seed ^ launch.execution.operation.stamp.tick,
+        seed: state.schedule.seed ^ launch.execution.operation.info.tick,
         workspace: if request.is_cooperative { new_workspace(launch)? } else { 0 },
     };
     let mut adapter = Adapter { launch, regions: Vec::new(), implied: vec![shape.workspace] };
@@ -79,7 +79,7 @@ pub(crate) fn run(kernel: Kernel<'_>, launch: &mut Launch<'_>) -> Result<(), Fau
         let what = format!(": {message}{remedy}");
         match violation {
             Some(violation) => execution.report(violation, &what),
-            None => execution.state.last_report = Some(what),
+            None => execution.state.fault_message = Some(what),
         }
         if kind == FindingKind::Assert {
             _ = writeln!(io::stderr(), "kernel `{}`: {message}", request.name);
@@ -93,8 +93,8 @@ fn new_workspace(launch: &mut Launch<'_>) -> Result<u64, Fault> {
     let physical = Physical::on_host(WORKSPACE_BYTES).map_err(|_| Fault::TRAP)?;
     let address =
         state.memory.take_addresses(WORKSPACE_BYTES, WORKSPACE_BYTES).map_err(|_| Fault::TRAP)?;
-    state.add_region(address, Kind::Plain, Arc::new(physical), Some(context));
-    state.memory.regions.entry(address).and_modify(|region| region.born_at = 0);
+    state.add_region(address, RegionKind::Plain, Arc::new(physical), Some(context));
+    state.memory.regions.entry(address).and_modify(|region| region.created_at = 0);
     Ok(address)
 }
 
@@ -104,9 +104,9 @@ impl<'a> Adapter<'_, 'a> {
         &mut self,
         work: impl FnOnce(&mut Launch<'a>) -> Result<T, Fault>,
     ) -> Result<T, Finding> {
-        self.launch.execution.held_reports = Some(Vec::new());
+        self.launch.execution.deferred_reports = Some(Vec::new());
         let outcome = work(self.launch);
-        let mut held = self.launch.execution.held_reports.take().unwrap_or_default();
+        let mut held = self.launch.execution.deferred_reports.take().unwrap_or_default();
         let outcome = outcome.map_err(|fault| {
             let (kind, what) =
                 held.pop().unwrap_or((ViolationKind::IllegalAddress, fault.to_string()));
@@ -122,30 +122,31 @@ impl<'a> Adapter<'_, 'a> {
         outcome
     }
 
-    fn part(&self, region: usize, offsets: Range<usize>) -> (u64, Piece) {
+    fn part(&self, region: usize, offsets: Range<usize>) -> (u64, Span) {
         let (start, whole) = &self.regions[region];
         let (physical, offset) = (whole.physical.clone(), whole.offset + offsets.start);
-        (start + offsets.start as u64, Piece { physical, offset, len: offsets.len(), position: 0 })
+        (start + offsets.start as u64, Span { physical, offset, len: offsets.len(), position: 0 })
     }
 
-    /// The bytes are checked to lie in the region, whose memory it keeps alive.
+    /// A pointer to bytes of a region, after checking their bounds. The adapter keeps the memory
+    /// alive.
     fn pointer(&self, region: usize, offset: usize, len: usize) -> *mut u8 {
-        let piece = &self.regions[region].1;
-        assert!(offset <= piece.len && len <= piece.len - offset);
-        piece.pointer().wrapping_add(offset)
+        let span = &self.regions[region].1;
+        assert!(offset <= span.len && len <= span.len - offset);
+        span.pointer().wrapping_add(offset)
     }
 }
 
 impl Host for Adapter<'_, '_> {
     fn map(&mut self, address: u64) -> Result<Region, Finding> {
-        let piece = self.attempt(|launch| {
+        let span = self.attempt(|launch| {
             launch.execution.resolve(address, 1)?.pop().ok_or(Fault::ILLEGAL_ADDRESS)
         });
-        let piece = piece.map_err(|mut finding| {
+        let span = span.map_err(|mut finding| {
             finding.message.drain(..finding.message.find("which").unwrap_or(0));
             finding
         })?;
-        let base = address - piece.offset as u64;
+        let base = address - span.offset as u64;
         let (permission, around) =
             match self.launch.request.contract.as_ref().map(|it| it.at(address)) {
                 Some((Permission::Undeclared, gap))
@@ -156,17 +157,17 @@ impl Host for Adapter<'_, '_> {
                 Some(declared) => declared,
                 None => (Permission::ReadWrite, 0..u64::MAX),
             };
-        let addresses = around.start.max(base)..around.end.min(base + piece.physical.len as u64);
+        let addresses = around.start.max(base)..around.end.min(base + span.physical.len as u64);
         let (offset, len) =
             ((addresses.start - base) as usize, (addresses.end - addresses.start) as usize);
-        self.regions.push((addresses.start, Piece { offset, len, ..piece }));
+        self.regions.push((addresses.start, Span { offset, len, ..span }));
         Ok(Region { id: self.regions.len() - 1, addresses, permission })
     }
 
     fn read(&mut self, region: usize, offset: usize, into: &mut [u8]) {
         if self.launch.is_early {
-            let (address, piece) = self.part(region, offset..offset + into.len());
-            self.launch.check_early_read(address, &[piece]);
+            let (address, span) = self.part(region, offset..offset + into.len());
+            self.launch.check_early_read(address, &[span]);
         }
         // SAFETY: `pointer` checked the source, and `into` is as long.
         unsafe {
@@ -181,16 +182,16 @@ impl Host for Adapter<'_, '_> {
     }
 
     fn unwritten(&mut self, region: usize, offsets: Range<usize>) -> Vec<Range<usize>> {
-        let Piece { physical, offset, .. } = &self.regions[region].1;
+        let Span { physical, offset, .. } = &self.regions[region].1;
         let gaps = physical.unwritten(offset + offsets.start..offset + offsets.end);
         gaps.into_iter().map(|gap| gap.start - offset..gap.end - offset).collect()
     }
 
     fn touched(&mut self, region: usize, offsets: Range<usize>, access: custrata_ptx::Access) {
-        let (address, piece) = self.part(region, offsets);
+        let (address, span) = self.part(region, offsets);
         let access =
             if access == custrata_ptx::Access::Read { Access::Read } else { Access::Write };
-        self.launch.execution.record(&piece, access, address);
+        self.launch.execution.record(&span, access, address);
     }
 
     fn variable(&mut self, index: usize) -> Result<u64, Finding> {

@@ -10,8 +10,8 @@ use custrata_ptx::Permission;
 
 use crate::contract::Contract;
 use crate::entry::HOLDS_LOCK;
-use crate::execution::{Execution, Fault, Piece};
-use crate::handles::Handle;
+use crate::execution::{Execution, Fault, Span};
+use crate::handles::RawHandle;
 use crate::memory::Access;
 use crate::{ViolationKind, builtin};
 
@@ -39,7 +39,7 @@ impl Kernels {
 
 /// A launch as it was submitted.
 #[derive(Clone)]
-pub(crate) struct Request {
+pub(crate) struct LaunchRequest {
     pub(crate) kernel: Kernel,
     pub(crate) name: Arc<str>,
     pub(crate) grid: [u32; 3],
@@ -50,15 +50,19 @@ pub(crate) struct Request {
     pub(crate) is_cooperative: bool,
     pub(crate) resident_blocks: usize,
     pub(crate) device: usize,
-    pub(crate) module: Handle,
+    pub(crate) module: RawHandle,
     pub(crate) contract: Option<Contract>,
     pub(crate) arguments: Vec<Vec<u8>>,
 }
 
-impl Request {
+impl LaunchRequest {
     pub(crate) fn run(&self, execution: &mut Execution<'_>) -> Result<(), Fault> {
-        let execution =
-            Execution { state: execution.state, is_kernel: true, held_reports: None, ..*execution };
+        let execution = Execution {
+            state: execution.state,
+            is_kernel: true,
+            deferred_reports: None,
+            ..*execution
+        };
         let contract = self.contract.as_ref().zip(execution.replay_declared);
         let widened =
             contract.map(|(own, more)| Self { contract: Some(own.and(more)), ..self.clone() });
@@ -81,9 +85,9 @@ impl Request {
 /// closure should pass on. The closure is the kernel, so the promise that a launch's `unsafe`
 /// block makes is about it.
 pub struct Launch<'a> {
-    pub(crate) request: &'a Request,
+    pub(crate) request: &'a LaunchRequest,
     pub(crate) execution: Execution<'a>,
-    /// Whether the kernel before it may still be running.
+    /// Whether the previous kernel of the stream may still be running.
     pub(crate) is_early: bool,
 }
 
@@ -141,8 +145,9 @@ impl Launch<'_> {
         Ok(address)
     }
 
-    /// Stands for `cudaGridDependencySynchronize()`. In a launch that starts early, it is a race
-    /// to end without it, or before it to write or to read what unfinished work writes.
+    /// Stands for `cudaGridDependencySynchronize()`. A launch that starts early must call this
+    /// before it ends, writes anything, or reads what unfinished work writes. Otherwise a race is
+    /// reported.
     pub fn wait_for_previous(&mut self) {
         self.is_early = false;
     }
@@ -154,13 +159,13 @@ impl Launch<'_> {
         }
     }
 
-    pub(crate) fn check_early_read(&mut self, address: u64, pieces: &[Piece]) {
-        let submitted_at = self.execution.operation.stamp.submitted_at;
-        let is_unsettled = |piece: &Piece| {
-            let range = piece.offset..piece.offset + piece.len;
-            piece.physical.shadow.lock().was_being_written(range, submitted_at)
+    pub(crate) fn check_early_read(&mut self, address: u64, spans: &[Span]) {
+        let submitted_at = self.execution.operation.info.submitted_at;
+        let is_being_written = |span: &Span| {
+            let range = span.offset..span.offset + span.len;
+            span.physical.shadow.lock().was_being_written(range, submitted_at)
         };
-        if self.is_early && pieces.iter().any(is_unsettled) {
+        if self.is_early && spans.iter().any(is_being_written) {
             self.forbid_early(&format!("reads {address:#x}"));
         }
     }
@@ -176,7 +181,8 @@ impl Launch<'_> {
 
     fn check_contract(&mut self, address: u64, len: usize, access: Access) {
         let Some(contract) = self.request.contract.as_ref().filter(|_| len > 0) else { return };
-        let Some(why) = contract.breach(address..address + len as u64, access == Access::Write)
+        let Some(why) =
+            contract.check_access(address..address + len as u64, access == Access::Write)
         else {
             return;
         };
@@ -193,8 +199,8 @@ impl Launch<'_> {
     pub fn read<T: Pod>(&mut self, address: u64, len: usize) -> Result<Vec<T>, Fault> {
         aligned::<T>(address)?;
         // Checked before the vector is made, which a wild length would abort.
-        let pieces = self.execution.resolve(address, len.saturating_mul(size_of::<T>()))?;
-        self.check_early_read(address, &pieces);
+        let spans = self.execution.resolve(address, len.saturating_mul(size_of::<T>()))?;
+        self.check_early_read(address, &spans);
         self.check_contract(address, len * size_of::<T>(), Access::Read);
         let mut values = vec![T::zeroed(); len];
         self.execution.read(address, bytemuck::cast_slice_mut(&mut values))?;

@@ -13,14 +13,15 @@
 
 mod api;
 mod builtin;
+mod clock;
 mod contract;
 mod devices;
 mod entry;
 mod environment;
 mod execution;
-mod faults;
 mod handles;
 mod image;
+mod injection;
 mod interpreter;
 mod kernel;
 mod memory;
@@ -37,7 +38,7 @@ pub use kernel::Launch;
 pub use simulator::{Builder, Simulator};
 pub use violation::{Violation, ViolationKind};
 
-/// For the shared library. It is outside the compatibility promise.
+/// What the shared library needs. It may change in any release.
 #[doc(hidden)]
 pub mod plumbing {
     pub use crate::api::stream::with_per_thread_stream;

@@ -1,13 +1,15 @@
 //! This crate's system calls.
 
 use std::fs::{self, File};
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, RawFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::{process, ptr};
 
 use bytemuck::{Pod, Zeroable};
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::mm::{self, MapFlags, ProtFlags};
 
-const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
+const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 /// A multiple of every page size.
 pub(crate) const LARGEST_PAGE: usize = 64 << 10;
 
@@ -20,32 +22,32 @@ pub(crate) struct Pages {
 
 impl Pages {
     pub(crate) fn map(len: usize) -> Option<Self> {
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
         // SAFETY: a fresh anonymous mapping aliases nothing.
-        let start = unsafe { libc::mmap(ptr::null_mut(), len, READ_WRITE, flags, -1, 0) };
-        (start != libc::MAP_FAILED).then(|| Self { address: start.expose_provenance(), len })
+        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, READ_WRITE, flags) }.ok()?;
+        Some(Self { address: start.expose_provenance(), len })
     }
 
     /// Puts the file's bytes from `offset` in place of these pages, at the same address.
     pub(crate) fn replace_with(&self, file: &SharedFile, offset: usize) -> Option<()> {
         (file.len()? >= offset.checked_add(self.len)?).then_some(())?;
         let (start, flags) =
-            (ptr::with_exposed_provenance_mut(self.address), libc::MAP_SHARED | libc::MAP_FIXED);
-        let (descriptor, offset) = (file.0.as_raw_fd(), offset as libc::off_t);
-        // SAFETY: only our own pages are replaced, by as many that the file has.
-        let start = unsafe { libc::mmap(start, self.len, READ_WRITE, flags, descriptor, offset) };
-        (start != libc::MAP_FAILED).then_some(())
+            (ptr::with_exposed_provenance_mut(self.address), MapFlags::SHARED | MapFlags::FIXED);
+        // SAFETY: only our own pages are replaced, and the file was checked to be long enough.
+        unsafe { mm::mmap(start, self.len, READ_WRITE, flags, &file.0, offset as u64) }
+            .ok()
+            .map(drop)
     }
 }
 
 impl Drop for Pages {
     fn drop(&mut self) {
         // SAFETY: this is exactly the range that `map` made.
-        unsafe { libc::munmap(ptr::with_exposed_provenance_mut(self.address), self.len) };
+        _ = unsafe { mm::munmap(ptr::with_exposed_provenance_mut(self.address), self.len) };
     }
 }
 
-/// A file in memory, which goes with the last process that has it.
+/// A file in memory, which is deleted when the last process closes it.
 #[derive(Debug)]
 pub(crate) struct SharedFile(File);
 
@@ -60,15 +62,12 @@ pub(crate) struct FileName {
 
 // SAFETY: it is integers, with no padding.
 unsafe impl Zeroable for FileName {}
-// SAFETY: as for `Zeroable`.
+// SAFETY: it is integers, with no padding.
 unsafe impl Pod for FileName {}
 
 impl SharedFile {
     pub(crate) fn create(len: usize) -> Option<Self> {
-        // SAFETY: the name is a C string.
-        let descriptor = unsafe { libc::memfd_create(c"custrata-sim".as_ptr(), libc::MFD_CLOEXEC) };
-        // SAFETY: the descriptor is new.
-        let file = (descriptor >= 0).then(|| unsafe { File::from_raw_fd(descriptor) })?;
+        let file = File::from(memfd_create("custrata-sim", MemfdFlags::CLOEXEC).ok()?);
         file.set_len(len as u64).ok().map(|()| Self(file))
     }
 
@@ -84,7 +83,7 @@ impl SharedFile {
         (file.metadata().ok()?.ino() == name.inode).then_some(Self(file))
     }
 
-    /// The caller keeps its descriptor.
+    /// Duplicates `descriptor`, which stays the caller's.
     pub(crate) fn from_descriptor(descriptor: RawFd) -> Option<Self> {
         Self::path(process::id(), descriptor)?;
         // SAFETY: the descriptor was just seen to be open.

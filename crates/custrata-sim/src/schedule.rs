@@ -1,61 +1,49 @@
 //! Queued work, and the order in which it runs.
 //!
-//! Each stream is a lane of numbered operations. A [`Clock`] names a point on several lanes, and
-//! serves three ends: it is what an event holds, what an operation must wait for, and the proof
-//! that two accesses are ordered. Work runs only when the host asks about it.
+//! Each stream has a queue, whose operations are numbered by ticks from 1. An operation is
+//! *submitted* by a driver call, *executed* only when the host waits for or queries work, and
+//! *observed* once such a call has told the host that it is done. A [`VectorClock`] names a tick on
+//! each of several queues. It is what an event holds, what an operation must wait for, and the proof
+//! that two accesses are ordered. A seeded generator picks among the operations that are ready.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use crate::clock::VectorClock;
 use crate::execution::{Execution, Fault};
 use crate::state::{Call, State};
 
-/// The real driver blocks a submission behind about this many.
+/// The real driver blocks a submission when a stream holds about this many operations.
 const QUEUE_DEPTH: usize = 1022;
-
-/// For each lane, the last operation included.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Clock(Vec<(u64, u64)>);
-
-impl Clock {
-    pub(crate) fn get(&self, lane: u64) -> u64 {
-        self.0.iter().find(|(known, _)| *known == lane).map_or(0, |(_, tick)| *tick)
-    }
-
-    fn raise(&mut self, lane: u64, tick: u64) {
-        match self.0.iter_mut().find(|(known, _)| *known == lane) {
-            Some((_, known)) => *known = tick.max(*known),
-            None => self.0.push((lane, tick)),
-        }
-    }
-
-    pub(crate) fn join(&mut self, other: &Self) {
-        other.0.iter().for_each(|&(lane, tick)| self.raise(lane, tick));
-    }
-}
 
 /// Identifies an operation for as long as memory remembers its accesses.
 #[derive(Debug)]
-pub(crate) struct Stamp {
-    pub(crate) lane: u64,
+pub(crate) struct OperationInfo {
+    pub(crate) queue: u64,
     pub(crate) tick: u64,
     pub(crate) label: Arc<str>,
-    /// When it was submitted, in [`State::now`].
+    /// The [`State::now`] of its submission.
     pub(crate) submitted_at: u64,
-    /// When the host learnt that it was done.
+    /// The [`State::now`] at which the host learnt that the operation was done, or `u64::MAX`.
     pub(crate) observed_at: AtomicU64,
 }
 
-impl Stamp {
+impl PartialEq for OperationInfo {
+    fn eq(&self, other: &Self) -> bool {
+        (self.queue, self.tick) == (other.queue, other.tick)
+    }
+}
+
+impl OperationInfo {
     pub(crate) fn is_observed(&self) -> bool {
         self.observed_at.load(Ordering::Relaxed) != u64::MAX
     }
 
     /// Whether stream order, an event or a wait on the host puts this before `later`.
     pub(crate) fn precedes(&self, later: &Operation) -> bool {
-        later.clock.get(self.lane) >= self.tick
-            || self.observed_at.load(Ordering::Relaxed) <= later.stamp.submitted_at
+        later.clock.get(self.queue) >= self.tick
+            || self.observed_at.load(Ordering::Relaxed) <= later.info.submitted_at
     }
 }
 
@@ -64,7 +52,7 @@ pub(crate) type DeviceWork = Arc<dyn Fn(&mut Execution<'_>) -> Result<(), Fault>
 #[derive(Clone)]
 pub(crate) enum Work {
     Device(DeviceWork),
-    /// Runs outside the lock, on the lane's own thread.
+    /// Runs outside the lock, on the queue's own thread.
     Host(Arc<dyn Fn() + Send + Sync>),
 }
 
@@ -77,36 +65,48 @@ impl Work {
 }
 
 pub(crate) struct Operation {
-    pub(crate) stamp: Arc<Stamp>,
-    /// All that precedes it, and itself.
-    pub(crate) clock: Clock,
+    pub(crate) info: Arc<OperationInfo>,
+    /// Covers the operation and all that must run before it.
+    pub(crate) clock: VectorClock,
     pub(crate) work: Work,
 }
 
 #[derive(Default)]
-pub(crate) struct Lane {
+pub(crate) struct StreamQueue {
     /// The id of the context.
     pub(crate) context: u64,
-    /// What the next operation follows.
-    pub(crate) clock: Clock,
-    pub(crate) queue: VecDeque<Operation>,
+    /// What the next operation must wait for.
+    pub(crate) clock: VectorClock,
+    pub(crate) operations: VecDeque<Operation>,
     pub(crate) has_host_thread: bool,
-    /// Its stream is gone, and it goes too once its work has been seen to finish.
-    pub(crate) closed: bool,
+    /// Whether its stream has been destroyed.
+    closed: bool,
     submitted: u64,
     executed: u64,
     observed: u64,
-    unobserved: VecDeque<Arc<Stamp>>,
+    unobserved: VecDeque<Arc<OperationInfo>>,
+}
+
+impl StreamQueue {
+    pub(crate) fn is_closed(&self) -> bool {
+        self.closed
+    }
+
+    fn is_finished(&self) -> bool {
+        self.closed && self.observed >= self.submitted
+    }
 }
 
 #[derive(Default)]
 pub(crate) struct Schedule {
-    pub(crate) lanes: BTreeMap<u64, Lane>,
+    pub(crate) queues: BTreeMap<u64, StreamQueue>,
+    /// The ids of the queues that hold operations, so that idle streams cost a step nothing.
+    busy: BTreeSet<u64>,
     pub(crate) seed: u64,
 }
 
 impl Schedule {
-    /// SplitMix64.
+    /// A number below `bound`, by SplitMix64. Users record seeds, so the sequence must not change.
     fn random(&mut self, bound: usize) -> usize {
         self.seed = self.seed.wrapping_add(0x9e37_79b9_7f4a_7c15);
         let mut bits = (self.seed ^ (self.seed >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
@@ -114,120 +114,148 @@ impl Schedule {
         ((bits ^ (bits >> 31)) % bound as u64) as usize
     }
 
-    fn has_run(&self, lane: u64, tick: u64) -> bool {
-        self.lanes.get(&lane).is_none_or(|lane| lane.executed >= tick)
+    fn has_run(&self, queue: u64, tick: u64) -> bool {
+        self.queues.get(&queue).is_none_or(|queue| queue.executed >= tick)
     }
 
-    pub(crate) fn is_done(&self, clock: &Clock) -> bool {
-        clock.0.iter().all(|&(lane, tick)| self.has_run(lane, tick))
+    pub(crate) fn is_done(&self, clock: &VectorClock) -> bool {
+        clock.entries().iter().all(|&(queue, tick)| self.has_run(queue, tick))
     }
 
-    /// The lanes whose next operation is device work with nothing left to wait for.
-    fn ready(&self, mut wanted: impl FnMut(u64, u64) -> bool) -> Vec<u64> {
-        let heads = self.lanes.values().filter_map(|lane| lane.queue.front());
-        heads
-            .filter(|head| matches!(head.work, Work::Device(_)))
-            .filter(|head| wanted(head.stamp.lane, head.stamp.tick))
-            .filter(|head| self.is_done(&head.prerequisites()))
-            .map(|head| head.stamp.lane)
-            .collect()
+    /// The queues whose next operation is device work with nothing left to wait for. `is_wanted`
+    /// filters those operations by queue and tick.
+    fn ready(&self, is_wanted: impl Fn(u64, u64) -> bool) -> Vec<u64> {
+        let is_ready = |&id: &u64| {
+            let Operation { info, clock, work } = &self.queues[&id].operations[0];
+            let is_met = |&(queue, tick): &(u64, u64)| queue == id || self.has_run(queue, tick);
+            matches!(work, Work::Device(_))
+                && is_wanted(id, info.tick)
+                && clock.entries().iter().all(is_met)
+        };
+        self.busy.iter().copied().filter(is_ready).collect()
     }
 
-    /// The end of all work so far on the lanes that `chosen` picks.
-    pub(crate) fn end_of(&self, chosen: impl Fn(u64, &Lane) -> bool) -> Clock {
-        let mut clock = Clock::default();
-        let lanes = self.lanes.iter().filter(|(id, lane)| chosen(**id, lane));
-        lanes.for_each(|(_, lane)| clock.join(&lane.clock));
+    /// The end of all work so far on these queues.
+    pub(crate) fn end_of(&self, ids: impl IntoIterator<Item = u64>) -> VectorClock {
+        let mut clock = VectorClock::default();
+        let queues = ids.into_iter().filter_map(|id| self.queues.get(&id));
+        queues.for_each(|queue| clock.join(&queue.clock));
         clock
+    }
+
+    /// The ids of the queues of the context with this id.
+    pub(crate) fn queues_of(&self, context: u64) -> Vec<u64> {
+        let owned = self.queues.iter().filter(|(_, queue)| queue.context == context);
+        owned.map(|(id, _)| *id).collect()
+    }
+
+    /// The end of all work so far in the context with this id.
+    pub(crate) fn end_of_context(&self, context: u64) -> VectorClock {
+        self.end_of(self.queues_of(context))
+    }
+
+    /// Notes that a queue's stream is gone. The queue is removed once its work is observed.
+    pub(crate) fn close(&mut self, id: u64) {
+        let Some(queue) = self.queues.get_mut(&id) else { return };
+        queue.closed = true;
+        if queue.is_finished() {
+            self.queues.remove(&id);
+        }
     }
 }
 
 impl Operation {
-    pub(crate) fn prerequisites(&self) -> Clock {
+    pub(crate) fn prerequisites(&self) -> VectorClock {
         let mut clock = self.clock.clone();
-        let own = clock.0.iter_mut().filter(|(lane, _)| *lane == self.stamp.lane);
-        own.for_each(|(_, tick)| *tick -= 1);
+        clock.set(self.info.queue, self.info.tick - 1);
         clock
     }
 }
 
 impl State {
-    pub(crate) fn open_lane(&mut self, context: u64) -> u64 {
-        let id = self.fresh_id();
-        self.schedule.lanes.insert(id, Lane { context, ..Lane::default() });
+    pub(crate) fn open_queue(&mut self, context: u64) -> u64 {
+        let id = self.next_id();
+        self.schedule.queues.insert(id, StreamQueue { context, ..StreamQueue::default() });
         id
     }
 
-    /// Makes the lane's later work follow `clock`.
-    pub(crate) fn follow(&mut self, lane: u64, clock: &Clock) {
-        if let Some(lane) = self.schedule.lanes.get_mut(&lane) {
-            lane.clock.join(clock);
+    /// Makes the queue's later work wait for `clock`.
+    pub(crate) fn add_dependency(&mut self, queue: u64, clock: &VectorClock) {
+        if let Some(queue) = self.schedule.queues.get_mut(&queue) {
+            queue.clock.join(clock);
         }
     }
 
     /// Queues work, and returns the point at which it is done.
-    pub(crate) fn enqueue(&mut self, id: u64, label: Arc<str>, work: Work) -> Clock {
-        let lanes = &mut self.schedule.lanes;
-        let Some(mut clock) = lanes.get(&id).map(|lane| lane.clock.clone()) else {
-            return Clock::default();
+    pub(crate) fn enqueue(&mut self, id: u64, label: Arc<str>, work: Work) -> VectorClock {
+        let queues = &mut self.schedule.queues;
+        let Some(mut clock) = queues.get(&id).map(|queue| queue.clock.clone()) else {
+            return VectorClock::default();
         };
-        // What the host has seen finish is ordered by that, and would only make clocks grow.
-        clock.0.retain(|(lane, tick)| lanes.get(lane).is_some_and(|lane| lane.observed < *tick));
-        let lane = lanes.entry(id).or_default();
-        lane.submitted += 1;
-        clock.raise(id, lane.submitted);
-        let observed_at = AtomicU64::new(u64::MAX);
-        let stamp =
-            Stamp { lane: id, tick: lane.submitted, label, submitted_at: self.now, observed_at };
-        lane.clock = clock.clone();
-        lane.queue.push_back(Operation { stamp: Arc::new(stamp), clock: clock.clone(), work });
+        // Observed work is already ordered before this operation, so its entries can be dropped.
+        clock.retain(|queue, tick| queues.get(&queue).is_some_and(|queue| queue.observed < tick));
+        let queue = queues.entry(id).or_default();
+        queue.submitted += 1;
+        clock.set(id, queue.submitted);
+        let (tick, observed_at) = (queue.submitted, AtomicU64::new(u64::MAX));
+        let info = OperationInfo { queue: id, tick, label, submitted_at: self.now, observed_at };
+        queue.clock = clock.clone();
+        queue.operations.push_back(Operation { info: Arc::new(info), clock: clock.clone(), work });
+        self.schedule.busy.insert(id);
         clock
     }
 
-    /// Takes the operation at the head of a lane as done.
-    pub(crate) fn retire_head(&mut self, lane: u64) -> Option<(Operation, u64)> {
-        let lane = self.schedule.lanes.get_mut(&lane)?;
-        let operation = lane.queue.pop_front()?;
-        lane.executed = operation.stamp.tick;
-        if lane.unobserved.len() == lane.unobserved.capacity() {
-            lane.unobserved.retain(|stamp| Arc::strong_count(stamp) > 1);
-            lane.unobserved.reserve(lane.unobserved.len());
+    /// Marks the operation at the head of a queue as executed. Returns it, and its context's id.
+    pub(crate) fn retire_head(&mut self, id: u64) -> Option<(Operation, u64)> {
+        let queue = self.schedule.queues.get_mut(&id)?;
+        let operation = queue.operations.pop_front()?;
+        if queue.operations.is_empty() {
+            self.schedule.busy.remove(&id);
         }
-        lane.unobserved.push_back(operation.stamp.clone());
-        Some((operation, lane.context))
+        queue.executed = operation.info.tick;
+        // Before growing the list, drop the operations that no shadow memory refers to any more.
+        if queue.unobserved.len() == queue.unobserved.capacity() {
+            queue.unobserved.retain(|info| Arc::strong_count(info) > 1);
+            queue.unobserved.reserve(queue.unobserved.len());
+        }
+        queue.unobserved.push_back(operation.info.clone());
+        Some((operation, queue.context))
     }
 
-    /// Runs one operation, most often one that `target` needs. False if there was none.
-    fn step(&mut self, target: &Clock) -> bool {
-        let mut ready = self.schedule.ready(|lane, tick| target.get(lane) >= tick);
+    /// Runs an operation: usually one that `target` needs, and sometimes any that is ready. Returns
+    /// false if nothing that `target` needs is ready.
+    fn step(&mut self, target: &VectorClock) -> bool {
+        let mut ready = self.schedule.ready(|queue, tick| target.get(queue) >= tick);
         if ready.is_empty() {
             return false;
         }
         if self.schedule.random(4) == 0 {
             ready = self.schedule.ready(|_, _| true);
         }
-        let lane = ready[self.schedule.random(ready.len())];
-        if let Some((operation, context)) = self.retire_head(lane) {
+        let queue = ready[self.schedule.random(ready.len())];
+        if let Some((operation, context)) = self.retire_head(queue) {
             Execution::run(self, &operation, context);
         }
         true
     }
 
     /// Notes that the host now knows `clock` to be done.
-    pub(crate) fn observe(&mut self, clock: &Clock) {
+    pub(crate) fn observe(&mut self, clock: &VectorClock) {
         self.now += 1;
-        for (id, tick) in &clock.0 {
-            let Some(lane) = self.schedule.lanes.get_mut(id) else { continue };
-            lane.observed = lane.observed.max(*tick);
-            while let Some(stamp) = lane.unobserved.pop_front_if(|stamp| stamp.tick <= *tick) {
-                stamp.observed_at.store(self.now, Ordering::Relaxed);
+        for (id, tick) in clock.entries() {
+            let Some(queue) = self.schedule.queues.get_mut(id) else { continue };
+            queue.observed = queue.observed.max(*tick);
+            while let Some(info) = queue.unobserved.pop_front_if(|info| info.tick <= *tick) {
+                info.observed_at.store(self.now, Ordering::Relaxed);
+            }
+            if queue.is_finished() {
+                self.schedule.queues.remove(id);
             }
         }
-        self.schedule.lanes.retain(|_, lane| !lane.closed || lane.observed < lane.submitted);
     }
 
-    /// Makes no progress, some, or all that it can, and says whether `clock` is done.
-    pub(crate) fn poll(&mut self, clock: &Clock) -> bool {
+    /// Runs no work, some, or all that `clock` needs, and says whether `clock` is then done.
+    pub(crate) fn poll(&mut self, clock: &VectorClock) -> bool {
         let steps = [0, 0, 1 + self.schedule.random(4), usize::MAX][self.schedule.random(4)];
         _ = (0..steps).find(|_| !self.step(clock));
         let done = self.schedule.is_done(clock);
@@ -239,33 +267,35 @@ impl State {
 
     /// Runs all device work that no host function holds up.
     pub(crate) fn run_what_is_ready(&mut self) {
-        let everything = self.schedule.end_of(|_, _| true);
+        let everything = self.schedule.end_of(self.schedule.busy.iter().copied());
         while self.step(&everything) {}
     }
 }
 
 impl Call<'_> {
     /// Runs work until `clock` is done, without telling the host so.
-    pub(crate) fn run_until(&mut self, clock: &Clock) {
-        while !self.schedule.is_done(clock) {
-            if !self.step(clock) {
-                self.shared.progress.wait(&mut self.state);
+    pub(crate) fn run_until(&mut self, clock: &VectorClock) {
+        // Executed work stays executed, so each entry is waited for once.
+        for &(queue, tick) in clock.entries() {
+            while !self.schedule.has_run(queue, tick) {
+                if !self.step(clock) {
+                    self.shared.progress.wait(&mut self.state);
+                }
             }
         }
     }
 
     /// Blocks the host until `clock` is done.
-    pub(crate) fn wait_for(&mut self, clock: &Clock) {
+    pub(crate) fn wait_for(&mut self, clock: &VectorClock) {
         self.run_until(clock);
         self.observe(clock);
     }
 
-    /// Blocks while a lane's queue is over-full.
-    pub(crate) fn make_room(&mut self, lane: u64) {
-        let queue = self.schedule.lanes.get(&lane).map(|lane| &lane.queue);
-        if let Some(head) = queue.filter(|queue| queue.len() > QUEUE_DEPTH).and_then(|q| q.front())
-        {
-            self.run_until(&head.clock.clone());
+    /// Blocks while a queue is over-full.
+    pub(crate) fn wait_for_queue_capacity(&mut self, id: u64) {
+        let operations = self.schedule.queues.get(&id).map(|queue| &queue.operations);
+        if let Some(operations) = operations.filter(|operations| operations.len() > QUEUE_DEPTH) {
+            self.run_until(&operations[0].clock.clone());
         }
     }
 }

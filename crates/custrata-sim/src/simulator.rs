@@ -12,16 +12,16 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use crate::api::context::Context;
 use crate::devices::{self, Device};
 use crate::entry::{self, HOLDS_LOCK, Selector};
-use crate::faults::Planned;
+use crate::injection::PlannedFailure;
 use crate::kernel::RESERVED_PREFIX;
-use crate::state::{Shared, State};
+use crate::state::{Instance, State};
 use crate::violation::Listener;
 use crate::{Fault, Launch, Violation, ViolationKind};
 
-/// Access to a mapping is one bit for each device.
-pub(crate) const MOST_DEVICES: usize = 64;
+/// A mapping's access rights are one bit for each device, in a `u64`.
+pub(crate) const MAX_DEVICES: usize = 64;
 /// How long background threads may stay silent before what they hold counts as leaked.
-const CLEANUP_PATIENCE: Duration = Duration::from_secs(2);
+const CLEANUP_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Configures a [`Simulator`].
 #[derive(Clone, Debug)]
@@ -47,7 +47,7 @@ impl Builder {
     /// # Panics
     /// If it is over 64.
     pub fn devices(self, count: usize) -> Self {
-        assert!(count <= MOST_DEVICES, "at most {MOST_DEVICES} devices can be simulated");
+        assert!(count <= MAX_DEVICES, "at most {MAX_DEVICES} devices can be simulated");
         Self { devices: count, ..self }
     }
 
@@ -131,14 +131,16 @@ impl Builder {
             Some(list) => devices::visible(list, self.devices),
             None => (0..self.devices).collect(),
         };
-        for (ordinal, installed_as) in visible.into_iter().enumerate() {
-            let unlinked = self.unlinked.iter().filter(|(from, _)| *from == installed_as);
+        for (ordinal, physical_index) in visible.into_iter().enumerate() {
+            let unlinked = self.unlinked.iter().filter(|(from, _)| *from == physical_index);
             let mut attributes = self.attributes.clone();
             let bus = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_PCI_BUS_ID;
-            attributes.entry(bus.0).and_modify(|bus| *bus = bus.wrapping_add(installed_as as i32));
+            attributes
+                .entry(bus.0)
+                .and_modify(|bus| *bus = bus.wrapping_add(physical_index as i32));
             state.devices.push(Device {
-                installed_as,
-                out_of_reach: unlinked.map(|(_, to)| *to).collect(),
+                physical_index,
+                unreachable_peers: unlinked.map(|(_, to)| *to).collect(),
                 is_wsl: self.is_wsl,
                 attributes,
                 total_memory: self.memory,
@@ -152,7 +154,7 @@ impl Builder {
         }
         let version = self.version;
         let shared =
-            Arc::new(Shared { state: Mutex::new(state), progress: Condvar::new(), version });
+            Arc::new(Instance { state: Mutex::new(state), progress: Condvar::new(), version });
         let prototypes = entry::prototypes(|function| {
             function.version() <= version && !self.missing.contains(&function.name())
         });
@@ -170,7 +172,7 @@ impl Builder {
 /// built simulators share nothing.
 #[derive(Clone)]
 pub struct Simulator {
-    pub(crate) shared: Arc<Shared>,
+    pub(crate) shared: Arc<Instance>,
     driver: Driver,
 }
 
@@ -245,25 +247,25 @@ impl Simulator {
     /// # Panics
     /// If `status` is success: a call that did nothing must not claim it.
     pub fn fail_call(&self, skip: u64, status: CUresult) {
-        self.plan(Planned { function: None, skip, status });
+        self.plan(PlannedFailure { function: None, skip, status });
     }
 
     /// As [`Simulator::fail_call`], counting only calls of one function, such as `cuMemCreate`.
     ///
     /// # Panics
-    /// As there, or if no function has that name.
+    /// If `status` is success, or no function has that name.
     pub fn fail_function(&self, name: &str, skip: u64, status: CUresult) {
-        self.plan(Planned { function: Some(known(name)), skip, status });
+        self.plan(PlannedFailure { function: Some(known(name)), skip, status });
     }
 
-    fn plan(&self, failure: Planned) {
+    fn plan(&self, failure: PlannedFailure) {
         assert!(failure.status != CUresult::CUDA_SUCCESS, "a call cannot fail with success");
-        self.state().faults.planned.push(failure);
+        self.state().injector.planned.push(failure);
     }
 
     /// Drops the failures that have not happened yet, and says how many there were.
     pub fn cancel_failures(&self) -> usize {
-        self.state().faults.planned.drain(..).count()
+        self.state().injector.planned.drain(..).count()
     }
 
     /// From now on answers as a driver does while the process exits. Queued work never runs.
@@ -278,7 +280,7 @@ impl Simulator {
 
     /// Driver calls so far, from all threads.
     pub fn calls(&self) -> u64 {
-        self.state().faults.total_calls
+        self.state().injector.total_calls
     }
 
     /// Calls of one function so far.
@@ -287,7 +289,7 @@ impl Simulator {
     /// If no function has that name.
     pub fn calls_to(&self, name: &str) -> u64 {
         let name = known(name);
-        self.state().faults.calls.get(name).copied().unwrap_or(0)
+        self.state().injector.calls.get(name).copied().unwrap_or(0)
     }
 
     /// The bytes allocated on a device; 0 for a device that does not exist.
@@ -313,7 +315,7 @@ impl Simulator {
     #[must_use]
     pub fn finish(&self) -> Vec<Violation> {
         let (mut calls, mut last_call) = (self.calls(), Instant::now());
-        while !self.leaks().is_empty() && last_call.elapsed() < CLEANUP_PATIENCE {
+        while !self.leaks().is_empty() && last_call.elapsed() < CLEANUP_TIMEOUT {
             std::thread::sleep(Duration::from_micros(200));
             if calls != self.calls() {
                 (calls, last_call) = (self.calls(), Instant::now());

@@ -17,8 +17,8 @@ use crate::api::module::{Function, Module};
 use crate::api::stream::Stream;
 use crate::devices::Device;
 use crate::entry::REFUSAL;
-use crate::faults::Faults;
 use crate::handles::Table;
+use crate::injection::FailureInjector;
 use crate::kernel::Kernels;
 use crate::memory::AddressSpace;
 use crate::schedule::Schedule;
@@ -28,10 +28,10 @@ use crate::{Violation, ViolationKind};
 /// What a driver function answers.
 pub(crate) type Status<T = ()> = Result<T, CUresult>;
 
-/// One mistake in a loop must not use up the machine's memory.
-const MOST_VIOLATIONS: usize = 1000;
+/// Later violations are dropped, so that a mistake in a loop cannot use up the machine's memory.
+const MAX_VIOLATIONS: usize = 1000;
 
-pub(crate) struct Shared {
+pub(crate) struct Instance {
     pub(crate) state: Mutex<State>,
     /// Signalled when a host function returns, the only progress made outside the lock.
     pub(crate) progress: Condvar,
@@ -63,34 +63,35 @@ pub(crate) struct State {
     pub(crate) threads: HashMap<u64, Thread>,
     pub(crate) schedule: Schedule,
     pub(crate) kernels: Kernels,
-    pub(crate) faults: Faults,
+    pub(crate) injector: FailureInjector,
     pub(crate) violations: Vec<Violation>,
-    /// Of the running work. If that faults, this is why.
-    pub(crate) last_report: Option<String>,
+    /// The running operation's last report. If the operation faults, this is the cause.
+    pub(crate) fault_message: Option<String>,
     pub(crate) on_violation: Option<Listener>,
     pub(crate) allow_unwritten_reads: bool,
     pub(crate) is_shut_down: bool,
-    /// Grows with every call, and orders what the host did.
+    /// The host's logical time, which every driver call advances.
     pub(crate) now: u64,
     last_id: u64,
 }
 
 impl State {
-    /// A number that, unlike a handle, never repeats.
-    pub(crate) fn fresh_id(&mut self) -> u64 {
+    /// A number that is unique for the simulator's lifetime. Handles are reused; these are not.
+    pub(crate) fn next_id(&mut self) -> u64 {
         self.last_id += 1;
         self.last_id
     }
 
     pub(crate) fn report(&mut self, kind: ViolationKind, message: String) {
-        if self.violations.len() < MOST_VIOLATIONS {
+        if self.violations.len() < MAX_VIOLATIONS {
             let violation = Violation { kind, message };
             self.on_violation.iter().for_each(|listener| listener.notify(&violation));
             self.violations.push(violation);
         }
     }
 
-    /// Queued work dies too: the program may now free the host memory that it would touch.
+    /// Also cancels queued work, as the program may now free the host memory that the work would
+    /// touch.
     pub(crate) fn shut_down(&mut self) {
         self.is_shut_down = true;
         self.fault_every_context(CUresult::CUDA_ERROR_DEINITIALIZED);
@@ -127,13 +128,13 @@ impl State {
 
 /// A driver call in progress: the locked state, and the means to wait.
 pub(crate) struct Call<'a> {
-    pub(crate) shared: &'a Arc<Shared>,
+    pub(crate) shared: &'a Arc<Instance>,
     pub(crate) state: MutexGuard<'a, State>,
     pub(crate) name: &'static str,
 }
 
 impl<'a> Call<'a> {
-    pub(crate) fn new(shared: &'a Arc<Shared>, name: &'static str) -> Self {
+    pub(crate) fn new(shared: &'a Arc<Instance>, name: &'static str) -> Self {
         let mut state = shared.state.lock();
         state.now += 1;
         Self { shared, state, name }

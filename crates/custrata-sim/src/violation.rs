@@ -26,7 +26,7 @@ impl fmt::Display for Violation {
     }
 }
 
-/// Hears of each violation as it happens.
+/// A callback for each violation as it happens.
 #[derive(Clone)]
 pub(crate) struct Listener(pub(crate) Arc<dyn Fn(&Violation) + Send + Sync>);
 

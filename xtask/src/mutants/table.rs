@@ -1,11 +1,12 @@
-//! `xtask/mutants.txt`, and the places in the product that it must cover.
+//! `xtask/mutants.txt`, and the offsets in the product that it must cover.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::{fmt, fs};
 
-use super::{CRATES, files_in};
+use super::CRATES;
+use crate::folder::tree_files;
 use crate::{Result, root};
 
 /// What code that waits, hands pending work on or computes a checksum looks like, without spaces.
@@ -30,9 +31,9 @@ pub struct Entry {
     text: String,
     /// The test that catches a removal, or why a site has none.
     pub note: String,
-    /// All that it matches, in [`Source::code`].
+    /// The whole text that the entry matches, as a range of [`Source::code`].
     context: Range<usize>,
-    /// The expression to remove, likewise, and what takes its place.
+    /// The expression to remove, as a range of [`Source::code`], and its replacement.
     removal: Option<(Range<usize>, String)>,
 }
 
@@ -44,37 +45,37 @@ impl fmt::Display for Entry {
 
 struct Source {
     text: String,
-    /// Without spaces, comment lines and tests, so that formatting does not matter.
+    /// The text without spaces, comment lines and tests, so that formatting does not matter.
     code: String,
     /// For each byte of `code`, its place in `text`.
-    places: Vec<usize>,
+    offsets: Vec<usize>,
 }
 
-fn squeeze(text: &str) -> String {
+fn without_spaces(text: &str) -> String {
     text.replace(|c: char| c.is_ascii_whitespace(), "")
 }
 
 impl Source {
     fn new(text: String) -> Self {
-        let (mut code, mut places, mut start) = (String::new(), Vec::new(), 0);
+        let (mut code, mut offsets, mut start) = (String::new(), Vec::new(), 0);
         let product = text.split("#[cfg(test)]\nmod tests {").next().unwrap_or_default();
         for line in product.split_inclusive('\n') {
             if !line.trim_start().starts_with("//") {
-                code += &squeeze(line);
+                code += &without_spaces(line);
                 let kept = line.bytes().zip(start..).filter(|(it, _)| !it.is_ascii_whitespace());
-                places.extend(kept.map(|(_, place)| place));
+                offsets.extend(kept.map(|(_, place)| place));
             }
             start += line.len();
         }
-        Self { text, code, places }
+        Self { text, code, offsets }
     }
 
-    /// Where each site starts. A definition is none, nor is a cleanup that follows no work, or the
-    /// wait of a condition variable.
+    /// Where each wait or check starts. Definitions, cleanups that wait for no work, and waits on
+    /// condition variables do not count.
     fn sites(&self) -> impl Iterator<Item = usize> {
         let found = SITES.iter().flat_map(|site| self.code.match_indices(site));
         found.filter_map(|(start, site)| {
-            let line = self.text[..self.places[start]].rsplit('\n').next()?;
+            let line = self.text[..self.offsets[start]].rsplit('\n').next()?;
             let is_definition = line.contains("fn ");
             let arguments = self.code[start + site.len()..].trim_start_matches("context,");
             let is_idle = ["Pending::new(),", "&mut"].iter().any(|it| arguments.starts_with(it));
@@ -84,7 +85,7 @@ impl Source {
 
     fn find(&self, file: &Path, text: &str, note: &str) -> Result<Entry> {
         let (pattern, replacement) = text.split_once(" ==> ").unwrap_or((text, ""));
-        let parts = Vec::from_iter(pattern.split(['«', '»']).map(squeeze));
+        let parts = Vec::from_iter(pattern.split(['«', '»']).map(without_spaces));
         let wanted = parts.concat();
         let [(start, _)] = Vec::from_iter(self.code.match_indices(&wanted))[..] else {
             return Err(format!("{}: `{pattern}` must occur exactly once", file.display()).into());
@@ -111,7 +112,7 @@ impl Table {
     pub fn read() -> Result<Self> {
         let mut sources = BTreeMap::new();
         for name in CRATES {
-            for file in files_in(root(), &Path::new("crates").join(name).join("src"))? {
+            for file in tree_files(root(), &Path::new("crates").join(name).join("src"))? {
                 let is_for_tests = file.iter().any(|part| part == "tests.rs" || part == "modelled");
                 if file.extension().is_some_and(|it| it == "rs") && !is_for_tests {
                     let text = fs::read_to_string(root().join(&file))?;
@@ -145,7 +146,7 @@ impl Table {
                 entries.iter().any(|it| it.file == *file && it.context.contains(site))
             };
             for site in source.sites().filter(|site| !is_listed(site)) {
-                let line = source.text[..source.places[site]].matches('\n').count() + 1;
+                let line = source.text[..source.offsets[site]].matches('\n').count() + 1;
                 problems
                     .push(format!("{}:{line}: this wait or check is not listed", file.display()));
             }
@@ -156,7 +157,7 @@ impl Table {
         Err(format!("xtask/mutants.txt is out of date:\n{}", problems.join("\n")).into())
     }
 
-    /// Each with its number.
+    /// The entries that remove something, each with its number.
     pub fn removals(&self) -> impl Iterator<Item = (usize, &Entry)> {
         self.entries.iter().enumerate().filter(|(_, entry)| entry.removal.is_some())
     }
@@ -170,8 +171,8 @@ impl Table {
             let opening =
                 format!("(if ::std::path::Path::new({switch:?}).exists() {{ {instead} }} else {{");
             // Of two that start together, the longer opens first.
-            insertions.push((source.places[range.start], usize::MAX - range.len(), opening));
-            insertions.push((source.places[range.end - 1] + 1, 0, "})".to_owned()));
+            insertions.push((source.offsets[range.start], usize::MAX - range.len(), opening));
+            insertions.push((source.offsets[range.end - 1] + 1, 0, "})".to_owned()));
         }
         insertions.sort();
         let mut text = source.text.clone();
@@ -208,7 +209,8 @@ mod tests {
         let table = parse("  «first.wait()»? ==> Ok(())\n    test\n  b.wait()\n    why").unwrap();
         let text = table.mutate(Path::new("crates/a.rs"), Path::new("on")).unwrap();
         assert!(
-            squeeze(&text).contains(r#"("on/0").exists(){Ok(())}else{first.wait()})?;b.wait()"#)
+            without_spaces(&text)
+                .contains(r#"("on/0").exists(){Ok(())}else{first.wait()})?;b.wait()"#)
         );
     }
 }

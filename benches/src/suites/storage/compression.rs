@@ -33,7 +33,7 @@ impl Scan {
             if rig.storage.stats().pinned.budget > 0 {
                 return rig.part_of(sample, bytes);
             }
-            // With no room on the host, it starts on the device.
+            // With no host budget, the part has to start on the device.
             let mut words = vec![0; bytes / size_of::<u32>()];
             sample.fill(&mut words);
             let part = rig.storage.adopt(rig.stream.upload(&words)?)?;
@@ -46,7 +46,7 @@ impl Scan {
         Ok(scan)
     }
 
-    /// Its time, and the bytes that it uploaded.
+    /// Scans once. Returns the time, and the bytes uploaded.
     fn pass(&self) -> Result<(Duration, usize)> {
         self.rig.measure(|| self.rig.read_all(&self.parts))
     }

@@ -7,6 +7,7 @@ use std::{io, thread};
 
 use custrata::storage::Stored;
 use custrata::{MIB, Result};
+use rustix::fs::OFlags;
 use tempfile::TempDir;
 
 use super::Rig;
@@ -14,7 +15,6 @@ use crate::bench::{Bench, Goal, gb_s, resident_bytes, timed};
 
 /// What the process may take beyond its host budgets, as the manual states it.
 const OVERHEAD: usize = 256 * MIB;
-const O_DIRECT: i32 = if cfg!(target_arch = "aarch64") { 0o200_000 } else { 0o40_000 };
 
 /// The time that a pass would take if it uploaded `total` bytes.
 fn time_per_upload(rig: &Rig, parts: &[Stored<u32>], total: usize) -> Result<Duration> {
@@ -83,8 +83,9 @@ pub(super) fn disk(bench: &mut Bench) -> Result<()> {
     })?;
 
     let is_direct = rig.storage.uses_direct_io();
+    let direct = if is_direct { OFlags::DIRECT } else { OFlags::empty() };
     let mut options = OpenOptions::new();
-    options.read(true).write(true).create(true).custom_flags(if is_direct { O_DIRECT } else { 0 });
+    options.read(true).write(true).create(true).custom_flags(direct.bits() as i32);
     let file: File = options.open(folder.path().join("baseline"))?;
     let mut memory = rig.pinned.alloc::<u8>(total)?;
     let mut memory = memory.write()?;

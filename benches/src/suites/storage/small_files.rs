@@ -1,11 +1,12 @@
 //! Small objects on the disk, against large ones.
 
 use std::fs::{self, File};
-use std::os::fd::AsRawFd;
+use std::io;
 use std::path::Path;
 use std::time::Duration;
 
 use custrata::{KIB, MIB, Result};
+use rustix::fs::{Advice, fadvise};
 use tempfile::TempDir;
 
 use super::Rig;
@@ -20,9 +21,7 @@ fn empty_page_cache(path: &Path) -> Result<()> {
     }
     let file = File::open(path)?;
     file.sync_data()?;
-    // SAFETY: the descriptor is open, and the call takes only integers.
-    unsafe { libc::posix_fadvise(file.as_raw_fd(), 0, 0, libc::POSIX_FADV_DONTNEED) };
-    Ok(())
+    Ok(fadvise(&file, 0, None, Advice::DontNeed).map_err(io::Error::from)?)
 }
 
 /// The time to insert `total` bytes one part at a time, and to scan them.

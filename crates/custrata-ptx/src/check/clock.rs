@@ -1,27 +1,29 @@
 //! Sparse vector clocks that share their structure.
 //!
-//! A lock or a counter hands one clock from thread to thread, each adding a little. As a persistent
-//! trie, a join costs only what differs, so that chain does not take quadratic time.
+//! A lock or a counter passes a clock from thread to thread, and each thread adds a little. The
+//! clock is a persistent trie, so a join costs only what differs, and such a chain does not take
+//! quadratic time.
 
 use std::rc::Rc;
 
 const RADIX_BITS: u32 = 3;
 const RADIX: usize = 1 << RADIX_BITS;
 
-/// For each key, the time before which its accesses are known to be done. 0 for most.
+/// For each block, warp or thread, the time before which its accesses are known to be done. A key
+/// without a leaf has time 0.
 #[derive(Clone, Default)]
-pub(crate) struct Clock(Option<Rc<Node>>);
+pub(crate) struct VectorClock(Option<Rc<Node>>);
 
 enum Node {
     Leaf { key: u64, time: u32 },
-    Branch([Clock; RADIX]),
+    Branch([VectorClock; RADIX]),
 }
 
 fn digit(key: u64, depth: u32) -> usize {
     (key >> (depth * RADIX_BITS)) as usize % RADIX
 }
 
-impl Clock {
+impl VectorClock {
     pub(crate) fn is_empty(&self) -> bool {
         self.0.is_none()
     }
@@ -54,7 +56,7 @@ impl Clock {
         self.0.as_ref().map(Rc::as_ptr) == other.0.as_ref().map(Rc::as_ptr)
     }
 
-    /// A leaf is its own only child.
+    /// The subtree for a digit. A leaf acts as a branch whose only child is the leaf itself.
     fn child(&self, index: usize, depth: u32) -> Option<&Self> {
         match self.0.as_deref()? {
             Node::Branch(children) => Some(&children[index]),
@@ -62,7 +64,8 @@ impl Clock {
         }
     }
 
-    /// Gives one of the two itself where it can, so that later joins see that they are the same.
+    /// The join of two subtrees. Where that equals an input, the input is reused, so that later
+    /// joins can stop at equal pointers.
     fn joined(&self, other: &Self, depth: u32) -> Self {
         match (self.0.as_deref(), other.0.as_deref()) {
             (None, _) => return other.clone(),
@@ -94,7 +97,7 @@ mod tests {
 
     #[test]
     fn a_join_takes_the_later_time_of_each_key() {
-        let (mut a, mut b) = (Clock::default(), Clock::default());
+        let (mut a, mut b) = (VectorClock::default(), VectorClock::default());
         for key in 0..500 {
             a.raise(key * 64, key as u32);
             b.raise((key + 250) * 64, 300);

@@ -1,11 +1,15 @@
-//! What each thread knows to have happened before it.
+//! The happens-before order between the threads of a launch.
+//!
+//! A barrier of a whole block or warp only notes its time, and orders every earlier access of that
+//! block or warp. Finer synchronisation (partial barriers, fences, releases and acquires) passes
+//! vector clocks, whose keys stand for a block, a warp or a single thread.
 
 use std::collections::HashMap;
 
-use super::{Clock, Record};
+use super::{AccessRecord, VectorClock};
 use crate::ir::{Scope, Semantics, WARP, lanes_in};
 
-/// Warps are numbered through the grid, and a block goes by the number of its first.
+/// Warps are numbered through the grid, and a block is named by its first warp's number.
 fn block_key(first_warp: u32) -> u64 {
     u64::from(first_warp) << 2
 }
@@ -23,33 +27,33 @@ pub(crate) struct BlockOrder {
     pub(crate) first_warp: u32,
     pub(crate) warps: u32,
     pub(crate) now: u32,
-    /// When all its threads last met.
-    met_at: u32,
-    /// What they knew then.
-    known: Clock,
+    /// The time of the last barrier of the whole block.
+    last_barrier: u32,
+    /// What happened before that barrier, beyond the block itself.
+    known: VectorClock,
 }
 
 /// Arrays are indexed by [`Scope`].
 #[derive(Clone, Default)]
 struct ThreadOrder {
-    known: Clock,
-    /// What its strong reads saw released. Its next fence acquires that.
-    observed: [Clock; 2],
-    /// What it knew at its last fence. Its strong writes release that.
-    fenced: [Clock; 2],
+    known: VectorClock,
+    /// The clocks that the thread's strong reads found released. Its next fence acquires them.
+    observed: [VectorClock; 2],
+    /// The thread's clock at its last fence. Its strong writes release this clock.
+    fenced: [VectorClock; 2],
 }
 
 #[derive(Default)]
 pub(crate) struct WarpOrder {
     pub(crate) warp: u32,
-    met_at: u32,
-    /// Empty until one of them synchronises with only some threads.
+    last_barrier: u32,
+    /// Each lane's clocks. Empty until a lane takes part in finer synchronisation.
     threads: Vec<ThreadOrder>,
 }
 
 /// What was released at each address: to one block, named by its first warp, or to the device.
 #[derive(Default)]
-pub(crate) struct Releases(HashMap<(u64, Option<u32>), Clock>);
+pub(crate) struct Releases(HashMap<(u64, Option<u32>), VectorClock>);
 
 impl BlockOrder {
     pub(crate) fn new(first_warp: u32, warps: u32) -> Self {
@@ -61,8 +65,8 @@ impl BlockOrder {
         self.now
     }
 
-    pub(crate) fn meet<'a>(&mut self, warps: impl Iterator<Item = &'a WarpOrder>) {
-        self.met_at = self.tick();
+    pub(crate) fn barrier<'a>(&mut self, warps: impl Iterator<Item = &'a WarpOrder>) {
+        self.last_barrier = self.tick();
         warps.flat_map(|warp| &warp.threads).for_each(|thread| self.known.join(&thread.known));
     }
 }
@@ -78,10 +82,10 @@ impl WarpOrder {
     }
 
     /// All that some lanes have done, or know to be done.
-    pub(crate) fn snapshot(&self, block: &mut BlockOrder, lanes: u32) -> Clock {
+    pub(crate) fn snapshot(&self, block: &mut BlockOrder, lanes: u32) -> VectorClock {
         let (now, mut clock) = (block.tick(), block.known.clone());
-        clock.raise(block_key(block.first_warp), block.met_at);
-        clock.raise(warp_key(self.warp), if lanes == u32::MAX { now } else { self.met_at });
+        clock.raise(block_key(block.first_warp), block.last_barrier);
+        clock.raise(warp_key(self.warp), if lanes == u32::MAX { now } else { self.last_barrier });
         for lane in lanes_in(lanes) {
             self.threads.get(lane).inspect(|thread| clock.join(&thread.known));
             if lanes != u32::MAX {
@@ -91,14 +95,14 @@ impl WarpOrder {
         clock
     }
 
-    pub(crate) fn acquire(&mut self, clock: &Clock, lanes: u32) {
+    pub(crate) fn acquire(&mut self, clock: &VectorClock, lanes: u32) {
         lanes_in(lanes).for_each(|lane| self.thread(lane).known.join(clock));
     }
 
     /// `__syncwarp` among some of the `live` lanes.
-    pub(crate) fn meet(&mut self, block: &mut BlockOrder, lanes: u32, live: u32) {
+    pub(crate) fn barrier(&mut self, block: &mut BlockOrder, lanes: u32, live: u32) {
         if lanes == live {
-            self.met_at = block.tick();
+            self.last_barrier = block.tick();
         }
         if lanes != live || !self.threads.is_empty() {
             self.acquire(&self.snapshot(block, lanes), lanes);
@@ -117,17 +121,17 @@ impl WarpOrder {
     }
 
     /// A lane's strong read of an address.
-    pub(crate) fn observe(
+    pub(crate) fn acquire_at(
         &mut self,
         block: &BlockOrder,
         releases: &Releases,
         (lane, address): (usize, u64),
         semantics: Semantics,
     ) {
-        let audiences = [Some(block.first_warp), None];
+        let blocks = [Some(block.first_warp), None];
         let scopes = semantics.scope.map_or(0, |scope| scope as usize + 1);
-        for (scope, audience) in audiences.into_iter().enumerate().take(scopes) {
-            if let Some(released) = releases.0.get(&(address, audience)) {
+        for (scope, releasing_block) in blocks.into_iter().enumerate().take(scopes) {
+            if let Some(released) = releases.0.get(&(address, releasing_block)) {
                 let thread = self.thread(lane);
                 if semantics.acquires { &mut thread.known } else { &mut thread.observed[scope] }
                     .join(released);
@@ -135,8 +139,9 @@ impl WarpOrder {
         }
     }
 
-    /// A lane's strong write. An atomic update passes on what the address had released; a store does not.
-    pub(crate) fn publish(
+    /// A lane's strong write. An atomic update continues the address's release sequence; a store
+    /// ends it.
+    pub(crate) fn release_at(
         &self,
         block: &mut BlockOrder,
         releases: &mut Releases,
@@ -145,14 +150,14 @@ impl WarpOrder {
     ) {
         let snapshot = semantics.releases.then(|| self.snapshot(block, 1 << lane));
         let scopes = semantics.scope.map_or(0, |scope| scope as usize + 1);
-        for (scope, audience) in [Some(block.first_warp), None].into_iter().enumerate() {
+        for (scope, releasing_block) in [Some(block.first_warp), None].into_iter().enumerate() {
             if !semantics.is_update {
-                releases.0.remove(&(address, audience));
+                releases.0.remove(&(address, releasing_block));
             }
             let released =
                 snapshot.as_ref().or(self.threads.get(lane).map(|thread| &thread.fenced[scope]));
             if let Some(released) = released.filter(|clock| scope < scopes && !clock.is_empty()) {
-                releases.0.entry((address, audience)).or_default().join(released);
+                releases.0.entry((address, releasing_block)).or_default().join(released);
             }
         }
     }
@@ -160,36 +165,36 @@ impl WarpOrder {
 
 /// A warp as it makes an access.
 #[derive(Clone, Copy)]
-pub(crate) struct Viewer<'a> {
+pub(crate) struct Accessor<'a> {
     pub(crate) block: &'a BlockOrder,
     pub(crate) warp: &'a WarpOrder,
 }
 
-impl Viewer<'_> {
+impl Accessor<'_> {
     #[inline(always)]
-    pub(crate) fn is_in_block(self, record: &Record) -> bool {
+    pub(crate) fn is_in_block(self, record: &AccessRecord) -> bool {
         record.warp.wrapping_sub(self.block.first_warp) < self.block.warps
     }
 
     /// Whether a barrier of the whole warp or block lies between a record and now.
     #[inline(always)]
-    pub(crate) fn has_met_since(self, record: &Record) -> bool {
-        (record.warp == self.warp.warp && record.time < self.warp.met_at)
-            || (record.time < self.block.met_at && self.is_in_block(record))
+    pub(crate) fn has_barrier_since(self, record: &AccessRecord) -> bool {
+        (record.warp == self.warp.warp && record.time < self.warp.last_barrier)
+            || (record.time < self.block.last_barrier && self.is_in_block(record))
     }
 
     /// Whether a record happens before what each of these lanes does now.
     #[inline(always)]
-    pub(crate) fn follows(self, record: &Record, lanes: u32) -> bool {
+    pub(crate) fn follows(self, record: &AccessRecord, lanes: u32) -> bool {
         (record.warp == self.warp.warp && (record.lanes | lanes).is_power_of_two())
-            || self.has_met_since(record)
+            || self.has_barrier_since(record)
             || (!self.warp.threads.is_empty() || !self.block.known.is_empty())
                 && self.unordered(record, lanes).is_none()
     }
 
-    /// One of these lanes, and one of the record's that no clock puts before it.
+    /// A pair of lanes that no clock orders: the first from `lanes`, the second from the record.
     #[inline(never)]
-    pub(crate) fn unordered(self, record: &Record, lanes: u32) -> Option<(usize, usize)> {
+    pub(crate) fn unordered(self, record: &AccessRecord, lanes: u32) -> Option<(usize, usize)> {
         let block = block_key(record.warp - record.warp % self.block.warps);
         lanes_in(lanes).find_map(|lane| {
             let own = self.warp.threads.get(lane).map(|thread| &thread.known);

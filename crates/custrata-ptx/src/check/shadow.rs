@@ -1,27 +1,27 @@
-//! Who has touched each byte of some memory in this launch.
+//! Shadow memory: which threads have touched each byte in this launch.
 //!
 //! A page is made when first touched, and has a cell for each unit of the smallest access to it. For
-//! each [`Kind`], a cell keeps two records that nothing orders. Where only whole blocks synchronise,
+//! each [`AccessKind`], a cell keeps two records that nothing orders. Where only whole blocks synchronise,
 //! the two that are furthest apart are enough to find every race. Otherwise it keeps more.
 //!
 //! Most kernels stream through memory, with each warp's lanes side by side. So a page keeps whole
-//! [`Run`]s for as long as they are few and plainly ordered, and only then makes its cells.
+//! [`Run`]s for as long as they are few and trivially ordered, and only then makes its cells.
 
 use std::ops::Range;
 
-use super::Viewer;
+use super::Accessor;
 use crate::Access;
 
 const PAGE: usize = 1024;
 /// Pages in each table of the directory.
 const TABLE: usize = 512;
-/// Of one kind in a page, before they become cells.
-const MOST_RUNS: usize = 16;
+/// The most runs of a kind that a page keeps before it turns them into cells.
+const MAX_RUNS: usize = 16;
 /// Beyond so many unordered accesses of one kind to one cell, some are forgotten.
-const MOST_RECORDS: usize = 64;
+const MAX_RECORDS: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
+pub(crate) enum AccessKind {
     Read,
     Write,
     /// Volatile or atomic.
@@ -29,7 +29,7 @@ pub(crate) enum Kind {
     StrongWrite,
 }
 
-impl Kind {
+impl AccessKind {
     const ALL: [Self; 4] = [Self::Read, Self::Write, Self::StrongRead, Self::StrongWrite];
 
     pub(crate) fn writes(self) -> bool {
@@ -41,18 +41,18 @@ impl Kind {
     }
 }
 
-/// An access by some lanes of one warp. With none, it is empty.
+/// An access by some lanes of a warp. A record with no lanes is an empty slot.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Record {
+pub(crate) struct AccessRecord {
     pub(crate) warp: u32,
     pub(crate) lanes: u32,
     pub(crate) time: u32,
-    /// The instruction's number in the launch, and [`Record::BLOCK_SCOPE`].
+    /// The instruction's number in the launch, and [`AccessRecord::BLOCK_SCOPE`].
     pub(crate) site: u32,
 }
 
-impl Record {
-    /// It is atomic only towards its own block.
+impl AccessRecord {
+    /// Set in `site` for an access that is atomic only within its block.
     pub(crate) const BLOCK_SCOPE: u32 = 1 << 31;
 }
 
@@ -63,8 +63,8 @@ pub(crate) struct Run {
     /// A power of two, which divides the offset.
     pub(crate) size: usize,
     pub(crate) count: usize,
-    pub(crate) kind: Kind,
-    pub(crate) record: Record,
+    pub(crate) kind: AccessKind,
+    pub(crate) record: AccessRecord,
 }
 
 impl Run {
@@ -75,19 +75,22 @@ impl Run {
     }
 
     #[inline(always)]
-    fn has_place_of(&self, other: &Self) -> bool {
+    fn has_same_range(&self, other: &Self) -> bool {
         (self.offset, self.size, self.count) == (other.offset, other.size, other.count)
     }
 
-    /// Whether a barrier lies between them, or each element is touched by one same thread in both.
+    /// Whether a barrier lies between the two runs, or the same thread touches each element in
+    /// both.
     #[inline(always)]
-    fn plainly_follows(&self, earlier: &Self, viewer: Viewer<'_>) -> bool {
+    fn trivially_follows(&self, earlier: &Self, accessor: Accessor<'_>) -> bool {
         let is_same_thread = self.record.warp == earlier.record.warp
             && (self.record.lanes | earlier.record.lanes).is_power_of_two();
-        (is_same_thread && self.has_place_of(earlier)) || viewer.has_met_since(&earlier.record)
+        (is_same_thread && self.has_same_range(earlier))
+            || accessor.has_barrier_since(&earlier.record)
     }
 
-    /// Its cells in a page, and how far to shift a cell's place among them to find its element.
+    /// The run's cells in a page, and the right shift that turns an index among them into an
+    /// element's.
     #[inline(always)]
     fn cells(&self, shift: u32) -> (Range<usize>, u32) {
         let (first, per_element) =
@@ -99,8 +102,8 @@ impl Run {
 pub(crate) struct Conflict {
     pub(crate) offsets: Range<usize>,
     pub(crate) lanes: u32,
-    pub(crate) kind: Kind,
-    pub(crate) earlier: Record,
+    pub(crate) kind: AccessKind,
+    pub(crate) earlier: AccessRecord,
 }
 
 /// A bit for each byte of a page.
@@ -137,14 +140,14 @@ impl Bitmap {
     }
 }
 
-/// The records of one kind: runs that do not overlap, or else cells. Each part of those is empty until
-/// it is needed, and then has an entry for each cell.
+/// The records of one kind in a page: either runs that do not overlap, or cells. `first`, `second`
+/// and `more` are each empty until needed, and then have an entry for every cell.
 #[derive(Default)]
 struct Records {
     runs: Vec<Run>,
-    first: Vec<Record>,
-    second: Vec<Record>,
-    more: Vec<Vec<Record>>,
+    first: Vec<AccessRecord>,
+    second: Vec<AccessRecord>,
+    more: Vec<Vec<AccessRecord>>,
 }
 
 #[derive(Default)]
@@ -152,7 +155,7 @@ struct Page {
     /// A cell has `1 << shift` bytes.
     shift: u32,
     records: [Records; 4],
-    /// Before the launch.
+    /// The bytes that were unwritten before the launch.
     unwritten: Bitmap,
     read: Bitmap,
     written: Bitmap,
@@ -169,12 +172,13 @@ fn repeat_each<T: Clone>(cells: &mut Vec<T>, times: usize) {
 }
 
 impl Shadow {
-    /// Checks and records a run, and gives the first unwritten byte in it. `unwritten` says what was so
-    /// before the launch. With `keeps_all`, cells keep more than two records of a kind.
+    /// Checks and records a run, and returns the offset of its first unwritten byte. `unwritten`
+    /// gives the ranges that were unwritten before the launch. With `keeps_all`, cells keep more
+    /// than two records of a kind.
     pub(crate) fn access(
         &mut self,
         mut run: Run,
-        (viewer, keeps_all): (Viewer<'_>, bool),
+        (accessor, keeps_all): (Accessor<'_>, bool),
         conflicts: &mut Vec<Conflict>,
         unwritten: &mut dyn FnMut(Range<usize>) -> Vec<Range<usize>>,
     ) -> Option<usize> {
@@ -184,8 +188,8 @@ impl Shadow {
             let count = run.count.min((PAGE - start) >> run.size.trailing_zeros());
             let (part, bytes) = (Run { count, ..run }, start..start + count * run.size);
             let page = self.page(run.offset / PAGE, run.size.trailing_zeros(), unwritten);
-            page.check(&part, viewer, conflicts);
-            page.record(&part, viewer, keeps_all);
+            page.check(&part, accessor, conflicts);
+            page.record(&part, accessor, keeps_all);
             for (word, bits) in Bitmap::words(bytes) {
                 let missing = bits & page.unwritten.0[word] & !page.written.0[word];
                 if missing != 0 {
@@ -205,13 +209,18 @@ impl Shadow {
     }
 
     /// Checks a run within one page, and leaves no record of it.
-    pub(crate) fn check(&mut self, run: &Run, viewer: Viewer<'_>, conflicts: &mut Vec<Conflict>) {
+    pub(crate) fn check(
+        &mut self,
+        run: &Run,
+        accessor: Accessor<'_>,
+        conflicts: &mut Vec<Conflict>,
+    ) {
         let index = run.offset / PAGE;
         if let Some(Some(page)) =
             self.directory.get_mut(index / TABLE).and_then(|table| table.get_mut(index % TABLE))
         {
             page.refine(run.size.trailing_zeros());
-            page.check(run, viewer, conflicts);
+            page.check(run, accessor, conflicts);
         }
     }
 
@@ -308,10 +317,10 @@ impl Page {
     }
 
     #[inline(always)]
-    fn check(&mut self, run: &Run, viewer: Viewer<'_>, conflicts: &mut Vec<Conflict>) {
+    fn check(&mut self, run: &Run, accessor: Accessor<'_>, conflicts: &mut Vec<Conflict>) {
         let (cells, per_element) = run.cells(self.shift);
-        let scope = run.record.site & Record::BLOCK_SCOPE;
-        for kind in Kind::ALL {
+        let scope = run.record.site & AccessRecord::BLOCK_SCOPE;
+        for kind in AccessKind::ALL {
             let are_strong = kind.is_strong() && run.kind.is_strong();
             if !(kind.writes() || run.kind.writes())
                 || (are_strong && scope == 0 && !self.has_block_scope)
@@ -320,23 +329,21 @@ impl Page {
             }
             let records = &mut self.records[kind as usize];
             if records.first.is_empty() {
-                if records
-                    .runs
-                    .iter()
-                    .all(|earlier| !earlier.overlaps(run) || run.plainly_follows(earlier, viewer))
-                {
+                if records.runs.iter().all(|earlier| {
+                    !earlier.overlaps(run) || run.trivially_follows(earlier, accessor)
+                }) {
                     continue;
                 }
                 records.make_cells(self.shift);
             }
             let Records { first, second, more, .. } = records;
-            let mut check = |place: usize, earlier: &Record| {
+            let mut check = |place: usize, earlier: &AccessRecord| {
                 let lanes = run.record.lanes << (place >> per_element);
-                if earlier.lanes == 0 || viewer.follows(earlier, lanes) {
+                if earlier.lanes == 0 || accessor.follows(earlier, lanes) {
                     return;
                 }
-                let is_scope_too_narrow = (scope | earlier.site) & Record::BLOCK_SCOPE != 0
-                    && !viewer.is_in_block(earlier);
+                let is_scope_too_narrow = (scope | earlier.site) & AccessRecord::BLOCK_SCOPE != 0
+                    && !accessor.is_in_block(earlier);
                 if !are_strong || is_scope_too_narrow {
                     let start = run.offset + (place << self.shift);
                     conflicts.push(Conflict {
@@ -359,34 +366,35 @@ impl Page {
     }
 
     #[inline(always)]
-    fn record(&mut self, run: &Run, viewer: Viewer<'_>, keeps_all: bool) {
+    fn record(&mut self, run: &Run, accessor: Accessor<'_>, keeps_all: bool) {
         let ((cells, per_element), len) = (run.cells(self.shift), PAGE >> self.shift);
-        self.has_block_scope |= run.record.site & Record::BLOCK_SCOPE != 0;
+        self.has_block_scope |= run.record.site & AccessRecord::BLOCK_SCOPE != 0;
         let records = &mut self.records[run.kind as usize];
         if records.first.is_empty() {
-            if records.keep_whole(run, viewer) {
+            if records.keep_as_run(run, accessor) {
                 return;
             }
             records.make_cells(self.shift);
         }
         let Records { first, second, more, .. } = records;
         for (place, first) in first[cells.clone()].iter_mut().enumerate() {
-            let new = Record { lanes: run.record.lanes << (place >> per_element), ..run.record };
-            if absorb(first, new, viewer) {
+            let new =
+                AccessRecord { lanes: run.record.lanes << (place >> per_element), ..run.record };
+            if absorb(first, new, accessor) {
                 continue;
             }
             if second.is_empty() {
-                second.resize(len, Record::default());
+                second.resize(len, AccessRecord::default());
             }
             let second = &mut second[cells.start + place];
-            if absorb(second, new, viewer) {
+            if absorb(second, new, accessor) {
                 continue;
             }
             if keeps_all {
-                keep(more, len, cells.start + place, *second, viewer);
+                keep(more, len, cells.start + place, *second, accessor);
                 *second = new;
-            } else if !viewer.is_in_block(first)
-                || (viewer.is_in_block(second) && first.warp != new.warp)
+            } else if !accessor.is_in_block(first)
+                || (accessor.is_in_block(second) && first.warp != new.warp)
             {
                 *second = new;
             }
@@ -396,18 +404,19 @@ impl Page {
 
 impl Records {
     #[inline(always)]
-    fn keep_whole(&mut self, run: &Run, viewer: Viewer<'_>) -> bool {
+    fn keep_as_run(&mut self, run: &Run, accessor: Accessor<'_>) -> bool {
         match self.runs.iter().position(|earlier| earlier.overlaps(run)) {
             Some(index)
-                if run.has_place_of(&self.runs[index])
-                    && run.plainly_follows(&self.runs[index], viewer) =>
+                if run.has_same_range(&self.runs[index])
+                    && run.trivially_follows(&self.runs[index], accessor) =>
             {
                 self.runs[index] = *run
             }
-            None if self.runs.len() < MOST_RUNS => {
-                // Enough for the page, if its other runs are like this one.
+            None if self.runs.len() < MAX_RUNS => {
+                // Reserve for the whole page, assuming that its other runs will have the same
+                // length.
                 self.runs.reserve(
-                    (PAGE / (run.size * run.count)).min(MOST_RUNS).saturating_sub(self.runs.len()),
+                    (PAGE / (run.size * run.count)).min(MAX_RUNS).saturating_sub(self.runs.len()),
                 );
                 self.runs.push(*run);
             }
@@ -418,25 +427,29 @@ impl Records {
 
     #[inline(never)]
     fn make_cells(&mut self, shift: u32) {
-        self.first.resize(PAGE >> shift, Record::default());
+        self.first.resize(PAGE >> shift, AccessRecord::default());
         for run in self.runs.drain(..) {
             let (cells, per_element) = run.cells(shift);
             for (place, cell) in self.first[cells].iter_mut().enumerate() {
-                *cell = Record { lanes: run.record.lanes << (place >> per_element), ..run.record };
+                *cell = AccessRecord {
+                    lanes: run.record.lanes << (place >> per_element),
+                    ..run.record
+                };
             }
         }
     }
 }
 
-/// Makes `old` stand for both records, if it can: whatever follows the new one also follows it.
+/// Merges `new` into `old`, if every access that is ordered after `new` is also ordered after
+/// `old`.
 #[inline(always)]
-fn absorb(old: &mut Record, new: Record, viewer: Viewer<'_>) -> bool {
+fn absorb(old: &mut AccessRecord, new: AccessRecord, accessor: Accessor<'_>) -> bool {
     let is_same_warp = old.warp == new.warp;
     if old.lanes == 0 || (is_same_warp && old.lanes & !new.lanes == 0) {
         *old = new;
     } else if is_same_warp && old.time == new.time && old.site == new.site {
         old.lanes |= new.lanes;
-    } else if viewer.follows(old, new.lanes) {
+    } else if accessor.follows(old, new.lanes) {
         *old = new;
     } else {
         return false;
@@ -445,18 +458,24 @@ fn absorb(old: &mut Record, new: Record, viewer: Viewer<'_>) -> bool {
 }
 
 #[inline(never)]
-fn keep(more: &mut Vec<Vec<Record>>, len: usize, cell: usize, record: Record, viewer: Viewer<'_>) {
+fn keep(
+    more: &mut Vec<Vec<AccessRecord>>,
+    len: usize,
+    cell: usize,
+    record: AccessRecord,
+    accessor: Accessor<'_>,
+) {
     more.resize_with(len, Vec::new);
     let records = &mut more[cell];
-    let is_replaced = |old: &&mut Record| {
+    let is_replaced = |old: &&mut AccessRecord| {
         old.warp == record.warp && old.lanes & !record.lanes == 0 && old.time <= record.time
     };
     if let Some(old) = records.iter_mut().rev().take(8).find(is_replaced) {
         *old = record;
-    } else if records.len() < MOST_RECORDS {
+    } else if records.len() < MAX_RECORDS {
         records.push(record);
     } else {
-        records[(viewer.warp.warp ^ record.lanes.trailing_zeros() ^ record.time) as usize
-            % MOST_RECORDS] = record;
+        records[(accessor.warp.warp ^ record.lanes.trailing_zeros() ^ record.time) as usize
+            % MAX_RECORDS] = record;
     }
 }

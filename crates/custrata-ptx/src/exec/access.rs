@@ -1,22 +1,22 @@
 //! Loads, stores, atomics and asynchronous copies.
 
-use super::memory::{Location, Request, Span, little_endian};
+use super::memory::{AccessRequest, Location, Span, little_endian};
 use super::warp::Path;
 use super::{Machine, Outcome, Scratch};
-use crate::check::Kind;
+use crate::check::AccessKind;
 use crate::ir::{Address, Lanes, Scalar, Semantics, Source, Space, Type, WARP, lanes_in};
 
 /// One lane's `cp.async`. It lands only when the lane waits for it, so a missing wait shows.
 pub(super) struct PendingCopy {
     lane: usize,
     group: u32,
-    request: Request,
+    request: AccessRequest,
     address: u64,
     bytes: [u8; 16],
 }
 
 impl Span {
-    /// All the lanes in it.
+    /// A mask of all the lanes that touch the span.
     fn all_lanes(&self) -> u32 {
         self.lanes | (u32::MAX >> (32 - self.count)) << self.lanes.trailing_zeros()
     }
@@ -61,21 +61,21 @@ fn pack<const N: usize>(values: &[u64], stride: usize, bytes: &mut [u8]) {
 }
 
 impl<'a> Machine<'_, 'a> {
-    /// Finds each lane's address, and gives what the lanes ask of it.
+    /// Computes each lane's address, and describes the access that the lanes make.
     #[inline(always)]
     pub(super) fn request(
         &self,
         path: &Path<'a>,
         address: &Address,
         size: usize,
-        kind: Kind,
+        kind: AccessKind,
         semantics: Semantics,
         addresses: &mut Lanes,
-    ) -> Request {
+    ) -> AccessRequest {
         let kind = match (kind, semantics.scope) {
             (_, None) => kind,
-            (Kind::Read, _) => Kind::StrongRead,
-            _ => Kind::StrongWrite,
+            (AccessKind::Read, _) => AccessKind::StrongRead,
+            _ => AccessKind::StrongWrite,
         };
         let bases = self.warp.read(&path.frame, address.base);
         addresses
@@ -83,7 +83,7 @@ impl<'a> Machine<'_, 'a> {
             .zip(bases)
             .for_each(|(to, base)| *to = base.wrapping_add(address.offset) & address.mask);
         let Address { space, origins, .. } = *address;
-        Request { space, size, kind, scope: semantics.scope, origins, site: path.site() }
+        AccessRequest { space, size, kind, scope: semantics.scope, origins, site: path.site() }
     }
 
     pub(super) fn load(
@@ -96,13 +96,13 @@ impl<'a> Machine<'_, 'a> {
     ) -> Outcome {
         let (width, size) = (ty.width(), ty.bytes() * to.len());
         if let (Source::Constant(_), &[to], None) = (address.base, to, semantics.scope) {
-            // Most of these read a parameter.
+            // A fast path for a load from a constant address, which is usually a parameter.
             let at = self.warp.read(&path.frame, address.base)[0].wrapping_add(address.offset)
                 & address.mask;
-            let request = Request {
+            let request = AccessRequest {
                 space: address.space,
                 size,
-                kind: Kind::Read,
+                kind: AccessKind::Read,
                 scope: None,
                 origins: 0,
                 site: path.site(),
@@ -117,7 +117,7 @@ impl<'a> Machine<'_, 'a> {
             }
         }
         let (mut left, Scratch { addresses, bytes: buffer, .. }) = (lanes, scratch);
-        let request = self.request(path, address, size, Kind::Read, semantics, addresses);
+        let request = self.request(path, address, size, AccessKind::Read, semantics, addresses);
         while left != 0 {
             let span = self.next_span(path, &request, addresses, left)?;
             let bytes = &mut buffer[..span.count * size];
@@ -160,7 +160,7 @@ impl<'a> Machine<'_, 'a> {
     ) -> Outcome {
         let size = ty.bytes() * from.len();
         let (mut left, Scratch { addresses, bytes: buffer, .. }) = (lanes, scratch);
-        let request = self.request(path, address, size, Kind::Write, semantics, addresses);
+        let request = self.request(path, address, size, AccessKind::Write, semantics, addresses);
         while left != 0 {
             let span = self.next_span(path, &request, addresses, left)?;
             let (first, bytes) =
@@ -204,7 +204,8 @@ impl<'a> Machine<'_, 'a> {
     ) -> Outcome<Lanes> {
         let size = ty.bytes();
         let mut addresses = [0; WARP];
-        let request = self.request(path, address, size, Kind::Write, semantics, &mut addresses);
+        let request =
+            self.request(path, address, size, AccessKind::Write, semantics, &mut addresses);
         let (mut left, mut found, mut has_changed) = (lanes, [0; WARP], false);
         let mut buffer = [0; 8 * WARP];
         while left != 0 {
@@ -238,7 +239,7 @@ impl<'a> Machine<'_, 'a> {
         semantics: Semantics,
         [reads, writes]: [bool; 2],
     ) {
-        if semantics.scope.is_none() || !self.grid.synchronises_in_part {
+        if semantics.scope.is_none() || !self.grid.has_partial_sync {
             return;
         }
         let releases = match span.location {
@@ -249,10 +250,10 @@ impl<'a> Machine<'_, 'a> {
         for (index, lane) in lanes_in(span.all_lanes()).enumerate() {
             let access = (lane, span.address + (index.min(span.count - 1) * size) as u64);
             if reads {
-                self.warp.order.observe(&self.block.order, releases, access, semantics);
+                self.warp.order.acquire_at(&self.block.order, releases, access, semantics);
             }
             if writes {
-                self.warp.order.publish(&mut self.block.order, releases, access, semantics);
+                self.warp.order.release_at(&mut self.block.order, releases, access, semantics);
             }
         }
     }
@@ -261,7 +262,7 @@ impl<'a> Machine<'_, 'a> {
     pub(super) fn read_element(
         &mut self,
         path: &Path<'a>,
-        request: &Request,
+        request: &AccessRequest,
         (lane, address): (usize, u64),
         into: &mut [u8],
     ) -> Outcome {
@@ -280,16 +281,22 @@ impl<'a> Machine<'_, 'a> {
         source_bytes: Source,
     ) -> Outcome {
         let [mut targets, mut sources] = [[0; WARP]; 2];
-        let request = self.request(path, to, size, Kind::Write, Semantics::default(), &mut targets);
+        let request =
+            self.request(path, to, size, AccessKind::Write, Semantics::default(), &mut targets);
         let reading =
-            self.request(path, from, size, Kind::Read, Semantics::default(), &mut sources);
+            self.request(path, from, size, AccessKind::Read, Semantics::default(), &mut sources);
         for lane in lanes_in(lanes) {
             let (len, mut bytes) =
                 (self.warp.read(&path.frame, source_bytes)[lane] as u32 as usize, [0; 16]);
             let step = if len >= size { size } else { 1 };
             for (index, part) in bytes[..len.min(size)].chunks_mut(step).enumerate() {
                 let address = sources[lane].wrapping_add(index as u64);
-                self.read_element(path, &Request { size: step, ..reading }, (lane, address), part)?;
+                self.read_element(
+                    path,
+                    &AccessRequest { size: step, ..reading },
+                    (lane, address),
+                    part,
+                )?;
             }
             let span = Span { count: 1, ..self.locate(path, &request, targets[lane], lane)? };
             self.check_ahead(&request, &span);
@@ -331,10 +338,10 @@ impl<'a> Machine<'_, 'a> {
         address: u64,
         size: usize,
     ) -> Outcome<u64> {
-        let request = Request {
+        let request = AccessRequest {
             space: Space::Generic,
             size,
-            kind: Kind::Read,
+            kind: AccessKind::Read,
             scope: None,
             origins: 0,
             site: path.site(),

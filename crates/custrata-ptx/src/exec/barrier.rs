@@ -1,47 +1,49 @@
 //! Barriers of a block, and those that only part of it reaches.
 //!
-//! A thread that has exited counts as arrived, as on the hardware, so an early `return` is allowed. It
-//! is reported if the thread went round the barrier instead: it stored to shared memory for others to
+//! A thread that has exited counts as arrived, as on the hardware, so an early `return` is allowed.
+//! A thread that skipped the barrier is reported: one that stored to shared memory for others to
 //! see, or ran code that comes after the barrier.
 
-use super::warp::{Path, State, Warp};
+use super::warp::{Path, PathState, Warp};
 use super::{Block, Grid, Machine, Outcome};
-use crate::check::Clock;
+use crate::check::VectorClock;
 use crate::ir::{Barrier, Code, Op, Predicate, Reduction, WARP};
 use crate::{Finding, FindingKind};
 
 const BARRIERS: usize = 16;
 
 /// A warp's number, some of its lanes, and a site.
-type Place = (u32, u32, u32);
+type ThreadSite = (u32, u32, u32);
 
 #[derive(Default)]
-struct Pending {
+struct PendingBarrier {
     threads: u32,
-    /// For a barrier with a count: the lanes of each warp that have come, and the warps that are whole.
+    /// For a barrier with a thread count: the arrived lanes of each warp that has not fully
+    /// arrived, and the number of warps that have.
     lanes: Vec<u32>,
     warps: u32,
-    /// In threads.
+    /// The barrier's thread count, or `None` for the whole block.
     expected: Option<u32>,
     votes: u32,
-    first: Place,
-    clock: Clock,
+    first: ThreadSite,
+    clock: VectorClock,
 }
 
 #[derive(Default)]
 pub(super) struct Barriers {
-    pending: [Pending; BARRIERS],
-    /// A bit for each that some thread has come to.
+    pending: [PendingBarrier; BARRIERS],
+    /// A bit for each barrier at which some thread has arrived.
     in_use: u32,
-    /// Since the last barrier, threads that exited after a store: to shared memory, and at a site.
-    exited_after_shared: Option<Place>,
-    exited_after_global: Option<Place>,
+    /// Threads that have exited since the last barrier after a store to shared, or to global,
+    /// memory.
+    exited_after_shared: Option<ThreadSite>,
+    exited_after_global: Option<ThreadSite>,
 }
 
 impl Barriers {
     fn complete(&self, live: u32) -> Option<usize> {
         crate::ir::lanes_in(self.in_use).find(|&id| {
-            let Pending { threads, warps, expected, .. } = self.pending[id];
+            let PendingBarrier { threads, warps, expected, .. } = self.pending[id];
             expected.map_or(threads >= live, |expected| warps * WARP as u32 >= expected)
         })
     }
@@ -54,19 +56,19 @@ impl Barriers {
 
 /// Whether control can go from one instruction of a function to another.
 fn reaches(code: &Code, from: u32, to: u32) -> bool {
-    let (mut seen, mut due) = (vec![false; code.instructions.len()], vec![from]);
-    while let Some(pc) = due.pop() {
+    let (mut seen, mut worklist) = (vec![false; code.instructions.len()], vec![from]);
+    while let Some(pc) = worklist.pop() {
         if std::mem::replace(&mut seen[pc as usize], true) {
             continue;
         }
         let instruction = &code.instructions[pc as usize];
         match &instruction.op {
-            Op::Branch(target) => due.push(*target),
-            Op::BranchByIndex { table, .. } => due.extend(&code.tables[*table]),
+            Op::Branch(target) => worklist.push(*target),
+            Op::BranchByIndex { table, .. } => worklist.extend(&code.tables[*table]),
             Op::Return | Op::Exit | Op::Trap => {}
-            _ => due.push(pc + 1),
+            _ => worklist.push(pc + 1),
         }
-        due.extend((instruction.guard != Predicate::TRUE).then_some(pc + 1));
+        worklist.extend((instruction.guard != Predicate::TRUE).then_some(pc + 1));
     }
     seen[to as usize]
 }
@@ -84,7 +86,7 @@ impl<'a> Machine<'_, 'a> {
         let pending = &mut barriers.pending[id];
         if barriers.in_use & 1 << id == 0 {
             barriers.in_use |= 1 << id;
-            *pending = Pending { expected, first: here, ..Pending::default() };
+            *pending = PendingBarrier { expected, first: here, ..PendingBarrier::default() };
         }
         pending.threads += lanes.count_ones();
         if let Some((_, vote)) = barrier.reduction {
@@ -103,12 +105,14 @@ impl<'a> Machine<'_, 'a> {
         warp.stored_global.0 &= !lanes;
         let first = pending.first;
         if barrier.is_aligned && expected.is_none() && first.2 != here.2 {
-            let what =
-                format!("waits at one barrier, while {} waits at another", self.grid.place(first));
+            let what = format!(
+                "waits at one barrier, while {} waits at another",
+                self.grid.describe_thread(first)
+            );
             self.grid.report(FindingKind::DivergentBarrier, here, first.2, || what);
         }
         match barrier.waits {
-            true => path.state = State::AtBarrier(id),
+            true => path.state = PathState::AtBarrier(id),
             false => path.pc += 1,
         }
         Ok(())
@@ -135,15 +139,16 @@ impl<'a> Grid<'a> {
             let pending = std::mem::take(&mut block.barriers.pending[id]);
             if pending.expected.is_none() {
                 self.check_exits(&mut block.barriers, pending.first);
-                block.order.meet(warps.iter().map(|warp| &warp.order));
+                block.order.barrier(warps.iter().map(|warp| &warp.order));
             }
             for warp in warps.iter_mut() {
                 let mut paths = std::mem::take(&mut warp.paths);
                 // Part of a warp that has not been counted yet waits for the next round.
                 let is_counted =
                     pending.lanes.get(warp.index as usize).is_none_or(|&lanes| lanes == 0);
-                for path in
-                    paths.iter_mut().filter(|path| is_counted && path.state == State::AtBarrier(id))
+                for path in paths
+                    .iter_mut()
+                    .filter(|path| is_counted && path.state == PathState::AtBarrier(id))
                 {
                     pending.release(warp, path);
                 }
@@ -151,13 +156,14 @@ impl<'a> Grid<'a> {
             }
             if pending.lanes.iter().any(|&lanes| lanes != 0) {
                 block.barriers.in_use |= 1 << id;
-                block.barriers.pending[id] = Pending { threads: 0, warps: 0, votes: 0, ..pending };
+                block.barriers.pending[id] =
+                    PendingBarrier { threads: 0, warps: 0, votes: 0, ..pending };
             }
         }
     }
 
-    fn check_exits(&mut self, barriers: &mut Barriers, barrier: Place) {
-        let is_after = |&(.., site): &Place| {
+    fn check_exits(&mut self, barriers: &mut Barriers, barrier: ThreadSite) {
+        let is_after = |&(.., site): &ThreadSite| {
             let ((bound, pc), (other, store)) = (self.locate(barrier.2), self.locate(site));
             bound.first_site == other.first_site
                 && reaches(bound.code, pc, store)
@@ -165,8 +171,10 @@ impl<'a> Grid<'a> {
         };
         let after_global = barriers.exited_after_global.take().filter(is_after);
         if let Some(absent) = barriers.exited_after_shared.take().or(after_global) {
-            let what =
-                format!("waits at a barrier that {} went past without waiting", self.place(absent));
+            let what = format!(
+                "waits at a barrier that {} went past without waiting",
+                self.describe_thread(absent)
+            );
             self.report(FindingKind::DivergentBarrier, barrier, absent.2, || what);
         }
     }
@@ -178,15 +186,16 @@ impl<'a> Grid<'a> {
         });
         let first = places.next().unwrap_or_default();
         let other = match places.find(|other| other.2 != first.2) {
-            Some(other) => format!(", as {} waits too", self.place(other)),
+            Some(other) => format!(", as {} waits too", self.describe_thread(other)),
             None => String::new(),
         };
-        let message = format!("{} waits for threads that never come{other}", self.place(first));
+        let message =
+            format!("{} waits for threads that never come{other}", self.describe_thread(first));
         Finding::new(FindingKind::DivergentBarrier, message)
     }
 }
 
-impl Pending {
+impl PendingBarrier {
     fn release(&self, warp: &mut Warp<'_>, path: &mut Path<'_>) {
         let (frame, all) = (&*path.frame, |is_true: bool| if is_true { u32::MAX } else { 0 });
         if let Op::Barrier(Barrier { reduction: Some((reduction, _)), .. }) =
@@ -203,6 +212,6 @@ impl Pending {
         if self.expected.is_some() {
             warp.order.acquire(&self.clock, path.lanes);
         }
-        (path.state, path.pc) = (State::Ready, path.pc + 1);
+        (path.state, path.pc) = (PathState::Ready, path.pc + 1);
     }
 }

@@ -2,16 +2,16 @@
 
 use std::rc::Rc;
 
-use super::warp::{Frame, Path, State};
-use super::{Bound, Machine, Outcome};
+use super::warp::{Frame, Path, PathState};
+use super::{BoundFunction, Machine, Outcome};
 use crate::FindingKind;
 use crate::ir::{Argument, Call, FUNCTION_WINDOW, Op, Source, Special, lanes_in};
 use crate::syntax::Slot;
 
-const DEEPEST_CALL: u32 = 1024;
+const MAX_CALL_DEPTH: u32 = 1024;
 /// Callers' registers take host memory, which runaway recursion would exhaust before it got too deep.
-const MOST_SAVED_REGISTERS: usize = 1 << 16;
-/// Shallower calls are not held to that limit, since one large kernel can exceed it.
+const MAX_SAVED_REGISTERS: usize = 1 << 16;
+/// Calls up to this depth ignore [`MAX_SAVED_REGISTERS`], which a single large kernel can exceed.
 const SHALLOW_CALL: u32 = 16;
 /// The driver's limit on a thread's local memory.
 const LARGEST_STACK: usize = 512 << 10;
@@ -25,7 +25,7 @@ impl Frame<'_> {
 }
 
 impl<'a> Machine<'_, 'a> {
-    pub(super) fn start(&mut self, entry: &Rc<Bound<'a>>) -> Outcome {
+    pub(super) fn start(&mut self, entry: &Rc<BoundFunction<'a>>) -> Outcome {
         let local = STACK_START.next_multiple_of(entry.function.frame_alignment.max(1) as usize);
         let frame = Frame {
             bound: entry.clone(),
@@ -95,7 +95,7 @@ impl<'a> Machine<'_, 'a> {
             };
             warp.fill(&frame, register, lanes, value.into());
         }
-        Path { frame: Rc::new(frame), pc: 0, lanes, state: State::Ready }
+        Path { frame: Rc::new(frame), pc: 0, lanes, state: PathState::Ready }
     }
 
     pub(super) fn call(&mut self, path: &mut Path<'a>, call: &Call) -> Outcome {
@@ -106,7 +106,7 @@ impl<'a> Machine<'_, 'a> {
             .filter(|&lane| targets[lane] != target)
             .map(|lane| 1 << lane)
             .sum();
-        self.split(path, others, path.pc, State::Ready);
+        self.split(path, others, path.pc, PathState::Ready);
 
         let index = target.wrapping_sub(FUNCTION_WINDOW) as usize;
         let Some(function) =
@@ -129,9 +129,9 @@ impl<'a> Machine<'_, 'a> {
             predicates: caller.predicates + caller.bound.code.predicates as usize,
             local: caller.local_end().next_multiple_of(function.frame_alignment.max(1) as usize),
         };
-        if frame.depth > DEEPEST_CALL
+        if frame.depth > MAX_CALL_DEPTH
             || frame.local_end() > LARGEST_STACK
-            || (frame.depth > SHALLOW_CALL && frame.registers > MOST_SAVED_REGISTERS)
+            || (frame.depth > SHALLOW_CALL && frame.registers > MAX_SAVED_REGISTERS)
         {
             let what = format!("overflows its stack, {} calls deep", frame.depth);
             return Err(self.finding(FindingKind::OutOfBounds, path, path.lanes, &what));
@@ -218,8 +218,8 @@ impl<'a> Machine<'_, 'a> {
         self.warp.live &= !path.lanes;
         self.block.live -= path.lanes.count_ones();
         path.lanes = 0;
-        // They may have been waiting for these lanes.
-        let waiting = self.warp.paths.iter_mut().filter(|other| other.state == State::AtWarp);
-        waiting.for_each(|other| other.state = State::Ready);
+        // The warp's other paths may have been waiting for the lanes that exited.
+        let waiting = self.warp.paths.iter_mut().filter(|other| other.state == PathState::AtWarp);
+        waiting.for_each(|other| other.state = PathState::Ready);
     }
 }

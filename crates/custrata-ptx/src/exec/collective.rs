@@ -1,6 +1,6 @@
 //! Shuffles, votes, matches and reductions. Their lanes may come from different instructions.
 
-use super::warp::{Path, State};
+use super::warp::{Path, PathState};
 use super::{Machine, Outcome};
 use crate::FindingKind;
 use crate::ir::{Collective, Exchange, Lanes, Op, WARP, lanes_in};
@@ -13,12 +13,13 @@ struct Operands<'a> {
 
 fn collective_at<'a>(path: &Path<'a>) -> Option<&'a Collective> {
     match &path.frame.bound.code.instructions[path.pc as usize].op {
-        Op::Collective(op) if path.state == State::AtWarp => Some(op),
+        Op::Collective(op) if path.state == PathState::AtWarp => Some(op),
         _ => None,
     }
 }
 
-/// Reads the lane that each one chooses, and says for which that is in range.
+/// Gives each lane the value of the source lane that it chooses. Returns a mask of the lanes whose
+/// source is in range.
 #[inline(always)]
 fn shuffle(
     [a, b, c]: [&Lanes; 3],
@@ -128,7 +129,7 @@ impl<'a> Machine<'_, 'a> {
     fn synchronise(&mut self, mut lanes: u32, members: &Lanes) {
         while let Some(lane) = lanes_in(lanes).next() {
             let group = members[lane] as u32 & lanes;
-            self.warp.order.meet(&mut self.block.order, group, self.warp.live);
+            self.warp.order.barrier(&mut self.block.order, group, self.warp.live);
             lanes &= !group;
         }
     }
@@ -139,12 +140,13 @@ impl<'a> Machine<'_, 'a> {
             let what = format!("is not in its own mask of lanes, {:#x}", members[lane] as u32);
             return Err(self.finding(FindingKind::DivergentBarrier, path, 1 << lane, &what));
         }
-        path.state = State::AtWarp;
+        path.state = PathState::AtWarp;
         Ok(())
     }
 
-    /// When no path can run: lets through the waiting lanes whose members all wait with them.
-    pub(super) fn meet_across_paths(&mut self) {
+    /// Completes each collective whose member lanes are all waiting, though on different paths.
+    /// Called when no path can run.
+    pub(super) fn complete_divergent_collectives(&mut self) {
         let kinds: Vec<_> =
             self.warp.paths.iter().filter_map(|path| Some(collective_at(path)?.kind)).collect();
         for kind in kinds {
@@ -180,7 +182,7 @@ impl<'a> Machine<'_, 'a> {
                     let (lanes, next) = (path.lanes & ready, path.pc + 1);
                     self.warp.write(&path.frame, op.to, lanes, &values);
                     self.warp.set(&path.frame, op.to_predicate, lanes, predicate);
-                    self.split(&mut path, lanes, next, State::Ready);
+                    self.split(&mut path, lanes, next, PathState::Ready);
                 }
                 self.warp.paths.extend((path.lanes != 0).then_some(path));
             }

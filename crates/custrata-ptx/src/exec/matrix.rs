@@ -2,14 +2,14 @@
 
 use super::warp::Path;
 use super::{Machine, Outcome};
-use crate::check::Kind;
+use crate::check::AccessKind;
 use crate::float::{Format, Number, Rounding};
 use crate::ir::{Lanes, Matrix, Multiply, Semantics, Type, WARP};
 
 /// The H100's tensor cores keep this many bits after the point of the largest term, and drop the rest.
 const SUM_BITS: i32 = 25;
 
-/// Of an 8 by 8 matrix of 16-bit elements, of which lane `n` holds pair `n`.
+/// Transposes an 8 by 8 matrix of 16-bit elements, of which lane `n` holds pair `n`.
 fn transposed(pairs: &Lanes) -> Lanes {
     let element =
         |row: usize, column: usize| pairs[4 * row + column / 2] >> (16 * (column % 2)) & 0xffff;
@@ -106,8 +106,9 @@ impl Multiply {
         dot(&terms[..self.depth], c.element(lane, index), self.types, self.saturates)
     }
 
-    /// The same for `m8n8k4`, in which each four lanes, with those 16 above them, do one product. The
-    /// H100 has no tensor core for it, and uses `f32` multiply-adds.
+    /// One element of a lane's part of D, for `m8n8k4`. Each group of four lanes, with the four
+    /// that are 16 higher, computes a separate product. The H100 has no tensor core for this shape,
+    /// and uses `f32` multiply-adds.
     fn small_element(
         &self,
         [a, b, c]: &[Fragment; 3],
@@ -157,7 +158,7 @@ impl<'a> Machine<'_, 'a> {
                     path,
                     address,
                     16,
-                    Kind::Read,
+                    AccessKind::Read,
                     Semantics::default(),
                     &mut addresses,
                 );

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::call::STACK_START;
 use super::warp::Path;
 use super::{Grid, Machine, Outcome};
-use crate::check::{Conflict, Kind, Record, Run, Shadow, Viewer};
+use crate::check::{AccessKind, AccessRecord, Accessor, Conflict, Run, Shadow};
 use crate::ir::{LOCAL_WINDOW, Lanes, PARAMETER_WINDOW, SHARED_WINDOW, Scope, Space, WINDOW_MASK};
 use crate::{Access, Finding, FindingKind, Permission, Region};
 
@@ -13,9 +13,9 @@ use crate::{Access, Finding, FindingKind, Permission, Region};
 /// from one does not land in the next.
 const SHARED_GAP: u64 = 1024;
 /// More than any device has.
-const MOST_SHARED_BYTES: usize = 1 << 20;
-/// Smaller parameters are not pointers.
-const LEAST_POINTER: u64 = 1 << 32;
+const MAX_SHARED_BYTES: usize = 1 << 20;
+/// A parameter with a smaller value is taken not to be a pointer.
+const MIN_POINTER: u64 = 1 << 32;
 
 pub(super) struct SharedVariable {
     name: String,
@@ -29,18 +29,18 @@ pub(super) struct SharedMemory(Vec<(Vec<u8>, Shadow)>);
 
 pub(super) struct Mapped {
     region: Region,
-    /// Its offsets count from `origin`, which is aligned for any access.
+    /// Offsets in the shadow count from `origin`, which is aligned for any access.
     shadow: Shadow,
     origin: u64,
 }
 
 /// An access that each of some lanes makes.
 #[derive(Clone, Copy)]
-pub(super) struct Request {
+pub(super) struct AccessRequest {
     pub(super) space: Space,
     /// A power of two.
     pub(super) size: usize,
-    pub(super) kind: Kind,
+    pub(super) kind: AccessKind,
     pub(super) scope: Option<Scope>,
     /// See [`crate::ir::Address`].
     pub(super) origins: u64,
@@ -48,7 +48,7 @@ pub(super) struct Request {
     pub(super) site: u32,
 }
 
-/// Where an element lies: an index, and an offset from the start of what that names.
+/// Where an element lies: a region's or a shared variable's index, if any, and an offset.
 #[derive(Clone, Copy)]
 pub(super) enum Location {
     Global(usize, usize),
@@ -90,7 +90,7 @@ impl Grid<'_> {
             self.parameters.resize(offset + size, 0);
         }
         let words = self.parameters.chunks(8).take(63).enumerate();
-        let pointers = words.filter(|(_, word)| little_endian(word) >= LEAST_POINTER);
+        let pointers = words.filter(|(_, word)| little_endian(word) >= MIN_POINTER);
         self.pointers = pointers.fold(1 << 63, |pointers, (index, _)| pointers | 1 << index);
         let buffers = self.launch.buffers;
         let bounds = self.parameters.chunks(8).take(63).map(little_endian).map(|pointer| {
@@ -108,7 +108,7 @@ impl Grid<'_> {
     /// All `.extern` variables are the dynamic memory, which comes last.
     pub(super) fn lay_out_shared_memory(&mut self) -> Outcome {
         let dynamic_bytes = self.launch.shared_bytes as usize;
-        if self.kernel.static_shared_bytes().saturating_add(dynamic_bytes) > MOST_SHARED_BYTES {
+        if self.kernel.static_shared_bytes().saturating_add(dynamic_bytes) > MAX_SHARED_BYTES {
             return Err(Finding::new(
                 FindingKind::Unsupported,
                 "needs more shared memory than a device has",
@@ -179,7 +179,7 @@ impl Grid<'_> {
     }
 }
 
-fn describe(request: &Request, space: Space, address: u64) -> String {
+fn describe(request: &AccessRequest, space: Space, address: u64) -> String {
     let verb = if request.kind.writes() { "writes" } else { "reads" };
     let space = match space {
         Space::Shared => "shared address ",
@@ -191,12 +191,12 @@ fn describe(request: &Request, space: Space, address: u64) -> String {
 }
 
 impl<'a> Machine<'_, 'a> {
-    /// The next span among the lanes that are left. Lanes that read one same address make one span.
+    /// The next span among the lanes that are left. Lanes that read the same address share a span.
     #[inline(always)]
     pub(super) fn next_span(
         &mut self,
         path: &Path<'a>,
-        request: &Request,
+        request: &AccessRequest,
         addresses: &Lanes,
         left: u32,
     ) -> Outcome<Span> {
@@ -233,7 +233,7 @@ impl<'a> Machine<'_, 'a> {
     pub(super) fn locate(
         &mut self,
         path: &Path<'a>,
-        request: &Request,
+        request: &AccessRequest,
         address: u64,
         lane: usize,
     ) -> Outcome<Span> {
@@ -247,7 +247,7 @@ impl<'a> Machine<'_, 'a> {
             (space, _) => (space, address),
         };
         let (grid, at) = (&mut *self.grid, address as usize);
-        let (location, room) = match space {
+        let (location, available) = match space {
             Space::Shared => {
                 let index =
                     grid.shared.partition_point(|it| it.address <= address).saturating_sub(1);
@@ -268,7 +268,7 @@ impl<'a> Machine<'_, 'a> {
                 }
             },
         };
-        if room < request.size || at & (request.size - 1) != 0 {
+        if available < request.size || at & (request.size - 1) != 0 {
             let refusal = self.explain(location, address, request);
             return Err(self.refuse(path, request, (space, address, lane), refusal));
         }
@@ -276,12 +276,12 @@ impl<'a> Machine<'_, 'a> {
             location,
             address,
             lanes: 1 << lane,
-            count: room >> request.size.trailing_zeros(),
+            count: available >> request.size.trailing_zeros(),
         })
     }
 
     #[cold]
-    fn explain(&self, location: Location, address: u64, request: &Request) -> Finding {
+    fn explain(&self, location: Location, address: u64, request: &AccessRequest) -> Finding {
         if !address.is_multiple_of(request.size as u64) {
             return Finding::new(
                 FindingKind::Misaligned,
@@ -307,7 +307,7 @@ impl<'a> Machine<'_, 'a> {
     fn refuse(
         &self,
         path: &Path<'a>,
-        request: &Request,
+        request: &AccessRequest,
         (space, address, lane): (Space, u64, usize),
         why: Finding,
     ) -> Finding {
@@ -349,10 +349,10 @@ impl<'a> Machine<'_, 'a> {
         into[offset..][..from.len()].copy_from_slice(from);
     }
 
-    fn run_of(&self, request: &Request, span: &Span, offset: usize) -> Run {
-        let scope = if request.scope == Some(Scope::Block) { Record::BLOCK_SCOPE } else { 0 };
+    fn run_of(&self, request: &AccessRequest, span: &Span, offset: usize) -> Run {
+        let scope = if request.scope == Some(Scope::Block) { AccessRecord::BLOCK_SCOPE } else { 0 };
         let (warp, time) = (self.warp.order.warp, self.block.order.now);
-        let record = Record { warp, lanes: span.lanes, time, site: request.site | scope };
+        let record = AccessRecord { warp, lanes: span.lanes, time, site: request.site | scope };
         Run { offset, size: request.size, count: span.count, kind: request.kind, record }
     }
 
@@ -360,7 +360,7 @@ impl<'a> Machine<'_, 'a> {
     /// `needs_value` says that the memory must have been written.
     pub(super) fn check(
         &mut self,
-        request: &Request,
+        request: &AccessRequest,
         span: &Span,
         stored: Option<&[u8]>,
         needs_value: bool,
@@ -371,10 +371,8 @@ impl<'a> Machine<'_, 'a> {
             Location::Local(_) | Location::Parameter(_) => return,
         };
         let (run, grid) = (self.run_of(request, span, offset), &mut *self.grid);
-        let viewer = (
-            Viewer { block: &self.block.order, warp: &self.warp.order },
-            grid.synchronises_in_part,
-        );
+        let accessor =
+            (Accessor { block: &self.block.order, warp: &self.warp.order }, grid.has_partial_sync);
         let unwritten = match span.location {
             Location::Global(index, _) => {
                 let Mapped { region, shadow, origin } = &mut grid.regions[index];
@@ -382,7 +380,7 @@ impl<'a> Machine<'_, 'a> {
                     (region.addresses.start - *origin) as usize,
                     (region.addresses.end - *origin) as usize,
                 );
-                let unwritten = shadow.access(run, viewer, &mut grid.conflicts, &mut |page| {
+                let unwritten = shadow.access(run, accessor, &mut grid.conflicts, &mut |page| {
                     let gaps = grid.host.unwritten(
                         region.id,
                         page.start.max(skew) - skew..page.end.min(end) - skew,
@@ -393,11 +391,12 @@ impl<'a> Machine<'_, 'a> {
                 self.check_contract(request, span, permission);
                 unwritten
             }
-            Location::Shared(index, _) => {
-                self.block.shared.0[index]
-                    .1
-                    .access(run, viewer, &mut grid.conflicts, &mut |page| vec![page])
-            }
+            Location::Shared(index, _) => self.block.shared.0[index].1.access(
+                run,
+                accessor,
+                &mut grid.conflicts,
+                &mut |page| vec![page],
+            ),
             Location::Local(_) | Location::Parameter(_) => None,
         };
         if let Some(at) = unwritten.filter(|_| needs_value) {
@@ -415,11 +414,11 @@ impl<'a> Machine<'_, 'a> {
     }
 
     /// Checks a write to shared memory that will be recorded later.
-    pub(super) fn check_ahead(&mut self, request: &Request, span: &Span) {
+    pub(super) fn check_ahead(&mut self, request: &AccessRequest, span: &Span) {
         if let Location::Shared(index, offset) = span.location {
             let run = self.run_of(request, span, offset);
-            let viewer = Viewer { block: &self.block.order, warp: &self.warp.order };
-            self.block.shared.0[index].1.check(&run, viewer, &mut self.grid.conflicts);
+            let accessor = Accessor { block: &self.block.order, warp: &self.warp.order };
+            self.block.shared.0[index].1.check(&run, accessor, &mut self.grid.conflicts);
             // Only the values can tell whether two writes conflict.
             self.grid.conflicts.retain(|conflict| !conflict.kind.writes());
             self.report_races(request, span, offset, None);
@@ -427,7 +426,7 @@ impl<'a> Machine<'_, 'a> {
     }
 
     #[inline(always)]
-    fn check_contract(&mut self, request: &Request, span: &Span, permission: Permission) {
+    fn check_contract(&mut self, request: &AccessRequest, span: &Span, permission: Permission) {
         let end = span.address + (span.count * request.size) as u64;
         let (at, why) = match (self.grid.buffer_of(request.origins), permission) {
             (Some(buffer), _) if span.address < buffer.start || end > buffer.end => {
@@ -463,7 +462,7 @@ impl<'a> Machine<'_, 'a> {
     fn report(
         &mut self,
         kind: FindingKind,
-        request: &Request,
+        request: &AccessRequest,
         span: &Span,
         (at, other): (usize, u32),
         why: &str,
@@ -491,7 +490,7 @@ impl<'a> Machine<'_, 'a> {
     #[inline(never)]
     fn report_races(
         &mut self,
-        request: &Request,
+        request: &AccessRequest,
         span: &Span,
         start: usize,
         stored: Option<&[u8]>,
@@ -502,20 +501,22 @@ impl<'a> Machine<'_, 'a> {
         }
         let mut conflicts = std::mem::take(&mut self.grid.conflicts);
         for Conflict { offsets, lanes, kind, earlier } in conflicts.drain(..) {
-            let (bytes, other) =
-                (offsets.start - start..offsets.end - start, earlier.site & !Record::BLOCK_SCOPE);
+            let (bytes, other) = (
+                offsets.start - start..offsets.end - start,
+                earlier.site & !AccessRecord::BLOCK_SCOPE,
+            );
             let is_same_value =
                 kind.writes() && stored.is_some_and(|new| new[bytes.clone()] == old[bytes.clone()]);
-            if is_same_value || !self.grid.is_news(FindingKind::Race, request.site, other) {
+            if is_same_value || !self.grid.should_report(FindingKind::Race, request.site, other) {
                 continue;
             }
-            let viewer = Viewer { block: &self.block.order, warp: &self.warp.order };
-            let Some((lane, other_lane)) = viewer.unordered(&earlier, lanes) else { continue };
-            let (access, rival) = (
+            let accessor = Accessor { block: &self.block.order, warp: &self.warp.order };
+            let Some((lane, other_lane)) = accessor.unordered(&earlier, lanes) else { continue };
+            let (access, other_thread) = (
                 if kind.writes() { "write" } else { "read" },
-                self.grid.place((earlier.warp, 1 << other_lane, other)),
+                self.grid.describe_thread((earlier.warp, 1 << other_lane, other)),
             );
-            let why = format!("and nothing orders that against the {access} by {rival}");
+            let why = format!("and nothing orders that against the {access} by {other_thread}");
             let span = Span { lanes: 1 << lane >> (bytes.start / request.size), ..*span };
             self.report(FindingKind::Race, request, &span, (bytes.start, other), &why);
         }

@@ -1,7 +1,9 @@
 //! Runs a launch: blocks and warps take turns in a seeded order.
 //!
-//! Blocks start in the order of their indices, a few at a time, so memory does not grow with the grid.
-//! More start only while all that run are waiting for memory to change, up to what the device holds.
+//! Blocks start in the order of their indices, a few at a time, so memory does not grow with the
+//! grid. More blocks start only while every running block is waiting for memory to change, up to
+//! what the device holds. A *site* is an instruction's number, counted through all the functions
+//! that the launch has called.
 
 mod access;
 mod barrier;
@@ -28,18 +30,18 @@ use crate::{Finding, FindingKind, Host, Kernel, Launch, lower};
 
 type Outcome<T = ()> = Result<T, Finding>;
 
-/// Blocks that take turns from the start.
+/// How many blocks run at once, until all of them wait for memory to change.
 const FIRST_BLOCKS: usize = 2;
-/// In bytes, for one lane.
+/// The bytes of the widest access that a lane can make.
 const WIDEST_ACCESS: usize = 32;
-const MOST_THREADS: u64 = 1024;
+const MAX_THREADS: u64 = 1024;
 
 /// A function with this launch's addresses.
-struct Bound<'a> {
+struct BoundFunction<'a> {
     function: &'a Function,
     code: &'a Code,
     constants: Vec<Lanes>,
-    /// The number in the launch of its first instruction.
+    /// The site of its first instruction.
     first_site: u32,
 }
 
@@ -48,26 +50,27 @@ struct Grid<'a> {
     kernel: Kernel<'a>,
     launch: &'a Launch<'a>,
     host: &'a mut dyn Host,
-    /// In the order of their sites.
-    functions: Vec<Rc<Bound<'a>>>,
-    /// By index in the module, the index in `functions`.
+    /// The functions called so far, sorted by site.
+    functions: Vec<Rc<BoundFunction<'a>>>,
+    /// Maps a function's index in the module to its index in `functions`.
     bound: HashMap<usize, usize>,
     parameters: Vec<u8>,
     /// A bit for each word of the parameters that may be a pointer, and one for other pointers.
     pointers: u64,
-    /// For each of those words that points to the start of a buffer, the buffers there.
+    /// For each word of the parameters that points to the start of a buffer, the range that
+    /// addresses computed from the word must stay in.
     bounds: Vec<Option<Range<u64>>>,
     shared: Vec<SharedVariable>,
-    /// By variable, its address in shared memory.
+    /// Each shared variable's address, by its index in the module.
     shared_addresses: HashMap<usize, u64>,
-    /// In the order of their addresses.
+    /// The global memory touched so far, sorted by address.
     regions: Vec<Mapped>,
     last_region: usize,
     releases: Releases,
-    synchronises_in_part: bool,
+    has_partial_sync: bool,
     conflicts: Vec<Conflict>,
     reported: HashSet<(FindingKind, u32, u32)>,
-    /// Since a block last finished.
+    /// The instructions run since a block last finished.
     steps: u64,
     threads_per_block: u32,
     /// Each thread's index in x, y and z, for each warp of a block.
@@ -87,7 +90,7 @@ struct Block {
     live: u32,
 }
 
-/// Room for one instruction's values, which is not cleared between them.
+/// Buffers for an instruction's values, which are not cleared between instructions.
 struct Scratch {
     values: Box<Lanes>,
     addresses: Lanes,
@@ -117,7 +120,7 @@ pub(crate) fn run<'a>(
 ) -> Outcome {
     let (threads, blocks) = (volume(launch.block), volume(launch.grid));
     let warps = threads.div_ceil(WARP as u64);
-    if !(1..=MOST_THREADS).contains(&threads) || blocks.saturating_mul(warps) > u32::MAX.into() {
+    if !(1..=MAX_THREADS).contains(&threads) || blocks.saturating_mul(warps) > u32::MAX.into() {
         let message = "has no thread, more than 1,024 in a block, or more than 2^32 warps; use a smaller launch";
         return Err(Finding::new(FindingKind::Unsupported, message));
     }
@@ -142,7 +145,7 @@ pub(crate) fn run<'a>(
         regions: Vec::new(),
         last_region: 0,
         releases: Releases::default(),
-        synchronises_in_part: kernel.footprint().synchronises_in_part,
+        has_partial_sync: kernel.footprint().has_partial_sync,
         conflicts: Vec::new(),
         reported: HashSet::new(),
         steps: 0,
@@ -166,7 +169,7 @@ impl<'a> Grid<'a> {
         (((z >> 32) * bound as u64) >> 32) as usize
     }
 
-    fn bind(&mut self, index: usize) -> Outcome<Rc<Bound<'a>>> {
+    fn bind(&mut self, index: usize) -> Outcome<Rc<BoundFunction<'a>>> {
         if let Some(&position) = self.bound.get(&index) {
             return Ok(self.functions[position].clone());
         }
@@ -193,7 +196,7 @@ impl<'a> Grid<'a> {
             .functions
             .last()
             .map_or(0, |last| last.first_site + last.code.instructions.len() as u32);
-        let bound = Rc::new(Bound { function, code, constants, first_site });
+        let bound = Rc::new(BoundFunction { function, code, constants, first_site });
         self.bound.insert(index, self.functions.len());
         self.functions.push(bound.clone());
         Ok(bound)
@@ -204,9 +207,9 @@ impl<'a> Grid<'a> {
         let most = self.launch.resident_blocks.max(1);
         let (mut running, mut spare) = (Vec::new(), Vec::new());
         let mut scratch = Scratch { values: Box::default(), addresses: [0; WARP], bytes: [0; _] };
-        let (mut started, mut room) = (0, FIRST_BLOCKS.min(most));
+        let (mut started, mut max_running) = (0, FIRST_BLOCKS.min(most));
         loop {
-            while started < blocks && running.len() < room {
+            while started < blocks && running.len() < max_running {
                 let (mut block, mut warps) = spare.pop().unwrap_or_default();
                 self.start(started, &entry, &mut block, &mut warps)?;
                 running.push((block, warps));
@@ -219,13 +222,13 @@ impl<'a> Grid<'a> {
             let mut are_all_waiting = true;
             for index in (first..count).chain(0..first) {
                 let (block, warps) = &mut running[index];
-                are_all_waiting &= self.give_turns(block, warps, &mut scratch)? == Turn::Polled;
+                are_all_waiting &= self.run_block_turn(block, warps, &mut scratch)? == Turn::Polled;
             }
             spare.extend(running.extract_if(.., |(block, _)| block.live == 0));
             if running.len() < count {
                 self.steps = 0;
             } else if are_all_waiting {
-                room = (2 * room).min(most);
+                max_running = (2 * max_running).min(most);
             }
         }
     }
@@ -233,7 +236,7 @@ impl<'a> Grid<'a> {
     fn start(
         &mut self,
         number: u32,
-        entry: &Rc<Bound<'a>>,
+        entry: &Rc<BoundFunction<'a>>,
         block: &mut Box<Block>,
         warps: &mut Vec<Warp<'a>>,
     ) -> Outcome {
@@ -253,7 +256,7 @@ impl<'a> Grid<'a> {
     }
 
     /// Gives each warp of a block a turn.
-    fn give_turns(
+    fn run_block_turn(
         &mut self,
         block: &mut Block,
         warps: &mut [Warp<'a>],

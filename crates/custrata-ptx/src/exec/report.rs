@@ -1,14 +1,14 @@
 //! Messages that name the thread and the line.
 
 use super::warp::Path;
-use super::{Bound, Grid, Machine, coordinates};
+use super::{BoundFunction, Grid, Machine, coordinates};
 use crate::syntax::Statement;
 use crate::{Finding, FindingKind};
 
-/// In one launch. One mistake tends to show in many places.
-const MOST_REPORTS: usize = 16;
+/// The most reports of each kind in a launch, as a single mistake tends to show in many places.
+const MAX_REPORTS: usize = 16;
 
-impl<'a> Bound<'a> {
+impl<'a> BoundFunction<'a> {
     /// Only an empty function has an instruction with no statement, and nothing fails there.
     pub(super) fn statement(&self, pc: u32) -> &'a Statement {
         &self.function.statements[self.code.instructions[pc as usize].statement as usize]
@@ -17,13 +17,13 @@ impl<'a> Bound<'a> {
 
 impl<'a> Grid<'a> {
     /// The function of a site, and the instruction in it.
-    pub(super) fn locate(&self, site: u32) -> (&Bound<'a>, u32) {
+    pub(super) fn locate(&self, site: u32) -> (&BoundFunction<'a>, u32) {
         let bound = &self.functions[self.functions.partition_point(|it| it.first_site <= site) - 1];
         (bound, site - bound.first_site)
     }
 
     /// Names the first of some lanes of a warp, at a site.
-    pub(super) fn place(&self, (warp, lanes, site): (u32, u32, u32)) -> String {
+    pub(super) fn describe_thread(&self, (warp, lanes, site): (u32, u32, u32)) -> String {
         let warps = self.thread_indices.len() as u32;
         let [x, y, z] = coordinates(warp % warps * 32 + lanes.trailing_zeros(), self.launch.block);
         let [i, j, k] = coordinates(warp / warps, self.launch.grid);
@@ -34,10 +34,11 @@ impl<'a> Grid<'a> {
         }
     }
 
-    /// Each kind has a limit of its own, so that findings which the host ignores hide no others.
-    pub(super) fn is_news(&self, kind: FindingKind, site: u32, other: u32) -> bool {
+    /// Whether this pair of sites is new, and the limit not yet reached. Each kind has its own
+    /// limit, so that findings which the host ignores hide no others.
+    pub(super) fn should_report(&self, kind: FindingKind, site: u32, other: u32) -> bool {
         !self.reported.contains(&(kind, site.min(other), site.max(other)))
-            && self.reported.iter().filter(|report| report.0 == kind).count() < MOST_REPORTS
+            && self.reported.iter().filter(|report| report.0 == kind).count() < MAX_REPORTS
     }
 
     /// Reports a mistake once for each pair of sites.
@@ -48,9 +49,9 @@ impl<'a> Grid<'a> {
         other: u32,
         what: impl FnOnce() -> String,
     ) {
-        if self.is_news(kind, place.2, other) {
+        if self.should_report(kind, place.2, other) {
             self.reported.insert((kind, place.2.min(other), place.2.max(other)));
-            let message = format!("{} {}", self.place(place), what());
+            let message = format!("{} {}", self.describe_thread(place), what());
             self.host.report(Finding::new(kind, message));
         }
     }
@@ -65,7 +66,7 @@ impl Machine<'_, '_> {
         lanes: u32,
         what: &str,
     ) -> Finding {
-        let place = self.grid.place((self.warp.order.warp, lanes, path.site()));
+        let place = self.grid.describe_thread((self.warp.order.warp, lanes, path.site()));
         Finding::new(kind, format!("{place} {what}"))
     }
 }

@@ -1,6 +1,6 @@
 //! The loop that runs instructions.
 
-use super::warp::{Path, State};
+use super::warp::{Path, PathState};
 use super::{Machine, Outcome, Scratch};
 use crate::FindingKind;
 use crate::ir::{Boundary, Op, Surface, Texture, lanes_in};
@@ -27,7 +27,8 @@ impl<'a> Machine<'_, 'a> {
             let lanes = path.lanes & self.warp.test(frame, instruction.guard);
             let (warp, values) = (&mut *self.warp, &mut scratch.values);
             match &instruction.op {
-                // It sets the guard of the access that follows, so it runs even in no lane.
+                // This sets the guard of the access that follows, so it must run even with no
+                // active lane.
                 Op::Surface(surface) => self.locate_in_surface(path, lanes, surface)?,
                 _ if lanes == 0 => {}
                 Op::Vector { to, from: [a, b, c], function } => {
@@ -71,7 +72,7 @@ impl<'a> Machine<'_, 'a> {
                 }
                 Op::Branch(target) if lanes == path.lanes => {
                     if *target <= path.pc && warp.polls >= POLLS {
-                        (warp.polls, path.state, path.pc) = (0, State::Yielded, *target);
+                        (warp.polls, path.state, path.pc) = (0, PathState::Yielded, *target);
                         return Ok(());
                     }
                     path.pc = *target;
@@ -114,8 +115,8 @@ impl<'a> Machine<'_, 'a> {
                     if lanes == path.lanes && self.try_collective(path, op, values) => {}
                 Op::Matrix(matrix) if lanes == self.warp.live => self.matrix(path, matrix)?,
                 op => {
-                    self.split(path, path.lanes & !lanes, path.pc + 1, State::Ready);
-                    return self.leave_straight_line(path, op);
+                    self.split(path, path.lanes & !lanes, path.pc + 1, PathState::Ready);
+                    return self.run_control_op(path, op);
                 }
             }
             path.pc += 1;
@@ -124,7 +125,7 @@ impl<'a> Machine<'_, 'a> {
     }
 
     /// Runs, in all lanes of the path, an instruction after which another path may be next.
-    fn leave_straight_line(&mut self, path: &mut Path<'a>, op: &Op) -> Outcome {
+    fn run_control_op(&mut self, path: &mut Path<'a>, op: &Op) -> Outcome {
         match op {
             Op::Branch(target) => path.pc = *target,
             Op::BranchByIndex { index, table } => {
@@ -139,7 +140,7 @@ impl<'a> Machine<'_, 'a> {
                             "branches past the end of a table",
                         ));
                     };
-                    self.split(path, 1 << lane, target, State::Ready);
+                    self.split(path, 1 << lane, target, PathState::Ready);
                 }
             }
             Op::Call(call) => self.call(path, call)?,
@@ -147,7 +148,7 @@ impl<'a> Machine<'_, 'a> {
             Op::Exit => self.exit(path),
             Op::Barrier(barrier) => self.arrive(path, barrier)?,
             Op::Collective(op) => self.wait_for_members(path, op)?,
-            Op::Matrix(_) => path.state = State::AtWarp,
+            Op::Matrix(_) => path.state = PathState::AtWarp,
             Op::Trap => {
                 return Err(self.finding(FindingKind::Trap, path, path.lanes, "runs `trap`"));
             }

@@ -1,36 +1,37 @@
 //! A warp's threads, as they diverge and meet again.
 //!
-//! Lanes at the same instruction of the same call form a [`Path`]. The deepest, and then the earliest,
-//! runs first, so that it catches up with those waiting where the branches join. A path that polls
-//! memory lets the others run, as independent thread scheduling promises.
+//! Lanes at the same instruction of the same call form a [`Path`]. The path in the deepest call,
+//! and then at the earliest instruction, runs first, so that it catches up with the paths that wait
+//! where the branches join. A path that polls memory lets the others run, as independent thread
+//! scheduling promises.
 
 use std::collections::VecDeque;
 use std::rc::Rc;
 
 use super::access::PendingCopy;
-use super::{Bound, Machine, Outcome, Scratch};
+use super::{BoundFunction, Machine, Outcome, Scratch};
 use crate::FindingKind;
 use crate::check::WarpOrder;
 use crate::ir::{Lanes, Predicate, Source, WARP, lanes_in};
 
 /// Instructions in a turn.
 const TURN: u32 = 2048;
-/// After so many turns cut short, a path lets the warp's others run, though it does not seem to poll.
+/// A path that uses up this many turns yields to the warp's other paths, even if it does not poll.
 const LONGEST_RUN: u32 = 16;
 
-/// How a turn went. The greatest of its warps' stands for a block.
+/// How a warp's turn went. A block's outcome is the greatest of its warps' outcomes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Turn {
     /// Nothing could run.
     Blocked,
-    /// It waits for memory to change.
+    /// The warp waits for memory to change.
     Polled,
     Advanced,
 }
 
 /// One call of a function.
 pub(super) struct Frame<'a> {
-    pub(super) bound: Rc<Bound<'a>>,
+    pub(super) bound: Rc<BoundFunction<'a>>,
     /// The caller's frame, and the index of its call.
     pub(super) caller: Option<(Rc<Self>, u32)>,
     pub(super) depth: u32,
@@ -41,11 +42,11 @@ pub(super) struct Frame<'a> {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum State {
+pub(super) enum PathState {
     Ready,
-    /// Until the warp's next turn.
+    /// Paused until the warp's next turn.
     Yielded,
-    /// Its instruction needs more of the warp.
+    /// Waiting at a collective for more of the warp's lanes.
     AtWarp,
     AtBarrier(usize),
 }
@@ -55,7 +56,7 @@ pub(super) struct Path<'a> {
     pub(super) frame: Rc<Frame<'a>>,
     pub(super) pc: u32,
     pub(super) lanes: u32,
-    pub(super) state: State,
+    pub(super) state: PathState,
 }
 
 impl Path<'_> {
@@ -66,7 +67,7 @@ impl Path<'_> {
 
 #[derive(Default)]
 pub(super) struct Warp<'a> {
-    /// In its block.
+    /// The warp's index in its block.
     pub(super) index: u32,
     /// Lanes that have not exited.
     pub(super) live: u32,
@@ -77,9 +78,9 @@ pub(super) struct Warp<'a> {
     pub(super) predicates: Vec<u32>,
     pub(super) local: [Vec<u8>; WARP],
     pub(super) order: WarpOrder,
-    /// In nanoseconds.
+    /// What `%clock` and `%globaltimer` read, in nanoseconds.
     pub(super) time: u64,
-    /// Strong reads since it last changed memory.
+    /// The strong reads since the warp last changed memory.
     pub(super) polls: u32,
     /// Since their last barrier: the lanes that stored to shared memory, and the lanes and the site of
     /// the last store to global memory.
@@ -169,14 +170,14 @@ impl<'a> Machine<'_, 'a> {
         while let Some(mut path) = self.next_path() {
             let stop = self.warp.paths.iter().filter(|other| {
                 other.pc > path.pc
-                    && other.state == State::Ready
+                    && other.state == PathState::Ready
                     && Rc::ptr_eq(&other.frame, &path.frame)
             });
             let stop = stop.map(|other| other.pc).min().unwrap_or(u32::MAX);
             let before = budget;
             self.run_path(&mut path, stop, &mut budget, scratch)?;
             self.grid.steps += u64::from(before - budget);
-            has_polled |= path.state == State::Yielded;
+            has_polled |= path.state == PathState::Yielded;
             if path.lanes == 0 {
                 continue;
             }
@@ -187,8 +188,10 @@ impl<'a> Machine<'_, 'a> {
             }
             if budget == 0 {
                 self.warp.long_turns += 1;
-                if path.state == State::Ready && self.warp.long_turns.is_multiple_of(LONGEST_RUN) {
-                    path.state = State::Yielded;
+                if path.state == PathState::Ready
+                    && self.warp.long_turns.is_multiple_of(LONGEST_RUN)
+                {
+                    path.state = PathState::Yielded;
                 }
                 self.warp.paths.push(path);
                 return Ok(Turn::Advanced);
@@ -199,8 +202,8 @@ impl<'a> Machine<'_, 'a> {
             }
         }
         let mut has_yielded = false;
-        for path in self.warp.paths.iter_mut().filter(|path| path.state == State::Yielded) {
-            (path.state, has_yielded) = (State::Ready, true);
+        for path in self.warp.paths.iter_mut().filter(|path| path.state == PathState::Yielded) {
+            (path.state, has_yielded) = (PathState::Ready, true);
         }
         Ok(match () {
             () if has_polled => Turn::Polled,
@@ -212,17 +215,17 @@ impl<'a> Machine<'_, 'a> {
     /// Takes the path to run next, joined by all others at its instruction.
     fn next_path(&mut self) -> Option<Path<'a>> {
         let first_ready = |paths: &[Path<'_>]| {
-            let ready = paths.iter().enumerate().filter(|(_, path)| path.state == State::Ready);
+            let ready = paths.iter().enumerate().filter(|(_, path)| path.state == PathState::Ready);
             ready.min_by_key(|(_, path)| (!path.frame.depth, path.pc)).map(|(index, _)| index)
         };
         let index = first_ready(&self.warp.paths).or_else(|| {
-            self.meet_across_paths();
+            self.complete_divergent_collectives();
             first_ready(&self.warp.paths)
         })?;
         let mut path = self.warp.paths.swap_remove(index);
         self.warp.paths.retain(|other| {
             let joins = other.pc == path.pc
-                && matches!(other.state, State::Ready | State::AtWarp)
+                && matches!(other.state, PathState::Ready | PathState::AtWarp)
                 && Rc::ptr_eq(&other.frame, &path.frame);
             path.lanes |= if joins { other.lanes } else { 0 };
             !joins
@@ -231,7 +234,7 @@ impl<'a> Machine<'_, 'a> {
     }
 
     /// Moves some of a path's lanes to a path of their own.
-    pub(super) fn split(&mut self, path: &mut Path<'a>, lanes: u32, pc: u32, state: State) {
+    pub(super) fn split(&mut self, path: &mut Path<'a>, lanes: u32, pc: u32, state: PathState) {
         if lanes != 0 {
             path.lanes &= !lanes;
             self.warp.paths.push(Path { frame: path.frame.clone(), pc, lanes, state });

@@ -6,7 +6,7 @@ use crate::float::Format;
 use crate::ir::{Lanes, Op, Predicate, Source, Test, Type, WARP};
 use crate::syntax::Operand;
 
-/// A comparison is the set of these that make it true.
+/// Relations between two numbers, as bits. A comparison is the set of relations that make it true.
 const LESS: u32 = 1;
 const EQUAL: u32 = 2;
 const GREATER: u32 = 4;
@@ -78,7 +78,7 @@ impl Lowering<'_> {
             let result = if is_opposite { !Predicate::new(to) } else { Predicate::new(to) };
             self.emit(Op::Logic { to, from: [result, other], function });
         }
-        // The guard may be one of the results, so that one is written last.
+        // A result may overwrite the guard, so such a result is written last.
         let mut moves: Vec<_> = to.iter().zip(results).collect();
         moves.sort_by_key(|&(&to, _)| to == self.guard.index);
         moves.into_iter().try_for_each(|(&to, result)| {

@@ -42,7 +42,7 @@ impl<'a> Lowering<'a> {
         }
     }
 
-    /// Each is made once, however often it is named.
+    /// The index of a branch table, which is built only once however often it is named.
     fn table(&mut self, label: u32) -> Option<usize> {
         let Label::Table(labels) = self.label(label) else { return None };
         let name = *labels.first()?;

@@ -53,7 +53,8 @@ impl Mode {
         }
     }
 
-    /// What is flushed is what would be subnormal if rounded to all the format's digits.
+    /// Rounds a result. With `.ftz`, it is flushed if it would be subnormal when rounded to the
+    /// format's full precision.
     pub(super) fn round(self, exact: Number) -> u64 {
         let Self { format, rounding, .. } = self;
         let (bits, least_normal) = (format.round(exact, rounding), 1 << format.fraction);
@@ -100,7 +101,7 @@ impl Mode {
     }
 }
 
-/// Only `f64` keeps the payload of an operand.
+/// The NaN that an operation gives. Only `f64` keeps an operand's payload.
 #[cold]
 fn nan_from(format: Format, [a, b, c]: [u64; 3]) -> u64 {
     let operand = [b, c, a].into_iter().find(|&bits| format == Format::F64 && format.is_nan(bits));
@@ -206,10 +207,10 @@ impl Lowering<'_> {
         self.scalar(ty, 2, Mode::for_type(ty, choose))
     }
 
-    /// The ISA only bounds the error of these. We give the nearest number.
+    /// The `.approx` forms. The ISA only bounds their error, so this gives the nearest number.
     fn approximate(&mut self, name: &str, ty: Type, mode: Mode) -> Option<()> {
         let function: fn(f64, f64) -> f64 = match name {
-            // It multiplies by the reciprocal, which is 0 for the largest divisors.
+            // The hardware multiplies by the reciprocal, which is 0 for the largest divisors.
             "div" => |a, b| if b.abs() > 2_f64.powi(126) { a * 0_f64.copysign(b) } else { a / b },
             "rcp" => |a, _| 1.0 / a,
             "sqrt" => |a, _| a.sqrt(),

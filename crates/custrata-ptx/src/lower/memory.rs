@@ -59,7 +59,8 @@ impl<'a> Lowering<'a> {
         }
     }
 
-    /// Drops the hints to the caches, and gives the operands without the policy that one of them adds.
+    /// Drops the cache hints, and returns the operands without the policy that `.L2::cache_hint`
+    /// adds.
     fn without_hints(&mut self) -> &'a [Operand] {
         let has_policy = self.flag("L2::cache_hint");
         self.modifiers.retain(|name| {
@@ -172,7 +173,7 @@ impl<'a> Lowering<'a> {
     pub(super) fn address_space(&mut self, converts: bool) -> Option<()> {
         let window = match self.space() {
             Space::Global => 0,
-            // Constants lie in global memory, so no address shows that it is one's.
+            // Constants lie in global memory here, so `isspacep.const` cannot be answered.
             Space::Constant if converts => 0,
             Space::Shared => SHARED_WINDOW,
             Space::Local => LOCAL_WINDOW,

@@ -1,7 +1,8 @@
 //! From statements to operations, when a function first runs.
 //!
-//! Each method gives `None` for a form that it does not know. So does a modifier that none of them
-//! took. The statement then becomes [`Op::Unsupported`], and is never run with another meaning.
+//! Each lowering method consumes the modifiers that it understands, and returns `None` for a form
+//! that it does not know. In that case, or if a modifier is left over, the statement becomes
+//! [`Op::Unsupported`], so it is never run with another meaning.
 
 mod bits;
 mod compare;
@@ -29,14 +30,14 @@ struct Lowering<'a> {
     function: &'a Function,
     code: Code,
     constants: HashMap<Constant, u32>,
-    /// By its first label, a table's index in the code.
+    /// Each branch table's index in the code, by its first label.
     tables: HashMap<u32, usize>,
     origins: Vec<u64>,
     /// The registers that hold the address of some `atom.cas`.
     swapped: HashSet<(u32, u64)>,
     statement: u32,
     guard: Predicate,
-    /// Those not yet taken.
+    /// The statement's modifiers that no method has consumed yet.
     modifiers: Vec<&'a str>,
     operands: &'a [Operand],
 }
@@ -219,7 +220,7 @@ impl<'a> Lowering<'a> {
         self.emit(Op::Vector { to, from, function: vector(|a, _, _| a) })
     }
 
-    /// Number 0 takes what is written to `_`.
+    /// A temporary register. Number 0 takes what is written to `_`.
     fn temporary(&self, number: u32) -> u32 {
         self.function.registers.len() as u32 + number
     }

@@ -1,7 +1,8 @@
 //! Which kernel parameters each register is computed from.
 //!
-//! Buffers from a pool can be neighbours, so an address alone does not show an overrun from one into
-//! the next. One that is computed from a single pointer parameter must stay in that one's buffer.
+//! Buffers from a pool can be adjacent, so an address alone does not show an overrun from one into
+//! the next. An address that is computed from a single pointer parameter must stay in that
+//! parameter's buffer. This is a flow-insensitive taint analysis over the registers.
 
 use super::operands::{base_and_offset, elements};
 use crate::syntax::{Function, Operand};
@@ -33,7 +34,7 @@ pub(super) fn of_registers(function: &Function) -> Vec<u64> {
             }
             continue;
         }
-        // What is scaled is an index, even if it was loaded from memory.
+        // A value that is multiplied or shifted is an index, even if it was loaded from memory.
         let kept =
             if matches!(statement.mnemonic(), "mul" | "shl") { !ELSEWHERE } else { u64::MAX };
         if !matches!(to, Operand::Address(_)) {
@@ -53,13 +54,13 @@ pub(super) fn of_registers(function: &Function) -> Vec<u64> {
             });
         }
     }
-    let mut due: Vec<_> = (0..origins.len()).filter(|&node| origins[node] != 0).collect();
-    while let Some(node) = due.pop() {
+    let mut worklist: Vec<_> = (0..origins.len()).filter(|&node| origins[node] != 0).collect();
+    while let Some(node) = worklist.pop() {
         for &(user, kept) in &users[node] {
             let added = origins[node] & kept & !origins[user];
             if added != 0 {
                 origins[user] |= added;
-                due.push(user);
+                worklist.push(user);
             }
         }
     }

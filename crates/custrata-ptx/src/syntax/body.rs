@@ -5,16 +5,17 @@ use std::collections::HashMap;
 use super::declarations::{Element, Parser};
 use super::lexer::is_name;
 use super::names::{is_opcode, is_special_register};
-use super::{Function, Label, Location, Operand, ParseError, Parsed, Slot, Statement};
+use super::{Function, Label, Operand, ParseError, Parsed, Slot, SourceLocation, Statement};
 use crate::ir::{Class, Predicate};
 
 /// The driver's limit on a thread's local memory, which is also more than a kernel's parameters.
 const LARGEST_FRAME: usize = 512 << 10;
 
 #[derive(Default)]
-struct Scope<'a> {
+struct NameScope<'a> {
     names: HashMap<&'a str, Operand>,
-    /// From `%r<N>`. Each gets its index when first used, so that a huge `N` costs nothing.
+    /// Registers declared as `%r<N>`. Each gets its index when first used, so a huge `N` costs
+    /// nothing.
     ranges: HashMap<&'a str, (u32, Element)>,
     labels: HashMap<&'a str, Label>,
     /// Each use of a name that can only be a label: the name, its index and the line.
@@ -24,14 +25,14 @@ struct Scope<'a> {
 pub(super) struct Body<'p, 'a> {
     pub(super) parser: &'p mut Parser<'a>,
     pub(super) function: Function,
-    outer: Vec<Scope<'a>>,
-    scope: Scope<'a>,
+    outer: Vec<NameScope<'a>>,
+    scope: NameScope<'a>,
     /// Where the variables now in scope end in the frame.
     frame_end: usize,
-    location: Location,
-    inlined_at: Location,
-    /// By file, line and column, the outermost call that this was last inlined at.
-    callers: HashMap<[u32; 3], Location>,
+    location: SourceLocation,
+    inlined_at: SourceLocation,
+    /// For a file, line and column, the outermost call at which that position was last inlined.
+    callers: HashMap<[u32; 3], SourceLocation>,
 }
 
 impl<'p, 'a> Body<'p, 'a> {
@@ -40,7 +41,7 @@ impl<'p, 'a> Body<'p, 'a> {
             parser,
             function,
             outer: Vec::new(),
-            scope: Scope::default(),
+            scope: NameScope::default(),
             frame_end: 0,
             location: (0, 0),
             inlined_at: (0, 0),

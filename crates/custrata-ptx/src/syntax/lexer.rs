@@ -3,7 +3,7 @@
 use super::{ParseError, Parsed};
 
 /// How deep blocks, lists and expressions may nest, which bounds the stack and the search for a name.
-const DEEPEST_NESTING: u32 = 100;
+const MAX_NESTING: u32 = 100;
 
 #[derive(Clone)]
 pub(super) struct Lexer<'a> {
@@ -112,8 +112,8 @@ impl<'a> Lexer<'a> {
     /// Goes one level deeper, until [`Lexer::ascend`].
     pub(super) fn descend(&mut self) -> Parsed {
         self.depth += 1;
-        match self.depth > DEEPEST_NESTING {
-            true => Err(self.error(format!("it is nested more than {DEEPEST_NESTING} deep"))),
+        match self.depth > MAX_NESTING {
+            true => Err(self.error(format!("it is nested more than {MAX_NESTING} deep"))),
             false => Ok(()),
         }
     }

@@ -7,27 +7,20 @@ mod lexer;
 mod names;
 
 use std::collections::HashMap;
+use std::mem;
 use std::sync::{Arc, OnceLock};
-use std::{fmt, mem};
 
 pub(crate) use self::declarations::parse;
 use crate::ir::{Code, Predicate};
 use crate::module::Footprint;
 
 /// Why some text is not PTX.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("line {line}: {problem}")]
 pub struct ParseError {
     line: u32,
     problem: String,
 }
-
-impl fmt::Display for ParseError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "line {}: {}", self.line, self.problem)
-    }
-}
-
-impl std::error::Error for ParseError {}
 
 type Parsed<T = ()> = Result<T, ParseError>;
 
@@ -97,7 +90,7 @@ impl Operand {
 }
 
 /// A file's number and a line, from `.loc`. Line 0 means none.
-pub(crate) type Location = (u32, u32);
+pub(crate) type SourceLocation = (u32, u32);
 
 #[derive(Debug)]
 pub(crate) struct Statement {
@@ -106,9 +99,9 @@ pub(crate) struct Statement {
     pub(crate) opcode: Box<str>,
     pub(crate) operands: Vec<Operand>,
     pub(crate) line: u32,
-    pub(crate) location: Location,
+    pub(crate) location: SourceLocation,
     /// The outermost call that it was inlined at.
-    pub(crate) inlined_at: Location,
+    pub(crate) inlined_at: SourceLocation,
 }
 
 impl Statement {
@@ -144,7 +137,7 @@ pub(crate) struct Function {
     pub(crate) labels: Vec<Label>,
     /// The bits of each register that it uses.
     pub(crate) registers: Vec<u8>,
-    /// How many it uses, counting the first, which is always true.
+    /// The number of predicates, counting predicate 0, which is always true.
     pub(crate) predicates: u32,
     pub(crate) frame_bytes: u32,
     pub(crate) frame_alignment: u32,
@@ -169,7 +162,7 @@ impl Function {
         calls.any(|call| call.operands.iter().any(|it| matches!(it, Operand::Register(_))))
     }
 
-    pub(crate) fn synchronises_in_part(&self) -> bool {
+    pub(crate) fn has_partial_sync(&self) -> bool {
         self.statements.iter().any(|statement| match statement.mnemonic() {
             "fence" | "membar" => true,
             "bar" | "barrier" => statement.opcode.contains(".warp") || statement.operands.len() > 1,
@@ -179,7 +172,7 @@ impl Function {
 
     /// Where a statement is, for a message.
     pub(crate) fn describe(&self, statement: &Statement) -> String {
-        let source = |(file, line): Location| {
+        let source = |(file, line): SourceLocation| {
             self.files.get(&file).filter(|_| line > 0).map(|name| format!("{name}:{line}"))
         };
         let line = statement.line;

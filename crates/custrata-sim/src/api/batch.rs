@@ -4,7 +4,7 @@ use std::slice;
 
 use custrata_sys::{CUdeviceptr, CUmemcpyAttributes, CUmemcpySrcAccessOrder, CUresult, CUstream};
 
-use super::copy::Place;
+use super::copy::MemoryType;
 use crate::ViolationKind;
 use crate::entry::Out;
 use crate::schedule::Work;
@@ -109,6 +109,7 @@ impl Call<'_> {
     /// Checks an entry, and says whether either side is in pageable memory.
     fn is_pageable(&mut self, Entry { to, from, len }: Entry) -> Status<bool> {
         require(len > 0)?;
-        Ok([self.place(from, len)?, self.place(to, len)?].contains(&Place::Pageable))
+        Ok([self.memory_type(from, len)?, self.memory_type(to, len)?]
+            .contains(&MemoryType::Pageable))
     }
 }

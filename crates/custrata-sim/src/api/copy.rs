@@ -6,26 +6,27 @@ use std::{ptr, slice};
 use custrata_sys::{CUdeviceptr, CUresult, CUstream};
 
 use crate::ViolationKind;
-use crate::memory::{AddressSpace, Kind};
+use crate::memory::{AddressSpace, RegionKind};
 use crate::schedule::Work;
 use crate::state::{Call, Status, require};
 
 const DEFAULT_STREAM: CUstream = ptr::null_mut();
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Place {
+pub(crate) enum MemoryType {
     Device,
     Pinned,
     Pageable,
 }
 
 impl Call<'_> {
-    /// Where a range lies. It must be in one allocation or in adjacent mappings, or start in none.
-    pub(crate) fn place(&mut self, base: u64, len: usize) -> Status<Place> {
+    /// The type of memory at a range. The range must lie in one allocation or in adjacent mappings;
+    /// if it starts in no allocation, it is pageable.
+    pub(crate) fn memory_type(&mut self, base: u64, len: usize) -> Status<MemoryType> {
         require(base != 0 && base.checked_add(len as u64).is_some())?;
         let Some(region) = self.memory.region_at(base) else {
             if !AddressSpace::is_device_address(base) {
-                return Ok(Place::Pageable);
+                return Ok(MemoryType::Pageable);
             }
             let kind = match self.memory.was_freed(base) {
                 true => ViolationKind::UseAfterFree,
@@ -35,16 +36,17 @@ impl Call<'_> {
             return Err(self.refuse(kind, &why, CUresult::CUDA_ERROR_INVALID_VALUE));
         };
         require(base + len as u64 <= region.end() || self.memory.is_mapped(base, len))?;
-        let place = if region.is_pinned() { Place::Pinned } else { Place::Device };
-        if self.memory.overlapping(base, len).any(|it| it.kind == Kind::Mapped { access: 0 }) {
+        let memory_type = if region.is_pinned() { MemoryType::Pinned } else { MemoryType::Device };
+        if self.memory.overlapping(base, len).any(|it| it.kind == RegionKind::Mapped { access: 0 })
+        {
             let why = format!("was given {base:#x}, to which no device has access");
             let status = CUresult::CUDA_ERROR_INVALID_VALUE;
             return Err(self.refuse(ViolationKind::IllegalAddress, &why, status));
         }
-        Ok(place)
+        Ok(memory_type)
     }
 
-    /// `blocking` is for the calls without `Async`.
+    /// Submits a linear copy. `blocking` is for the calls without `Async`.
     ///
     /// # Safety
     /// A range in pageable memory is valid during the call.
@@ -60,30 +62,32 @@ impl Call<'_> {
         if len == 0 {
             return Ok(());
         }
-        let (source, target) = (self.place(from, len)?, self.place(to, len)?);
+        let (source, target) = (self.memory_type(from, len)?, self.memory_type(to, len)?);
         let pageable = move |address: u64| {
             ptr::slice_from_raw_parts_mut(ptr::with_exposed_provenance_mut(address as usize), len)
         };
         let work = match (source, target) {
-            (Place::Pageable, Place::Pageable) => Work::device(move |_| {
+            (MemoryType::Pageable, MemoryType::Pageable) => Work::device(move |_| {
                 // SAFETY: this call blocks until the copy has run.
                 unsafe { ptr::copy::<u8>(pageable(from).cast(), pageable(to).cast(), len) };
                 Ok(())
             }),
-            (Place::Pageable, _) => {
+            (MemoryType::Pageable, _) => {
                 // SAFETY: by the caller's promise.
                 let staged = unsafe { slice::from_raw_parts(pageable(from).cast(), len) }.to_vec();
                 Work::device(move |execution| execution.write(to, &staged))
             }
-            (_, Place::Pageable) => {
+            (_, MemoryType::Pageable) => {
                 // SAFETY: this call blocks until the copy has run.
                 Work::device(move |e| e.read(from, unsafe { &mut *pageable(to) }))
             }
             _ => Work::device(move |execution| execution.copy(from, to, len)),
         };
         let waits = match (source, target) {
-            (Place::Device | Place::Pageable, Place::Device) => false,
-            (Place::Device, Place::Pinned) | (Place::Pinned, Place::Device) => blocking,
+            (MemoryType::Device | MemoryType::Pageable, MemoryType::Device) => false,
+            (MemoryType::Device, MemoryType::Pinned) | (MemoryType::Pinned, MemoryType::Device) => {
+                blocking
+            }
             _ => true,
         };
         let done = self.submit(stream, work)?;
@@ -104,7 +108,7 @@ impl Call<'_> {
     fn check_route(&self, sides: [u64; 2]) -> Status {
         let [Some(a), Some(b)] = sides.map(|at| self.memory.region_at(at)) else { return Ok(()) };
         let (Some(x), Some(y)) = (a.physical.device, b.physical.device) else { return Ok(()) };
-        let is_mapped = [a, b].iter().any(|side| matches!(side.kind, Kind::Mapped { .. }));
+        let is_mapped = [a, b].iter().any(|side| matches!(side.kind, RegionKind::Mapped { .. }));
         require(!is_mapped || x == y || self.can_access(x, y) && self.can_access(y, x))
     }
 
@@ -115,7 +119,8 @@ impl Call<'_> {
         }
         let len = count.saturating_mul(pattern.len());
         require(
-            to.is_multiple_of(pattern.len() as u64) && self.place(to, len)? != Place::Pageable,
+            to.is_multiple_of(pattern.len() as u64)
+                && self.memory_type(to, len)? != MemoryType::Pageable,
         )?;
         self.submit(stream, Work::device(move |e| e.fill(to, len, &pattern))).map(drop)
     }

@@ -91,7 +91,7 @@ impl Call<'_> {
     }
 
     pub(crate) fn cuDeviceGetUuid(&mut self, uuid: Out<CUuuid>, device: CUdevice) -> Status {
-        let bytes = devices::uuid(self.devices[self.ordinal(device)?].installed_as);
+        let bytes = devices::uuid(self.devices[self.ordinal(device)?].physical_index);
         uuid.set(CUuuid { bytes: bytemuck::cast(bytes) })
     }
 

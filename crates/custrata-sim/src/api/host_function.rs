@@ -1,4 +1,5 @@
-//! Host functions. A lane that has some gets a thread, which drives the work before each one.
+//! Host functions. A queue that holds any gets a thread, which runs the work before each host
+//! function and then calls the function.
 
 use std::ffi::c_void;
 use std::sync::Arc;
@@ -32,7 +33,7 @@ impl Call<'_> {
 
     pub(crate) fn start_host_thread(&mut self, id: u64) -> Status {
         let shared = self.shared.clone();
-        let Some(lane) = self.schedule.lanes.get_mut(&id).filter(|lane| !lane.has_host_thread)
+        let Some(queue) = self.schedule.queues.get_mut(&id).filter(|queue| !queue.has_host_thread)
         else {
             return Ok(());
         };
@@ -41,10 +42,13 @@ impl Call<'_> {
             let mut call = Call::new(&shared, "a host function");
             while call.run_next_host_function(id).is_some() {}
         });
-        lane.has_host_thread = spawned.is_ok();
+        queue.has_host_thread = spawned.is_ok();
         if spawned.is_err() {
-            let context = lane.context;
-            lane.queue.iter_mut().for_each(|operation| operation.work = Work::device(|_| Ok(())));
+            let context = queue.context;
+            queue
+                .operations
+                .iter_mut()
+                .for_each(|operation| operation.work = Work::device(|_| Ok(())));
             self.fault_context(context, CUresult::CUDA_ERROR_LAUNCH_FAILED);
             return Err(CUresult::CUDA_ERROR_LAUNCH_FAILED);
         }
@@ -52,13 +56,13 @@ impl Call<'_> {
     }
 
     fn run_next_host_function(&mut self, id: u64) -> Option<()> {
-        let lane = self.schedule.lanes.get_mut(&id)?;
-        let next = lane.queue.iter().find_map(|operation| match &operation.work {
+        let queue = self.schedule.queues.get_mut(&id)?;
+        let next = queue.operations.iter().find_map(|operation| match &operation.work {
             Work::Host(function) => Some((function.clone(), operation.prerequisites())),
             Work::Device(_) => None,
         });
-        lane.has_host_thread = next.is_some();
-        let ((function, before), context) = (next?, lane.context);
+        queue.has_host_thread = next.is_some();
+        let ((function, before), context) = (next?, queue.context);
         self.wait_for(&before);
         // After a fault the real driver never calls a host function either.
         if self.check_fault(context).is_ok() {

@@ -12,7 +12,7 @@ use crate::ViolationKind;
 use crate::contract::Contract;
 use crate::entry::In;
 use crate::image::volume;
-use crate::kernel::Request;
+use crate::kernel::LaunchRequest;
 use crate::schedule::Work;
 use crate::state::{Call, Status, require};
 
@@ -154,7 +154,7 @@ impl Call<'_> {
                 CUresult::CUDA_ERROR_NOT_FOUND,
             ));
         };
-        let request = Request {
+        let request = LaunchRequest {
             kernel,
             name,
             grid,

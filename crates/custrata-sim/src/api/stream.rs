@@ -7,16 +7,17 @@ use std::sync::Arc;
 use custrata_sys::{CUcontext, CUresult, CUstream, CUstream_flags};
 
 use crate::api::context::thread_id;
+use crate::clock::VectorClock;
 use crate::entry::Out;
 use crate::handles::opaque;
-use crate::schedule::{Clock, Work};
+use crate::schedule::Work;
 use crate::state::{Call, Status, require};
 
 const NON_BLOCKING: c_uint = CUstream_flags::CU_STREAM_NON_BLOCKING.0;
-/// The handles of the two default streams. Null stands for one of them.
+/// The handles of the two default streams. A null handle means the one in [`NULL_STREAM`].
 const LEGACY: usize = 1;
 const PER_THREAD: usize = 2;
-/// The most and the least urgent.
+/// The most and the least urgent stream priority.
 pub(crate) const PRIORITIES: (c_int, c_int) = (-5, 0);
 
 thread_local!(static NULL_STREAM: Cell<usize> = const { Cell::new(LEGACY) });
@@ -31,7 +32,7 @@ pub fn with_per_thread_stream<R>(calls: impl FnOnce() -> R) -> R {
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Stream {
-    pub(crate) lane: u64,
+    pub(crate) queue: u64,
     /// The id of the context.
     pub(crate) context: u64,
     pub(crate) flags: c_uint,
@@ -39,11 +40,11 @@ pub(crate) struct Stream {
 }
 
 impl Stream {
-    pub(crate) fn non_blocking(lane: u64, context: u64) -> Self {
-        Self { lane, context, flags: NON_BLOCKING, priority: 0 }
+    pub(crate) fn non_blocking(queue: u64, context: u64) -> Self {
+        Self { queue, context, flags: NON_BLOCKING, priority: 0 }
     }
 
-    /// Whether it and the default stream wait for each other.
+    /// Whether this stream and the legacy default stream wait for each other.
     pub(crate) fn is_blocking(self) -> bool {
         self.flags != NON_BLOCKING
     }
@@ -54,9 +55,9 @@ impl Call<'_> {
     pub(crate) fn stream(&mut self, handle: CUstream) -> Status<Stream> {
         let named = if handle.is_null() { NULL_STREAM.get() } else { handle.addr() };
         if named == LEGACY || named == PER_THREAD {
-            let (context, legacy) = self.current().map(|c| (c.id, c.default_lane))?;
-            let lane = if named == LEGACY { legacy } else { self.thread_lane()? };
-            return Ok(Stream { lane, context, flags: 0, priority: 0 });
+            let (context, legacy) = self.current().map(|c| (c.id, c.default_queue))?;
+            let queue = if named == LEGACY { legacy } else { self.thread_queue()? };
+            return Ok(Stream { queue, context, flags: 0, priority: 0 });
         }
         let stream =
             self.streams.get(handle.addr()).copied().ok_or_else(|| self.stale("a stream"))?;
@@ -64,19 +65,19 @@ impl Call<'_> {
         Ok(stream)
     }
 
-    fn thread_lane(&mut self) -> Status<u64> {
+    fn thread_queue(&mut self) -> Status<u64> {
         let context = self.current()?;
-        if let Some(&lane) = context.thread_lanes.get(&thread_id()) {
-            return Ok(lane);
+        if let Some(&queue) = context.thread_queues.get(&thread_id()) {
+            return Ok(queue);
         }
         let context = context.id;
-        let lane = self.open_lane(context);
-        self.current()?.thread_lanes.insert(thread_id(), lane);
-        Ok(lane)
+        let queue = self.open_queue(context);
+        self.current()?.thread_queues.insert(thread_id(), queue);
+        Ok(queue)
     }
 
     pub(crate) fn is_legacy(&self, stream: Stream) -> bool {
-        self.context_by_id(stream.context).is_some_and(|c| c.default_lane == stream.lane)
+        self.context_by_id(stream.context).is_some_and(|c| c.default_queue == stream.queue)
     }
 
     /// As [`Call::stream`], for a submission, which needs the stream's context to be current.
@@ -86,24 +87,24 @@ impl Call<'_> {
         Ok(stream)
     }
 
-    /// All that the stream's next operation would follow. The default stream and blocking
-    /// streams wait for each other.
-    pub(crate) fn end_of_stream(&mut self, stream: Stream) -> Clock {
+    /// All that the stream's next operation would wait for. The default stream and blocking streams
+    /// wait for each other.
+    pub(crate) fn end_of_stream(&mut self, stream: Stream) -> VectorClock {
         let context = self.context_by_id(stream.context);
-        let default = context.map_or(0, |context| context.default_lane);
-        let mut lanes = vec![stream.lane];
-        if stream.lane == default {
+        let default = context.map_or(0, |context| context.default_queue);
+        let mut queues = vec![stream.queue];
+        if stream.queue == default {
             let siblings = self.streams.iter().filter(|(_, other)| other.context == stream.context);
-            lanes.extend(siblings.filter(|(_, s)| s.is_blocking()).map(|(_, s)| s.lane));
-            lanes.extend(context.iter().flat_map(|context| context.thread_lanes.values()));
+            queues.extend(siblings.filter(|(_, s)| s.is_blocking()).map(|(_, s)| s.queue));
+            queues.extend(context.iter().flat_map(|context| context.thread_queues.values()));
         } else if stream.is_blocking() {
-            lanes.push(default);
+            queues.push(default);
         }
-        self.schedule.end_of(|lane, _| lanes.contains(&lane))
+        self.schedule.end_of(queues)
     }
 
     /// Queues work under this call's name, and returns the point at which it is done.
-    pub(crate) fn submit(&mut self, stream: Stream, work: Work) -> Status<Clock> {
+    pub(crate) fn submit(&mut self, stream: Stream, work: Work) -> Status<VectorClock> {
         self.submit_as(stream, self.name.into(), work)
     }
 
@@ -112,18 +113,18 @@ impl Call<'_> {
         stream: Stream,
         label: Arc<str>,
         work: Work,
-    ) -> Status<Clock> {
+    ) -> Status<VectorClock> {
         if self.capture_work(stream, &label, &work)? {
-            return Ok(Clock::default());
+            return Ok(VectorClock::default());
         }
         let before = self.end_of_stream(stream);
-        self.follow(stream.lane, &before);
+        self.add_dependency(stream.queue, &before);
         let is_host_function = matches!(work, Work::Host(_));
-        let done = self.enqueue(stream.lane, label, work);
+        let done = self.enqueue(stream.queue, label, work);
         if is_host_function {
-            self.start_host_thread(stream.lane)?;
+            self.start_host_thread(stream.queue)?;
         }
-        self.make_room(stream.lane);
+        self.wait_for_queue_capacity(stream.queue);
         Ok(done)
     }
 
@@ -141,8 +142,8 @@ impl Call<'_> {
         require(flags & !NON_BLOCKING == 0)?;
         out.set(opaque(0))?;
         let priority = priority.clamp(PRIORITIES.0, PRIORITIES.1);
-        let lane = self.open_lane(context);
-        out.set(opaque(self.streams.insert(Stream { lane, context, flags, priority })))
+        let queue = self.open_queue(context);
+        out.set(opaque(self.streams.insert(Stream { queue, context, flags, priority })))
     }
 
     pub(crate) fn cuStreamDestroy(&mut self, handle: CUstream) -> Status {
@@ -151,10 +152,10 @@ impl Call<'_> {
         if stream.is_blocking() {
             // The default stream still has to wait for the work left behind.
             let end = self.end_of_stream(stream);
-            let default = self.context_by_id(stream.context).map_or(0, |c| c.default_lane);
-            self.follow(default, &end);
+            let default = self.context_by_id(stream.context).map_or(0, |c| c.default_queue);
+            self.add_dependency(default, &end);
         }
-        self.schedule.lanes.entry(stream.lane).and_modify(|lane| lane.closed = true);
+        self.schedule.close(stream.queue);
         self.check_fault(stream.context)
     }
 
@@ -165,7 +166,7 @@ impl Call<'_> {
         self.query(&end, stream.context)
     }
 
-    pub(crate) fn query(&mut self, clock: &Clock, context: u64) -> Status {
+    pub(crate) fn query(&mut self, clock: &VectorClock, context: u64) -> Status {
         let done = self.poll(clock);
         self.check_fault(context)?;
         if done { Ok(()) } else { Err(CUresult::CUDA_ERROR_NOT_READY) }
@@ -188,7 +189,7 @@ impl Call<'_> {
     }
 
     pub(crate) fn cuStreamGetId(&mut self, handle: CUstream, id: Out<c_ulonglong>) -> Status {
-        id.set(self.stream(handle)?.lane)
+        id.set(self.stream(handle)?.queue)
     }
 
     pub(crate) fn cuStreamGetCtx(&mut self, handle: CUstream, out: Out<CUcontext>) -> Status {

@@ -14,14 +14,14 @@ const ELF: &[u8] = b"\x7fELF";
 const FATBIN: &[u8] = b"\x50\xed\x55\xba";
 const ELF_HEADER_BYTES: usize = 64;
 /// How deep fatbins and linked images may lie within each other.
-const DEEPEST_NESTING: usize = 16;
-/// In the identification of an ELF header, where it marks the output of [`pack`].
+const MAX_NESTING: usize = 16;
+/// The ELF identification bytes that mark the output of [`pack`].
 const LINKED: &[u8] = b"\x7fELFcustrata-sim";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Signature {
     pub(crate) name: Arc<str>,
-    /// Offset and size.
+    /// The offset and the size of each parameter.
     pub(crate) parameters: Vec<(usize, usize)>,
     pub(crate) static_shared_bytes: usize,
     /// From `__launch_bounds__`.
@@ -41,16 +41,18 @@ pub(crate) struct Variable {
     /// Its first bytes; the rest are 0.
     pub(crate) initial: Vec<u8>,
     pub(crate) is_constant: bool,
+    /// Whether a relocation puts an address in its first value. Relocations are not applied.
+    pub(crate) holds_address: bool,
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct Code {
     /// The lowest compute capability, as `10 * major + minor`.
     pub(crate) target: usize,
-    /// Only those of cubins, until it is [resolved](Code::resolved).
+    /// The kernels of its cubins, and after [`Code::resolved`] those of its PTX too.
     pub(crate) kernels: Vec<Signature>,
     pub(crate) variables: Vec<Variable>,
-    /// All its PTX, once it is resolved.
+    /// All its PTX, linked by [`Code::resolved`].
     pub(crate) ptx: Arc<Module>,
     unlinked: Vec<Module>,
     /// The device functions that its cubins define.
@@ -58,9 +60,9 @@ pub(crate) struct Code {
 }
 
 /// A status, and the text for the error log.
-pub(crate) type Refusal = (CUresult, String);
+pub(crate) type LoadFailure = (CUresult, String);
 
-fn malformed() -> Refusal {
+fn malformed() -> LoadFailure {
     (CUresult::CUDA_ERROR_INVALID_IMAGE, String::new())
 }
 
@@ -81,7 +83,7 @@ fn part(bytes: &[u8], at: usize, len: usize) -> Option<&[u8]> {
 /// The image at `start`, as far as its header says or, for text, up to its NUL.
 ///
 /// # Safety
-/// It is a whole image, which stays there.
+/// `start` points to a whole image, which outlives the result.
 pub(crate) unsafe fn at<'a>(start: *const u8) -> &'a [u8] {
     // SAFETY: by the caller's promise, as each length comes from the image. The headers of binary
     // images contain a NUL too.
@@ -113,13 +115,13 @@ pub(crate) fn pack(inputs: &[Vec<u8>], device: usize) -> Vec<u8> {
 }
 
 /// Reads an image for a device of this compute capability.
-pub(crate) fn read(image: &[u8], device: usize) -> Result<Code, Refusal> {
+pub(crate) fn read(image: &[u8], device: usize) -> Result<Code, LoadFailure> {
     read_nested(image, device, 0)
 }
 
-fn read_nested(image: &[u8], device: usize, depth: usize) -> Result<Code, Refusal> {
-    if depth > DEEPEST_NESTING {
-        let log = format!("its images are nested more than {DEEPEST_NESTING} deep");
+fn read_nested(image: &[u8], device: usize, depth: usize) -> Result<Code, LoadFailure> {
+    if depth > MAX_NESTING {
+        let log = format!("its images are nested more than {MAX_NESTING} deep");
         return Err((CUresult::CUDA_ERROR_INVALID_IMAGE, log));
     }
     if image.starts_with(FATBIN) {
@@ -144,7 +146,7 @@ fn read_nested(image: &[u8], device: usize, depth: usize) -> Result<Code, Refusa
     }
 }
 
-fn read_linked(image: &[u8], device: usize, depth: usize) -> Result<Code, Refusal> {
+fn read_linked(image: &[u8], device: usize, depth: usize) -> Result<Code, LoadFailure> {
     let mut whole = Code { target: number(image, 48, 1).ok_or_else(malformed)?, ..Code::default() };
     let mut rest = image.get(ELF_HEADER_BYTES..).filter(|_| whole.target <= device).unwrap_or(&[]);
     while !rest.is_empty() {
@@ -160,7 +162,7 @@ fn read_linked(image: &[u8], device: usize, depth: usize) -> Result<Code, Refusa
 }
 
 /// Takes the first entry that suits the device. PTX comes before machine code, as it can be run.
-fn read_fatbin(image: &[u8], device: usize, depth: usize) -> Result<Code, Refusal> {
+fn read_fatbin(image: &[u8], device: usize, depth: usize) -> Result<Code, LoadFailure> {
     let mut rest = image.get(16..).ok_or_else(malformed)?;
     let mut refusal = (CUresult::CUDA_ERROR_NO_BINARY_FOR_GPU, String::new());
     let mut binary = None;
@@ -185,7 +187,7 @@ fn read_fatbin(image: &[u8], device: usize, depth: usize) -> Result<Code, Refusa
 
 impl Code {
     /// Links its PTX. Fails, with `status`, if that calls a function that nothing defines.
-    pub(crate) fn resolved(mut self, status: CUresult) -> Result<Self, Refusal> {
+    pub(crate) fn resolved(mut self, status: CUresult) -> Result<Self, LoadFailure> {
         let in_driver = |name: &str| {
             ["vprintf", "malloc", "free"].contains(&name)
                 || ["__", "cuda"].iter().any(|prefix| name.starts_with(prefix))
@@ -200,7 +202,7 @@ impl Code {
         self.kernels.extend(ptx.kernels().map(|kernel| Signature {
             name: kernel.name().into(),
             parameters: kernel.parameters(),
-            // It takes a walk of the call graph, so it is found when the kernel is asked for.
+            // Finding this takes a walk of the call graph, so `Function::new` fills it in.
             static_shared_bytes: 0,
             max_threads: kernel.max_threads(),
             cluster: kernel.cluster(),

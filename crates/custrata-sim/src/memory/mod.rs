@@ -11,6 +11,7 @@ use std::sync::{Arc, OnceLock};
 
 use custrata_sys::{CU_MEMHOSTREGISTER_PORTABLE, CUresult};
 use parking_lot::Mutex;
+use rangemap::RangeSet;
 
 pub(crate) use self::shadow::Access;
 use self::shadow::Shadow;
@@ -18,17 +19,17 @@ pub(crate) use self::shared::{IpcHandle, Segment};
 use crate::api::memory::{Attachment, Hints, Import, Pool};
 use crate::handles::Table;
 use crate::os::Pages;
-use crate::schedule::Stamp;
+use crate::schedule::OperationInfo;
 use crate::state::{State, Status};
 
-/// Device addresses lie above every host address, so the host crashes if it reads one.
+/// Device addresses lie above every host address, so host code that dereferences one crashes.
 const DEVICE_ADDRESSES: Range<u64> = 1 << 48..1 << 56;
 pub(crate) const GRANULE: usize = 2 << 20;
 
 /// Bytes, which one or more regions map.
 #[derive(Debug)]
 pub(crate) struct Physical {
-    /// Where the simulator keeps them.
+    /// Where the simulator keeps the bytes.
     pub(crate) host_address: usize,
     pub(crate) len: usize,
     /// `None` for host memory.
@@ -36,16 +37,16 @@ pub(crate) struct Physical {
     /// Whether `cuMemCreate` was asked for GPUDirect RDMA.
     pub(crate) is_for_rdma: bool,
     pub(crate) shadow: Mutex<Shadow>,
-    /// Once other processes can have the bytes.
+    /// Set once the bytes are shared with other processes.
     pub(crate) segment: OnceLock<Segment>,
     pages: Option<Pages>,
-    account: Option<Arc<AtomicUsize>>,
+    device_usage: Option<Arc<AtomicUsize>>,
 }
 
 impl Physical {
     /// Memory that the program owns.
     pub(crate) fn borrowed(host_address: usize, len: usize) -> Self {
-        let shadow = Mutex::new(Shadow::new(len));
+        let shadow = Mutex::new(Shadow::new(len, false));
         let segment = OnceLock::new();
         Self {
             host_address,
@@ -55,7 +56,7 @@ impl Physical {
             shadow,
             segment,
             pages: None,
-            account: None,
+            device_usage: None,
         }
     }
 
@@ -66,8 +67,8 @@ impl Physical {
         Ok(physical)
     }
 
-    /// For memory that the driver does not clear. Only the start is dirty, so that the rest
-    /// stays uncommitted.
+    /// Host memory that the driver does not clear. Only its first page is filled with junk, so that
+    /// the rest stays uncommitted.
     pub(crate) fn dirty_on_host(len: usize) -> Status<Self> {
         let physical = Self::on_host(len)?;
         let start = ptr::with_exposed_provenance_mut::<u8>(physical.host_address);
@@ -83,10 +84,11 @@ impl Physical {
             // SAFETY: nothing else refers to the memory yet, and the copy stays within it.
             unsafe { start.copy_from(bytes.as_ptr(), bytes.len().min(self.len - offset)) };
         }
-        *self.shadow.get_mut() = Shadow::initialised(self.len);
+        *self.shadow.get_mut() = Shadow::new(self.len, true);
     }
 
-    /// The host and other processes write unseen, so only our own device bytes are ever unwritten.
+    /// The parts of `range` that nothing has written. Writes by the host and by other processes are
+    /// not seen, so only this process's private device memory ever counts as unwritten.
     pub(crate) fn unwritten(&self, range: Range<usize>) -> Vec<Range<usize>> {
         let all_seen = self.device.is_some() && self.segment.get().is_none();
         if all_seen { self.shadow.lock().unwritten(range) } else { Vec::new() }
@@ -95,14 +97,14 @@ impl Physical {
 
 impl Drop for Physical {
     fn drop(&mut self) {
-        if let Some(used) = &self.account {
+        if let Some(used) = &self.device_usage {
             used.fetch_sub(self.len, Ordering::Relaxed);
         }
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
+pub(crate) enum RegionKind {
     /// From `cuMemAlloc`.
     Plain,
     /// From `cuMemMap`, with a bit for each device that has access.
@@ -111,13 +113,13 @@ pub(crate) enum Kind {
     Pinned { flags: u32 },
     /// From `cuMemHostRegister`.
     Registered { flags: u32 },
-    /// The device's address for host memory that it cannot reach at the host's.
+    /// A device address for host memory that kernels cannot reach at its host address.
     Alias,
     /// From `cuMemAllocManaged`.
     Managed { attached: Attachment },
     /// From `cuMemAllocAsync`.
     Pooled,
-    /// Given to `cuMemFreeAsync`, whose stream has not come that far.
+    /// Given to `cuMemFreeAsync`, whose stream has not reached the free yet.
     Returned,
     /// From `cuIpcOpenMemHandle`.
     Imported,
@@ -127,22 +129,22 @@ pub(crate) enum Kind {
 pub(crate) struct Region {
     pub(crate) base: u64,
     pub(crate) len: usize,
-    pub(crate) kind: Kind,
+    pub(crate) kind: RegionKind,
     pub(crate) physical: Arc<Physical>,
-    /// The id of the context that it dies with.
+    /// The id of the context whose destruction frees the region.
     pub(crate) context: Option<u64>,
-    /// In [`State::now`].
-    pub(crate) born_at: u64,
-    /// For a mapping, each lane's last work through it. Work through another mapping of the same
-    /// memory does not mind its going.
-    pub(crate) last_uses: Mutex<BTreeMap<u64, Arc<Stamp>>>,
+    /// The [`State::now`] of its creation.
+    pub(crate) created_at: u64,
+    /// For a mapping, each queue's last operation through these addresses. Unmapping them does not
+    /// affect work through another mapping of the same memory.
+    pub(crate) last_uses: Mutex<BTreeMap<u64, Arc<OperationInfo>>>,
 }
 
 impl Region {
-    /// Work on it that the host does not know to be finished.
-    pub(crate) fn unobserved(&self) -> Option<Arc<Stamp>> {
+    /// An operation on the region that the host does not know to be finished.
+    pub(crate) fn unobserved(&self) -> Option<Arc<OperationInfo>> {
         match self.kind {
-            Kind::Mapped { .. } => {
+            RegionKind::Mapped { .. } => {
                 self.last_uses.lock().values().find(|s| !s.is_observed()).cloned()
             }
             _ => self.physical.shadow.lock().unobserved(),
@@ -154,7 +156,10 @@ impl Region {
     }
 
     pub(crate) fn is_pinned(&self) -> bool {
-        matches!(self.kind, Kind::Pinned { .. } | Kind::Registered { .. } | Kind::Alias)
+        matches!(
+            self.kind,
+            RegionKind::Pinned { .. } | RegionKind::Registered { .. } | RegionKind::Alias
+        )
     }
 }
 
@@ -163,21 +168,21 @@ pub(crate) struct AddressSpace {
     pub(crate) regions: BTreeMap<u64, Region>,
     /// Lengths by base, from `cuMemAddressReserve`.
     pub(crate) reservations: BTreeMap<u64, usize>,
-    /// From `cuMemCreate`.
+    /// Physical allocations, from `cuMemCreate`.
     pub(crate) handles: Table<Arc<Physical>, 6>,
-    /// By device.
+    /// Each device's default pool, by ordinal.
     pub(crate) pools: HashMap<usize, Pool>,
-    /// By the base of a host region, that of its [`Kind::Alias`].
+    /// Maps the base of a host region to the base of its [`RegionKind::Alias`].
     pub(crate) aliases: HashMap<u64, u64>,
-    /// By the base of a managed region.
+    /// The hints of each managed region, by its base.
     pub(crate) hints: HashMap<u64, Hints>,
-    /// By the base of an imported region.
+    /// The open IPC handles, by the base of their region.
     pub(crate) imports: HashMap<u64, Import>,
     /// Device addresses to hand out again, by length.
     vacant: HashMap<usize, Vec<u64>>,
     addresses_taken: u64,
-    /// Ends by base, only to tell a stale pointer from a wild one.
-    freed: BTreeMap<u64, u64>,
+    /// Every address that has been freed, only to tell a stale pointer from a wild one.
+    freed: RangeSet<u64>,
 }
 
 impl AddressSpace {
@@ -223,7 +228,7 @@ impl AddressSpace {
     pub(crate) fn is_mapped(&self, base: u64, len: usize) -> bool {
         let mut covered = base;
         for region in self.overlapping(base, len) {
-            if region.base > covered || !matches!(region.kind, Kind::Mapped { .. }) {
+            if region.base > covered || !matches!(region.kind, RegionKind::Mapped { .. }) {
                 return false;
             }
             covered = region.end();
@@ -233,20 +238,20 @@ impl AddressSpace {
 
     pub(crate) fn remove(&mut self, base: u64) -> Option<Region> {
         let region = self.regions.remove(&base)?;
-        self.freed.insert(base, region.end());
+        self.freed.insert(base..region.end());
         self.hints.remove(&base);
         self.imports.remove(&base);
         if let Some(alias) = self.aliases.remove(&base) {
             self.remove(alias);
         }
-        if Self::is_device_address(base) && !matches!(region.kind, Kind::Mapped { .. }) {
+        if Self::is_device_address(base) && !matches!(region.kind, RegionKind::Mapped { .. }) {
             self.return_addresses(base, region.len);
         }
         Some(region)
     }
 
     pub(crate) fn was_freed(&self, address: u64) -> bool {
-        self.freed.range(..=address).any(|(_, end)| address < *end)
+        self.freed.contains(&address)
     }
 
     pub(crate) fn destroy_regions_of(&mut self, context: u64) {
@@ -275,46 +280,52 @@ impl State {
                 false => CUresult::CUDA_ERROR_OUT_OF_MEMORY,
             });
         }
-        self.overdrawn_device_memory(ordinal, len)
+        self.overcommitted_device_memory(ordinal, len)
     }
 
     /// Device memory that is counted as used, but is given even if the device is full.
-    pub(crate) fn overdrawn_device_memory(&self, ordinal: usize, len: usize) -> Status<Physical> {
+    pub(crate) fn overcommitted_device_memory(
+        &self,
+        ordinal: usize,
+        len: usize,
+    ) -> Status<Physical> {
         let (device, mut physical) = (&self.devices[ordinal], Physical::on_host(len)?);
         device.used_memory.fetch_add(len, Ordering::Relaxed);
         physical.device = Some(ordinal);
-        physical.account = Some(device.used_memory.clone());
+        physical.device_usage = Some(device.used_memory.clone());
         Ok(physical)
     }
 
     pub(crate) fn add_region(
         &mut self,
         base: u64,
-        kind: Kind,
+        kind: RegionKind,
         physical: Arc<Physical>,
         context: Option<u64>,
     ) {
         let (len, last_uses) = (physical.len, Mutex::default());
-        let region = Region { base, len, kind, physical, context, born_at: self.now, last_uses };
+        let region = Region { base, len, kind, physical, context, created_at: self.now, last_uses };
         self.memory.regions.insert(base, region);
     }
 
     /// Whether work of the context with this id may touch the region.
     pub(crate) fn can_reach(&self, context: u64, region: &Region, is_kernel: bool) -> bool {
-        let Some(toucher) = self.context_by_id(context) else { return false };
+        let Some(accessor) = self.context_by_id(context) else { return false };
         match region.kind {
-            Kind::Mapped { access } if is_kernel => access & (1 << toucher.device) != 0,
-            Kind::Mapped { access } => access != 0,
+            RegionKind::Mapped { access } if is_kernel => access & (1 << accessor.device) != 0,
+            RegionKind::Mapped { access } => access != 0,
             _ if !is_kernel => true,
-            Kind::Plain | Kind::Imported => region
+            RegionKind::Plain | RegionKind::Imported => region
                 .context
-                .is_some_and(|owner| owner == context || toucher.peers.contains(&owner)),
-            Kind::Pooled | Kind::Returned => region.physical.device == Some(toucher.device),
+                .is_some_and(|owner| owner == context || accessor.peers.contains(&owner)),
+            RegionKind::Pooled | RegionKind::Returned => {
+                region.physical.device == Some(accessor.device)
+            }
             _ if self.memory.aliases.contains_key(&region.base) => false,
-            Kind::Registered { flags } => {
+            RegionKind::Registered { flags } => {
                 flags & CU_MEMHOSTREGISTER_PORTABLE != 0 || region.context == Some(context)
             }
-            Kind::Pinned { .. } | Kind::Alias | Kind::Managed { .. } => true,
+            RegionKind::Pinned { .. } | RegionKind::Alias | RegionKind::Managed { .. } => true,
         }
     }
 }

@@ -1,12 +1,16 @@
-//! What an allocation remembers of its accesses, as runs of bytes with the same history.
+//! Shadow memory: for each range of an allocation, its last write and the reads since.
+//!
+//! An access races with a recorded one, of which at least one is a write, unless the recorded
+//! operation [precedes](OperationInfo::precedes) it.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use crate::schedule::{Operation, Stamp};
+use rangemap::RangeMap;
+
+use crate::schedule::{Operation, OperationInfo};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Access {
@@ -20,97 +24,86 @@ impl fmt::Display for Access {
     }
 }
 
-#[derive(Clone, Debug, Default)]
-struct Run {
-    end: usize,
-    written: bool,
-    write: Option<Arc<Stamp>>,
-    /// Since the write, the last on each lane.
-    reads: Vec<Arc<Stamp>>,
+#[derive(Clone, Debug, Default, PartialEq)]
+struct History {
+    /// Whether the bytes hold a value that the program gave them.
+    is_written: bool,
+    write: Option<Arc<OperationInfo>>,
+    /// The reads since the write, but for those that precede another of them.
+    reads: Vec<Arc<OperationInfo>>,
 }
 
-impl Run {
-    fn stamps(&self) -> impl Iterator<Item = &Arc<Stamp>> {
-        self.write.iter().chain(&self.reads)
-    }
-}
-
-/// The runs cover the whole allocation.
+/// Every byte of the allocation has a history.
 #[derive(Debug)]
-pub(crate) struct Shadow(BTreeMap<usize, Run>);
+pub(crate) struct Shadow(RangeMap<usize, History>);
 
 impl Shadow {
-    pub(crate) fn new(len: usize) -> Self {
-        Self(BTreeMap::from([(0, Run { end: len, ..Run::default() })]))
+    /// `is_written` is for bytes that have their values from the start.
+    pub(crate) fn new(len: usize, is_written: bool) -> Self {
+        Self([(0..len.max(1), History { is_written, ..History::default() })].into())
     }
 
-    /// For bytes that have their values from the start.
-    pub(crate) fn initialised(len: usize) -> Self {
-        Self(BTreeMap::from([(0, Run { end: len, written: true, ..Run::default() })]))
+    /// The histories within `range`, each with the part of `range` that has it.
+    fn within(&self, range: Range<usize>) -> impl Iterator<Item = (Range<usize>, &History)> {
+        let Range { start, end } = range;
+        let histories = self.0.overlapping(range).filter(move |_| start < end);
+        histories.map(move |(run, history)| (run.start.max(start)..run.end.min(end), history))
     }
 
-    /// Makes runs start and end at the ends of `range`.
-    fn cut(&mut self, range: &Range<usize>) {
-        for at in [range.start, range.end] {
-            if let Some((_, run)) = self.0.range_mut(..at).next_back().filter(|(_, r)| r.end > at) {
-                let tail = run.clone();
-                run.end = at;
-                self.0.insert(at, tail);
-            }
+    fn update(&mut self, range: Range<usize>, change: impl Fn(&mut History)) {
+        let old = Vec::from_iter(self.within(range).map(|(run, history)| (run, history.clone())));
+        for (run, mut history) in old {
+            change(&mut history);
+            self.0.insert(run, history);
         }
     }
 
-    /// Records an access, and returns an earlier one that it races with.
+    /// Records an access, and returns an earlier operation that it races with.
     pub(crate) fn record(
         &mut self,
         range: Range<usize>,
         access: Access,
         operation: &Operation,
-    ) -> Option<Arc<Stamp>> {
-        self.cut(&range);
-        let mut rival = None;
-        for (_, run) in self.0.range_mut(range.clone()) {
-            let reads = run.reads.iter().filter(|_| access == Access::Write);
-            let unordered = run.write.iter().chain(reads).find(|stamp| !stamp.precedes(operation));
-            rival = rival.or(unordered.cloned());
-            if access == Access::Read {
-                run.reads.retain(|read| !read.precedes(operation));
-                run.reads.push(operation.stamp.clone());
-            }
+    ) -> Option<Arc<OperationInfo>> {
+        let conflict = self.within(range.clone()).find_map(|(_, history)| {
+            let reads = history.reads.iter().filter(|_| access == Access::Write);
+            history.write.iter().chain(reads).find(|earlier| !earlier.precedes(operation)).cloned()
+        });
+        if access == Access::Read {
+            self.update(range, |history| {
+                history.reads.retain(|read| !read.precedes(operation));
+                history.reads.push(operation.info.clone());
+            });
+        } else if !range.is_empty() {
+            let write = Some(operation.info.clone());
+            self.0.insert(range, History { is_written: true, write, reads: Vec::new() });
         }
-        if access == Access::Write {
-            self.0.extract_if(range.clone(), |_, _| true).for_each(drop);
-            let write = Some(operation.stamp.clone());
-            self.0.insert(range.start, Run { end: range.end, written: true, write, reads: vec![] });
-        }
-        rival
+        conflict
     }
 
-    /// Marks a range as holding nothing meaningful.
-    pub(crate) fn forget(&mut self, range: Range<usize>) {
-        self.cut(&range);
-        self.0.range_mut(range).for_each(|(_, run)| run.written = false);
+    pub(crate) fn mark_unwritten(&mut self, range: Range<usize>) {
+        self.update(range, |history| history.is_written = false);
     }
 
-    pub(crate) fn unwritten(&mut self, range: Range<usize>) -> Vec<Range<usize>> {
-        self.cut(&range);
-        let gaps = self.0.range(range).filter(|(_, run)| !run.written);
-        gaps.map(|(start, run)| *start..run.end).collect()
+    pub(crate) fn unwritten(&self, range: Range<usize>) -> Vec<Range<usize>> {
+        self.within(range).filter(|(_, history)| !history.is_written).map(|(run, _)| run).collect()
     }
 
     pub(crate) fn written(&self) -> Vec<Range<usize>> {
-        self.0.iter().filter(|(_, run)| run.written).map(|(start, run)| *start..run.end).collect()
+        let written = self.0.iter().filter(|(_, history)| history.is_written);
+        written.map(|(run, _)| run.clone()).collect()
     }
 
-    /// Whether a write to the range may have been unfinished at that time.
-    pub(crate) fn was_being_written(&mut self, range: Range<usize>, time: u64) -> bool {
-        self.cut(&range);
-        let mut writes = self.0.range(range).filter_map(|(_, run)| run.write.as_ref());
+    /// Whether a write to the range may have been unfinished at `time`.
+    pub(crate) fn was_being_written(&self, range: Range<usize>, time: u64) -> bool {
+        let mut writes = self.within(range).filter_map(|(_, history)| history.write.as_ref());
         writes.any(|write| write.observed_at.load(Ordering::Relaxed) > time)
     }
 
-    /// An access that the host does not know to be finished.
-    pub(crate) fn unobserved(&self) -> Option<Arc<Stamp>> {
-        self.0.values().flat_map(Run::stamps).find(|stamp| !stamp.is_observed()).cloned()
+    /// An operation on these bytes that the host does not know to be finished.
+    pub(crate) fn unobserved(&self) -> Option<Arc<OperationInfo>> {
+        let histories = self.0.iter().map(|(_, history)| history);
+        let mut operations = histories.flat_map(|it| it.write.iter().chain(&it.reads));
+        operations.find(|operation| !operation.is_observed()).cloned()
     }
 }

@@ -1,6 +1,7 @@
 //! The simulator can fail: each mistake, made with raw calls, is caught, and its correction is not.
 
 use std::collections::BTreeSet;
+use std::ffi::CStr;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex};
@@ -247,9 +248,28 @@ fn handles_and_addresses_are_recycled_and_stale_ones_caught() -> Outcome {
 }
 
 #[test]
+fn a_cubins_variable_that_starts_as_an_address_is_refused_and_its_neighbours_are_not() -> Outcome {
+    let p = Program::new(0);
+    // `v = 7`, `pointer = &v`, `after = 9` and `constant_pointer = &after`, from NVRTC.
+    let cubin = include_bytes!("../../../custrata-fuzz/seeds/image/cubin-with-pointers");
+    let (mut module, mut address) = (null_mut(), 0);
+    unsafe { p.cu.cuModuleLoadData(&mut module, cubin.as_ptr().cast()) }?;
+    let mut first_byte = |name: &CStr| {
+        unsafe { p.cu.cuModuleGetGlobal(&mut address, null_mut(), module, name.as_ptr()) }?;
+        p.first_byte(address, p.stream()?)
+    };
+    assert_eq!([first_byte(c"v")?, first_byte(c"after")?], [7, 9]);
+    for name in [c"pointer", c"constant_pointer"] {
+        assert_eq!(first_byte(name).unwrap_err().status(), CUresult::CUDA_ERROR_NOT_SUPPORTED);
+    }
+    assert_eq!(p.caught(), [ViolationKind::BadKernel; 2]);
+    Ok(())
+}
+
+#[test]
 fn a_kernel_with_nothing_to_run_or_with_a_panicking_closure_is_caught() -> Outcome {
     let p = Program::new(0);
-    let cubin = include_bytes!("../../../../fuzz/seeds/image/cubin");
+    let cubin = include_bytes!("../../../custrata-fuzz/seeds/image/cubin");
     let (mut module, mut kernel, mut zeros) = (null_mut(), null_mut(), [0_u64; 8]);
     let mut arguments = [zeros.as_mut_ptr().cast(); 8];
     let refused = unsafe {

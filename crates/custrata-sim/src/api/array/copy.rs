@@ -8,13 +8,13 @@ use custrata_sys::{
     CUstream,
 };
 
-use crate::api::copy::Place;
+use crate::api::copy::MemoryType;
 use crate::entry::In;
 use crate::schedule::Work;
 use crate::state::{Call, Status, require};
 
 /// One end of a copy, as the program describes it. Sizes along x are in bytes.
-struct End {
+struct CopySide {
     kind: CUmemorytype,
     host: usize,
     device: u64,
@@ -27,7 +27,7 @@ struct End {
 /// Rows that were found to lie within their memory.
 #[derive(Clone, Copy)]
 struct Rows {
-    place: Place,
+    memory_type: MemoryType,
     start: u64,
     pitch: usize,
     plane: usize,
@@ -44,7 +44,7 @@ impl Rows {
 }
 
 impl Call<'_> {
-    fn rows(&mut self, end: End, size: [usize; 3]) -> Status<Rows> {
+    fn rows(&mut self, end: CopySide, size: [usize; 3]) -> Status<Rows> {
         let fits = |i: usize, most: usize| end.origin[i].saturating_add(size[i]) <= most;
         let base = match end.kind {
             CUmemorytype::CU_MEMORYTYPE_HOST => end.host as u64,
@@ -57,7 +57,7 @@ impl Call<'_> {
                 require(fits(2, level.extent[2]))?;
                 let (start, pitch) = (level.address_of([x / element, y, z]), level.pitch);
                 let plane = pitch * level.extent[1];
-                return Ok(Rows { place: Place::Device, start, pitch, plane, size });
+                return Ok(Rows { memory_type: MemoryType::Device, start, pitch, plane, size });
             }
             _ => return Err(CUresult::CUDA_ERROR_INVALID_VALUE),
         };
@@ -68,18 +68,20 @@ impl Call<'_> {
         require(one_row || fits(0, end.pitch) && end.pitch <= most)?;
         require(one_plane || fits(1, end.height))?;
         let plane = end.pitch.saturating_mul(end.height);
-        // Saturating gives a range that `place` refuses.
+        // Saturating gives a range that `memory_type` refuses.
         let offset = |[x, y, z]: [usize; 3]| {
             z.saturating_mul(plane).saturating_add(y.saturating_mul(end.pitch)).saturating_add(x)
         };
         require(base != 0)?;
         let start = base.saturating_add(offset(end.origin) as u64);
-        let place = self.place(start, offset([size[0], size[1] - 1, size[2] - 1]))?;
-        require(place != Place::Pageable || end.kind != CUmemorytype::CU_MEMORYTYPE_DEVICE)?;
-        Ok(Rows { place, start, pitch: end.pitch, plane, size })
+        let memory_type = self.memory_type(start, offset([size[0], size[1] - 1, size[2] - 1]))?;
+        require(
+            memory_type != MemoryType::Pageable || end.kind != CUmemorytype::CU_MEMORYTYPE_DEVICE,
+        )?;
+        Ok(Rows { memory_type, start, pitch: end.pitch, plane, size })
     }
 
-    /// Checks a copy. It gives the work, and whether the call has to wait for it.
+    /// Checks a copy. Returns the work, and whether the call has to wait for the work.
     ///
     /// # Safety
     /// Pageable memory is valid during the call, and until the work is done if it has to be
@@ -90,7 +92,7 @@ impl Call<'_> {
         if size.contains(&0) {
             return Ok((Work::device(|_| Ok(())), false));
         }
-        let source = End {
+        let source = CopySide {
             kind: copy.srcMemoryType,
             host: copy.srcHost.expose_provenance(),
             device: copy.srcDevice,
@@ -99,7 +101,7 @@ impl Call<'_> {
             pitch: copy.srcPitch,
             height: copy.srcHeight,
         };
-        let target = End {
+        let target = CopySide {
             kind: copy.dstMemoryType,
             host: copy.dstHost.expose_provenance(),
             device: copy.dstDevice,
@@ -113,22 +115,23 @@ impl Call<'_> {
         // SAFETY: by the caller's promise.
         let stage = |at| unsafe { slice::from_raw_parts(pointer(at), width) }.to_vec();
         let staged: Option<Vec<_>> =
-            (from.place == Place::Pageable).then(|| from.starts().map(stage).collect());
+            (from.memory_type == MemoryType::Pageable).then(|| from.starts().map(stage).collect());
         let work = Work::device(move |execution| {
             from.starts().zip(to.starts()).enumerate().try_for_each(|(row, (source, target))| {
                 // SAFETY: the call waits for a copy to pageable memory.
                 let pageable = || unsafe { slice::from_raw_parts_mut(pointer(target), width) };
-                match (&staged, to.place) {
-                    (Some(rows), Place::Pageable) => pageable().copy_from_slice(&rows[row]),
+                match (&staged, to.memory_type) {
+                    (Some(rows), MemoryType::Pageable) => pageable().copy_from_slice(&rows[row]),
                     (Some(rows), _) => execution.write(target, &rows[row])?,
-                    (None, Place::Pageable) => execution.read(source, pageable())?,
+                    (None, MemoryType::Pageable) => execution.read(source, pageable())?,
                     (None, _) => execution.copy(source, target, width)?,
                 }
                 Ok(())
             })
         });
-        let on_host = from.place != Place::Device && to.place != Place::Device;
-        Ok((work, to.place == Place::Pageable || on_host))
+        let on_host =
+            from.memory_type != MemoryType::Device && to.memory_type != MemoryType::Device;
+        Ok((work, to.memory_type == MemoryType::Pageable || on_host))
     }
 
     /// # Safety
@@ -182,9 +185,10 @@ impl Call<'_> {
         let row = width.saturating_mul(pattern.len());
         require(start.is_multiple_of(pattern.len() as u64))?;
         require(height == 1 || pitch >= row && pitch.is_multiple_of(pattern.len()))?;
-        let place = self.place(start, pitch.saturating_mul(height - 1).saturating_add(row))?;
-        require(place != Place::Pageable)?;
-        let rows = Rows { place, start, pitch, plane: 0, size: [row, height, 1] };
+        let memory_type =
+            self.memory_type(start, pitch.saturating_mul(height - 1).saturating_add(row))?;
+        require(memory_type != MemoryType::Pageable)?;
+        let rows = Rows { memory_type, start, pitch, plane: 0, size: [row, height, 1] };
         Ok(Work::device(move |e| rows.starts().try_for_each(|at| e.fill(at, row, &pattern))))
     }
 }

@@ -17,7 +17,7 @@ const TILE_BYTES: usize = 64;
 const TILE_ROWS: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Number {
+pub(super) enum ChannelKind {
     Unsigned,
     Signed,
     Float,
@@ -25,7 +25,7 @@ pub(super) enum Number {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Format {
-    pub(super) number: Number,
+    pub(super) number: ChannelKind,
     pub(super) channel_bytes: usize,
     pub(super) channels: usize,
 }
@@ -34,14 +34,14 @@ impl Format {
     pub(super) fn new(format: CUarray_format, channels: u32) -> Status<Self> {
         require(matches!(channels, 1 | 2 | 4))?;
         let (number, channel_bytes) = match format {
-            CUarray_format::CU_AD_FORMAT_UNSIGNED_INT8 => (Number::Unsigned, 1),
-            CUarray_format::CU_AD_FORMAT_UNSIGNED_INT16 => (Number::Unsigned, 2),
-            CUarray_format::CU_AD_FORMAT_UNSIGNED_INT32 => (Number::Unsigned, 4),
-            CUarray_format::CU_AD_FORMAT_SIGNED_INT8 => (Number::Signed, 1),
-            CUarray_format::CU_AD_FORMAT_SIGNED_INT16 => (Number::Signed, 2),
-            CUarray_format::CU_AD_FORMAT_SIGNED_INT32 => (Number::Signed, 4),
-            CUarray_format::CU_AD_FORMAT_HALF => (Number::Float, 2),
-            CUarray_format::CU_AD_FORMAT_FLOAT => (Number::Float, 4),
+            CUarray_format::CU_AD_FORMAT_UNSIGNED_INT8 => (ChannelKind::Unsigned, 1),
+            CUarray_format::CU_AD_FORMAT_UNSIGNED_INT16 => (ChannelKind::Unsigned, 2),
+            CUarray_format::CU_AD_FORMAT_UNSIGNED_INT32 => (ChannelKind::Unsigned, 4),
+            CUarray_format::CU_AD_FORMAT_SIGNED_INT8 => (ChannelKind::Signed, 1),
+            CUarray_format::CU_AD_FORMAT_SIGNED_INT16 => (ChannelKind::Signed, 2),
+            CUarray_format::CU_AD_FORMAT_SIGNED_INT32 => (ChannelKind::Signed, 4),
+            CUarray_format::CU_AD_FORMAT_HALF => (ChannelKind::Float, 2),
+            CUarray_format::CU_AD_FORMAT_FLOAT => (ChannelKind::Float, 4),
             CUarray_format(0) => return Err(CUresult::CUDA_ERROR_INVALID_VALUE),
             _ => return Err(CUresult::CUDA_ERROR_NOT_SUPPORTED),
         };
@@ -58,10 +58,10 @@ impl Format {
 pub(super) struct Level {
     pub(super) address: u64,
     pub(super) format: Format,
-    /// None is 0. Layers count as depth.
+    /// Width, height and depth, each at least 1. Layers count as depth.
     pub(super) extent: [usize; 3],
     pub(super) pitch: usize,
-    /// Not counting layers.
+    /// 1, 2 or 3; layers do not count.
     pub(super) dimensions: usize,
     pub(super) layered: bool,
 }

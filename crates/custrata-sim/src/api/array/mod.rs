@@ -17,10 +17,10 @@ use custrata_sys::{
 };
 
 use self::layout::{Level, PAGE_BYTES};
-use self::objects::Object;
+use self::objects::ArrayObject;
 use crate::entry::{In, Out};
-use crate::handles::{Handle, Table, opaque};
-use crate::memory::Kind;
+use crate::handles::{RawHandle, Table, opaque};
+use crate::memory::RegionKind;
 use crate::state::{Call, Status, Subsystem, require};
 
 /// What one call allocated.
@@ -38,22 +38,22 @@ struct Array {
     allocation: Allocation,
     descriptor: CUDA_ARRAY3D_DESCRIPTOR,
     level: Level,
-    /// Then it is destroyed with its mipmapped array, and never alone.
+    /// Whether it is a level of a mipmapped array, and so cannot be destroyed alone.
     is_level: bool,
 }
 
 #[derive(Clone, Debug)]
 struct Mipmapped {
     allocation: Allocation,
-    levels: Vec<Handle>,
+    levels: Vec<RawHandle>,
 }
 
 #[derive(Default)]
 pub(crate) struct Arrays {
     arrays: Table<Array, 40>,
     mipmapped: Table<Mipmapped, 41>,
-    textures: Table<Object, 42>,
-    surfaces: Table<Object, 43>,
+    textures: Table<ArrayObject, 42>,
+    surfaces: Table<ArrayObject, 43>,
 }
 
 impl Subsystem for Arrays {
@@ -76,13 +76,13 @@ impl Subsystem for Arrays {
 }
 
 impl Call<'_> {
-    fn array(&mut self, handle: Handle) -> Status<Array> {
+    fn array(&mut self, handle: RawHandle) -> Status<Array> {
         self.current()?;
         self.arrays.arrays.get(handle).copied().ok_or_else(|| self.stale("an array"))
     }
 
-    /// An array that has memory.
-    fn mapped_level(&mut self, handle: Handle) -> Status<Level> {
+    /// The layout of an array. Fails if the array has no memory.
+    fn mapped_level(&mut self, handle: RawHandle) -> Status<Level> {
         let array = self.array(handle)?;
         require(array.allocation.base.is_some()).map(|()| array.level)
     }
@@ -112,7 +112,7 @@ impl Call<'_> {
         } else {
             let physical = Arc::new(self.device_memory(device, bytes)?);
             let base = self.memory.take_addresses(bytes, PAGE_BYTES)?;
-            self.add_region(base, Kind::Plain, physical, Some(context));
+            self.add_region(base, RegionKind::Plain, physical, Some(context));
             allocation.base = Some(base);
         }
         let first = Level { address: allocation.base.unwrap_or(0), ..first };
@@ -127,7 +127,7 @@ impl Call<'_> {
     }
 
     /// Like the real driver, this waits for the context's work.
-    fn free_array(&mut self, allocation: Allocation, levels: &[Handle]) -> Status {
+    fn free_array(&mut self, allocation: Allocation, levels: &[RawHandle]) -> Status {
         self.drain_context(allocation.context)?;
         levels.iter().for_each(|&level| _ = self.arrays.arrays.remove(level));
         allocation.base.into_iter().for_each(|base| self.remove_region(base));
@@ -203,7 +203,7 @@ impl Call<'_> {
 }
 
 impl Allocation {
-    /// Only an array with deferred mapping tells.
+    /// The driver answers only for an array with deferred mapping.
     fn requirements(self) -> Status<CUDA_ARRAY_MEMORY_REQUIREMENTS> {
         require(self.base.is_none())?;
         let (size, alignment) = (self.bytes, PAGE_BYTES);

@@ -9,24 +9,24 @@ use custrata_sys::{
     CUtexObject,
 };
 
-use super::layout::{Format, Level, Number};
+use super::layout::{ChannelKind, Format, Level};
 use crate::ViolationKind;
-use crate::api::copy::Place;
+use crate::api::copy::MemoryType;
 use crate::entry::{In, Out};
 use crate::execution::Fault;
-use crate::handles::Handle;
+use crate::handles::RawHandle;
 use crate::kernel::Launch;
-use crate::schedule::Stamp;
+use crate::schedule::OperationInfo;
 use crate::state::{Call, Status, require};
 
-pub(super) struct Object {
+pub(super) struct ArrayObject {
     /// The id of the context.
     pub(super) context: u64,
-    /// In `State::now`.
-    born_at: u64,
+    /// The `State::now` of its creation.
+    created_at: u64,
     source: Source,
-    /// The last kernel on each lane that used it.
-    users: Vec<Arc<Stamp>>,
+    /// The last kernel on each queue that used it.
+    users: Vec<Arc<OperationInfo>>,
 }
 
 /// What an object reads. A surface has one level, and ignores `sampling`.
@@ -43,13 +43,18 @@ impl Source {
 
     pub(super) fn gives_integers(&self) -> bool {
         let Format { number, channel_bytes, .. } = self.levels[0].format;
-        number != Number::Float && (channel_bytes == 4 || self.has(CU_TRSF_READ_AS_INTEGER))
+        number != ChannelKind::Float && (channel_bytes == 4 || self.has(CU_TRSF_READ_AS_INTEGER))
     }
 }
 
 impl Call<'_> {
-    fn new_object(&mut self, source: Source) -> Status<Object> {
-        Ok(Object { context: self.current()?.id, born_at: self.now, source, users: Vec::new() })
+    fn new_object(&mut self, source: Source) -> Status<ArrayObject> {
+        Ok(ArrayObject {
+            context: self.current()?.id,
+            created_at: self.now,
+            source,
+            users: Vec::new(),
+        })
     }
 
     /// Linear or pitched memory, of `[width, height]` elements.
@@ -76,7 +81,7 @@ impl Call<'_> {
             }
         })?;
         let (dimensions, pitch) = pitch.map_or((1, row), |pitch| (2, pitch));
-        require(self.place(address, pitch * (height - 1) + row)? != Place::Pageable)?;
+        require(self.memory_type(address, pitch * (height - 1) + row)? != MemoryType::Pageable)?;
         Ok(Level { address, format, extent: [width, height, 1], pitch, dimensions, layered: false })
     }
 
@@ -126,7 +131,7 @@ impl Call<'_> {
         require(sampling.addressMode.iter().all(|mode| mode.0 < 4))?;
         require(sampling.filterMode.0 < 2 && sampling.mipmapFilterMode.0 < 2)?;
         if memory.resType == CUresourcetype::CU_RESOURCE_TYPE_LINEAR {
-            // It is fetched by index, and is zero outside.
+            // Linear memory is fetched by index, and reads as zero out of range.
             sampling = CUDA_TEXTURE_DESC {
                 addressMode: [CUaddress_mode::CU_TR_ADDRESS_MODE_BORDER; 3],
                 flags: sampling.flags & !CU_TRSF_NORMALIZED_COORDINATES,
@@ -158,23 +163,23 @@ impl Call<'_> {
 
     pub(crate) fn cuTexObjectDestroy(&mut self, texture: CUtexObject) -> Status {
         self.current()?;
-        let removed = self.arrays.textures.remove(texture as Handle);
+        let removed = self.arrays.textures.remove(texture as RawHandle);
         self.check_destroyed(removed, "a texture object")
     }
 
     pub(crate) fn cuSurfObjectDestroy(&mut self, surface: CUsurfObject) -> Status {
         self.current()?;
-        let removed = self.arrays.surfaces.remove(surface as Handle);
+        let removed = self.arrays.surfaces.remove(surface as RawHandle);
         self.check_destroyed(removed, "a surface object")
     }
 
     /// Destroying waits for nothing, so the host has to know that the object's work is done.
-    fn check_destroyed(&mut self, removed: Option<Object>, what: &str) -> Status {
+    fn check_destroyed(&mut self, removed: Option<ArrayObject>, what: &str) -> Status {
         let object = removed.ok_or_else(|| self.stale(what))?;
         if let Some(user) = object.users.iter().find(|user| !user.is_observed()) {
             let message = format!(
                 "{} destroys {what} with no proof that {} on stream {} is done",
-                self.name, user.label, user.lane
+                self.name, user.label, user.queue
             );
             self.report(ViolationKind::UseAfterFree, message);
         }
@@ -191,19 +196,19 @@ pub(super) enum ObjectKind {
 impl Launch<'_> {
     /// Looks an object up for a kernel, and records the use.
     pub(super) fn source(&mut self, kind: ObjectKind, handle: u64) -> Result<Source, Fault> {
-        let (state, stamp) = (&mut *self.execution.state, &self.execution.operation.stamp);
+        let (state, info) = (&mut *self.execution.state, &self.execution.operation.info);
         let found = match kind {
-            ObjectKind::Texture => state.arrays.textures.get_mut(handle as Handle),
-            ObjectKind::Surface => state.arrays.surfaces.get_mut(handle as Handle),
+            ObjectKind::Texture => state.arrays.textures.get_mut(handle as RawHandle),
+            ObjectKind::Surface => state.arrays.surfaces.get_mut(handle as RawHandle),
         };
         // An object or region newer than its user has taken over the handle or the address.
-        let (violation, problem) = match found.filter(|o| o.born_at <= stamp.submitted_at) {
+        let (violation, problem) = match found.filter(|o| o.created_at <= info.submitted_at) {
             None => (ViolationKind::StaleHandle, "does not exist"),
             Some(object) => {
                 let region = state.memory.region_at(object.source.levels[0].address);
-                if region.is_some_and(|region| region.born_at <= object.born_at) {
-                    object.users.retain(|user| user.lane != stamp.lane && !user.is_observed());
-                    object.users.push(stamp.clone());
+                if region.is_some_and(|region| region.created_at <= object.created_at) {
+                    object.users.retain(|user| user.queue != info.queue && !user.is_observed());
+                    object.users.push(info.clone());
                     return Ok(object.source.clone());
                 }
                 (ViolationKind::UseAfterFree, "outlived its memory")

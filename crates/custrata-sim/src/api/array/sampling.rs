@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 use custrata_sys::{CU_TRSF_NORMALIZED_COORDINATES, CU_TRSF_SRGB, CUaddress_mode, CUfilter_mode};
 
-use super::layout::{Format, Level, Number};
+use super::layout::{ChannelKind, Format, Level};
 use super::objects::{ObjectKind, Source};
 use crate::execution::Fault;
 use crate::kernel::Launch;
@@ -213,13 +213,15 @@ fn convert(bits: u32, format: Format, as_integer: bool, srgb: bool) -> u32 {
     let unused = 32 - 8 * format.channel_bytes as u32;
     let signed = (bits << unused) as i32 >> unused;
     let float = match format.number {
-        Number::Unsigned if as_integer => return bits,
-        Number::Signed if as_integer => return signed as u32,
-        Number::Float if unused == 0 => return bits,
-        Number::Float => from_half(bits),
-        Number::Signed => (signed as f32 / (i32::MAX >> unused) as f32).max(-1.0),
-        Number::Unsigned if srgb && format.channel_bytes == 1 => from_srgb(bits as f32 / 255.0),
-        Number::Unsigned => bits as f32 / (u32::MAX >> unused) as f32,
+        ChannelKind::Unsigned if as_integer => return bits,
+        ChannelKind::Signed if as_integer => return signed as u32,
+        ChannelKind::Float if unused == 0 => return bits,
+        ChannelKind::Float => from_half(bits),
+        ChannelKind::Signed => (signed as f32 / (i32::MAX >> unused) as f32).max(-1.0),
+        ChannelKind::Unsigned if srgb && format.channel_bytes == 1 => {
+            from_srgb(bits as f32 / 255.0)
+        }
+        ChannelKind::Unsigned => bits as f32 / (u32::MAX >> unused) as f32,
     };
     float.to_bits()
 }

@@ -14,7 +14,7 @@ use super::Context;
 use crate::ViolationKind;
 use crate::api::stream::{PRIORITIES, Stream};
 use crate::entry::{In, Out};
-use crate::handles::{Handle, Table, opaque};
+use crate::handles::{RawHandle, Table, opaque};
 use crate::state::{Call, Status, Subsystem, require};
 
 const SM: CUdevResourceType = CUdevResourceType::CU_DEV_RESOURCE_TYPE_SM;
@@ -22,22 +22,22 @@ const BAD_CONFIGURATION: CUresult = CUresult::CUDA_ERROR_INVALID_RESOURCE_CONFIG
 
 #[derive(Default)]
 pub(crate) struct GreenContexts {
-    /// These have no call that destroys them.
+    /// Resource descriptions, which the driver API has no call to destroy.
     descriptions: Table<Sms, 40>,
-    contexts: Table<Green, 41>,
+    contexts: Table<GreenContext, 41>,
 }
 
 #[derive(Clone)]
-struct Green {
-    /// Only for the program; its work goes by the primary context's.
+struct GreenContext {
+    /// What `cuCtxGetId` reports. Its work is scheduled under the primary context's id.
     id: u64,
     sms: Sms,
     /// The id of the primary context.
     primary: u64,
-    /// What stands for it among the contexts.
-    converted: Handle,
-    /// Those of its streams, some of which may be gone.
-    lanes: Vec<u64>,
+    /// The context that `cuCtxFromGreenCtx` gives.
+    converted: RawHandle,
+    /// The queues of its streams, some of which may have been destroyed.
+    queues: Vec<u64>,
 }
 
 /// What a `CUdevResource` describes.
@@ -64,17 +64,17 @@ impl Sms {
 
 impl GreenContexts {
     /// The id of the green context that a context stands for.
-    pub(super) fn id_of(&self, context: Handle) -> Option<u64> {
+    pub(super) fn id_of(&self, context: RawHandle) -> Option<u64> {
         self.contexts
             .iter()
             .find(|(_, green)| green.converted == context)
             .map(|(_, green)| green.id)
     }
 
-    /// What stands for the green context that made a stream.
-    pub(crate) fn context_of(&self, stream: Stream) -> Option<Handle> {
-        let maker = self.contexts.iter().find(|(_, green)| green.lanes.contains(&stream.lane));
-        maker.map(|(_, green)| green.converted)
+    /// The converted context of the green context that made a stream, if any did.
+    pub(crate) fn context_of(&self, stream: Stream) -> Option<RawHandle> {
+        let owner = self.contexts.iter().find(|(_, green)| green.queues.contains(&stream.queue));
+        owner.map(|(_, green)| green.converted)
     }
 }
 
@@ -118,7 +118,7 @@ impl Call<'_> {
         Sms { device, split: 0, count: self.devices[device].attribute(count) as c_uint }
     }
 
-    fn green_context(&mut self, handle: CUgreenCtx) -> Status<Green> {
+    fn green_context(&mut self, handle: CUgreenCtx) -> Status<GreenContext> {
         self.green.contexts.get(handle.addr()).cloned().ok_or_else(|| self.stale("a green context"))
     }
 
@@ -140,7 +140,7 @@ impl Call<'_> {
     ) -> Status {
         require(kind == SM)?;
         let handle = self.known_context(context)?;
-        let device = self.living(handle)?.device;
+        let device = self.active_context(handle)?.device;
         let green = self.green.contexts.iter().find(|(_, green)| green.converted == handle);
         out.set(self.describe(green.map_or(self.all_sms(device), |(_, green)| green.sms)))
     }
@@ -172,7 +172,7 @@ impl Call<'_> {
             return Ok(());
         }
         *group_count = (input.count / size).min(*group_count);
-        let part = Sms { split: self.fresh_id(), ..input };
+        let part = Sms { split: self.next_id(), ..input };
         for index in 0..*group_count as usize {
             // SAFETY: the caller gives room for at least that many.
             unsafe { groups.add(index).write(self.describe(Sms { count: size, ..part })) };
@@ -221,14 +221,15 @@ impl Call<'_> {
         let primary = self.contexts.get(green_of).map_or(0, |context| context.id);
         let converted = Context { green_of: Some(green_of), ..Context::inactive(sms.device) };
         let converted = self.contexts.insert(converted);
-        let green = Green { id: self.fresh_id(), sms, primary, converted, lanes: Vec::new() };
+        let green =
+            GreenContext { id: self.next_id(), sms, primary, converted, queues: Vec::new() };
         out.set(opaque(self.green.contexts.insert(green)))
     }
 
     pub(crate) fn cuGreenCtxDestroy(&mut self, handle: CUgreenCtx) -> Status {
         let green = self.green_context(handle)?;
         self.green.contexts.remove(handle.addr());
-        for _ in self.streams.extract(|stream| green.lanes.contains(&stream.lane)) {
+        for _ in self.streams.extract(|stream| green.queues.contains(&stream.queue)) {
             self.report(ViolationKind::Leak, "a stream outlived its green context".to_owned());
         }
         self.retire_context(green.converted);
@@ -250,11 +251,11 @@ impl Call<'_> {
         self.check_fault(context)?;
         require(flags == CUstream_flags::CU_STREAM_NON_BLOCKING.0)?;
         out.set(opaque(0))?;
-        let (lane, priority) =
-            (self.open_lane(context), priority.clamp(PRIORITIES.0, PRIORITIES.1));
+        let (queue, priority) =
+            (self.open_queue(context), priority.clamp(PRIORITIES.0, PRIORITIES.1));
         if let Some(green) = self.green.contexts.get_mut(handle.addr()) {
-            green.lanes.push(lane);
+            green.queues.push(queue);
         }
-        out.set(opaque(self.streams.insert(Stream { lane, context, flags, priority })))
+        out.set(opaque(self.streams.insert(Stream { queue, context, flags, priority })))
     }
 }

@@ -8,7 +8,7 @@ use super::Context;
 use super::settings::checked_flags;
 use crate::ViolationKind;
 use crate::entry::Out;
-use crate::handles::{Handle, opaque};
+use crate::handles::{RawHandle, opaque};
 use crate::state::{Call, Status, require};
 
 impl Call<'_> {
@@ -26,14 +26,15 @@ impl Call<'_> {
         self.contexts.get_mut(handle).ok_or(CUresult::CUDA_ERROR_INVALID_DEVICE)
     }
 
-    fn end_context(&mut self, handle: Handle) {
+    fn end_context(&mut self, handle: RawHandle) {
         for resource in self.deactivate(handle) {
             self.report(ViolationKind::Leak, format!("{resource} outlived its context"));
         }
     }
 
-    /// Lets a handle's value be used again, unless a thread would take the new context for its own.
-    pub(super) fn retire_context(&mut self, handle: Handle) {
+    /// Frees a context's handle for reuse, unless it is still on some thread's stack, where a new
+    /// context with the same handle would become current by accident.
+    pub(super) fn retire_context(&mut self, handle: RawHandle) {
         self.thread().contexts.pop_if(|top| *top == handle);
         if !self.threads.values().any(|thread| thread.contexts.contains(&handle)) {
             self.contexts.remove(handle);
@@ -42,22 +43,22 @@ impl Call<'_> {
         }
     }
 
-    fn activate(&mut self, handle: Handle) {
-        let id = self.fresh_id();
-        let default_lane = self.open_lane(id);
+    fn activate(&mut self, handle: RawHandle) {
+        let id = self.next_id();
+        let default_queue = self.open_queue(id);
         if let Some(context) = self.contexts.get_mut(handle) {
             let (device, flags) = (context.device, context.flags);
-            *context = Context { id, device, default_lane, flags, ..Context::default() };
+            *context = Context { id, device, default_queue, flags, ..Context::default() };
         }
     }
 
-    /// Ends a context, and describes the resources that died with it needlessly.
-    fn deactivate(&mut self, handle: Handle) -> Vec<String> {
+    /// Ends a context, and describes the resources that the program should have destroyed first.
+    fn deactivate(&mut self, handle: RawHandle) -> Vec<String> {
         let Some(id) = self.contexts.get(handle).map(|context| context.id) else { return vec![] };
-        // After a fault nothing can be destroyed singly.
+        // After a fault the program cannot destroy resources, so they do not count as leaks.
         let faulted = self.drain_context(id).is_err();
         let destroyed = self.destroy_resources(id);
-        self.schedule.lanes.values_mut().for_each(|lane| lane.closed |= lane.context == id);
+        self.schedule.queues_of(id).into_iter().for_each(|queue| self.schedule.close(queue));
         if let Some(context) = self.contexts.get_mut(handle) {
             context.id = 0;
         }
@@ -88,7 +89,7 @@ impl Call<'_> {
         let ordinal = self.ordinal(device)?;
         let handle = self.devices[ordinal].primary;
         if self.devices[ordinal].retains == 1 {
-            // Waiting lets go of the lock, so the count is only read for good afterwards.
+            // Waiting releases the lock, so the count is read again afterwards.
             let id = self.contexts.get(handle).map_or(0, |context| context.id);
             _ = self.drain_context(id);
         }
@@ -101,7 +102,7 @@ impl Call<'_> {
     }
 
     pub(crate) fn cuDevicePrimaryCtxReset(&mut self, device: CUdevice) -> Status {
-        // Destroying what is left is the purpose, so it is no leak. The counts stay.
+        // A reset is meant to destroy what is left, so that is no leak. The retain count stays.
         self.deactivate(self.devices[self.ordinal(device)?].primary);
         Ok(())
     }

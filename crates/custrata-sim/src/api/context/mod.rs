@@ -15,7 +15,7 @@ use custrata_sys::{CUcontext, CUdevice, CUresult, CUstreamCaptureMode};
 use self::settings::Settings;
 use crate::ViolationKind;
 use crate::entry::Out;
-use crate::handles::{Handle, opaque};
+use crate::handles::{RawHandle, opaque};
 use crate::state::{Call, State, Status, require};
 
 #[derive(Debug, Default)]
@@ -24,14 +24,14 @@ pub(crate) struct Context {
     pub(crate) id: u64,
     pub(crate) device: usize,
     pub(crate) fault: Option<CUresult>,
-    /// The lane of the legacy default stream.
-    pub(crate) default_lane: u64,
-    /// By thread, the lane of its own default stream.
-    pub(crate) thread_lanes: HashMap<u64, u64>,
+    /// The queue of the legacy default stream.
+    pub(crate) default_queue: u64,
+    /// The queue of each thread's own default stream, by thread id.
+    pub(crate) thread_queues: HashMap<u64, u64>,
     /// The ids of the contexts whose plain memory its kernels may touch.
     pub(crate) peers: Vec<u64>,
-    /// If this only stands for a green context, the primary context behind it.
-    green_of: Option<Handle>,
+    /// For a context from `cuCtxFromGreenCtx`, the primary context that does its work.
+    green_of: Option<RawHandle>,
     flags: u32,
     settings: Settings,
 }
@@ -48,12 +48,13 @@ impl Context {
 
 #[derive(Debug, Default)]
 pub(crate) struct Thread {
-    pub(crate) contexts: Vec<Handle>,
+    pub(crate) contexts: Vec<RawHandle>,
     /// 0 is global, the default.
     pub(crate) capture_mode: u32,
 }
 
-/// Unlike `ThreadId`, this works in a thread-local's destructor.
+/// A number for the calling thread. Unlike `ThreadId`, it can be had in a thread-local's
+/// destructor.
 pub(crate) fn thread_id() -> u64 {
     static LAST: AtomicU64 = AtomicU64::new(0);
     thread_local!(static ID: Cell<u64> = const { Cell::new(0) });
@@ -101,21 +102,21 @@ impl Call<'_> {
             let status = CUresult::CUDA_ERROR_INVALID_CONTEXT;
             return Err(self.refuse(ViolationKind::WrongContext, "has no current context", status));
         };
-        self.living(handle)
+        self.active_context(handle)
     }
 
     /// The context that does a handle's work, which must be alive and free of faults.
-    fn living(&mut self, handle: Handle) -> Status<&mut Context> {
+    fn active_context(&mut self, handle: RawHandle) -> Status<&mut Context> {
         let handle = self.contexts.get(handle).and_then(|c| c.green_of).unwrap_or(handle);
         let context = self.contexts.get_mut(handle).filter(|context| context.is_active());
         let context = context.ok_or(CUresult::CUDA_ERROR_CONTEXT_IS_DESTROYED)?;
         context.fault.map_or(Ok(context), Err)
     }
 
-    /// The id and the device of a living context.
+    /// The id and the device of an active context.
     pub(crate) fn named_context(&mut self, context: CUcontext) -> Status<(u64, usize)> {
         let handle = self.known_context(context)?;
-        self.living(handle).map(|context| (context.id, context.device))
+        self.active_context(handle).map(|context| (context.id, context.device))
     }
 
     /// Requires the context with this id to be current.
@@ -129,12 +130,12 @@ impl Call<'_> {
 
     /// Blocks until all work of a context is done.
     pub(crate) fn drain_context(&mut self, id: u64) -> Status {
-        let end = self.schedule.end_of(|_, lane| lane.context == id);
+        let end = self.schedule.end_of_context(id);
         self.wait_for(&end);
         self.check_fault(id)
     }
 
-    fn known_context(&mut self, context: CUcontext) -> Status<Handle> {
+    fn known_context(&mut self, context: CUcontext) -> Status<RawHandle> {
         if self.contexts.get(context.addr()).is_none() {
             self.stale("a context");
             return Err(CUresult::CUDA_ERROR_INVALID_CONTEXT);
@@ -143,7 +144,7 @@ impl Call<'_> {
     }
 
     /// As [`Call::known_context`], for a context about to become current.
-    fn context_to_enter(&mut self, context: CUcontext) -> Status<Handle> {
+    fn context_to_enter(&mut self, context: CUcontext) -> Status<RawHandle> {
         let handle = self.known_context(context)?;
         let elsewhere = |(id, thread): (&u64, &Thread)| {
             *id != thread_id() && thread.contexts.last() == Some(&handle)

@@ -8,12 +8,13 @@ use crate::ViolationKind;
 use crate::entry::Out;
 use crate::state::{Call, Status, require};
 
-/// As on a machine without NVSwitch.
-const MOST_PEERS: usize = 8;
+/// The limit of a machine without NVSwitch.
+const MAX_PEERS: usize = 8;
 
 impl Call<'_> {
     pub(crate) fn can_access(&self, from: usize, to: usize) -> bool {
-        from != to && !self.devices[from].out_of_reach.contains(&self.devices[to].installed_as)
+        from != to
+            && !self.devices[from].unreachable_peers.contains(&self.devices[to].physical_index)
     }
 
     pub(crate) fn cuDeviceCanAccessPeer(
@@ -58,7 +59,7 @@ impl Call<'_> {
         if peers.contains(&peer) {
             return Err(CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED);
         }
-        if peers.len() == MOST_PEERS {
+        if peers.len() == MAX_PEERS {
             return Err(CUresult::CUDA_ERROR_TOO_MANY_PEERS);
         }
         peers.push(peer);

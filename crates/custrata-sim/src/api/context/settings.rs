@@ -9,14 +9,14 @@ use custrata_sys::{
 use crate::entry::Out;
 use crate::state::{Call, Status, require};
 
-/// Every context since CUDA 3.2 reports that version.
+/// What every context since CUDA 3.2 reports.
 const API_VERSION: c_uint = 3020;
 const LARGEST_STACK: usize = 512 << 10;
 const LARGEST_L2_FETCH: usize = 128;
 
 #[derive(Debug)]
 pub(super) struct Settings {
-    /// By `CUlimit`.
+    /// Indexed by `CUlimit`.
     limits: [usize; 7],
     cache: CUfunc_cache,
 }

@@ -19,15 +19,16 @@ use crate::state::{Call, Status, require};
 
 const POLL_INTERVAL: Duration = Duration::from_micros(200);
 
-/// One record of an event. The segment's first counter holds the latest, and the others, in a
-/// ring, the number of the last to be reached.
-pub(super) struct Record {
+/// One record of an interprocess event. The segment's first counter holds the latest record's
+/// number and process. The other counters form a ring, in which a record's slot gets its number
+/// when its stream reaches it.
+pub(super) struct IpcRecord {
     segment: Arc<Segment>,
     number: u32,
     process: u32,
 }
 
-impl Record {
+impl IpcRecord {
     fn unpack(segment: &Arc<Segment>, packed: u64) -> Self {
         Self { segment: segment.clone(), number: (packed >> 32) as u32, process: packed as u32 }
     }
@@ -55,8 +56,8 @@ impl Record {
     }
 }
 
-/// Lets waiters go when it runs, or when it is dropped unrun after a fault.
-struct Signal(Record);
+/// Marks a record as reached: when its host function runs, or is dropped unrun after a fault.
+struct Signal(IpcRecord);
 
 impl Signal {
     fn raise(&self) {
@@ -72,9 +73,9 @@ impl Drop for Signal {
 
 impl Event {
     /// The latest record, if another process made it.
-    pub(super) fn foreign_record(&self) -> Option<Record> {
+    pub(super) fn foreign_record(&self) -> Option<IpcRecord> {
         let segment = self.segment.as_ref()?;
-        let latest = Record::unpack(segment, segment.counters()[0].load(Ordering::SeqCst));
+        let latest = IpcRecord::unpack(segment, segment.counters()[0].load(Ordering::SeqCst));
         (latest.number != 0 && latest.process != process::id()).then_some(latest)
     }
 }
@@ -90,7 +91,7 @@ impl Call<'_> {
     /// Tells other processes when the stream reaches this point.
     pub(super) fn publish_record(&mut self, event: &Event, stream: Stream) -> Status {
         let Some(segment) = &event.segment else { return Ok(()) };
-        let signal = Signal(Record::next(segment));
+        let signal = Signal(IpcRecord::next(segment));
         self.submit(stream, Work::Host(Arc::new(move || signal.raise()))).map(drop)
     }
 

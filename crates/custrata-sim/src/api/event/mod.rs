@@ -10,10 +10,11 @@ use custrata_sys::{CUcontext, CUevent, CUevent_flags, CUresult, CUstream};
 use parking_lot::MutexGuard;
 
 use crate::api::stream::Stream;
+use crate::clock::VectorClock;
 use crate::entry::Out;
 use crate::handles::opaque;
 use crate::memory::Segment;
-use crate::schedule::{Clock, Work};
+use crate::schedule::Work;
 use crate::state::{Call, Status, require};
 
 const NO_TIMING: c_uint = CUevent_flags::CU_EVENT_DISABLE_TIMING.0;
@@ -25,10 +26,10 @@ pub(crate) struct Event {
     /// The id of the context.
     pub(crate) context: u64,
     pub(crate) flags: c_uint,
-    /// Outside a capture.
+    /// Whether it has been recorded outside a capture.
     pub(crate) is_recorded: bool,
     /// Empty, and so done, until the event is recorded.
-    pub(crate) clock: Clock,
+    pub(crate) clock: VectorClock,
     /// When the last record ran, if the event is recorded and timed.
     time: Option<Arc<OnceLock<Instant>>>,
     /// What an interprocess event shares.
@@ -70,12 +71,12 @@ impl Call<'_> {
             return Err(CUresult::CUDA_ERROR_INVALID_HANDLE);
         }
         self.refuse_capturing_context(context)?;
-        // The record has a lane of its own, so that it holds up no stream.
-        let everything = self.schedule.end_of(|_, lane| lane.context == context);
-        let lane = self.open_lane(context);
-        self.follow(lane, &everything);
-        let outcome = self.record(handle, &event, Stream::non_blocking(lane, context));
-        self.schedule.lanes.entry(lane).and_modify(|lane| lane.closed = true);
+        // The record has a queue of its own, so that it holds up no stream.
+        let everything = self.schedule.end_of_context(context);
+        let queue = self.open_queue(context);
+        self.add_dependency(queue, &everything);
+        let outcome = self.record(handle, &event, Stream::non_blocking(queue, context));
+        self.schedule.close(queue);
         outcome
     }
 
@@ -113,7 +114,7 @@ impl Call<'_> {
         if let Some(record) = event.foreign_record() {
             return self.submit(stream, Work::Host(Arc::new(move || record.wait()))).map(drop);
         }
-        self.follow(stream.lane, &event.clock);
+        self.add_dependency(stream.queue, &event.clock);
         Ok(())
     }
 

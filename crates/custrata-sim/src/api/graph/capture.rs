@@ -13,7 +13,7 @@ use super::{Task, handles};
 use crate::api::context::thread_id;
 use crate::api::stream::Stream;
 use crate::entry::Out;
-use crate::handles::{Handle, opaque};
+use crate::handles::{RawHandle, opaque};
 use crate::schedule::Work;
 use crate::state::{Call, Status, require};
 
@@ -26,53 +26,53 @@ const IMPLICIT: CUresult = CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
 #[derive(Default)]
 pub(super) struct Captures {
     open: HashMap<u64, Capture>,
-    /// By the lane of a capturing stream.
+    /// Each capturing stream's position, by its queue id.
     streams: HashMap<u64, Position>,
     /// The events last recorded in a capture, which may have ended since.
-    events: HashMap<Handle, Position>,
+    events: HashMap<RawHandle, Position>,
 }
 
 struct Capture {
-    graph: Handle,
+    graph: RawHandle,
     origin: Stream,
     mode: u32,
     thread: u64,
     /// Whether a stream that synchronizes with the default stream takes part.
     blocks_default: bool,
-    ruined: bool,
+    invalidated: bool,
 }
 
-/// A place in a capture.
+/// A point in a capture.
 #[derive(Clone)]
 struct Position {
     capture: u64,
     /// The nodes that later work follows.
-    frontier: Vec<Handle>,
+    frontier: Vec<RawHandle>,
 }
 
 impl Position {
-    fn add(&mut self, nodes: Vec<Handle>) {
+    fn add(&mut self, nodes: Vec<RawHandle>) {
         let known = BTreeSet::from_iter(self.frontier.iter().copied());
         self.frontier.extend(nodes.into_iter().filter(|node| !known.contains(node)));
     }
 }
 
 impl Captures {
-    /// Ruins the captures that `harmed` picks, and fails with `status` if there are any.
-    fn ruin(&mut self, status: CUresult, harmed: impl Fn(u64, &Capture) -> bool) -> Status {
-        let harmed = self.open.iter_mut().filter(|(id, capture)| harmed(**id, capture));
-        if harmed.map(|(_, capture)| capture.ruined = true).count() > 0 {
+    /// Invalidates the captures that `affected` picks, and fails with `status` if there are any.
+    fn invalidate(&mut self, status: CUresult, affected: impl Fn(u64, &Capture) -> bool) -> Status {
+        let affected = self.open.iter_mut().filter(|(id, capture)| affected(**id, capture));
+        if affected.map(|(_, capture)| capture.invalidated = true).count() > 0 {
             Err(status)
         } else {
             Ok(())
         }
     }
 
-    /// Where a stream is, if it captures. Fails if the capture is ruined.
+    /// Where a stream is, if it captures. Fails if the capture is invalidated.
     fn position(&mut self, stream: Stream) -> Status<Option<&mut Position>> {
-        let position = self.streams.get_mut(&stream.lane);
+        let position = self.streams.get_mut(&stream.queue);
         match position.as_ref().and_then(|position| self.open.get(&position.capture)) {
-            Some(capture) if capture.ruined => Err(INVALIDATED),
+            Some(capture) if capture.invalidated => Err(INVALIDATED),
             _ => Ok(position),
         }
     }
@@ -112,7 +112,7 @@ fn is_unsafe(function: Function) -> bool {
 }
 
 impl Call<'_> {
-    /// Sees every call first, and fails those that an open capture forbids on this thread.
+    /// Runs before every call, and fails those that an open capture forbids on this thread.
     pub(crate) fn admit_during_captures(&mut self, function: Function) -> Status {
         if self.graphs.captures.open.is_empty() {
             return Ok(());
@@ -124,40 +124,41 @@ impl Call<'_> {
         if is_unsafe(function) { self.refuse_by_mode() } else { Ok(()) }
     }
 
-    /// For a call about all the work of the context with this id.
+    /// Invalidates the captures of the context with this id, for a call that concerns all its work.
     pub(crate) fn refuse_capturing_context(&mut self, context: u64) -> Status {
-        self.graphs.captures.ruin(UNSUPPORTED, |_, capture| capture.origin.context == context)
+        self.graphs.captures.invalidate(UNSUPPORTED, |_, capture| capture.origin.context == context)
     }
 
-    /// For a call that the capture modes govern.
+    /// Invalidates the captures whose mode forbids a potentially unsafe call on this thread.
     fn refuse_by_mode(&mut self) -> Status {
         let (mode, thread) = (self.thread().capture_mode, thread_id());
         if mode == RELAXED {
             return Ok(());
         }
-        self.graphs.captures.ruin(UNSUPPORTED, |_, capture| match capture.thread == thread {
+        self.graphs.captures.invalidate(UNSUPPORTED, |_, capture| match capture.thread == thread {
             true => capture.mode != RELAXED,
             false => capture.mode == GLOBAL && mode == GLOBAL,
         })
     }
 
-    /// The default stream would wait for a blocking stream that captures.
+    /// Refuses use of the legacy default stream while it would wait for a blocking stream that
+    /// captures.
     fn refuse_implicit(&mut self, stream: Stream) -> Status {
         if self.graphs.captures.open.is_empty() || !self.is_legacy(stream) {
             return Ok(());
         }
-        let harmed = |_, c: &Capture| c.blocks_default && c.origin.context == stream.context;
-        self.graphs.captures.ruin(IMPLICIT, harmed)
+        let affected = |_, c: &Capture| c.blocks_default && c.origin.context == stream.context;
+        self.graphs.captures.invalidate(IMPLICIT, affected)
     }
 
-    /// For calls that no capture can hold, in any mode.
+    /// Invalidates the stream's capture, for a call that cannot be captured in any mode.
     pub(crate) fn refuse_capturing(&mut self, stream: Stream) -> Status {
         self.refuse_implicit(stream)?;
-        let own = self.graphs.captures.streams.get(&stream.lane).map(|position| position.capture);
-        self.graphs.captures.ruin(UNSUPPORTED, |id, _| Some(id) == own)
+        let own = self.graphs.captures.streams.get(&stream.queue).map(|position| position.capture);
+        self.graphs.captures.invalidate(UNSUPPORTED, |id, _| Some(id) == own)
     }
 
-    /// For allocating and freeing in stream order. A graph's own memory is not simulated.
+    /// Refuses a stream-ordered allocation or free in a capture, as memory nodes are not simulated.
     pub(crate) fn refuse_memory_node(&mut self, stream: Stream) -> Status {
         match self.graphs.captures.position(stream)? {
             Some(_) => Err(CUresult::CUDA_ERROR_NOT_SUPPORTED),
@@ -170,7 +171,7 @@ impl Call<'_> {
         captures.events.get(&event.addr()).is_some_and(|at| captures.open.contains_key(&at.capture))
     }
 
-    /// Sees every submission first, and says whether a graph took it.
+    /// Runs before every submission. Returns true if the work became a graph node.
     pub(crate) fn capture_work(
         &mut self,
         stream: Stream,
@@ -187,11 +188,11 @@ impl Call<'_> {
         let Some(position) = graphs.captures.position(stream)?.cloned() else { return Ok(false) };
         let graph = graphs.captures.open.get(&position.capture).map_or(0, |c| c.graph);
         let frontier = vec![graphs.add(graph, &position.frontier, task())?];
-        graphs.captures.streams.insert(stream.lane, Position { frontier, ..position });
+        graphs.captures.streams.insert(stream.queue, Position { frontier, ..position });
         Ok(true)
     }
 
-    /// Sees every record first, and says whether a capture took it.
+    /// Runs before every event record. Returns true if the record was captured.
     pub(crate) fn capture_record(&mut self, event: CUevent, stream: Stream) -> Status<bool> {
         let captures = &mut self.graphs.captures;
         match captures.position(stream)?.cloned() {
@@ -201,7 +202,7 @@ impl Call<'_> {
         Ok(captures.events.contains_key(&event.addr()))
     }
 
-    /// Sees every wait first, and says whether a capture took it.
+    /// Runs before every wait for an event. Returns true if the wait was captured.
     pub(crate) fn capture_wait(&mut self, stream: Stream, event: CUevent) -> Status<bool> {
         let is_legacy = self.is_legacy(stream);
         let is_recorded = self.events.get(event.addr()).is_some_and(|event| event.is_recorded);
@@ -209,23 +210,25 @@ impl Call<'_> {
         let own = captures.position(stream)?.map(|position| position.capture);
         let Some(recorded) = captures.events.get(&event.addr()).cloned() else {
             let status = CUresult::CUDA_ERROR_STREAM_CAPTURE_ISOLATION;
-            return captures.ruin(status, |id, _| is_recorded && Some(id) == own).map(|()| false);
+            return captures
+                .invalidate(status, |id, _| is_recorded && Some(id) == own)
+                .map(|()| false);
         };
         let id = recorded.capture;
         require(captures.open.contains_key(&id))?;
         if is_legacy {
-            captures.ruin(IMPLICIT, |other, _| other == id)?;
+            captures.invalidate(IMPLICIT, |other, _| other == id)?;
         }
         if own.is_some_and(|own| own != id) {
             let status = CUresult::CUDA_ERROR_STREAM_CAPTURE_MERGE;
-            captures.ruin(status, |other, _| other == id || Some(other) == own)?;
+            captures.invalidate(status, |other, _| other == id || Some(other) == own)?;
         }
         captures
             .open
             .entry(id)
             .and_modify(|capture| capture.blocks_default |= stream.is_blocking());
         let joined = Position { capture: id, frontier: Vec::new() };
-        captures.streams.entry(stream.lane).or_insert(joined).add(recorded.frontier);
+        captures.streams.entry(stream.queue).or_insert(joined).add(recorded.frontier);
         Ok(true)
     }
 
@@ -235,20 +238,20 @@ impl Call<'_> {
         let Some(own) = captures.events.get(&event.addr()).map(|at| at.capture) else {
             return self.refuse_by_mode();
         };
-        captures.ruin(CUresult::CUDA_ERROR_CAPTURED_EVENT, |id, _| id == own)?;
+        captures.invalidate(CUresult::CUDA_ERROR_CAPTURED_EVENT, |id, _| id == own)?;
         Err(CUresult::CUDA_ERROR_INVALID_VALUE)
     }
 
-    /// Hears of a destroyed event, whose handle will be recycled.
+    /// Forgets a destroyed event, whose handle will be reused.
     pub(crate) fn forget_captured(&mut self, event: CUevent) {
         self.graphs.captures.events.remove(&event.addr());
     }
 
-    /// Hears of a destroyed stream. The capture that it began goes with it.
+    /// Forgets a destroyed stream, and discards any capture that the stream began.
     pub(crate) fn forget_capturing(&mut self, stream: Stream) {
         let captures = &mut self.graphs.captures;
-        if let Some(position) = captures.streams.remove(&stream.lane)
-            && captures.open.get(&position.capture).is_some_and(|c| c.origin.lane == stream.lane)
+        if let Some(position) = captures.streams.remove(&stream.queue)
+            && captures.open.get(&position.capture).is_some_and(|c| c.origin.queue == stream.queue)
             && let Some(capture) = captures.close(position.capture)
         {
             self.graphs.destroy(capture.graph);
@@ -265,16 +268,16 @@ impl Call<'_> {
         if self.is_legacy(origin) {
             return Err(UNSUPPORTED);
         }
-        if self.graphs.captures.streams.contains_key(&origin.lane) {
+        if self.graphs.captures.streams.contains_key(&origin.queue) {
             return Err(CUresult::CUDA_ERROR_ILLEGAL_STATE);
         }
-        let (id, graph) = (self.fresh_id(), self.new_template(Some(origin.context)));
+        let (id, graph) = (self.next_id(), self.new_template(Some(origin.context)));
         let (thread, blocks_default) = (thread_id(), origin.is_blocking());
         let capture =
-            Capture { graph, origin, mode: mode.0, thread, blocks_default, ruined: false };
+            Capture { graph, origin, mode: mode.0, thread, blocks_default, invalidated: false };
         self.graphs.captures.open.insert(id, capture);
         let start = Position { capture: id, frontier: Vec::new() };
-        self.graphs.captures.streams.insert(origin.lane, start);
+        self.graphs.captures.streams.insert(origin.queue, start);
         Ok(())
     }
 
@@ -282,26 +285,28 @@ impl Call<'_> {
         let stream = self.stream(stream)?;
         out.set(opaque(0))?;
         let (graphs, illegal) = (&mut self.graphs, CUresult::CUDA_ERROR_ILLEGAL_STATE);
-        let end = graphs.captures.streams.get(&stream.lane).cloned().ok_or(illegal)?;
+        let end = graphs.captures.streams.get(&stream.queue).cloned().ok_or(illegal)?;
         let status = CUresult::CUDA_ERROR_STREAM_CAPTURE_UNMATCHED;
-        graphs.captures.ruin(status, |id, c| id == end.capture && c.origin.lane != stream.lane)?;
+        graphs
+            .captures
+            .invalidate(status, |id, c| id == end.capture && c.origin.queue != stream.queue)?;
         let members = graphs.captures.streams.values().filter(|at| at.capture == end.capture);
-        let loose_ends: Vec<_> = members.flat_map(|at| at.frontier.clone()).collect();
+        let leaves: Vec<_> = members.flat_map(|at| at.frontier.clone()).collect();
         let capture = graphs.captures.close(end.capture).ok_or(illegal)?;
 
         let nodes = &graphs.templates.get(capture.graph).ok_or(illegal)?.nodes;
         let (mut joined, mut unvisited) =
-            (BTreeSet::new(), graphs.places(capture.graph, &end.frontier)?);
-        while let Some(place) = unvisited.pop() {
-            if joined.insert(nodes[place].handle) {
-                unvisited.extend(&nodes[place].after);
+            (BTreeSet::new(), graphs.indices(capture.graph, &end.frontier)?);
+        while let Some(index) = unvisited.pop() {
+            if joined.insert(nodes[index].handle) {
+                unvisited.extend(&nodes[index].dependencies);
             }
         }
         let failure = if capture.mode != RELAXED && capture.thread != thread_id() {
             CUresult::CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD
-        } else if capture.ruined {
+        } else if capture.invalidated {
             INVALIDATED
-        } else if !loose_ends.iter().all(|node| joined.contains(node)) {
+        } else if !leaves.iter().all(|node| joined.contains(node)) {
             CUresult::CUDA_ERROR_STREAM_CAPTURE_UNJOINED
         } else {
             return out.set(opaque(capture.graph));
@@ -366,12 +371,12 @@ impl Call<'_> {
         let position = graphs.captures.position(stream)?.cloned();
         let mut position = position.ok_or(CUresult::CUDA_ERROR_ILLEGAL_STATE)?;
         graphs
-            .places(graphs.captures.open.get(&position.capture).map_or(0, |c| c.graph), &nodes)?;
+            .indices(graphs.captures.open.get(&position.capture).map_or(0, |c| c.graph), &nodes)?;
         if flags == set {
             position.frontier.clear();
         }
         position.add(nodes);
-        graphs.captures.streams.insert(stream.lane, position);
+        graphs.captures.streams.insert(stream.queue, position);
         Ok(())
     }
 }

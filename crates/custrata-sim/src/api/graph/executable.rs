@@ -1,4 +1,4 @@
-//! Executable graphs. Unrelated nodes run on different lanes, so a missing edge shows as a race.
+//! Executable graphs. Unrelated nodes run on different queues, so a missing edge shows as a race.
 
 use std::ffi::c_ulonglong;
 use std::sync::Arc;
@@ -10,40 +10,41 @@ use custrata_sys::{
 };
 
 use super::{Node, Task, UserObject};
+use crate::clock::VectorClock;
 use crate::contract::Contract;
 use crate::entry::{In, Out};
 use crate::handles::opaque;
-use crate::schedule::{Clock, Work};
+use crate::schedule::Work;
 use crate::state::{Call, Status, require};
 
 #[derive(Clone)]
 pub(super) struct Executable {
     /// The id of the context.
     pub(super) context: u64,
-    /// The id of the graph whose nodes name its own.
+    /// The id of the graph that it was made from, whose node handles identify its nodes.
     template: u64,
     nodes: Vec<Node>,
     objects: Vec<Arc<UserObject>>,
-    /// Each node's place and lane, after those that it follows.
+    /// Each node's index and queue, in topological order.
     order: Vec<(usize, u64)>,
-    /// Launches never overlap.
-    last_launch: Clock,
+    /// The end of the last launch, which the next launch waits for.
+    last_launch: VectorClock,
 }
 
-/// Places, each after those that it follows. A cycle is invalid.
-fn sorted(nodes: &[Node]) -> Status<Vec<usize>> {
-    let mut followers = vec![Vec::new(); nodes.len()];
-    for (place, node) in nodes.iter().enumerate() {
-        node.after.iter().for_each(|&before| followers[before].push(place));
+/// The indices of the nodes, each after its dependencies. A cycle is an error.
+fn topological_order(nodes: &[Node]) -> Status<Vec<usize>> {
+    let mut dependents = vec![Vec::new(); nodes.len()];
+    for (index, node) in nodes.iter().enumerate() {
+        node.dependencies.iter().for_each(|&before| dependents[before].push(index));
     }
-    let mut waiting: Vec<_> = nodes.iter().map(|node| node.after.len()).collect();
-    let mut ready: Vec<_> = (0..nodes.len()).filter(|&place| waiting[place] == 0).collect();
+    let mut waiting: Vec<_> = nodes.iter().map(|node| node.dependencies.len()).collect();
+    let mut ready: Vec<_> = (0..nodes.len()).filter(|&index| waiting[index] == 0).collect();
     let mut order = Vec::new();
-    while let Some(place) = ready.pop() {
-        order.push(place);
-        for &follower in &followers[place] {
-            waiting[follower] -= 1;
-            ready.extend((waiting[follower] == 0).then_some(follower));
+    while let Some(index) = ready.pop() {
+        order.push(index);
+        for &dependent in &dependents[index] {
+            waiting[dependent] -= 1;
+            ready.extend((waiting[dependent] == 0).then_some(dependent));
         }
     }
     require(order.len() == nodes.len()).map(|()| order)
@@ -72,16 +73,17 @@ impl Call<'_> {
         let (template, nodes, objects) =
             self.template(graph).map(|t| (t.id, t.nodes.clone(), t.objects.clone()))?;
         out.set(opaque(0))?;
-        // A node takes over the lane of one that it follows, unless another already has.
+        // A node reuses the queue of a dependency, unless another node already has.
         let mut vacant: Vec<Option<u64>> = vec![None; nodes.len()];
         let mut order = Vec::new();
-        for place in sorted(&nodes)? {
-            let inherited = nodes[place].after.iter().find_map(|&before| vacant[before].take());
-            let lane = inherited.unwrap_or_else(|| self.open_lane(context));
-            vacant[place] = Some(lane);
-            order.push((place, lane));
+        for index in topological_order(&nodes)? {
+            let inherited =
+                nodes[index].dependencies.iter().find_map(|&before| vacant[before].take());
+            let queue = inherited.unwrap_or_else(|| self.open_queue(context));
+            vacant[index] = Some(queue);
+            order.push((index, queue));
         }
-        let last_launch = Clock::default();
+        let last_launch = VectorClock::default();
         let executable = Executable { context, template, nodes, objects, order, last_launch };
         out.set(opaque(self.graphs.executables.insert(executable)))
     }
@@ -90,8 +92,8 @@ impl Call<'_> {
         require(!handle.is_null())?;
         let executable = self.graphs.executables.remove(handle.addr());
         let executable = executable.ok_or_else(|| self.stale("an executable graph"))?;
-        for (_, lane) in executable.order {
-            self.schedule.lanes.entry(lane).and_modify(|lane| lane.closed = true);
+        for (_, queue) in executable.order {
+            self.schedule.close(queue);
         }
         Ok(())
     }
@@ -110,19 +112,19 @@ impl Call<'_> {
         let declared = Contract::take().map(Arc::new);
         let mut start = self.end_of_stream(stream);
         start.join(&last_launch);
-        let (mut ends, mut end) = (vec![Clock::default(); nodes.len()], start.clone());
-        for (place, lane) in order {
-            let Node { task, after, .. } = &nodes[place];
-            self.follow(lane, &start);
-            after.iter().for_each(|&before| self.follow(lane, &ends[before]));
+        let (mut ends, mut end) = (vec![VectorClock::default(); nodes.len()], start.clone());
+        for (index, queue) in order {
+            let Node { task, dependencies, .. } = &nodes[index];
+            self.add_dependency(queue, &start);
+            dependencies.iter().for_each(|&before| self.add_dependency(queue, &ends[before]));
             let work = declared.iter().fold(task.work.clone(), |work, it| it.widen(work));
-            ends[place] = self.enqueue(lane, task.label.clone(), work);
-            end.join(&ends[place]);
+            ends[index] = self.enqueue(queue, task.label.clone(), work);
+            end.join(&ends[index]);
             if matches!(task.work, Work::Host(_)) {
-                self.start_host_thread(lane)?;
+                self.start_host_thread(queue)?;
             }
         }
-        self.follow(stream.lane, &end);
+        self.add_dependency(stream.queue, &end);
         self.executable(handle)?.last_launch = end;
         // The whole launch takes one place in the stream's queue, and holds the user objects.
         let ending = Work::device(move |_| {
@@ -143,7 +145,7 @@ impl Call<'_> {
         let old = &mut self.executable(handle)?.nodes;
         let differ =
             |same: fn(&Node, &Node) -> bool| !old.iter().zip(&new).all(|(a, b)| same(a, b));
-        let result = if old.len() != new.len() || differ(|a, b| a.after == b.after) {
+        let result = if old.len() != new.len() || differ(|a, b| a.dependencies == b.dependencies) {
             R::CU_GRAPH_EXEC_UPDATE_ERROR_TOPOLOGY_CHANGED
         } else if differ(|a, b| a.task.kind == b.task.kind) {
             R::CU_GRAPH_EXEC_UPDATE_ERROR_NODE_TYPE_CHANGED
@@ -161,11 +163,11 @@ impl Call<'_> {
 
     fn set_task(&mut self, handle: CUgraphExec, node: CUgraphNode, task: Task) -> Status {
         let found = self.graphs.nodes.get(node.addr()).copied();
-        let (graph, place) = found.ok_or_else(|| self.stale("a node"))?;
+        let (graph, index) = found.ok_or_else(|| self.stale("a node"))?;
         let template = self.template(opaque(graph))?.id;
         let executable = self.executable(handle)?;
         require(executable.template == template)?;
-        let node = executable.nodes.get_mut(place).filter(|node| node.task.kind == task.kind);
+        let node = executable.nodes.get_mut(index).filter(|node| node.task.kind == task.kind);
         node.ok_or(CUresult::CUDA_ERROR_INVALID_VALUE)?.task = task;
         Ok(())
     }

@@ -17,25 +17,25 @@ use self::capture::Captures;
 use self::executable::Executable;
 use self::user_object::{References, UserObject};
 use crate::entry::{In, Out};
-use crate::handles::{Handle, Table, opaque};
+use crate::handles::{RawHandle, Table, opaque};
 use crate::schedule::Work;
 use crate::state::{Call, Status, Subsystem, require};
 
 #[derive(Default)]
 pub(crate) struct Graphs {
     templates: Table<Template, 20>,
-    /// Each node's graph, and its place there.
-    nodes: Table<(Handle, usize), 21>,
+    /// Each node's graph, and its index in that graph.
+    nodes: Table<(RawHandle, usize), 21>,
     executables: Table<Executable, 22>,
     user_objects: Table<References, 23>,
     captures: Captures,
-    /// While it is `Some`, a submission lands here instead of on its stream.
+    /// While this is `Some`, submissions are collected here and not queued on their stream.
     intercepted: Option<Vec<Task>>,
 }
 
 #[derive(Default)]
 struct Template {
-    /// Unlike the handle, it never repeats.
+    /// Unique for the simulator's lifetime. Handles are reused; this number is not.
     id: u64,
     /// The id of the context that was current when it was made.
     context: Option<u64>,
@@ -45,10 +45,10 @@ struct Template {
 
 #[derive(Clone)]
 struct Node {
-    handle: Handle,
+    handle: RawHandle,
     task: Task,
-    /// Places in the graph.
-    after: Vec<usize>,
+    /// The indices of the nodes that must run first.
+    dependencies: Vec<usize>,
 }
 
 #[derive(Clone)]
@@ -97,34 +97,39 @@ impl Subsystem for Graphs {
 }
 
 impl Graphs {
-    fn destroy(&mut self, graph: Handle) -> Option<()> {
+    fn destroy(&mut self, graph: RawHandle) -> Option<()> {
         let template = self.templates.remove(graph)?;
         template.nodes.iter().for_each(|node| _ = self.nodes.remove(node.handle));
         Some(())
     }
 
-    /// The places of nodes, which must be distinct and of this graph.
-    fn places(&self, graph: Handle, nodes: &[Handle]) -> Status<Vec<usize>> {
-        let place = |&node| self.nodes.get(node).filter(|(of, _)| *of == graph).map(|(_, at)| *at);
-        let places: Option<Vec<_>> = nodes.iter().map(place).collect();
-        let mut places = places.ok_or(CUresult::CUDA_ERROR_INVALID_VALUE)?;
-        places.sort_unstable();
-        require(places.windows(2).all(|pair| pair[0] != pair[1]))?;
-        Ok(places)
+    /// The indices of nodes, which must be distinct and of this graph.
+    fn indices(&self, graph: RawHandle, nodes: &[RawHandle]) -> Status<Vec<usize>> {
+        let index = |&node| self.nodes.get(node).filter(|(of, _)| *of == graph).map(|(_, at)| *at);
+        let indices: Option<Vec<_>> = nodes.iter().map(index).collect();
+        let mut indices = indices.ok_or(CUresult::CUDA_ERROR_INVALID_VALUE)?;
+        indices.sort_unstable();
+        require(indices.windows(2).all(|pair| pair[0] != pair[1]))?;
+        Ok(indices)
     }
 
-    fn add(&mut self, graph: Handle, after: &[Handle], task: Task) -> Status<Handle> {
-        let after = self.places(graph, after)?;
+    fn add(
+        &mut self,
+        graph: RawHandle,
+        dependencies: &[RawHandle],
+        task: Task,
+    ) -> Status<RawHandle> {
+        let dependencies = self.indices(graph, dependencies)?;
         let template = self.templates.get_mut(graph).ok_or(CUresult::CUDA_ERROR_INVALID_VALUE)?;
         let handle = self.nodes.insert((graph, template.nodes.len()));
-        template.nodes.push(Node { handle, task, after });
+        template.nodes.push(Node { handle, task, dependencies });
         Ok(handle)
     }
 }
 
 /// # Safety
 /// `nodes` points to `len` handles, unless it is null.
-unsafe fn handles(nodes: *const CUgraphNode, len: usize) -> Status<Vec<Handle>> {
+unsafe fn handles(nodes: *const CUgraphNode, len: usize) -> Status<Vec<RawHandle>> {
     if len == 0 {
         return Ok(Vec::new());
     }
@@ -134,8 +139,8 @@ unsafe fn handles(nodes: *const CUgraphNode, len: usize) -> Status<Vec<Handle>> 
 }
 
 impl Call<'_> {
-    fn new_template(&mut self, context: Option<u64>) -> Handle {
-        let id = self.fresh_id();
+    fn new_template(&mut self, context: Option<u64>) -> RawHandle {
+        let id = self.next_id();
         self.graphs.templates.insert(Template { id, context, ..Template::default() })
     }
 
@@ -202,14 +207,14 @@ impl Call<'_> {
         &mut self,
         out: Out<CUgraphNode>,
         graph: CUgraph,
-        (after, len): (*const CUgraphNode, usize),
+        (dependencies, len): (*const CUgraphNode, usize),
         task: Task,
     ) -> Status {
         self.template(graph)?;
         out.set(opaque(0))?;
         // SAFETY: by the caller's promise.
-        let after = unsafe { handles(after, len) }?;
-        out.set(opaque(self.graphs.add(graph.addr(), &after, task)?))
+        let dependencies = unsafe { handles(dependencies, len) }?;
+        out.set(opaque(self.graphs.add(graph.addr(), &dependencies, task)?))
     }
 
     pub(crate) fn cuGraphCreate(&mut self, out: Out<CUgraph>, flags: c_uint) -> Status {
@@ -229,53 +234,53 @@ impl Call<'_> {
         &mut self,
         out: Out<CUgraphNode>,
         graph: CUgraph,
-        after: *const CUgraphNode,
+        dependencies: *const CUgraphNode,
         len: usize,
     ) -> Status {
         // SAFETY: the caller gives that many nodes.
-        unsafe { self.add_node(out, graph, (after, len), Task::empty()) }
+        unsafe { self.add_node(out, graph, (dependencies, len), Task::empty()) }
     }
 
     pub(crate) unsafe fn cuGraphAddKernelNode(
         &mut self,
         out: Out<CUgraphNode>,
         graph: CUgraph,
-        after: *const CUgraphNode,
+        dependencies: *const CUgraphNode,
         len: usize,
         parameters: In<CUDA_KERNEL_NODE_PARAMS_v2>,
     ) -> Status {
         // SAFETY: the caller gives a pointer for each parameter.
         let task = unsafe { self.kernel_task(parameters.get()?) }?;
         // SAFETY: the caller gives that many nodes.
-        unsafe { self.add_node(out, graph, (after, len), task) }
+        unsafe { self.add_node(out, graph, (dependencies, len), task) }
     }
 
     pub(crate) unsafe fn cuGraphAddMemcpyNode(
         &mut self,
         out: Out<CUgraphNode>,
         graph: CUgraph,
-        after: *const CUgraphNode,
+        dependencies: *const CUgraphNode,
         len: usize,
         parameters: In<CUDA_MEMCPY3D_v2>,
         _context: CUcontext,
     ) -> Status {
         let task = self.copy_task(parameters.get()?)?;
         // SAFETY: the caller gives that many nodes.
-        unsafe { self.add_node(out, graph, (after, len), task) }
+        unsafe { self.add_node(out, graph, (dependencies, len), task) }
     }
 
     pub(crate) unsafe fn cuGraphAddMemsetNode(
         &mut self,
         out: Out<CUgraphNode>,
         graph: CUgraph,
-        after: *const CUgraphNode,
+        dependencies: *const CUgraphNode,
         len: usize,
         parameters: In<CUDA_MEMSET_NODE_PARAMS_v1>,
         _context: CUcontext,
     ) -> Status {
         let task = self.fill_task(parameters.get()?)?;
         // SAFETY: the caller gives that many nodes.
-        unsafe { self.add_node(out, graph, (after, len), task) }
+        unsafe { self.add_node(out, graph, (dependencies, len), task) }
     }
 
     pub(crate) unsafe fn cuGraphAddDependencies(
@@ -289,11 +294,11 @@ impl Call<'_> {
         // SAFETY: the caller gives that many nodes on each side.
         let (from, to) = unsafe { (handles(from, len)?, handles(to, len)?) };
         for (from, to) in from.into_iter().zip(to) {
-            let [from, to] = [from, to].map(|node| self.graphs.places(graph.addr(), &[node]));
+            let [from, to] = [from, to].map(|node| self.graphs.indices(graph.addr(), &[node]));
             let (from, to) = (from?[0], to?[0]);
-            let after = &mut self.template(graph)?.nodes[to].after;
-            require(from != to && !after.contains(&from))?;
-            after.push(from);
+            let dependencies = &mut self.template(graph)?.nodes[to].dependencies;
+            require(from != to && !dependencies.contains(&from))?;
+            dependencies.push(from);
         }
         Ok(())
     }
@@ -311,9 +316,9 @@ impl Call<'_> {
             *len = nodes.len();
             return Ok(());
         }
-        for place in 0..*len {
+        for index in 0..*len {
             // SAFETY: the caller gives room for that many.
-            unsafe { out.add(place).write(opaque(nodes.get(place).map_or(0, |n| n.handle))) };
+            unsafe { out.add(index).write(opaque(nodes.get(index).map_or(0, |n| n.handle))) };
         }
         *len = nodes.len().min(*len);
         Ok(())
@@ -325,7 +330,7 @@ impl Call<'_> {
         out: Out<CUgraphNodeType>,
     ) -> Status {
         let found = self.graphs.nodes.get(node.addr()).copied();
-        let (graph, place) = found.ok_or_else(|| self.stale("a node"))?;
-        out.set(self.template(opaque(graph))?.nodes[place].task.kind)
+        let (graph, index) = found.ok_or_else(|| self.stale("a node"))?;
+        out.set(self.template(opaque(graph))?.nodes[index].task.kind)
     }
 }

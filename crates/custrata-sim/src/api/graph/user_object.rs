@@ -18,7 +18,7 @@ pub(super) struct UserObject {
 }
 
 impl Drop for UserObject {
-    /// On another thread, as with the real driver, and so outside the simulator's lock.
+    /// Runs the destructor on another thread, as the real driver does, and so outside the lock.
     fn drop(&mut self) {
         let Self { destructor, data } = *self;
         _ = thread::Builder::new().name("custrata-sim".to_owned()).spawn(move || {
@@ -29,7 +29,7 @@ impl Drop for UserObject {
     }
 }
 
-/// Those that the program holds.
+/// The references to a user object that the program holds.
 pub(super) struct References {
     object: Arc<UserObject>,
     count: c_uint,

@@ -10,18 +10,18 @@ use custrata_sys::{
 };
 
 use crate::entry::Out;
-use crate::memory::{Kind, Physical};
+use crate::memory::{Physical, RegionKind};
 use crate::state::{Call, Status, require};
 
 impl Call<'_> {
-    /// If `aliased`, kernels reach the memory only at an address of its own.
-    fn add_host_region(&mut self, kind: Kind, physical: Physical, aliased: bool) -> Status {
+    /// If `aliased`, kernels reach the memory only at a separate device address.
+    fn add_host_region(&mut self, kind: RegionKind, physical: Physical, aliased: bool) -> Status {
         let context = Some(self.current()?.id);
         let (base, physical) = (physical.host_address as u64, Arc::new(physical));
         if aliased {
             let alias = self.memory.take_addresses(physical.len, 4096)?;
             self.memory.aliases.insert(base, alias);
-            self.add_region(alias, Kind::Alias, physical.clone(), context);
+            self.add_region(alias, RegionKind::Alias, physical.clone(), context);
         }
         self.add_region(base, kind, physical, context);
         Ok(())
@@ -41,11 +41,11 @@ impl Call<'_> {
         let physical = Physical::dirty_on_host(len)?;
         out.set(ptr::with_exposed_provenance_mut(physical.host_address))?;
         let aliased = flags & CU_MEMHOSTALLOC_WRITECOMBINED != 0;
-        self.add_host_region(Kind::Pinned { flags }, physical, aliased)
+        self.add_host_region(RegionKind::Pinned { flags }, physical, aliased)
     }
 
     pub(crate) fn cuMemFreeHost(&mut self, start: *mut c_void) -> Status {
-        self.free_or_refuse(start.addr() as u64, |kind| matches!(kind, Kind::Pinned { .. }))
+        self.free_or_refuse(start.addr() as u64, |kind| matches!(kind, RegionKind::Pinned { .. }))
     }
 
     pub(crate) unsafe fn cuMemHostRegister(
@@ -59,16 +59,20 @@ impl Call<'_> {
         require(!start.is_null() && len > 0 && flags < 16)?;
         let base = start.expose_provenance();
         if let Some(known) = self.memory.overlapping(base as u64, len).next() {
-            require(matches!(known.kind, Kind::Registered { .. }))?;
+            require(matches!(known.kind, RegionKind::Registered { .. }))?;
             return Err(CUresult::CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED);
         }
         let same = Attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM;
         let aliased = self.devices[device].attribute(same) == 0;
-        self.add_host_region(Kind::Registered { flags }, Physical::borrowed(base, len), aliased)
+        self.add_host_region(
+            RegionKind::Registered { flags },
+            Physical::borrowed(base, len),
+            aliased,
+        )
     }
 
     pub(crate) fn cuMemHostUnregister(&mut self, start: *mut c_void) -> Status {
-        let is_registered = |kind| matches!(kind, Kind::Registered { .. });
+        let is_registered = |kind| matches!(kind, RegionKind::Registered { .. });
         let found = self.free_region(start.addr() as u64, is_registered)?;
         require(found || self.memory.region_at(start.addr() as u64).is_none())?;
         if found { Ok(()) } else { Err(CUresult::CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED) }
@@ -91,8 +95,8 @@ impl Call<'_> {
         self.current()?;
         match self.memory.region_at(pointer.addr() as u64).map(|region| region.kind) {
             // With unified addressing, all of it is mapped.
-            Some(Kind::Pinned { flags }) => out.set(flags | CU_MEMHOSTALLOC_DEVICEMAP),
-            Some(Kind::Registered { .. }) => out.set(CU_MEMHOSTALLOC_DEVICEMAP),
+            Some(RegionKind::Pinned { flags }) => out.set(flags | CU_MEMHOSTALLOC_DEVICEMAP),
+            Some(RegionKind::Registered { .. }) => out.set(CU_MEMHOSTALLOC_DEVICEMAP),
             _ => Err(CUresult::CUDA_ERROR_INVALID_VALUE),
         }
     }

@@ -12,7 +12,7 @@ use custrata_sys::{
 use super::ALIGNMENT;
 use crate::ViolationKind;
 use crate::entry::Out;
-use crate::memory::{IpcHandle, Kind, Segment};
+use crate::memory::{IpcHandle, RegionKind, Segment};
 use crate::os::SharedFile;
 use crate::state::{Call, Status, require};
 
@@ -33,7 +33,8 @@ impl Call<'_> {
         base: CUdeviceptr,
     ) -> Status {
         self.current()?;
-        let region = self.memory.regions.get(&base).filter(|region| region.kind == Kind::Plain);
+        let region =
+            self.memory.regions.get(&base).filter(|region| region.kind == RegionKind::Plain);
         let segment = region.ok_or(CUresult::CUDA_ERROR_INVALID_VALUE)?.physical.share()?;
         out.set(CUipcMemHandle { reserved: segment.handle()? })
     }
@@ -58,7 +59,7 @@ impl Call<'_> {
         let physical = self.imported_memory(Segment::open(handle)?)?;
         let base = self.memory.take_addresses(physical.len, ALIGNMENT)?;
         physical.share()?.importers().fetch_add(1, Ordering::SeqCst);
-        self.add_region(base, Kind::Imported, Arc::new(physical), Some(context));
+        self.add_region(base, RegionKind::Imported, Arc::new(physical), Some(context));
         self.memory.imports.insert(base, Import { handle, opens: 1 });
         out.set(base)
     }
@@ -70,7 +71,7 @@ impl Call<'_> {
             return Ok(());
         }
         let physical = self.memory.regions.get(&base).map(|region| region.physical.clone());
-        self.free_or_refuse(base, |kind| kind == Kind::Imported)?;
+        self.free_or_refuse(base, |kind| kind == RegionKind::Imported)?;
         if let Some(physical) = physical {
             physical.share()?.importers().fetch_sub(1, Ordering::SeqCst);
         }
@@ -79,7 +80,8 @@ impl Call<'_> {
 
     /// Reports an allocation that is about to be freed while another process has it open.
     pub(super) fn check_not_imported(&mut self, base: u64) {
-        let region = self.memory.regions.get(&base).filter(|region| region.kind == Kind::Plain);
+        let region =
+            self.memory.regions.get(&base).filter(|region| region.kind == RegionKind::Plain);
         let segment = region.and_then(|region| region.physical.segment.get());
         if segment.is_some_and(|segment| segment.importers().load(Ordering::SeqCst) > 0) {
             let message = format!("{} frees {base:#x}, which another process has open", self.name);

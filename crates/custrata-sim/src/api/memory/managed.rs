@@ -9,10 +9,11 @@ use custrata_sys::{
     CUdevice, CUdevice_attribute, CUdeviceptr, CUmem_advise, CUmem_range_attribute,
     CUmemAttach_flags, CUresult, CUstream,
 };
+use rangemap::RangeMap;
 
 use crate::entry::Out;
 use crate::execution::Execution;
-use crate::memory::{Kind, Physical};
+use crate::memory::{Physical, RegionKind};
 use crate::schedule::Work;
 use crate::state::{Call, State, Status, require};
 
@@ -26,7 +27,7 @@ const PAGE: u64 = 4096;
 pub(crate) enum Attachment {
     Global,
     Host,
-    Lane(u64),
+    Stream(u64),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -37,26 +38,23 @@ enum Hint {
     Prefetched,
 }
 
-/// The ranges that a hint was set or unset for, the newest last.
-type History = Vec<(Range<u64>, Option<c_int>)>;
-
+/// For each hint, the pages that have it and their values.
 #[derive(Debug, Default)]
-pub(crate) struct Hints(HashMap<Hint, History>);
+pub(crate) struct Hints(HashMap<Hint, RangeMap<u64, c_int>>);
 
 impl Hints {
     fn set(&mut self, hint: Hint, range: Range<u64>, value: Option<c_int>) {
-        let history = self.0.entry(hint).or_default();
-        history.retain(|(old, _)| old.start < range.start || old.end > range.end);
-        history.push((range, value));
+        let values = self.0.entry(hint).or_default();
+        match value {
+            Some(value) => values.insert(range, value),
+            None => values.remove(range),
+        }
     }
 
-    /// The value that the whole range has, if it has one.
+    /// The hint's value, if it is the same over the whole range.
     fn get(&self, hint: Hint, range: &Range<u64>) -> Option<c_int> {
-        let history = self.0.get(&hint)?;
-        let at = |address| history.iter().rfind(|(set, _)| set.contains(&address))?.1;
-        let edges = history.iter().flat_map(|(set, _)| [set.start, set.end]);
-        let first = at(range.start);
-        first.filter(|_| edges.filter(|edge| range.contains(edge)).all(|edge| at(edge) == first))
+        let (run, value) = self.0.get(&hint)?.get_key_value(&range.start)?;
+        (range.end <= run.end).then_some(*value)
     }
 }
 
@@ -68,16 +66,16 @@ impl State {
 }
 
 impl Execution<'_> {
-    /// Whether this operation may touch memory that is attached so.
+    /// Whether this operation may touch managed memory with this attachment.
     pub(crate) fn may_touch(&self, attached: Attachment) -> bool {
         let admitted = match attached {
             Attachment::Global => true,
-            // A copy then goes through the host's side.
+            // Copies of host-attached memory are made by the host, so only kernels are refused.
             Attachment::Host => !self.is_kernel,
             // An attachment ends with its stream.
-            Attachment::Lane(lane) => {
-                lane == self.operation.stamp.lane
-                    || self.state.schedule.lanes.get(&lane).is_none_or(|lane| lane.closed)
+            Attachment::Stream(queue) => {
+                queue == self.operation.info.queue
+                    || self.state.schedule.queues.get(&queue).is_none_or(|queue| queue.is_closed())
             }
         };
         let context = self.state.context_by_id(self.context);
@@ -103,7 +101,7 @@ impl Call<'_> {
         let physical = Physical::dirty_on_host(len)?;
         let base = physical.host_address as u64;
         out.set(base)?;
-        self.add_region(base, Kind::Managed { attached }, Arc::new(physical), Some(context));
+        self.add_region(base, RegionKind::Managed { attached }, Arc::new(physical), Some(context));
         Ok(())
     }
 
@@ -111,14 +109,14 @@ impl Call<'_> {
     fn hints(&mut self, start: u64, len: usize) -> Status<(&mut Hints, Range<u64>)> {
         let end = start.saturating_add(len as u64);
         let region = self.memory.region_at(start).filter(|region| {
-            matches!(region.kind, Kind::Managed { .. }) && len > 0 && end <= region.end()
+            matches!(region.kind, RegionKind::Managed { .. }) && len > 0 && end <= region.end()
         });
         let base = region.ok_or(CUresult::CUDA_ERROR_INVALID_VALUE)?.base;
         let pages = start - start % PAGE..end.next_multiple_of(PAGE);
         Ok((self.memory.hints.entry(base).or_default(), pages))
     }
 
-    /// A device can be named only if it has concurrent access.
+    /// A hint or a prefetch may name a device only if that has concurrent managed access.
     fn check_location(&self, device: CUdevice) -> Status {
         if device == CPU || self.has_concurrent_access(self.ordinal(device)?) {
             return Ok(());
@@ -210,15 +208,17 @@ impl Call<'_> {
         let wanted = match CUmemAttach_flags(flags) {
             CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL => Attachment::Global,
             CUmemAttach_flags::CU_MEM_ATTACH_HOST => Attachment::Host,
-            CUmemAttach_flags::CU_MEM_ATTACH_SINGLE if !is_legacy => Attachment::Lane(stream.lane),
+            CUmemAttach_flags::CU_MEM_ATTACH_SINGLE if !is_legacy => {
+                Attachment::Stream(stream.queue)
+            }
             _ => return Err(CUresult::CUDA_ERROR_INVALID_VALUE),
         };
         require(self.memory.regions.get(&base).is_some_and(|region| {
-            matches!(region.kind, Kind::Managed { .. }) && (len == 0 || len == region.len)
+            matches!(region.kind, RegionKind::Managed { .. }) && (len == 0 || len == region.len)
         }))?;
         let work = Work::device(move |execution| {
             let kind = execution.state.memory.regions.get_mut(&base).map(|region| &mut region.kind);
-            if let Some(Kind::Managed { attached }) = kind {
+            if let Some(RegionKind::Managed { attached }) = kind {
                 *attached = wanted;
             }
             Ok(())

@@ -17,7 +17,7 @@ pub(crate) use self::managed::{Attachment, Hints};
 pub(crate) use self::pool::Pool;
 use crate::ViolationKind;
 use crate::entry::Out;
-use crate::memory::Kind;
+use crate::memory::RegionKind;
 use crate::state::{Call, Status, require};
 
 const ALIGNMENT: usize = 512;
@@ -44,7 +44,7 @@ impl Call<'_> {
         let physical = Arc::new(self.device_memory(device, len)?);
         let base = self.memory.take_addresses(len, ALIGNMENT)?;
         out.set(base)?;
-        self.add_region(base, Kind::Plain, physical, Some(context));
+        self.add_region(base, RegionKind::Plain, physical, Some(context));
         Ok(())
     }
 
@@ -65,7 +65,11 @@ impl Call<'_> {
 
     /// Frees the region at `base`, if it is of the right kind. Like the real driver, this waits
     /// for the context's work, but for no other context's.
-    pub(crate) fn free_region(&mut self, base: u64, is_kind: fn(Kind) -> bool) -> Status<bool> {
+    pub(crate) fn free_region(
+        &mut self,
+        base: u64,
+        is_kind: fn(RegionKind) -> bool,
+    ) -> Status<bool> {
         let context = self.current()?.id;
         self.drain_context(context)?;
         let found = self.memory.regions.get(&base).is_some_and(|region| is_kind(region.kind));
@@ -80,18 +84,18 @@ impl Call<'_> {
         let region = self.memory.remove(base);
         let in_use = region.and_then(|region| region.unobserved());
         // A faulted context's work is dead, though no wait for it can succeed.
-        let lanes = &self.schedule.lanes;
-        let alive = |lane| lanes.get(&lane).is_some_and(|l| self.check_fault(l.context).is_ok());
-        if let Some(stamp) = in_use.filter(|stamp| alive(stamp.lane)) {
+        let queues = &self.schedule.queues;
+        let alive = |queue| queues.get(&queue).is_some_and(|l| self.check_fault(l.context).is_ok());
+        if let Some(info) = in_use.filter(|info| alive(info.queue)) {
             let message = format!(
                 "{} frees {base:#x} with no proof that {} on stream {} is done",
-                self.name, stamp.label, stamp.lane
+                self.name, info.label, info.queue
             );
             self.report(ViolationKind::UseAfterFree, message);
         }
     }
 
-    fn free_or_refuse(&mut self, base: u64, is_kind: fn(Kind) -> bool) -> Status {
+    fn free_or_refuse(&mut self, base: u64, is_kind: fn(RegionKind) -> bool) -> Status {
         if base == 0 || self.free_region(base, is_kind)? {
             return Ok(());
         }
@@ -105,6 +109,8 @@ impl Call<'_> {
             return Ok(());
         }
         self.check_not_imported(base);
-        self.free_or_refuse(base, |kind| matches!(kind, Kind::Plain | Kind::Managed { .. }))
+        self.free_or_refuse(base, |kind| {
+            matches!(kind, RegionKind::Plain | RegionKind::Managed { .. })
+        })
     }
 }

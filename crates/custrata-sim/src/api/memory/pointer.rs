@@ -6,7 +6,7 @@ use std::ptr;
 use custrata_sys::{CUdeviceptr, CUmemorytype, CUpointer_attribute, CUresult};
 
 use crate::entry::Out;
-use crate::memory::{Kind, Region};
+use crate::memory::{Region, RegionKind};
 use crate::state::{Call, Status, require};
 
 impl Call<'_> {
@@ -23,10 +23,11 @@ impl Call<'_> {
         Ok(())
     }
 
-    /// For a mapping, it is the whole reservation.
+    /// The base and length that the driver reports for a region: for a mapping, its whole
+    /// reservation.
     fn range_of(&self, region: &Region) -> (u64, usize) {
         let reserved = self.memory.reservations.range(..=region.base).next_back();
-        let reserved = reserved.filter(|_| matches!(region.kind, Kind::Mapped { .. }));
+        let reserved = reserved.filter(|_| matches!(region.kind, RegionKind::Mapped { .. }));
         reserved.map_or((region.base, region.len), |(base, len)| (*base, *len))
     }
 
@@ -50,19 +51,19 @@ impl Call<'_> {
                 None => r.physical.host_address as u64 + (address - r.base),
                 Some(_) => 0,
             }),
-            A::CU_POINTER_ATTRIBUTE_BUFFER_ID => wide(&|r| r.born_at),
+            A::CU_POINTER_ATTRIBUTE_BUFFER_ID => wide(&|r| r.created_at),
             A::CU_POINTER_ATTRIBUTE_IS_MANAGED => {
-                narrow(&|r| matches!(r.kind, Kind::Managed { .. }).into())
+                narrow(&|r| matches!(r.kind, RegionKind::Managed { .. }).into())
             }
             A::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL => narrow(&|r| {
                 r.physical.device.or(owner(r).map(|(_, context)| context.device)).unwrap_or(0)
                     as u32
             }),
             A::CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE => {
-                narrow(&|r| (r.kind == Kind::Plain).into())
+                narrow(&|r| (r.kind == RegionKind::Plain).into())
             }
             A::CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE => {
-                narrow(&|r| (r.kind == Kind::Plain || r.physical.is_for_rdma).into())
+                narrow(&|r| (r.kind == RegionKind::Plain || r.physical.is_for_rdma).into())
             }
             A::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR => wide(&|r| self.range_of(r).0),
             A::CU_POINTER_ATTRIBUTE_RANGE_SIZE => wide(&|r| self.range_of(r).1 as u64),

@@ -13,7 +13,7 @@ use super::ALIGNMENT;
 use crate::ViolationKind;
 use crate::entry::Out;
 use crate::handles::opaque;
-use crate::memory::{GRANULE, Kind, Physical};
+use crate::memory::{GRANULE, Physical, RegionKind};
 use crate::schedule::Work;
 use crate::state::{Call, State, Status, require};
 
@@ -22,13 +22,13 @@ const SUPPORTED: CUdevice_attribute =
 /// The handle of device 0's pool, which those of the other devices follow.
 const FIRST_HANDLE: usize = 1 << 39;
 
-/// In bytes. Only `reserved` counts against the device.
+/// A pool's counters, in bytes. Only `reserved` counts against the device.
 #[derive(Debug, Default)]
 pub(crate) struct Pool {
     used: usize,
     reserved: usize,
-    most_used: usize,
-    most_reserved: usize,
+    peak_used: usize,
+    peak_reserved: usize,
     release_threshold: usize,
 }
 
@@ -53,18 +53,18 @@ impl State {
     /// Takes a live allocation out of its pool's use, and gives its device and length.
     fn return_to_pool(&mut self, base: u64) -> Option<(usize, usize)> {
         let region = self.memory.regions.get_mut(&base)?;
-        let device = region.physical.device.filter(|_| region.kind == Kind::Pooled)?;
+        let device = region.physical.device.filter(|_| region.kind == RegionKind::Pooled)?;
         let len = region.len;
-        region.kind = Kind::Returned;
+        region.kind = RegionKind::Returned;
         self.pool(device).used -= len;
         Some((device, len))
     }
 
-    /// Likewise for plain memory, which can be freed in stream order too.
+    /// Marks memory from `cuMemAlloc` as freed in stream order, and gives its device and length.
     fn return_plain(&mut self, base: u64) -> Option<(usize, usize)> {
         let region =
-            self.memory.regions.get_mut(&base).filter(|region| region.kind == Kind::Plain)?;
-        region.kind = Kind::Returned;
+            self.memory.regions.get_mut(&base).filter(|region| region.kind == RegionKind::Plain)?;
+        region.kind = RegionKind::Returned;
         Some((region.physical.device?, region.len))
     }
 }
@@ -111,9 +111,9 @@ impl Call<'_> {
         self.devices[device].used_memory.fetch_add(growth, Ordering::Relaxed);
         let pool = self.pool(device);
         (pool.used, pool.reserved) = (pool.used + len, pool.reserved + growth);
-        pool.most_used = pool.most_used.max(pool.used);
-        pool.most_reserved = pool.most_reserved.max(pool.reserved);
-        self.add_region(base, Kind::Pooled, Arc::new(physical), None);
+        pool.peak_used = pool.peak_used.max(pool.used);
+        pool.peak_reserved = pool.peak_reserved.max(pool.reserved);
+        self.add_region(base, RegionKind::Pooled, Arc::new(physical), None);
         out.set(base)?;
         self.submit(stream, Work::device(move |e| e.discard(base, len))).map(drop)
     }
@@ -151,7 +151,7 @@ impl Call<'_> {
         self.pool_device(pool).map(|device| self.trim_pool(device, keep))
     }
 
-    fn pool_figure(
+    fn pool_attribute(
         &mut self,
         pool: CUmemoryPool,
         attribute: CUmemPool_attribute,
@@ -162,9 +162,9 @@ impl Call<'_> {
         match attribute {
             A::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD => Ok(&mut pool.release_threshold),
             A::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT => Ok(&mut pool.reserved),
-            A::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH => Ok(&mut pool.most_reserved),
+            A::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH => Ok(&mut pool.peak_reserved),
             A::CU_MEMPOOL_ATTR_USED_MEM_CURRENT => Ok(&mut pool.used),
-            A::CU_MEMPOOL_ATTR_USED_MEM_HIGH => Ok(&mut pool.most_used),
+            A::CU_MEMPOOL_ATTR_USED_MEM_HIGH => Ok(&mut pool.peak_used),
             _ => Err(CUresult::CUDA_ERROR_NOT_SUPPORTED),
         }
     }
@@ -176,7 +176,7 @@ impl Call<'_> {
         out: *mut c_void,
     ) -> Status {
         require(!out.is_null())?;
-        let value = *self.pool_figure(pool, attribute)? as u64;
+        let value = *self.pool_attribute(pool, attribute)? as u64;
         // SAFETY: the caller gives room for the attribute, and all of ours have 64 bits.
         unsafe { out.cast::<u64>().write_unaligned(value) };
         Ok(())
@@ -190,7 +190,7 @@ impl Call<'_> {
     ) -> Status {
         use CUmemPool_attribute as A;
         require(!value.is_null())?;
-        let figure = self.pool_figure(pool, attribute)?;
+        let figure = self.pool_attribute(pool, attribute)?;
         // SAFETY: the caller gives a value of the attribute, and all of ours have 64 bits.
         let value = unsafe { value.cast::<u64>().read_unaligned() } as usize;
         // A peak can only be reset.

@@ -12,7 +12,7 @@ use custrata_sys::{
 
 use super::interprocess::DESCRIPTOR;
 use crate::entry::{In, Out};
-use crate::memory::{GRANULE, Kind, Physical};
+use crate::memory::{GRANULE, Physical, RegionKind};
 use crate::state::{Call, Status, require};
 
 fn whole_granules(base: u64, len: usize) -> Status {
@@ -118,7 +118,7 @@ impl Call<'_> {
         let room = reservation.map_or(0, |(start, len)| (start + *len as u64).saturating_sub(base));
         require(flags == 0 && room >= len as u64)?;
         require(self.memory.overlapping(base, len).next().is_none())?;
-        self.add_region(base, Kind::Mapped { access: 0 }, physical, None);
+        self.add_region(base, RegionKind::Mapped { access: 0 }, physical, None);
         Ok(())
     }
 
@@ -158,7 +158,7 @@ impl Call<'_> {
             let granted = grant.flags != CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_NONE;
             for base in &mappings {
                 let kind = self.memory.regions.get_mut(base).map(|region| &mut region.kind);
-                if let Some(Kind::Mapped { access }) = kind {
+                if let Some(RegionKind::Mapped { access }) = kind {
                     *access = if granted { *access | bit } else { *access & !bit };
                 }
             }

@@ -8,18 +8,19 @@ use custrata_sys::{CUdevice_attribute, CUfunc_cache, CUfunction, CUfunction_attr
 use super::Module;
 use crate::devices::Device;
 use crate::entry::Out;
-use crate::handles::Handle;
+use crate::handles::RawHandle;
 use crate::image::Signature;
 use crate::interpreter;
 use crate::kernel::Kernel;
 use crate::state::{Call, Status, require};
 
-/// Only a compiler knows how many registers a kernel gets. With these, they limit nothing.
+/// The registers that every kernel reports, few enough never to limit occupancy. Only a compiler
+/// knows the real number.
 const REGISTERS: usize = 32;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Function {
-    pub(crate) module: Handle,
+    pub(crate) module: RawHandle,
     /// The id of the context.
     pub(crate) context: u64,
     pub(crate) device: usize,
@@ -37,7 +38,7 @@ pub(crate) struct Function {
 
 impl Function {
     pub(super) fn new(
-        (handle, module): (Handle, &Module),
+        (handle, module): (RawHandle, &Module),
         device: &Device,
         mut signature: Signature,
     ) -> Self {
@@ -65,7 +66,7 @@ impl Function {
         }
     }
 
-    /// What runs its PTX, if it has any.
+    /// A closure that interprets the function's PTX, if it has any.
     pub(crate) fn interpreted(&self) -> Option<Kernel> {
         let (ptx, index) = (self.ptx.clone(), self.signature.ptx_kernel?);
         Some(Arc::new(move |launch| {

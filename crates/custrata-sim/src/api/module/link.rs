@@ -7,7 +7,7 @@ use custrata_sys::{CUjit_option, CUjitInputType, CUlinkState, CUresult};
 
 use crate::entry::Out;
 use crate::handles::{Table, opaque};
-use crate::image::{self, Code, Refusal};
+use crate::image::{self, Code, LoadFailure};
 use crate::state::{Call, Status, Subsystem, require};
 
 /// The program's buffer for a log: its address and size.
@@ -62,7 +62,7 @@ impl Jit {
     }
 
     /// Writes what came of reading an image to the logs.
-    pub(super) fn log(&self, outcome: Result<Code, Refusal>) -> Status<Code> {
+    pub(super) fn log(&self, outcome: Result<Code, LoadFailure>) -> Status<Code> {
         let code = outcome.map_err(|(status, text)| {
             self.errors.write(&text);
             status

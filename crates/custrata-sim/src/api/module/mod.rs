@@ -15,8 +15,9 @@ use custrata_sys::{CUdevice_attribute, CUdeviceptr, CUfunction, CUjit_option, CU
 
 pub(crate) use self::function::Function;
 use self::link::Jit;
+use crate::ViolationKind;
 use crate::entry::Out;
-use crate::handles::{Handle, opaque};
+use crate::handles::{RawHandle, opaque};
 use crate::image::{self, Code};
 use crate::state::{Call, State, Status, require};
 
@@ -28,16 +29,17 @@ pub(crate) struct Module {
     /// The id of the context.
     pub(crate) context: u64,
     device: usize,
-    /// In [`State::now`].
+    /// The [`State::now`] of its loading.
     loaded_at: u64,
     code: Arc<Code>,
     max_registers: Option<usize>,
     constant_bytes: usize,
-    /// By name, an index into the code's, and the handle once it has been asked for.
-    kernels: HashMap<Arc<str>, (usize, Option<Handle>)>,
+    /// By name, each kernel's index in [`Code::kernels`], and its handle once it has been asked
+    /// for.
+    kernels: HashMap<Arc<str>, (usize, Option<RawHandle>)>,
     /// By name, an index as for [`State::variable`].
     variables: HashMap<String, usize>,
-    /// Of the variables used so far, as compilers declare dozens that nothing uses.
+    /// The addresses of the variables used so far. Compilers declare dozens that nothing uses.
     addresses: HashMap<usize, u64>,
 }
 
@@ -152,7 +154,16 @@ impl Call<'_> {
         // SAFETY: the caller gives a C string.
         let name = unsafe { symbol(name) }?;
         self.module(module)?;
-        let found = self.global(module.addr(), &name)?;
+        let found = match self.global(module.addr(), &name) {
+            Err(status @ CUresult::CUDA_ERROR_NOT_SUPPORTED) => {
+                let why = format!(
+                    "asks for `{name}`, which a cubin initialises with an address that the \
+                     simulator cannot resolve; load the module as PTX"
+                );
+                return Err(self.refuse(ViolationKind::BadKernel, &why, status));
+            }
+            found => found?,
+        };
         address.set_if_wanted(found.0);
         bytes.set_if_wanted(found.1);
         Ok(())

@@ -14,7 +14,7 @@ use crate::state::{Call, State, Status, require};
 
 const WARP: usize = 32;
 const SHARED_GRANULE: usize = 128;
-/// Blocks of a cluster, without the opt-in and with it.
+/// The most blocks in a cluster, without the opt-in to non-portable sizes and with it.
 const CLUSTER_LIMITS: [usize; 2] = [8, 16];
 
 impl State {
@@ -36,7 +36,7 @@ impl State {
         bounds.into_iter().filter_map(|(all, each)| get(all).checked_div(each)).min().unwrap_or(0)
     }
 
-    /// On the whole device.
+    /// The blocks that the whole device runs at once.
     pub(crate) fn resident_blocks(
         &self,
         function: &Function,

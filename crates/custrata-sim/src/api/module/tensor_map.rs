@@ -13,7 +13,7 @@ use crate::entry::Out;
 use crate::state::{Call, Status, require};
 use crate::{Fault, Launch};
 
-/// By data type. The floats start at [`FIRST_FLOAT`].
+/// Element sizes, indexed by `CUtensorMapDataType`. The floats start at [`FIRST_FLOAT`].
 const ELEMENT_BYTES: [u64; 13] = [1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4];
 const FIRST_FLOAT: u32 = CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_FLOAT16.0;
 /// Tells our maps from other bytes. A map's words are this, the address, the rank, whether it
@@ -123,7 +123,8 @@ impl Launch<'_> {
         addresses.into_iter().map(read).collect()
     }
 
-    /// Stores a whole tile likewise, but for the elements beyond the tensor's edge.
+    /// Stores a whole tile, laid out as for [`Launch::read_tile`]. Elements beyond the tensor's
+    /// edge are skipped.
     pub fn write_tile<T: Pod>(
         &mut self,
         index: usize,

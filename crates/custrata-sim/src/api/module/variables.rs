@@ -6,14 +6,14 @@ use std::sync::Arc;
 use custrata_sys::CUresult;
 
 use super::Module;
-use crate::handles::Handle;
+use crate::handles::RawHandle;
 use crate::image::Code;
-use crate::memory::Kind;
+use crate::memory::RegionKind;
 use crate::state::{State, Status};
 
 const ALIGNMENT: usize = 256;
 
-pub(super) struct Described<'a> {
+pub(super) struct VariableInfo<'a> {
     name: &'a str,
     pub(super) bytes: usize,
     alignment: usize,
@@ -21,11 +21,11 @@ pub(super) struct Described<'a> {
     index: usize,
 }
 
-/// Those of the PTX are numbered first, and then those of cubins.
-fn describe(code: &Code, index: usize) -> Option<Described<'_>> {
+/// The variable with this index. The PTX's variables are numbered first, and then the cubins'.
+fn describe(code: &Code, index: usize) -> Option<VariableInfo<'_>> {
     let Some(variable) = code.ptx.variables().get(index) else {
         let it = code.variables.get(index - code.ptx.variables().len())?;
-        return Some(Described {
+        return Some(VariableInfo {
             name: &it.name,
             bytes: it.bytes,
             alignment: 1,
@@ -33,7 +33,7 @@ fn describe(code: &Code, index: usize) -> Option<Described<'_>> {
             index,
         });
     };
-    variable.is_in_device_memory().then(|| Described {
+    variable.is_in_device_memory().then(|| VariableInfo {
         name: variable.name(),
         bytes: variable.bytes(),
         alignment: variable.alignment(),
@@ -42,11 +42,11 @@ fn describe(code: &Code, index: usize) -> Option<Described<'_>> {
     })
 }
 
-pub(super) fn all(code: &Code) -> impl DoubleEndedIterator<Item = Described<'_>> {
+pub(super) fn all(code: &Code) -> impl DoubleEndedIterator<Item = VariableInfo<'_>> {
     (0..code.ptx.variables().len() + code.variables.len()).filter_map(|index| describe(code, index))
 }
 
-/// Of several with one name, linking chooses the first.
+/// Indices by name. Of several variables with the same name, the first wins, as in linking.
 pub(super) fn by_name(code: &Code) -> HashMap<String, usize> {
     all(code).rev().map(|variable| (variable.name.into(), variable.index)).collect()
 }
@@ -59,15 +59,16 @@ impl Module {
 
 impl State {
     /// The address and the size of a variable.
-    pub(crate) fn global(&mut self, handle: Handle, name: &str) -> Status<(u64, usize)> {
+    pub(crate) fn global(&mut self, handle: RawHandle, name: &str) -> Status<(u64, usize)> {
         let module = self.modules.get(handle).ok_or(CUresult::CUDA_ERROR_INVALID_HANDLE)?;
         let variable = module.variables.get(name).and_then(|&index| describe(&module.code, index));
-        let Described { index, bytes, .. } = variable.ok_or(CUresult::CUDA_ERROR_NOT_FOUND)?;
+        let VariableInfo { index, bytes, .. } = variable.ok_or(CUresult::CUDA_ERROR_NOT_FOUND)?;
         Ok((self.variable(handle, index)?, bytes))
     }
 
-    /// The address of a variable. Those that its first value points to get memory too, or none does.
-    pub(crate) fn variable(&mut self, handle: Handle, index: usize) -> Status<u64> {
+    /// The address of a variable. The variables that its first value points to get memory too; on
+    /// failure, none of them keeps any.
+    pub(crate) fn variable(&mut self, handle: RawHandle, index: usize) -> Status<u64> {
         let mut placed = Vec::new();
         let outcome = self.place_and_fill(handle, index, &mut placed);
         for (index, address) in placed.into_iter().filter(|_| outcome.is_err()) {
@@ -79,7 +80,7 @@ impl State {
 
     fn place_and_fill(
         &mut self,
-        handle: Handle,
+        handle: RawHandle,
         index: usize,
         placed: &mut Vec<(usize, u64)>,
     ) -> Status<u64> {
@@ -92,7 +93,11 @@ impl State {
                     .ptx
                     .initial_value(variable, |other| self.place_variable(handle, other, placed))?,
                 None => {
-                    vec![(0, code.variables[index - code.ptx.variables().len()].initial.clone())]
+                    let variable = &code.variables[index - code.ptx.variables().len()];
+                    if variable.holds_address {
+                        return Err(CUresult::CUDA_ERROR_NOT_SUPPORTED);
+                    }
+                    vec![(0, variable.initial.clone())]
                 }
             };
             let region = self.memory.regions.get_mut(&address);
@@ -104,10 +109,10 @@ impl State {
         Ok(wanted)
     }
 
-    /// Gives a variable memory, unless it has some, and then adds it to `placed`.
+    /// The address of a variable. If it had no memory yet, it is allocated and added to `placed`.
     fn place_variable(
         &mut self,
-        handle: Handle,
+        handle: RawHandle,
         index: usize,
         placed: &mut Vec<(usize, u64)>,
     ) -> Status<u64> {
@@ -115,18 +120,18 @@ impl State {
         if let Some(&address) = module.addresses.get(&index) {
             return Ok(address);
         }
-        let Described { bytes, alignment, .. } =
+        let VariableInfo { bytes, alignment, .. } =
             describe(&module.code, index).ok_or(CUresult::CUDA_ERROR_NOT_FOUND)?;
         let &Module { context, device, loaded_at, .. } = module;
-        // A real module has had this memory since it was loaded, so a full device cannot refuse it,
-        // but one that is too small does.
+        // A real module allocates its variables when it is loaded. So a device that has filled up
+        // since must not refuse them; only a device that is too small does.
         if bytes > self.devices[device].total_memory {
             return Err(CUresult::CUDA_ERROR_OUT_OF_MEMORY);
         }
-        let physical = self.overdrawn_device_memory(device, bytes.max(1))?;
+        let physical = self.overcommitted_device_memory(device, bytes.max(1))?;
         let address = self.memory.take_addresses(physical.len, alignment.max(ALIGNMENT))?;
-        self.add_region(address, Kind::Plain, Arc::new(physical), Some(context));
-        self.memory.regions.entry(address).and_modify(|region| region.born_at = loaded_at);
+        self.add_region(address, RegionKind::Plain, Arc::new(physical), Some(context));
+        self.memory.regions.entry(address).and_modify(|region| region.created_at = loaded_at);
         self.modules.get_mut(handle).map(|module| module.addresses.insert(index, address));
         placed.push((index, address));
         Ok(address)

@@ -1,4 +1,5 @@
-//! Runs a model on a fresh simulator for each schedule.
+//! Runs a *model*, which is loom's word for a small concurrent test, on a fresh simulator for each
+//! schedule.
 
 use std::cell::RefCell;
 use std::ffi::{c_char, c_int, c_uchar, c_uint, c_ulonglong, c_ushort, c_void};
@@ -16,12 +17,12 @@ use custrata_driver::sys::*;
 use custrata_driver::{Context, Device, Result};
 use custrata_sim::Simulator;
 
-/// Raises every model's bound on preemptions by this many.
+/// The variable that raises every model's bound on preemptions.
 const DEEPER: &str = "CUSTRATA_LOOM_DEEPER";
 /// A schedule with more steps than this counts as a hang.
-const MOST_STEPS: usize = 20_000;
-/// Longer than any background thread lingers.
-const LONG_ENOUGH: Duration = Duration::from_secs(60);
+const MAX_STEPS: usize = 20_000;
+/// Longer than any idle background thread stays alive, in modelled time.
+const SETTLE_TIME: Duration = Duration::from_secs(60);
 
 pub struct Gpu {
     pub context: Context,
@@ -40,7 +41,7 @@ pub fn model(preemptions: usize, body: fn(&Gpu) -> Result<()>) {
         let mut builder = loom::model::Builder::new();
         let deeper = env::var(DEEPER).map_or(0, |more| more.parse().expect("a number"));
         builder.preemption_bound = Some(preemptions + deeper);
-        builder.max_branches = MOST_STEPS;
+        builder.max_branches = MAX_STEPS;
         builder.expect_explicit_explore = true;
         let schedules = Arc::new(std::sync::atomic::AtomicUsize::new(0));
         let counted = schedules.clone();
@@ -58,20 +59,21 @@ pub fn model(preemptions: usize, body: fn(&Gpu) -> Result<()>) {
 fn execute(body: fn(&Gpu) -> Result<()>) {
     let sim = Simulator::new();
     let (direct, mut raw) = (sim.driver(), ptr::null_mut());
-    // All threads are one to the simulator, so one's pop must not take another's context away.
+    // loom runs all its threads on a single OS thread, so they share the simulator's context stack.
+    // An extra push keeps a thread's pop from leaving the others with no context.
     // SAFETY: the pointer is to a live local, and the context is then retained.
     unsafe {
         direct.cuDevicePrimaryCtxRetain(&raw mut raw, 0).unwrap();
         direct.cuCtxPushCurrent(raw).unwrap();
     }
-    BEHIND.set(Some(Rc::new((sim.driver(), AtomicU64::new(0)))));
+    SIMULATOR.set(Some(Rc::new((sim.driver(), AtomicU64::new(0)))));
     // SAFETY: each entry passes its call on to the simulator.
     let driver =
         unsafe { Driver::from_prototypes(prototypes(), Version::BINDINGS, "model".into(), None) };
     let context = Device::new(&driver, 0).and_then(|device| device.primary_context()).unwrap();
     body(&Gpu { context, sim: sim.clone() }).unwrap();
 
-    thread::sleep(LONG_ENOUGH);
+    thread::sleep(SETTLE_TIME);
     // SAFETY: these undo the two calls above.
     unsafe {
         direct.cuCtxPopCurrent(ptr::null_mut()).unwrap();
@@ -80,7 +82,7 @@ fn execute(body: fn(&Gpu) -> Result<()>) {
     assert_eq!(sim.finish(), []);
 }
 
-/// Runs `code` under each schedule. What comes before and after it runs under one.
+/// Runs `code` under every schedule. The code before and after it runs under a single schedule.
 pub fn explore<R>(code: impl FnOnce() -> R) -> R {
     loom::explore();
     let outcome = code();
@@ -135,13 +137,13 @@ pub fn poll_once<F: Future + Unpin>(future: &mut F) -> Poll<F::Output> {
 
 thread_local! {
     /// The simulator, and an atomic that stands for its state.
-    static BEHIND: RefCell<Option<Rc<(Driver, AtomicU64)>>> = const { RefCell::new(None) };
+    static SIMULATOR: RefCell<Option<Rc<(Driver, AtomicU64)>>> = const { RefCell::new(None) };
 }
 
 /// loom cannot see into the simulator. So each call whose order matters first changes an atomic,
 /// which lets loom try other threads before it, and orders no memory.
 fn forward(function: &str, call: impl FnOnce(&Driver) -> Result<(), CallError>) -> CUresult {
-    let (simulator, state) = &*BEHIND.with_borrow(Clone::clone).unwrap();
+    let (simulator, state) = &*SIMULATOR.with_borrow(Clone::clone).unwrap();
     let is_the_threads_own = function.ends_with("Current") || function.starts_with("cuThread");
     if !is_the_threads_own {
         state.fetch_add(1, Ordering::Relaxed);

@@ -1,4 +1,4 @@
-//! Completions, and the threads behind them: the poller, the cleanup worker and the runners.
+//! Completions, and the threads behind them: the poller, the cleanup thread and the blocking pool.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,8 +9,8 @@ use custrata_driver::{DeviceBuffer, ErrorKind, Result, Stream};
 
 use crate::harness::{Gpu, block_on, explore, model, poll_once, race};
 
-/// How long an idle runner sleeps before it ends.
-const LINGER: Duration = Duration::from_secs(1);
+/// How long an idle thread of the blocking pool sleeps before it ends.
+const KEEP_ALIVE: Duration = Duration::from_secs(1);
 
 /// A stream with work on it.
 fn busy(gpu: &Gpu) -> Result<(Stream, DeviceBuffer<u32>)> {
@@ -92,7 +92,7 @@ fn a_closure_that_blocks_holds_up_no_other() {
             drop(stream.then(move || promise.settle(Ok(7)))?);
             blocked.wait()?
         })?;
-        assert!(answer == 7 && start.elapsed() < LINGER);
+        assert!(answer == 7 && start.elapsed() < KEEP_ALIVE);
         Ok(())
     });
 }
@@ -103,10 +103,10 @@ fn a_closure_finds_a_runner_as_the_last_one_ends() {
         let stream = gpu.context.new_stream()?;
         stream.then(|| ())?.wait()?;
         let start = Instant::now();
-        thread::sleep(LINGER / 2);
+        thread::sleep(KEEP_ALIVE / 2);
         explore(|| {
-            thread::sleep(LINGER - start.elapsed());
-            stream.then(|| ())?.wait().map(|()| assert!(start.elapsed() < 2 * LINGER))
+            thread::sleep(KEEP_ALIVE - start.elapsed());
+            stream.then(|| ())?.wait().map(|()| assert!(start.elapsed() < 2 * KEEP_ALIVE))
         })
     });
 }

@@ -274,7 +274,7 @@ fn a_host_future_gets_what_a_racing_write_left() {
     model(1, |gpu| {
         let (rig, [part]) = Rig::new(gpu)?;
         rig.fill(&part, 1)?;
-        // loom has few threads, and the poller must get one.
+        // loom allows few threads, so start the poller before the race uses them up.
         block_on(rig.storage.acquire_on_host(part.unique()))?;
         rig.fill(&part, 1)?;
         let (other, written) = (rig.clone(), part.clone());

@@ -9,15 +9,15 @@ use crate::Simulator;
 type Hook = Box<dyn FnMut(&'static str) -> Option<CUresult> + Send>;
 
 #[derive(Default)]
-pub(crate) struct Faults {
+pub(crate) struct FailureInjector {
     pub(crate) total_calls: u64,
     pub(crate) calls: HashMap<&'static str, u64>,
-    pub(crate) planned: Vec<Planned>,
+    pub(crate) planned: Vec<PlannedFailure>,
     hook: Option<Hook>,
 }
 
 #[derive(Debug)]
-pub(crate) struct Planned {
+pub(crate) struct PlannedFailure {
     /// `None` matches any function.
     pub(crate) function: Option<&'static str>,
     /// Matching calls to let through first.
@@ -25,8 +25,8 @@ pub(crate) struct Planned {
     pub(crate) status: CUresult,
 }
 
-impl Faults {
-    /// Counts a call, and says what it must fail with.
+impl FailureInjector {
+    /// Counts a call, and returns the status that the call must fail with, if any.
     pub(crate) fn admit(&mut self, function: Function) -> Option<CUresult> {
         let name = function.name();
         self.total_calls += 1;
@@ -52,6 +52,6 @@ impl Simulator {
     /// [`Simulator::fail_call`] does if it gives a status. It must not call the simulator.
     #[doc(hidden)]
     pub fn fail_when(&self, decide: impl FnMut(&'static str) -> Option<CUresult> + Send + 'static) {
-        self.state().faults.hook = Some(Box::new(decide));
+        self.state().injector.hook = Some(Box::new(decide));
     }
 }

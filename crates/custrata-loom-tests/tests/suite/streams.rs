@@ -47,15 +47,15 @@ fn a_synchronize_vouches_only_for_the_work_before_it() {
 #[test]
 fn a_write_follows_reads_that_two_threads_stamped_at_once() {
     model(1, |gpu| {
-        let [owner, visitor, writer] = streams(gpu);
+        let [owner, other, writer] = streams(gpu);
         let source = Arc::new(filled(&owner, 1)?);
-        let (mut own, mut visited, shared) = (owner.alloc(1)?, visitor.alloc(1)?, source.clone());
-        let ((), visited) = race(
+        let (mut own, mut others_copy, shared) = (owner.alloc(1)?, other.alloc(1)?, source.clone());
+        let ((), others_copy) = race(
             || owner.copy(&*source, &mut own),
-            move || visitor.copy(&*shared, &mut visited).map(|()| visited),
+            move || other.copy(&*shared, &mut others_copy).map(|()| others_copy),
         )?;
         writer.fill(&mut Arc::into_inner(source).unwrap(), 2)?;
-        assert_eq!([writer.download(&own)?, writer.download(&visited)?], [[1], [1]]);
+        assert_eq!([writer.download(&own)?, writer.download(&others_copy)?], [[1], [1]]);
         Ok(())
     });
 }
