@@ -1,6 +1,6 @@
 //! The packed format: a header, an entry for each block, the tail, and the blocks' payloads.
 //!
-//! `gpu/format.cuh` is its twin, and `docs/compression.md` describes it.
+//! `gpu/format.cuh` must match this file. The manual specifies the format.
 
 use std::ops::Range;
 
@@ -10,12 +10,12 @@ const MAGIC: [u8; 4] = *b"CPK1";
 pub(crate) const HEADER_BYTES: usize = 16;
 pub(crate) const ENTRY_BYTES: usize = 16;
 pub(crate) const BLOCK_BYTES: usize = 8192;
-/// Blocks hold multiples of this. The rest of an object is its tail.
+/// A block's length is a multiple of this. The rest of an object is its tail.
 const GRANULE: usize = 64;
 /// Payloads start at multiples of this.
 pub(crate) const UNIT: usize = 8;
-/// An entry can point no further.
-const MOST_BYTES: usize = u32::MAX as usize * UNIT;
+/// The longest object: an entry's 32-bit start, in units, can point no further.
+const MAX_BYTES: usize = u32::MAX as usize * UNIT;
 pub(crate) const LANES: usize = 32;
 pub(crate) const VECTOR_BYTES: usize = 16;
 pub(crate) const ROW_BYTES: usize = LANES * VECTOR_BYTES;
@@ -28,7 +28,8 @@ const DELTAS: u8 = 0xf3;
 
 /// The escapes from each level of the float code are padded to a multiple of this.
 pub(crate) const ESCAPE_UNITS: [usize; 3] = [16, 16, 8];
-/// An entry, or the decoder's shared memory, has no room for more.
+/// The most escapes from each level, as limited by an entry's fields and the decoder's shared
+/// memory.
 pub(crate) const MOST_ESCAPES: [usize; 3] = [4080, 2048, (REPEATED as usize - 1) * 8];
 
 pub(crate) fn damage(problem: impl std::fmt::Display) -> Error {
@@ -80,7 +81,7 @@ pub(crate) struct Shape(usize);
 impl Shape {
     /// `None` if the object is too short or too long to be packed.
     pub(crate) fn of(len: usize) -> Option<Self> {
-        (GRANULE..=MOST_BYTES).contains(&len).then_some(Self(len))
+        (GRANULE..=MAX_BYTES).contains(&len).then_some(Self(len))
     }
 
     /// The shape of `raw` bytes, if `packed` bytes reach as far as its payloads' start.
@@ -140,7 +141,8 @@ pub(crate) enum Code {
     Floats([Level; 3]),
 }
 
-/// Each element is `base` plus an offset of `width` bits, and with deltas, plus the one before it.
+/// Each element is `base` plus an offset of `width` bits. With deltas, the previous element is
+/// added too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Integers {
     pub(crate) is_deltas: bool,
@@ -159,7 +161,7 @@ impl Integers {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Level {
     pub(crate) common: [u8; 3],
-    /// With their padding.
+    /// The number of symbols that escape, padding included.
     pub(crate) escapes: usize,
 }
 

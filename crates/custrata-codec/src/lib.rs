@@ -1,8 +1,8 @@
 //! Lossless codes for floats and integers, which a GPU decodes many times faster than the link
 //! carries them.
 //!
-//! This is plumbing for `custrata-storage`, and may change in any release. `docs/compression.md`
-//! describes the format.
+//! This is plumbing for `custrata-storage`, and may change in any release. The manual
+//! specifies the format.
 //!
 //! Packing takes two steps. Planning measures the raw bytes, and gives a [`Plan`] with the exact
 //! packed length if packing pays. Encoding then fills a buffer of that length. A [`Coder`] does

@@ -52,18 +52,18 @@ pub struct Plan {
 impl Plan {
     /// The plan for blocks whose payloads are `saved` bytes shorter than they are, if the object
     /// then shrinks by a twentieth.
-    pub(crate) fn if_it_pays(shape: Shape, kind: Type, saved: usize) -> Option<Self> {
+    pub(crate) fn if_worthwhile(shape: Shape, kind: Type, saved: usize) -> Option<Self> {
         let packed_len = (shape.payloads_start() + shape.body_len()).checked_sub(saved)?;
         let pays = packed_len <= shape.len() - shape.len() / 20;
         (pays && packed_len >= shape.payloads_start()).then_some(Self { shape, kind, packed_len })
     }
 
-    /// The bytes that were measured.
+    /// The length of the raw bytes.
     pub fn raw_len(&self) -> usize {
         self.shape.len()
     }
 
-    /// The bytes that they pack into, a multiple of 8.
+    /// The length of the packed bytes, a multiple of 8.
     pub fn packed_len(&self) -> usize {
         self.packed_len
     }
@@ -81,8 +81,8 @@ impl Plan {
     }
 }
 
-/// Whether a few evenly spread blocks save enough for the rest to be measured. `saved_in` gives
-/// what one block saves. The kernel `custrata_sample` is its twin.
+/// Whether a few evenly spread blocks save enough for the rest to be measured. `saved_in` gives the
+/// bytes that a block saves. The kernel `custrata_sample` must match this function.
 pub(crate) fn is_promising(shape: Shape, saved_in: impl Fn(usize) -> usize) -> bool {
     let blocks = shape.blocks();
     let samples = (blocks / 16).clamp(4, 32).min(blocks);

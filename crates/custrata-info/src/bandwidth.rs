@@ -36,7 +36,7 @@ impl Bandwidth {
         }
     }
 
-    /// What work achieved that read and wrote so many bytes in `time`.
+    /// The bandwidth of work that read and wrote these numbers of bytes in `time`.
     ///
     /// # Errors
     /// [`Error::NoTime`] if `time` is zero.

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use crate::{Error, Result};
 
 const LONGEST_TEXT: usize = 32;
-/// A bare number below this is a major version, as in `12`. Others are read as in `sm_86`.
+/// A bare number below this is a major version, as in `12`. Larger numbers are read as in `sm_86`.
 const FIRST_JOINED: u32 = 30;
 
 /// A GPU's feature level, such as 9.0. Newer ones compare greater.

@@ -36,7 +36,7 @@ pub enum Error {
     /// The limits of this compute capability are not known.
     #[error("compute capability {0} is not known; choose one of {known}", known = known())]
     UnknownArchitecture(ComputeCapability),
-    /// Text, of which this is the start, is not a compute capability.
+    /// Some text is not a compute capability. This holds the start of the text.
     #[error("{0:?} is not a compute capability; write it like 9.0 or sm_90")]
     MalformedCapability(String),
     /// Occupancy was asked for blocks without threads.

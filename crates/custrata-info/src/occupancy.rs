@@ -75,13 +75,14 @@ impl fmt::Display for Limiter {
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct Bounds {
-    /// By [`Limiter::Warps`].
+    /// The bound from [`Limiter::Warps`].
     pub warps: u32,
-    /// By [`Limiter::Blocks`].
+    /// The bound from [`Limiter::Blocks`].
     pub blocks: u32,
-    /// By [`Limiter::Registers`], if a block takes any.
+    /// The bound from [`Limiter::Registers`], if a block takes any.
     pub registers: Option<u32>,
-    /// By [`Limiter::SharedMemory`], if a block takes any. From 8.0 on, every block does.
+    /// The bound from [`Limiter::SharedMemory`], if a block takes any. From 8.0 on, every block
+    /// does.
     pub shared_memory: Option<u32>,
 }
 
@@ -97,7 +98,7 @@ impl Bounds {
         bounds.into_iter().filter_map(|(limiter, bound)| Some((limiter, bound?)))
     }
 
-    /// The first of the lowest bounds.
+    /// The lowest bound; of equal bounds, the first in the order of [`Limiter`].
     fn tightest(&self) -> (Limiter, u32) {
         self.iter().min_by_key(|&(_, bound)| bound).unwrap_or((Limiter::Warps, self.warps))
     }

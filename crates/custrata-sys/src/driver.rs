@@ -50,8 +50,8 @@ impl fmt::Display for Version {
     }
 }
 
-/// What a simulator has beyond the function table. Driver calls carry no instance, so each call
-/// is announced first.
+/// What a simulator has beyond the function table. Driver functions take no instance, so
+/// [`Provider::select`] is called before each of them.
 pub trait Provider: Send + Sync {
     /// Makes this instance the target of the calling thread's next driver call.
     fn select(&self);
@@ -78,9 +78,9 @@ pub struct Declared {
 /// Once the process has begun to exit, and in a forked child, calls fail without reaching the
 /// driver, which could crash there.
 #[derive(Clone)]
-pub struct Driver(Arc<Shared>);
+pub struct Driver(Arc<DriverInner>);
 
-struct Shared {
+struct DriverInner {
     /// The process epoch in which calls may be made.
     epoch: AtomicU64,
     provider: Option<Box<dyn Provider>>,
@@ -121,7 +121,7 @@ impl Driver {
         provider: Option<Box<dyn Provider>>,
     ) -> Self {
         let epoch = AtomicU64::new(process::watch());
-        Self(Arc::new(Shared { epoch, provider, version, origin, prototypes }))
+        Self(Arc::new(DriverInner { epoch, provider, version, origin, prototypes }))
     }
 
     /// The newest CUDA version that the driver supports.
@@ -151,8 +151,8 @@ impl Driver {
         &self.0.prototypes
     }
 
-    /// Tells a simulator all that the kernel of the thread's next launch may touch. `None` takes that
-    /// back.
+    /// Tells a simulator all the memory that the thread's next launch may touch. `None` withdraws
+    /// the declaration.
     #[doc(hidden)]
     #[inline]
     pub fn declare(&self, buffers: Option<&[Declared]>) {

@@ -86,21 +86,21 @@ impl fmt::Display for CUresult {
 }
 
 /// A driver call that failed, or that the driver lacks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub struct CallError {
     function: Function,
     status: CUresult,
     /// The driver's version, if it lacks the function.
-    lacking: Option<Version>,
+    missing_in: Option<Version>,
 }
 
 impl CallError {
     pub(crate) fn failed(function: Function, status: CUresult) -> Self {
-        Self { function, status, lacking: None }
+        Self { function, status, missing_in: None }
     }
 
     pub(crate) fn missing(function: Function, driver: Version) -> Self {
-        Self { function, status: CUresult::CUDA_ERROR_NOT_SUPPORTED, lacking: Some(driver) }
+        Self { function, status: CUresult::CUDA_ERROR_NOT_SUPPORTED, missing_in: Some(driver) }
     }
 
     /// The function's name, such as `cuMemAlloc`.
@@ -130,14 +130,14 @@ impl CallError {
 
     /// Whether the driver lacks the function.
     pub fn is_missing(&self) -> bool {
-        self.lacking.is_some()
+        self.missing_in.is_some()
     }
 }
 
 impl fmt::Display for CallError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let name = self.function();
-        match self.lacking {
+        match self.missing_in {
             Some(found) => write!(
                 f,
                 "the driver has no {name}, which came with CUDA {}; it reports CUDA {found}; \
@@ -153,10 +153,8 @@ impl fmt::Display for CallError {
     }
 }
 
-impl std::error::Error for CallError {}
-
 /// No usable driver was found.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub struct LoadError {
     pub(crate) attempts: Vec<Attempt>,
 }
@@ -182,8 +180,6 @@ impl fmt::Display for LoadError {
         )
     }
 }
-
-impl std::error::Error for LoadError {}
 
 /// One library that did not load.
 #[derive(Clone, Debug)]

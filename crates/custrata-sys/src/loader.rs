@@ -74,13 +74,13 @@ unsafe fn load(path: &Path) -> Result<Driver, Problem> {
 
     let mut raw_version = 0;
     // SAFETY: the pointer is to a live local.
-    started(Function::cuDriverGetVersion, unsafe { get_version(&raw mut raw_version) })?;
+    check_start(Function::cuDriverGetVersion, unsafe { get_version(&raw mut raw_version) })?;
     let version = Version::from_raw(raw_version.try_into().unwrap_or(0));
     if version < Version::OLDEST {
         return Err(Problem::TooOld(version));
     }
     // SAFETY: the flags must be 0.
-    started(Function::cuInit, unsafe { init(0) })?;
+    check_start(Function::cuInit, unsafe { init(0) })?;
     process::watch_exit();
 
     // SAFETY: this is the prototype of the `_v2` export.
@@ -142,13 +142,13 @@ impl Provider for SimulatorLibrary {
     fn declare(&self, buffers: Option<&[Declared]>) {
         let (start, count) =
             buffers.map_or((ptr::null(), 0), |buffers| (buffers.as_ptr(), buffers.len()));
-        // SAFETY: it copies that many, unless the pointer is null.
+        // SAFETY: the simulator copies `count` buffers, unless the pointer is null.
         unsafe { (self.declare)(start, count) }
     }
 
     fn explain(&self, function: &str, status: CUresult, device: CUdevice) -> Option<String> {
         let (function, mut text) = (CString::new(function).ok()?, [0; 4096]);
-        // SAFETY: the name ends in NUL, and it writes at most that many bytes.
+        // SAFETY: the name ends in NUL, and the simulator writes at most `text.len()` bytes.
         let len = unsafe {
             (self.explain)(function.as_ptr(), status, device, text.as_mut_ptr(), text.len())
         };
@@ -158,7 +158,7 @@ impl Provider for SimulatorLibrary {
     }
 }
 
-fn started(function: Function, status: CUresult) -> Result<(), Problem> {
+fn check_start(function: Function, status: CUresult) -> Result<(), Problem> {
     match status {
         CUresult::CUDA_SUCCESS => Ok(()),
         _ => Err(Problem::CannotStart(CallError::failed(function, status))),

@@ -7,18 +7,18 @@ use std::time::{Duration, Instant};
 /// Set in the epoch once the process has begun to exit.
 pub(crate) const EXITING: u64 = 1 << 62;
 /// Exit waits this long for background threads, which may be stuck behind an endless kernel.
-const EXIT_PATIENCE: Duration = Duration::from_secs(5);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
 static EPOCH: AtomicU64 = AtomicU64::new(0);
 static BUSY_THREADS: AtomicUsize = AtomicUsize::new(0);
 
-/// Changes in a forked child and at exit.
+/// A number that changes in a forked child and at exit.
 #[inline]
 pub fn epoch() -> u64 {
     EPOCH.load(Ordering::Relaxed)
 }
 
-/// Starts to watch for fork and exit, and returns the present epoch.
+/// Starts to watch for fork and exit, and returns the current epoch.
 pub fn watch() -> u64 {
     static REGISTERED: Once = Once::new();
     REGISTERED.call_once(|| {
@@ -29,7 +29,8 @@ pub fn watch() -> u64 {
     epoch() & !EXITING
 }
 
-/// Call again after each `cuInit`: exit handlers run last first, so ours then precedes the driver's.
+/// Registers our exit handler. Call this again after each `cuInit`: handlers run in reverse order,
+/// so ours then runs before the driver's.
 pub(crate) fn watch_exit() {
     at_exit(on_exit);
 }
@@ -48,7 +49,7 @@ extern "C" fn on_fork() {
 extern "C" fn on_exit() {
     EPOCH.fetch_or(EXITING, Ordering::SeqCst);
     let start = Instant::now();
-    while BUSY_THREADS.load(Ordering::SeqCst) > 0 && start.elapsed() < EXIT_PATIENCE {
+    while BUSY_THREADS.load(Ordering::SeqCst) > 0 && start.elapsed() < EXIT_TIMEOUT {
         std::thread::sleep(Duration::from_micros(200));
     }
 }

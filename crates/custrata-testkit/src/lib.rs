@@ -34,7 +34,8 @@ const CHILD: &str = "CUSTRATA_TEST_CHILD";
 pub struct Gpu {
     /// The primary context of device 0.
     pub context: Context,
-    /// Only for what hardware cannot show, such as call counts. It has two devices.
+    /// The simulator, with two devices, or `None` on a GPU. Use it only for what hardware cannot
+    /// show, such as call counts.
     pub sim: Option<Simulator>,
 }
 
@@ -84,14 +85,15 @@ impl Stall {
         let _release = Arc::new(release);
         STALLS.with_borrow_mut(|stalls| {
             stalls.retain(|stall| stall.strong_count() > 0);
-            // A free still queued would wait for the stall inside the driver, and hold up the
-            // test's own calls. Behind an earlier stall, it is too late to wait.
+            // A free that is still queued would wait for the stall inside the driver, and hold up
+            // the test's own calls. So finish the frees first, unless an earlier stall would block
+            // them.
             if stalls.is_empty() {
                 stream.context().device().wait_for_cleanup();
             }
             stalls.push(Arc::downgrade(&_release));
         });
-        // The timeout turns a test that would hang into one that fails.
+        // With the timeout, a test fails where it would otherwise hang.
         stream.host_function(move || _ = released.recv_timeout(Duration::from_secs(10)))?;
         Ok(Self { _release })
     }

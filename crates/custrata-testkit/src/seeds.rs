@@ -13,7 +13,7 @@ use crate::{Gpu, simulate, test_name};
 
 const VARIABLE: &str = "CUSTRATA_TEST_SEEDS";
 /// A seed that takes longer than this has hung.
-const PATIENCE: Duration = Duration::from_secs(240);
+const TIMEOUT: Duration = Duration::from_secs(240);
 
 fn parse(text: &str) -> Option<Range<u64>> {
     let (start, end) = text.split_once("..").unwrap_or(("0", text));
@@ -33,7 +33,7 @@ pub fn for_each_seed(usual: u64, body: impl Fn(u64)) {
         let (running, ended) = mpsc::channel::<()>();
         let outcome = thread::scope(|scope| {
             scope.spawn(move || {
-                if ended.recv_timeout(PATIENCE) == Err(RecvTimeoutError::Timeout) {
+                if ended.recv_timeout(TIMEOUT) == Err(RecvTimeoutError::Timeout) {
                     // `eprintln!` would be captured, and lost.
                     _ = writeln!(io::stderr(), "seed {seed} hangs; {}", again(seed));
                     process::abort();

@@ -8,9 +8,9 @@ use custrata_sim::Simulator;
 
 use crate::{Gpu, LATE, Stall, simulate};
 
-/// On the simulator, `submit` uses what `make` gave on a stalled stream, and drops it. The driver's
-/// `call` must come only after the stall: a free would hold up other threads meanwhile, and anything
-/// else would be too early.
+/// Asserts, on the simulator, that the driver function `call` is deferred until a stream's work is
+/// done. `submit` uses the value from `make` on a stalled stream, and drops it. A free during the
+/// stall would hold up other threads, and any other destruction would be too early.
 #[track_caller]
 pub fn assert_put_off<T>(
     call: &str,
@@ -31,7 +31,7 @@ pub fn assert_put_off<T>(
     });
 }
 
-/// Makes `stream` late. What `work` submits to it, `work` must also wait for.
+/// Delays `stream`, and asserts that `work` does not return before the delay has passed.
 #[track_caller]
 pub fn assert_blocks<T>(stream: &Stream, work: impl FnOnce() -> Result<T>) -> Result<T> {
     let (end, ended) = mpsc::channel();

@@ -1,5 +1,7 @@
-//! The float code. A rotation makes each element's top byte its exponent, the symbol. Symbols get
-//! 2-bit codes in three levels, and the other bytes are stored as they are.
+//! The float code. Each element is rotated so that its top byte is its exponent, the *symbol*. The
+//! other bytes are stored as they are. Symbols are coded in three levels: at each level, the three
+//! most frequent symbols that are left get a 2-bit code, and the fourth code *escapes* to the next
+//! level. Symbols that escape from the last level are stored as literals.
 
 use std::array::from_fn;
 use std::cmp::Reverse;
@@ -11,11 +13,12 @@ use crate::format::{BLOCK_BYTES, ESCAPE_UNITS, FloatLayout, Level, MOST_ESCAPES,
 const ESCAPE: u16 = 3;
 /// Where each of eight codes is in their 16 bits. A GPU then finds four at a time, one to a nibble.
 const CODE_SHIFTS: [u32; 8] = [0, 4, 8, 12, 2, 6, 10, 14];
-const MOST_SYMBOLS: usize = BLOCK_BYTES / 2;
+const MAX_SYMBOLS: usize = BLOCK_BYTES / 2;
 /// The bits of mantissa in the top byte of a rotated `f16`, which are no part of its symbol.
 const F16_MANTISSA_BITS: usize = 3;
 
-/// The block after its rotation. Two 16-bit elements turn as one word, and so swap their signs.
+/// The block after its rotation. Two 16-bit elements rotate as a single word, and so swap their
+/// signs.
 fn rotated(block: &[u8], kind: Type) -> Vec<u8> {
     let mut block = block.to_vec();
     for (index, word) in block.as_chunks_mut().0.iter_mut().enumerate() {
@@ -45,7 +48,7 @@ pub(super) fn choose(block: &[u8], kind: Type) -> Option<[Level; 3]> {
     zip(levels, MOST_ESCAPES).all(|(level, most)| level.escapes <= most).then_some(levels)
 }
 
-/// `payload` starts as zeros, which is also what pads its parts.
+/// Encodes a block. `payload` must start as zeros, which also pad its parts.
 pub(super) fn encode(levels: &[Level; 3], kind: Type, block: &[u8], payload: &mut [u8]) {
     let (layout, size) = (FloatLayout::new(levels, kind, block.len()), kind.size());
     let (rotated, count) = (rotated(block, kind), block.len() / size);
@@ -73,7 +76,7 @@ pub(super) fn encode(levels: &[Level; 3], kind: Type, block: &[u8], payload: &mu
 }
 
 /// Room for a level's symbols, and for reading eight at the last of them.
-type Symbols = [u8; MOST_SYMBOLS + 8];
+type Symbols = [u8; MAX_SYMBOLS + 8];
 
 const ONES: u64 = u64::from_le_bytes([1; 8]);
 
@@ -96,7 +99,7 @@ fn escapes_in(codes: u16) -> usize {
     usize::from((both | both >> 7) as u8)
 }
 
-/// By [`escapes_in`].
+/// Indexed by the result of [`escapes_in`].
 static MOVES: LazyLock<[Moves; 256]> = LazyLock::new(|| {
     from_fn(|escapes| {
         let mut moves = Moves::default();
@@ -132,7 +135,7 @@ fn expand(level: Level, codes: &[u8], escapes: &Symbols, symbols: &mut Symbols) 
     (taken <= level.escapes).then_some(())
 }
 
-/// `payload` has the code's length.
+/// Decodes a block. `payload` must have the length that `levels` call for.
 pub(super) fn decode(
     levels: &[Level; 3],
     kind: Type,

@@ -11,7 +11,7 @@ fn widen(element: &[u8]) -> u64 {
     element.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte))
 }
 
-/// Deltas only if they are smaller, and never for bytes.
+/// Chooses offsets from a base, or deltas if those are smaller. Bytes never use deltas.
 pub(super) fn choose(block: &[u8], kind: Type) -> Code {
     let values: Vec<_> = block.chunks(kind.size()).map(widen).collect();
     let bits = kind.size() * 8;
@@ -31,7 +31,7 @@ pub(super) fn choose(block: &[u8], kind: Type) -> Code {
     if kind != Type::Int8 && len(deltas) < len(offsets) { deltas } else { offsets }
 }
 
-/// `payload` starts as zeros.
+/// Encodes a block. `payload` must start as zeros.
 pub(super) fn encode(code: Integers, kind: Type, block: &[u8], payload: &mut [u8]) {
     let (size, mask) = (kind.size(), low_bits(kind.size() * 8));
     let (start, streams) = payload.split_at_mut(code.streams_start());
@@ -55,7 +55,7 @@ pub(super) fn encode(code: Integers, kind: Type, block: &[u8], payload: &mut [u8
     }
 }
 
-/// `payload` has the code's length.
+/// Decodes a block. `payload` must have the length that `code` calls for.
 pub(super) fn decode(code: Integers, kind: Type, payload: &[u8], block: &mut [u8]) {
     match kind.size() {
         1 => decode_as::<1>(code, payload, block),
@@ -65,7 +65,7 @@ pub(super) fn decode(code: Integers, kind: Type, payload: &[u8], block: &mut [u8
     }
 }
 
-/// The same `count` bits of every lane's stream. They are at most 32.
+/// Reads `count` bits, at most 32, at the same position of every lane's stream.
 #[inline]
 fn fields(streams: &[[[u8; 4]; LANES]], bit: usize, count: usize) -> [u32; LANES] {
     let words = |index| streams.get(index).unwrap_or(&[[0; 4]; LANES]);

@@ -34,7 +34,7 @@ pub fn plan(raw: &[u8], element: Element) -> Option<Plan> {
         block.len() - choose(block, kind).payload_len(kind, block.len())
     };
     let saved = is_promising(shape, saved_in).then(|| (0..shape.blocks()).map(saved_in).sum())?;
-    Plan::if_it_pays(shape, kind, saved)
+    Plan::if_worthwhile(shape, kind, saved)
 }
 
 /// Packs `raw` into the bytes that [`Coder::encode_all`](crate::Coder::encode_all) would give.

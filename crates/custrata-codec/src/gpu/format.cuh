@@ -1,4 +1,4 @@
-// The packed format. `format.rs` is its twin, and `docs/compression.md` describes it.
+// The packed format. It must match `format.rs`.
 
 #define MAGIC 0x314b5043u
 #define HEADER_BYTES 16u

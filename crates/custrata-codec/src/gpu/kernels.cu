@@ -14,7 +14,7 @@ struct Job {
     u64 raw_bytes;
     u8* packed;
     u64 packed_bytes;
-    // The blocks of the jobs before it.
+    // The number of blocks in the earlier jobs of the launch.
     u32 first_block;
     u32 type;
 
@@ -114,7 +114,7 @@ INLINE u32 saved_in(Job job, u32 block) {
     return bytes - choose(job.block(block), job.type, bytes).start * 8;
 }
 
-// Planning, step 1, with a thread block for each job. `is_promising` in `plan.rs` is its twin.
+// Planning, step 1, with a thread block for each job. It must match `is_promising` in `plan.rs`.
 KERNEL custrata_sample(JOB_PARAMETERS, Savings* savings) {
     __shared__ u32 saved_by[WARPS];
     Job job = JOBS[blockIdx.x];

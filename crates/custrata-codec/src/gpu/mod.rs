@@ -12,10 +12,10 @@ use crate::plan::{Element, Plan};
 /// The kernels take only buffers whose addresses are multiples of this.
 pub const ALIGNMENT: usize = 16;
 
-/// In a thread block of any of the kernels.
+/// The warps in a thread block of each kernel.
 const WARPS: usize = 4;
-/// In one launch. With their most blocks each, they still count in 32 bits.
-const MOST_JOBS: usize = 1000;
+/// The most objects in a launch. Even at the largest size, their blocks can be counted in 32 bits.
+const MAX_JOBS: usize = 1000;
 
 /// For each job, whether its sample is promising, and the bytes that its blocks save.
 type Savings = [u64; 2];
@@ -30,7 +30,7 @@ pub struct Coder {
     place: Function,
     encode: Function,
     decode: Function,
-    /// One buffer, or one for each thread that has planned at the same time.
+    /// Idle buffers for planning. Threads that plan at the same time each take their own.
     scratch: Mutex<Vec<DeviceBuffer<Savings>>>,
 }
 
@@ -52,7 +52,7 @@ impl<'a> Jobs<'a> {
         kind: Type,
     ) {
         let jobs = match launches.last_mut() {
-            Some(jobs) if jobs.count < MOST_JOBS => jobs,
+            Some(jobs) if jobs.count < MAX_JOBS => jobs,
             _ => launches.push_mut(Self::default()),
         };
         let last_word = [jobs.blocks as u32, kind as u32];
@@ -111,15 +111,15 @@ impl Coder {
             place: module.function("custrata_place")?,
             encode: module.function("custrata_encode")?,
             decode: module.function("custrata_decode")?,
-            scratch: Mutex::new(vec![context.alloc(MOST_JOBS)?]),
+            scratch: Mutex::new(vec![context.alloc(MAX_JOBS)?]),
         })
     }
 
     /// Measures each object, and waits for the stream once for every 1,000 of them.
     ///
-    /// An object has no plan if it would shrink by less than a twentieth, or if a sample of at most
-    /// 32 blocks says so; the rest is then not read. Nor has one under 64 bytes, over 32 GiB, or
-    /// not [aligned](ALIGNMENT).
+    /// An object gets no plan if it would shrink by less than a twentieth, or if a sample of at
+    /// most 32 blocks says so; the rest is then not read. An object under 64 bytes, over 32 GiB or
+    /// not [aligned](ALIGNMENT) gets no plan either.
     pub fn plan_all(
         &self,
         stream: &Stream,
@@ -140,14 +140,14 @@ impl Coder {
         }
         let mut saved = savings.into_iter().map(|[_, bytes]| bytes as usize);
         let plan = |(raw, element): &(Slice<'_, u8>, Element)| {
-            Plan::if_it_pays(shape_of(raw)?, (*element).into(), saved.next()?)
+            Plan::if_worthwhile(shape_of(raw)?, (*element).into(), saved.next()?)
         };
         Ok(objects.iter().map(plan).collect())
     }
 
     fn measure(&self, stream: &Stream, jobs: &Jobs<'_>) -> Result<Vec<Savings>> {
         let spare = self.scratch.lock().pop();
-        let mut scratch = spare.map_or_else(|| self.sample.context().alloc(MOST_JOBS), Ok)?;
+        let mut scratch = spare.map_or_else(|| self.sample.context().alloc(MAX_JOBS), Ok)?;
         let outcome = scratch.slice_mut(..jobs.count).and_then(|mut savings| {
             let all = &jobs.arguments();
             // SAFETY: the kernels read the jobs' raw bytes, and write one `Savings` for each.

@@ -22,11 +22,11 @@ pub fn path(given: impl AsRef<Path>) -> Result<PathBuf> {
         Err(_) => given.to_owned(),
     };
     let mut missing = path.ancestors().take_while(|part| part.symlink_metadata().is_err());
-    missing.find_map(misunderstanding).map(refusal).map_or(Ok(path), Err)
+    missing.find_map(unexpanded_syntax).map(refusal).map_or(Ok(path), Err)
 }
 
-/// Why the last name of `path` is not meant as it stands, if so.
-fn misunderstanding(path: &Path) -> Option<&'static str> {
+/// The problem, if the last component of `path` was meant for a shell or another system.
+fn unexpanded_syntax(path: &Path) -> Option<&'static str> {
     let name = path.file_name()?.to_string_lossy();
     let variable = name.strip_prefix('$').map(|name| name.trim_matches(['{', '}']));
     let is_word = |name: &str| name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_');

@@ -4,9 +4,9 @@ use super::{Invalid, Result};
 
 const PREFIXES: [&str; 6] = ["", "K", "M", "G", "T", "P"];
 const LONGEST_TEXT: usize = 64;
-/// A number like `1.5` with no unit is taken as bytes only from here up, where it is the result of
-/// arithmetic. Below, its unit was left out.
-const LEAST_BARE_DECIMAL: u128 = 1024;
+/// A decimal with no unit, like `8e9`, is taken as bytes from this value up. A smaller decimal,
+/// like `1.5`, has most likely lost its unit.
+const MIN_BARE_DECIMAL: u128 = 1024;
 
 /// The value of a limit.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -88,7 +88,7 @@ fn bytes(text: &str, remedy: &str) -> Result<usize> {
     let bytes = quantity.times(unit).filter(|&bytes| bytes <= isize::MAX as u128);
     match bytes.ok_or_else(|| Invalid::new(text, "is too large a size; the most is 8191PiB"))? {
         _ if quantity.value == 0.0 => Ok(0),
-        ..LEAST_BARE_DECIMAL if quantity.is_bare_decimal() => Err(refusal("needs a unit")),
+        ..MIN_BARE_DECIMAL if quantity.is_bare_decimal() => Err(refusal("needs a unit")),
         0 => Err(refusal("is less than a byte")),
         bytes => Ok(bytes as usize),
     }

@@ -23,7 +23,7 @@ pub const VARIABLES: &str = "\
 const FOR_DEVELOPMENT: [&str; 6] = ["TEST_", "LOOM_", "ORACLE_TABLE", "PACK", "PEERS", "RECORD"];
 
 /// A variable's value. Blanks around it do not count, such as the carriage return of a file that
-/// was saved on Windows, and an empty one is not set.
+/// was saved on Windows. An empty value counts as unset.
 #[derive(Debug)]
 pub struct Variable<'a> {
     name: &'a str,
@@ -60,7 +60,8 @@ impl<'a> Variable<'a> {
         .map_err(|error| error.of(self.name))
     }
 
-    /// Reads it as a [`path()`] to load from. A bad one is kept, for the loader's error to show.
+    /// Reads the value as a [`path()`] to load from. A bad path is kept, for the loader's error to
+    /// show.
     pub fn library(self) -> Option<PathBuf> {
         self.value.map(|value| path(&value).unwrap_or_else(|_| value.into()))
     }
@@ -83,9 +84,9 @@ fn warning(name: &str) -> Option<String> {
     };
     let upper = name.to_ascii_uppercase();
     let rest = upper.strip_prefix(PREFIX).filter(|rest| name != upper || !is_known(rest))?;
-    let likeness = |known: &str| strsim::normalized_damerau_levenshtein(rest, known);
-    let nearest = VARIABLES.split(' ').max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
-    let nearest = nearest.filter(|known| likeness(known) >= 0.5);
+    let similarity = |known: &str| strsim::normalized_damerau_levenshtein(rest, known);
+    let nearest = VARIABLES.split(' ').max_by(|a, b| similarity(a).total_cmp(&similarity(b)));
+    let nearest = nearest.filter(|known| similarity(known) >= 0.5);
     let hint = nearest.map(|known| format!("; did you mean {PREFIX}{known}?")).unwrap_or_default();
     Some(format!("warning: custrata ignores the unknown variable {}{hint}\n", name.escape_debug()))
 }
