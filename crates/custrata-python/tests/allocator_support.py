@@ -38,7 +38,7 @@ class Cuda(Library):
 
     @contextlib.contextmanager
     def capture(self, stream):
-        """Captures in the global mode, which the least is allowed in."""
+        """Captures in the global mode, which is the strictest."""
         graph, template = Graph(self), c_void_p()
         self.call("cuStreamBeginCapture", stream, 0)
         try:
@@ -62,7 +62,7 @@ class Graph:
 
 
 def allow_simulator(monkeypatch):
-    """The stand-ins for the frameworks can use its memory, unlike the real ones."""
+    """The stand-ins for the frameworks can use simulated memory, unlike the real frameworks."""
     monkeypatch.setattr("custrata._allocator._refuse_simulator", lambda runtime: None)
 
 
@@ -107,7 +107,7 @@ def run_example(name, framework):
 
 
 def _require(framework):
-    """It is not imported here, where it could start CUDA."""
+    """Skips without the framework. Importing it here could start CUDA in this process."""
     if importlib.util.find_spec(framework) is None:
         pytest.skip(f"needs {framework}")
 

@@ -89,7 +89,7 @@ class Library:
         self.runtime = None
 
     def stream(self):
-        """One that does not wait for the default stream."""
+        """A stream that does not wait for the default stream."""
         self.streams.append(self.make("cuStreamCreateWithPriority", 1, 0))
         return self.streams[-1]
 

@@ -11,7 +11,7 @@ BYTES = 256 << 10
 
 
 def weights(dtype, seed=0):
-    """They pack only if their type is known."""
+    """Values that are packed only if their element type is known."""
     random, count = np.random.default_rng(seed), BYTES // np.dtype(dtype).itemsize
     if dtype == np.int64:
         return random.integers(-1000, 1000, count) + (1 << 60) // 3

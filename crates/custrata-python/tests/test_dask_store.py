@@ -171,7 +171,7 @@ def test_the_pieces_of_a_split_are_copied_but_not_over_and_over(make_store):
         np.testing.assert_array_equal(store[i], chunk(0).reshape(4, -1)[i % 4])
 
 
-def test_a_full_disk_locks_in_no_result_that_shares_bytes(make_store):
+def test_results_that_share_bytes_can_be_read_with_a_full_disk(make_store):
     store, *_ = make_store(disk_budget=4 * CHUNK)
     for i in range(12):
         store[i] = chunk(i)
@@ -233,7 +233,7 @@ def test_other_values_spill_as_in_dasks_own_store(make_store, tmp_path):
     assert all(repr(store[key]) == repr(dasks_own[key]) for key in values)
 
 
-def test_it_is_a_mapping_whatever_a_key_held_before(make_store):
+def test_the_store_is_a_mapping_whatever_a_key_held_before(make_store):
     store, runtime, *_ = make_store()
     for value in (chunk(0), "text", chunk(1), chunk(2), None):
         store["x"] = value

@@ -133,7 +133,7 @@ def test_cupy_is_given_a_view_where_it_would_take_a_copy(put, library, monkeypat
     assert_same(ours.numpy(), part(2))
 
 
-def test_we_follow_a_living_views_work_on_any_stream(gpu, put, library):
+def test_we_wait_for_a_living_views_work_on_any_stream(gpu, put, library):
     ours = put(part(0))
     view = View.of(ours, -1)
     gpu.synchronize()
@@ -195,7 +195,7 @@ def test_an_object_stays_until_the_last_view_goes(make_runtime, driver, version)
     library.close()
 
 
-def test_a_view_may_go_in_a_host_function(gpu, library):
+def test_a_view_may_be_freed_in_a_host_function(gpu, library):
     stored, stream = gpu.store(part(1)), library.stream()
     view, later = View.of(stored, stream), library.stream()
     # The handshake orders only `stream` behind the upload.
@@ -208,7 +208,7 @@ def test_a_view_may_go_in_a_host_function(gpu, library):
     assert_same(stored.numpy(), part(2))
 
 
-def test_a_capsule_that_nobody_takes_lets_go(gpu):
+def test_a_capsule_that_nobody_takes_releases_the_memory(gpu):
     for options in [{}, {"max_version": (1, 0)}]:
         capsule = gpu.store(part(1)).__dlpack__(**options)
         assert gpu.stats()["storage"]["device"]["bytes"] == PART
@@ -217,7 +217,7 @@ def test_a_capsule_that_nobody_takes_lets_go(gpu):
 
 
 @pytest.mark.parametrize("on_another_thread", [False, True])
-def test_a_view_may_go_during_a_capture(gpu, library, on_another_thread):
+def test_a_view_may_be_freed_during_a_capture(gpu, library, on_another_thread):
     stored, stream, captured = gpu.store(part(1)), library.stream(), library.stream()
     view, graph = View.of(stored, stream), ctypes.c_void_p()
     library.fill_late(view.address, PART, 2, stream)

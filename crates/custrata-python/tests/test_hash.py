@@ -27,7 +27,7 @@ def hash_of(gpu, values):
     return tuple(_native._hash(gpu.array(values), 0, values.nbytes))
 
 
-def test_it_is_the_same_at_any_length_and_alignment(gpu, driver):
+def test_the_hash_matches_numpy_at_any_length_and_alignment(gpu, driver):
     # On a GPU, enough for every thread to go round the kernel's loop more than once.
     most = (50 << 20 if driver == "cuda" else 100_000) + 5
     values = np.random.default_rng(0).integers(256, size=most + 16, dtype="u1")
@@ -39,7 +39,7 @@ def test_it_is_the_same_at_any_length_and_alignment(gpu, driver):
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
-def test_no_swap_or_sign_change_leaves_it_alone(gpu, dtype):
+def test_every_swap_and_sign_change_changes_the_hash(gpu, dtype):
     values = np.arange(1, 257).astype(dtype)
     variants = [values, -values, values[::-1], np.roll(values, 8), np.roll(values, 128)]
     for distance in [1, 2, 4, 8, 16, 128]:

@@ -82,7 +82,7 @@ def test_an_overlapping_source_is_read_first(gpu, library):
     assert_same(buffer.numpy(), values[::-1])
 
 
-def test_an_import_can_be_lent_on(gpu, library):
+def test_an_import_can_be_exported_again(gpu, library):
     theirs, stream = library.array(part(1)), library.stream()
     view = View.of(gpu.from_dlpack(theirs), stream)
     assert_same(library.read(view.address, PART, stream), part(1))

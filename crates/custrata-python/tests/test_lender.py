@@ -1,4 +1,4 @@
-"""Loans for one operation are ordered with the borrower's stream, and with nothing else."""
+"""Loans for one operation are ordered with the consumer's stream, and with nothing else."""
 
 import numpy as np
 import pytest

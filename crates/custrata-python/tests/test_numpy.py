@@ -43,7 +43,7 @@ def test_every_shape_comes_back(put):
         assert found.flags.c_contiguous and found.flags.writeable
 
 
-def test_swapped_bytes_are_put_right(put):
+def test_big_endian_arrays_are_converted(put):
     assert_same(put(CUBE.astype(">c8").T).numpy(), CUBE.astype("c8").T)
 
 

@@ -166,7 +166,7 @@ def uploads(handle, work):
     return handle.stats()["uploaded_bytes"] - before
 
 
-def test_it_learns_the_order_and_uploads_little_more_than_what_does_not_fit(device):
+def test_a_learnt_order_uploads_little_more_than_what_does_not_fit(device):
     model, x = layers(64), torch.randn(3, 64).to(device)
     handle = offload(model, device_budget="512KiB")
     least = handle.stats()["model_bytes"] - (512 << 10)

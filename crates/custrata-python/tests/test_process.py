@@ -46,7 +46,7 @@ def test_a_wait_lets_threads_run_and_ends_on_ctrl_c(run):
 
 HOLD = """
 def hold(stream):
-    # Until a byte is written to the result.
+    # Blocks the stream until a byte is written to the descriptor that this returns.
     gate, opener = os.pipe()
     holds.append(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: os.read(gate, 1)))
     library.call("cuLaunchHostFunc", stream.handle, ctypes.cast(holds[-1], ctypes.c_void_p), 0)

@@ -31,7 +31,7 @@ fn every_route_is_timed_at_every_size() {
 }
 
 #[test]
-fn simulated_figures_say_that_they_are_no_gpus() {
+fn simulated_figures_are_marked_as_simulated() {
     let text = custrata(["bandwidth", "--driver", "sim", "--sizes", "4KiB"]).stdout;
     assert!(text.lines().next().unwrap().contains("not a GPU's"), "{text}");
     assert!(text.contains("theoretical 3352.3 GB/s") && !text.contains('%'), "{text}");

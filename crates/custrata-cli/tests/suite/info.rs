@@ -7,7 +7,7 @@ fn without_a_driver(arguments: &[&str]) -> Run {
 }
 
 #[test]
-fn it_reports_each_device_and_the_peer_matrix() {
+fn info_reports_each_device_and_the_peer_matrix() {
     let report = custrata(["info", "--driver", "sim", "--json"]).json();
     assert_eq!((&report["driver"], &report["peer_matrix"]), (&json!("sim"), &json!([[false]])));
     let device = &report["devices"][0];

@@ -22,7 +22,7 @@ fn it_names_each_limiter() {
 }
 
 #[test]
-fn it_gives_every_bound_and_the_best_block_size() {
+fn occupancy_gives_every_bound_and_the_best_block_size() {
     let found = occupancy("9.0", "512", "48", &["--json"]).json();
     let bounds = json!({ "warps": 4, "blocks": 32, "registers": 2, "shared_memory": 228 });
     assert_eq!((&found["bounds"], &found["best_block_size"]), (&bounds, &json!(640)));

@@ -75,7 +75,7 @@ fn verify_names_the_damaged_object_and_exits_with_1() -> Result<()> {
 }
 
 #[test]
-fn gc_removes_only_what_the_dead_left() -> Result<()> {
+fn gc_removes_only_the_files_of_dead_processes() -> Result<()> {
     let root = folder_with(&["kept"])?;
     fs::write(root.path().join("notes.txt"), "the user's")?;
     let living = Folder::open(root.path(), Options::default())?;

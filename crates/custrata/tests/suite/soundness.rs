@@ -18,7 +18,7 @@ use custrata::{
 use custrata_testkit::{Gpu, in_own_process, on_both_drivers, run_real, run_simulated};
 use tempfile::TempDir;
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 fn builder(gpu: &Gpu) -> RuntimeBuilder {
     Runtime::builder().context(&gpu.context)
@@ -76,7 +76,7 @@ fn saved_bytes_are_loaded_with_their_own_layout(gpu: &Gpu) -> Result<()> {
     storage.set_soft_limit(Tier::Host, 0)?;
     let start = Instant::now();
     while value.is_in(Tier::Host) {
-        assert!(start.elapsed() < PATIENCE);
+        assert!(start.elapsed() < TIMEOUT);
         thread::yield_now();
     }
     value.evict_to(Tier::Host)?;
@@ -85,9 +85,9 @@ fn saved_bytes_are_loaded_with_their_own_layout(gpu: &Gpu) -> Result<()> {
     Ok(())
 }
 
-struct Alarm(mpsc::Sender<()>);
+struct NotifyingWaker(mpsc::Sender<()>);
 
-impl Wake for Alarm {
+impl Wake for NotifyingWaker {
     fn wake(self: Arc<Self>) {
         _ = self.0.send(());
         panic!("on purpose");
@@ -103,7 +103,7 @@ fn a_waker_that_panics_leaves_no_other_asleep(gpu: &Gpu) -> Result<()> {
     let mut futures =
         [(); 2].map(|()| Box::pin(storage.acquire_on_host(object.shared()).into_future()));
     for future in &mut futures {
-        let alarm = Waker::from(Arc::new(Alarm(wake.clone())));
+        let alarm = Waker::from(Arc::new(NotifyingWaker(wake.clone())));
         assert!(future.as_mut().poll(&mut Context::from_waker(&alarm)).is_pending());
     }
     drop(guard);
@@ -195,10 +195,10 @@ fn sizes_near_the_largest_are_refused(gpu: &Gpu) -> Result<()> {
     Ok(())
 }
 
-/// Short on every other call.
-struct Fickle(DeviceBuffer<u32>, Cell<bool>);
+/// A view that is shorter on every other call.
+struct ChangingView(DeviceBuffer<u32>, Cell<bool>);
 
-impl View for Fickle {
+impl View for ChangingView {
     type Element = u32;
 
     fn as_slice(&self) -> Slice<'_, u32> {
@@ -211,7 +211,7 @@ on_both_drivers!(a_view_that_changes_its_answer_is_asked_once);
 fn a_view_that_changes_its_answer_is_asked_once(gpu: &Gpu) -> Result<()> {
     let instance = builder(gpu).build()?.instance()?;
     let stream = instance.stream();
-    let fickle = Fickle(stream.upload(&[1; 5000])?, Cell::new(false));
+    let fickle = ChangingView(stream.upload(&[1; 5000])?, Cell::new(false));
     assert_eq!([instance.sum(&fickle)?, instance.sum(&fickle)?], [5000, 1]);
     let mut out = stream.zeros(5000)?;
     assert_eq!(kind(instance.add(&fickle, &fickle, &mut out)), Some(ErrorKind::LengthMismatch));
@@ -226,7 +226,7 @@ fn a_forked_child_is_refused_and_takes_no_lock(gpu: &Gpu) -> Result<()> {
     let (instance, stream) = (runtime.instance()?, runtime.stream());
     let (device, pinned) = (runtime.device_pool(), runtime.pinned_pool());
     let (host, arrays) = (runtime.host_pool(), runtime.array_pool());
-    // Warm, so that nothing needs the driver.
+    // The pools are warm, so none of these attempts needs the driver.
     let attempts = || {
         [
             kind(pinned.alloc::<u8>(1)),

@@ -7,7 +7,7 @@ use std::{mem, panic, thread};
 use custrata::{ErrorKind, EventFlags, Result};
 use custrata_testkit::{Gpu, LATE, Stall, on_both_drivers};
 
-use super::{PATIENCE, assert_fails, assert_pending, finish, pooled_stream};
+use super::{TIMEOUT, assert_fails, assert_pending, finish, pooled_stream};
 
 on_both_drivers!(closures_run_after_a_stream_a_checkpoint_or_an_event);
 fn closures_run_after_a_stream_a_checkpoint_or_an_event(gpu: &Gpu) -> Result<()> {
@@ -83,7 +83,7 @@ fn a_closure_runs_though_its_handle_and_its_stream_are_gone(gpu: &Gpu) -> Result
     drop(stream.then(move || sender.send(1))?);
     mem::forget(stream.then(move || other.send(2))?);
     drop((stream, stall));
-    assert_eq!(ran.recv_timeout(PATIENCE).unwrap() + ran.recv_timeout(PATIENCE).unwrap(), 3);
+    assert_eq!(ran.recv_timeout(TIMEOUT).unwrap() + ran.recv_timeout(TIMEOUT).unwrap(), 3);
     Ok(())
 }
 

@@ -12,7 +12,7 @@ use custrata::sys::CUresult;
 use custrata::{Completion, ErrorKind, EventFlags, Result};
 use custrata_testkit::{Gpu, MIB, Stall, in_own_process, on_both_drivers, simulate};
 
-use super::{PATIENCE, assert_fails, assert_pending, finish, pooled_stream};
+use super::{TIMEOUT, assert_fails, assert_pending, finish, pooled_stream};
 
 on_both_drivers!(isolated every_waiter_fails_after_faulting);
 fn every_waiter_fails_after_faulting(gpu: &Gpu) -> Result<()> {
@@ -96,7 +96,7 @@ fn a_waker_cannot_wait_for_the_poller_that_calls_it(gpu: &Gpu) -> Result<()> {
     let waker = Waker::from(Arc::new(Waiting(stream.clone(), tell)));
     assert!(Pin::new(&mut done).poll(&mut task::Context::from_waker(&waker)).is_pending());
     drop(stall);
-    assert_fails(told.recv_timeout(PATIENCE).unwrap(), ErrorKind::NotAllowed);
+    assert_fails(told.recv_timeout(TIMEOUT).unwrap(), ErrorKind::NotAllowed);
     finish(stream.done())
 }
 
@@ -144,7 +144,7 @@ fn our_threads() -> Vec<String> {
 }
 
 #[test]
-fn when_idle_the_runners_end_and_the_rest_sleep_until_the_next_closure() {
+fn when_idle_the_blocking_pool_ends_and_other_threads_sleep_until_the_next_closure() {
     in_own_process(|| {
         simulate(Simulator::builder(), |gpu| {
             let (sim, stream) = (gpu.sim.as_ref().unwrap(), gpu.stream()?);
@@ -155,7 +155,7 @@ fn when_idle_the_runners_end_and_the_rest_sleep_until_the_next_closure() {
 
             let (calls, start) = (sim.calls(), Instant::now());
             while our_threads() != ["(custrata-poller) S"] {
-                assert!(start.elapsed() < PATIENCE, "{:?}", our_threads());
+                assert!(start.elapsed() < TIMEOUT, "{:?}", our_threads());
                 thread::sleep(Duration::from_millis(20));
             }
             assert_eq!(sim.calls(), calls);

@@ -13,10 +13,10 @@ use custrata::pool::DevicePool;
 use custrata::{Completion, ErrorKind, Result, Stream};
 use custrata_testkit::Gpu;
 
-/// Turns a test that would hang into one that fails. It is less than a stall lasts.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// Turns a test that would hang into one that fails. A stalled stream waits longer than this.
+const TIMEOUT: Duration = Duration::from_secs(5);
 /// Long enough for a completion that comes too early to show.
-const MOMENT: Duration = Duration::from_millis(5);
+const SETTLE_TIME: Duration = Duration::from_millis(5);
 
 /// Frees from a pool do not wait for a stalled stream, as the driver's do.
 fn pooled_stream(gpu: &Gpu) -> Result<Stream> {
@@ -25,13 +25,13 @@ fn pooled_stream(gpu: &Gpu) -> Result<Stream> {
 
 #[track_caller]
 fn finish<T>(mut completion: Completion<T>) -> Result<T> {
-    assert!(completion.wait_timeout(PATIENCE), "it did not complete");
+    assert!(completion.wait_timeout(TIMEOUT), "it did not complete");
     completion.wait()
 }
 
 #[track_caller]
 fn assert_pending<T>(completion: &mut Completion<T>) {
-    assert!(!completion.wait_timeout(MOMENT), "it completed too early");
+    assert!(!completion.wait_timeout(SETTLE_TIME), "it completed too early");
 }
 
 #[track_caller]

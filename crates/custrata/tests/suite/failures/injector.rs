@@ -43,8 +43,8 @@ impl Failure {
     }
 }
 
-/// Threads interleave differently in each run, so "call N" names no particular call. The Nth call
-/// of one function by one kind of thread does.
+/// Threads interleave differently in each run, so "call N" names no particular call. A call is
+/// named by its function, its kind of thread, and its number among those.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Call {
     thread: String,

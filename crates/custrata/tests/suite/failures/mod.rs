@@ -26,12 +26,12 @@ use custrata::Result;
 use custrata::sys::Function;
 use custrata_testkit::{Gpu, on_both_drivers};
 
-use self::program::{PARTS, Stage};
+use self::program::{Fixture, PARTS};
 
 on_both_drivers!(isolated the_program_gives_the_right_results);
 fn the_program_gives_the_right_results(gpu: &Gpu) -> Result<()> {
-    let stage = Stage::new(gpu, Default::default());
-    PARTS.iter().try_for_each(|part| (part.run)(&stage))
+    let fixture = Fixture::new(gpu, Default::default());
+    PARTS.iter().try_for_each(|part| (part.run)(&fixture))
 }
 
 fn add_sources(folder: &Path, text: &mut String) {

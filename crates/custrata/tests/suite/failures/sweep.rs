@@ -11,34 +11,34 @@ use custrata::{Context, Device, Result};
 use custrata_testkit::{Gpu, child_process, child_role};
 
 use super::injector::{Call, Failure, Injector, retry_after};
-use super::program::{self, Part, Stage};
+use super::program::{self, Fixture, Part};
 
 /// After this long, a run counts as hung.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 /// A sweep ends after this many runs in a row that make no call which has not been failed.
 const CLEAN_RUNS: usize = 5;
 
 /// What the program does after an error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Then {
-    /// It drops all that it holds.
+enum AfterError {
+    /// The program drops all that it holds.
     GiveUp,
-    /// It repeats the call, and has to get the right results.
+    /// The program repeats the call, and has to get the right results.
     Retry,
 }
 
-const DRIVER_FAILURES: [(Failure, Then); 3] = [
-    (Failure::Driver(CUresult::CUDA_ERROR_UNKNOWN), Then::GiveUp),
-    (Failure::Driver(CUresult::CUDA_ERROR_OUT_OF_MEMORY), Then::Retry),
-    (Failure::Driver(CUresult::CUDA_ERROR_ILLEGAL_ADDRESS), Then::GiveUp),
+const DRIVER_FAILURES: [(Failure, AfterError); 3] = [
+    (Failure::Driver(CUresult::CUDA_ERROR_UNKNOWN), AfterError::GiveUp),
+    (Failure::Driver(CUresult::CUDA_ERROR_OUT_OF_MEMORY), AfterError::Retry),
+    (Failure::Driver(CUresult::CUDA_ERROR_ILLEGAL_ADDRESS), AfterError::GiveUp),
 ];
-const FILE_FAILURES: [(Failure, Then); 3] = [
-    (Failure::File(libc::EIO), Then::GiveUp),
-    (Failure::File(libc::EIO), Then::Retry),
-    (Failure::File(libc::ENOSPC), Then::Retry),
+const FILE_FAILURES: [(Failure, AfterError); 3] = [
+    (Failure::File(libc::EIO), AfterError::GiveUp),
+    (Failure::File(libc::EIO), AfterError::Retry),
+    (Failure::File(libc::ENOSPC), AfterError::Retry),
 ];
 
-/// Those of every thread, since the library contains the panics of its own.
+/// The panics of every thread, since the library catches those on its own threads.
 static PANICS: Mutex<Vec<String>> = Mutex::new(Vec::new());
 
 pub fn play(
@@ -49,15 +49,15 @@ pub fn play(
 ) -> Result<()> {
     let device = device.insert(ok!(Device::new(&sim.driver(), 0)));
     let gpu = Gpu { context: ok!(device.primary_context()), sim: Some(sim.clone()) };
-    let stage = Stage::new(&gpu, injector.clone());
-    let outcome = (part.run)(&stage).and_then(|()| {
+    let fixture = Fixture::new(&gpu, injector.clone());
+    let outcome = (part.run)(&fixture).and_then(|()| {
         ok!(gpu.context.synchronize());
         Ok(())
     });
     if let Err(error) = &outcome
         && injector.has_faulted()
     {
-        let contexts = stage.contexts();
+        let contexts = fixture.contexts();
         let call = |error: &custrata::Error| error.detail::<CallError>().copied();
         // A faulted device refuses new contexts, and that call has no context to keep its error.
         if call(error).is_some_and(|call| call.function() == "cuCtxCreate") {
@@ -76,16 +76,21 @@ pub fn play(
 }
 
 /// Says whether the program met an error, and panics if it broke a rule.
-fn run(part: &Part, (failure, then): (Failure, Then), seed: u64, injector: &Injector) -> bool {
+fn run(
+    part: &Part,
+    (failure, then): (Failure, AfterError),
+    seed: u64,
+    injector: &Injector,
+) -> bool {
     let sim = Simulator::builder().devices(2).seed(seed).build();
     sim.fail_when(injector.driver_hook());
-    if then == Then::Retry {
+    if then == AfterError::Retry {
         retry_after(failure);
     }
     let mut device = None;
     let outcome = play(part, &sim, injector, &mut device);
     if let Err(error) = &outcome {
-        let is_due = injector.failed().is_some() && then == Then::GiveUp;
+        let is_due = injector.failed().is_some() && then == AfterError::GiveUp;
         assert!(is_due && failure.explains(error), "it gave {error:?}");
     }
     device.iter().for_each(Device::wait_for_cleanup);
@@ -99,15 +104,15 @@ fn run(part: &Part, (failure, then): (Failure, Then), seed: u64, injector: &Inje
     outcome.is_err()
 }
 
-/// Gives the calls that it failed, which are all that the last runs made.
-fn sweep(part: &'static Part, plan: (Failure, Then)) -> HashSet<Call> {
+/// Returns the calls that the sweep failed, which are all that the last runs made.
+fn sweep(part: &'static Part, plan: (Failure, AfterError)) -> HashSet<Call> {
     let (mut failed, mut clean_runs, mut errors) = (HashSet::new(), 0, 0);
     for seed in 0.. {
         let (injector, (done, ended)) = (Injector::new(plan.0, failed), mpsc::channel());
         let theirs = injector.clone();
         let program = move || done.send(run(part, plan, seed, &theirs));
         thread::Builder::new().name("program".into()).spawn(program).unwrap();
-        let outcome = ended.recv_timeout(PATIENCE);
+        let outcome = ended.recv_timeout(TIMEOUT);
         failed = injector.finish();
         let panics = std::mem::take(&mut *PANICS.lock().unwrap());
         let call = injector.failed();
@@ -120,7 +125,7 @@ fn sweep(part: &'static Part, plan: (Failure, Then)) -> HashSet<Call> {
         }
     }
     println!("{} with {plan:?}: {} calls failed, {errors} errors", part.name, failed.len());
-    assert_eq!(errors > 0, plan.1 == Then::GiveUp);
+    assert_eq!(errors > 0, plan.1 == AfterError::GiveUp);
     failed
 }
 
@@ -136,7 +141,7 @@ fn descriptors_at_rest() -> usize {
         if left.is_empty() {
             return list("fd").count();
         }
-        assert!(start.elapsed() < PATIENCE, "threads are left: {left:?}");
+        assert!(start.elapsed() < TIMEOUT, "threads are left: {left:?}");
         thread::sleep(Duration::from_millis(5));
     }
 }

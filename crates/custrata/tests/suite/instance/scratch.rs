@@ -48,7 +48,7 @@ fn flags_are_zero_whatever_the_last_borrower_did(gpu: &Gpu) -> Result<()> {
         assert_eq!(instance.stream().download(&flags)?, vec![0; len]);
         instance.fill(&mut flags, 7)?;
         drop(flags);
-        // A short loan that is left zero must not vouch for the rest unseen.
+        // A short loan that is left zero says nothing of the flags beyond it.
         instance.zeroed_flags(1)?.left_zeroed();
         assert_eq!(instance.sum(&instance.stream().upload(&[2_u32; 5000])?)?, 10_000);
     }

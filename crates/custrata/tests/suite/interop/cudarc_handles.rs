@@ -133,7 +133,7 @@ fn what_cannot_be_shared_is_refused(gpu: &Gpu) -> Result<()> {
 fn a_context_of_a_simulator_in_the_process_is_refused_without_a_panic() -> Result<()> {
     let context = Device::new(&Simulator::new().driver(), 0)?.primary_context()?;
     let error = export_context(&context).unwrap_err();
-    // Which one depends on whether this machine has a driver and a GPU.
+    // The kind of error depends on whether this machine has a driver and a GPU.
     let kinds = [ErrorKind::NoDriver, ErrorKind::ContextMismatch, ErrorKind::Driver];
     assert!(kinds.contains(&error.kind()) && error.to_string().contains("cudarc"), "{error:?}");
     Ok(())

@@ -6,7 +6,7 @@ use custrata::storage::Stored;
 use custrata::{DeviceBuffer, PinnedBuffer, Result, Slice, SliceMut, Stream, View, ViewMut};
 use fastrand::Rng;
 
-use super::world::{PATIENCE, World, weighted};
+use super::world::{TIMEOUT, World, weighted};
 
 pub enum Memory {
     Device(DeviceBuffer<u32>),
@@ -14,7 +14,7 @@ pub enum Memory {
     Stored(Stored<u32>),
 }
 
-/// The model. A graph shares it, since the graph can outlive the cell.
+/// What a cell should hold. A graph shares this, since the graph can outlive the cell.
 pub type Values = Arc<Mutex<Vec<u32>>>;
 
 pub struct Cell {
@@ -78,7 +78,7 @@ impl Cell {
         assert_same(found, &self.values.lock().unwrap());
     }
 
-    /// By the most direct way that the memory has.
+    /// Reads the cell in the most direct way that its kind of memory allows.
     pub fn read_on_host(&self, world: &World, stream: &Stream) -> Result<Vec<u32>> {
         match &self.memory {
             Memory::Device(buffer) => stream.download(buffer),
@@ -87,7 +87,7 @@ impl Cell {
                 .gpu
                 .storage()
                 .acquire_on_host(object.shared())
-                .wait_timeout(PATIENCE)?
+                .wait_timeout(TIMEOUT)?
                 .to_vec()),
         }
     }
@@ -103,7 +103,7 @@ impl Cell {
             Memory::Pinned(buffer) => work(buffer.as_slice()),
             Memory::Stored(object) => {
                 let request = world.gpu.storage().acquire(object.shared(), stream);
-                work(request.wait_timeout(PATIENCE)?.as_slice())
+                work(request.wait_timeout(TIMEOUT)?.as_slice())
             }
         }
     }
@@ -119,7 +119,7 @@ impl Cell {
             Memory::Pinned(buffer) => work(buffer.as_slice_mut()),
             Memory::Stored(object) => {
                 let request = world.gpu.storage().acquire(object.unique(), stream);
-                work(request.wait_timeout(PATIENCE)?.as_slice_mut())
+                work(request.wait_timeout(TIMEOUT)?.as_slice_mut())
             }
         }
     }
@@ -134,7 +134,7 @@ impl Cell {
     ) -> Result<R> {
         if let Some((from, to)) = self.stored().zip(target.stored()) {
             let request = world.gpu.storage().acquire((from.shared(), to.unique()), stream);
-            let (from, mut to) = request.wait_timeout(PATIENCE)?;
+            let (from, mut to) = request.wait_timeout(TIMEOUT)?;
             return work(from.as_slice(), to.as_slice_mut());
         }
         self.lend(world, stream, |from| target.lend_mut(world, stream, |to| work(from, to)))

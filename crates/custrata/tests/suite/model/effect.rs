@@ -15,7 +15,7 @@ enum Kind {
     /// Two streams each take a half.
     IncreaseHalves(u32),
     Copy,
-    /// Through a buffer that is dropped while its work is pending.
+    /// A copy through a buffer that is dropped while its work is pending.
     CopyThroughTemporary,
     Double,
 }
@@ -28,7 +28,7 @@ pub struct Effect {
 }
 
 impl Effect {
-    /// For a source and a target of these lengths.
+    /// A random effect for a source and a target of these lengths.
     pub fn new(random: &mut Rng, source: usize, target: usize) -> Self {
         let (value, most) = (random.u32(..), source.min(target));
         let len = random.usize(1..=2 * most).min(most);
@@ -45,7 +45,7 @@ impl Effect {
         Self { kind, from, to }
     }
 
-    /// If it runs out of memory, it has written nothing.
+    /// An effect that runs out of memory has written nothing.
     pub fn submit(
         &self,
         kernels: &Kernels,

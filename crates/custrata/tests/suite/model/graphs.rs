@@ -8,7 +8,7 @@ use super::cell::{Cell, Values};
 use super::effect::Effect;
 use super::program::Program;
 
-pub struct Recorded {
+pub struct RecordedGraph {
     // Dropped first, so that a cell whose values are no longer shared is in no graph.
     graph: Graph,
     /// The source and the target. Other cells may have taken these places since.
@@ -45,7 +45,7 @@ impl<'a> Program<'a> {
     }
 
     /// Updates `old`, if there is one. The budget has room for the graphs and one more pair.
-    fn record(&mut self, old: Option<Recorded>) -> Result<Recorded> {
+    fn record(&mut self, old: Option<RecordedGraph>) -> Result<RecordedGraph> {
         let (world, stream) = (self.world, self.stream());
         let places = self.two_places();
         let [source, mut target] = self.lock_both(places);
@@ -68,6 +68,6 @@ impl<'a> Program<'a> {
                 None => stream.capture(work),
             }
         })?;
-        Ok(Recorded { graph, places, values, effects })
+        Ok(RecordedGraph { graph, places, values, effects })
     }
 }

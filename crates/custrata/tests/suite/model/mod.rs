@@ -3,7 +3,8 @@
 //!
 //! Threads share a table of [cells](cell), some streams and some graphs. They lock cells as a
 //! program would to satisfy the borrow checker, and leave all other ordering to the runtime. A seed
-//! fixes each thread's dice, but not how threads interleave: repeat a seed that failed with several.
+//! fixes each thread's random choices, but not how threads interleave, so a seed
+//! that failed with several threads may need repeating.
 
 mod cell;
 mod effect;

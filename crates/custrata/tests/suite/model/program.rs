@@ -11,7 +11,7 @@ use fastrand::Rng;
 
 use super::cell::{Cell, Memory, assert_same};
 use super::effect::Effect;
-use super::world::{PATIENCE, TIERS, World, pick, some_stream, weighted};
+use super::world::{TIERS, TIMEOUT, World, pick, some_stream, weighted};
 
 type Download = Pin<Box<dyn Future<Output = Result<Vec<u32>>>>>;
 
@@ -19,7 +19,7 @@ pub struct Program<'a> {
     pub world: &'a World,
     pub random: Rng,
     pub executor: tokio::runtime::Runtime,
-    /// Each with what its cell held when it began.
+    /// Downloads in progress, each with what its cell held when the download began.
     downloads: Vec<(Download, Vec<u32>)>,
 }
 
@@ -142,7 +142,7 @@ impl<'a> Program<'a> {
             }
             Memory::Stored(object) if !is_in_graph => {
                 let request = world.gpu.storage().acquire_on_host(object.unique());
-                exchange(&mut request.wait_timeout(PATIENCE)?);
+                exchange(&mut request.wait_timeout(TIMEOUT)?);
             }
             _ => cell.lend_mut(world, &stream, |mut to| stream.copy_from_host(&new, &mut to))?,
         }
@@ -184,7 +184,7 @@ impl<'a> Program<'a> {
         let (middle, stand_in) = (self.random.usize(1..cell.len()), storage.zeros(0)?);
         let (first, second) = match mem::replace(&mut cell.memory, Memory::Stored(stand_in)) {
             Memory::Device(buffer) if self.random.bool() => {
-                // It is refused if there is no room, or if it is not the pool's.
+                // Adoption is refused if there is no room, or if the buffer is not the pool's.
                 let adopted = storage.adopt(buffer).map(Memory::Stored);
                 cell.memory = adopted.unwrap_or_else(|it| Memory::Device(it.into_inner()));
                 return Ok(());
@@ -231,7 +231,7 @@ impl<'a> Program<'a> {
         Ok(())
     }
 
-    /// Or gives up after one poll.
+    /// Awaits an object, or drops the future after one poll.
     fn await_an_object(&mut self) -> Result<()> {
         let (storage, stream, cell) = (self.world.gpu.storage(), self.stream(), self.share_one());
         let Some(object) = cell.stored() else { return Ok(()) };
@@ -283,7 +283,7 @@ impl<'a> Program<'a> {
         Ok(())
     }
 
-    /// The cell goes on as the object that its key opens.
+    /// Persists the cell's object, and replaces it with the object that its key opens.
     fn persist(&mut self) -> Result<()> {
         let (storage, mut cell) = (self.world.gpu.storage(), self.lock_one());
         let Some(object) = cell.stored() else { return Ok(()) };

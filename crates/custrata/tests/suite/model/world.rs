@@ -11,21 +11,22 @@ use fastrand::Rng;
 use tempfile::TempDir;
 
 use super::cell::Cell;
-use super::graphs::Recorded;
+use super::graphs::RecordedGraph;
 
 /// A wait that is longer than this counts as a hang.
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const TIMEOUT: Duration = Duration::from_secs(30);
 pub const TIERS: [Tier; 4] = [Tier::Device, Tier::Pinned, Tier::Host, Tier::Disk];
 
-/// Each seed has its own, as a program that does less of everything else goes deeper.
+/// The parameters of a program. Each seed draws its own, since a program with fewer kinds of step
+/// tests each kind more deeply.
 #[derive(Debug)]
-pub struct Shape {
+pub struct Parameters {
     pub threads: usize,
     pub cells: usize,
     pub graphs: usize,
     /// The most elements in a cell.
     pub longest: usize,
-    /// Of the device pool. It is low enough that blocks are reused while work on them is pending.
+    /// The device pool's limit, low enough that blocks are reused while work on them is pending.
     pub pool_limit: Option<usize>,
     /// How likely each kind of memory is, and each kind of step.
     pub memories: [u8; 8],
@@ -33,13 +34,13 @@ pub struct Shape {
 }
 
 pub struct World {
-    pub shape: Shape,
+    pub shape: Parameters,
     pub gpu: Runtime,
     pub kernels: Kernels,
     pub streams: [Mutex<Stream>; 4],
-    /// Locked in order, and after a graph.
+    /// Lock order: a graph first, then cells by rising index.
     pub cells: Vec<RwLock<Cell>>,
-    pub graphs: Vec<Mutex<Option<Recorded>>>,
+    pub graphs: Vec<Mutex<Option<RecordedGraph>>>,
     pub temporaries: Temporaries,
     pub event: Mutex<Event>,
     _folder: TempDir,
@@ -49,7 +50,7 @@ pub fn pick<T: Copy>(random: &mut Rng, choices: &[T]) -> T {
     choices[random.usize(..choices.len())]
 }
 
-/// An index, as likely as its weight.
+/// A random index, with a probability in proportion to its weight.
 pub fn weighted(random: &mut Rng, weights: &[u8]) -> usize {
     let mut left = random.u8(..weights.iter().sum::<u8>());
     weights
@@ -82,7 +83,7 @@ impl World {
         let device = (2 + 2 * graphs + random.usize(..3)) * largest;
         let pool_limit = random.bool().then(|| 4 * cells * largest + 2 * device + 16 * KIB);
         let (memories, steps) = (weights(random), weights(random));
-        let shape = Shape { threads, cells, graphs, longest, pool_limit, memories, steps };
+        let shape = Parameters { threads, cells, graphs, longest, pool_limit, memories, steps };
 
         let (folder, share) = (TempDir::new()?, pick(random, &[1, 1, 2]));
         let [pinned, host] = pick(random, &[[1, 1], [0, 2], [2, 0], [4, 2]]).map(|it| it * largest);
@@ -110,7 +111,7 @@ impl World {
         Ok(world)
     }
 
-    /// Whether room may run out: other threads' guards may hold it, or the pool is in pieces.
+    /// Whether room may run out: other threads' guards may hold it, or the pool is fragmented.
     pub fn is_tight(&self) -> bool {
         self.shape.threads > 1 || self.shape.pool_limit.is_some()
     }
@@ -135,7 +136,7 @@ impl World {
             if stats.objects + bytes + pools[0].live_blocks + pools[2].live_blocks == 0 {
                 return gpu.shutdown();
             }
-            assert!(start.elapsed() < PATIENCE, "something is left: {stats:#?} {pools:#?}");
+            assert!(start.elapsed() < TIMEOUT, "something is left: {stats:#?} {pools:#?}");
             gpu.context().synchronize()?;
             thread::sleep(Duration::from_micros(200));
         }

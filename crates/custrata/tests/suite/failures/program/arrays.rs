@@ -3,12 +3,12 @@
 use custrata::pool::ArrayPool;
 use custrata::{ArrayShape, LaunchConfig, Region, RegionMut, Result, TextureDescriptor};
 
-use super::{Stage, kernels};
+use super::{Fixture, kernels};
 
-pub fn textures(stage: &Stage) -> Result<()> {
+pub fn textures(fixture: &Fixture) -> Result<()> {
     // SAFETY: it is PTX.
-    let module = ok!(unsafe { stage.context.load_module(kernels::PTX) });
-    let (double, stream) = (ok!(module.function("double_texel")), ok!(stage.stream()));
+    let module = ok!(unsafe { fixture.context.load_module(kernels::PTX) });
+    let (double, stream) = (ok!(module.function("double_texel")), ok!(fixture.stream()));
     let from = ok!(stream.upload_array(&[21_u32; 4], [2, 2]));
     let mut to = ok!(stream.upload_array(&[0_u32; 4], [2, 2]));
     let (texture, mut surface) = (ok!(from.texture(&TextureDescriptor::new())), ok!(to.surface()));
@@ -19,9 +19,9 @@ pub fn textures(stage: &Stage) -> Result<()> {
     Ok(())
 }
 
-pub fn regions(stage: &Stage) -> Result<()> {
+pub fn regions(fixture: &Fixture) -> Result<()> {
     let (stream, mut rows) =
-        (ok!(stage.stream()), ok!(stage.context.alloc_pitched::<u32, 2>([4, 2])));
+        (ok!(fixture.stream()), ok!(fixture.context.alloc_pitched::<u32, 2>([4, 2])));
     for (x, value) in [0, 0x0102_0102, 7].into_iter().enumerate() {
         ok!(stream.fill_region(&mut rows.part_mut([x, 0], [1, 2])?, value));
     }
@@ -40,14 +40,14 @@ pub fn regions(stage: &Stage) -> Result<()> {
     Ok(())
 }
 
-pub fn array_pool(stage: &Stage) -> Result<()> {
-    let (pool, stream) = (ArrayPool::new(&stage.context), ok!(stage.stream()));
+pub fn array_pool(fixture: &Fixture) -> Result<()> {
+    let (pool, stream) = (ArrayPool::new(&fixture.context), ok!(fixture.stream()));
     for value in [1, 2] {
         let mut levels = ok!(pool.alloc::<u32>(ArrayShape::new([2, 2]).with_all_levels()));
         ok!(stream.fill_region(&mut levels.level_mut(1)?, value));
         assert_eq!(ok!(stream.download_region(&levels.level(1)?)), [value]);
     }
-    pool.set_limit(ok!(stage.context.array_bytes::<u32>([4, 4])));
+    pool.set_limit(ok!(fixture.context.array_bytes::<u32>([4, 4])));
     drop(ok!(pool.alloc::<u32>([4, 4])));
     assert_eq!(pool.stats().live_blocks, 0);
     Ok(())

@@ -8,12 +8,12 @@ use custrata::{
     SharedBankSize, StreamFlags,
 };
 
-use super::Stage;
+use super::Fixture;
 
-pub fn devices(stage: &Stage) -> Result<()> {
-    assert_eq!(ok!(stage.device().info()).ordinal, 0);
-    assert!(ok!(stage.device().primary_state()).active);
-    let Some(other) = stage.second_device()? else { return Ok(()) };
+pub fn devices(fixture: &Fixture) -> Result<()> {
+    assert_eq!(ok!(fixture.device().info()).ordinal, 0);
+    assert!(ok!(fixture.device().primary_state()).active);
+    let Some(other) = fixture.second_device()? else { return Ok(()) };
     ok!(other.set_primary_flags(ContextFlags::SCHEDULE_YIELD));
     assert_eq!(ok!(other.primary_state()).flags, ContextFlags::SCHEDULE_YIELD);
     drop(ok!(other.primary_context()));
@@ -23,8 +23,8 @@ pub fn devices(stage: &Stage) -> Result<()> {
     Ok(())
 }
 
-pub fn contexts(stage: &Stage) -> Result<()> {
-    let own = stage.keep(ok!(stage.device().new_context(ContextFlags::SCHEDULE_SPIN)));
+pub fn contexts(fixture: &Fixture) -> Result<()> {
+    let own = fixture.keep(ok!(fixture.device().new_context(ContextFlags::SCHEDULE_SPIN)));
     assert_eq!(ok!(own.flags()), ContextFlags::SCHEDULE_SPIN);
     ok!(own.set_limit(Limit::StackSize, 2048));
     assert_eq!(ok!(own.limit(Limit::StackSize)), 2048);
@@ -37,14 +37,14 @@ pub fn contexts(stage: &Stage) -> Result<()> {
     ok!(own.check_fault());
 
     // SAFETY: the context is primary, and so is retained.
-    let borrowed = ok!(unsafe { Context::borrow_raw(stage.driver(), stage.context.as_raw()) });
+    let borrowed = ok!(unsafe { Context::borrow_raw(fixture.driver(), fixture.context.as_raw()) });
     let _current = ok!(borrowed.make_current());
-    assert_eq!(ok!(Context::current(stage.driver())).as_ref(), Some(&stage.context));
+    assert_eq!(ok!(Context::current(fixture.driver())).as_ref(), Some(&fixture.context));
     Ok(())
 }
 
-pub fn streams(stage: &Stage) -> Result<()> {
-    let (context, first) = (&stage.context, ok!(stage.stream()));
+pub fn streams(fixture: &Fixture) -> Result<()> {
+    let (context, first) = (&fixture.context, ok!(fixture.stream()));
     let second = ok!(context.new_stream_with(StreamFlags::BLOCKING, -1));
     assert_eq!((ok!(second.priority()), ok!(second.flags())), (-1, StreamFlags::BLOCKING));
     // SAFETY: `second` is dropped after the handle.
@@ -72,8 +72,8 @@ pub fn streams(stage: &Stage) -> Result<()> {
     Ok(())
 }
 
-pub fn green_contexts(stage: &Stage) -> Result<()> {
-    let split = ok!(stage.device().split_sms(16));
+pub fn green_contexts(fixture: &Fixture) -> Result<()> {
+    let split = ok!(fixture.device().split_sms(16));
     let stream = ok!(ok!(GreenContext::new(&split.groups()[..1])).new_stream());
     let mut values = ok!(stream.alloc::<u32>(4));
     ok!(stream.fill(&mut values, 3));
@@ -81,22 +81,22 @@ pub fn green_contexts(stage: &Stage) -> Result<()> {
     Ok(())
 }
 
-pub fn peers(stage: &Stage) -> Result<()> {
-    let Some(other) = stage.second_device()? else { return Ok(()) };
-    if !ok!(stage.device().can_access_both_ways(&other)) {
+pub fn peers(fixture: &Fixture) -> Result<()> {
+    let Some(other) = fixture.second_device()? else { return Ok(()) };
+    if !ok!(fixture.device().can_access_both_ways(&other)) {
         return Ok(());
     }
-    ok!(stage.device().link_to(&other));
-    let peer = stage.keep(ok!(other.primary_context()));
-    let (here, there) = (ok!(stage.stream()), ok!(peer.new_stream()));
+    ok!(fixture.device().link_to(&other));
+    let peer = fixture.keep(ok!(other.primary_context()));
+    let (here, there) = (ok!(fixture.stream()), ok!(peer.new_stream()));
     let (mut near, mut far) = (ok!(here.alloc(2)), ok!(there.upload(&[1_u32, 2])));
     ok!(here.copy_peer(&far, &mut near));
-    let access = ok!(stage.context.enable_peer_access_both_ways(&peer));
+    let access = ok!(fixture.context.enable_peer_access_both_ways(&peer));
     ok!(here.fill(&mut far, 7));
     drop(access);
     assert_eq!([ok!(here.download(&near)), ok!(there.download(&far))], [[1, 2], [7, 7]]);
 
-    let pool = ok!(DevicePool::new(&stage.context));
+    let pool = ok!(DevicePool::new(&fixture.context));
     let pooled = ok!(ok!(pool.attach(&here)).upload(&[5_u32, 6]));
     ok!(pool.allow_peer(&peer));
     ok!(there.copy(&pooled, &mut far));

@@ -2,10 +2,10 @@
 
 use custrata::{Result, Stream, Temporaries};
 
-use super::Stage;
+use super::Fixture;
 
-pub fn captures(stage: &Stage) -> Result<()> {
-    let stream = ok!(stage.stream());
+pub fn captures(fixture: &Fixture) -> Result<()> {
+    let stream = ok!(fixture.stream());
     let (mut a, mut b) = (ok!(stream.alloc::<u32>(4)), ok!(stream.alloc::<u32>(2)));
     let mut work = |main: &Stream, value| {
         let mut temporary = main.alloc(2)?;
@@ -25,12 +25,12 @@ pub fn captures(stage: &Stage) -> Result<()> {
     Ok(())
 }
 
-pub fn explicit_graphs(stage: &Stage) -> Result<()> {
+pub fn explicit_graphs(fixture: &Fixture) -> Result<()> {
     // SAFETY: it is PTX.
-    let module = ok!(unsafe { stage.context.load_module(custrata_testkit::kernels::PTX) });
-    let (increase, stream) = (ok!(module.function("increase")), ok!(stage.stream()));
+    let module = ok!(unsafe { fixture.context.load_module(custrata_testkit::kernels::PTX) });
+    let (increase, stream) = (ok!(module.function("increase")), ok!(fixture.stream()));
     let (mut a, mut b) = (ok!(stream.alloc::<u32>(2)), ok!(stream.zeros::<u32>(4)));
-    // A builder is gone after `build`, whatever comes of it.
+    // A builder is gone after `build`, whether or not that fails.
     let (mut graph, [fill, launch, copy]) = ok!({
         let mut builder = ok!(stream.graph_builder());
         let start = ok!(builder.empty(&[]));

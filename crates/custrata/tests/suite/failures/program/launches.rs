@@ -5,10 +5,10 @@ use custrata::{
     TensorLayout, TensorMap,
 };
 
-use super::{Stage, kernels};
+use super::{Fixture, kernels};
 
-pub fn modules(stage: &Stage) -> Result<()> {
-    let (context, stream) = (&stage.context, ok!(stage.stream()));
+pub fn modules(fixture: &Fixture) -> Result<()> {
+    let (context, stream) = (&fixture.context, ok!(fixture.stream()));
     // SAFETY: it is PTX.
     let linked = ok!(unsafe { context.link([("kernels.ptx", kernels::PTX)], &JitOptions::new()) });
     let module = ok!(linked.load(context));
@@ -25,15 +25,15 @@ pub fn modules(stage: &Stage) -> Result<()> {
     Ok(())
 }
 
-pub fn launches(stage: &Stage) -> Result<()> {
+pub fn launches(fixture: &Fixture) -> Result<()> {
     // SAFETY: it is PTX.
-    let module = ok!(unsafe { stage.context.load_module(custrata_testkit::kernels::PTX) });
-    let (increase, stream) = (ok!(module.function("increase")), ok!(stage.stream()));
+    let module = ok!(unsafe { fixture.context.load_module(custrata_testkit::kernels::PTX) });
+    let (increase, stream) = (ok!(module.function("increase")), ok!(fixture.stream()));
     ok!(increase.set_cache_preference(CachePreference::Shared));
     assert!(ok!(increase.blocks_per_sm(32, 0)) > 0);
     let (plain, mut values) = (LaunchConfig::new(2, 32), ok!(stream.zeros::<u32>(64)));
     let is_hopper =
-        stage.injector.paused(|| stage.device().info())?.compute_capability.major() >= 9;
+        fixture.injector.paused(|| fixture.device().info())?.compute_capability.major() >= 9;
     let special = if is_hopper { plain.cluster(2) } else { plain };
     assert!(ok!(increase.resident_blocks(special)) >= 2);
     for config in [plain, plain.shared_bytes(64 * KIB), plain.cooperative(), special] {

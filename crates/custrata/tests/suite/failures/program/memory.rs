@@ -3,10 +3,10 @@
 use custrata::plumbing::Route;
 use custrata::{Advice, Attachment, KIB, Location, MIB, MemoryKind, PinnedFlags, Result};
 
-use super::Stage;
+use super::Fixture;
 
-pub fn device_memory(stage: &Stage) -> Result<()> {
-    let (context, first, second) = (&stage.context, ok!(stage.stream()), ok!(stage.stream()));
+pub fn device_memory(fixture: &Fixture) -> Result<()> {
+    let (context, first, second) = (&fixture.context, ok!(fixture.stream()), ok!(fixture.stream()));
     let mut words = ok!(first.zeros::<u64>(4));
     ok!(second.fill(&mut words.slice_mut(1..2)?.cast::<u16>()?, 0x0102));
     ok!(second.fill(&mut words.slice_mut(..1)?.cast::<u8>()?, 1));
@@ -37,15 +37,15 @@ impl AsMut<[u32]> for OwnedPage {
     }
 }
 
-pub fn host_memory(stage: &Stage) -> Result<()> {
-    let (context, stream) = (&stage.context, ok!(stage.stream()));
+pub fn host_memory(fixture: &Fixture) -> Result<()> {
+    let (context, stream) = (&fixture.context, ok!(fixture.stream()));
     let mut combined = ok!(context.alloc_pinned_with::<u32>(1024, PinnedFlags::all()));
     let mut registered = ok!(context.register_host(OwnedPage(Box::new(Page([0; 1024])))));
     let mut managed = ok!(context.alloc_managed::<u32>(1024));
     ok!(combined.write()).fill(4);
     ok!(stream.copy(&combined, &mut managed));
     ok!(context.advise_managed(&managed, Advice::ReadMostly(true)));
-    ok!(stream.prefetch_managed(&managed, Location::Device(stage.device())));
+    ok!(stream.prefetch_managed(&managed, Location::Device(fixture.device())));
     // SAFETY: every stream may use it.
     ok!(unsafe { stream.attach_managed(&mut managed, Attachment::Global) });
     ok!(managed.with_host(|values| values[0] += 1));
@@ -55,12 +55,12 @@ pub fn host_memory(stage: &Stage) -> Result<()> {
     Ok(())
 }
 
-pub fn virtual_memory(stage: &Stage) -> Result<()> {
+pub fn virtual_memory(fixture: &Fixture) -> Result<()> {
     let (stream, mut bytes) =
-        (ok!(stage.stream()), ok!(stage.context.reserve_growable::<u8>(64 * MIB)));
+        (ok!(fixture.stream()), ok!(fixture.context.reserve_growable::<u8>(64 * MIB)));
     ok!(bytes.grow_to(4));
     ok!(stream.fill(&mut bytes, 1));
-    let last = ok!(stage.context.physical_granularity());
+    let last = ok!(fixture.context.physical_granularity());
     ok!(bytes.grow_to(last + 1));
     ok!(stream.fill(&mut bytes.slice_mut(last..)?, 2));
     let mut memory = ok!(bytes.unmap());
@@ -75,10 +75,10 @@ pub fn virtual_memory(stage: &Stage) -> Result<()> {
     Ok(())
 }
 
-pub fn driver_pool(stage: &Stage) -> Result<()> {
-    let (pool, other) = (ok!(stage.context.driver_pool()), ok!(stage.stream()));
+pub fn driver_pool(fixture: &Fixture) -> Result<()> {
+    let (pool, other) = (ok!(fixture.context.driver_pool()), ok!(fixture.stream()));
     ok!(pool.set_release_threshold(MIB));
-    let stream = ok!(pool.attach(&ok!(stage.stream())));
+    let stream = ok!(pool.attach(&ok!(fixture.stream())));
     drop(ok!(stream.zeros::<u32>(4)));
     let (from, mut to) = (ok!(stream.upload(&[1_u32, 2])), ok!(stream.alloc(2)));
     ok!(other.copy(&from, &mut to));
@@ -89,9 +89,9 @@ pub fn driver_pool(stage: &Stage) -> Result<()> {
     Ok(())
 }
 
-pub fn transfers(stage: &Stage) -> Result<()> {
+pub fn transfers(fixture: &Fixture) -> Result<()> {
     const STAGED: Route = Route::Staged { piece: 4 * KIB, threads: 2 };
-    let (stream, sent) = (ok!(stage.stream()), Vec::from_iter(0..3000_u32));
+    let (stream, sent) = (ok!(fixture.stream()), Vec::from_iter(0..3000_u32));
     let (mut whole, mut received) = (ok!(stream.alloc(sent.len())), vec![0; sent.len()]);
     ok!(stream.copy_from_host_by(STAGED, &sent, &mut whole));
     ok!(stream.copy_to_host_by(STAGED, &whole, &mut received));

@@ -22,24 +22,24 @@ use super::injector::Injector;
 
 pub struct Part {
     pub name: &'static str,
-    pub run: fn(&Stage) -> Result<()>,
-    /// Driver functions and file operations that a sweep of it has to fail.
+    pub run: fn(&Fixture) -> Result<()>,
+    /// Driver functions and file operations that a sweep of this part has to fail.
     pub reaches: &'static str,
 }
 
 /// What a part runs on.
-pub struct Stage<'a> {
+pub struct Fixture<'a> {
     gpu: &'a Gpu,
     injector: Injector,
     contexts: RefCell<Vec<Context>>,
 }
 
-impl<'a> Stage<'a> {
+impl<'a> Fixture<'a> {
     pub fn new(gpu: &'a Gpu, injector: Injector) -> Self {
         Self { gpu, injector, contexts: vec![gpu.context.clone()].into() }
     }
 
-    /// Those in which a fault may have been met.
+    /// The contexts in which a fault may have occurred.
     pub fn contexts(&self) -> Vec<Context> {
         self.contexts.borrow().clone()
     }
@@ -55,7 +55,7 @@ impl<'a> Stage<'a> {
     }
 }
 
-impl Deref for Stage<'_> {
+impl Deref for Fixture<'_> {
     type Target = Gpu;
 
     fn deref(&self) -> &Gpu {

@@ -1,9 +1,9 @@
-//! The device and pinned pools, under limits that make them take every resort.
+//! The device and pinned pools, under limits that make them take every slow path.
 
 use custrata::pool::{DevicePool, PinnedPool};
 use custrata::{DeviceBuffer, KIB, MIB, Result, Stream};
 
-use super::Stage;
+use super::Fixture;
 
 fn marked(stream: &Stream, bytes: usize, mark: u8) -> Result<DeviceBuffer<u8>> {
     let mut block = ok!(stream.alloc(bytes));
@@ -18,26 +18,26 @@ fn check_mark(stream: &Stream, block: &DeviceBuffer<u8>, mark: u8) -> Result<()>
 
 /// However `work` ends, the pool can give all its memory back, and counts none as live.
 fn emptied_after(
-    stage: &Stage,
+    fixture: &Fixture,
     pool: &DevicePool,
     work: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
     let outcome = work();
     // The second round is for what a failed call left in the first.
     for _ in 0..2 {
-        stage.device().wait_for_cleanup();
+        fixture.device().wait_for_cleanup();
         pool.trim();
     }
-    stage.device().wait_for_cleanup();
+    fixture.device().wait_for_cleanup();
     let stats = pool.stats();
     assert_eq!((stats.live_blocks, stats.requested_bytes), (0, 0));
-    assert!(stats.reserved_bytes == 0 || stage.injector.has_faulted(), "{stats:?}");
+    assert!(stats.reserved_bytes == 0 || fixture.injector.has_faulted(), "{stats:?}");
     outcome
 }
 
-pub fn device_pool(stage: &Stage) -> Result<()> {
-    let pool = ok!(DevicePool::builder(&stage.context).limit(8 * MIB).build());
-    emptied_after(stage, &pool, || {
+pub fn device_pool(fixture: &Fixture) -> Result<()> {
+    let pool = ok!(DevicePool::builder(&fixture.context).limit(8 * MIB).build());
+    emptied_after(fixture, &pool, || {
         let (first, second) = (ok!(pool.new_stream()), ok!(pool.new_stream()));
         let low = marked(&first, 2 * MIB, 1)?;
         let middle = marked(&first, 2 * MIB, 2)?;
@@ -55,19 +55,19 @@ pub fn device_pool(stage: &Stage) -> Result<()> {
     })
 }
 
-pub fn plain_pool(stage: &Stage) -> Result<()> {
-    let builder = DevicePool::builder(&stage.context).virtual_memory(false).poison(true);
+pub fn plain_pool(fixture: &Fixture) -> Result<()> {
+    let builder = DevicePool::builder(&fixture.context).virtual_memory(false).poison(true);
     let pool = ok!(builder.clone().limit(64 * KIB).build());
-    emptied_after(stage, &pool, || {
+    emptied_after(fixture, &pool, || {
         let (first, second) = (ok!(pool.new_stream()), ok!(pool.new_stream()));
         drop(marked(&first, 16 * KIB, 1)?);
         check_mark(&first, &marked(&second, 64 * KIB, 2)?, 2)
     })
 }
 
-pub fn pinned_pool(stage: &Stage) -> Result<()> {
-    let pool = ok!(PinnedPool::builder(&stage.context).limit(64 * KIB).build());
-    let stream = ok!(stage.stream());
+pub fn pinned_pool(fixture: &Fixture) -> Result<()> {
+    let pool = ok!(PinnedPool::builder(&fixture.context).limit(64 * KIB).build());
+    let stream = ok!(fixture.stream());
     let mut marks = ok!(stream.alloc::<u8>(3));
     for mark in 0..3 {
         let mut block = ok!(pool.alloc::<u8>(48 * KIB));

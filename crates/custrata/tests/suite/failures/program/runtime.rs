@@ -3,15 +3,15 @@
 use custrata::profile::Profiler;
 use custrata::{EventFlags, KIB, LaunchConfig, Result, Runtime, StateModule, StateRoute};
 
-use super::{Stage, kernels};
+use super::{Fixture, kernels};
 
-fn runtime(stage: &Stage) -> Result<Runtime> {
-    let builder = Runtime::builder().context(&stage.context).streams(1);
+fn runtime(fixture: &Fixture) -> Result<Runtime> {
+    let builder = Runtime::builder().context(&fixture.context).streams(1);
     Ok(ok!(builder.clone().device_pool_limit(64 * KIB).pinned_pool_limit(64 * KIB).build()))
 }
 
-pub fn futures(stage: &Stage) -> Result<()> {
-    let runtime = runtime(stage)?;
+pub fn futures(fixture: &Fixture) -> Result<()> {
+    let runtime = runtime(fixture)?;
     let (stream, pool) = (runtime.stream(), runtime.device_pool());
     let executor = tokio::runtime::Builder::new_current_thread().build()?;
     executor.block_on(async {
@@ -27,15 +27,15 @@ pub fn futures(stage: &Stage) -> Result<()> {
         ok!(stream.copy(&staged, &mut values));
         assert_eq!(ok!(stream.download_async(&values).await), [6, 6]);
         assert_eq!(ok!(ok!(stream.then(|| 7)).await), 7);
-        let event = ok!(stage.context.new_event(EventFlags::empty()));
+        let event = ok!(fixture.context.new_event(EventFlags::empty()));
         ok!(stream.record(&event));
         ok!(event.done().await);
         Ok(())
     })
 }
 
-pub fn instances(stage: &Stage) -> Result<()> {
-    let runtime = runtime(stage)?;
+pub fn instances(fixture: &Fixture) -> Result<()> {
+    let runtime = runtime(fixture)?;
     let instance = ok!(runtime.partition(&[1, 1])).remove(0);
     let mut values = ok!(instance.stream().upload(&[1_u32, 2, 3]));
     let mut ones = ok!(instance.scratch(3));
@@ -47,11 +47,11 @@ pub fn instances(stage: &Stage) -> Result<()> {
     Ok(())
 }
 
-pub fn kernel_state(stage: &Stage) -> Result<()> {
-    let runtime = ok!(Runtime::builder().context(&stage.context).streams(1).build());
+pub fn kernel_state(fixture: &Fixture) -> Result<()> {
+    let runtime = ok!(Runtime::builder().context(&fixture.context).streams(1).build());
     let instance = ok!(runtime.instance());
     // SAFETY: it is PTX.
-    let module = ok!(unsafe { stage.context.load_module(kernels::PTX) });
+    let module = ok!(unsafe { fixture.context.load_module(kernels::PTX) });
     let kernel = ok!(ok!(StateModule::new(&module)).kernel("first_word"));
     let mut words = ok!(instance.stream().alloc::<u32>(3));
     let routes = [StateRoute::Argument, StateRoute::Constant, StateRoute::Global];
@@ -66,21 +66,21 @@ pub fn kernel_state(stage: &Stage) -> Result<()> {
     Ok(())
 }
 
-pub fn profiler(stage: &Stage) -> Result<()> {
-    let (kernels, stream) = (ok!(stage.kernels()), ok!(stage.stream()));
+pub fn profiler(fixture: &Fixture) -> Result<()> {
+    let (kernels, stream) = (ok!(fixture.kernels()), ok!(fixture.stream()));
     let mut values = ok!(stream.alloc::<u32>(2));
-    let profiler = ok!(Profiler::start(&stage.context));
+    let profiler = ok!(Profiler::start(&fixture.context));
     ok!(stream.fill(&mut values, 1));
     ok!(kernels.increase(&stream, &mut values, 1));
     assert_eq!(ok!(stream.download(&values)), [2, 2]);
     let report = profiler.finish();
     let counted: u64 = report.rows().iter().map(|row| row.count).sum();
     assert!(counted + report.lost() >= 3, "{report}");
-    assert!(counted == 3 || stage.injector.failed().is_some(), "{report}");
+    assert!(counted == 3 || fixture.injector.failed().is_some(), "{report}");
 
     // A launch that waits can fail after it has run, so this one must bear repeating.
-    stage.context.set_debug_mode(true);
+    fixture.context.set_debug_mode(true);
     ok!(kernels.increase(&stream, &mut values, 0));
-    stage.context.set_debug_mode(false);
+    fixture.context.set_debug_mode(false);
     Ok(())
 }

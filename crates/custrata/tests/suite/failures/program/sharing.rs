@@ -10,7 +10,7 @@ use custrata::sim::Simulator;
 use custrata::{Device, EventFlags, EventHandle, MemoryHandle, PhysicalFlags, Result};
 use custrata_testkit::{child_process, child_role};
 
-use super::Stage;
+use super::Fixture;
 
 /// The role of the process that [`export`] runs in.
 pub const EXPORTER: &str = "exporter";
@@ -27,7 +27,7 @@ pub fn export() -> Result<()> {
     Ok(io::stdin().read_to_end(&mut Vec::new()).map(drop)?)
 }
 
-/// Only a sweeper has an exporter. It starts in the first run, which is on the test's own thread.
+/// Only a sweeping process has an exporter, which starts in the first run, on the test's thread.
 fn exports() -> Option<(MemoryHandle, EventHandle)> {
     static EXPORTS: OnceLock<(Child, MemoryHandle, EventHandle)> = OnceLock::new();
     let start = || {
@@ -44,8 +44,8 @@ fn exports() -> Option<(MemoryHandle, EventHandle)> {
     Some((*memory, *event))
 }
 
-pub fn sharing(stage: &Stage) -> Result<()> {
-    let (context, stream) = (&stage.context, ok!(stage.stream()));
+pub fn sharing(fixture: &Fixture) -> Result<()> {
+    let (context, stream) = (&fixture.context, ok!(fixture.stream()));
     let (buffer, event) =
         (ok!(context.alloc::<u32>(4)), ok!(context.new_event(EventFlags::INTERPROCESS)));
     ok!(buffer.export());

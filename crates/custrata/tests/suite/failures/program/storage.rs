@@ -11,7 +11,7 @@ use custrata::storage::{Storable, Storage, Stored, Tier};
 use custrata::{Context, Device, DeviceBuffer, ErrorKind, KIB, Result, Slice, SliceMut, Stream};
 use tempfile::TempDir;
 
-use super::Stage;
+use super::Fixture;
 
 const LEN: usize = 256;
 
@@ -21,7 +21,7 @@ fn pattern(seed: u32, len: usize) -> Vec<u32> {
     values
 }
 
-/// With room for this many parts of `LEN` on the device, in pinned and in pageable memory.
+/// A storage with room for this many parts of `LEN` in device, pinned and pageable memory.
 fn open(
     context: &Context,
     folder: &Path,
@@ -40,7 +40,7 @@ fn open(
         .build()))
 }
 
-struct Ledger {
+struct ExpectedValues {
     storage: Storage,
     stream: Stream,
     objects: Vec<Stored<u32>>,
@@ -54,7 +54,7 @@ struct Ledger {
 
 const KEY: &str = "key";
 
-impl Ledger {
+impl ExpectedValues {
     fn add(&mut self, object: Stored<u32>, values: Vec<u32>) {
         self.objects.push(object);
         self.values.push(values);
@@ -104,24 +104,28 @@ impl Ledger {
     }
 }
 
-fn audited(stage: &Stage, parts: [usize; 3], work: fn(&mut Ledger) -> Result<()>) -> Result<()> {
+fn audited(
+    fixture: &Fixture,
+    parts: [usize; 3],
+    work: fn(&mut ExpectedValues) -> Result<()>,
+) -> Result<()> {
     let root = TempDir::new_in("/dev/shm").or_else(|_| TempDir::new())?;
-    let (folder, injector) = (root.path().join("cache"), &stage.injector);
-    let mut ledger = Ledger {
-        storage: open(&stage.context, &folder, parts, Some(injector.file_hook()))?,
-        stream: ok!(stage.stream()),
+    let (folder, injector) = (root.path().join("cache"), &fixture.injector);
+    let mut model = ExpectedValues {
+        storage: open(&fixture.context, &folder, parts, Some(injector.file_hook()))?,
+        stream: ok!(fixture.stream()),
         objects: Vec::new(),
         values: Vec::new(),
         on_device: HashSet::new(),
         persisted: vec![None],
     };
-    let outcome = work(&mut ledger);
-    injector.paused(|| ledger.audit(injector.has_faulted()));
-    let persisted = std::mem::take(&mut ledger.persisted);
-    drop(ledger);
+    let outcome = work(&mut model);
+    injector.paused(|| model.audit(injector.has_faulted()));
+    let persisted = std::mem::take(&mut model.persisted);
+    drop(model);
     wait_until_closed(&folder);
 
-    // As the next process finds it. It removes any file whose removal was the call that failed.
+    // Open the folder as the next process would. That removes any file whose removal failed.
     let context = Device::new(&Simulator::new().driver(), 0)?.primary_context()?;
     let next = open(&context, &folder, [0, 0, 1024], None)?;
     let value = next.open::<u32>(KEY)?.map(|object| object.read_host().unwrap().to_vec());
@@ -130,19 +134,19 @@ fn audited(stage: &Stage, parts: [usize; 3], work: fn(&mut Ledger) -> Result<()>
     outcome
 }
 
-/// A background thread may be the last to let go of the folder.
+/// A background thread may be the last to release the folder.
 fn wait_until_closed(folder: &Path) {
     while custrata::storage::inspect::list(folder).unwrap().in_use.sessions > 0 {
         std::thread::yield_now();
     }
 }
 
-pub fn tiers(stage: &Stage) -> Result<()> {
-    audited(stage, [2, 1, 1], |ledger| {
+pub fn tiers(fixture: &Fixture) -> Result<()> {
+    audited(fixture, [2, 1, 1], |model| {
         // The last one never goes to the device.
-        (0..6).try_for_each(|seed| ledger.insert(pattern(seed, LEN)))?;
-        ledger.on_device.extend(0..5);
-        let Ledger { storage, stream, objects, values, .. } = ledger;
+        (0..6).try_for_each(|seed| model.insert(pattern(seed, LEN)))?;
+        model.on_device.extend(0..5);
+        let ExpectedValues { storage, stream, objects, values, .. } = model;
         for (index, guard) in storage.scan_mut(&objects[..5], stream).enumerate() {
             let mut scanned = Some(guard);
             let mut guard = ok!(scanned.take().unwrap_or_else(|| objects[index].write(stream)));
@@ -182,18 +186,18 @@ impl Storable for Row {
     }
 }
 
-pub fn kinds(stage: &Stage) -> Result<()> {
-    audited(stage, [4096, 1, 1], |ledger| {
-        let (storage, stream) = (ledger.storage.clone(), ledger.stream.clone());
+pub fn kinds(fixture: &Fixture) -> Result<()> {
+    audited(fixture, [4096, 1, 1], |model| {
+        let (storage, stream) = (model.storage.clone(), model.stream.clone());
         let load = |values: &mut [u32]| {
             values.copy_from_slice(&pattern(1, LEN));
             Ok(())
         };
-        ledger.add(ok!(storage.lazy(LEN, load)), pattern(1, LEN));
-        ledger.add(ok!(storage.zeros(LEN)), vec![0; LEN]);
-        ledger.on_device.insert(2);
-        ledger.add(ok!(storage.adopt(ok!(stream.upload(&pattern(2, LEN))))), pattern(2, LEN));
-        (0..2).try_for_each(|index| ledger.write(index, 8))?;
+        model.add(ok!(storage.lazy(LEN, load)), pattern(1, LEN));
+        model.add(ok!(storage.zeros(LEN)), vec![0; LEN]);
+        model.on_device.insert(2);
+        model.add(ok!(storage.adopt(ok!(stream.upload(&pattern(2, LEN))))), pattern(2, LEN));
+        (0..2).try_for_each(|index| model.write(index, 8))?;
 
         let array = ok!(storage.adopt_array(ok!(stream.upload_array(&[3_u32; 4], [2, 2]))));
         let row = ok!(storage.adopt_value(Row(ok!(stream.upload(&[4; 2])))));
@@ -205,18 +209,18 @@ pub fn kinds(stage: &Stage) -> Result<()> {
     })
 }
 
-pub fn persistence(stage: &Stage) -> Result<()> {
-    audited(stage, [128, 0, 128], |ledger| {
+pub fn persistence(fixture: &Fixture) -> Result<()> {
+    audited(fixture, [128, 0, 128], |model| {
         // Large enough for direct I/O.
-        ledger.insert(pattern(1, 64 * LEN))?;
-        ledger.change_key(Some(0), |ledger| ledger.objects[0].persist(KEY))?;
-        ledger.write(0, 2)?;
-        ledger.change_key(Some(0), |ledger| ledger.objects[0].flush())?;
-        let opened = ok!(ledger.storage.open(KEY)).expect("the key");
-        ledger.add(opened, ledger.values[0].clone());
-        assert_eq!(ok!(ledger.storage.keys()), [KEY]);
-        ledger.change_key(None, |ledger| ledger.storage.remove(KEY).map(drop))?;
-        ledger.write(1, 3)?;
-        ledger.change_key(Some(1), |ledger| ledger.objects[1].persist(KEY))
+        model.insert(pattern(1, 64 * LEN))?;
+        model.change_key(Some(0), |model| model.objects[0].persist(KEY))?;
+        model.write(0, 2)?;
+        model.change_key(Some(0), |model| model.objects[0].flush())?;
+        let opened = ok!(model.storage.open(KEY)).expect("the key");
+        model.add(opened, model.values[0].clone());
+        assert_eq!(ok!(model.storage.keys()), [KEY]);
+        model.change_key(None, |model| model.storage.remove(KEY).map(drop))?;
+        model.write(1, 3)?;
+        model.change_key(Some(1), |model| model.objects[1].persist(KEY))
     })
 }
