@@ -3,7 +3,8 @@
 //! A pool keeps the most that it has ever reserved, so a rare mix of sizes raises its level now and
 //! then without any leak. Each pool therefore has a gauge of its own, and is subtracted from the
 //! process's resident and device memory. What is left there belongs to the driver, the C library's
-//! allocator and the program.
+//! allocator and the program. On the simulator it also holds the race checker's records, which
+//! grow for minutes, until they cover the pools' memory.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::fs;
@@ -168,9 +169,9 @@ impl Gauges {
         Ok(())
     }
 
-    /// Whether no gauge has risen over the window. The first window is warm-up, and does not count.
+    /// Whether there has been a whole window in which no gauge has risen.
     pub fn are_flat(&self) -> bool {
-        self.times.len() >= 2 * WINDOW && self.all.iter().all(Gauge::is_flat)
+        self.times.len() >= WINDOW + SMOOTHING && self.all.iter().all(Gauge::is_flat)
     }
 
     /// The times of the window's start and end.

@@ -34,8 +34,8 @@ const MAX_ROUNDS: u32 = 3 * WINDOW as u32;
 #[derive(Parser)]
 #[command(name = "soak")]
 struct Options {
-    /// The time limit, apart from storing the data and checking it at the end. After a third of
-    /// this to warm up, the run ends once memory has been flat for another third
+    /// The time limit, apart from storing the data and checking it at the end. The run ends sooner
+    /// once memory has been flat for a third of this time
     #[arg(long, default_value_t = 300, value_parser = value_parser!(u32).range(1..))]
     seconds: u32,
     /// Threads, each with two streams
