@@ -77,6 +77,13 @@ impl PinnedPool {
         self.0.core().trim()
     }
 
+    /// Unpins about `bytes` of idle memory in the background, for a caller that has freed blocks
+    /// which it will not ask for again.
+    #[doc(hidden)]
+    pub fn shrink(&self, bytes: usize) {
+        self.0.core().shrink(bytes, self.0.client.options);
+    }
+
     #[doc(hidden)]
     pub fn allocator(&self) -> Arc<dyn Allocator> {
         self.0.client.clone()

@@ -295,6 +295,15 @@ impl<S: Source> Core<S> {
         OutOfMemory::error(S::NAME, request.bytes, limit, arenas.stats(), arenas.label_usage())
     }
 
+    /// Gives back about `bytes` of one arena's idle memory, without waiting for that.
+    pub(super) fn shrink(&self, bytes: usize, options: Options) {
+        if self.source.is_usable() {
+            self.collect_finished();
+            let released = self.arenas.lock()[options.kind].release_idle(bytes);
+            self.free_soon(released);
+        }
+    }
+
     /// Gives back all idle memory, and says how much that was.
     pub(super) fn trim(&self) -> usize {
         if !self.source.is_usable() {

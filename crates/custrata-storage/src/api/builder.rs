@@ -172,6 +172,7 @@ impl StorageBuilder {
             (self.pinned_pool.budgeted(self.pinned.0), host_pool.budgeted(self.host.0));
         let copier = Copier {
             pinned: pinned.reuse_first_allocator(),
+            pinned_pool: pinned.clone(),
             host: host.clone(),
             folder: self
                 .cache_dir

@@ -7,7 +7,7 @@ use custrata_driver::plumbing::{
     Access, Allocator, Pending, Resource, copy_in_parallel, find_use_of_graph_resource,
 };
 use custrata_driver::{Error, ErrorKind, Result, Slice, SliceMut, Stream};
-use custrata_pool::{HostPool, OutOfMemory};
+use custrata_pool::{HostPool, OutOfMemory, PinnedPool};
 
 use super::data::{Data, Key};
 use super::files::{FileReader, LARGEST_PIECE};
@@ -153,6 +153,7 @@ pub(super) fn failure_of(tier: TierId) -> impl Fn(Error) -> Failure {
 /// Has the memory and the files of the tiers below the devices.
 pub(crate) struct Copier {
     pub(crate) pinned: Arc<dyn Allocator>,
+    pub(crate) pinned_pool: PinnedPool,
     pub(crate) host: HostPool,
     pub(crate) folder: Option<Folder>,
     pub(crate) disk_budget: usize,

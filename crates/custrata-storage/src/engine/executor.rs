@@ -136,6 +136,11 @@ impl State {
             }
             _ => return,
         };
+        if (transfer.purpose, transfer.to) == (Purpose::Repack, TierId::PINNED)
+            && self.table[transfer.id].current().any(|replica| replica.tier == TierId::PINNED)
+        {
+            self.replaced_pinned_bytes += self.table[transfer.id].bytes;
+        }
         let entry = &mut self.table[transfer.id];
         if transfer.purpose == Purpose::Flush
             && let Some(key) = self.tasks.get(&ticket).and_then(|task| task.keys.get(&transfer.id))

@@ -94,6 +94,9 @@ pub(crate) struct State {
     unserved: Vec<(Ticket, Cost)>,
     /// The jobs in flight that run a loader, `save`, `load` or a value's `Drop`.
     user_jobs: usize,
+    /// The bytes of raw pinned replicas that packed ones have replaced. A packed replica cannot use
+    /// a raw one's segment, so the pool is told to unpin this much once they are freed.
+    replaced_pinned_bytes: usize,
     has_soft_limits: bool,
     is_ticking: bool,
     ticks: u64,
@@ -185,6 +188,7 @@ impl Engine {
             wakers: Vec::new(),
             unserved: Vec::new(),
             user_jobs: 0,
+            replaced_pinned_bytes: 0,
             is_ticking: false,
             ticks: 0,
             reclaimers: Vec::new(),
@@ -333,7 +337,15 @@ impl Locked<'_> {
             let user_jobs =
                 usize::from(garbage.iter().any(|it| matches!(it.memory, Data::Decoded(_))));
             self.user_jobs += user_jobs;
-            for (tier, bytes, pending) in self.unlocked_now(|| free(garbage)) {
+            let (engine, replaced) = (self.engine, mem::take(&mut self.replaced_pinned_bytes));
+            let freed = self.unlocked_now(|| {
+                let freed = free(garbage);
+                if replaced > 0 {
+                    engine.copier.pinned_pool.shrink(replaced);
+                }
+                freed
+            });
+            for (tier, bytes, pending) in freed {
                 self.table.credit(tier, bytes);
                 self.drain(tier, bytes, pending);
             }

@@ -529,3 +529,19 @@ fn packed_copies_outlive_a_kernel_faulting(gpu: &Gpu) -> Result<()> {
     }
     Ok(())
 }
+
+on_both_drivers!(packing_gives_the_pinned_memory_of_raw_copies_back);
+fn packing_gives_the_pinned_memory_of_raw_copies_back(gpu: &Gpu) -> Result<()> {
+    const BYTES: usize = 2048 * KIB;
+    let (pool, pinned) = (DevicePool::new(&gpu.context)?, PinnedPool::new(&gpu.context)?);
+    let storage = Storage::builder(&pool, &pinned).pinned_budget(100 * BYTES).build()?;
+    let stream = pool.new_stream()?;
+    let parts =
+        (0..8).map(|i| storage.insert(&vec![i; BYTES])).collect::<Result<Vec<Stored<u8>>>>()?;
+    for part in parts.iter().cycle().take(2 * parts.len()) {
+        part.read(&stream).map(drop).and_then(|()| part.evict())?;
+    }
+    assert!(storage.stats().pinned.bytes < BYTES);
+    assert!(pinned.stats().reserved_bytes <= 2 * BYTES, "{:?}", pinned.stats());
+    Ok(())
+}
