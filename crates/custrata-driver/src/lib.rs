@@ -42,11 +42,7 @@ pub use custrata_sys::{self as sys, Driver};
 pub use crate::array::exports::*;
 pub use crate::base::error::{Error, ErrorKind, LengthMismatch, Result};
 pub use crate::completion::Completion;
-pub use crate::core::context::exports::*;
-pub use crate::core::device::Device;
-pub use crate::core::event::exports::*;
-pub use crate::core::observe::KernelFault;
-pub use crate::core::stream::Stream;
+pub use crate::core::exports::*;
 pub use crate::graph::exports::*;
 pub use crate::kernel::exports::*;
 pub use crate::memory::exports::*;
@@ -55,13 +51,20 @@ pub use crate::memory::exports::*;
 #[doc(hidden)]
 pub mod plumbing {
     pub use crate::array::plumbing::*;
-    pub use crate::base::error::require_usable;
+    pub use crate::base::fork::{ForkGuard, require_usable};
+    pub use crate::base::handle::{Raw, fresh_id};
+    pub use crate::base::host_memory::{available_memory, total_memory};
+    pub use crate::base::os::{HUGE_PAGE, Pages, disk_total_and_free, page_size};
+    pub use crate::base::panics::catch_panic;
+    pub use crate::base::thread_role::in_host_function;
+    pub use crate::base::threads::copy_pool::{copy_threads, for_each_piece};
     pub use crate::base::threads::{BlockingPool, ForkJoinPool};
     pub use crate::base::{interrupt, sync};
     pub use crate::completion::Promise;
-    pub use crate::core::cleanup::{Cleanup, catch_panic, in_host_function};
-    pub use crate::core::observe::{Observer, Submitted, Work};
+    pub use crate::core::cleanup::Cleanup;
+    pub use crate::core::observe::{LaunchedKernel, Observer, Submitted, Work};
     pub use crate::core::tracking::*;
+    pub use crate::kernel::plumbing::*;
     pub use crate::memory::plumbing::*;
     pub use crate::transfer::plumbing::*;
 }

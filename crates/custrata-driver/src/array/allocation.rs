@@ -10,7 +10,8 @@ use custrata_sys::{
 };
 
 use super::format::TexelFormat;
-use crate::core::tracking::{Pending, Raw};
+use crate::base::handle::Raw;
+use crate::core::tracking::Pending;
 use crate::{ArrayShape, Context, Driver, ErrorKind, Result, Texel};
 
 /// All that tells one array's memory from another's.
@@ -149,7 +150,7 @@ impl Drop for Owned {
     fn drop(&mut self) {
         let handle = self.handle;
         // SAFETY: this is the handle's only owner, which is kept until its work is done.
-        self.context.destroy_after(Pending::new(), move |driver| unsafe {
+        self.context.destroy_later(move |driver| unsafe {
             match handle {
                 Handle::Plain(raw) => driver.cuArrayDestroy(raw.get()),
                 Handle::Mipmapped(raw) => driver.cuMipmappedArrayDestroy(raw.get()),

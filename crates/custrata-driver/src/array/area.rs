@@ -5,7 +5,8 @@ use std::sync::Arc;
 use custrata_sys::CUarray_st;
 
 use super::volume;
-use crate::core::tracking::{Access, Raw, Resource, Use};
+use crate::base::handle::Raw;
+use crate::core::tracking::{Access, Resource, Use};
 use crate::{Error, ErrorKind, LengthMismatch, Result};
 
 /// Every element of an area lies within its memory, so no offset into it overflows.

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use super::area::{Area, Memory, Rows};
 use super::objects::Shaped;
 use super::{volume, xyz};
+use crate::core::plain_allocator::PlainDevice;
 use crate::core::tracking::{Access, Block, Pending, Resource, Use};
 use crate::kernel::args::Seal;
-use crate::memory::plain::PlainDevice;
 use crate::plumbing::bytes_of;
 use crate::{
     Arg, ArgList, Context, Pod, Region, RegionMut, RegionView, RegionViewMut, Result, Texel,

@@ -213,14 +213,33 @@ impl LengthMismatch {
     }
 }
 
-/// Refuses a forked child, where any lock may be held for ever, and a process that is exiting.
-#[inline]
-pub fn require_usable(is_usable: bool) -> Result<()> {
-    #[cold]
-    fn refusal() -> Error {
-        let message = "the process is exiting or is a forked child, and cannot use what it made \
-                       before; start a new program in place of forking";
-        Error::new(ErrorKind::ShutDown, message)
+/// Turns a query's "not ready" into `false`.
+pub(crate) fn readiness(query: Result<(), CallError>) -> Result<bool, CallError> {
+    match query {
+        Err(error) if error.status() == CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+        other => other.map(|()| true),
     }
-    if is_usable { Ok(()) } else { Err(refusal()) }
+}
+
+/// A message in place of that of the error that caused it.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub(crate) struct Reworded {
+    pub(crate) message: String,
+    pub(crate) source: Error,
+}
+
+/// For a call whose only unchecked input is the user's: says what the driver's refusal means.
+/// Faults, errors with a kind of their own and the driver's own failures pass unchanged.
+pub(crate) fn blame_input(message: &str) -> impl FnOnce(Error) -> Error {
+    let saw_input = |call: &CallError| {
+        let enters = ["cuCtx", "cuThread"].iter().any(|it| call.function().starts_with(it));
+        !enters && call.status() != CUresult::CUDA_ERROR_UNKNOWN
+    };
+    move |source| match source.kind() {
+        ErrorKind::Driver if source.detail().is_some_and(saw_input) => {
+            Error::new(ErrorKind::InvalidInput, Reworded { message: message.to_owned(), source })
+        }
+        _ => source,
+    }
 }

@@ -97,7 +97,7 @@ mod tests {
             || true,
             || {
                 let was_interrupted = poll(|| Ok(false)).is_err();
-                was_interrupted && crate::core::context::retry(check)
+                was_interrupted && crate::base::retry::retry(check)
             },
         );
         assert_eq!(outcome, (true, true));

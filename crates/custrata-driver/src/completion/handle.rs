@@ -6,12 +6,12 @@ use std::task::{self, Poll, Wake, Waker};
 use std::time::Duration;
 use std::{fmt, mem};
 
-use custrata_sys::process;
-
+use crate::base::fork::ForkGuard;
+use crate::base::panics::contain_panic;
 use crate::base::sync::thread::{self, Thread};
-use crate::base::sync::{AtomicBool, Instant, Mutex, Ordering};
-use crate::base::threads::{contain_panic, spin_until};
-use crate::core::cleanup::holds_up_work;
+use crate::base::sync::{AtomicBool, Instant, Mutex, MutexGuard, Ordering};
+use crate::base::thread_role::must_not_block;
+use crate::base::threads::spin_until;
 use crate::{Error, ErrorKind, Result};
 
 /// A result that is still to come: `.await` it on any executor, or [`wait`](Self::wait) for it.
@@ -28,10 +28,8 @@ pub struct Completion<T>(Arc<Shared<T>>);
 pub struct Promise<T>(Arc<Shared<T>>);
 
 struct Shared<T> {
-    /// Differs in a forked child, where no result will come and the lock may be held for ever.
-    epoch: u64,
     is_done: AtomicBool,
-    slot: Mutex<Slot<T>>,
+    slot: ForkGuard<Mutex<Slot<T>>>,
 }
 
 enum Slot<T> {
@@ -49,17 +47,19 @@ impl Wake for Unpark {
 }
 
 impl<T> Shared<T> {
-    fn is_usable(&self) -> bool {
-        self.epoch == process::epoch()
+    fn new(slot: Slot<T>) -> Arc<Self> {
+        let is_done = AtomicBool::new(matches!(slot, Slot::Done(_)));
+        Arc::new(Self { is_done, slot: ForkGuard::new(Mutex::new(slot)) })
+    }
+
+    fn lock(&self) -> Option<MutexGuard<'_, Slot<T>>> {
+        self.slot.get().map(Mutex::lock)
     }
 
     /// Only the first outcome counts. The waker and an unwanted outcome are the user's code, and
     /// run without the lock.
     fn settle(&self, outcome: Result<T>) {
-        if !self.is_usable() {
-            return;
-        }
-        let mut slot = self.slot.lock();
+        let Some(mut slot) = self.lock() else { return };
         let Slot::Waiting(waker) = &mut *slot else {
             drop(slot);
             return contain_panic(|| drop(outcome));
@@ -75,8 +75,7 @@ impl<T> Shared<T> {
 impl<T> Promise<T> {
     /// A promise, and the completion that it answers.
     pub fn new() -> (Self, Completion<T>) {
-        let (is_done, slot) = (AtomicBool::new(false), Mutex::new(Slot::Waiting(None)));
-        let shared = Arc::new(Shared { epoch: process::watch(), is_done, slot });
+        let shared = Shared::new(Slot::Waiting(None));
         (Self(shared.clone()), Completion(shared))
     }
 
@@ -104,8 +103,7 @@ impl<T> Completion<T> {
     /// One that has its result already.
     #[doc(hidden)]
     pub fn ready(outcome: Result<T>) -> Self {
-        let (is_done, slot) = (AtomicBool::new(true), Mutex::new(Slot::Done(outcome)));
-        Self(Arc::new(Shared { epoch: process::watch(), is_done, slot }))
+        Self(Shared::new(Slot::Done(outcome)))
     }
 
     /// The one that `start` makes, or one that has its error.
@@ -116,7 +114,7 @@ impl<T> Completion<T> {
 
     /// Whether taking the result would not wait. It makes no driver call.
     pub fn is_done(&self) -> bool {
-        self.0.is_done.load(Ordering::Acquire) || !self.0.is_usable()
+        self.0.is_done.load(Ordering::Acquire) || self.0.slot.get().is_none()
     }
 
     /// Blocks until the result is there.
@@ -125,7 +123,7 @@ impl<T> Completion<T> {
     /// Besides the work's own, [`ErrorKind::NotAllowed`] if it would block a host function, or
     /// a waker that a completion has called. The result may be waiting for either.
     pub fn wait(mut self) -> Result<T> {
-        if holds_up_work() && !self.is_done() {
+        if must_not_block() && !self.is_done() {
             let message =
                 "a host function or a waker may not wait for a completion; use `Stream::then`";
             return Err(Error::new(ErrorKind::NotAllowed, message));
@@ -138,7 +136,8 @@ impl<T> Completion<T> {
     /// Where [`wait`](Self::wait) is not allowed to block, it answers at once.
     #[must_use]
     pub fn wait_timeout(&mut self, limit: Duration) -> bool {
-        let (start, limit) = (Instant::now(), if holds_up_work() { Duration::ZERO } else { limit });
+        let (start, limit) =
+            (Instant::now(), if must_not_block() { Duration::ZERO } else { limit });
         if spin_until(|| self.is_done() || start.elapsed() >= limit) {
             return self.is_done();
         }
@@ -156,18 +155,14 @@ impl<T> Completion<T> {
             return false;
         }
         let mut waker = Some(waker.clone());
-        let mut slot = self.0.slot.lock();
+        let Some(mut slot) = self.0.lock() else { return false };
         let Slot::Waiting(known) = &mut *slot else { return false };
         mem::swap(known, &mut waker);
         true
     }
 
     fn take(&self) -> Result<T> {
-        if !self.0.is_usable() {
-            let message = "the process is exiting or is a forked child, so no result will come";
-            return Err(Error::new(ErrorKind::ShutDown, message));
-        }
-        let slot = mem::replace(&mut *self.0.slot.lock(), Slot::Taken);
+        let slot = mem::replace(&mut *self.0.slot.require()?.lock(), Slot::Taken);
         let Slot::Done(outcome) = slot else {
             let message = "the completion has given its result already; await it only once";
             return Err(Error::new(ErrorKind::InvalidInput, message));
@@ -187,9 +182,8 @@ impl<T> Future for Completion<T> {
 impl<T> Drop for Completion<T> {
     /// Lets go of the waker now, as it keeps its whole task alive.
     fn drop(&mut self) {
-        if self.0.is_usable() {
-            let _slot = mem::replace(&mut *self.0.slot.lock(), Slot::Taken);
-        }
+        // The waker or the result is dropped after the lock is released.
+        let _slot = self.0.lock().map(|mut slot| mem::replace(&mut *slot, Slot::Taken));
     }
 }
 

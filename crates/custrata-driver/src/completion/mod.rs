@@ -5,7 +5,7 @@ mod wait_condition;
 
 pub use self::handle::{Completion, Promise};
 use self::wait_condition::WaitCondition;
-use crate::core::cleanup::Fence;
+use crate::core::cleanup::boxed;
 use crate::core::tracking::Access;
 use crate::kind::HostVisible;
 use crate::{Buffer, Checkpoint, Error, ErrorKind, Event, Pod, Result, Stream, View};
@@ -108,7 +108,7 @@ impl Checkpoint {
 
     fn wait_condition(&self) -> Result<WaitCondition<'_>> {
         let timeline = self.point().timeline();
-        if timeline.capture().is_some() {
+        if timeline.is_captured() {
             let message = "a checkpoint of a capture is never reached; make one after the replay";
             return Err(Error::new(ErrorKind::NotAllowed, message));
         }
@@ -140,7 +140,7 @@ impl Event {
     }
 
     fn wait_condition(&self) -> Result<WaitCondition<'_>> {
-        WaitCondition::new(self.context(), || Ok(vec![Fence::Record(self.latest_record())]))
+        WaitCondition::new(self.context(), || Ok(boxed([self.latest_record()?])))
     }
 }
 

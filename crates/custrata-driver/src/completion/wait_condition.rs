@@ -1,22 +1,22 @@
 //! What every future and closure is made of: a moment on the GPU, and what to do at it.
 
 use super::{Completion, Promise};
-use crate::base::threads::contain_panic;
-use crate::core::cleanup::{Fence, catch_panic};
+use crate::base::panics::{catch_panic, contain_panic};
+use crate::core::cleanup::{Fences, boxed};
 use crate::core::tracking::Pending;
 use crate::{Context, Result};
 
 /// The moment at which some work is done.
 pub(super) struct WaitCondition<'a> {
     context: &'a Context,
-    fences: Vec<Fence>,
+    fences: Fences,
 }
 
 impl<'a> WaitCondition<'a> {
     /// `fences` is not called where the driver cannot be, or the context is known to be lost.
     pub(super) fn new(
         context: &'a Context,
-        fences: impl FnOnce() -> Result<Vec<Fence>>,
+        fences: impl FnOnce() -> Result<Fences>,
     ) -> Result<Self> {
         let _entered = context.enter()?;
         match context.fault() {
@@ -33,7 +33,7 @@ impl<'a> WaitCondition<'a> {
         Self::new(context, || {
             let pending = work()?;
             pending.record_events()?;
-            Ok(pending.into_iter().map(Fence::Point).collect())
+            Ok(boxed(pending))
         })
     }
 

@@ -6,10 +6,11 @@ use std::sync::{Arc, Weak};
 use custrata_info::DeviceInfo;
 use custrata_sys::{CUdevice, CUdevice_attribute, CallError};
 
+use super::extensions::Extensions;
 use crate::base::sync::Mutex;
+use crate::base::thread_role::forbid_in_host_function;
 use crate::core::cleanup::Cleanup;
-use crate::core::context::{Contexts, forbid_in_host_function};
-use crate::{Arg, Driver, Error, Event, EventFlags, Function, LaunchConfig, Result, Stream};
+use crate::{Driver, Error, ErrorKind, Result};
 
 /// Every handle to one device shares its primary context and its background threads.
 static OPEN: Mutex<Vec<Weak<DeviceInner>>> = Mutex::new(Vec::new());
@@ -23,7 +24,7 @@ pub(crate) struct DeviceInner {
     pub(crate) ordinal: usize,
     pub(crate) raw: CUdevice,
     pub(crate) limits: LaunchLimits,
-    pub(crate) contexts: Contexts,
+    pub(crate) extensions: Extensions,
     pub(crate) cleanup: Cleanup,
 }
 
@@ -59,7 +60,7 @@ impl Device {
             ordinal,
             raw,
             limits: LaunchLimits::query(driver, raw)?,
-            contexts: Contexts::default(),
+            extensions: Extensions::default(),
             cleanup: Cleanup::new(driver.clone()),
         });
         open.push(Arc::downgrade(&device));
@@ -88,35 +89,6 @@ impl Device {
         self.0.raw
     }
 
-    /// The primary context's [default stream](crate::Context::default_stream).
-    pub fn default_stream(&self) -> Result<Stream> {
-        Ok(self.primary_context()?.default_stream())
-    }
-
-    /// Creates a stream in the primary context.
-    pub fn new_stream(&self) -> Result<Stream> {
-        self.primary_context()?.new_stream()
-    }
-
-    /// Creates an event in the primary context.
-    pub fn new_event(&self, flags: EventFlags) -> Result<Event> {
-        self.primary_context()?.new_event(flags)
-    }
-
-    /// Launches a kernel on the primary context's default stream.
-    ///
-    /// # Safety
-    /// As for [`Stream::launch`].
-    pub unsafe fn launch<'a, M>(
-        &self,
-        function: &'a Function,
-        config: impl Into<LaunchConfig>,
-        arguments: impl Arg<'a, M>,
-    ) -> Result<()> {
-        // SAFETY: by the caller's promise.
-        unsafe { self.default_stream()?.launch(function, config, arguments) }
-    }
-
     /// Blocks until everything dropped so far is freed, which waits for the work that uses it.
     /// Programs rarely need this: an allocation does it before it reports no memory.
     pub fn wait_for_cleanup(&self) {
@@ -139,6 +111,18 @@ impl Device {
         forbid_in_host_function()?;
         Ok(calls(self.driver())?)
     }
+}
+
+/// Fails with "`device` lacks `what`" unless it has the attribute.
+pub(crate) fn require_feature(
+    device: &Device,
+    feature: CUdevice_attribute,
+    what: &str,
+) -> Result<()> {
+    if device.raw_attribute(feature)? == 0 {
+        return Err(Error::new(ErrorKind::Unsupported, format!("{device:?} lacks {what}")));
+    }
+    Ok(())
 }
 
 fn query(driver: &Driver, device: CUdevice, attribute: CUdevice_attribute) -> Result<u32> {

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::ptr;
 
+use crate::base::handle::fresh_id;
+use crate::base::panics::contain_panic;
 use crate::base::sync::Mutex;
-use crate::base::threads::contain_panic;
-use crate::core::cleanup::IN_HOST_FUNCTION;
-use crate::core::tracking::{Pending, fresh_id};
+use crate::base::thread_role::IN_HOST_FUNCTION;
 use crate::{Result, Stream};
 
 type Closure = Box<dyn FnOnce() + Send>;
@@ -51,7 +51,7 @@ impl Stream {
         _ = end.record_event();
         self.context().device().cleanup().when_done(end.into(), move |outcome| {
             if outcome.is_err_and(|error| error.ends_all_work()) {
-                device.cleanup().defer(Pending::new(), move || drop(claim(key)));
+                device.cleanup().spawn(move || drop(claim(key)));
             }
         });
         Ok(())

@@ -1,14 +1,17 @@
 //! Watching a context's launches and copies: the profiler's hook, and debug mode.
 
 use std::any::Any;
+use std::fmt;
 use std::sync::Arc;
 
 use custrata_sys::{CUmemorytype, CUstream, CallError};
 
-use crate::base::sync::{AtomicU32, Ordering, RwLock};
-use crate::base::threads::contain_panic;
+use super::extensions::Extension;
+use crate::base::fork::ForkGuard;
+use crate::base::panics::contain_panic;
+use crate::base::sync::{Ordering, RwLock};
 use crate::core::tracking::Use;
-use crate::{Context, Driver, Error, ErrorKind, Function, Result, Stream};
+use crate::{Context, Driver, Error, ErrorKind, Result, Stream};
 
 const OBSERVED: u32 = 1;
 const DEBUG: u32 = 2;
@@ -17,7 +20,7 @@ const DEBUG: u32 = 2;
 #[derive(Clone, Copy, Debug)]
 #[expect(missing_docs, reason = "the names say it")]
 pub enum Work<'a> {
-    Launch { function: &'a Function, grid: [u32; 3], block: [u32; 3], shared_bytes: u32 },
+    Launch { function: &'a dyn LaunchedKernel, grid: [u32; 3], block: [u32; 3], shared_bytes: u32 },
     Replay,
     Copy { name: &'static str, bytes: usize },
     Fill { bytes: usize },
@@ -33,25 +36,16 @@ pub trait Observer: Any + Send + Sync {
     fn before<'a>(&'a self, stream: &'a Stream, raw: CUstream, work: Work<'a>) -> Submitted<'a>;
 }
 
-/// Who watches a context.
+/// A launched `Function`, which this layer knows only by name.
+pub trait LaunchedKernel: Any + fmt::Debug {
+    /// The kernel's name.
+    fn name(&self) -> &str;
+}
+
 #[derive(Default)]
-pub(crate) struct Watchers {
-    active: AtomicU32,
-    observer: RwLock<Option<Arc<dyn Observer>>>,
-}
+struct ObserverSlot(ForkGuard<RwLock<Option<Arc<dyn Observer>>>>);
 
-impl Watchers {
-    fn set(&self, flag: u32, on: bool) {
-        match on {
-            true => self.active.fetch_or(flag, Ordering::Relaxed),
-            false => self.active.fetch_and(!flag, Ordering::Relaxed),
-        };
-    }
-
-    fn has(&self, flag: u32) -> bool {
-        self.active.load(Ordering::Relaxed) & flag != 0
-    }
-}
+impl Extension for ObserverSlot {}
 
 /// In [debug mode](Context::set_debug_mode), the detail of an [`ErrorKind::DeviceFault`] that a
 /// launch caused.
@@ -98,42 +92,56 @@ impl Context {
     /// Switches debug mode, in which each launch and graph replay of the context waits for its
     /// stream. A fault is then the error of the launch that caused it, with a [`KernelFault`].
     pub fn set_debug_mode(&self, on: bool) {
-        self.0.watchers.set(DEBUG, on);
+        self.set_watcher(DEBUG, on);
     }
 
     /// Whether [debug mode](Self::set_debug_mode) is on.
     pub fn debug_mode(&self) -> bool {
-        self.0.watchers.has(DEBUG)
+        self.has_watcher(DEBUG)
     }
 
-    /// Installs the observer, unless there is one, and says whether it did.
+    /// Installs the observer unless there is one already, and returns whether it did.
     #[doc(hidden)]
     pub fn attach_observer(&self, observer: Arc<dyn Observer>) -> bool {
-        let mut place = self.0.watchers.observer.write();
-        let vacant = place.is_none();
-        place.get_or_insert(observer);
-        self.0.watchers.set(OBSERVED, true);
+        let Some(mut slot) = self.observer_slot().map(RwLock::write) else { return false };
+        let vacant = slot.is_none();
+        slot.get_or_insert(observer);
+        self.set_watcher(OBSERVED, true);
         vacant
     }
 
     #[doc(hidden)]
     pub fn detach_observer(&self) -> Option<Arc<dyn Observer>> {
-        let mut place = self.0.watchers.observer.write();
-        self.0.watchers.set(OBSERVED, false);
-        place.take()
+        let mut slot = self.observer_slot()?.write();
+        self.set_watcher(OBSERVED, false);
+        slot.take()
     }
 
     #[doc(hidden)]
     pub fn observer(&self) -> Option<Arc<dyn Observer>> {
-        // In a forked child the lock may be held for ever.
-        let present = self.0.watchers.has(OBSERVED) && self.driver().is_usable();
-        present.then(|| self.0.watchers.observer.read().clone())?
+        self.has_watcher(OBSERVED).then(|| self.observer_slot()?.read().clone())?
+    }
+
+    fn observer_slot(&self) -> Option<&RwLock<Option<Arc<dyn Observer>>>> {
+        self.extension::<ObserverSlot>().0.get()
+    }
+
+    fn set_watcher(&self, flag: u32, on: bool) {
+        match on {
+            true => self.0.watchers.fetch_or(flag, Ordering::Relaxed),
+            false => self.0.watchers.fetch_and(!flag, Ordering::Relaxed),
+        };
+    }
+
+    #[inline(always)]
+    fn has_watcher(&self, flags: u32) -> bool {
+        self.0.watchers.load(Ordering::Relaxed) & flags != 0
     }
 
     /// All that watching costs while it is off.
     #[inline(always)]
     pub(crate) fn is_watched(&self) -> bool {
-        self.0.watchers.has(OBSERVED | DEBUG)
+        self.has_watcher(OBSERVED | DEBUG)
     }
 }
 

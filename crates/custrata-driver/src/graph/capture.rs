@@ -6,26 +6,29 @@
 
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::thread::{self, ThreadId};
 use std::{ptr, slice};
 
 use custrata_sys::{
-    CUresult, CUstream, CUstreamCaptureMode, CUstreamCaptureStatus,
-    CUstreamUpdateCaptureDependencies_flags, CallError,
+    CUresult, CUstreamCaptureMode, CUstreamCaptureStatus, CUstreamUpdateCaptureDependencies_flags,
+    CallError,
 };
 
 use super::handles::Template;
 use super::plan::{Nodes, Plan};
 use super::temporaries::Lender;
-use super::{Graph, Recording, Source};
+use super::{Graph, Recording, Source, ended};
+use crate::base::handle::Raw;
 use crate::base::sync::{Mutex, MutexGuard};
-use crate::core::context::{Activity, forbid_in_host_function};
-use crate::core::tracking::{Pending, Point, Raw, Timeline, Use};
-use crate::{Driver, Error, ErrorKind, Result, Stream};
+use crate::base::thread_role::forbid_in_host_function;
+use crate::core::context::Activity;
+use crate::core::stream::{Capture, RawWork};
+use crate::core::tracking::{CaptureStatus, Pending, Point, Timeline, Use};
+use crate::{Error, ErrorKind, Result, Stream};
 
 /// A capture, as its branches share it.
-pub(crate) struct Capture {
+struct StreamCapture {
     carrier: Stream,
     /// The stream that was asked to capture. Holding it keeps the branches' allocator usable.
     origin: Stream,
@@ -34,8 +37,7 @@ pub(crate) struct Capture {
     state: Mutex<Option<State>>,
     /// The thread that holds `state` while foreign code runs, and so may not ask for it again.
     submitter: Mutex<Option<ThreadId>>,
-    /// Why the graph would not be what the closure meant.
-    failure: OnceLock<Error>,
+    status: Arc<CaptureStatus>,
 }
 
 struct State {
@@ -72,81 +74,41 @@ fn not_allowed(message: &str) -> Error {
     Error::new(ErrorKind::NotAllowed, message)
 }
 
-pub(super) fn ended() -> Error {
-    not_allowed("this stream's capture has ended; use it only within the capture's closure")
-}
-
-impl Capture {
-    pub(crate) fn carrier(&self) -> &Timeline {
-        self.carrier.timeline()
-    }
-
-    pub(crate) fn origin(&self) -> &Stream {
+impl Capture for StreamCapture {
+    fn origin(&self) -> &Stream {
         &self.origin
     }
 
-    /// Makes the capture end in an error, and returns the first such error.
-    fn fail(&self, error: Error) -> Error {
-        self.failure.get_or_init(|| error).clone()
-    }
-
-    /// Work that the host waits for may refer to memory that it only borrows until then, so the
-    /// graph must never run.
-    pub(crate) fn refuse_wait(&self) -> Error {
-        self.fail(not_allowed(
-            "the host cannot wait for a stream that is being captured, as its work does not run; \
-             wait after the replay",
-        ))
-    }
-
-    fn lock(&self) -> Result<MutexGuard<'_, Option<State>>> {
-        if *self.submitter.lock() == Some(thread::current().id()) {
-            let message = "a capture's streams cannot be used within `with_raw`; use them after it";
-            return Err(not_allowed(message));
-        }
-        Ok(self.state.lock())
-    }
-
-    /// A new branch, which follows nothing.
-    fn branch(self: &Arc<Self>) -> Result<Stream> {
+    fn new_branch(self: Arc<Self>) -> Result<Stream> {
         let mut state = self.lock()?;
         let state = state.as_mut().ok_or_else(ended)?;
-        let timeline = Timeline::in_capture(self.clone());
+        let timeline = Timeline::in_capture(self.carrier.timeline(), self.status.clone());
         let branch = Branch { timeline: timeline.clone(), steps: Vec::new() };
         state.branches.insert(timeline.id(), branch);
-        Ok(Stream::on(timeline))
+        Ok(Stream::in_capture(timeline, Some(self.clone())))
     }
 
-    /// Makes a branch's later work follow `point`. If that is outside the capture, replays do.
-    pub(crate) fn wait_for(&self, branch: &Timeline, point: &Point) -> Result<()> {
+    fn wait_for(&self, branch: &Timeline, point: &Point) -> Result<()> {
         let mut state = self.lock()?;
         let state = state.as_mut().ok_or_else(ended)?;
-        match point.timeline().capture() {
-            None => state.prerequisites.add(point.clone()),
-            Some(other) if ptr::eq(&**other, self) => {
+        match point.timeline() {
+            other if !other.is_captured() => state.prerequisites.add(point.clone()),
+            other if other.is_branch_of(&self.status) => {
                 let own = state.step_at(branch, u64::MAX);
                 let both = own.into_iter().chain(state.step_at(point.timeline(), point.count()));
                 let after = state.plan.order(&Vec::from_iter(both), &[]);
                 let step = state.plan.push(after, Nodes::new(), &[]);
                 state.append(branch, step);
             }
-            Some(_) => return Err(not_allowed("a capture cannot wait for another; make them one")),
+            _ => return Err(not_allowed("a capture cannot wait for another; make them one")),
         }
         Ok(())
     }
 
-    /// [`Stream::submit`] on a branch. The context is current.
-    #[cold]
-    #[inline(never)]
-    pub(crate) fn submit<R>(
-        &self,
-        branch: &Timeline,
-        uses: &[Use<'_>],
-        work: impl FnOnce(&Driver, CUstream) -> Result<R, CallError>,
-    ) -> Result<R> {
+    fn submit(&self, branch: &Timeline, uses: &[Use<'_>], work: &mut RawWork<'_>) -> Result<()> {
         let mut state = self.lock()?;
         let state = state.as_mut().ok_or_else(ended)?;
-        self.failure.get().cloned().map_or(Ok(()), Err)?;
+        self.status.check()?;
 
         let block_of = |used: &Use<'_>| self.lender.as_ref()?.block_of(used.resource);
         let blocks: Vec<_> = uses.iter().map(block_of).collect();
@@ -162,30 +124,41 @@ impl Capture {
         *self.submitter.lock() = None;
         // Work that failed may have been captured in part.
         let outcome = outcome.unwrap_or_else(|panic| {
-            self.fail(not_allowed("a submission panicked during the capture; capture again"));
+            self.status
+                .fail(not_allowed("a submission panicked during the capture; capture again"));
             resume_unwind(panic)
         });
-        let value = outcome.map_err(|error| self.fail(explain(branch.context().failure(error))))?;
+        outcome.map_err(|error| self.status.fail(explain(branch.context().failure(error))))?;
         let step = state.plan.push(after, state.frontier.clone(), &uses);
         state.append(branch, step);
-        Ok(value)
+        Ok(())
+    }
+}
+
+impl StreamCapture {
+    fn lock(&self) -> Result<MutexGuard<'_, Option<State>>> {
+        if *self.submitter.lock() == Some(thread::current().id()) {
+            let message = "a capture's streams cannot be used within `with_raw`; use them after it";
+            return Err(not_allowed(message));
+        }
+        Ok(self.state.lock())
     }
 
     /// Captures `work` after the nodes `after`, and leaves its last nodes in `frontier`.
-    fn extend<R>(
+    fn extend(
         &self,
         frontier: &mut Nodes,
         mut after: Nodes,
-        work: impl FnOnce(&Driver, CUstream) -> Result<R, CallError>,
-    ) -> Result<R, CallError> {
-        let (driver, carrier) = (self.carrier.context().driver(), self.carrier().raw());
+        work: &mut RawWork<'_>,
+    ) -> Result<(), CallError> {
+        let (driver, carrier) = (self.carrier.context().driver(), self.carrier.timeline().raw());
         if after != *frontier {
             let set = CUstreamUpdateCaptureDependencies_flags::CU_STREAM_SET_CAPTURE_DEPENDENCIES;
             let (nodes, len) = (after.as_mut_ptr().cast(), after.len());
             // SAFETY: the stream is alive, and the nodes, as bare handles, are of its capture.
             unsafe { driver.cuStreamUpdateCaptureDependencies(carrier, nodes, len, set.0) }?;
         }
-        let value = work(driver, carrier)?;
+        work(driver, carrier)?;
         let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         let (mut nodes, mut len) = (ptr::null(), 0);
         // SAFETY: the stream is alive, and each pointer is null or to a live local.
@@ -199,13 +172,15 @@ impl Capture {
             let nodes = unsafe { slice::from_raw_parts(nodes, len) };
             frontier.extend(nodes.iter().copied().map(Raw::new));
         }
-        Ok(value)
+        Ok(())
     }
 
     fn end_carrier(&self) -> Result<Template> {
         let (context, mut raw) = (self.carrier.context(), ptr::null_mut());
         // SAFETY: the stream is alive, and the pointer is to a live local.
-        context.call(|d| unsafe { d.cuStreamEndCapture(self.carrier().raw(), &raw mut raw) })?;
+        context.call(|d| unsafe {
+            d.cuStreamEndCapture(self.carrier.timeline().raw(), &raw mut raw)
+        })?;
         // SAFETY: the graph is new, and ours.
         Ok(unsafe { Template::new(context, raw) })
     }
@@ -217,7 +192,7 @@ impl Capture {
         // A capture left open would keep its context from being synchronized.
         let template = self.end_carrier().or_else(|first| self.end_carrier().or(Err(first)));
         let returned = self.lender.as_ref().map_or(Ok(()), |lender| lender.close());
-        self.failure.get().cloned().map_or(returned, Err)?;
+        self.status.check().and(returned)?;
         let State { plan, prerequisites, .. } = state;
         Ok(Recording { template: template.map_err(explain)?, plan, prerequisites })
     }
@@ -253,7 +228,7 @@ impl Source {
         let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the stream is alive.
         context.call(|d| unsafe { d.cuStreamBeginCapture(carrier.timeline().raw(), mode) })?;
-        let capture = Arc::new(Capture {
+        let capture = Arc::new(StreamCapture {
             carrier,
             origin: self.stream.clone(),
             lender: self.temporaries.clone().map(Lender::new),
@@ -264,14 +239,15 @@ impl Source {
                 frontier: Nodes::new(),
             })),
             submitter: Mutex::new(None),
-            failure: OnceLock::new(),
+            status: Arc::default(),
         });
         let allocator = match &capture.lender {
             Some(lender) => lender.clone(),
             None => self.stream.allocator().clone(),
         };
-        let outcome =
-            catch_unwind(AssertUnwindSafe(|| work(&capture.branch()?.with_allocator(allocator))));
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            work(&capture.clone().new_branch()?.with_allocator(allocator))
+        }));
         let recording = capture.end();
         outcome.unwrap_or_else(|panic| resume_unwind(panic)).and(recording)
     }
@@ -296,8 +272,8 @@ impl Stream {
     /// A new stream with this one's allocator, priority and SMs, whose work follows this one's so
     /// far. In a capture it is another branch of the graph, which need not be joined.
     pub fn fork(&self) -> Result<Stream> {
-        let fork = match self.timeline().capture() {
-            Some(capture) => capture.branch()?,
+        let fork = match self.open_capture() {
+            Some(capture) => capture.clone().new_branch()?,
             None => self.new_sibling()?,
         };
         fork.join(self)?;

@@ -6,7 +6,8 @@ use super::handles::Template;
 use super::operation::{Kind, Operation};
 use super::plan::{Nodes, Plan};
 use super::{Graph, Recording, Source};
-use crate::core::tracking::{Pending, Raw};
+use crate::base::handle::Raw;
+use crate::core::tracking::Pending;
 use crate::{
     Arg, ArgList, Error, ErrorKind, Function, LaunchConfig, Pod, Result, Stream, View, ViewMut,
 };

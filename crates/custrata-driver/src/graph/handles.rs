@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use custrata_sys::{CUgraph, CUgraph_st, CUgraphExec, CUgraphExecUpdateResultInfo};
 
-use crate::core::tracking::{Block, GraphRef, Owner, Pending, Raw, Resource};
+use crate::base::handle::Raw;
+use crate::core::tracking::{Block, GraphRef, Owner, Pending, Resource};
 use crate::{Context, Result};
 
 /// Nodes and edges, which cannot run.
@@ -42,9 +43,7 @@ impl Drop for Template {
     fn drop(&mut self) {
         let raw = self.raw;
         // SAFETY: nothing else refers to the graph, and executables do not need it.
-        self.context.destroy_after(Pending::new(), move |driver| unsafe {
-            driver.cuGraphDestroy(raw.get())
-        });
+        self.context.destroy_later(move |driver| unsafe { driver.cuGraphDestroy(raw.get()) });
     }
 }
 

@@ -16,13 +16,12 @@ pub(crate) mod exports {
 use std::fmt;
 use std::sync::Arc;
 
-pub(crate) use self::capture::Capture;
 use self::handles::{Executable, Template};
 use self::plan::Plan;
 use self::temporaries::Temporaries;
 use crate::core::observe::Work;
 use crate::core::tracking::{Access, Pending, ReplayGuard, Use};
-use crate::{Arg, ArgList, Context, Error, Result, Stream, ViewMut};
+use crate::{Arg, ArgList, Context, Error, ErrorKind, Result, Stream, ViewMut};
 
 /// Recorded work, from [`Stream::capture`] or a [`GraphBuilder`](crate::GraphBuilder), which
 /// [`Stream::replay`] submits for far less than its launches would cost.
@@ -50,6 +49,11 @@ struct Recording {
     plan: Plan,
     /// Work that replays follow, besides that on their buffers.
     prerequisites: Pending,
+}
+
+fn ended() -> Error {
+    let message = "this stream's capture has ended; use it only within the capture's closure";
+    Error::new(ErrorKind::NotAllowed, message)
 }
 
 impl Source {
@@ -101,7 +105,7 @@ impl Stream {
     /// against other threads' replays, copies and launches too.
     ///
     /// # Errors
-    /// [`Busy`](crate::ErrorKind::Busy) while the host has a view of one of its buffers.
+    /// [`Busy`](ErrorKind::Busy) while the host has a view of one of its buffers.
     pub fn replay(&self, graph: &Graph) -> Result<()> {
         self.forbid_in_capture("a replay", "run the graph's closure on this stream")?;
         self.replay_using(graph, None)
@@ -118,7 +122,7 @@ impl Stream {
     /// kernels follow them must be replayed in this way each time; its launches vouch for that.
     ///
     /// # Errors
-    /// As [`Stream::replay`]. [`OutOfBounds`](crate::ErrorKind::OutOfBounds) if `table` is too
+    /// As [`Stream::replay`]. [`OutOfBounds`](ErrorKind::OutOfBounds) if `table` is too
     /// short.
     pub fn replay_with<'a, M>(
         &self,
@@ -136,10 +140,9 @@ impl Stream {
 
     fn replay_using(&self, graph: &Graph, list: Option<&ArgList<'_>>) -> Result<()> {
         let declared = list.map_or(&[][..], ArgList::uses);
-        // No gate is taken in a forked child or a host function, where this fails.
         let _entered = self.context().enter()?;
         let executable = graph.executable.as_ref().map_err(Error::clone)?;
-        let mut guards = vec![executable.0.enter(Access::Write)?];
+        let mut guards = vec![executable.0.lock(Access::Write)?];
         let mut uses = vec![Use { resource: executable.0.resource(), access: Access::Write }];
         // Declared buffers may be in this graph or another. Each gate is passed once, in order.
         let (mut to_lock, mut borrowed) =
@@ -151,7 +154,7 @@ impl Stream {
                 borrowed.extend(earlier.lock_replay());
             }
             let same = to_lock.next_if(|used| order(used).is_eq());
-            guards.push(graph_ref.enter(same.map_or(access, |used| used.access.max(access)))?);
+            guards.push(graph_ref.lock(same.map_or(access, |used| used.access.max(access)))?);
             uses.push(Use { resource, access });
         }
         borrowed.extend(to_lock.filter_map(Use::lock_replay));

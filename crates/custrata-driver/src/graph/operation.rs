@@ -8,7 +8,8 @@ use custrata_sys::{
     CUgraphNode, CUgraphNode_st, CUmemorytype,
 };
 
-use crate::core::tracking::{Raw, Use};
+use crate::base::handle::Raw;
+use crate::core::tracking::Use;
 use crate::transfer::repeating_word;
 use crate::{
     Arg, ArgList, Context, Error, ErrorKind, Function, LaunchConfig, LengthMismatch, Pod, Result,

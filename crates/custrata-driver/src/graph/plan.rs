@@ -7,7 +7,8 @@ use std::sync::Arc;
 use custrata_sys::CUgraphNode_st;
 use smallvec::SmallVec;
 
-use crate::core::tracking::{Access, GraphRef, Raw, Resource, Use, fresh_id};
+use crate::base::handle::{Raw, fresh_id};
+use crate::core::tracking::{Access, GraphRef, Resource, Use};
 
 /// Steps, by their place in the plan.
 pub(super) type Steps = SmallVec<[usize; 2]>;

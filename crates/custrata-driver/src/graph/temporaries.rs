@@ -119,6 +119,10 @@ unsafe impl Owner for Lender {
     fn is_accessible_from(&self, from: &Context) -> bool {
         self.shelf.stream.allocator().is_accessible_from(from)
     }
+
+    fn access_remedy(&self) -> &'static str {
+        self.shelf.stream.allocator().access_remedy()
+    }
 }
 
 // SAFETY: the block is another allocator's, is large enough, and no other buffer has it. The host
@@ -126,7 +130,7 @@ unsafe impl Owner for Lender {
 unsafe impl Allocator for Lender {
     fn allocate(&self, bytes: usize) -> Result<(Block, Pending)> {
         if self.closed.load(Ordering::SeqCst) {
-            return Err(super::capture::ended());
+            return Err(super::ended());
         }
         let whole = self.shelf.take(bytes)?;
         let (block, pending) = (Block { bytes, ..*whole.block() }, whole.conflicts(Access::Write));

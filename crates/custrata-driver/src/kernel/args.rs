@@ -6,7 +6,6 @@ use std::ptr;
 use custrata_sys::Declared;
 use smallvec::SmallVec;
 
-use super::table::Unplaced;
 use crate::core::tracking::{Access, Use};
 use crate::{Driver, Pod, Slice, SliceMut, View, ViewMut};
 
@@ -63,6 +62,15 @@ pub struct ArgList<'a> {
     uses: SmallVec<[Use<'a>; INLINE]>,
     /// The addresses behind the uses, which only a simulator looks at.
     buffers: SmallVec<[Declared; INLINE]>,
+}
+
+/// The contents of a table that has no address yet.
+#[derive(Clone, Debug)]
+pub(super) struct Unplaced {
+    /// The word that will point to it, among the arguments or in the table around it.
+    pub(super) pointer: usize,
+    pub(super) words: Vec<u64>,
+    pub(super) inner: Vec<Unplaced>,
 }
 
 impl<'a> ArgList<'a> {

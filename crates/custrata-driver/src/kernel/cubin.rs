@@ -4,8 +4,6 @@
 use std::collections::HashMap;
 use std::ffi::CStr;
 
-use super::image::field;
-
 const SECTION_HEADER_BYTES: usize = 64;
 /// A cubin whose sections come to more than this many times its size is not believed.
 const MOST_READINGS: usize = 8;
@@ -16,6 +14,12 @@ const BYTES_OF_ALL_PARAMETERS: u8 = 0x19;
 const LARGE_PARAMETER: u8 = 0x45;
 /// The format of an attribute whose value follows its size.
 const SIZED: u8 = 4;
+
+/// A little-endian number in a header, or the largest one if the header ends before it.
+pub(super) fn field(bytes: &[u8], at: usize, width: usize) -> u64 {
+    let number = |digits: &[u8]| digits.iter().rfold(0, |high, &low| high << 8 | u64::from(low));
+    bytes.get(at..at + width).map_or(u64::MAX, number)
+}
 
 /// The sizes of each kernel's parameters, by its symbol.
 pub(super) fn parameter_sizes(image: &[u8]) -> Option<HashMap<String, Box<[usize]>>> {

@@ -1,5 +1,6 @@
 //! Kernels, and their attributes.
 
+use std::any::Any;
 use std::ffi::CStr;
 use std::sync::Arc;
 use std::{fmt, ptr};
@@ -8,9 +9,11 @@ use custrata_sys::{
     CUfunc_cache, CUfunc_st, CUfunction, CUfunction_attribute as Attribute, CUresult, CallError,
 };
 
-use super::occupancy::best_block_size;
+use super::occupancy::{best_block_size, blocks_per_sm};
+use crate::base::handle::Raw;
 use crate::base::sync::{AtomicUsize, Mutex, Ordering};
-use crate::core::tracking::{Raw, Resource};
+use crate::core::observe::LaunchedKernel;
+use crate::core::tracking::Resource;
 use crate::{CachePreference, Context, DeviceBuffer, Driver, Error, ErrorKind, Result};
 
 /// A kernel. Clones are cheap.
@@ -193,6 +196,23 @@ impl Function {
         self.0.parameter_sizes.as_deref()
     }
 
+    /// The threads of a block in a launch [over elements](crate::LaunchConfig::for_elements): 256,
+    /// unless another size keeps more threads on an SM. Dynamic shared memory does not change it.
+    pub fn best_block_size(&self) -> u32 {
+        self.0.block_size
+    }
+
+    /// How many blocks of this many threads and this much dynamic shared memory one SM runs at
+    /// once. It is 0 for blocks that cannot be launched.
+    pub fn blocks_per_sm(&self, threads: u32, shared_bytes: usize) -> Result<u32> {
+        let fits = (1..=self.0.attributes.max_threads_per_block).contains(&threads);
+        if !fits || !self.allow_shared_bytes(shared_bytes)? {
+            return Ok(0);
+        }
+        // SAFETY: the function is alive, and its context is current.
+        self.context().call(|d| unsafe { blocks_per_sm(d, self.as_raw(), threads, shared_bytes) })
+    }
+
     /// Hints at how to divide on-chip memory for this kernel, in place of the context's hint.
     pub fn set_cache_preference(&self, preference: CachePreference) -> Result<()> {
         let preference = CUfunc_cache(preference as u32);
@@ -241,6 +261,19 @@ impl Function {
         }
         self.0.max_dynamic_shared_bytes.store(bytes.max(allowed as usize), Ordering::Release);
         Ok(true)
+    }
+}
+
+impl LaunchedKernel for Function {
+    fn name(&self) -> &str {
+        self.name()
+    }
+}
+
+impl dyn LaunchedKernel {
+    /// The function itself.
+    pub fn as_function(&self) -> &Function {
+        (self as &dyn Any).downcast_ref().expect("only `Function` implements the trait")
     }
 }
 

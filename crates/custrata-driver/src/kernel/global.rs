@@ -4,6 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::{Arc, Weak};
 
+use super::module::Variable;
 use crate::core::tracking::{Block, Owner, Pending, Resource};
 use crate::{Context, Error, ErrorKind, Module, Pod, Result, Slice, SliceMut, View, ViewMut};
 
@@ -16,12 +17,6 @@ pub struct Global<T> {
     resource: Arc<Resource>,
     _lease: Arc<()>,
     _elements: PhantomData<T>,
-}
-
-/// What a module keeps of a variable, so that one handle's uses order those of the next.
-pub(super) struct Variable {
-    resource: Arc<Resource>,
-    lease: Weak<()>,
 }
 
 struct WithinModule(Arc<Resource>);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use custrata_sys::CUjitInputType;
 
-use super::cubin;
+use super::cubin::{self, field};
 use crate::{Error, ErrorKind, Result};
 
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
@@ -20,12 +20,6 @@ pub(super) struct Image {
     /// as text.
     pub(super) bytes: Vec<u8>,
     pub(super) kind: CUjitInputType,
-}
-
-/// A little-endian number in a header, or the largest one if the header ends before it.
-pub(super) fn field(bytes: &[u8], at: usize, width: usize) -> u64 {
-    let number = |digits: &[u8]| digits.iter().rfold(0, |high, &low| high << 8 | u64::from(low));
-    bytes.get(at..at + width).map_or(u64::MAX, number)
 }
 
 impl Image {
@@ -92,6 +86,11 @@ impl Signatures {
             Self::Cubin(kernels) => kernels.get(kernel).cloned(),
         }
     }
+}
+
+/// The sizes of a kernel's parameters as the image declares them, for the fuzzer.
+pub fn declared_parameter_sizes(image: &[u8], kernel: &str) -> Result<Option<Box<[usize]>>> {
+    Ok(Image::new("the image", image)?.signatures().and_then(|all| all.parameter_sizes(kernel)))
 }
 
 fn parameter_sizes(ptx: &str, kernel: &str) -> Option<Box<[usize]>> {

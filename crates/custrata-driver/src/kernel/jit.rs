@@ -1,12 +1,11 @@
-//! The options, logs and results of compiling and linking.
+//! The options and logs of compiling and linking.
 
 use std::ffi::{c_uint, c_void};
-use std::sync::Arc;
-use std::{fmt, ptr};
+use std::ptr;
 
 use custrata_sys::{CUjit_option, CUresult};
 
-use crate::{Context, Error, ErrorKind, Module, Result};
+use crate::{Error, ErrorKind, Result};
 
 const LOG_BYTES: usize = 64 << 10;
 
@@ -143,41 +142,4 @@ impl Jit {
 pub(super) fn log_text(bytes: &[u8]) -> String {
     let text = bytes.split(|&byte| byte == 0).next().unwrap_or_default();
     String::from_utf8_lossy(text).trim().to_owned()
-}
-
-/// What the linker or NVRTC made. Clones are cheap.
-///
-/// Its bytes, from `as_ref`, can be saved, and later given to [`Context::load_module`] or
-/// [`Context::link`].
-#[derive(Clone)]
-pub struct Compiled {
-    pub(super) image: Arc<[u8]>,
-    pub(super) log: Arc<str>,
-    /// C++ names, each with its symbol.
-    pub(super) symbols: Arc<[(String, String)]>,
-}
-
-impl Compiled {
-    /// Loads it. Kernels and globals that the source named are found by those C++ names too.
-    pub fn load(&self, context: &Context) -> Result<Module> {
-        // SAFETY: NVIDIA's own tools made the image.
-        unsafe { Module::load(context, &self.image, &JitOptions::new(), self.symbols.clone()) }
-    }
-
-    /// Warnings, and whatever else the compiler or the linker said.
-    pub fn log(&self) -> &str {
-        &self.log
-    }
-}
-
-impl AsRef<[u8]> for Compiled {
-    fn as_ref(&self) -> &[u8] {
-        &self.image
-    }
-}
-
-impl fmt::Debug for Compiled {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Compiled({} bytes)", self.image.len())
-    }
 }

@@ -6,7 +6,7 @@ use std::ptr;
 use super::config::Shape;
 use crate::core::device::LaunchLimits;
 use crate::core::tracking::{Access, Use};
-use crate::{Arg, ArgList, Error, ErrorKind, Function, LaunchConfig, Result, Stream};
+use crate::{Arg, ArgList, Device, Error, ErrorKind, Function, LaunchConfig, Result, Stream};
 
 /// The detail of an [`ErrorKind::InvalidLaunch`] whose arguments do not fit the kernel.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -190,5 +190,21 @@ impl Stream {
                 driver.cuLaunchKernel(raw, gx, gy, gz, bx, by, bz, shared, stream, arguments, extra)
             })
         })
+    }
+}
+
+impl Device {
+    /// Launches a kernel on the primary context's default stream.
+    ///
+    /// # Safety
+    /// As for [`Stream::launch`].
+    pub unsafe fn launch<'a, M>(
+        &self,
+        function: &'a Function,
+        config: impl Into<LaunchConfig>,
+        arguments: impl Arg<'a, M>,
+    ) -> Result<()> {
+        // SAFETY: by the caller's promise.
+        unsafe { self.default_stream()?.launch(function, config, arguments) }
     }
 }

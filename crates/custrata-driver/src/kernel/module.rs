@@ -2,16 +2,14 @@
 
 use std::collections::HashMap;
 use std::ffi::{CString, c_char};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::{fmt, ptr};
 
 use custrata_sys::{CUmodule, CUresult, CallError};
 
-use super::global::Variable;
 use super::image::{Image, Signatures};
 use super::jit::Jit;
 use crate::base::sync::Mutex;
-use crate::core::context::Activity;
 use crate::core::tracking::{Block, Owner, Pending, Resource};
 use crate::{Context, Driver, Error, ErrorKind, Function, JitOptions, Result};
 
@@ -33,6 +31,12 @@ pub(super) struct ModuleInner {
     pub(super) variables: Mutex<HashMap<u64, Variable>>,
 }
 
+/// What a module keeps of a variable, so that one handle's uses order those of the next.
+pub(super) struct Variable {
+    pub(super) resource: Arc<Resource>,
+    pub(super) lease: Weak<()>,
+}
+
 struct Unloader(Context);
 
 // SAFETY: a module is unloaded only after its launches, and only its own context reaches it.
@@ -47,7 +51,7 @@ unsafe impl Owner for Unloader {
             context.destroy_now(|driver| unsafe { driver.cuModuleUnload(handle(&block)) });
         };
         // Tools such as compute-sanitizer synchronize the context to unload a module.
-        Activity::between_captures(self.0.clone(), pending, Box::new(unload));
+        self.0.defer_between_captures(pending, unload);
     }
 }
 

@@ -1,6 +1,6 @@
 //! Arguments that a kernel finds in device memory.
 
-use super::args::Seal;
+use super::args::{Seal, Unplaced};
 use crate::transfer::write_words;
 use crate::{Arg, ArgList, Error, ErrorKind, Indirect, Result, SliceMut, Stream, ViewMut};
 
@@ -16,15 +16,6 @@ use crate::{Arg, ArgList, Error, ErrorKind, Indirect, Result, SliceMut, Stream, 
 /// replay to the next, see [`Stream::replay_with`].
 #[derive(Debug)]
 pub struct Table<A>(pub A);
-
-/// The contents of a table that has no address yet.
-#[derive(Clone, Debug)]
-pub(super) struct Unplaced {
-    /// The word that will point to it, among the arguments or in the table around it.
-    pub(super) pointer: usize,
-    words: Vec<u64>,
-    inner: Vec<Unplaced>,
-}
 
 impl<'a, M, A: Arg<'a, M>> Arg<'a, Table<M>> for Table<A> {
     fn append(self, list: &mut ArgList<'a>, _: Seal) {
@@ -60,7 +51,7 @@ impl Stream {
         list: &ArgList<'_>,
         mut launch: impl FnMut(&ArgList<'_>) -> Result<R>,
     ) -> Result<R> {
-        match self.timeline().capture() {
+        match self.open_capture() {
             Some(capture) => capture.origin().place_tables_for_graph(list, launch),
             None => self.with_table_memory(words_in(&list.tables), |memory| {
                 self.place_in(memory.as_slice_mut(), list, &mut launch)

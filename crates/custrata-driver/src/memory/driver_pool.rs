@@ -6,10 +6,11 @@ use std::sync::Arc;
 
 use custrata_sys::{CUdevice_attribute, CUmemPool_attribute, CUmemPoolHandle_st, CUmemoryPool};
 
-use super::errors::require_feature;
+use crate::base::handle::{Raw, fresh_id};
+use crate::base::retry::retry;
 use crate::base::sync::Mutex;
-use crate::core::context::retry;
-use crate::core::tracking::{Allocator, Block, Owner, Pending, Raw, fresh_id};
+use crate::core::device::require_feature;
+use crate::core::tracking::{Allocator, Block, Owner, Pending};
 use crate::{Context, Error, ErrorKind, Result, Stream};
 
 /// A device's default pool, which `cuMemAllocAsync` draws on. The whole process shares it and

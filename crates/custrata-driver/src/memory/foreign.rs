@@ -4,10 +4,9 @@ use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use super::buffer::bytes_of;
-use super::pinned::pinned_block;
 use crate::base::sync::Mutex;
 use crate::core::tracking::{Block, Owner, Pending, Resource};
-use crate::{Buffer, Context, DeviceBuffer, Error, ErrorKind, PinnedBuffer, Pod, Result};
+use crate::{Buffer, Context, DeviceBuffer, Error, ErrorKind, Pod, Result};
 
 type Free = Box<dyn FnOnce(&Context) + Send>;
 
@@ -99,25 +98,6 @@ impl<T: Pod> DeviceBuffer<T> {
         owner: impl Send + 'static,
     ) -> Result<Self> {
         let block = Block::new(address, bytes_at::<T>(address, len)?, 0);
-        // SAFETY: by the caller's promise.
-        Ok(unsafe { Self::adopt(context, block, len, Reach::OwnContext, |_| drop(owner)) })
-    }
-}
-
-impl<T: Pod> PinnedBuffer<T> {
-    /// As [`DeviceBuffer::from_raw`], for host memory that another library pinned.
-    ///
-    /// # Safety
-    /// As there. The elements are also initialised and pinned in `context`, and nothing else
-    /// conflicts with a host view of them.
-    pub unsafe fn from_raw(
-        context: &Context,
-        start: *mut T,
-        len: usize,
-        owner: impl Send + 'static,
-    ) -> Result<Self> {
-        let bytes = bytes_at::<T>(start.addr() as u64, len)?;
-        let block = pinned_block(context, start.cast(), bytes)?;
         // SAFETY: by the caller's promise.
         Ok(unsafe { Self::adopt(context, block, len, Reach::OwnContext, |_| drop(owner)) })
     }

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::{fmt, mem};
 
 use super::buffer::bytes_of;
-use super::errors::{Refused, blame_input};
 use super::parts::require_unshared;
+use super::refused::Refused;
 use super::virtual_memory::{grant_access, reserve_addresses};
+use crate::base::error::blame_input;
 use crate::base::sync::Mutex;
 use crate::core::tracking::{Access, Block, Owner, Pending, Resource};
 use crate::{

@@ -2,9 +2,9 @@
 
 use custrata_sys::{CUipcMem_flags, CUipcMemHandle};
 
-use super::errors::blame_input;
 use super::foreign::{Reach, bytes_at};
-use crate::core::tracking::{Block, Pending};
+use crate::base::error::blame_input;
+use crate::core::tracking::{Block};
 use crate::{Buffer, Context, DeviceBuffer, Error, ErrorKind, Pod, Result, View};
 
 /// Names a device buffer to other processes on this machine. Send its bytes any way you like.
@@ -73,7 +73,7 @@ impl Context {
         )?;
         let close = move |context: &Context| {
             // SAFETY: this undoes the one opening above, whose work is done.
-            context.destroy_after(Pending::new(), move |d| unsafe { d.cuIpcCloseMemHandle(base) });
+            context.destroy_later(move |d| unsafe { d.cuIpcCloseMemHandle(base) });
         };
         let (block, len) = self.locate::<T>(base, handle).inspect_err(|_| close(self))?;
         // SAFETY: the elements lie within the opened allocation; the caller promises the rest.

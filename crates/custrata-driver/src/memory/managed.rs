@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use custrata_sys::{CUdevice, CUdevice_attribute as Attribute, CUmem_advise, CUmemAttach_flags};
 
-use super::errors::{blame_input, require_feature};
 use super::host_view::{Open, elements_at};
-use crate::core::context::retry;
+use crate::base::error::blame_input;
+use crate::base::retry::retry;
+use crate::core::device::require_feature;
 use crate::core::tracking::{Access, Allocator, Block, Owner, Pending, Resource, Use};
 use crate::{Buffer, Context, Device, Error, ErrorKind, ManagedBuffer, Pod, Result, Stream, View};
 

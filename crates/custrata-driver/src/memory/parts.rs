@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use super::errors::Refused;
+use super::refused::Refused;
 use crate::core::tracking::{Access, Block, Owner, Pending, Resource};
 use crate::{Buffer, Context, Error, ErrorKind, Pod, Result, Slice, View};
 

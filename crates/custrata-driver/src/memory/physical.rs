@@ -3,27 +3,13 @@
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::ptr;
 
-use custrata_sys::{
-    CUdevice_attribute as Attribute, CUmemAllocationHandleType, CUmemGenericAllocationHandle,
-};
+use custrata_sys::{CUdevice_attribute as Attribute, CUmemGenericAllocationHandle};
 
 use super::buffer::bytes_of;
-use super::errors::{blame_input, require_feature};
-use super::virtual_memory::PhysicalKind;
-use crate::core::tracking::Pending;
+use super::virtual_memory::{DESCRIPTOR, PhysicalFlags, PhysicalKind};
+use crate::base::error::blame_input;
+use crate::core::device::require_feature;
 use crate::{Context, Error, ErrorKind, Result};
-
-const DESCRIPTOR: CUmemAllocationHandleType =
-    CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
-
-bitflags::bitflags! {
-    /// How [`PhysicalMemory`] is allocated.
-    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-    pub struct PhysicalFlags: u32 {
-        /// It can be exported to another process.
-        const SHAREABLE = DESCRIPTOR.0;
-    }
-}
 
 /// A virtual-memory handle: device memory with no address. A
 /// [`GrowableBuffer`](crate::GrowableBuffer) maps it, and it keeps its contents between mappings.
@@ -128,6 +114,6 @@ impl Drop for PhysicalMemory {
     fn drop(&mut self) {
         let raw = self.raw;
         // SAFETY: the handle is ours; any mapping keeps the memory by itself.
-        self.context.destroy_after(Pending::new(), move |d| unsafe { d.cuMemRelease(raw) });
+        self.context.destroy_later(move |d| unsafe { d.cuMemRelease(raw) });
     }
 }

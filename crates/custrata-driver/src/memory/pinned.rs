@@ -9,11 +9,13 @@ use custrata_sys::{
 };
 
 use super::buffer::bytes_of;
-use super::errors::{Refused, blame_input, require_feature};
-use super::foreign::Reach;
+use super::foreign::{Reach, bytes_at};
+use super::pinned_pages::PinnedPages;
+use super::refused::Refused;
+use crate::base::error::blame_input;
 use crate::base::os::page_size;
+use crate::core::device::require_feature;
 use crate::core::tracking::Block;
-use crate::transfer::plumbing::PinnedPages;
 use crate::{Buffer, Context, Error, ErrorKind, PinnedBuffer, Pod, Result};
 
 bitflags::bitflags! {
@@ -178,5 +180,24 @@ impl Context {
         let start = host_pointer(block.address);
         // SAFETY: the driver only looks the address up.
         block.bytes == 0 || self.destroy_now(|driver| unsafe { driver.cuMemHostUnregister(start) })
+    }
+}
+
+impl<T: Pod> PinnedBuffer<T> {
+    /// As [`DeviceBuffer::from_raw`](crate::DeviceBuffer::from_raw), for host memory that another library pinned.
+    ///
+    /// # Safety
+    /// As there. The elements are also initialised and pinned in `context`, and nothing else
+    /// conflicts with a host view of them.
+    pub unsafe fn from_raw(
+        context: &Context,
+        start: *mut T,
+        len: usize,
+        owner: impl Send + 'static,
+    ) -> Result<Self> {
+        let bytes = bytes_at::<T>(start.addr() as u64, len)?;
+        let block = pinned_block(context, start.cast(), bytes)?;
+        // SAFETY: by the caller's promise.
+        Ok(unsafe { Self::adopt(context, block, len, Reach::OwnContext, |_| drop(owner)) })
     }
 }

@@ -9,7 +9,19 @@ use custrata_sys::{
     CUmemGenericAllocationHandle, CUmemLocation, CUmemLocationType, CallError, Driver,
 };
 
-use crate::{Device, PhysicalFlags};
+use crate::Device;
+
+pub(super) const DESCRIPTOR: CUmemAllocationHandleType =
+    CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+
+bitflags::bitflags! {
+    /// How [`PhysicalMemory`](crate::PhysicalMemory) is allocated.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+    pub struct PhysicalFlags: u32 {
+        /// It can be exported to another process.
+        const SHAREABLE = DESCRIPTOR.0;
+    }
+}
 
 /// A kind of physical memory on one device.
 #[derive(Clone, Copy, Debug)]

@@ -13,9 +13,10 @@ use custrata_sys::{
 };
 
 use super::words::{WORDS_PER_UPLOAD, write_words};
+use crate::base::handle::Raw;
 use crate::base::sync::{AtomicBool, Ordering};
-use crate::core::context::Activity;
-use crate::core::tracking::{Raw, Resource};
+use crate::core::extensions::{Extension, Teardown};
+use crate::core::tracking::Resource;
 use crate::{Context, Driver, ErrorKind, Result, Stream};
 
 const PTX: &str = concat!(include_str!("gather.ptx"), "\0");
@@ -52,21 +53,24 @@ pub(super) fn kernel_is_faster(from: u64, to: u64, bytes: usize, target: Side) -
 
 /// A context's copy of the kernel.
 #[derive(Default)]
-pub(crate) struct Gather {
+struct Gather {
     requested: AtomicBool,
     kernel: OnceLock<GatherKernel>,
 }
 
 /// Bare handles, as a `Function` would keep its own context alive.
-pub(crate) struct GatherKernel {
+pub(super) struct GatherKernel {
     module: Raw<CUmod_st>,
     function: Raw<CUfunc_st>,
     priority: i32,
 }
 
-impl Gather {
-    pub(crate) fn take(&mut self) -> Option<GatherKernel> {
-        self.kernel.take()
+impl Extension for Gather {
+    unsafe fn free(&mut self, teardown: &Teardown<'_>) {
+        if let Some(kernel) = self.kernel.take() {
+            // SAFETY: the context is current, and by the caller's promise its launches are done.
+            teardown(&|driver| unsafe { driver.cuModuleUnload(kernel.module.get()) });
+        }
     }
 }
 
@@ -75,18 +79,18 @@ impl Context {
     /// kernels, and meanwhile the driver holds up every thread's launches.
     #[doc(hidden)]
     pub fn prepare_batches(&self) {
-        if !self.0.gather.requested.swap(true, Ordering::Relaxed) {
+        if !self.extension::<Gather>().requested.swap(true, Ordering::Relaxed) {
             self.load_gather_kernel();
         }
     }
 
     fn load_gather_kernel(&self) {
         match GatherKernel::load(self) {
-            Ok(kernel) => _ = self.0.gather.kernel.set(kernel),
+            Ok(kernel) => _ = self.extension::<Gather>().kernel.set(kernel),
             Err(error) => {
                 tracing::debug!(%error, "small copies stay with the driver");
                 let is_transient = error.kind() == ErrorKind::OutOfMemory;
-                self.0.gather.requested.store(!is_transient, Ordering::Relaxed);
+                self.extension::<Gather>().requested.store(!is_transient, Ordering::Relaxed);
             }
         }
     }
@@ -96,10 +100,9 @@ impl Stream {
     /// The kernel, or `None` until it is loaded. The first call starts the load in the background,
     /// because loading waits for running work, and that work may be waiting for the caller.
     pub(super) fn gather_kernel(&self) -> Option<&GatherKernel> {
-        let (context, Gather { requested, kernel }) = (self.context(), &self.context().0.gather);
+        let (context, Gather { requested, kernel }) = (self.context(), self.context().extension());
         if kernel.get().is_none() && !requested.swap(true, Ordering::Relaxed) {
-            let load = Box::new(Context::load_gather_kernel);
-            Activity::between_captures(context.clone(), self.now().into(), load);
+            context.defer_between_captures(self.now().into(), Context::load_gather_kernel);
             return None;
         }
         kernel.get()
@@ -125,13 +128,6 @@ impl GatherKernel {
             return Err(error);
         }
         Ok(Self { module: Raw::new(module), function: Raw::new(function), priority })
-    }
-
-    /// # Safety
-    /// Its context is current, its launches are done, and there will be no more.
-    pub(crate) unsafe fn unload(&self, driver: &Driver) -> Result<(), CallError> {
-        // SAFETY: by the caller's promise.
-        unsafe { driver.cuModuleUnload(self.module.get()) }
     }
 
     /// Queues the copies, in as many launches as their table needs uploads.

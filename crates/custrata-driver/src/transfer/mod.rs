@@ -1,28 +1,24 @@
 //! Copies and fills, and the host memory and threads that make copies of slices fast.
 
 mod batch;
+mod blocking;
 mod gather;
 mod memcpy;
 mod pageable;
-mod pinned_pages;
+mod peer;
 mod ring;
 mod route;
+mod slice_copy;
 mod staged;
 mod words;
 
 pub(crate) mod plumbing {
     pub use super::memcpy::{copy_all_in_parallel, copy_in_parallel};
-    pub use super::pinned_pages::{PINNED_ALIGNMENT, PinnedPages};
     pub use super::route::Route;
-    pub use crate::base::host_memory::{available_memory, total_memory};
-    pub use crate::base::os::{HUGE_PAGE, Pages, disk_total_and_free, page_size};
-    pub use crate::base::threads::copy_pool::{copy_threads, for_each_piece};
 }
 
-pub(crate) use self::gather::Gather;
 pub(crate) use self::pageable::filled_by;
-pub(crate) use self::ring::Ring;
-pub(crate) use self::words::{TableMemory, write_words};
+pub(crate) use self::words::write_words;
 use crate::core::observe::Work;
 use crate::{DeviceBuffer, LengthMismatch, Pod, Result, Stream, View, ViewMut};
 

@@ -1,26 +1,16 @@
 //! Copies from and to ordinary Rust slices.
 
 use std::mem::MaybeUninit;
-use std::ops::Range;
 
-use custrata_sys::{CUdevice_attribute, CUmemorytype, CUpointer_attribute};
+use custrata_sys::CUmemorytype;
 
 use super::route::Route;
+use super::slice_copy::{Direction, SliceCopy};
 use super::staged::Staged;
+use crate::base::os;
 use crate::base::threads::copy_pool::copy_threads;
-use crate::base::{interrupt, os};
-use crate::core::context::retry;
-use crate::core::observe::Work;
-use crate::core::tracking::Use;
-use crate::{
-    Context, DeviceBuffer, Error, ErrorKind, LengthMismatch, Pod, Result, Slice, Stream, View,
-    ViewMut,
-};
-
-/// What the driver answers for memory that it does not know.
-const PAGEABLE: CUmemorytype = CUmemorytype(0);
-/// The driver waits for the stream before a longer upload of pageable memory.
-const LONGEST_QUEUED_UPLOAD: usize = 64 << 10;
+use crate::core::context::PAGEABLE;
+use crate::{DeviceBuffer, Error, ErrorKind, LengthMismatch, Pod, Result, Stream, View, ViewMut};
 
 /// A new vector of `len` elements.
 ///
@@ -43,11 +33,6 @@ pub(crate) unsafe fn filled_by<T: Pod>(
 }
 
 impl Stream {
-    /// Waits for work that uses a borrowed slice. Even after a failure it must not go on.
-    pub(crate) fn end_borrow(&self) -> Result<()> {
-        self.synchronize().inspect_err(|_| _ = retry(|| self.synchronize()))
-    }
-
     /// Copies a slice into a new device buffer, as [`Stream::copy_from_host`] does.
     pub fn upload<T: Pod>(&self, from: &[T]) -> Result<DeviceBuffer<T>> {
         let mut buffer = self.alloc(from.len())?;
@@ -114,39 +99,7 @@ impl Stream {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Direction {
-    Up,
-    Down,
-}
-
-/// A copy between a slice and a buffer, which both have `bytes` and are borrowed for `'a`.
-pub(super) struct SliceCopy<'a> {
-    pub(super) stream: &'a Stream,
-    pub(super) direction: Direction,
-    pub(super) slice: u64,
-    buffer: u64,
-    pub(super) bytes: usize,
-    pub(super) used: Use<'a>,
-}
-
-impl<'a> SliceCopy<'a> {
-    fn down<T: Pod>(
-        stream: &'a Stream,
-        from: Slice<'a, T>,
-        to: &'a mut [MaybeUninit<T>],
-    ) -> Result<Self> {
-        LengthMismatch::check(from.len(), to.len())?;
-        Ok(Self {
-            stream,
-            direction: Direction::Down,
-            slice: to.as_mut_ptr().expose_provenance() as u64,
-            buffer: from.unified_address(),
-            bytes: from.bytes(),
-            used: from.as_use(),
-        })
-    }
-
+impl SliceCopy<'_> {
     fn run(&self, route: Route) -> Result<()> {
         self.stream.forbid_in_capture("a copy of a borrowed slice", "use a pinned buffer")?;
         if self.bytes == 0 {
@@ -170,77 +123,5 @@ impl<'a> SliceCopy<'a> {
             }
             _ => self.direct(0..self.bytes),
         }
-    }
-
-    /// Waits here for the work that the copy follows, as a wait during the copy could not be ended.
-    fn catch_up_if_interruptible(&self) -> Result<()> {
-        if !interrupt::is_possible() {
-            return Ok(());
-        }
-        self.stream.submit(&[self.used], |_, _| Ok(()))?;
-        let earlier = self.stream.timeline().last_point();
-        interrupt::poll(|| earlier.is_done())
-    }
-
-    /// Has the driver copy part of the slice, and returns once that is no longer needed.
-    pub(super) fn direct(&self, part: Range<usize>) -> Result<()> {
-        let stream = self.stream;
-        if self.direction == Direction::Up
-            && interrupt::is_possible()
-            && (part.len() > LONGEST_QUEUED_UPLOAD || stream.context().reads_in_place(self.slice))
-        {
-            self.catch_up_if_interruptible()?;
-        }
-        let before = stream.timeline().submitted();
-        // SAFETY: the part is within the slice, and we wait below if the GPU may still use it.
-        let queued = unsafe { self.queue(self.slice + part.start as u64, part) };
-        // Asked only now, so that the question does not delay the copy.
-        let must_wait =
-            self.direction == Direction::Down || stream.context().reads_in_place(self.slice);
-        // A failed call may have queued its copy all the same.
-        if must_wait && stream.timeline().submitted() != before {
-            return queued.and(stream.end_borrow());
-        }
-        queued
-    }
-
-    /// Queues the copy between part of the buffer and the host memory at `host`.
-    ///
-    /// # Safety
-    /// `part` is within the buffer, and `host` has as many bytes for as long as the copy needs.
-    pub(super) unsafe fn queue(&self, host: u64, part: Range<usize>) -> Result<()> {
-        let buffer = self.buffer + part.start as u64;
-        let (from, to) = match self.direction {
-            Direction::Up => (host, buffer),
-            Direction::Down => (buffer, host),
-        };
-        let copy = || Work::copy(self.stream.context(), from, to, part.len());
-        // SAFETY: by the caller's promise; the use keeps the buffer alive.
-        self.stream.submit_as(copy, &[self.used], |driver, stream| unsafe {
-            driver.cuMemcpyAsync(to, from, part.len(), stream)
-        })
-    }
-}
-
-impl Context {
-    /// Whether the GPU can reach this host memory. If not, the driver has no way to upload it but
-    /// to copy it during the call.
-    pub(super) fn reads_in_place(&self, address: u64) -> bool {
-        let shares_page_tables =
-            CUdevice_attribute::CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES;
-        !self.lies_in(address, PAGEABLE)
-            || !matches!(self.device().raw_attribute(shares_page_tables), Ok(0))
-    }
-
-    /// False if the driver does not say, which is always the safe course.
-    pub(crate) fn lies_in(&self, address: u64, kind: CUmemorytype) -> bool {
-        let mut attribute = CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
-        let mut found = PAGEABLE;
-        let mut output = (&raw mut found).cast();
-        // SAFETY: there is one attribute and one output, of its type.
-        let asked = self.call(|driver| unsafe {
-            driver.cuPointerGetAttributes(1, &raw mut attribute, &raw mut output, address)
-        });
-        asked.is_ok() && found == kind
     }
 }

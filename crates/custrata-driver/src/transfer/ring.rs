@@ -3,13 +3,12 @@
 use std::ptr;
 use std::sync::{Arc, Weak};
 
-use custrata_sys::CallError;
-
-use super::pinned_pages::PinnedPages;
 use crate::base::os::HUGE_PAGE;
 use crate::base::sync::Mutex;
+use crate::core::extensions::{Extension, Teardown};
 use crate::core::tracking::{Point, Timeline};
-use crate::{Context, Driver, Result, Stream};
+use crate::memory::plumbing::PinnedPages;
+use crate::{Context, Result, Stream};
 
 pub(super) const SLOT_BYTES: usize = HUGE_PAGE;
 /// Two for each copy thread.
@@ -17,7 +16,7 @@ const MOST_SLOTS: usize = 32;
 
 /// It grows a slot at a time, and never blocks: one stalled stream must not hold up another.
 #[derive(Default)]
-pub(crate) struct Ring(Mutex<Slots>);
+pub(super) struct Ring(Mutex<Slots>);
 
 #[derive(Default)]
 struct Slots {
@@ -101,18 +100,14 @@ impl Ring {
         own.retain(|point| point.timeline().id() == stream.id());
         own.get(own.len() / 2).map_or(Ok(false), |point| point.wait().map(|()| true))
     }
+}
 
-    pub(crate) fn is_empty(&self) -> bool {
-        self.0.lock().count == 0
-    }
-
-    /// Gives the memory back. After a failure it may be called again.
-    ///
-    /// # Safety
-    /// The ring's context is current, none of its work is pending, and the ring is not used again.
-    pub(crate) unsafe fn free(&self, driver: &Driver) -> Result<(), CallError> {
-        // SAFETY: by the caller's promise.
-        self.0.lock().returned.iter().try_for_each(|slot| unsafe { slot.pages.free(driver) })
+impl Extension for Ring {
+    unsafe fn free(&mut self, teardown: &Teardown<'_>) {
+        for slot in &self.0.get_mut().returned {
+            // SAFETY: the context is current, and by the caller's promise no work uses the slot.
+            teardown(&|driver| unsafe { slot.pages.free(driver) });
+        }
     }
 }
 

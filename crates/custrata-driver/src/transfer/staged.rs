@@ -7,8 +7,8 @@ use std::ptr;
 use std::sync::OnceLock;
 
 use super::memcpy::copy_past_caches;
-use super::pageable::{Direction, SliceCopy};
 use super::ring::{Lease, Ring, SLOT_BYTES};
+use super::slice_copy::{Direction, SliceCopy};
 use crate::base::sync::{AtomicBool, Ordering};
 use crate::base::threads::copy_pool::{self, Pieces};
 use crate::core::tracking::Point;
@@ -30,7 +30,7 @@ impl<'a> Staged<'a> {
     pub(super) fn new(copy: &'a SliceCopy<'a>, piece: usize) -> Self {
         Self {
             copy,
-            ring: &copy.stream.context().0.ring,
+            ring: copy.stream.context().extension(),
             pieces: Pieces::new(copy.bytes, piece.clamp(1, SLOT_BYTES)),
             round_over: AtomicBool::new(false),
             failure: OnceLock::new(),

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use custrata_sys::{CUstream, CallError};
 
 use crate::base::sync::Mutex;
+use crate::core::extensions::{Extension, Teardown};
+use crate::core::plain_allocator::PlainDevice;
 use crate::core::tracking::{Block, Owner, Pending, Resource};
-use crate::memory::plain::PlainDevice;
 use crate::{Context, DeviceBuffer, Driver, ErrorKind, Result, Stream};
 
 /// The driver queues an upload of up to 64 KiB of pageable memory without waiting for the stream,
@@ -16,10 +17,25 @@ pub(super) const WORDS_PER_UPLOAD: usize = (48 << 10) / size_of::<u64>();
 /// A stream's memory for tables. Stream order lets each launch overwrite the table of the one
 /// before, so there is one buffer, or one for each thread that submits at the same time.
 #[derive(Default)]
-pub(crate) struct TableMemory(Mutex<Vec<DeviceBuffer<u64>>>);
+struct TableMemory(Mutex<Vec<DeviceBuffer<u64>>>);
 
-/// Returns the default stream's table memory to its context, which outlives the stream's handles.
-/// The context keeps bare blocks, since a buffer would keep the context alive in turn.
+impl Extension for TableMemory {}
+
+/// The table memory of a context's default stream, which outlives that stream's handles. These are
+/// bare blocks from `cuMemAlloc`, since a buffer would keep the context alive.
+#[derive(Default)]
+struct DefaultTableMemory(Mutex<Vec<Block>>);
+
+impl Extension for DefaultTableMemory {
+    unsafe fn free(&mut self, teardown: &Teardown<'_>) {
+        for block in self.0.get_mut() {
+            // SAFETY: the context is current, and by the caller's promise no work uses the block.
+            teardown(&|driver| unsafe { driver.cuMemFree(block.address) });
+        }
+    }
+}
+
+/// Returns the default stream's table memory to its context.
 struct DefaultStreamTables(Context);
 
 // SAFETY: a released block is used again only on the default stream, and so after its earlier uses.
@@ -30,7 +46,7 @@ unsafe impl Owner for DefaultStreamTables {
     }
 
     unsafe fn release(&self, block: Block, _: Pending) {
-        self.0.0.default_stream_tables.lock().push(block);
+        self.0.extension::<DefaultTableMemory>().0.lock().push(block);
     }
 }
 
@@ -52,13 +68,13 @@ impl Stream {
         len: usize,
         work: impl FnOnce(&mut DeviceBuffer<u64>) -> R,
     ) -> Result<R> {
-        // This fails in a forked child, where the lock may be held for ever.
         let _entered = self.context().enter()?;
         let bytes = len.max(WORDS_PER_UPLOAD).next_power_of_two().saturating_mul(size_of::<u64>());
         if self.is_default() {
             return Ok(work(&mut self.default_stream_memory(bytes)?));
         }
-        let spare = self.table_memory().0.lock().pop().filter(|spare| spare.len() >= len);
+        let spares = &self.extension::<TableMemory>().0;
+        let spare = spares.lock().pop().filter(|spare| spare.len() >= len);
         let allocate = || -> Result<_> {
             let block = self.context().alloc_without_waiting(bytes)?;
             // SAFETY: the block is new, and from `cuMemAlloc`.
@@ -66,14 +82,14 @@ impl Stream {
         };
         let mut memory = spare.map_or_else(allocate, Ok)?;
         let outcome = work(&mut memory);
-        self.table_memory().0.lock().push(memory);
+        spares.lock().push(memory);
         Ok(outcome)
     }
 
     /// At least `bytes` for work on this stream, which is the default one.
     fn default_stream_memory(&self, bytes: usize) -> Result<DeviceBuffer<u64>> {
         let context = self.context();
-        let mut spare = context.0.default_stream_tables.lock().pop();
+        let mut spare = context.extension::<DefaultTableMemory>().0.lock().pop();
         if let Some(outgrown) = spare.take_if(|spare| spare.bytes < bytes) {
             // SAFETY: it is from `cuMemAlloc`, and only this stream's work so far has used it.
             drop(unsafe { words_of(PlainDevice(context.clone()), outgrown, self.now().into()) });

@@ -88,7 +88,7 @@ impl Operation {
         let other = |name, category, bytes| Self::Other { name, category, bytes };
         match work {
             Work::Launch { function, grid, block, shared_bytes } => {
-                Self::Launch { function: function.clone(), grid, block, shared_bytes }
+                Self::Launch { function: function.as_function().clone(), grid, block, shared_bytes }
             }
             Work::Replay => other("graph", Category::Replay, 0),
             Work::Copy { name, bytes } => other(name, Category::Copy, bytes),

@@ -11,8 +11,9 @@ use std::{fmt, io, mem};
 use crossbeam_queue::SegQueue;
 use custrata_sys::process::{self, delaying_exit};
 
-use super::{contain_panic, no_thread, spin_until};
-use crate::base::error::require_usable;
+use super::{no_thread, spin_until};
+use crate::base::fork::require_usable;
+use crate::base::panics::contain_panic;
 use crate::base::sync::{Condvar, Mutex, MutexGuard, thread};
 use crate::{Driver, Result};
 

@@ -8,18 +8,16 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::{fmt, iter, mem};
 
-use custrata_sys::process;
-
 use super::spin_until;
+use crate::base::fork::ForkGuard;
 use crate::base::sync::{AtomicUsize, Condvar, Mutex, Ordering, thread};
 
 /// Lends threads to its callers. They start on need, sleep while idle, and end with the pool.
-pub struct ForkJoinPool(Arc<Shared>);
+pub struct ForkJoinPool(ForkGuard<Arc<Shared>>);
 
 struct Shared {
     name: &'static str,
     most_helpers: usize,
-    epoch: u64,
     queue: Mutex<Queue>,
     /// The length of the queue's `jobs`, for spinning on.
     queued: AtomicUsize,
@@ -52,30 +50,27 @@ unsafe impl Sync for Job {}
 impl ForkJoinPool {
     /// A pool of up to `most_helpers` threads called `name`, which all its callers share.
     pub fn new(name: &'static str, most_helpers: usize) -> Self {
-        Self(Arc::new(Shared {
+        Self(ForkGuard::new(Arc::new(Shared {
             name,
             most_helpers,
-            epoch: process::watch(),
             queue: Mutex::default(),
             queued: AtomicUsize::new(0),
             pushed: Condvar::new(),
             helpers_left: Condvar::new(),
-        }))
+        })))
     }
 
     /// Calls `work` on this thread and on up to `threads - 1` others, and returns once every call
     /// has. It never waits for a thread to become free, so one call must be able to do it all.
     pub fn run(&self, threads: usize, work: &(dyn Fn() + Sync)) {
-        if threads <= 1 || self.0.epoch != process::epoch() {
-            return work();
-        }
+        let Some(pool) = self.0.get().filter(|_| threads > 1) else { return work() };
         // SAFETY: only the lifetime changes, and `Join` outlasts every use, even in a panic.
         let erased =
             unsafe { mem::transmute::<&(dyn Fn() + Sync), *const (dyn Fn() + Sync)>(work) };
         let job =
             Arc::new(Job { work: erased, helpers: AtomicUsize::new(0), panic: Mutex::new(None) });
-        let join = Join { pool: &self.0, job: &job };
-        self.0.push(&job, self.0.most_helpers.min(threads - 1));
+        let join = Join { pool, job: &job };
+        pool.push(&job, pool.most_helpers.min(threads - 1));
         work();
         drop(join);
         if let Some(payload) = job.panic.lock().take() {
@@ -86,16 +81,16 @@ impl ForkJoinPool {
 
 impl Drop for ForkJoinPool {
     fn drop(&mut self) {
-        if self.0.epoch == process::epoch() {
-            self.0.queue.lock().is_closed = true;
-            self.0.pushed.notify_all();
+        if let Some(pool) = self.0.get() {
+            pool.queue.lock().is_closed = true;
+            pool.pushed.notify_all();
         }
     }
 }
 
 impl fmt::Debug for ForkJoinPool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("ForkJoinPool").field(&self.0.name).finish()
+        f.debug_tuple("ForkJoinPool").field(&self.0.get().map(|pool| pool.name)).finish()
     }
 }
 

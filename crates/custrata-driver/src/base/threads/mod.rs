@@ -2,17 +2,13 @@
 //!
 //! A [`BlockingPool`] takes jobs that its caller does not wait for. A [`ForkJoinPool`] lends threads
 //! to a caller that works too, and so may borrow from it.
-//!
-//! A forked child has none of a pool's threads, and their locks may be held for ever. There a pool
-//! touches nothing that it shares with them.
 
 mod blocking;
 pub(crate) mod copy_pool;
 mod fork_join;
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::io;
 use std::time::Duration;
-use std::{io, mem};
 
 pub use self::blocking::BlockingPool;
 pub use self::fork_join::ForkJoinPool;
@@ -32,17 +28,6 @@ pub(crate) fn spin_until(condition: impl Fn() -> bool) -> bool {
         hint::spin_loop();
     }
     true
-}
-
-/// Runs code that has no caller to unwind to.
-pub(crate) fn contain_panic(code: impl FnOnce()) {
-    if let Err(payload) = catch_unwind(AssertUnwindSafe(code)) {
-        // Dropping the payload could panic again.
-        if let Err(again) = catch_unwind(AssertUnwindSafe(|| drop(payload))) {
-            mem::forget(again);
-        }
-        tracing::error!("a closure panicked, and had no caller to unwind to");
-    }
 }
 
 pub(crate) fn no_thread(cause: io::Error) -> Error {

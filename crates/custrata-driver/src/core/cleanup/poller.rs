@@ -7,13 +7,12 @@ use std::time::Duration;
 
 use custrata_sys::process::delaying_exit;
 
-use super::IS_POLLER;
 use crate::Result;
+use crate::base::panics::contain_panic;
 use crate::base::sync::channel::{self, Receiver, RecvTimeoutError, Sender};
 use crate::base::sync::{Instant, Mutex, hint, thread};
-use crate::base::threads::{SPIN, contain_panic};
-use crate::core::event::EventRecord;
-use crate::core::tracking::{Pending, Point};
+use crate::base::thread_role::IS_POLLER;
+use crate::base::threads::SPIN;
 
 /// After news the poller spins for `SPIN`. While a watch is awaited it stays awake this long, but
 /// lets other threads go first.
@@ -25,32 +24,29 @@ const LONGEST_NAP: Duration = Duration::from_millis(1);
 /// A query that keeps failing, for a reason other than a fault, fails its watch.
 const MOST_FAILURES: u32 = 8;
 
-/// Something that the GPU will reach.
-pub(crate) enum Fence {
-    Point(Point),
-    Record(Arc<EventRecord>),
-}
+/// A place in the GPU's work that the poller can wait for.
+pub(crate) trait Fence: Send + 'static {
+    /// The id of a sequence of fences that are reached in order, and this fence's place in it.
+    fn position(&self) -> (u64, u64);
 
-impl Fence {
-    /// The id of a line of fences that are reached in order, and this one's place in it.
-    fn place(&self) -> (u64, u64) {
-        match self {
-            Self::Point(point) => (point.timeline().id(), point.count()),
-            Self::Record(record) => (record.id, 0),
-        }
+    /// Does beforehand whatever could make [`Fence::is_reached`] block.
+    fn prepare(&self) -> Result<()> {
+        Ok(())
     }
 
-    fn is_reached(&self) -> Result<bool> {
-        match self {
-            Self::Point(point) => point.is_done(),
-            Self::Record(record) => record.is_done(),
-        }
-    }
+    fn is_reached(&self) -> Result<bool>;
 }
 
+pub(crate) type Fences = Vec<Box<dyn Fence>>;
+
+pub(crate) fn boxed(fences: impl IntoIterator<Item: Fence>) -> Fences {
+    fences.into_iter().map(|fence| Box::new(fence) as _).collect()
+}
+
+/// Fences, and a callback for when all of them are reached.
 pub(super) struct Watch {
     /// Waited for one after another.
-    fences: Vec<Fence>,
+    fences: Fences,
     is_awaited: bool,
     outcome: Result<()>,
     failures: u32,
@@ -58,13 +54,12 @@ pub(super) struct Watch {
 }
 
 impl Watch {
-    pub(super) fn new(pending: Pending, notify: impl FnOnce(Result<()>) + Send + 'static) -> Self {
-        let fences = pending.into_iter().map(Fence::Point).collect();
+    pub(super) fn new(fences: Fences, notify: impl FnOnce(Result<()>) + Send + 'static) -> Self {
         Self { is_awaited: false, ..Self::awaited(fences, notify) }
     }
 
     pub(super) fn awaited(
-        fences: Vec<Fence>,
+        fences: Fences,
         notify: impl FnOnce(Result<()>) + Send + 'static,
     ) -> Self {
         Self { fences, is_awaited: true, outcome: Ok(()), failures: 0, notify: Box::new(notify) }
@@ -72,7 +67,7 @@ impl Watch {
 
     /// Whether the last fence needs no more waiting for.
     fn poll(&mut self) -> bool {
-        match self.fences.last().map_or(Ok(true), Fence::is_reached) {
+        match self.fences.last().map_or(Ok(true), |fence| fence.is_reached()) {
             Ok(done) => done,
             Err(error) if !error.ends_all_work() && self.failures < MOST_FAILURES => {
                 self.failures += 1;
@@ -105,7 +100,7 @@ impl Watches {
     }
 
     fn file(&mut self, watch: Watch) {
-        let Some((line, place)) = watch.fences.last().map(Fence::place) else {
+        let Some((line, place)) = watch.fences.last().map(|fence| fence.position()) else {
             self.awaited -= usize::from(watch.is_awaited);
             return contain_panic(|| (watch.notify)(watch.outcome));
         };

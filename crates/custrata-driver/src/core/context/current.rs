@@ -9,9 +9,9 @@ use std::ptr;
 
 use custrata_sys::{CUcontext, CUstreamCaptureMode, CallError};
 
-use super::retry;
-use crate::core::cleanup::in_host_function;
-use crate::core::tracking::fresh_id;
+use crate::base::handle::fresh_id;
+use crate::base::retry::retry;
+use crate::base::thread_role::forbid_in_host_function;
 use crate::{Context, Device, Driver, Error, ErrorKind, Result};
 
 thread_local! {
@@ -156,15 +156,6 @@ impl Drop for Entered<'_> {
             retry(|| Ok(pop()?));
         }
     }
-}
-
-#[inline]
-pub(crate) fn forbid_in_host_function() -> Result<()> {
-    if in_host_function() {
-        let message = "a host function may not call CUDA; send the work to another thread";
-        return Err(Error::new(ErrorKind::NotAllowed, message));
-    }
-    Ok(())
 }
 
 /// Runs `calls` in relaxed capture mode.

@@ -5,7 +5,6 @@ use std::thread::{self, ThreadId};
 use std::time::Duration;
 
 use crate::base::sync::{Condvar, Mutex};
-use crate::core::tracking::Pending;
 use crate::{Context, Driver, Error, ErrorKind, Result};
 
 /// A capture that takes longer is probably waiting for the thread that wants to synchronize.
@@ -52,8 +51,7 @@ impl Activity {
 
     /// Waits for other threads' captures to end. Hold it while synchronizing the context.
     pub(crate) fn synchronize(context: &Context) -> Result<Self> {
-        // This fails in a forked child, where the lock may be held for ever.
-        context.call(|_| Ok(()))?;
+        drop(context.enter()?);
         let (entry, mut all) = (Entry::new(context, false), ACTIVITIES.lock());
         if all.contains(&Entry { captures: true, ..entry }) {
             let message = "a context cannot be synchronized during a capture; do it afterwards";
@@ -69,19 +67,17 @@ impl Activity {
         Ok(Self(entry, context.driver().clone()))
     }
 
-    /// Runs cleanup that may synchronize the context, once `pending` is done and no capture is
-    /// open. It never waits for a capture, whose closure may be waiting for cleanup.
-    pub(crate) fn between_captures(context: Context, pending: Pending, job: Job) {
-        context.device().clone().cleanup().defer(pending, move || {
-            let (entry, mut all) = (Entry::new(&context, false), ACTIVITIES.lock());
-            if entry.clashes(&all) {
-                return POSTPONED.lock().push((context, job));
-            }
-            all.push(entry);
-            drop(all);
-            let _no_capture = Self(entry, context.driver().clone());
-            job(&context);
-        });
+    /// Runs cleanup that may synchronize the context: now, or else once no capture is open. It
+    /// never waits for a capture, whose closure may be waiting for cleanup.
+    pub(crate) fn run_between_captures(context: Context, job: Job) {
+        let (entry, mut all) = (Entry::new(&context, false), ACTIVITIES.lock());
+        if entry.clashes(&all) {
+            return POSTPONED.lock().push((context, job));
+        }
+        all.push(entry);
+        drop(all);
+        let _no_capture = Self(entry, context.driver().clone());
+        job(&context);
     }
 }
 
@@ -101,7 +97,7 @@ impl Drop for Activity {
         let due: Vec<_> = POSTPONED.lock().extract_if(.., is_due).collect();
         drop(all);
         for (context, job) in due {
-            Self::between_captures(context, Pending::new(), job);
+            context.device().clone().cleanup().spawn(|| Self::run_between_captures(context, job));
         }
     }
 }

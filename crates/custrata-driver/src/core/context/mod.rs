@@ -3,48 +3,45 @@
 mod current;
 mod exclusion;
 mod foreign;
-mod green;
-mod peer;
 mod primary;
 mod settings;
-mod streams;
 
 pub(crate) mod exports {
     pub use super::current::CurrentContext;
-    pub use super::green::{GreenContext, SmGroup, SmSplit};
-    pub use super::peer::{PeerAccess, PeerLink};
     pub use super::primary::PrimaryState;
     pub use super::settings::{CachePreference, ContextFlags, Limit, SharedBankSize};
-    pub use super::streams::StreamFlags;
     pub use super::{Context, MemoryInfo};
 }
 
 use std::sync::{Arc, OnceLock, Weak};
 use std::{fmt, mem, ptr};
 
-use custrata_sys::{CUcontext, CUctx_st, CUevent_st, CallError};
+use custrata_sys::{
+    CUcontext, CUctx_st, CUgreenCtx_st, CUmemorytype, CUpointer_attribute, CUstream_flags,
+    CallError,
+};
 
 use self::current::Entered;
-pub(crate) use self::current::forbid_in_host_function;
 pub(crate) use self::exclusion::Activity;
-#[cfg(feature = "cudarc")]
-pub(crate) use self::foreign::PER_THREAD_STREAM;
-use self::green::Partition;
-use self::peer::Peers;
 use self::settings::ContextFlags;
-use crate::base::interrupt::uninterruptible;
-use crate::base::sync::{AtomicUsize, Mutex, Ordering};
-use crate::core::observe::Watchers;
-use crate::core::tracking::{Block, Pending, Raw, Timeline, fresh_id, readiness};
-use crate::transfer::{Gather, Ring};
+use super::extensions::{Extension, Extensions};
+use crate::base::error::readiness;
+use crate::base::handle::{Raw, fresh_id};
+use crate::base::retry::retry;
+use crate::base::sync::{AtomicU32, AtomicUsize, Mutex, Ordering};
+use crate::base::thread_role::forbid_in_host_function;
 use crate::{Device, Driver, Error, ErrorKind, Result};
+
+pub(crate) const NON_BLOCKING: u32 = CUstream_flags::CU_STREAM_NON_BLOCKING.0;
+/// The type that the driver reports for memory that it does not know.
+pub(crate) const PAGEABLE: CUmemorytype = CUmemorytype(0);
 
 /// A CUDA context, which owns streams, modules and memory. Clones are cheap.
 #[derive(Clone)]
 pub struct Context(
     pub(crate) Arc<ContextInner>,
     /// For a green context's stream, that context, which has to outlive the stream.
-    Option<Arc<Partition>>,
+    pub(super) Option<Arc<Partition>>,
 );
 
 pub(crate) struct ContextInner {
@@ -52,22 +49,34 @@ pub(crate) struct ContextInner {
     pub(crate) raw: Raw<CUctx_st>,
     /// Equal for contexts that share their memory.
     pub(crate) memory_id: u64,
-    pub(crate) spare_events: Mutex<Vec<Raw<CUevent_st>>>,
-    pub(crate) ring: Ring,
-    pub(crate) gather: Gather,
-    /// Memory from `cuMemAlloc` for the tables of launches on the default stream.
-    pub(crate) default_stream_tables: Mutex<Vec<Block>>,
-    pub(crate) watchers: Watchers,
+    /// Flags for the profiler and debug mode, which every launch reads.
+    pub(super) watchers: AtomicU32,
+    extensions: Extensions,
     /// Keeps a borrowed context alive.
-    pub(crate) owner: Owner,
+    pub(crate) owner: ForeignOwner,
     origin: Origin,
     fault: OnceLock<Error>,
-    default_stream: Mutex<Weak<Timeline>>,
-    peers: Peers,
 }
 
 /// Another library's object, which destroys a handle that we borrow.
-pub(crate) type Owner = OnceLock<Box<dyn Send + Sync>>;
+pub(crate) type ForeignOwner = OnceLock<Box<dyn Send + Sync>>;
+
+/// The driver's green context: some of the SMs of a primary context.
+#[derive(Debug)]
+pub(super) struct Partition {
+    pub(super) primary: Context,
+    /// The driver does no locking for a green context.
+    pub(super) raw: Mutex<Raw<CUgreenCtx_st>>,
+    pub(super) sm_count: usize,
+}
+
+impl Drop for Partition {
+    fn drop(&mut self) {
+        let raw = *self.raw.get_mut();
+        // SAFETY: each stream held the partition until its work was done and it was destroyed.
+        self.primary.destroy_later(move |driver| unsafe { driver.cuGreenCtxDestroy(raw.get()) });
+    }
+}
 
 /// Where a context came from, which decides how it ends.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -79,11 +88,13 @@ enum Origin {
 
 /// A device's contexts that we have handles to, so that each has one identity.
 #[derive(Default)]
-pub(crate) struct Contexts {
+struct Contexts {
     known: Mutex<Known>,
     /// Counts of the primary context that we have not yet given back.
     primary_retains: AtomicUsize,
 }
+
+impl Extension for Contexts {}
 
 #[derive(Default)]
 struct Known(Vec<Weak<ContextInner>>);
@@ -98,16 +109,11 @@ impl Known {
             device: device.clone(),
             raw: Raw::new(raw),
             memory_id: fresh_id(),
-            spare_events: Mutex::default(),
-            ring: Ring::default(),
-            gather: Gather::default(),
-            default_stream_tables: Mutex::default(),
-            watchers: Watchers::default(),
-            owner: Owner::new(),
+            watchers: AtomicU32::new(0),
+            extensions: Extensions::default(),
+            owner: ForeignOwner::new(),
             origin,
             fault: OnceLock::new(),
-            default_stream: Mutex::default(),
-            peers: Peers::default(),
         });
         self.0.retain(|context| context.strong_count() > 0);
         self.0.push(Arc::downgrade(&inner));
@@ -127,6 +133,10 @@ pub struct MemoryInfo {
 }
 
 impl Device {
+    fn contexts(&self) -> &Contexts {
+        self.0.extensions.get()
+    }
+
     /// Creates a context that shares nothing with any other, and leaves the thread's current one
     /// as it was. Most programs want [`Device::primary_context`] instead.
     pub fn new_context(&self, flags: ContextFlags) -> Result<Context> {
@@ -134,7 +144,7 @@ impl Device {
         // SAFETY: the pointer is to a live local.
         self.call(|driver| unsafe { driver.cuCtxCreate(&raw mut raw, flags, self.as_raw()) })?;
         drop(Entered::pushed_by(self.driver()));
-        Ok(self.0.contexts.known.lock().add(self, raw, Origin::Created))
+        Ok(self.contexts().known.lock().add(self, raw, Origin::Created))
     }
 }
 
@@ -187,7 +197,7 @@ impl Context {
     /// the rest. The error is the first fault.
     pub fn check_fault(&self) -> Result<()> {
         // A stream of its own, as asking about any other could ruin a capture.
-        let (mut probe, flags) = (ptr::null_mut(), streams::NON_BLOCKING);
+        let (mut probe, flags) = (ptr::null_mut(), NON_BLOCKING);
         // SAFETY: the pointer is to a live local.
         self.call(|driver| unsafe { driver.cuStreamCreate(&raw mut probe, flags) })?;
         // SAFETY: the stream was just made.
@@ -195,6 +205,36 @@ impl Context {
         // SAFETY: nothing else refers to the stream.
         self.destroy_now(|driver| unsafe { driver.cuStreamDestroy(probe) });
         outcome.map(drop)
+    }
+
+    /// The SMs that kernels run on: for a green context's stream, only its own.
+    #[doc(hidden)]
+    pub fn sm_count(&self) -> u32 {
+        self.1.as_ref().map_or(self.device().0.limits.sm_count, |green| green.sm_count as u32)
+    }
+
+    /// The same context, for streams that belong to no green context.
+    pub(super) fn on_all_sms(&self) -> Self {
+        Self(self.0.clone(), None)
+    }
+
+    /// A higher layer's state for this context.
+    #[inline]
+    pub(crate) fn extension<T: Extension + Default>(&self) -> &T {
+        self.0.extensions.get()
+    }
+
+    /// Whether `address` is in memory of this type. If the query fails the answer is false, which
+    /// is the safe answer for every caller.
+    pub(crate) fn lies_in(&self, address: u64, kind: CUmemorytype) -> bool {
+        let mut attribute = CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
+        let mut found = PAGEABLE;
+        let mut output = (&raw mut found).cast();
+        // SAFETY: there is one attribute and one output, of its type.
+        let queried = self.call(|driver| unsafe {
+            driver.cuPointerGetAttributes(1, &raw mut attribute, &raw mut output, address)
+        });
+        queried.is_ok() && found == kind
     }
 
     /// Makes driver calls with this context current.
@@ -217,7 +257,7 @@ impl Context {
 
     #[inline]
     pub(crate) fn enter(&self) -> Result<Entered<'_>> {
-        current::forbid_in_host_function()?;
+        forbid_in_host_function()?;
         Entered::new(self.driver(), self.as_raw()).map_err(|error| self.failure(error))
     }
 
@@ -233,15 +273,13 @@ impl Context {
         }
     }
 
-    /// Frees a driver resource on the background thread, once `pending` is done.
-    #[doc(hidden)]
-    pub fn destroy_after(
+    /// Frees a driver object on the cleanup thread.
+    pub(crate) fn destroy_later(
         &self,
-        pending: Pending,
         destroy: impl Fn(&Driver) -> Result<(), CallError> + Send + 'static,
     ) {
         let context = self.clone();
-        self.device().cleanup().defer(pending, move || _ = context.destroy_now(destroy));
+        self.device().cleanup().spawn(move || _ = context.destroy_now(destroy));
     }
 
     /// Frees a driver resource, which may stall, and says whether that worked. Failures are
@@ -252,56 +290,25 @@ impl Context {
     }
 }
 
-/// Tries a cleanup step again after a passing failure, since no caller is there to.
-pub(crate) fn retry(step: impl Fn() -> Result<()>) -> bool {
-    let settled = |outcome: &Result<()>| outcome.as_ref().err().is_none_or(Error::ends_all_work);
-    match uninterruptible(|| (0..2).map(|_| step()).find(settled).unwrap_or_else(&step)) {
-        Ok(()) => return true,
-        Err(error) if error.ends_all_work() => {}
-        Err(error) => tracing::warn!(%error, "a GPU resource could not be freed"),
-    }
-    false
-}
-
 impl Drop for ContextInner {
     fn drop(&mut self) {
         let (device, raw, origin) = (self.device.clone(), self.raw, self.origin);
-        let events = mem::take(self.spare_events.get_mut());
-        let (ring, owner) = (mem::take(&mut self.ring), self.owner.take());
-        let (kernel, tables) =
-            (self.gather.take(), mem::take(self.default_stream_tables.get_mut()));
-        self.device.cleanup().defer(Pending::new(), move || {
+        let (extensions, owner) = (mem::take(&mut self.extensions), self.owner.take());
+        self.device.cleanup().spawn(move || {
             let driver = device.driver();
-            for event in events {
+            let teardown = |call: &dyn Fn(&Driver) -> Result<(), CallError>| {
                 retry(|| {
                     let _entered = Entered::new(driver, raw.get())?;
-                    // SAFETY: the pool was the event's only owner.
-                    Ok(unsafe { driver.cuEventDestroy(event.get()) }?)
-                });
-            }
-            let free = |call: &dyn Fn() -> Result<(), CallError>| {
-                retry(|| {
-                    let _entered = Entered::new(driver, raw.get())?;
-                    Ok(current::relaxed(driver, call)?)
+                    Ok(current::relaxed(driver, || call(driver))?)
                 });
             };
-            if !ring.is_empty() {
-                // SAFETY: the context is current, and its streams outlived their work.
-                free(&|| unsafe { ring.free(driver) });
-            }
-            if let Some(kernel) = kernel {
-                // SAFETY: as for the ring.
-                free(&|| unsafe { kernel.unload(driver) });
-            }
-            for table in tables {
-                // SAFETY: as for the ring.
-                free(&|| unsafe { driver.cuMemFree(table.address) });
-            }
+            // SAFETY: every stream kept the context alive until the stream's work was done.
+            unsafe { extensions.free(&teardown) };
             match origin {
                 Origin::Primary => {
                     // SAFETY: this gives back our one count, and every resource of ours is gone.
                     retry(|| Ok(unsafe { driver.cuDevicePrimaryCtxRelease(device.as_raw()) }?));
-                    device.0.contexts.primary_retains.fetch_sub(1, Ordering::SeqCst);
+                    device.contexts().primary_retains.fetch_sub(1, Ordering::SeqCst);
                 }
                 // SAFETY: the context is ours, and every resource of ours is gone.
                 Origin::Created => _ = retry(|| Ok(unsafe { driver.cuCtxDestroy(raw.get()) }?)),

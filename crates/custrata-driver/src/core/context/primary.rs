@@ -2,8 +2,9 @@
 
 use std::ptr;
 
-use super::{Origin, forbid_in_host_function};
+use super::Origin;
 use crate::base::sync::Ordering;
+use crate::base::thread_role::forbid_in_host_function;
 use crate::{Context, ContextFlags, Device, Error, ErrorKind, Result};
 
 /// How a device's primary context stands.
@@ -23,7 +24,7 @@ impl Device {
     /// The context that the whole process shares, other libraries included. All our handles to
     /// it together hold one count, which is given back after the last resource is freed.
     pub fn primary_context(&self) -> Result<Context> {
-        let contexts = &self.0.contexts;
+        let contexts = self.contexts();
         let mut known = contexts.known.lock();
         if let Some(context) = known.find(Context::is_primary) {
             return Ok(context);
@@ -47,7 +48,7 @@ impl Device {
         Ok(PrimaryState {
             active: active != 0,
             flags: ContextFlags::from_driver(flags),
-            own_retains: self.0.contexts.primary_retains.load(Ordering::SeqCst),
+            own_retains: self.contexts().primary_retains.load(Ordering::SeqCst),
         })
     }
 
@@ -69,8 +70,8 @@ impl Device {
         forbid_in_host_function()?;
         self.wait_for_cleanup();
         // Held throughout, so that no thread retains the context meanwhile.
-        let _known = self.0.contexts.known.lock();
-        if self.0.contexts.primary_retains.load(Ordering::SeqCst) > 0 {
+        let _known = self.contexts().known.lock();
+        if self.contexts().primary_retains.load(Ordering::SeqCst) > 0 {
             let message = format!(
                 "the primary context of {self:?} is in use; drop its handles, streams, buffers, \
                  modules and pools before a reset"

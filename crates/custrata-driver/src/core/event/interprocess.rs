@@ -4,7 +4,7 @@ use std::ptr;
 
 use custrata_sys::CUipcEventHandle;
 
-use crate::memory::errors::blame_input;
+use crate::base::error::blame_input;
 use crate::{Context, Event, Result};
 
 /// Names an event to other processes on this machine. Send its bytes any way you like.

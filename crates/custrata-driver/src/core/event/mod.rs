@@ -16,12 +16,15 @@ use std::time::Duration;
 
 use custrata_sys::{CUdevice_attribute, CUevent, CUevent_flags, CUevent_st};
 
-pub(crate) use self::record::EventRecord;
+use self::record::EventRecord;
+use crate::base::error::readiness;
+use crate::base::fork::ForkGuard;
+use crate::base::handle::Raw;
 use crate::base::sync::Mutex;
-use crate::core::context::forbid_in_host_function;
-use crate::core::tracking::{Pending, Point, Raw, readiness};
-use crate::memory::errors::require_feature;
-use crate::{Context, Error, ErrorKind, Result, Stream};
+use crate::base::thread_role::forbid_in_host_function;
+use crate::core::device::require_feature;
+use crate::core::tracking::Point;
+use crate::{Context, Device, Error, ErrorKind, Result, Stream};
 
 /// The moment at which a stream's work so far is done. It borrows a pooled event, so making one
 /// is cheap. Buffers need none: their uses are ordered without.
@@ -68,7 +71,7 @@ struct EventInner {
     context: Context,
     raw: Raw<CUevent_st>,
     /// The latest record, while anything awaits it.
-    awaited: Mutex<Weak<EventRecord>>,
+    awaited: ForkGuard<Mutex<Weak<EventRecord>>>,
 }
 
 impl Context {
@@ -85,10 +88,17 @@ impl Context {
     }
 }
 
+impl Device {
+    /// Creates an event in the primary context.
+    pub fn new_event(&self, flags: EventFlags) -> Result<Event> {
+        self.primary_context()?.new_event(flags)
+    }
+}
+
 impl Event {
     fn owning(context: &Context, raw: CUevent) -> Self {
         let (context, raw) = (context.clone(), Raw::new(raw));
-        Self(Arc::new(EventInner { context, raw, awaited: Mutex::default() }))
+        Self(Arc::new(EventInner { context, raw, awaited: ForkGuard::default() }))
     }
 
     /// The event's context.
@@ -143,9 +153,7 @@ impl Drop for EventInner {
     fn drop(&mut self) {
         let raw = self.raw;
         // SAFETY: nothing else refers to the event; the driver lets pending records finish.
-        self.context.destroy_after(Pending::new(), move |driver| unsafe {
-            driver.cuEventDestroy(raw.get())
-        });
+        self.context.destroy_later(move |driver| unsafe { driver.cuEventDestroy(raw.get()) });
     }
 }
 
@@ -168,7 +176,6 @@ impl Stream {
     pub fn record(&self, event: &Event) -> Result<()> {
         self.forbid_in_capture("an event", "use `checkpoint` and `wait_for`")?;
         event.require_context(self.context())?;
-        // This fails in a forked child, where the event's lock may be held for ever.
         let _entered = self.context().enter()?;
         event.hand_over_record()?;
         // SAFETY: both handles are alive, and of one context.

@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use super::Event;
+use crate::base::handle::fresh_id;
 use crate::base::sync::Mutex;
-use crate::core::tracking::fresh_id;
+use crate::core::cleanup::Fence;
 use crate::{Checkpoint, Result};
 
 /// Shared by all who await the same record.
 #[derive(Debug)]
 pub(crate) struct EventRecord {
-    pub(crate) id: u64,
+    id: u64,
     /// Held during a query, so that no answer is about a later record.
     source: Mutex<Source>,
 }
@@ -22,8 +23,12 @@ enum Source {
     Relay(Checkpoint),
 }
 
-impl EventRecord {
-    pub(crate) fn is_done(&self) -> Result<bool> {
+impl Fence for Arc<EventRecord> {
+    fn position(&self) -> (u64, u64) {
+        (self.id, 0)
+    }
+
+    fn is_reached(&self) -> Result<bool> {
         match &*self.source.lock() {
             Source::Event(event) => event.is_done(),
             Source::Relay(checkpoint) => checkpoint.is_done(),
@@ -32,19 +37,19 @@ impl EventRecord {
 }
 
 impl Event {
-    pub(crate) fn latest_record(&self) -> Arc<EventRecord> {
-        let mut awaited = self.0.awaited.lock();
+    pub(crate) fn latest_record(&self) -> Result<Arc<EventRecord>> {
+        let mut awaited = self.0.awaited.require()?.lock();
         let record = awaited.upgrade().unwrap_or_else(|| {
             let source = Mutex::new(Source::Event(Self(self.0.clone())));
             Arc::new(EventRecord { id: fresh_id(), source })
         });
         *awaited = Arc::downgrade(&record);
-        record
+        Ok(record)
     }
 
     /// Frees the event for a new record. Only if the latest is awaited does that take a stream.
     pub(super) fn hand_over_record(&self) -> Result<()> {
-        let mut awaited = self.0.awaited.lock();
+        let mut awaited = self.0.awaited.require()?.lock();
         if let Some(record) = awaited.upgrade() {
             let relay = self.context().new_stream()?;
             relay.wait_for_event(self)?;

@@ -68,6 +68,20 @@ impl Point {
     }
 }
 
+impl Timeline {
+    /// The point after all counted submissions. It makes no driver call.
+    #[inline]
+    pub fn last_point(self: &Arc<Self>) -> Point {
+        Point::new(self.clone(), self.submitted())
+    }
+
+    /// Makes this stream's later work wait for `point`. The caller can submit to this stream, which
+    /// is not captured.
+    pub(crate) fn wait_for(&self, point: &Point) -> Result<()> {
+        self.wait_for_count(&point.timeline, point.count)
+    }
+}
+
 /// Work that may still be running: at most one point for each stream.
 #[derive(Clone, Debug, Default)]
 pub struct Pending(pub(super) OneOrMany<Point>);

@@ -1,16 +1,17 @@
 //! A stream's count of submissions, and the events that stand for counts.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
-use std::{fmt, ptr};
+use std::fmt;
+use std::sync::{Arc, OnceLock};
 
-use custrata_sys::{CUevent_flags, CUevent_st, CUresult, CUstream, CUstream_st, CallError};
+use custrata_sys::{CUstream, CUstream_st};
 
-use super::{Pending, Point, Raw, fresh_id};
+use super::pooled_event::PooledEvent;
+use crate::base::error::readiness;
+use crate::base::handle::{Raw, fresh_id};
 use crate::base::interrupt;
+use crate::base::retry::retry;
 use crate::base::sync::{AtomicBool, AtomicU64, Mutex, MutexGuard, Ordering, thread};
-use crate::core::context::retry;
-use crate::graph::Capture;
 use crate::{Context, Error, ErrorKind, Result};
 
 /// Each time this many more events are outstanding, the older half is checked and recycled.
@@ -28,7 +29,7 @@ pub struct Timeline {
     owned: bool,
     /// On a branch of a capture, work is recorded and not run. Its points have no events, and
     /// count as done once the capture has ended.
-    capture: Option<Arc<Capture>>,
+    capture: Option<Arc<CaptureStatus>>,
     /// Others submit to the stream too, so each submission is marked at once.
     shared: AtomicBool,
     submitted: AtomicU64,
@@ -54,38 +55,18 @@ struct RecordedEvent {
     event: Arc<PooledEvent>,
 }
 
-struct PooledEvent {
-    raw: Raw<CUevent_st>,
-    context: Context,
-}
+/// What the timelines of one graph capture share: the first reason that the capture must fail.
+#[derive(Default)]
+pub(crate) struct CaptureStatus(OnceLock<Error>);
 
-impl PooledEvent {
-    fn take(context: &Context) -> Result<Self> {
-        let spare = context.0.spare_events.lock().pop();
-        let mut raw = spare.map_or(ptr::null_mut(), Raw::get);
-        if raw.is_null() {
-            let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING.0;
-            // SAFETY: the pointer is to a live local.
-            context.call(|driver| unsafe { driver.cuEventCreate(&raw mut raw, flags) })?;
-        }
-        Ok(Self { raw: Raw::new(raw), context: context.clone() })
+impl CaptureStatus {
+    /// Makes the capture end in an error, and returns the first such error.
+    pub(crate) fn fail(&self, error: Error) -> Error {
+        self.0.get_or_init(|| error).clone()
     }
-}
 
-impl Drop for PooledEvent {
-    fn drop(&mut self) {
-        // In a forked child the lock may be held for ever.
-        if self.context.driver().is_usable() {
-            self.context.0.spare_events.lock().push(self.raw);
-        }
-    }
-}
-
-/// Turns a query's "not ready" into `false`.
-pub(crate) fn readiness(query: Result<(), CallError>) -> Result<bool, CallError> {
-    match query {
-        Err(error) if error.status() == CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-        other => other.map(|()| true),
+    pub(crate) fn check(&self) -> Result<()> {
+        self.0.get().cloned().map_or(Ok(()), Err)
     }
 }
 
@@ -97,17 +78,16 @@ impl Timeline {
         Self::with(context, raw, owned, None)
     }
 
-    /// A new branch of a capture.
-    pub(crate) fn in_capture(capture: Arc<Capture>) -> Arc<Self> {
-        let carrier = capture.carrier();
-        Self::with(&carrier.context, carrier.raw(), false, Some(capture.clone()))
+    /// A new branch of the capture that is open on `capturing`.
+    pub(crate) fn in_capture(capturing: &Self, status: Arc<CaptureStatus>) -> Arc<Self> {
+        Self::with(&capturing.context, capturing.raw(), false, Some(status))
     }
 
     fn with(
         context: &Context,
         raw: CUstream,
         owned: bool,
-        capture: Option<Arc<Capture>>,
+        capture: Option<Arc<CaptureStatus>>,
     ) -> Arc<Self> {
         Arc::new(Self {
             id: fresh_id(),
@@ -144,9 +124,14 @@ impl Timeline {
         self.raw.get()
     }
 
+    /// Whether this is a branch of a graph capture.
     #[inline]
-    pub(crate) fn capture(&self) -> Option<&Arc<Capture>> {
-        self.capture.as_ref()
+    pub(crate) fn is_captured(&self) -> bool {
+        self.capture.is_some()
+    }
+
+    pub(crate) fn is_branch_of(&self, capture: &Arc<CaptureStatus>) -> bool {
+        self.capture.as_ref().is_some_and(|own| Arc::ptr_eq(own, capture))
     }
 
     /// From now on the graph answers for this branch's work.
@@ -164,8 +149,13 @@ impl Timeline {
         Err(Error::new(ErrorKind::NotAllowed, message))
     }
 
+    /// Also fails the capture. Work that the host waits for may use memory that is only borrowed
+    /// until the wait ends, so the graph must never run.
     fn refuse_wait_in_capture(&self) -> Result<()> {
-        self.capture.as_ref().map_or(Ok(()), |capture| Err(capture.refuse_wait()))
+        let Some(capture) = &self.capture else { return Ok(()) };
+        let message = "the host cannot wait for a stream that is being captured, as its work does \
+                       not run; wait after the replay";
+        Err(capture.fail(Error::new(ErrorKind::NotAllowed, message)))
     }
 
     /// Whether code that we cannot see may submit to the stream.
@@ -195,12 +185,6 @@ impl Timeline {
     #[inline]
     pub fn completed(&self) -> u64 {
         self.completed.load(Ordering::Acquire)
-    }
-
-    /// The point after all counted submissions. It makes no driver call.
-    #[inline]
-    pub fn last_point(self: &Arc<Self>) -> Point {
-        Point::new(self.clone(), self.submitted())
     }
 
     /// Counts a submission that has just been made.
@@ -236,7 +220,7 @@ impl Timeline {
         let count = self.submitted();
         let event = PooledEvent::take(&self.context)?;
         // SAFETY: the event and the stream are alive, and of this context.
-        self.context.call(|driver| unsafe { driver.cuEventRecord(event.raw.get(), self.raw()) })?;
+        self.context.call(|driver| unsafe { driver.cuEventRecord(event.raw(), self.raw()) })?;
         let recorded = RecordedEvent { count, event: Arc::new(event) };
         let mut events = self.events.lock();
         let place = events.partition_point(|other| other.count <= count);
@@ -300,7 +284,7 @@ impl Timeline {
     }
 
     fn query(&self, recorded: &RecordedEvent) -> Result<bool> {
-        let event = recorded.event.raw.get();
+        let event = recorded.event.raw();
         // SAFETY: the mark keeps its event alive.
         let done = self.context.call_relaxed(|d| readiness(unsafe { d.cuEventQuery(event) }))?;
         if done {
@@ -333,7 +317,7 @@ impl Timeline {
             return self.synchronize();
         }
         let Some(recorded) = self.event_for(count)? else { return Ok(()) };
-        let event = recorded.event.raw.get();
+        let event = recorded.event.raw();
         // SAFETY: the mark keeps its event alive.
         self.context.call_relaxed(|driver| unsafe { driver.cuEventSynchronize(event) })?;
         self.complete(recorded.count);
@@ -369,23 +353,28 @@ impl Timeline {
             || self.waited.lock().iter().any(|&(id, waited)| id == other.id && waited >= count)
     }
 
-    /// Makes this stream's later work wait for `point`. The caller can submit to the stream.
-    pub(crate) fn wait_for(&self, point: &Point) -> Result<()> {
-        let other = point.timeline();
-        if self.is_ordered_after(other, point.count()) {
-            return Ok(());
+    /// Whether this stream has yet to wait for `count` on `other`. Fails if it cannot wait there.
+    pub(crate) fn must_wait_for(&self, other: &Timeline, count: u64) -> Result<bool> {
+        if self.is_ordered_after(other, count) {
+            return Ok(false);
         }
         if other.context.driver() != self.context.driver() {
             let message = "a stream cannot wait for work of another driver; wait on the host";
             return Err(Error::new(ErrorKind::ContextMismatch, message));
         }
-        if let Some(capture) = &self.capture {
-            return capture.wait_for(self, point);
+        Ok(true)
+    }
+
+    /// Makes this stream's later work wait for `count` on `other`. The caller can submit to this
+    /// stream, which is not captured.
+    pub(super) fn wait_for_count(&self, other: &Timeline, count: u64) -> Result<()> {
+        if !self.must_wait_for(other, count)? {
+            return Ok(());
         }
-        let Some(recorded) = other.event_for(point.count())? else { return Ok(()) };
+        let Some(recorded) = other.event_for(count)? else { return Ok(()) };
         // SAFETY: the stream is alive, and the mark keeps its event alive.
         self.context.call(|driver| unsafe {
-            driver.cuStreamWaitEvent(self.raw(), recorded.event.raw.get(), 0)
+            driver.cuStreamWaitEvent(self.raw(), recorded.event.raw(), 0)
         })?;
         self.waits.fetch_add(1, Ordering::Relaxed);
         let mut waited = self.waited.lock();
@@ -403,9 +392,7 @@ impl Drop for Timeline {
         if self.owned {
             let raw = self.raw;
             // SAFETY: nothing else refers to the stream; its pending work still runs.
-            self.context.destroy_after(Pending::new(), move |driver| unsafe {
-                driver.cuStreamDestroy(raw.get())
-            });
+            self.context.destroy_later(move |driver| unsafe { driver.cuStreamDestroy(raw.get()) });
         }
     }
 }

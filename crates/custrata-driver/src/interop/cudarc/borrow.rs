@@ -8,8 +8,8 @@ use cudarc::driver::{
 };
 
 use super::{Kept, SharedStream, require_context};
+use crate::base::retry::retry_wait;
 use crate::base::sync::Ordering;
-use crate::core::context::retry;
 use crate::core::tracking::Access;
 use crate::{DeviceBuffer, Error, ErrorKind, Pod, Refused, Result, Slice, SliceMut, View, ViewMut};
 
@@ -34,7 +34,7 @@ impl<T: Pod> Drop for Borrowed<'_, T> {
         let uses = resource.conflicts(Access::Write);
         let followed = self.shared.stream().wait_for_pending(&uses);
         if followed.and_then(|()| join(self.home, self.shared.cudarc())).is_err() {
-            retry(|| uses.wait());
+            _ = retry_wait(|| uses.wait());
         }
     }
 }

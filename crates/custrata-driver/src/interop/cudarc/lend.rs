@@ -14,8 +14,9 @@ use cudarc::driver::{
 };
 
 use super::{SharedStream, borrow_context, require_context};
+use crate::base::retry::retry_wait;
 use crate::base::sync::Mutex;
-use crate::core::context::{PER_THREAD_STREAM, retry};
+use crate::core::foreign_stream::PER_THREAD_STREAM;
 use crate::core::tracking::Use;
 use crate::{Error, Pod, Result, Slice, SliceMut, View, ViewMut};
 
@@ -92,9 +93,7 @@ impl Scope {
         for theirs in self.strayed.lock().iter() {
             // SAFETY: sharing the stream has checked the driver.
             let synchronize = || unsafe { borrow_context(driver, theirs) }?.synchronize();
-            if let Err(error) = synchronize()
-                && !retry(synchronize)
-            {
+            if let Err(error) = retry_wait(synchronize) {
                 _ = self.failure.set(error);
             }
         }

@@ -16,7 +16,7 @@ use cudarc::driver::{CudaContext, DriverError};
 pub use self::lend::{Lent, LentMut, Loan};
 pub use self::slice::LentSlice;
 pub use self::stream::SharedStream;
-use crate::core::context::forbid_in_host_function;
+use crate::base::thread_role::forbid_in_host_function;
 use crate::{Context, Driver, Error, ErrorKind, Result};
 
 /// cudarc panics if it finds no driver. These are the names that an installed one has.

@@ -7,7 +7,7 @@ use cudarc::driver::{CudaContext, CudaStream};
 use super::{Kept, require_context};
 use crate::base::sync::Mutex;
 use crate::core::context::Activity;
-use crate::memory::plain::PlainDevice;
+use crate::core::plain_allocator::PlainDevice;
 use crate::{Context, Driver, Result, Stream};
 
 /// A stream that both crates submit to. Clones are cheap.

@@ -7,12 +7,13 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::{fmt, ptr};
 
-use custrata_sys::{CUdevResource, CUdevResourceType, CUgreenCtx_st, CUgreenCtxCreate_flags};
+use custrata_sys::{CUdevResource, CUdevResourceType, CUgreenCtxCreate_flags};
 
-use super::streams::NON_BLOCKING;
+use super::context::{Context, NON_BLOCKING, Partition};
+use crate::base::handle::{Raw, fresh_id};
 use crate::base::sync::Mutex;
-use crate::core::tracking::{Pending, Raw, Timeline, fresh_id};
-use crate::{Context, Device, Error, ErrorKind, Result, Stream, StreamFlags};
+use crate::core::tracking::Timeline;
+use crate::{Device, Error, ErrorKind, Result, Stream, StreamFlags};
 
 /// A device's SMs, divided into disjoint groups.
 #[derive(Clone, Debug)]
@@ -121,14 +122,6 @@ impl Device {
 #[derive(Clone, Debug)]
 pub struct GreenContext(Arc<Partition>);
 
-#[derive(Debug)]
-pub(super) struct Partition {
-    primary: Context,
-    /// The driver does no locking for a green context.
-    raw: Mutex<Raw<CUgreenCtx_st>>,
-    sm_count: usize,
-}
-
 impl GreenContext {
     /// Joins one or more different groups of one [`SmSplit`].
     pub fn new<'a>(groups: impl IntoIterator<Item = &'a SmGroup>) -> Result<Self> {
@@ -180,7 +173,7 @@ impl GreenContext {
 
     /// Creates a stream with a priority, as [`Context::new_stream_with`] does.
     pub fn new_stream_with_priority(&self, priority: i32) -> Result<Stream> {
-        let context = super::Context(self.context().0.clone(), Some(self.0.clone()));
+        let context = Context(self.context().0.clone(), Some(self.0.clone()));
         let mut raw = ptr::null_mut();
         // SAFETY: the green context is alive and locked, and the pointer is to a live local.
         context.call(|driver| unsafe {
@@ -193,19 +186,6 @@ impl GreenContext {
         })?;
         // SAFETY: the stream was just made, is ours, and works with this context current.
         Ok(Stream::on(unsafe { Timeline::new(&context, raw, true) }))
-    }
-}
-
-impl Context {
-    /// The SMs that kernels run on: for a green context's stream, only its own.
-    #[doc(hidden)]
-    pub fn sm_count(&self) -> u32 {
-        self.1.as_ref().map_or(self.device().0.limits.sm_count, |green| green.sm_count as u32)
-    }
-
-    /// The same context, for streams that belong to no green context.
-    pub(super) fn on_all_sms(&self) -> Self {
-        Self(self.0.clone(), None)
     }
 }
 
@@ -223,15 +203,5 @@ impl Stream {
             Some(partition) => GreenContext(partition.clone()).new_stream_with_priority(priority),
             None => self.context().new_stream_with(StreamFlags::empty(), priority),
         }
-    }
-}
-
-impl Drop for Partition {
-    fn drop(&mut self) {
-        let raw = *self.raw.get_mut();
-        // SAFETY: each stream held the partition until its work was done and it was destroyed.
-        self.primary.destroy_after(Pending::new(), move |driver| unsafe {
-            driver.cuGreenCtxDestroy(raw.get())
-        });
     }
 }

@@ -1,4 +1,4 @@
-//! Access to another device's memory, and copies between contexts.
+//! Access to another device's memory.
 //!
 //! Access is a [`Resource`], which guards own and submissions use, so it is switched off as memory
 //! is freed: after the last owner has gone and the last use is done.
@@ -8,12 +8,10 @@ use std::sync::{Arc, Weak};
 
 use custrata_sys::{CUdevice_P2PAttribute, CUresult};
 
+use super::extensions::Extension;
 use crate::base::sync::{AtomicU64, Mutex, Ordering};
-use crate::core::observe::Work;
 use crate::core::tracking::{Block, Owner, Pending, Resource, Timeline, Use};
-use crate::{
-    Context, Device, Error, ErrorKind, LengthMismatch, Pod, Result, Stream, View, ViewMut,
-};
+use crate::{Context, Device, Error, ErrorKind, Result};
 
 /// What the link from one device to another can do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,7 +86,7 @@ pub struct PeerAccess {
 
 /// A context's access to others, by their `memory_id`.
 #[derive(Default)]
-pub(super) struct Peers {
+struct Peers {
     /// What new work may use.
     grants: Mutex<HashMap<u64, Weak<Resource>>>,
     /// Changes, under the lock of `grants`, whenever one is added.
@@ -103,6 +101,8 @@ struct Switch {
     /// Otherwise another library turned it on, and still counts on it.
     ours: bool,
 }
+
+impl Extension for Peers {}
 
 impl Peers {
     fn grant_for(&self, peer: &Context) -> Option<Arc<Resource>> {
@@ -129,7 +129,7 @@ unsafe impl Owner for Revoker {
 
 impl Context {
     /// Lets this context's streams use the plain device buffers of `peer`, in launches and copies.
-    /// Pool memory needs the pool's own permission instead.
+    /// For a pool's buffers, call `DevicePool::allow_peer` instead.
     ///
     /// # Errors
     /// [`ErrorKind::Unsupported`] unless this device [can access](Device::can_access) the other.
@@ -144,7 +144,7 @@ impl Context {
 
     /// Whether a [`PeerAccess`] from this context to `peer` lives.
     pub fn has_peer_access(&self, peer: &Context) -> bool {
-        let grants = self.0.peers.grants.lock();
+        let grants = self.extension::<Peers>().grants.lock();
         grants.get(&peer.0.memory_id).is_some_and(|grant| grant.strong_count() > 0)
     }
 
@@ -154,7 +154,7 @@ impl Context {
             let message = format!("{from:?} is no peer of {to:?}; `copy_peer` needs no access");
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        let (peers, id) = (&self.0.peers, peer.0.memory_id);
+        let (peers, id) = (self.extension::<Peers>(), peer.0.memory_id);
         let mut switches = peers.switches.lock();
         if let Some(grant) = peers.grant_for(peer) {
             return Ok(grant);
@@ -184,7 +184,7 @@ impl Context {
     }
 
     fn revoke(&self, peer: &Context) {
-        let (mut switches, id) = (self.0.peers.switches.lock(), peer.0.memory_id);
+        let (mut switches, id) = (self.extension::<Peers>().switches.lock(), peer.0.memory_id);
         let Some(switch) = switches.get_mut(&id) else { return };
         switch.grants -= 1;
         if switch.grants == 0 && switches.remove(&id).is_some_and(|switch| switch.ours) {
@@ -206,16 +206,17 @@ impl Drop for Admission<'_> {
     }
 }
 
-impl Stream {
+impl Timeline {
     /// Checks that the stream can reach every resource. Drop the result after the submission.
     #[inline]
-    pub(crate) fn admit(&self, uses: &[Use<'_>]) -> Result<Option<Admission<'_>>> {
+    pub(crate) fn admit(self: &Arc<Self>, uses: &[Use<'_>]) -> Result<Option<Admission<'_>>> {
         let context = self.context();
-        let granted = || context.0.peers.granted.load(Ordering::SeqCst);
+        let peers = context.extension::<Peers>();
+        let granted = || peers.granted.load(Ordering::SeqCst);
         loop {
             let before = granted();
             // Captured work needs access only when it is replayed, and is admitted again then.
-            let admission = (before != 0 && !self.is_capturing()).then(|| self.hold_grants(uses));
+            let admission = (before != 0 && !self.is_captured()).then(|| self.hold_grants(uses));
             uses.iter().try_for_each(|used| used.resource.check_access(context))?;
             // Otherwise the check may have passed thanks to a grant that is not held.
             if granted() == before {
@@ -224,41 +225,11 @@ impl Stream {
         }
     }
 
-    fn hold_grants(&self, uses: &[Use<'_>]) -> Admission<'_> {
+    fn hold_grants(self: &Arc<Self>, uses: &[Use<'_>]) -> Admission<'_> {
         let owners = uses.iter().map(|used| used.resource.context());
         let peers = owners.filter(|owner| *owner != self.context());
-        let grants = peers.filter_map(|peer| self.context().0.peers.grant_for(peer)).collect();
-        Admission { timeline: self.timeline(), grants }
-    }
-
-    /// As [`Stream::copy`], between buffers of any contexts of this driver. Without peer access,
-    /// the driver takes the bytes through the host.
-    pub fn copy_peer<T: Pod>(
-        &self,
-        from: &impl View<Element = T>,
-        to: &mut impl ViewMut<Element = T>,
-    ) -> Result<()> {
-        let (from, mut to) = (from.as_slice(), to.as_slice_mut());
-        LengthMismatch::check(from.len(), to.len())?;
-        if from.bytes() == 0 || self.admit(&[from.as_use(), to.as_use()]).is_ok() {
-            return self.copy(&from, &mut to);
-        }
-        self.forbid_in_capture("a copy without peer access", "enable the access")?;
-        let uses = [from.as_use(), to.as_use()];
-        let [source, target] = uses.map(|used| used.resource.context());
-        if [source, target].iter().any(|owner| owner.driver() != self.context().driver()) {
-            let message = "buffers of different drivers cannot be copied; download and upload";
-            return Err(Error::new(ErrorKind::ContextMismatch, message));
-        }
-        let (to, from, bytes) = (to.unified_address(), from.unified_address(), from.bytes());
-        let copy = || Work::Copy { name: "copy between contexts", bytes };
-        let _guards = self.lock_replays(&uses)?;
-        self.submit_unchecked(&uses, |driver, stream| {
-            // SAFETY: both ranges hold that many bytes, the borrows keep them apart, and the uses
-            // keep them and their contexts alive.
-            self.watched(copy, stream, || unsafe {
-                driver.cuMemcpyPeerAsync(to, target.as_raw(), from, source.as_raw(), bytes, stream)
-            })
-        })?
+        let grants =
+            peers.filter_map(|peer| self.context().extension::<Peers>().grant_for(peer)).collect();
+        Admission { timeline: self, grants }
     }
 }

@@ -1,13 +1,20 @@
 //! Streams.
 
+mod options;
+mod submit;
+
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
-use crate::core::context::Owner;
-use crate::core::tracking::{Allocator, Timeline};
-use crate::memory::plain::PlainDevice;
-use crate::transfer::TableMemory;
-use crate::{Context, Error, ErrorKind, Result, StreamFlags};
+use custrata_sys::{CUstream, CallError};
+
+pub(super) use self::options::LEGACY_STREAM;
+pub use self::options::StreamFlags;
+use super::context::ForeignOwner;
+use super::extensions::{Extension, Extensions};
+use super::tracking::{Allocator, Point, Timeline, Use};
+use crate::core::plain_allocator::PlainDevice;
+use crate::{Context, Device, Driver, Error, ErrorKind, Result};
 
 /// A queue of GPU work, which runs in order. Clones are cheap, and are the same stream.
 ///
@@ -24,10 +31,29 @@ struct StreamInner {
 /// Lives while anything can submit to the timeline.
 struct Users {
     timeline: Arc<Timeline>,
+    capture: Option<Arc<dyn Capture>>,
     side_stream: OnceLock<Stream>,
-    table_memory: TableMemory,
+    extensions: Extensions,
     /// Keeps a borrowed stream alive.
-    owner: Owner,
+    owner: ForeignOwner,
+}
+
+/// One or more driver calls that queue work on the given stream.
+pub(crate) type RawWork<'a> = dyn FnMut(&Driver, CUstream) -> Result<(), CallError> + 'a;
+
+/// A graph capture, which takes the submissions and waits of the streams that are its branches.
+pub(crate) trait Capture: Send + Sync {
+    /// The stream that was asked to capture.
+    fn origin(&self) -> &Stream;
+
+    /// A new branch, which depends on no earlier work.
+    fn new_branch(self: Arc<Self>) -> Result<Stream>;
+
+    /// Makes a branch's later work wait for `point`. If that is outside the capture, replays wait.
+    fn wait_for(&self, branch: &Timeline, point: &Point) -> Result<()>;
+
+    /// [`Stream::submit`] on a branch, with the context current. `work` is called at most once.
+    fn submit(&self, branch: &Timeline, uses: &[Use<'_>], work: &mut RawWork<'_>) -> Result<()>;
 }
 
 impl Drop for Users {
@@ -36,9 +62,21 @@ impl Drop for Users {
     fn drop(&mut self) {
         let last = self.timeline.last_point();
         let owner = self.owner.take();
-        if owner.is_some() || (!last.is_known_done() && self.timeline.capture().is_none()) {
+        if owner.is_some() || (!last.is_known_done() && !self.timeline.is_captured()) {
             self.timeline.context().device().cleanup().defer(last.into(), || drop(owner));
         }
+    }
+}
+
+impl Device {
+    /// The primary context's [default stream](crate::Context::default_stream).
+    pub fn default_stream(&self) -> Result<Stream> {
+        Ok(self.primary_context()?.default_stream())
+    }
+
+    /// Creates a stream in the primary context.
+    pub fn new_stream(&self) -> Result<Stream> {
+        self.primary_context()?.new_stream()
     }
 }
 
@@ -51,11 +89,15 @@ impl Context {
 
 impl Stream {
     pub(crate) fn on(timeline: Arc<Timeline>) -> Self {
+        Self::in_capture(timeline, None)
+    }
+
+    /// `capture` is given exactly if the timeline is captured.
+    pub(crate) fn in_capture(timeline: Arc<Timeline>, capture: Option<Arc<dyn Capture>>) -> Self {
         let allocator = Arc::new(PlainDevice(timeline.context().clone()));
-        let (side_stream, table_memory, owner) = Default::default();
-        let users =
-            Arc::new(Users { timeline: timeline.clone(), side_stream, table_memory, owner });
-        Self(Arc::new(StreamInner { timeline, allocator, users }))
+        let (side_stream, extensions, owner) = Default::default();
+        let users = Users { timeline: timeline.clone(), capture, side_stream, extensions, owner };
+        Self(Arc::new(StreamInner { timeline, allocator, users: Arc::new(users) }))
     }
 
     /// Drops `owner` in the background once nothing can submit any more, and the work is done.
@@ -73,8 +115,15 @@ impl Stream {
             .map_or_else(|| self.context().new_stream().map(|new| known.get_or_init(|| new)), Ok)
     }
 
-    pub(crate) fn table_memory(&self) -> &TableMemory {
-        &self.0.users.table_memory
+    /// A higher layer's state for this stream and its clones.
+    #[inline]
+    pub(crate) fn extension<T: Extension + Default>(&self) -> &T {
+        self.0.users.extensions.get()
+    }
+
+    /// The capture that this stream is a branch of.
+    pub(crate) fn open_capture(&self) -> Option<&Arc<dyn Capture>> {
+        self.0.users.capture.as_ref()
     }
 
     /// The stream's context.
@@ -103,7 +152,7 @@ impl Stream {
     #[doc(hidden)]
     #[inline]
     pub fn is_capturing(&self) -> bool {
-        self.0.timeline.capture().is_some()
+        self.0.timeline.is_captured()
     }
 
     /// Refuses what a graph cannot hold: "`what` cannot be captured in a graph; `remedy`".

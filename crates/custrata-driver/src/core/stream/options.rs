@@ -2,16 +2,24 @@
 
 use std::ops::RangeInclusive;
 use std::ptr;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
-use custrata_sys::{CUstream, CUstream_flags};
+use custrata_sys::CUstream;
 
+use crate::base::sync::Mutex;
+use crate::core::context::NON_BLOCKING;
+use crate::core::extensions::Extension;
 use crate::core::tracking::Timeline;
 use crate::{Context, Result, Stream};
 
 /// Unlike null, it means the same to code that was built for per-thread default streams.
-pub(super) const LEGACY_STREAM: CUstream = ptr::without_provenance_mut(1);
-pub(super) const NON_BLOCKING: u32 = CUstream_flags::CU_STREAM_NON_BLOCKING.0;
+pub(crate) const LEGACY_STREAM: CUstream = ptr::without_provenance_mut(1);
+
+/// A context's default stream, while anything uses it.
+#[derive(Default)]
+struct DefaultStream(Mutex<Weak<Timeline>>);
+
+impl Extension for DefaultStream {}
 
 bitflags::bitflags! {
     /// How a [`Stream`] behaves. With none, it is independent of the default stream.
@@ -45,7 +53,7 @@ impl Context {
     /// The legacy default stream, which other libraries use unless they are told otherwise. As on
     /// any shared stream, each submission also records an event.
     pub fn default_stream(&self) -> Stream {
-        let mut known = self.0.default_stream.lock();
+        let mut known = self.extension::<DefaultStream>().0.lock();
         let timeline = known.upgrade().unwrap_or_else(|| {
             // SAFETY: with the context current, the handle names its stream for as long as it lives.
             unsafe { Timeline::new(&self.on_all_sms(), LEGACY_STREAM, false) }

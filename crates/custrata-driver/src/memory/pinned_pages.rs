@@ -9,8 +9,8 @@ use custrata_sys::{
 };
 
 use crate::base::os::Pages;
+use crate::base::retry::retry;
 use crate::base::sync::Mutex;
-use crate::core::context::retry;
 use crate::{Context, Driver, Result};
 
 /// [`PinnedPages`] start at a multiple of this, as direct disk I/O needs.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use custrata_sys::{CUstream, CallError};
 
 use crate::core::tracking::{Pending, Point, ReplayGuard, Timeline, Use};
-use crate::{Arg, ArgList, Driver, Result, Stream};
+use crate::{Driver, Result, Stream};
 
 /// Counts and stamps when dropped: work that failed or panicked may have been queued in part.
 struct Submission<'a> {
@@ -54,7 +54,7 @@ impl Stream {
         work: impl FnOnce(&Driver, CUstream) -> Result<R, CallError>,
     ) -> Result<R> {
         let is_local = uses.iter().all(|used| used.resource.belongs_to(self.context()));
-        let _peer_access = if is_local { None } else { self.admit(uses)? };
+        let _peer_access = if is_local { None } else { self.timeline().admit(uses)? };
         self.submit_unchecked(uses, work)
     }
 
@@ -67,8 +67,8 @@ impl Stream {
     ) -> Result<R> {
         let (timeline, context) = (self.timeline(), self.context());
         let _entered = context.enter()?;
-        if let Some(capture) = timeline.capture() {
-            return capture.submit(timeline, uses, work);
+        if timeline.is_captured() {
+            return self.submit_to_capture(uses, work);
         }
         let may_conflict = uses.iter().any(|used| used.may_conflict(timeline));
         let waited =
@@ -77,20 +77,21 @@ impl Stream {
         work(context.driver(), timeline.raw()).map_err(|error| context.failure(error))
     }
 
-    /// Lends the driver's stream to `work`, for calls to other libraries. The context is current
-    /// meanwhile.
-    ///
-    /// Name every buffer that the work touches in `buffers`, as in a launch: `&x` is a read and
-    /// `&mut x` a write. The work is then ordered like our own, except against a replay that
-    /// another thread submits while `work` runs. The handle must not be kept.
-    pub fn with_raw<'a, M, R>(
+    #[cold]
+    #[inline(never)]
+    fn submit_to_capture<R>(
         &self,
-        buffers: impl Arg<'a, M>,
-        work: impl FnOnce(CUstream) -> R,
+        uses: &[Use<'_>],
+        work: impl FnOnce(&Driver, CUstream) -> Result<R, CallError>,
     ) -> Result<R> {
-        let mut list = ArgList::new();
-        list.push(buffers);
-        self.submit_for_user(list.uses(), work)
+        let (mut work, mut value) = (Some(work), None);
+        if let Some(capture) = self.open_capture() {
+            capture.submit(self.timeline(), uses, &mut |driver, raw| {
+                value = work.take().map(|work| work(driver, raw)).transpose()?;
+                Ok(())
+            })?;
+        }
+        Ok(value.expect("a captured stream has a capture, which calls the work or fails"))
     }
 
     /// As [`Stream::submit`], for a user's closure. That may replay a graph or view a buffer, and
@@ -108,10 +109,19 @@ impl Stream {
     /// Makes the stream's later work wait for `pending`.
     #[doc(hidden)]
     pub fn wait_for_pending(&self, pending: &Pending) -> Result<()> {
-        pending.points().iter().try_for_each(|point| self.timeline().wait_for(point))?;
+        let timeline = self.timeline();
+        for point in pending.points() {
+            match self.open_capture() {
+                None => timeline.wait_for(point)?,
+                Some(capture) if timeline.must_wait_for(point.timeline(), point.count())? => {
+                    capture.wait_for(timeline, point)?
+                }
+                Some(_) => {}
+            }
+        }
         // So that whoever waits for this stream from now on also waits for the work.
         if pending.points().iter().any(|point| point.timeline().id() != self.id()) {
-            self.timeline().count();
+            timeline.count();
         }
         Ok(())
     }
