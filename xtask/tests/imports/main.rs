@@ -89,7 +89,6 @@ fn check(name: &str, layers: &[&[&str]]) {
 }
 
 #[test]
-#[ignore = "its cycles are not all cut"]
 fn the_driver_is_layered() {
     check(
         "custrata-driver",

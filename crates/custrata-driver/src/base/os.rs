@@ -1,11 +1,11 @@
 //! Host memory from the operating system, and what it says of a disk.
 
-use std::ffi::{CString, c_int};
-use std::mem::MaybeUninit;
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::{io, ptr};
+
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+pub use rustix::param::page_size;
 
 use super::host_memory::{Allowance, available_memory};
 use super::threads::copy_pool;
@@ -16,13 +16,7 @@ pub const HUGE_PAGE: usize = 2 << 20;
 
 /// The size of the file system that holds `path` and the room left in it, if it keeps count.
 pub fn disk_total_and_free(path: &Path) -> Option<(usize, usize)> {
-    let path = CString::new(path.as_os_str().as_bytes()).ok()?;
-    let mut facts = MaybeUninit::uninit();
-    // SAFETY: `path` ends in a nul, and `facts` is read only after the call has filled it.
-    let facts = unsafe {
-        (libc::statvfs(path.as_ptr(), facts.as_mut_ptr()) == 0).then(|| facts.assume_init())
-    };
-    let facts = facts.filter(|facts| facts.f_blocks > 0)?;
+    let facts = rustix::fs::statvfs(path).ok().filter(|facts| facts.f_blocks > 0)?;
     let bytes = |blocks| usize::try_from(facts.f_frsize.checked_mul(blocks)?).ok();
     bytes(facts.f_blocks).zip(bytes(facts.f_bavail))
 }
@@ -48,7 +42,7 @@ impl Drop for Mapping {
     fn drop(&mut self) {
         if self.bytes > 0 {
             // SAFETY: these whole pages are ours alone.
-            unsafe { libc::munmap(ptr::with_exposed_provenance_mut(self.start), self.bytes) };
+            _ = unsafe { mm::munmap(ptr::with_exposed_provenance_mut(self.start), self.bytes) };
         }
     }
 }
@@ -80,13 +74,10 @@ impl Pages {
         }
         let bytes = bytes.next_multiple_of(page_size());
         let padded = bytes + HUGE_PAGE;
-        let (access, flags) =
-            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the system chooses the address, so nothing is replaced.
-        let mapping = unsafe { libc::mmap(ptr::null_mut(), padded, access, flags, -1, 0) };
-        if mapping == libc::MAP_FAILED {
-            return Err(io::Error::last_os_error());
-        }
+        let mapping =
+            unsafe { mm::mmap_anonymous(ptr::null_mut(), padded, access, MapFlags::PRIVATE) }?;
         let first = mapping.expose_provenance();
         let start = first.next_multiple_of(HUGE_PAGE);
         drop(Mapping { start: first, bytes: start - first });
@@ -110,7 +101,7 @@ impl Pages {
 
     /// After a fork, a write could otherwise give this process a copy that the GPU does not see.
     pub(crate) fn keep_from_children(&self) {
-        advise(self.start, self.bytes, libc::MADV_DONTFORK);
+        advise(self.start, self.bytes, Advice::LinuxDontFork);
     }
 }
 
@@ -120,16 +111,16 @@ impl Drop for Pages {
             return;
         }
         // The kernel would otherwise fill the hole again, to make a huge page.
-        advise(self.mapping.start, self.mapping.bytes, libc::MADV_NOHUGEPAGE);
+        advise(self.mapping.start, self.mapping.bytes, Advice::LinuxNoHugepage);
         // This splits the huge pages at the hole's ends, which would otherwise stay allocated.
         let page = page_size();
         for end in [self.start, self.start + self.bytes - page] {
-            advise(end, page, libc::MADV_COLD);
+            advise(end, page, Advice::LinuxCold);
         }
         // SAFETY: these whole pages are ours alone, and nothing reads them again.
-        let discard = |advice| unsafe { libc::madvise(self.as_ptr().cast(), self.bytes, advice) };
+        let discard = |advice| unsafe { mm::madvise(self.as_ptr().cast(), self.bytes, advice) };
         // The first is refused in a process that has locked its memory.
-        _ = discard(libc::MADV_DONTNEED) == 0 || discard(libc::MADV_DONTNEED_LOCKED) == 0;
+        _ = discard(Advice::LinuxDontNeed).or_else(|_| discard(Advice::LinuxDontneedLocked));
     }
 }
 
@@ -137,18 +128,12 @@ impl Drop for Pages {
 pub(crate) fn prefer_huge_pages(start: usize, bytes: usize) {
     let (first, end) = (start.next_multiple_of(HUGE_PAGE), (start + bytes) / HUGE_PAGE * HUGE_PAGE);
     if first < end {
-        advise(first, end - first, libc::MADV_HUGEPAGE);
+        advise(first, end - first, Advice::LinuxHugepage);
     }
 }
 
 /// Advice that is refused only costs speed.
-fn advise(start: usize, bytes: usize, advice: c_int) {
+fn advise(start: usize, bytes: usize, advice: Advice) {
     // SAFETY: none of the advice given through this function changes what the process reads there.
-    unsafe { libc::madvise(ptr::without_provenance_mut(start), bytes, advice) };
-}
-
-/// The size of an ordinary page.
-pub fn page_size() -> usize {
-    // SAFETY: it only reads a constant of the system.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+    _ = unsafe { mm::madvise(ptr::without_provenance_mut(start), bytes, advice) };
 }

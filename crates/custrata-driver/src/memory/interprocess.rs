@@ -4,7 +4,7 @@ use custrata_sys::{CUipcMem_flags, CUipcMemHandle};
 
 use super::foreign::{Reach, bytes_at};
 use crate::base::error::blame_input;
-use crate::core::tracking::{Block};
+use crate::core::tracking::Block;
 use crate::{Buffer, Context, DeviceBuffer, Error, ErrorKind, Pod, Result, View};
 
 /// Names a device buffer to other processes on this machine. Send its bytes any way you like.

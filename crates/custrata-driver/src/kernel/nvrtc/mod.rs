@@ -1,5 +1,6 @@
 //! Compiling CUDA C++ at run time.
 
+mod includes;
 mod library;
 mod program;
 
@@ -93,8 +94,9 @@ pub struct Nvrtc {
     is_installed: bool,
 }
 
-/// A source, and the device's compute capability as `10 * major + minor`.
-type Key = Arc<(CudaSource, u32)>;
+/// A source, the device's compute capability as `10 * major + minor`, and the fingerprint of the
+/// files that the source includes.
+type Key = Arc<(CudaSource, u32, Option<u64>)>;
 
 #[derive(Default)]
 struct Cache {
@@ -181,8 +183,8 @@ impl Nvrtc {
 
     /// Compiles a cubin for the device or, if the device is newer than the compiler, PTX.
     ///
-    /// The last 64 MiB of sources and results are cached. Files that a source includes from disk
-    /// are no part of the key, so a change to them is not noticed.
+    /// The last 64 MiB of sources and results are cached. A source is compiled again if a file that
+    /// it includes from disk has changed, and always if a macro names an included file.
     ///
     /// # Errors
     /// If the source does not compile, the detail is a [`CompileError`](crate::CompileError).
@@ -197,12 +199,16 @@ impl Nvrtc {
     }
 
     fn compile_for(&self, source: CudaSource, device: Target) -> Result<Compiled> {
-        let (key, (library, cache)) = ((source, device.capability), &*self.loaded);
+        let files = includes::fingerprint(&source);
+        let (key, (library, cache)) = ((source, device.capability, files), &*self.loaded);
         if let Some(known) = cache.lock().compiled.get(&key) {
             return Ok(known.clone());
         }
         let compiled = program::compile(library, &key.0, device)?;
-        cache.lock().insert(Arc::new(key), &compiled);
+        // A file may have changed during the compilation.
+        if files.is_some() && includes::fingerprint(&key.0) == files {
+            cache.lock().insert(Arc::new(key), &compiled);
+        }
         Ok(compiled)
     }
 }

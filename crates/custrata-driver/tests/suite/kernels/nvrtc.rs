@@ -95,6 +95,21 @@ fn only_the_same_source_and_options_are_cached(gpu: &Gpu) -> Result<()> {
     Ok(())
 }
 
+on_both_drivers!(a_changed_header_on_disk_is_compiled_again);
+fn a_changed_header_on_disk_is_compiled_again(gpu: &Gpu) -> Result<()> {
+    let (Some(nvrtc), folder) = (compiler(), tempfile::tempdir()?) else { return Ok(()) };
+    let source = CudaSource::new("#include \"n.h\"\n__device__ int n = N;").expose("&n");
+    let source = source.option(format!("-I{}", folder.path().display()));
+    for n in [1, 2] {
+        std::fs::write(folder.path().join("n.h"), format!("#define N {n}"))?;
+        let compile = || nvrtc.compile(source.clone(), gpu.device());
+        let (first, again) = (compile()?, compile()?);
+        assert!(ptr::eq(first.as_ref(), again.as_ref()));
+        assert_eq!(gpu.stream()?.download(&first.load(&gpu.context)?.global::<i32>("&n")?)?, [n]);
+    }
+    Ok(())
+}
+
 on_both_drivers!(a_failed_compilation_carries_the_log);
 fn a_failed_compilation_carries_the_log(gpu: &Gpu) -> Result<()> {
     let Some(nvrtc) = compiler() else { return Ok(()) };

@@ -82,6 +82,23 @@ fn a_slice_that_is_pinned_is_not_needed_after_the_call(gpu: &Gpu) -> Result<()> 
     Ok(())
 }
 
+#[test]
+fn a_pinned_slice_is_not_given_back_while_the_driver_fails_the_waits() {
+    simulate(Simulator::builder(), |gpu| {
+        let (stream, sim) = (gpu.stream()?, gpu.sim.as_ref().unwrap());
+        let (mut pinned, buffer) = (gpu.context.alloc_pinned(4)?, stream.upload(&[7_u8; 4])?);
+        let (mut slice, mut failures) = (pinned.write()?, 0..10);
+        gpu.kernels()?.delay(&stream, LATE)?;
+        sim.fail_when(move |name| {
+            let fails = name == "cuStreamSynchronize" && failures.next().is_some();
+            fails.then_some(custrata_sim::CUresult::CUDA_ERROR_UNKNOWN)
+        });
+        stream.copy_to_host(&buffer, &mut slice)?;
+        assert_eq!(*slice, [7; 4]);
+        Ok(())
+    });
+}
+
 on_both_drivers!(a_slice_copies_to_and_from_a_pinned_buffer);
 fn a_slice_copies_to_and_from_a_pinned_buffer(gpu: &Gpu) -> Result<()> {
     let (stream, mut data) = (gpu.stream()?, pattern(5 * MIB, 5));
