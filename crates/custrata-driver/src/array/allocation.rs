@@ -14,7 +14,7 @@ use crate::base::handle::Raw;
 use crate::core::tracking::Pending;
 use crate::{ArrayShape, Context, Driver, ErrorKind, Result, Texel};
 
-/// All that tells one array's memory from another's.
+/// An array's shape and format. Arrays with equal descriptors can reuse each other's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ArrayDescriptor {
     /// The dimensions.
@@ -38,9 +38,9 @@ impl ArrayDescriptor {
     /// answer.
     pub fn padded_bytes(&self, context: &Context) -> Result<usize> {
         let described = self.for_driver(context, CUDA_ARRAY3D_DEFERRED_MAPPING)?;
-        let measured = context.call_relaxed(|driver| Handle::create(driver, &described, self));
+        let measured = context.call_relaxed(|driver| ArrayHandle::create(driver, &described, self));
         let measured = measured.and_then(|handle| {
-            let probe = Owned { context: context.clone(), handle };
+            let probe = OwnedArrayHandle { context: context.clone(), handle };
             // SAFETY: the probe keeps the handle alive.
             context.call_relaxed(|_| unsafe { probe.handle.bytes(context) })
         });
@@ -51,7 +51,7 @@ impl ArrayDescriptor {
         })
     }
 
-    /// For a device that cannot make arrays with no memory, and so cannot be asked.
+    /// An estimate for a device without deferred mapping, whose driver cannot report the size.
     fn estimated_bytes(&self) -> usize {
         const ROW_BYTES: usize = 512;
         const TILE_ROWS: usize = 8;
@@ -82,12 +82,12 @@ impl ArrayDescriptor {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Handle {
+pub(super) enum ArrayHandle {
     Plain(Raw<CUarray_st>),
     Mipmapped(Raw<CUmipmappedArray_st>),
 }
 
-impl Handle {
+impl ArrayHandle {
     fn create(
         driver: &Driver,
         described: &CUDA_ARRAY3D_DESCRIPTOR,
@@ -141,41 +141,42 @@ impl Handle {
 }
 
 #[derive(Debug)]
-struct Owned {
+struct OwnedArrayHandle {
     context: Context,
-    handle: Handle,
+    handle: ArrayHandle,
 }
 
-impl Drop for Owned {
+impl Drop for OwnedArrayHandle {
     fn drop(&mut self) {
         let handle = self.handle;
         // SAFETY: this is the handle's only owner, which is kept until its work is done.
         self.context.destroy_later(move |driver| unsafe {
             match handle {
-                Handle::Plain(raw) => driver.cuArrayDestroy(raw.get()),
-                Handle::Mipmapped(raw) => driver.cuMipmappedArrayDestroy(raw.get()),
+                ArrayHandle::Plain(raw) => driver.cuArrayDestroy(raw.get()),
+                ArrayHandle::Mipmapped(raw) => driver.cuMipmappedArrayDestroy(raw.get()),
             }
         });
     }
 }
 
-/// An array of the driver's, with no record of its uses. The last reference destroys it, so
-/// whoever holds one that work may still use lets go with [`ArrayAllocation::free_after`].
+/// An array of the driver's, with no record of its uses. The last reference destroys it, so a
+/// reference to an array that work may still use must be dropped with
+/// [`ArrayAllocation::free_after`].
 #[derive(Debug)]
 pub struct ArrayAllocation {
-    owned: Owned,
+    owned: OwnedArrayHandle,
     descriptor: ArrayDescriptor,
     levels: Vec<Raw<CUarray_st>>,
 }
 
 impl ArrayAllocation {
-    /// Asks the driver for one.
+    /// Allocates from the driver.
     pub fn new(context: &Context, descriptor: ArrayDescriptor) -> Result<Arc<Self>> {
         let described = descriptor.for_driver(context, 0)?;
         let handle = context.allocating(descriptor.packed_bytes(), "array", |driver| {
-            Handle::create(driver, &described, &descriptor)
+            ArrayHandle::create(driver, &described, &descriptor)
         })?;
-        let owned = Owned { context: context.clone(), handle };
+        let owned = OwnedArrayHandle { context: context.clone(), handle };
         let levels = context.call_relaxed(|driver| {
             let levels = 0..descriptor.shape.levels();
             // SAFETY: `owned` keeps the handle alive.
@@ -189,17 +190,17 @@ impl ArrayAllocation {
         &self.owned.context
     }
 
-    /// Its shape and format.
+    /// The array's shape and format.
     pub fn descriptor(&self) -> &ArrayDescriptor {
         &self.descriptor
     }
 
-    /// Lets go of it once `pending` is done. It never waits.
+    /// Drops this reference once `pending` is done, without waiting.
     pub fn free_after(self: Arc<Self>, pending: Pending) {
         self.context().clone().device().cleanup().defer(pending, move || drop(self));
     }
 
-    pub(super) fn handle(&self) -> Handle {
+    pub(super) fn handle(&self) -> ArrayHandle {
         self.owned.handle
     }
 

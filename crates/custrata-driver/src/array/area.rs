@@ -14,13 +14,13 @@ use crate::{Error, ErrorKind, LengthMismatch, Result};
 pub(super) struct Area<'a> {
     /// `None` for a borrowed Rust slice.
     pub(super) resource: Option<&'a Arc<Resource>>,
-    pub(super) memory: Memory,
+    pub(super) memory: AreaMemory,
     pub(super) extent: [usize; 3],
     pub(super) element_bytes: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Memory {
+pub(super) enum AreaMemory {
     Array { handle: Raw<CUarray_st>, origin: [usize; 3] },
     Rows(Rows),
 }
@@ -57,7 +57,7 @@ impl<'a> Area<'a> {
             return Err(mismatch(message, len, volume(extent)));
         }
         let pitch = extent[0].saturating_mul(element_bytes);
-        let memory = Memory::Rows(Rows { address, pitch, per_plane: extent[1] });
+        let memory = AreaMemory::Rows(Rows { address, pitch, per_plane: extent[1] });
         Ok(Self { resource, memory, extent, element_bytes })
     }
 
@@ -75,8 +75,8 @@ impl<'a> Area<'a> {
 
     pub(super) fn rows(&self) -> Option<Rows> {
         match self.memory {
-            Memory::Rows(rows) => Some(rows),
-            Memory::Array { .. } => None,
+            AreaMemory::Rows(rows) => Some(rows),
+            AreaMemory::Array { .. } => None,
         }
     }
 
@@ -102,14 +102,14 @@ impl<'a> Area<'a> {
         Ok(self.known_part(origin, extent))
     }
 
-    /// As [`Area::part`], for one that is within bounds.
+    /// As [`Area::part`], for a part that is known to be within bounds.
     pub(super) fn known_part(&self, [x, y, z]: [usize; 3], extent: [usize; 3]) -> Self {
         let mut part = Self { extent, ..*self };
         // An empty part is never addressed, and its origin could overflow.
         if !part.is_empty() {
             match &mut part.memory {
-                Memory::Array { origin: at, .. } => *at = [at[0] + x, at[1] + y, at[2] + z],
-                Memory::Rows(rows) => {
+                AreaMemory::Array { origin: at, .. } => *at = [at[0] + x, at[1] + y, at[2] + z],
+                AreaMemory::Rows(rows) => {
                     rows.address = rows.address_of(y, z) + (x * self.element_bytes) as u64;
                 }
             }

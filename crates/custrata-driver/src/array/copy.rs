@@ -5,7 +5,7 @@ use std::ptr;
 use custrata_sys::{CUDA_MEMCPY3D, CUarray, CUmemorytype, CUresult, CUstream, CallError};
 use smallvec::SmallVec;
 
-use super::area::{Area, Memory, Rows, mismatch};
+use super::area::{Area, AreaMemory, Rows, mismatch};
 use super::raw::RawArray;
 use super::region::over_host;
 use super::volume;
@@ -163,7 +163,7 @@ fn packed_levels<'a>(
     let pair = |level: Area<'a>| {
         let rows = Rows { address, pitch: level.row_bytes(), per_plane: level.extent[1] };
         address = rows.address_of(0, level.extent[2]);
-        let linear = Area { resource: packed.resource, memory: Memory::Rows(rows), ..level };
+        let linear = Area { resource: packed.resource, memory: AreaMemory::Rows(rows), ..level };
         if access == Access::Write { (linear, level) } else { (level, linear) }
     };
     array.levels().map(pair).collect()
@@ -200,7 +200,7 @@ unsafe fn copy(
 }
 
 /// One end of a copy, as the driver takes it.
-struct End {
+struct CopyEndpoint {
     kind: CUmemorytype,
     host: usize,
     device: u64,
@@ -210,16 +210,16 @@ struct End {
     height: usize,
 }
 
-impl End {
+impl CopyEndpoint {
     fn of(area: &Area<'_>) -> Self {
         let kind = CUmemorytype::CU_MEMORYTYPE_ARRAY;
         let (array, origin) = (ptr::null_mut(), [0; 3]);
         let mut end = Self { kind, host: 0, device: 0, array, origin, pitch: 0, height: 0 };
         match area.memory {
-            Memory::Array { handle, origin: [x, y, z] } => {
+            AreaMemory::Array { handle, origin: [x, y, z] } => {
                 (end.array, end.origin) = (handle.get(), [x * area.element_bytes, y, z]);
             }
-            Memory::Rows(rows) => {
+            AreaMemory::Rows(rows) => {
                 let [_, height, depth] = area.extent;
                 end.pitch = if height * depth > 1 { rows.pitch } else { area.row_bytes() };
                 end.height = if depth > 1 { rows.per_plane } else { height };
@@ -236,7 +236,7 @@ impl End {
 }
 
 fn describe(from: &Area<'_>, to: &Area<'_>) -> CUDA_MEMCPY3D {
-    let (source, target) = (End::of(from), End::of(to));
+    let (source, target) = (CopyEndpoint::of(from), CopyEndpoint::of(to));
     CUDA_MEMCPY3D {
         srcXInBytes: source.origin[0],
         srcY: source.origin[1],

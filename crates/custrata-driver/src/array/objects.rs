@@ -52,14 +52,14 @@ pub struct Surface<'a> {
     _borrow: PhantomData<&'a ()>,
 }
 
-/// A handle that has to be destroyed.
+/// The driver's texture or surface object, which has to be destroyed.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Object {
+pub(super) enum ArrayObject {
     Texture(CUtexObject),
     Surface(CUsurfObject),
 }
 
-impl Object {
+impl ArrayObject {
     /// # Safety
     /// The memory is alive.
     pub(super) unsafe fn texture(
@@ -90,7 +90,7 @@ impl Object {
         handle
     }
 
-    /// Destroys objects that only `pending` uses, and only then lets go of their `memory`.
+    /// Destroys objects that only `pending` uses, and only then drops their `memory`.
     pub(super) fn destroy_after(
         context: &Context,
         pending: Pending,
@@ -114,19 +114,19 @@ impl Object {
 }
 
 /// Owns a texture object over linear memory.
-struct OverRows {
-    object: Object,
+struct PitchedTextureOwner {
+    object: ArrayObject,
     memory: Arc<Resource>,
 }
 
 // SAFETY: the object is destroyed after its work, and only its own context reaches it.
-unsafe impl Owner for OverRows {
+unsafe impl Owner for PitchedTextureOwner {
     fn context(&self) -> &Context {
         self.memory.context()
     }
 
     unsafe fn release(&self, _: Block, pending: Pending) {
-        Object::destroy_after(self.context(), pending, vec![self.object], self.memory.clone());
+        ArrayObject::destroy_after(self.context(), pending, vec![self.object], self.memory.clone());
     }
 }
 
@@ -162,9 +162,10 @@ impl Texture<'_> {
         described.res.pitch2D.pitchInBytes = rows.pitch;
         let sampling = sampling.for_driver(format, 2, 1)?;
         // SAFETY: the area borrows the memory.
-        let object = unsafe { Object::texture(memory.context(), &described, &sampling) }?;
-        let owner = Arc::new(OverRows { object, memory: memory.clone() });
-        // SAFETY: the owner destroys the object, which is new. The token makes the block count.
+        let object = unsafe { ArrayObject::texture(memory.context(), &described, &sampling) }?;
+        let owner = Arc::new(PitchedTextureOwner { object, memory: memory.clone() });
+        // SAFETY: the owner destroys the object, which is new. A token other than 0 makes the empty
+        // block be released.
         let tracked = unsafe { Resource::new(owner, Block::new(0, 0, 1), Pending::new()) };
         let (handle, memory) = (object.handle(), memory.clone());
         Ok(Self { handle, memory, object: Some(tracked), _counted: None, _borrow: PhantomData })
@@ -216,9 +217,9 @@ impl Surface<'_> {
 
 /// The marker of this module's kernel arguments.
 #[derive(Debug)]
-pub enum Shaped {}
+pub enum ArrayArgument {}
 
-impl<'a, 'b: 'a> Arg<'a, Shaped> for &'b Texture<'_> {
+impl<'a, 'b: 'a> Arg<'a, ArrayArgument> for &'b Texture<'_> {
     fn append(self, list: &mut ArgList<'a>, _: Seal) {
         if let Some(resource) = &self.object {
             list.declare(Use { resource, access: Access::Hold });
@@ -227,13 +228,13 @@ impl<'a, 'b: 'a> Arg<'a, Shaped> for &'b Texture<'_> {
     }
 }
 
-impl<'a, 'b: 'a> Arg<'a, Shaped> for &'b Surface<'_> {
+impl<'a, 'b: 'a> Arg<'a, ArrayArgument> for &'b Surface<'_> {
     fn append(self, list: &mut ArgList<'a>, _: Seal) {
         list.declare(Use { resource: &self.memory, access: Access::Read }).push(self.handle);
     }
 }
 
-impl<'a, 'b: 'a> Arg<'a, Shaped> for &'b mut Surface<'_> {
+impl<'a, 'b: 'a> Arg<'a, ArrayArgument> for &'b mut Surface<'_> {
     fn append(self, list: &mut ArgList<'a>, _: Seal) {
         list.declare(Use { resource: &self.memory, access: Access::Write }).push(self.handle);
     }

@@ -4,13 +4,13 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use super::area::{Area, Memory, Rows};
-use super::objects::Shaped;
+use super::area::{Area, AreaMemory, Rows};
+use super::objects::ArrayArgument;
 use super::{volume, xyz};
 use crate::core::plain_allocator::PlainDevice;
 use crate::core::tracking::{Access, Block, Pending, Resource, Use};
 use crate::kernel::args::Seal;
-use crate::plumbing::bytes_of;
+use crate::memory::plumbing::bytes_of;
 use crate::{
     Arg, ArgList, Context, Pod, Region, RegionMut, RegionView, RegionViewMut, Result, Texel,
     Texture, TextureDescriptor,
@@ -88,7 +88,7 @@ impl<T: Pod> PitchedBuffer<T> {
         let rows = Rows { address: self.address(), pitch: self.pitch, per_plane: self.extent[1] };
         Area {
             resource: Some(&self.resource),
-            memory: Memory::Rows(rows),
+            memory: AreaMemory::Rows(rows),
             extent: self.extent,
             element_bytes: size_of::<T>(),
         }
@@ -109,14 +109,14 @@ impl<T: Pod> RegionViewMut for PitchedBuffer<T> {
     }
 }
 
-impl<'a, 'b: 'a, T: Pod> Arg<'a, Shaped> for &'b PitchedBuffer<T> {
+impl<'a, 'b: 'a, T: Pod> Arg<'a, ArrayArgument> for &'b PitchedBuffer<T> {
     fn append(self, list: &mut ArgList<'a>, _: Seal) {
         let used = Use { resource: &self.resource, access: Access::Read };
         list.declare_buffer(used, self.address(), self.resource.block().bytes).push(self.address());
     }
 }
 
-impl<'a, 'b: 'a, T: Pod> Arg<'a, Shaped> for &'b mut PitchedBuffer<T> {
+impl<'a, 'b: 'a, T: Pod> Arg<'a, ArrayArgument> for &'b mut PitchedBuffer<T> {
     fn append(self, list: &mut ArgList<'a>, _: Seal) {
         let used = Use { resource: &self.resource, access: Access::Write };
         list.declare_buffer(used, self.address(), self.resource.block().bytes).push(self.address());

@@ -6,9 +6,9 @@ use std::{fmt, mem};
 
 use custrata_sys::{CUDA_RESOURCE_DESC, CUresourcetype};
 
-use super::allocation::{ArrayAllocation, ArrayDescriptor, Handle};
-use super::area::{Area, Memory};
-use super::objects::Object;
+use super::allocation::{ArrayAllocation, ArrayDescriptor, ArrayHandle};
+use super::area::{Area, AreaMemory};
+use super::objects::ArrayObject;
 use crate::base::sync::Mutex;
 use crate::core::tracking::{Block, Owner, Pending, Resource};
 use crate::{Context, Error, ErrorKind, Result, Surface, Texture, TextureDescriptor};
@@ -20,27 +20,28 @@ pub type Recycle = Box<dyn FnOnce(Arc<ArrayAllocation>, Pending) + Send>;
 /// What [`Array`](crate::Array) wraps, for holders that do not know the element type.
 pub struct RawArray {
     resource: Arc<Resource>,
-    lease: Arc<Lease>,
-    /// Each texture and surface has a clone.
+    lease: Arc<ArrayOwner>,
+    /// Counts the live textures and surfaces, each of which has a clone.
     objects: Arc<()>,
 }
 
-/// One user's time with an allocation. It holds no reference to the resource, so the cache keeps
-/// nothing alive; the resource's release empties it.
-struct Lease {
+/// Owns an allocation on behalf of one array, until it is recycled. It holds no reference to the
+/// array's resource, so the cached objects keep nothing alive; releasing the resource destroys
+/// them.
+struct ArrayOwner {
     allocation: Arc<ArrayAllocation>,
-    cache: Mutex<HashMap<Key, Object>>,
+    cache: Mutex<HashMap<ObjectKey, ArrayObject>>,
     recycle: Mutex<Option<Recycle>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Key {
+enum ObjectKey {
     Texture(TextureDescriptor),
     Surface { level: usize },
 }
 
 // SAFETY: the objects are destroyed after their work, and the recycler gets that work too.
-unsafe impl Owner for Lease {
+unsafe impl Owner for ArrayOwner {
     fn context(&self) -> &Context {
         self.allocation.context()
     }
@@ -49,7 +50,7 @@ unsafe impl Owner for Lease {
         let objects = mem::take(&mut *self.cache.lock());
         if !objects.is_empty() {
             let objects = objects.into_values().collect();
-            Object::destroy_after(
+            ArrayObject::destroy_after(
                 self.context(),
                 pending.clone(),
                 objects,
@@ -86,23 +87,23 @@ impl RawArray {
     ) -> Self {
         let block = Block::new(0, allocation.descriptor().packed_bytes(), 0);
         let recycle = Mutex::new(Some(recycle));
-        let lease = Arc::new(Lease { allocation, cache: Mutex::default(), recycle });
+        let lease = Arc::new(ArrayOwner { allocation, cache: Mutex::default(), recycle });
         // SAFETY: by the caller's promise.
         let resource = unsafe { Resource::new(lease.clone(), block, pending) };
         Self { resource, lease, objects: Arc::default() }
     }
 
-    /// Whether a texture or a surface of it lives.
+    /// Whether a texture or a surface of the array lives.
     pub fn has_objects(&self) -> bool {
         Arc::strong_count(&self.objects) > 1
     }
 
-    /// The record of its uses. Its block has the packed size, and no address.
+    /// The resource that records its uses, whose block has the packed size, and no address.
     pub fn resource(&self) -> &Arc<Resource> {
         &self.resource
     }
 
-    /// Its shape and format.
+    /// The array's shape and format.
     pub fn descriptor(&self) -> &ArrayDescriptor {
         self.lease.allocation.descriptor()
     }
@@ -128,26 +129,29 @@ impl RawArray {
         let ArrayDescriptor { shape, format } = self.descriptor();
         Area {
             resource: Some(&self.resource),
-            memory: Memory::Array { handle: self.lease.allocation.level(level), origin: [0; 3] },
+            memory: AreaMemory::Array {
+                handle: self.lease.allocation.level(level),
+                origin: [0; 3],
+            },
             extent: shape.extent(),
             element_bytes: format.bytes(),
         }
     }
 
     pub(super) fn texture<'a>(&self, sampling: &TextureDescriptor) -> Result<Texture<'a>> {
-        let handle = self.cached(Key::Texture(*sampling), |context| {
+        let handle = self.cached(ObjectKey::Texture(*sampling), |context| {
             let ArrayDescriptor { shape, format } = *self.descriptor();
             let sampling = sampling.for_driver(format, shape.dimensions(), shape.levels())?;
             // SAFETY: the lease keeps the array alive for longer than its cache.
             unsafe {
-                Object::texture(context, &describe(self.lease.allocation.handle()), &sampling)
+                ArrayObject::texture(context, &describe(self.lease.allocation.handle()), &sampling)
             }
         })?;
         Ok(Texture::over_array(handle, self.resource.clone(), self.objects.clone()))
     }
 
     pub(super) fn surface<'a>(&self, level: usize) -> Result<Surface<'a>> {
-        let handle = self.cached(Key::Surface { level }, |context| {
+        let handle = self.cached(ObjectKey::Surface { level }, |context| {
             let shape = self.descriptor().shape;
             self.level(level)?;
             if let Some(limits) = shape.exceeded_surface_limits(context.device())? {
@@ -157,15 +161,19 @@ impl RawArray {
                 );
                 return Err(Error::new(ErrorKind::Unsupported, message));
             }
-            let level = Handle::Plain(self.lease.allocation.level(level));
+            let level = ArrayHandle::Plain(self.lease.allocation.level(level));
             // SAFETY: the lease keeps the array alive for longer than its cache.
-            unsafe { Object::surface(context, &describe(level)) }
+            unsafe { ArrayObject::surface(context, &describe(level)) }
         })?;
         Ok(Surface::new(handle, self.resource.clone(), self.objects.clone()))
     }
 
     /// The lock is not held across the driver call, so two threads may both make the object.
-    fn cached(&self, key: Key, make: impl FnOnce(&Context) -> Result<Object>) -> Result<u64> {
+    fn cached(
+        &self,
+        key: ObjectKey,
+        make: impl FnOnce(&Context) -> Result<ArrayObject>,
+    ) -> Result<u64> {
         if let Some(known) = self.lease.cache.lock().get(&key) {
             return Ok(known.handle());
         }
@@ -173,20 +181,20 @@ impl RawArray {
         let made = make(context)?;
         let kept = *self.lease.cache.lock().entry(key).or_insert(made);
         if kept != made {
-            Object::destroy_after(context, Pending::new(), vec![made], allocation.clone());
+            ArrayObject::destroy_after(context, Pending::new(), vec![made], allocation.clone());
         }
         Ok(kept.handle())
     }
 }
 
-fn describe(handle: Handle) -> CUDA_RESOURCE_DESC {
+fn describe(handle: ArrayHandle) -> CUDA_RESOURCE_DESC {
     let mut described = CUDA_RESOURCE_DESC::default();
     match handle {
-        Handle::Plain(raw) => {
+        ArrayHandle::Plain(raw) => {
             described.resType = CUresourcetype::CU_RESOURCE_TYPE_ARRAY;
             described.res.array.hArray = raw.get();
         }
-        Handle::Mipmapped(raw) => {
+        ArrayHandle::Mipmapped(raw) => {
             described.resType = CUresourcetype::CU_RESOURCE_TYPE_MIPMAPPED_ARRAY;
             described.res.mipmap.hMipmappedArray = raw.get();
         }

@@ -13,13 +13,13 @@ pub trait RegionView {
     /// The type of the elements.
     type Element: Pod;
 
-    /// Borrows all of it.
+    /// Borrows the whole box.
     fn as_region(&self) -> Region<'_, Self::Element>;
 }
 
 /// A box of elements that a copy can write.
 pub trait RegionViewMut: RegionView {
-    /// Borrows all of it uniquely.
+    /// Borrows the whole box uniquely.
     fn as_region_mut(&mut self) -> RegionMut<'_, Self::Element>;
 }
 

@@ -14,7 +14,7 @@ use crate::Result;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Filter {
-    /// The nearest one.
+    /// The nearest element or level.
     #[default]
     Nearest,
     /// A blend of the neighbours, with 8-bit weights. The texture must read as floats.

@@ -81,7 +81,7 @@ impl ArrayShape {
         longest.ilog2() as usize + 1
     }
 
-    /// The sizes that it has, with the layers last.
+    /// The size of each dimension, with the layers last.
     fn sizes(&self) -> impl Iterator<Item = usize> {
         self.extent.into_iter().take(self.dimensions).chain(self.layers())
     }
@@ -113,7 +113,7 @@ impl ArrayShape {
         self.sizes().zip(limits).all(|(size, &limit)| size <= limit)
     }
 
-    /// The limits on the other sizes have the ids that follow the width's.
+    /// The device's limit on each size. The attributes of the other sizes come right after `width`.
     fn limits(&self, device: &Device, width: Attribute) -> Result<Vec<usize>> {
         let ids = (width.0..).take(self.sizes().count());
         ids.map(|id| Ok(device.raw_attribute(Attribute(id))? as usize)).collect()

@@ -15,13 +15,13 @@ pub trait ArrayView {
     /// The type of the elements.
     type Texel: Texel;
 
-    /// Borrows it.
+    /// Borrows the array.
     fn as_array(&self) -> ArrayRef<'_, Self::Texel>;
 }
 
 /// A whole array that GPU work can write.
 pub trait ArrayViewMut: ArrayView {
-    /// Borrows it uniquely.
+    /// Borrows the array uniquely.
     fn as_array_mut(&mut self) -> ArrayMut<'_, Self::Texel>;
 }
 
@@ -63,7 +63,7 @@ macro_rules! array_methods {
         }
 
         /// The texture that samples the array in this way. It is made on first use, and cached
-        /// until the array goes.
+        /// until the array is dropped.
         pub fn texture(
             &self,
             descriptor: &$crate::TextureDescriptor,
@@ -89,7 +89,7 @@ macro_rules! array_mut_methods {
         }
 
         /// The surface through which kernels load and store the first level. It is made on first
-        /// use, and cached until the array goes.
+        /// use, and cached until the array is dropped.
         pub fn surface(&mut self) -> $crate::Result<$crate::Surface<$life>> {
             self.level_surface(0)
         }

@@ -42,7 +42,7 @@ pub enum ErrorKind {
     InvalidInput,
     /// No device, kernel, object or file has that name or number.
     NotFound,
-    /// Something else is using it; the same call may work later.
+    /// The resource is in use; the same call may work later.
     Busy,
     /// A timeout passed.
     TimedOut,
@@ -99,7 +99,7 @@ impl fmt::Display for Error {
     }
 }
 
-/// Reads well, as this is what `main` and `unwrap` print.
+/// Shows the kind and the message, as this is what `main` and `unwrap` print.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?}: {self}", self.kind())
@@ -138,14 +138,14 @@ impl From<CallError> for Error {
 /// A failed call whose cause a simulator knows.
 #[derive(Debug, thiserror::Error)]
 #[error("{} failed with {}: {cause}", .source.function(), .source.status())]
-struct Explained {
+struct SimulatorDiagnosis {
     source: CallError,
     cause: String,
 }
 
 impl Error {
     pub(crate) fn explained(source: CallError, cause: String) -> Self {
-        Self::new(Self::from(source).kind(), Explained { source, cause })
+        Self::new(Self::from(source).kind(), SimulatorDiagnosis { source, cause })
     }
 }
 
@@ -229,9 +229,10 @@ pub(crate) struct Reworded {
     pub(crate) source: Error,
 }
 
-/// For a call whose only unchecked input is the user's: says what the driver's refusal means.
-/// Faults, errors with a kind of their own and the driver's own failures pass unchanged.
-pub(crate) fn blame_input(message: &str) -> impl FnOnce(Error) -> Error {
+/// Turns the driver's refusal of a call into an input error with `message`. Use it where the user's
+/// arguments are the only unchecked ones. Faults, errors with a kind of their own and the driver's
+/// own failures pass unchanged.
+pub(crate) fn as_input_error(message: &str) -> impl FnOnce(Error) -> Error {
     let saw_input = |call: &CallError| {
         let enters = ["cuCtx", "cuThread"].iter().any(|it| call.function().starts_with(it));
         !enters && call.status() != CUresult::CUDA_ERROR_UNKNOWN

@@ -1,15 +1,17 @@
 //! How much host memory this process may have, and how much of that is left.
 //!
-//! The system promises more than it has, and then kills a process to keep its word. So we ask first.
+//! Linux overcommits memory: a mapping succeeds, and the process is killed when it touches more
+//! than is left. So large allocations check these figures first.
 
 use std::fs;
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-/// The most that is taken between two looks at the system's figures.
+/// The most bytes that are allocated between two readings of the system's figures.
 const MOST_UNCHECKED: usize = 64 << 20;
 
-/// What may be taken before the next look, so that small requests are checked by their sum.
+/// The bytes that may be allocated before the next reading, so that small requests are checked by
+/// their sum.
 pub(super) struct Allowance(AtomicUsize);
 
 impl Allowance {
@@ -42,28 +44,28 @@ pub fn available_memory() -> Option<usize> {
 
 /// The figures of the machine or of one cgroup, in bytes.
 #[derive(Clone, Copy)]
-struct Memory {
+struct MemoryFigures {
     total: usize,
     available: usize,
 }
 
-impl Memory {
+impl MemoryFigures {
     fn least(self, other: Self) -> Self {
         Self { total: self.total.min(other.total), available: self.available.min(other.available) }
     }
 }
 
-fn probe(root: &Path) -> Option<Memory> {
+fn probe(root: &Path) -> Option<MemoryFigures> {
     let [total, available] = ["MemTotal:", "MemAvailable:"]
         .map(|key| entry(&root.join("proc/meminfo"), key).map(|kib| kib.saturating_mul(1024)));
-    let machine = total.zip(available).map(|(total, available)| Memory { total, available });
+    let machine = total.zip(available).map(|(total, available)| MemoryFigures { total, available });
     let memberships = fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
     let cgroups = memberships.lines().filter_map(|line| probe_cgroup(root, line));
-    machine.into_iter().chain(cgroups).reduce(Memory::least)
+    machine.into_iter().chain(cgroups).reduce(MemoryFigures::least)
 }
 
-/// The least figures of a cgroup and its ancestors, for a line of `/proc/self/cgroup`.
-fn probe_cgroup(root: &Path, membership: &str) -> Option<Memory> {
+/// The lowest figures of a cgroup and its ancestors, for a line of `/proc/self/cgroup`.
+fn probe_cgroup(root: &Path, membership: &str) -> Option<MemoryFigures> {
     let (controllers, group) = membership.split_once(':')?.1.split_once(':')?;
     let (mount, limits, usage, prefix): (_, &[_], _, _) = match controllers {
         // Above `memory.high` the kernel throttles the process, to a standstill if it cannot swap.
@@ -81,9 +83,12 @@ fn probe_cgroup(root: &Path, membership: &str) -> Option<Memory> {
             .map(|name| entry(&folder.join("memory.stat"), &format!("{prefix}{name}")));
         let usage = entry(&folder.join(usage), "").unwrap_or(0);
         let used = cache.into_iter().flatten().fold(usage, usize::saturating_sub);
-        Some(Memory { total, available: total.saturating_sub(used) })
+        Some(MemoryFigures { total, available: total.saturating_sub(used) })
     };
-    Path::new(group.trim_start_matches('/')).ancestors().filter_map(figures).reduce(Memory::least)
+    Path::new(group.trim_start_matches('/'))
+        .ancestors()
+        .filter_map(figures)
+        .reduce(MemoryFigures::least)
 }
 
 /// The number after `key`, on the first line that starts with it.
@@ -110,12 +115,12 @@ mod tests {
 
     #[test]
     fn small_requests_are_refused_once_their_sum_is_too_much() {
-        let (allowance, mut left, mut looks) = (Allowance::new(), 1001 << 20, 0);
-        while allowance.take(2 << 20, || Some(left).inspect(|_| looks += 1)) {
+        let (allowance, mut left, mut readings) = (Allowance::new(), 1001 << 20, 0);
+        while allowance.take(2 << 20, || Some(left).inspect(|_| readings += 1)) {
             left -= 2 << 20;
         }
         assert_eq!(left, 1 << 20);
-        assert!(looks < 30, "{looks}");
+        assert!(readings < 30, "{readings}");
         assert!(!allowance.take(usize::MAX, || None));
     }
 

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use crate::{Error, ErrorKind, Result};
 
-/// How often a wait asks whether it is interrupted.
+/// How often a wait checks whether it is interrupted.
 pub const INTERVAL: Duration = Duration::from_millis(20);
 /// A wait spins for this long, as the driver's would, and then sleeps between polls.
 const SPIN: Duration = Duration::from_millis(5);
@@ -17,59 +17,61 @@ const SPIN: Duration = Duration::from_millis(5);
 const SLEEP_DIVISOR: u32 = 64;
 
 #[derive(Clone, Copy)]
-enum State {
+enum Interruption {
     Uninterruptible,
-    /// The question, and when it is next due.
-    Asking(fn() -> bool, Option<Instant>),
+    /// The callback that says whether the thread is interrupted, and when to call it next.
+    Polling(fn() -> bool, Option<Instant>),
     Interrupted,
 }
 
-thread_local!(static STATE: Cell<State> = const { Cell::new(State::Uninterruptible) });
+thread_local!(static STATE: Cell<Interruption> = const { Cell::new(Interruption::Uninterruptible) });
 
-struct Restore(State);
+struct RestoreInterruption(Interruption);
 
-impl Drop for Restore {
+impl Drop for RestoreInterruption {
     fn drop(&mut self) {
         STATE.set(self.0);
     }
 }
 
-/// Runs `work`, whose waits call `is_interrupted` now and then, and all fail once it says so. Also
-/// returns whether it did.
+/// Runs `work`, whose waits call `is_interrupted` periodically, and all fail once that returns
+/// true. Also returns whether that happened.
 pub fn interruptible<R>(is_interrupted: fn() -> bool, work: impl FnOnce() -> R) -> (R, bool) {
-    let _outer = Restore(STATE.replace(State::Asking(is_interrupted, None)));
-    (work(), matches!(STATE.get(), State::Interrupted))
+    let _outer = RestoreInterruption(STATE.replace(Interruption::Polling(is_interrupted, None)));
+    (work(), matches!(STATE.get(), Interruption::Interrupted))
 }
 
-/// Runs `work`, whose waits go on to the end.
+/// Runs `work`, whose waits cannot be interrupted.
 pub(crate) fn uninterruptible<R>(work: impl FnOnce() -> R) -> R {
-    let _outer = Restore(STATE.replace(State::Uninterruptible));
+    let _outer = RestoreInterruption(STATE.replace(Interruption::Uninterruptible));
     work()
 }
 
 /// Whether this thread's waits have to call [`check`] at each [`INTERVAL`].
 #[inline]
 pub fn is_possible() -> bool {
-    !matches!(STATE.get(), State::Uninterruptible)
+    !matches!(STATE.get(), Interruption::Uninterruptible)
 }
 
 /// Fails if this thread is to give up its wait.
 pub fn check() -> Result<()> {
-    if let State::Asking(is_interrupted, due) = STATE.get()
+    if let Interruption::Polling(is_interrupted, due) = STATE.get()
         && let now = Instant::now()
         && due.is_none_or(|due| due <= now)
     {
-        // Asking can take a while, so a short wait never does.
-        let next = State::Asking(is_interrupted, Some(now + INTERVAL));
-        STATE.set(if due.is_some() && is_interrupted() { State::Interrupted } else { next });
+        // The callback can be slow, so the first check of a wait skips it.
+        let next = Interruption::Polling(is_interrupted, Some(now + INTERVAL));
+        STATE.set(if due.is_some() && is_interrupted() { Interruption::Interrupted } else { next });
     }
     check_without_asking()
 }
 
-/// Fails if this thread has been interrupted already. It may be called under any lock.
+/// Fails if this thread has been interrupted already. It runs no callback, so any lock may be held.
 pub fn check_without_asking() -> Result<()> {
     match STATE.get() {
-        State::Interrupted => Err(Error::new(ErrorKind::TimedOut, "the wait was interrupted")),
+        Interruption::Interrupted => {
+            Err(Error::new(ErrorKind::TimedOut, "the wait was interrupted"))
+        }
         _ => Ok(()),
     }
 }

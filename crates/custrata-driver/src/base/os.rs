@@ -1,4 +1,4 @@
-//! Host memory from the operating system, and what it says of a disk.
+//! Calls to the operating system: mapping host memory, and the size of a disk.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -14,14 +14,14 @@ use crate::{Error, ErrorKind, Result};
 /// The size of a transparent huge page.
 pub const HUGE_PAGE: usize = 2 << 20;
 
-/// The size of the file system that holds `path` and the room left in it, if it keeps count.
+/// The size of the file system that holds `path` and its free bytes, if it reports them.
 pub fn disk_total_and_free(path: &Path) -> Option<(usize, usize)> {
     let facts = rustix::fs::statvfs(path).ok().filter(|facts| facts.f_blocks > 0)?;
     let bytes = |blocks| usize::try_from(facts.f_frsize.checked_mul(blocks)?).ok();
     bytes(facts.f_blocks).zip(bytes(facts.f_bavail))
 }
 
-/// Zeroed, resident memory, in huge pages where the system has them. Dropping it gives it back.
+/// Zeroed, resident memory, in huge pages where the system has them. It is freed on drop.
 #[derive(Debug)]
 pub struct Pages {
     start: usize,
@@ -31,7 +31,7 @@ pub struct Pages {
     mapping: Arc<Mapping>,
 }
 
-/// Whole pages of addresses, which are unmapped when it is dropped.
+/// A range of whole pages, which is unmapped on drop.
 #[derive(Debug)]
 struct Mapping {
     start: usize,
@@ -90,7 +90,7 @@ impl Pages {
         ptr::with_exposed_provenance_mut(self.start)
     }
 
-    /// Splits off what follows the first `bytes`, rounded up to whole pages.
+    /// Splits off the pages after the first `bytes`, rounded up to whole pages.
     pub fn split_off(&mut self, bytes: usize) -> Self {
         let kept = bytes.min(self.bytes).next_multiple_of(page_size());
         let mapping = self.mapping.clone();
@@ -99,7 +99,8 @@ impl Pages {
         rest
     }
 
-    /// After a fork, a write could otherwise give this process a copy that the GPU does not see.
+    /// Leaves the pages out of forked children. A write after a fork could otherwise give this
+    /// process a copy that the GPU does not see.
     pub(crate) fn keep_from_children(&self) {
         advise(self.start, self.bytes, Advice::LinuxDontFork);
     }
@@ -119,7 +120,7 @@ impl Drop for Pages {
         }
         // SAFETY: these whole pages are ours alone, and nothing reads them again.
         let discard = |advice| unsafe { mm::madvise(self.as_ptr().cast(), self.bytes, advice) };
-        // The first is refused in a process that has locked its memory.
+        // `MADV_DONTNEED` is refused in a process that has locked its memory.
         _ = discard(Advice::LinuxDontNeed).or_else(|_| discard(Advice::LinuxDontneedLocked));
     }
 }
@@ -132,7 +133,7 @@ pub(crate) fn prefer_huge_pages(start: usize, bytes: usize) {
     }
 }
 
-/// Advice that is refused only costs speed.
+/// Ignores a refusal, which only costs speed.
 fn advise(start: usize, bytes: usize, advice: Advice) {
     // SAFETY: none of the advice given through this function changes what the process reads there.
     _ = unsafe { mm::madvise(ptr::without_provenance_mut(start), bytes, advice) };

@@ -1,4 +1,4 @@
-//! A result that is still to come, from the side that waits and the side that gives it.
+//! A one-shot channel: a [`Completion`] waits for the result that its [`Promise`] sends.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -16,23 +16,23 @@ use crate::{Error, ErrorKind, Result};
 
 /// A result that is still to come: `.await` it on any executor, or [`wait`](Self::wait) for it.
 ///
-/// It borrows nothing, and what it stands for goes on whether or not it is polled.
+/// It borrows nothing, and its work goes on whether or not it is polled.
 ///
 /// # Cancel safety
 /// Dropping it never waits and cancels no GPU work, and forgetting it only leaks the result. The
 /// method that made it says what else happens. To keep it across a timeout or a `select!`, await
 /// `&mut completion`.
-pub struct Completion<T>(Arc<Shared<T>>);
+pub struct Completion<T>(Arc<CompletionInner<T>>);
 
-/// Gives a [`Completion`] its result. Dropping it gives an error, so that no waiter is left.
-pub struct Promise<T>(Arc<Shared<T>>);
+/// Gives a [`Completion`] its result. Dropping it gives an error, so that no waiter hangs.
+pub struct Promise<T>(Arc<CompletionInner<T>>);
 
-struct Shared<T> {
+struct CompletionInner<T> {
     is_done: AtomicBool,
-    slot: ForkGuard<Mutex<Slot<T>>>,
+    slot: ForkGuard<Mutex<ResultSlot<T>>>,
 }
 
-enum Slot<T> {
+enum ResultSlot<T> {
     Waiting(Option<Waker>),
     Done(Result<T>),
     Taken,
@@ -46,13 +46,13 @@ impl Wake for Unpark {
     }
 }
 
-impl<T> Shared<T> {
-    fn new(slot: Slot<T>) -> Arc<Self> {
-        let is_done = AtomicBool::new(matches!(slot, Slot::Done(_)));
+impl<T> CompletionInner<T> {
+    fn new(slot: ResultSlot<T>) -> Arc<Self> {
+        let is_done = AtomicBool::new(matches!(slot, ResultSlot::Done(_)));
         Arc::new(Self { is_done, slot: ForkGuard::new(Mutex::new(slot)) })
     }
 
-    fn lock(&self) -> Option<MutexGuard<'_, Slot<T>>> {
+    fn lock(&self) -> Option<MutexGuard<'_, ResultSlot<T>>> {
         self.slot.get().map(Mutex::lock)
     }
 
@@ -60,12 +60,12 @@ impl<T> Shared<T> {
     /// run without the lock.
     fn settle(&self, outcome: Result<T>) {
         let Some(mut slot) = self.lock() else { return };
-        let Slot::Waiting(waker) = &mut *slot else {
+        let ResultSlot::Waiting(waker) = &mut *slot else {
             drop(slot);
             return contain_panic(|| drop(outcome));
         };
         let waker = waker.take();
-        *slot = Slot::Done(outcome);
+        *slot = ResultSlot::Done(outcome);
         self.is_done.store(true, Ordering::Release);
         drop(slot);
         contain_panic(|| waker.into_iter().for_each(Waker::wake));
@@ -75,7 +75,7 @@ impl<T> Shared<T> {
 impl<T> Promise<T> {
     /// A promise, and the completion that it answers.
     pub fn new() -> (Self, Completion<T>) {
-        let shared = Shared::new(Slot::Waiting(None));
+        let shared = CompletionInner::new(ResultSlot::Waiting(None));
         (Self(shared.clone()), Completion(shared))
     }
 
@@ -100,13 +100,13 @@ impl<T> Drop for Promise<T> {
 }
 
 impl<T> Completion<T> {
-    /// One that has its result already.
+    /// A completion that has its result already.
     #[doc(hidden)]
     pub fn ready(outcome: Result<T>) -> Self {
-        Self(Shared::new(Slot::Done(outcome)))
+        Self(CompletionInner::new(ResultSlot::Done(outcome)))
     }
 
-    /// The one that `start` makes, or one that has its error.
+    /// The completion that `start` returns, or else one that holds `start`'s error.
     #[doc(hidden)]
     pub fn started_by(start: impl FnOnce() -> Result<Self>) -> Self {
         start().unwrap_or_else(|error| Self::ready(Err(error)))
@@ -156,14 +156,14 @@ impl<T> Completion<T> {
         }
         let mut waker = Some(waker.clone());
         let Some(mut slot) = self.0.lock() else { return false };
-        let Slot::Waiting(known) = &mut *slot else { return false };
+        let ResultSlot::Waiting(known) = &mut *slot else { return false };
         mem::swap(known, &mut waker);
         true
     }
 
     fn take(&self) -> Result<T> {
-        let slot = mem::replace(&mut *self.0.slot.require()?.lock(), Slot::Taken);
-        let Slot::Done(outcome) = slot else {
+        let slot = mem::replace(&mut *self.0.slot.require()?.lock(), ResultSlot::Taken);
+        let ResultSlot::Done(outcome) = slot else {
             let message = "the completion has given its result already; await it only once";
             return Err(Error::new(ErrorKind::InvalidInput, message));
         };
@@ -180,10 +180,10 @@ impl<T> Future for Completion<T> {
 }
 
 impl<T> Drop for Completion<T> {
-    /// Lets go of the waker now, as it keeps its whole task alive.
+    /// Drops the waker now, as a waker keeps its whole task alive.
     fn drop(&mut self) {
         // The waker or the result is dropped after the lock is released.
-        let _slot = self.0.lock().map(|mut slot| mem::replace(&mut *slot, Slot::Taken));
+        let _slot = self.0.lock().map(|mut slot| mem::replace(&mut *slot, ResultSlot::Taken));
     }
 }
 

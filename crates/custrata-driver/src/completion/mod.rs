@@ -53,8 +53,8 @@ impl Stream {
     /// [`download`](Self::download) as a future. It gives the values as they are after the work so
     /// far, and the buffer may be written or dropped at once.
     ///
-    /// Until then it holds a copy on the device, from [`alloc`](Self::alloc). To do without,
-    /// [`copy`](Self::copy) into a pinned buffer and await [`Buffer::readable`].
+    /// Until it completes, it holds a copy on the device, from [`alloc`](Self::alloc). To avoid
+    /// that copy, [`copy`](Self::copy) into a pinned buffer and await [`Buffer::readable`].
     ///
     /// # Cancel safety
     /// Dropping it loses only the values. They are not fetched, unless that has begun.
@@ -128,7 +128,7 @@ impl Event {
         WaitCondition::done(self.wait_condition())
     }
 
-    /// As [`Stream::then`], at the moment that [`done`](Self::done) waits for.
+    /// As [`Stream::then`], once the work that [`done`](Self::done) waits for is done.
     ///
     /// # Cancel safety
     /// If the completion is dropped, the closure still runs, and its result is dropped.

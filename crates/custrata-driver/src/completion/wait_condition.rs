@@ -1,4 +1,4 @@
-//! What every future and closure is made of: a moment on the GPU, and what to do at it.
+//! The GPU work that a future or a closure waits for, and the ways to act when it is done.
 
 use super::{Completion, Promise};
 use crate::base::panics::{catch_panic, contain_panic};
@@ -6,7 +6,7 @@ use crate::core::cleanup::{Fences, boxed};
 use crate::core::tracking::Pending;
 use crate::{Context, Result};
 
-/// The moment at which some work is done.
+/// The condition that some fences are all reached.
 pub(super) struct WaitCondition<'a> {
     context: &'a Context,
     fences: Fences,
@@ -25,7 +25,7 @@ impl<'a> WaitCondition<'a> {
         }
     }
 
-    /// It is marked now, so that later work does not put it off.
+    /// Records the events now, so that later work does not delay the condition.
     pub(super) fn after(
         context: &'a Context,
         work: impl FnOnce() -> Result<Pending>,
@@ -37,7 +37,7 @@ impl<'a> WaitCondition<'a> {
         })
     }
 
-    /// Completes at the moment, with no thread between the poller and the waiter.
+    /// Completes when the condition holds, with no thread between the poller and the waiter.
     pub(super) fn done(condition: Result<Self>) -> Completion<()> {
         Completion::started_by(|| {
             let Self { context, fences } = condition?;
@@ -58,16 +58,17 @@ impl<'a> WaitCondition<'a> {
         self.run(|_| Ok(closure()))
     }
 
-    /// Runs `job` on a runner. It is dropped there too if the work fails, as what it owns may do
-    /// anything when dropped.
+    /// Runs `job` on the blocking pool. If the work fails, the job is dropped there too, as what it
+    /// owns may block or call the driver on drop.
     pub(super) fn run<T: Send + 'static>(
         self,
         job: impl FnOnce(&Promise<T>) -> Result<T> + Send + 'static,
     ) -> Result<Completion<T>> {
         let cleanup = self.context.device().cleanup();
-        let (runner, (promise, completion)) = (cleanup.runners().reserve()?, Promise::new());
+        let (reservation, (promise, completion)) =
+            (cleanup.closure_pool().reserve()?, Promise::new());
         cleanup.when_reached(self.fences, move |reached| {
-            runner.spawn(move || {
+            reservation.spawn(move || {
                 let outcome = match reached {
                     Ok(()) => catch_panic("the closure", || job(&promise)).flatten(),
                     Err(error) => {

@@ -12,7 +12,7 @@ use crate::base::thread_role::forbid_in_host_function;
 use crate::core::cleanup::Cleanup;
 use crate::{Driver, Error, ErrorKind, Result};
 
-/// Every handle to one device shares its primary context and its background threads.
+/// The open devices, so that all handles to one share its contexts and its background threads.
 static OPEN: Mutex<Vec<Weak<DeviceInner>>> = Mutex::new(Vec::new());
 
 /// A GPU. Opening one creates no context. Clones are cheap.
@@ -31,7 +31,7 @@ pub(crate) struct DeviceInner {
 pub(crate) struct LaunchLimits {
     pub(crate) grid: [u32; 3],
     pub(crate) block: [u32; 3],
-    /// With the opt-in.
+    /// The most for one block, once a kernel has opted in to more than 48 KiB.
     pub(crate) shared_bytes: usize,
     pub(crate) sm_count: u32,
     pub(crate) has_cooperative_launch: bool,

@@ -1,7 +1,7 @@
 //! Green contexts: streams whose kernels run on some of a device's multiprocessors (SMs).
 //!
-//! A green context may be current on only one thread at a time, so it never is. Its streams are
-//! used with the primary context current, whose memory, modules and events they share.
+//! A green context may be current on only one thread at a time, so we never make one current. Its
+//! streams are used with the primary context current, whose memory, modules and events they share.
 
 use std::collections::HashSet;
 use std::sync::Arc;

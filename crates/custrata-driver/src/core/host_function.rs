@@ -12,8 +12,8 @@ use crate::{Result, Stream};
 
 type Closure = Box<dyn FnOnce() + Send>;
 
-/// The driver gets only a key. After a fault it may or may not call back, so no pointer that it
-/// holds could ever be freed.
+/// The closures that have not run yet. The driver gets only their keys: after a fault it may or may
+/// not call back, so a pointer given to it could never be freed.
 static WAITING: Mutex<BTreeMap<u64, Closure>> = Mutex::new(BTreeMap::new());
 
 fn claim(key: u64) -> Option<Closure> {
@@ -31,12 +31,13 @@ extern "C" fn run(key: *mut c_void) {
 impl Stream {
     /// Runs `function` on a driver thread after the work so far. Later work waits for it.
     ///
-    /// It may drop handles, but calls that need the driver fail with
-    /// [`NotAllowed`](crate::ErrorKind::NotAllowed). A panic is logged and goes no further. After
-    /// a device fault it is dropped without being called.
+    /// The function may drop handles, but calls that need the driver fail with
+    /// [`NotAllowed`](crate::ErrorKind::NotAllowed). A panic is logged and goes no further;
+    /// [`then`](Self::then) returns one as an error. After a device fault the function is dropped
+    /// without being called.
     pub fn host_function(&self, function: impl FnOnce() + Send + 'static) -> Result<()> {
         self.forbid_in_capture("a host function", "queue it after each replay")?;
-        // It may take any time, and earlier work must not seem to wait for it too.
+        // Record an event first, so that waiters for earlier work do not also wait for `function`.
         self.timeline().last_point().record_event()?;
         let key = fresh_id();
         WAITING.lock().insert(key, Box::new(function));
@@ -47,7 +48,7 @@ impl Stream {
         queued.inspect_err(|_| drop(claim(key)))?;
 
         let (device, end) = (self.context().device().clone(), self.timeline().last_point());
-        // A failure here is left to the poller, which marks the point itself.
+        // A failure here is left to the poller, which records the event itself.
         _ = end.record_event();
         self.context().device().cleanup().when_done(end.into(), move |outcome| {
             if outcome.is_err_and(|error| error.ends_all_work()) {

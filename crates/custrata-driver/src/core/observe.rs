@@ -57,14 +57,14 @@ pub struct KernelFault {
     pub kernel: String,
     /// The launch's blocks.
     pub grid: [u32; 3],
-    /// The threads of each.
+    /// The threads of each block.
     pub block: [u32; 3],
     #[source]
     cause: Error,
 }
 
 impl Work<'_> {
-    /// A copy that is named by where the two addresses lie.
+    /// A copy, named after the kinds of memory at its two addresses.
     pub(crate) fn copy(context: &Context, from: u64, to: u64, bytes: usize) -> Self {
         let on_device = |at| context.lies_in(at, CUmemorytype::CU_MEMORYTYPE_DEVICE);
         let name = match (on_device(from), on_device(to)) {
@@ -76,7 +76,7 @@ impl Work<'_> {
         Self::Copy { name, bytes }
     }
 
-    fn blame(self, cause: Error) -> Error {
+    fn attribute_fault(self, cause: Error) -> Error {
         match self {
             _ if cause.kind() != ErrorKind::DeviceFault => cause,
             Self::Launch { function, grid, block, .. } => {
@@ -138,7 +138,7 @@ impl Context {
         self.0.watchers.load(Ordering::Relaxed) & flags != 0
     }
 
-    /// All that watching costs while it is off.
+    /// Whether the profiler or debug mode is on. This load is all that they cost while off.
     #[inline(always)]
     pub(crate) fn is_watched(&self) -> bool {
         self.has_watcher(OBSERVED | DEBUG)
@@ -170,7 +170,7 @@ impl Stream {
         }
         let (context, described) = (self.context(), describe());
         let waits = context.debug_mode() && matches!(described, Work::Launch { .. } | Work::Replay);
-        // So that an earlier fault is not laid on this work.
+        // Wait first, so that an earlier fault is not attributed to this work.
         if waits && let Err(error) = self.synchronize() {
             return Ok(Err(error));
         }
@@ -180,6 +180,10 @@ impl Stream {
         // Unwinding would skip the wait that ends a copy of a borrowed slice.
         contain_panic(|| submitted.into_iter().for_each(|submitted| submitted(outcome.is_ok())));
         outcome?;
-        Ok(if waits { self.synchronize().map_err(|error| described.blame(error)) } else { Ok(()) })
+        Ok(if waits {
+            self.synchronize().map_err(|error| described.attribute_fault(error))
+        } else {
+            Ok(())
+        })
     }
 }

@@ -1,7 +1,8 @@
 //! Access to another device's memory.
 //!
-//! Access is a [`Resource`], which guards own and submissions use, so it is switched off as memory
-//! is freed: after the last owner has gone and the last use is done.
+//! A *grant* of access is a [`Resource`], which guards own and submissions use. So access is
+//! disabled in the way that memory is freed: after the last guard is dropped and the last use is
+//! done.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -87,18 +88,19 @@ pub struct PeerAccess {
 /// A context's access to others, by their `memory_id`.
 #[derive(Default)]
 struct Peers {
-    /// What new work may use.
+    /// The grants that new work may use.
     grants: Mutex<HashMap<u64, Weak<Resource>>>,
-    /// Changes, under the lock of `grants`, whenever one is added.
+    /// Incremented, under the lock of `grants`, whenever a grant is added.
     granted: AtomicU64,
-    /// What is on in the driver. The lock is held across its calls, and is taken before `grants`.
-    switches: Mutex<HashMap<u64, Switch>>,
+    /// The peers that are enabled in the driver. The lock is held across its calls, and is taken
+    /// before `grants`.
+    enabled: Mutex<HashMap<u64, EnabledPeer>>,
 }
 
-struct Switch {
-    /// Those that only wait for their work to end included.
+struct EnabledPeer {
+    /// Includes grants whose guards are gone and whose work is still running.
     grants: usize,
-    /// Otherwise another library turned it on, and still counts on it.
+    /// False if another library enabled the access, which we then leave enabled.
     ours: bool,
 }
 
@@ -110,13 +112,13 @@ impl Peers {
     }
 }
 
-struct Revoker {
+struct GrantOwner {
     context: Context,
     peer: Context,
 }
 
 // SAFETY: a grant is no memory, and is revoked only after its work.
-unsafe impl Owner for Revoker {
+unsafe impl Owner for GrantOwner {
     fn context(&self) -> &Context {
         &self.context
     }
@@ -155,17 +157,20 @@ impl Context {
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
         let (peers, id) = (self.extension::<Peers>(), peer.0.memory_id);
-        let mut switches = peers.switches.lock();
+        let mut enabled = peers.enabled.lock();
         if let Some(grant) = peers.grant_for(peer) {
             return Ok(grant);
         }
-        match switches.get_mut(&id) {
-            Some(switch) => switch.grants += 1,
-            None => _ = switches.insert(id, Switch { grants: 1, ours: self.switch_on(peer)? }),
+        match enabled.get_mut(&id) {
+            Some(entry) => entry.grants += 1,
+            None => {
+                _ = enabled
+                    .insert(id, EnabledPeer { grants: 1, ours: self.enable_in_driver(peer)? })
+            }
         }
-        let revoker = Arc::new(Revoker { context: self.clone(), peer: peer.clone() });
+        let owner = Arc::new(GrantOwner { context: self.clone(), peer: peer.clone() });
         // SAFETY: the revoker releases any block, and nothing has used the grant.
-        let grant = unsafe { Resource::new(revoker, Block::new(0, 0, id), Pending::new()) };
+        let grant = unsafe { Resource::new(owner, Block::new(0, 0, id), Pending::new()) };
         let mut grants = peers.grants.lock();
         grants.retain(|_, grant| grant.strong_count() > 0);
         grants.insert(id, Arc::downgrade(&grant));
@@ -173,8 +178,8 @@ impl Context {
         Ok(grant)
     }
 
-    /// False if it was on already.
-    fn switch_on(&self, peer: &Context) -> Result<bool> {
+    /// Returns false if the access was enabled already.
+    fn enable_in_driver(&self, peer: &Context) -> Result<bool> {
         const WAS_ON: CUresult = CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED;
         // SAFETY: the peer is alive.
         match self.call_relaxed(|d| unsafe { d.cuCtxEnablePeerAccess(peer.as_raw(), 0) }) {
@@ -184,52 +189,55 @@ impl Context {
     }
 
     fn revoke(&self, peer: &Context) {
-        let (mut switches, id) = (self.extension::<Peers>().switches.lock(), peer.0.memory_id);
-        let Some(switch) = switches.get_mut(&id) else { return };
-        switch.grants -= 1;
-        if switch.grants == 0 && switches.remove(&id).is_some_and(|switch| switch.ours) {
+        let (mut enabled, id) = (self.extension::<Peers>().enabled.lock(), peer.0.memory_id);
+        let Some(entry) = enabled.get_mut(&id) else { return };
+        entry.grants -= 1;
+        if entry.grants == 0 && enabled.remove(&id).is_some_and(|entry| entry.ours) {
             // SAFETY: the peer is alive, and no work of ours relies on the access.
             self.destroy_now(|driver| unsafe { driver.cuCtxDisablePeerAccess(peer.as_raw()) });
         }
     }
 }
 
-/// Holds the grants that a submission relies on, and stamps them once it has been counted.
-pub(crate) struct Admission<'a> {
+/// Holds the grants that a submission relies on, and records the submission as their use on drop.
+pub(crate) struct HeldGrants<'a> {
     timeline: &'a Arc<Timeline>,
     grants: Vec<Arc<Resource>>,
 }
 
-impl Drop for Admission<'_> {
+impl Drop for HeldGrants<'_> {
     fn drop(&mut self) {
         self.grants.iter().for_each(|grant| grant.inherit(self.timeline.last_point().into()));
     }
 }
 
 impl Timeline {
-    /// Checks that the stream can reach every resource. Drop the result after the submission.
+    /// Checks that the stream can access every resource. Drop the result after the submission.
     #[inline]
-    pub(crate) fn admit(self: &Arc<Self>, uses: &[Use<'_>]) -> Result<Option<Admission<'_>>> {
+    pub(crate) fn check_access(
+        self: &Arc<Self>,
+        uses: &[Use<'_>],
+    ) -> Result<Option<HeldGrants<'_>>> {
         let context = self.context();
         let peers = context.extension::<Peers>();
         let granted = || peers.granted.load(Ordering::SeqCst);
         loop {
             let before = granted();
-            // Captured work needs access only when it is replayed, and is admitted again then.
-            let admission = (before != 0 && !self.is_captured()).then(|| self.hold_grants(uses));
+            // Captured work needs access only when it is replayed, and is checked again then.
+            let held = (before != 0 && !self.is_captured()).then(|| self.hold_grants(uses));
             uses.iter().try_for_each(|used| used.resource.check_access(context))?;
-            // Otherwise the check may have passed thanks to a grant that is not held.
+            // If a grant was added meanwhile, the check may have relied on one that is not held.
             if granted() == before {
-                return Ok(admission);
+                return Ok(held);
             }
         }
     }
 
-    fn hold_grants(self: &Arc<Self>, uses: &[Use<'_>]) -> Admission<'_> {
+    fn hold_grants(self: &Arc<Self>, uses: &[Use<'_>]) -> HeldGrants<'_> {
         let owners = uses.iter().map(|used| used.resource.context());
         let peers = owners.filter(|owner| *owner != self.context());
         let grants =
             peers.filter_map(|peer| self.context().extension::<Peers>().grant_for(peer)).collect();
-        Admission { timeline: self, grants }
+        HeldGrants { timeline: self, grants }
     }
 }

@@ -7,8 +7,8 @@ use crate::core::tracking::{Allocator, Block, Owner, Pending};
 use crate::{Context, Driver, Error, ErrorKind, Result};
 
 impl Context {
-    /// Makes an allocating driver call. If there is no room, it tries again once everything
-    /// dropped has been freed.
+    /// Makes an allocating driver call. If there is no room, it tries again after pending cleanup
+    /// has finished.
     pub(crate) fn allocating<R>(
         &self,
         bytes: usize,

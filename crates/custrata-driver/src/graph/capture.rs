@@ -1,8 +1,8 @@
 //! Stream capture.
 //!
-//! One private driver stream carries a whole capture. The streams that the closure sees are
-//! branches: before each submission the carrier is told exactly which nodes it follows. So a
-//! capture records no event, has no false dependency, and cannot be left unjoined.
+//! A whole capture is made on one private driver stream. The streams that the closure sees are
+//! *branches*, which all submit to that stream. Before each submission, we set the nodes that it
+//! depends on. So a capture records no event, has no false dependency, and cannot be left unjoined.
 
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -17,8 +17,8 @@ use custrata_sys::{
 
 use super::handles::Template;
 use super::plan::{Nodes, Plan};
-use super::temporaries::Lender;
-use super::{Graph, Recording, Source, ended};
+use super::temporaries::TemporariesAllocator;
+use super::{Graph, GraphSource, Recording, ended};
 use crate::base::handle::Raw;
 use crate::base::sync::{Mutex, MutexGuard};
 use crate::base::thread_role::forbid_in_host_function;
@@ -29,34 +29,34 @@ use crate::{Error, ErrorKind, Result, Stream};
 
 /// A capture, as its branches share it.
 struct StreamCapture {
-    carrier: Stream,
+    driver_stream: Stream,
     /// The stream that was asked to capture. Holding it keeps the branches' allocator usable.
     origin: Stream,
-    lender: Option<Arc<Lender>>,
-    /// `None` once it has ended.
-    state: Mutex<Option<State>>,
+    temporaries: Option<Arc<TemporariesAllocator>>,
+    /// `None` once the capture has ended.
+    state: Mutex<Option<CaptureState>>,
     /// The thread that holds `state` while foreign code runs, and so may not ask for it again.
     submitter: Mutex<Option<ThreadId>>,
     status: Arc<CaptureStatus>,
 }
 
-struct State {
+struct CaptureState {
     plan: Plan,
-    /// By the id of their timelines.
+    /// The branches, by the id of their timelines.
     branches: HashMap<u64, Branch>,
-    /// Work outside the capture that it was told to follow.
+    /// Work outside the capture that a branch was told to wait for.
     prerequisites: Pending,
-    /// What the carrier's next node would follow.
+    /// The nodes that the driver stream's next node would depend on.
     frontier: Nodes,
 }
 
 struct Branch {
     timeline: Arc<Timeline>,
-    /// Its steps, each with its count, rising.
+    /// The branch's steps in the plan, each after its count on the timeline, in rising order.
     steps: Vec<(u64, usize)>,
 }
 
-impl State {
+impl CaptureState {
     /// The last step at or before a count of a branch.
     fn step_at(&self, timeline: &Timeline, count: u64) -> Option<usize> {
         let steps = &self.branches.get(&timeline.id())?.steps;
@@ -82,7 +82,7 @@ impl Capture for StreamCapture {
     fn new_branch(self: Arc<Self>) -> Result<Stream> {
         let mut state = self.lock()?;
         let state = state.as_mut().ok_or_else(ended)?;
-        let timeline = Timeline::in_capture(self.carrier.timeline(), self.status.clone());
+        let timeline = Timeline::in_capture(self.driver_stream.timeline(), self.status.clone());
         let branch = Branch { timeline: timeline.clone(), steps: Vec::new() };
         state.branches.insert(timeline.id(), branch);
         Ok(Stream::in_capture(timeline, Some(self.clone())))
@@ -110,7 +110,7 @@ impl Capture for StreamCapture {
         let state = state.as_mut().ok_or_else(ended)?;
         self.status.check()?;
 
-        let block_of = |used: &Use<'_>| self.lender.as_ref()?.block_of(used.resource);
+        let block_of = |used: &Use<'_>| self.temporaries.as_ref()?.block_of(used.resource);
         let blocks: Vec<_> = uses.iter().map(block_of).collect();
         let uses: Vec<_> = (uses.iter().zip(&blocks))
             .map(|(used, block)| Use { resource: block.as_ref().unwrap_or(used.resource), ..*used })
@@ -136,7 +136,7 @@ impl Capture for StreamCapture {
 }
 
 impl StreamCapture {
-    fn lock(&self) -> Result<MutexGuard<'_, Option<State>>> {
+    fn lock(&self) -> Result<MutexGuard<'_, Option<CaptureState>>> {
         if *self.submitter.lock() == Some(thread::current().id()) {
             let message = "a capture's streams cannot be used within `with_raw`; use them after it";
             return Err(not_allowed(message));
@@ -151,20 +151,28 @@ impl StreamCapture {
         mut after: Nodes,
         work: &mut RawWork<'_>,
     ) -> Result<(), CallError> {
-        let (driver, carrier) = (self.carrier.context().driver(), self.carrier.timeline().raw());
+        let (driver, driver_stream) =
+            (self.driver_stream.context().driver(), self.driver_stream.timeline().raw());
         if after != *frontier {
             let set = CUstreamUpdateCaptureDependencies_flags::CU_STREAM_SET_CAPTURE_DEPENDENCIES;
             let (nodes, len) = (after.as_mut_ptr().cast(), after.len());
             // SAFETY: the stream is alive, and the nodes, as bare handles, are of its capture.
-            unsafe { driver.cuStreamUpdateCaptureDependencies(carrier, nodes, len, set.0) }?;
+            unsafe { driver.cuStreamUpdateCaptureDependencies(driver_stream, nodes, len, set.0) }?;
         }
-        work(driver, carrier)?;
+        work(driver, driver_stream)?;
         let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         let (mut nodes, mut len) = (ptr::null(), 0);
         // SAFETY: the stream is alive, and each pointer is null or to a live local.
         unsafe {
             let (id, graph) = (ptr::null_mut(), ptr::null_mut());
-            driver.cuStreamGetCaptureInfo(carrier, &mut status, id, graph, &mut nodes, &mut len)
+            driver.cuStreamGetCaptureInfo(
+                driver_stream,
+                &mut status,
+                id,
+                graph,
+                &mut nodes,
+                &mut len,
+            )
         }?;
         frontier.clear();
         if status == CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE && len > 0 {
@@ -175,11 +183,11 @@ impl StreamCapture {
         Ok(())
     }
 
-    fn end_carrier(&self) -> Result<Template> {
-        let (context, mut raw) = (self.carrier.context(), ptr::null_mut());
+    fn end_in_driver(&self) -> Result<Template> {
+        let (context, mut raw) = (self.driver_stream.context(), ptr::null_mut());
         // SAFETY: the stream is alive, and the pointer is to a live local.
         context.call(|d| unsafe {
-            d.cuStreamEndCapture(self.carrier.timeline().raw(), &raw mut raw)
+            d.cuStreamEndCapture(self.driver_stream.timeline().raw(), &raw mut raw)
         })?;
         // SAFETY: the graph is new, and ours.
         Ok(unsafe { Template::new(context, raw) })
@@ -190,10 +198,10 @@ impl StreamCapture {
         let state = self.state.lock().take().ok_or_else(ended)?;
         state.branches.values().for_each(|branch| branch.timeline.end_capture());
         // A capture left open would keep its context from being synchronized.
-        let template = self.end_carrier().or_else(|first| self.end_carrier().or(Err(first)));
-        let returned = self.lender.as_ref().map_or(Ok(()), |lender| lender.close());
+        let template = self.end_in_driver().or_else(|first| self.end_in_driver().or(Err(first)));
+        let returned = self.temporaries.as_ref().map_or(Ok(()), |temporaries| temporaries.close());
         self.status.check().and(returned)?;
-        let State { plan, prerequisites, .. } = state;
+        let CaptureState { plan, prerequisites, .. } = state;
         Ok(Recording { template: template.map_err(explain)?, plan, prerequisites })
     }
 }
@@ -217,22 +225,23 @@ fn explain(error: Error) -> Error {
     }
 }
 
-impl Source {
+impl GraphSource {
     /// Runs `work` on a new capture.
     pub(super) fn record(&self, work: impl FnOnce(&Stream) -> Result<()>) -> Result<Recording> {
         self.stream.forbid_in_capture("another capture", "run its closure on this stream")?;
         let context = self.stream.context();
-        let carrier = self.stream.new_sibling()?;
+        let driver_stream = self.stream.new_sibling()?;
         let _open = Activity::capture(context);
         // No other mode lets the closure allocate, and leaves other threads and libraries alone.
         let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the stream is alive.
-        context.call(|d| unsafe { d.cuStreamBeginCapture(carrier.timeline().raw(), mode) })?;
+        context
+            .call(|d| unsafe { d.cuStreamBeginCapture(driver_stream.timeline().raw(), mode) })?;
         let capture = Arc::new(StreamCapture {
-            carrier,
+            driver_stream,
             origin: self.stream.clone(),
-            lender: self.temporaries.clone().map(Lender::new),
-            state: Mutex::new(Some(State {
+            temporaries: self.temporaries.clone().map(TemporariesAllocator::new),
+            state: Mutex::new(Some(CaptureState {
                 plan: Plan::new(),
                 branches: HashMap::new(),
                 prerequisites: Pending::new(),
@@ -241,8 +250,8 @@ impl Source {
             submitter: Mutex::new(None),
             status: Arc::default(),
         });
-        let allocator = match &capture.lender {
-            Some(lender) => lender.clone(),
+        let allocator = match &capture.temporaries {
+            Some(temporaries) => temporaries.clone(),
             None => self.stream.allocator().clone(),
         };
         let outcome = catch_unwind(AssertUnwindSafe(|| {
@@ -266,11 +275,12 @@ impl Stream {
     /// The closure's. [`NotAllowed`](ErrorKind::NotAllowed) if the host waited for a stream of
     /// the capture, even if the closure ignored that error.
     pub fn capture(&self, work: impl FnOnce(&Stream) -> Result<()>) -> Result<Graph> {
-        Source { stream: self.clone(), temporaries: None }.capture(work)
+        GraphSource { stream: self.clone(), temporaries: None }.capture(work)
     }
 
-    /// A new stream with this one's allocator, priority and SMs, whose work follows this one's so
-    /// far. In a capture it is another branch of the graph, which need not be joined.
+    /// A new stream with this one's allocator, priority and SMs, whose work runs after this
+    /// stream's work so far. In a capture it is another branch of the graph, which need not be
+    /// joined.
     pub fn fork(&self) -> Result<Stream> {
         let fork = match self.open_capture() {
             Some(capture) => capture.clone().new_branch()?,
@@ -281,7 +291,7 @@ impl Stream {
     }
 
     /// Makes later work wait for all of `other`'s so far. Buffers need no join: their uses are
-    /// ordered without.
+    /// ordered automatically.
     pub fn join(&self, other: &Stream) -> Result<()> {
         forbid_in_host_function()?;
         self.wait_for_pending(&other.now().into())

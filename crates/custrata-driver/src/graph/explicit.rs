@@ -3,9 +3,9 @@
 use std::{fmt, ptr};
 
 use super::handles::Template;
-use super::operation::{Kind, Operation};
+use super::operation::{NodeKind, Operation};
 use super::plan::{Nodes, Plan};
-use super::{Graph, Recording, Source};
+use super::{Graph, GraphSource, Recording};
 use crate::base::handle::Raw;
 use crate::core::tracking::Pending;
 use crate::{
@@ -14,12 +14,12 @@ use crate::{
 
 /// Builds a [`Graph`] node by node.
 ///
-/// A node follows the nodes that it is given as `after`, and every earlier node whose buffers
-/// conflict with its own. Work of no size becomes an empty node. After an error, the builder is as
-/// it was.
+/// A node runs after the nodes that it is given as `after`, and after every earlier node whose
+/// buffers conflict with its own. Work of no size becomes an empty node. After an error, the
+/// builder is as it was.
 #[must_use]
 pub struct GraphBuilder {
-    source: Source,
+    source: GraphSource,
     recording: Recording,
 }
 
@@ -28,7 +28,7 @@ pub struct GraphBuilder {
 pub struct Node {
     plan: u64,
     step: usize,
-    kind: Kind,
+    kind: NodeKind,
 }
 
 fn invalid(message: String) -> Error {
@@ -57,7 +57,7 @@ impl Stream {
         // SAFETY: the graph is new, and ours.
         let template = unsafe { Template::new(self.context(), raw) };
         Ok(GraphBuilder {
-            source: Source { stream: self.clone(), temporaries: None },
+            source: GraphSource { stream: self.clone(), temporaries: None },
             recording: Recording { template, plan: Plan::new(), prerequisites: Pending::new() },
         })
     }
@@ -181,9 +181,9 @@ impl Graph {
                 operation.kind()
             )));
         }
-        if let Some(rival) = plan.rival(step, uses) {
+        if let Some(racing_step) = plan.racing_step(step, uses) {
             return Err(invalid(format!(
-                "node {step} would race with node {rival} for a buffer; build the graph with a \
+                "node {step} would race with node {racing_step} for a buffer; build the graph with a \
                  dependency between them"
             )));
         }

@@ -32,7 +32,7 @@ impl Template {
         self.context.call_relaxed(|driver| unsafe {
             driver.cuGraphInstantiateWithFlags(&raw mut raw, self.raw(), 0)
         })?;
-        let owner = Arc::new(Destroyer(self.context.clone()));
+        let owner = Arc::new(ExecutableOwner(self.context.clone()));
         let block = Block::new(0, 0, raw.expose_provenance() as u64);
         // SAFETY: the executable was just made, and is unused.
         Ok(Executable(GraphRef::new(&unsafe { Resource::new(owner, block, Pending::new()) })))
@@ -47,7 +47,8 @@ impl Drop for Template {
     }
 }
 
-/// What runs. A replay writes it, and so its gate is the lock that the driver asks for.
+/// The driver's executable graph. A replay counts as a write of it, so its replay lock gives the
+/// exclusion that the driver requires.
 pub(super) struct Executable(pub(super) GraphRef);
 
 impl Executable {
@@ -69,10 +70,10 @@ fn handle(block: &Block) -> CUgraphExec {
     ptr::with_exposed_provenance_mut(block.token as usize)
 }
 
-struct Destroyer(Context);
+struct ExecutableOwner(Context);
 
 // SAFETY: an executable is destroyed only after its replays, and only its own context reaches it.
-unsafe impl Owner for Destroyer {
+unsafe impl Owner for ExecutableOwner {
     fn context(&self) -> &Context {
         &self.0
     }

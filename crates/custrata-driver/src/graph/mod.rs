@@ -29,16 +29,16 @@ use crate::{Arg, ArgList, Context, Error, ErrorKind, Result, Stream, ViewMut};
 /// It keeps its buffers and modules alive without borrowing them. Between replays, fill its
 /// inputs and read its results as usual.
 pub struct Graph {
-    /// An error after a failed update, which may have changed it in part.
+    /// An error after a failed update, which may have changed the executable in part.
     executable: Result<Executable>,
-    /// The driver needs it for updates of single nodes.
+    /// The driver needs the template for updates of single nodes.
     _template: Template,
     plan: Plan,
-    source: Source,
+    source: GraphSource,
 }
 
 /// Where a graph's captures take their context and their memory from.
-struct Source {
+struct GraphSource {
     stream: Stream,
     temporaries: Option<Temporaries>,
 }
@@ -47,7 +47,7 @@ struct Source {
 struct Recording {
     template: Template,
     plan: Plan,
-    /// Work that replays follow, besides that on their buffers.
+    /// Work that replays wait for, besides the other uses of their buffers.
     prerequisites: Pending,
 }
 
@@ -56,7 +56,7 @@ fn ended() -> Error {
     Error::new(ErrorKind::NotAllowed, message)
 }
 
-impl Source {
+impl GraphSource {
     fn capture(self, work: impl FnOnce(&Stream) -> Result<()>) -> Result<Graph> {
         let recording = self.record(work)?;
         Graph::new(self, recording)
@@ -64,7 +64,10 @@ impl Source {
 }
 
 impl Graph {
-    fn new(source: Source, Recording { template, plan, prerequisites }: Recording) -> Result<Self> {
+    fn new(
+        source: GraphSource,
+        Recording { template, plan, prerequisites }: Recording,
+    ) -> Result<Self> {
         let executable = template.instantiate()?;
         executable.0.resource().inherit(prerequisites);
         Ok(Self { executable: Ok(executable), _template: template, plan, source })
@@ -144,7 +147,8 @@ impl Stream {
         let executable = graph.executable.as_ref().map_err(Error::clone)?;
         let mut guards = vec![executable.0.lock(Access::Write)?];
         let mut uses = vec![Use { resource: executable.0.resource(), access: Access::Write }];
-        // Declared buffers may be in this graph or another. Each gate is passed once, in order.
+        // Declared buffers may be in this graph or another. Merge the two sorted lists, so that
+        // each replay lock is taken once and in lock order.
         let (mut to_lock, mut borrowed) =
             (Use::in_lock_order(declared).into_iter().peekable(), Vec::new());
         for (graph_ref, access) in graph.plan.resources() {
@@ -160,8 +164,8 @@ impl Stream {
         borrowed.extend(to_lock.filter_map(Use::lock_replay));
         uses.extend_from_slice(declared);
         let outcome = self.submit_unlocked(&uses, |driver, raw| {
-            // SAFETY: the uses keep the executable and all that it refers to alive, and its gate
-            // keeps other threads from it.
+            // SAFETY: the uses keep the executable and all that it refers to alive, and its replay
+            // lock keeps other threads from it.
             let launch = || unsafe { driver.cuGraphLaunch(executable.raw(), raw) };
             let launch = || list.map_or_else(launch, |list| list.declaring(driver, launch));
             self.watched(|| Work::Replay, raw, launch)

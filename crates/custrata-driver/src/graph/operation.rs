@@ -16,9 +16,9 @@ use crate::{
     Slice, SliceMut,
 };
 
-/// An update cannot change it.
+/// The kind of a node, which an update cannot change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Kind {
+pub(super) enum NodeKind {
     Empty,
     Launch,
     Copy,
@@ -122,16 +122,16 @@ impl<'a> Operation<'a> {
         Ok(Self { list, parameters })
     }
 
-    pub(super) fn kind(&self) -> Kind {
+    pub(super) fn kind(&self) -> NodeKind {
         match self.parameters {
-            Parameters::Empty => Kind::Empty,
-            Parameters::Launch(_) => Kind::Launch,
-            Parameters::Copy(_) => Kind::Copy,
-            Parameters::Fill(_) => Kind::Fill,
+            Parameters::Empty => NodeKind::Empty,
+            Parameters::Launch(_) => NodeKind::Launch,
+            Parameters::Copy(_) => NodeKind::Copy,
+            Parameters::Fill(_) => NodeKind::Fill,
         }
     }
 
-    /// Its uses, if work in `context` can reach them all.
+    /// The operation's uses, if work in `context` can access them all.
     pub(super) fn uses(&self, context: &Context) -> Result<&[Use<'a>]> {
         self.list.uses().iter().try_for_each(|used| used.resource.check_access(context))?;
         Ok(self.list.uses())

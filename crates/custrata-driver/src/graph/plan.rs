@@ -1,4 +1,7 @@
-//! The order of a graph's work, and the resources that it uses. It makes no driver call.
+//! The order of a graph's work, and the resources that it uses. It makes no driver call. Each
+//! submission or node is a *step*. Steps are grouped into *chains*, in which each step depends on
+//! the one before, so that a dependency on a chain's later step makes those on its earlier steps
+//! redundant.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -14,25 +17,25 @@ use crate::core::tracking::{Access, GraphRef, Resource, Use};
 pub(super) type Steps = SmallVec<[usize; 2]>;
 pub(super) type Nodes = SmallVec<[Raw<CUgraphNode_st>; 1]>;
 
-/// Steps only ever follow earlier ones.
+/// A step depends only on steps that were added earlier.
 pub(super) struct Plan {
     pub(super) id: u64,
     steps: Vec<Step>,
-    /// For each chain, a run of steps that each follow the one before, its last step.
+    /// The last step of each chain.
     chain_ends: Vec<usize>,
-    /// By the address of the `Resource`, which is the order that gates are taken in.
-    held: BTreeMap<usize, Held>,
+    /// By the address of the `Resource`, which is the order in which replay locks are taken.
+    held: BTreeMap<usize, ResourceUses>,
 }
 
 struct Step {
     after: Steps,
     chain: usize,
-    /// The driver's nodes that end it. With none, it stands for the steps that it follows.
+    /// The step's last driver nodes. A step with none only joins the steps in `after`.
     nodes: Nodes,
     uses: SmallVec<[(usize, Access); 4]>,
 }
 
-struct Held {
+struct ResourceUses {
     graph_ref: GraphRef,
     /// The number of uses with each access.
     uses: [usize; 3],
@@ -40,7 +43,7 @@ struct Held {
     later_reads: Vec<usize>,
 }
 
-impl Held {
+impl ResourceUses {
     fn strongest_access(&self) -> Option<Access> {
         let accesses = [Access::Write, Access::Read, Access::Hold];
         accesses.into_iter().find(|&access| self.uses[access as usize] > 0)
@@ -60,7 +63,7 @@ impl Plan {
         Self { id: fresh_id(), steps: Vec::new(), chain_ends: Vec::new(), held: BTreeMap::new() }
     }
 
-    /// What a new step has to follow: `given`, and the steps that `uses` conflict with.
+    /// The steps that a new step depends on: `given`, and the steps that `uses` conflict with.
     ///
     /// Only the last of each chain is kept, so that work on one stream stays a straight line,
     /// which is what the driver replays fastest.
@@ -93,7 +96,7 @@ impl Plan {
         nodes
     }
 
-    /// Adds a step that follows what [`Plan::order`] gave for these uses.
+    /// Adds a step that depends on what [`Plan::order`] gave for these uses.
     pub(super) fn push(&mut self, after: Steps, nodes: Nodes, uses: &[Use<'_>]) -> usize {
         let step = self.steps.len();
         let extended = after.first().map(|&first| (self.steps[first].chain, first));
@@ -117,10 +120,10 @@ impl Plan {
         step
     }
 
-    /// Replaces a step's uses, and lets go of what no step uses any more.
+    /// Replaces a step's uses, and releases the resources that no step uses any more.
     pub(super) fn set_uses(&mut self, step: usize, uses: &[Use<'_>]) {
         for used in uses {
-            let held = self.held.entry(key(used.resource)).or_insert_with(|| Held {
+            let held = self.held.entry(key(used.resource)).or_insert_with(|| ResourceUses {
                 graph_ref: GraphRef::new(used.resource),
                 uses: [0; 3],
                 last_write: None,
@@ -139,24 +142,25 @@ impl Plan {
     }
 
     /// A step that would race with `step` if that had these uses.
-    pub(super) fn rival(&self, step: usize, uses: &[Use<'_>]) -> Option<usize> {
+    pub(super) fn racing_step(&self, step: usize, uses: &[Use<'_>]) -> Option<usize> {
         let present = &self.steps[step].uses;
-        let contested: Vec<_> = (uses.iter().map(|used| (key(used.resource), used.access)))
+        let added: Vec<_> = (uses.iter().map(|used| (key(used.resource), used.access)))
             .filter(|&(key, access)| !present.iter().any(|&(k, a)| k == key && a >= access))
             .filter(|&(key, access)| {
-                let others = self.held.get(&key).and_then(Held::strongest_access);
+                let others = self.held.get(&key).and_then(ResourceUses::strongest_access);
                 others.is_some_and(|others| conflict(others, access))
             })
             .collect();
-        if contested.is_empty() {
+        if added.is_empty() {
             return None;
         }
         let ordered = self.ordered_against(step);
-        let contests = |&(key, access): &(usize, Access)| {
-            contested.iter().any(|&(k, a)| k == key && conflict(a, access))
+        let conflicts_with_added = |&(key, access): &(usize, Access)| {
+            added.iter().any(|&(k, a)| k == key && conflict(a, access))
         };
-        (0..self.steps.len())
-            .find(|&other| !ordered[other] && self.steps[other].uses.iter().any(contests))
+        (0..self.steps.len()).find(|&other| {
+            !ordered[other] && self.steps[other].uses.iter().any(conflicts_with_added)
+        })
     }
 
     /// For each step, whether it is `step`, comes before it or comes after it.
@@ -174,7 +178,7 @@ impl Plan {
         ordered
     }
 
-    /// Every resource once, with its strongest access, in the order of their gates.
+    /// Every resource once, with its strongest access, in the order of their replay locks.
     pub(super) fn resources(&self) -> impl Iterator<Item = (&GraphRef, Access)> {
         self.held.values().filter_map(|held| Some((&held.graph_ref, held.strongest_access()?)))
     }

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Graph, Source};
+use super::{Graph, GraphSource};
 use crate::base::sync::{AtomicBool, AtomicUsize, Mutex, Ordering};
 use crate::core::tracking::{Access, Allocator, Block, Owner, Pending, Resource};
 use crate::{Context, Error, ErrorKind, Result, Stream};
@@ -23,20 +23,20 @@ const MOST_SLACK: usize = 4;
 /// capture and of every other. Replays of graphs that share memory wait for each other, on any
 /// streams. The memory is given back when this and all its graphs are dropped.
 #[derive(Clone)]
-pub struct Temporaries(Arc<Shelf>);
+pub struct Temporaries(Arc<TemporariesInner>);
 
-struct Shelf {
+struct TemporariesInner {
     stream: Stream,
-    /// The blocks that no buffer has, by size and address.
+    /// The blocks that no buffer uses, by size and address.
     idle: Mutex<BTreeMap<(usize, u64), Arc<Resource>>>,
     bytes: AtomicUsize,
 }
 
 impl Temporaries {
-    /// No memory yet. It will come from where the stream's buffers do.
+    /// Starts with no memory, and takes what it needs from the stream's allocator.
     pub fn new(stream: &Stream) -> Self {
         let (idle, bytes) = Default::default();
-        Self(Arc::new(Shelf { stream: stream.clone(), idle, bytes }))
+        Self(Arc::new(TemporariesInner { stream: stream.clone(), idle, bytes }))
     }
 
     /// As [`Stream::capture`]. Capture the graph with the largest buffers first.
@@ -45,10 +45,10 @@ impl Temporaries {
     /// Also [`NotAllowed`](ErrorKind::NotAllowed) if a buffer that the closure allocated outlives
     /// it, since other graphs would overwrite it. Allocate inputs and results beforehand.
     pub fn capture(&self, work: impl FnOnce(&Stream) -> Result<()>) -> Result<Graph> {
-        Source { stream: self.0.stream.clone(), temporaries: Some(self.clone()) }.capture(work)
+        GraphSource { stream: self.0.stream.clone(), temporaries: Some(self.clone()) }.capture(work)
     }
 
-    /// The memory that it has taken so far.
+    /// The memory that has been allocated so far.
     pub fn bytes(&self) -> usize {
         self.0.bytes.load(Ordering::Relaxed)
     }
@@ -60,7 +60,7 @@ impl fmt::Debug for Temporaries {
     }
 }
 
-impl Shelf {
+impl TemporariesInner {
     fn take(&self, bytes: usize) -> Result<Arc<Resource>> {
         let fitting = (bytes, 0)..=(bytes.saturating_mul(MOST_SLACK), u64::MAX);
         if let Some((_, block)) = self.idle.lock().extract_if(fitting, |_, _| true).next() {
@@ -73,16 +73,16 @@ impl Shelf {
 }
 
 /// The allocator of one capture.
-pub(super) struct Lender {
-    shelf: Arc<Shelf>,
-    /// The blocks that its buffers have, by address.
+pub(super) struct TemporariesAllocator {
+    shared: Arc<TemporariesInner>,
+    /// The blocks that the capture's buffers use, by address.
     lent: Mutex<BTreeMap<u64, Arc<Resource>>>,
     closed: AtomicBool,
 }
 
-impl Lender {
+impl TemporariesAllocator {
     pub(super) fn new(temporaries: Temporaries) -> Arc<Self> {
-        Arc::new(Self { shelf: temporaries.0, lent: Mutex::default(), closed: false.into() })
+        Arc::new(Self { shared: temporaries.0, lent: Mutex::default(), closed: false.into() })
     }
 
     /// The block under a buffer of this capture, or under a part of one.
@@ -105,34 +105,34 @@ impl Lender {
 }
 
 // SAFETY: a lent block stays allocated, and its next user inherits the work of the last.
-unsafe impl Owner for Lender {
+unsafe impl Owner for TemporariesAllocator {
     fn context(&self) -> &Context {
-        self.shelf.stream.allocator().context()
+        self.shared.stream.allocator().context()
     }
 
     unsafe fn release(&self, block: Block, pending: Pending) {
         let Some(whole) = self.lent.lock().remove(&block.address) else { return };
         whole.inherit(pending);
-        self.shelf.idle.lock().insert((whole.block().bytes, block.address), whole);
+        self.shared.idle.lock().insert((whole.block().bytes, block.address), whole);
     }
 
     fn is_accessible_from(&self, from: &Context) -> bool {
-        self.shelf.stream.allocator().is_accessible_from(from)
+        self.shared.stream.allocator().is_accessible_from(from)
     }
 
     fn access_remedy(&self) -> &'static str {
-        self.shelf.stream.allocator().access_remedy()
+        self.shared.stream.allocator().access_remedy()
     }
 }
 
 // SAFETY: the block is another allocator's, is large enough, and no other buffer has it. The host
-// never looks into it, so a replay of another graph can only change values that are unspecified.
-unsafe impl Allocator for Lender {
+// never dereferences it, so a replay of another graph can only change values that are unspecified.
+unsafe impl Allocator for TemporariesAllocator {
     fn allocate(&self, bytes: usize) -> Result<(Block, Pending)> {
         if self.closed.load(Ordering::SeqCst) {
             return Err(super::ended());
         }
-        let whole = self.shelf.take(bytes)?;
+        let whole = self.shared.take(bytes)?;
         let (block, pending) = (Block { bytes, ..*whole.block() }, whole.conflicts(Access::Write));
         self.lent.lock().insert(block.address, whole);
         Ok((block, pending))

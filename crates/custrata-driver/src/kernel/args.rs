@@ -55,10 +55,10 @@ pub struct Indirect<A>(pub A);
 /// Arguments put together at run time. Pass it by reference, as often as needed.
 #[derive(Debug, Default)]
 pub struct ArgList<'a> {
-    /// Each value starts on a word.
+    /// The values, each of which starts on a word boundary.
     pub(super) words: SmallVec<[u64; INLINE]>,
     pub(super) sizes: SmallVec<[usize; INLINE]>,
-    pub(super) tables: Vec<Unplaced>,
+    pub(super) tables: Vec<UnplacedTable>,
     uses: SmallVec<[Use<'a>; INLINE]>,
     /// The addresses behind the uses, which only a simulator looks at.
     buffers: SmallVec<[Declared; INLINE]>,
@@ -66,11 +66,11 @@ pub struct ArgList<'a> {
 
 /// The contents of a table that has no address yet.
 #[derive(Clone, Debug)]
-pub(super) struct Unplaced {
+pub(super) struct UnplacedTable {
     /// The word that will point to it, among the arguments or in the table around it.
     pub(super) pointer: usize,
     pub(super) words: Vec<u64>,
-    pub(super) inner: Vec<Unplaced>,
+    pub(super) inner: Vec<UnplacedTable>,
 }
 
 impl<'a> ArgList<'a> {
@@ -93,7 +93,7 @@ impl<'a> ArgList<'a> {
         self
     }
 
-    /// Appends one parameter, given as its bytes. An empty one is no parameter.
+    /// Appends one parameter, given as its bytes. An empty slice adds no parameter.
     #[inline(always)]
     pub fn push_bytes(&mut self, bytes: &[u8]) -> &mut Self {
         // Unlike one loop over chunks, this leaves no call to `memcpy` for a size that is known.
@@ -149,8 +149,8 @@ impl<'a> ArgList<'a> {
         &self.uses
     }
 
-    /// Lends a pointer to each value, as the driver takes them. It only reads through them. A
-    /// simulator is told the buffers of the launch that `call` makes.
+    /// Lends a pointer to each value, as the driver takes them. The driver only reads through the
+    /// pointers. A simulator is told the buffers of the launch that `call` makes.
     #[inline]
     pub(crate) fn with_pointers<R>(
         &self,

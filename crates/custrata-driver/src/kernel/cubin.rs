@@ -1,11 +1,11 @@
-//! The parameters that a cubin declares. NVIDIA does not document the format, so a list is only
-//! believed if it adds up.
+//! The parameters that a cubin declares. NVIDIA does not document the format, so a list is used
+//! only if its offsets and sizes are consistent.
 
 use std::collections::HashMap;
 use std::ffi::CStr;
 
 const SECTION_HEADER_BYTES: usize = 64;
-/// A cubin whose sections come to more than this many times its size is not believed.
+/// A cubin whose sections add up to more than this many times its size is ignored.
 const MOST_READINGS: usize = 8;
 
 // The attributes in a kernel's `.nv.info` section.
@@ -27,7 +27,7 @@ pub(super) fn parameter_sizes(image: &[u8]) -> Option<HashMap<String, Box<[usize
     let contents = |header| image.get(number(header, 24, 8)..)?.get(..number(header, 32, 8));
     let headers = image.get(number(image, 40, 8)..)?.chunks_exact(SECTION_HEADER_BYTES);
     let names = contents(headers.clone().nth(number(image, 62, 2))?)?;
-    // Sections can all point at the same bytes, so what is read is added up.
+    // Sections can all point at the same bytes, so the total read is bounded.
     let (mut kernels, mut allowance) = (HashMap::new(), MOST_READINGS * image.len());
     for header in headers.take(number(image, 60, 2)) {
         let name = CStr::from_bytes_until_nul(names.get(number(header, 0, 4)..)?).ok()?;
@@ -42,7 +42,7 @@ pub(super) fn parameter_sizes(image: &[u8]) -> Option<HashMap<String, Box<[usize
 }
 
 fn declared(mut attributes: &[u8]) -> Option<Box<[usize]>> {
-    // Each is its number, its offset and its size.
+    // Each parameter is its number, its offset and its size.
     let (mut parameters, mut total) = (Vec::new(), None);
     while let [format, id, low, high, rest @ ..] = attributes {
         let operand = u16::from_le_bytes([*low, *high]);

@@ -30,7 +30,7 @@ pub(super) struct FunctionInner {
     pub(super) block_size: u32,
     /// Whether it was compiled to run only in clusters.
     pub(super) needs_cluster: bool,
-    /// At most the driver's limit, which we only ever raise, under the lock.
+    /// A lower bound of the driver's limit. We only ever raise that limit, under `raising`.
     max_dynamic_shared_bytes: AtomicUsize,
     raising: Mutex<()>,
 }
@@ -52,7 +52,7 @@ pub struct FunctionAttributes {
     pub local_bytes: usize,
     /// The compute capability that its PTX was made for, as `10 * major + minor`.
     pub ptx_target: u32,
-    /// Likewise for its machine code.
+    /// The compute capability that its machine code was made for, in the same form.
     pub binary_target: u32,
     /// The blocks of a cluster, if `__cluster_dims__` fixed them.
     pub cluster: Option<[u32; 3]>,
@@ -73,8 +73,8 @@ unsafe fn parameter_sizes(
     raw: CUfunction,
     count: Option<usize>,
 ) -> Result<Option<Box<[usize]>>, CallError> {
-    // The driver has no count of parameters; it refuses the first index past the end. That is
-    // the last resort, as compute-sanitizer reports it as an error.
+    // The driver has no count of parameters; it refuses the first index past the end. Stop at
+    // `count` if that is known, as compute-sanitizer reports the refusal as an error.
     let mut sizes = Vec::new();
     while count != Some(sizes.len()) {
         let (mut offset, mut size) = (0, 0);
@@ -155,7 +155,7 @@ impl Function {
         owner: impl Send + 'static,
     ) -> Result<Self> {
         // SAFETY: it has no elements, and only serves to keep `owner` until its uses are done.
-        let keeper = unsafe { DeviceBuffer::<u8>::from_raw(context, 0, 0, owner) }?;
+        let owner_buffer = unsafe { DeviceBuffer::<u8>::from_raw(context, 0, 0, owner) }?;
         let mut name = ptr::null();
         // SAFETY: the function is alive, and the output is a live local.
         let name = match context.call(|d| unsafe { d.cuFuncGetName(&raw mut name, raw) }) {
@@ -165,11 +165,11 @@ impl Function {
             _ => format!("{raw:p}").into(),
         };
         // SAFETY: by the caller's promise.
-        unsafe { Self::describe(keeper.resource(), raw, &name, None) }
+        unsafe { Self::describe(owner_buffer.resource(), raw, &name, None) }
     }
 
-    /// The name that it was found by. A borrowed one has its symbol or, before CUDA 12.3, its
-    /// handle.
+    /// The name that the kernel was looked up by. A borrowed kernel has its symbol or, before CUDA
+    /// 12.3, its handle.
     pub fn name(&self) -> &str {
         &self.0.name
     }
@@ -186,7 +186,7 @@ impl Function {
         self.0.raw.get()
     }
 
-    /// What the compiler decided. It makes no driver call.
+    /// What the compiler decided about the kernel. This makes no driver call.
     pub fn attributes(&self) -> FunctionAttributes {
         self.0.attributes
     }

@@ -19,10 +19,10 @@ pub struct Global<T> {
     _elements: PhantomData<T>,
 }
 
-struct WithinModule(Arc<Resource>);
+struct VariableOwner(Arc<Resource>);
 
 // SAFETY: the memory lasts until the module is unloaded, which is made to wait for its uses.
-unsafe impl Owner for WithinModule {
+unsafe impl Owner for VariableOwner {
     fn context(&self) -> &Context {
         self.0.context()
     }
@@ -54,7 +54,7 @@ impl Module {
         }
         let mut variables = self.0.variables.lock();
         let variable = variables.entry(address).or_insert_with(|| {
-            let owner = Arc::new(WithinModule(self.0.resource.clone()));
+            let owner = Arc::new(VariableOwner(self.0.resource.clone()));
             let block = Block::new(address, bytes, 0);
             // SAFETY: the block is within the module, and work that uses it has to declare it.
             let resource = unsafe { Resource::new(owner, block, Pending::new()) };

@@ -1,4 +1,4 @@
-//! What can be told of an image of GPU code without the driver.
+//! Reads an image of GPU code without the driver: its kind, its length and its kernels' parameters.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -16,8 +16,8 @@ const FATBIN_HEADER_BYTES: u64 = 16;
 
 /// A copy of an image, as the driver takes it.
 pub(super) struct Image {
-    /// They end in a NUL of ours: the driver takes no length, and reads what it does not recognise
-    /// as text.
+    /// The image with a NUL appended: the driver takes no length, and reads what it does not
+    /// recognise as text.
     pub(super) bytes: Vec<u8>,
     pub(super) kind: CUjitInputType,
 }
@@ -79,7 +79,7 @@ pub(super) enum Signatures {
 }
 
 impl Signatures {
-    /// Their sizes, unless they are declared in some unusual way.
+    /// The sizes of the kernel's parameters, unless they are declared in some unusual way.
     pub(super) fn parameter_sizes(&self, kernel: &str) -> Option<Box<[usize]>> {
         match self {
             Self::Ptx(text) => parameter_sizes(text, kernel),
@@ -102,7 +102,7 @@ fn parameter_sizes(ptx: &str, kernel: &str) -> Option<Box<[usize]>> {
     parameters.filter(|parameter| !parameter.trim().is_empty()).map(parameter_size).collect()
 }
 
-/// Of `.param [.align N] .TYPE [qualifiers] name[COUNT]`.
+/// The size of `.param [.align N] .TYPE [qualifiers] name[COUNT]`.
 fn parameter_size(declaration: &str) -> Option<usize> {
     let (head, count) = match declaration.split_once('[') {
         Some((head, tail)) => (head, tail.trim_end().strip_suffix(']')?.trim().parse().ok()?),

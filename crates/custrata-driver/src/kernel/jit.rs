@@ -64,14 +64,14 @@ pub struct CompileError {
 }
 
 /// The options and the log buffers of one load or link, at addresses that the driver may keep.
-pub(super) struct Jit {
+pub(super) struct JitArguments {
     keys: Vec<CUjit_option>,
     values: Vec<*mut c_void>,
     /// Errors, then information.
     logs: [Vec<u8>; 2],
 }
 
-impl Jit {
+impl JitArguments {
     pub(super) fn new(options: &JitOptions) -> Result<Self> {
         use CUjit_option as O;
         let JitOptions { max_registers, optimization_level, .. } = *options;

@@ -27,7 +27,7 @@ pub struct ArgumentMismatch {
 
 /// A launch that is within every limit.
 #[derive(Clone, Copy)]
-pub(crate) struct Checked {
+pub(crate) struct CheckedLaunch {
     pub(crate) grid: [u32; 3],
     pub(crate) block: [u32; 3],
     pub(crate) shared_bytes: u32,
@@ -41,21 +41,21 @@ impl Function {
     }
 
     /// Every check that does not depend on the stream.
-    pub(crate) fn check(&self, config: &LaunchConfig, list: &ArgList<'_>) -> Result<Checked> {
+    pub(crate) fn check(&self, config: &LaunchConfig, list: &ArgList<'_>) -> Result<CheckedLaunch> {
         self.check_arguments(list.sizes())?;
         self.check_scheduling(config)
     }
 
-    /// All that a plain launch needs of its configuration.
+    /// Checks the grid, the block and the shared memory, which is enough for a plain launch.
     #[inline(always)]
     pub(super) fn check_limits(
         &self,
         config: &LaunchConfig,
         limits: &LaunchLimits,
-    ) -> Result<Checked> {
+    ) -> Result<CheckedLaunch> {
         let (grid, block) = self.check_shape(config.shape, limits)?;
         let shared_bytes = self.check_shared_bytes(config.shared_bytes, limits)?;
-        Ok(Checked { grid, block, shared_bytes })
+        Ok(CheckedLaunch { grid, block, shared_bytes })
     }
 
     #[cold]
@@ -175,9 +175,9 @@ impl Stream {
             return unsafe { self.launch_scheduled(function, config, list) };
         }
         function.check_arguments(list.sizes())?;
-        // The stream's context is nearer to hand than the module's, which has to match it.
+        // The stream's context is cheaper to get than the module's, and the two have to match.
         let limits = &self.context().device().0.limits;
-        let Checked { grid, block, shared_bytes } = function.check_limits(config, limits)?;
+        let CheckedLaunch { grid, block, shared_bytes } = function.check_limits(config, limits)?;
         if grid.contains(&0) {
             return Ok(());
         }

@@ -7,7 +7,7 @@ use std::{ptr, slice};
 use custrata_sys::{CUjitInputType, CUlinkState};
 
 use super::image::Image;
-use super::jit::Jit;
+use super::jit::JitArguments;
 use crate::{Compiled, Context, Error, ErrorKind, JitOptions, Result};
 
 /// Destroys the linker when dropped.
@@ -42,7 +42,7 @@ impl Context {
         if images.is_empty() {
             return Err(Error::new(ErrorKind::InvalidInput, "linking needs at least one input"));
         }
-        let (mut jit, mut raw) = (Jit::new(options)?, ptr::null_mut());
+        let (mut jit, mut raw) = (JitArguments::new(options)?, ptr::null_mut());
         let (count, keys, values) = jit.as_raw();
         // SAFETY: `jit` outlives the linker, and the output is a live local.
         self.call_relaxed(|d| unsafe { d.cuLinkCreate(count, keys, values, &raw mut raw) })?;
@@ -51,7 +51,7 @@ impl Context {
         for (Image { bytes, kind }, name) in &mut images {
             // Quoting has escaped any NUL.
             let label = CString::new(name.trim_matches('"')).unwrap_or_default();
-            // Only text counts its NUL.
+            // Only the length of PTX includes the appended NUL.
             let padding = usize::from(*kind != CUjitInputType::CU_JIT_INPUT_PTX);
             let (start, len) = (bytes.as_mut_ptr().cast(), bytes.len() - padding);
             // SAFETY: the linker is alive, the bytes are ours, and the caller vouches for them.

@@ -8,7 +8,7 @@ use std::{fmt, ptr};
 use custrata_sys::{CUmodule, CUresult, CallError};
 
 use super::image::{Image, Signatures};
-use super::jit::Jit;
+use super::jit::JitArguments;
 use crate::base::sync::Mutex;
 use crate::core::tracking::{Block, Owner, Pending, Resource};
 use crate::{Context, Driver, Error, ErrorKind, Function, JitOptions, Result};
@@ -23,7 +23,8 @@ pub(super) struct ModuleInner {
     log: String,
     /// C++ names, each with its symbol.
     symbols: Arc<[(String, String)]>,
-    /// Says how many parameters a kernel has, and their sizes where the driver cannot.
+    /// The number of each kernel's parameters, and their sizes for a driver that cannot report
+    /// them.
     signatures: Option<Signatures>,
     /// By symbol, so that all of a kernel's handles share one shared-memory opt-in.
     functions: Mutex<HashMap<String, Function>>,
@@ -37,10 +38,10 @@ pub(super) struct Variable {
     pub(super) lease: Weak<()>,
 }
 
-struct Unloader(Context);
+struct ModuleOwner(Context);
 
 // SAFETY: a module is unloaded only after its launches, and only its own context reaches it.
-unsafe impl Owner for Unloader {
+unsafe impl Owner for ModuleOwner {
     fn context(&self) -> &Context {
         &self.0
     }
@@ -76,7 +77,7 @@ impl Context {
     /// As [`Context::load_module`], with options for compiling PTX.
     ///
     /// # Safety
-    /// As there.
+    /// As for [`Context::load_module`].
     pub unsafe fn load_module_with(
         &self,
         image: impl AsRef<[u8]>,
@@ -96,7 +97,8 @@ impl Module {
         options: &JitOptions,
         symbols: Arc<[(String, String)]>,
     ) -> Result<Self> {
-        let (image, mut jit) = (Image::new("the module's image", image)?, Jit::new(options)?);
+        let (image, mut jit) =
+            (Image::new("the module's image", image)?, JitArguments::new(options)?);
         let ((count, keys, values), mut raw) = (jit.as_raw(), ptr::null_mut());
         // SAFETY: text is terminated, `jit` is alive, and the caller vouches for the rest.
         let loaded = context.call_relaxed(|driver| unsafe {
@@ -105,7 +107,7 @@ impl Module {
         });
         loaded.map_err(|error| jit.explain("load the module", error))?;
         let block = Block::new(0, 0, raw.expose_provenance() as u64);
-        let owner = Arc::new(Unloader(context.clone()));
+        let owner = Arc::new(ModuleOwner(context.clone()));
         Ok(Self(Arc::new(ModuleInner {
             // SAFETY: the module was just loaded, and is unused.
             resource: unsafe { Resource::new(owner, block, Pending::new()) },
@@ -154,7 +156,7 @@ impl Module {
         known.map_or(name, |(_, symbol)| symbol)
     }
 
-    /// Gives `find` the symbol of a name, and explains a miss.
+    /// Calls `find` with the symbol of a name, and explains a "not found".
     pub(super) fn look_up(
         &self,
         what: &str,
@@ -167,7 +169,7 @@ impl Module {
             );
             Error::new(ErrorKind::NotFound, message)
         };
-        // The driver takes an empty name for a bad argument.
+        // The driver reports an empty name as a bad argument, and not as missing.
         let symbol = CString::new(self.symbol(name)).ok().filter(|symbol| !symbol.is_empty());
         let symbol = symbol.ok_or_else(not_found)?;
         let found = self.context().call_relaxed(|driver| find(driver, symbol.as_ptr()));

@@ -9,7 +9,7 @@ use custrata_sys::{
 use smallvec::SmallVec;
 
 use super::config::{Scheduling, Shape};
-use super::launch::Checked;
+use super::launch::CheckedLaunch;
 use crate::core::observe::Work;
 use crate::{ArgList, Error, ErrorKind, Function, LaunchConfig, Result, Stream};
 
@@ -50,7 +50,7 @@ impl Scheduling {
     }
 }
 
-impl Checked {
+impl CheckedLaunch {
     /// Valid while `attributes` stay where they are.
     fn to_raw(self, stream: CUstream, attributes: &mut Attributes) -> CUlaunchConfig {
         CUlaunchConfig {
@@ -106,7 +106,7 @@ impl Function {
         }
     }
 
-    fn resident(&self, checked: Checked, cluster: Option<[u32; 3]>, sms: u32) -> Result<u32> {
+    fn resident(&self, checked: CheckedLaunch, cluster: Option<[u32; 3]>, sms: u32) -> Result<u32> {
         let threads = volume(checked.block) as u32;
         let unclustered = self.blocks_per_sm(threads, checked.shared_bytes as usize)? * sms;
         let Some(cluster) = cluster else { return Ok(unclustered) };
@@ -118,7 +118,8 @@ impl Function {
         }
         let mut attributes =
             Scheduling { cluster: Some(cluster), ..Scheduling::PLAIN }.attributes();
-        let raw = Checked { grid: cluster, ..checked }.to_raw(ptr::null_mut(), &mut attributes);
+        let raw =
+            CheckedLaunch { grid: cluster, ..checked }.to_raw(ptr::null_mut(), &mut attributes);
         let mut clusters = 0;
         // SAFETY: the function is alive, and the pointers are to live locals.
         let asked = self.context().call_relaxed(|driver| unsafe {
@@ -133,13 +134,13 @@ impl Function {
     }
 
     /// Checks a whole configuration. A launch over elements gets whole clusters.
-    pub(super) fn check_scheduling(&self, config: &LaunchConfig) -> Result<Checked> {
+    pub(super) fn check_scheduling(&self, config: &LaunchConfig) -> Result<CheckedLaunch> {
         let (scheduling, limits) = (config.scheduling, &self.context().device().0.limits);
         let mut checked = self.check_limits(config, limits)?;
         let lacking = [
             (scheduling.cooperative && !limits.has_cooperative_launch, "cooperative launches"),
             (scheduling.cluster.is_some() && !limits.has_clusters, "clusters"),
-            // The two came together, and only clusters have an attribute.
+            // Early starts came with clusters, and have no attribute of their own.
             (scheduling.early_start && !limits.has_clusters, "early starts"),
         ];
         if let Some((_, what)) = lacking.into_iter().find(|&(lacks, _)| lacks) {
@@ -213,7 +214,7 @@ impl Stream {
             scheduling.early_start = false;
         }
         let mut attributes = scheduling.attributes();
-        let Checked { grid, block, shared_bytes } = checked;
+        let CheckedLaunch { grid, block, shared_bytes } = checked;
         let launch = || Work::Launch { function, grid, block, shared_bytes };
         self.submit_as(launch, list.uses(), |driver, stream| {
             let raw = checked.to_raw(stream, &mut attributes);

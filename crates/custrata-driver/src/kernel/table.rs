@@ -1,6 +1,6 @@
 //! Arguments that a kernel finds in device memory.
 
-use super::args::{Seal, Unplaced};
+use super::args::{Seal, UnplacedTable};
 use crate::transfer::write_words;
 use crate::{Arg, ArgList, Error, ErrorKind, Indirect, Result, SliceMut, Stream, ViewMut};
 
@@ -24,16 +24,17 @@ impl<'a, M, A: Arg<'a, M>> Arg<'a, Table<M>> for Table<A> {
         let (words, mut inner) = (list.words[pointer..].to_vec(), list.tables.split_off(tables));
         inner.iter_mut().for_each(|table| table.pointer -= pointer);
         list.words.truncate(pointer);
-        list.push(0_u64).tables.push(Unplaced { pointer, words, inner });
+        list.push(0_u64).tables.push(UnplacedTable { pointer, words, inner });
     }
 }
 
-fn words_in(tables: &[Unplaced]) -> usize {
+fn words_in(tables: &[UnplacedTable]) -> usize {
     tables.iter().map(|table| table.words.len() + words_in(&table.inner)).sum()
 }
 
-impl Unplaced {
-    /// Appends it to the `image` of the memory at `base`, and gives its address.
+impl UnplacedTable {
+    /// Appends the table to `image`, the future contents of the memory at `base`, and returns the
+    /// table's address.
     fn place(&self, base: u64, image: &mut Vec<u64>) -> u64 {
         let start = image.len();
         image.extend_from_slice(&self.words);
@@ -88,7 +89,8 @@ impl Stream {
 
     /// Writes what a [`Table`] of the list would hold to the start of `table`.
     pub(crate) fn write_table(&self, list: &ArgList<'_>, table: SliceMut<'_, u64>) -> Result<()> {
-        let whole = Unplaced { pointer: 0, words: list.words.to_vec(), inner: list.tables.clone() };
+        let whole =
+            UnplacedTable { pointer: 0, words: list.words.to_vec(), inner: list.tables.clone() };
         let mut image = Vec::new();
         whole.place(table.address(), &mut image);
         self.upload_table(image, table)

@@ -204,10 +204,10 @@ impl<V: View> TensorMap<V> {
             let message = format!("a tensor must start at a multiple of 16, not at {address:#x}");
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
-        // The driver numbers both kinds of size by their doublings, from 1.
+        // The driver numbers both kinds of size by powers of two, starting at 1.
         let doublings =
             |bytes: u32, least: u32| (bytes / least).checked_ilog2().map_or(0, |n| n + 1);
-        // It wants a list of strides even where there are none.
+        // The driver wants a list of strides even where there are none.
         let strides = [&layout.strides[..], &[0]].concat();
         let mut raw = CUtensorMap::default();
         // SAFETY: each list has an entry for every dimension, and the output is a live local.

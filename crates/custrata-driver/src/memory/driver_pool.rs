@@ -60,7 +60,8 @@ impl DriverPool {
             return Err(Error::new(ErrorKind::ContextMismatch, message));
         }
         let idle = stream.context().new_stream()?;
-        let allocator = StreamOrdered { stream: stream.clone(), idle, dropped: Arc::default() };
+        let allocator =
+            StreamOrderedAllocator { stream: stream.clone(), idle, dropped: Arc::default() };
         Ok(stream.with_allocator(Arc::new(allocator)))
     }
 
@@ -70,7 +71,7 @@ impl DriverPool {
     }
 
     /// How much the pool may keep when the host waits for the GPU. It starts at 0, with which
-    /// every wait, also that which frees a dropped buffer, gives all unused memory back.
+    /// every wait, including the one that frees a dropped buffer, gives all unused memory back.
     pub fn set_release_threshold(&self, bytes: usize) -> Result<()> {
         let (attribute, mut value) =
             (CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, bytes as u64);
@@ -109,17 +110,18 @@ impl DriverPool {
 /// Allocates with `cuMemAllocAsync`.
 ///
 /// `cuMemFreeAsync` can block on a full queue, so `Drop` leaves it to the next allocation, which
-/// can then reuse the memory. Failing that, the block is freed once its work is done.
-struct StreamOrdered {
+/// can then reuse the memory. If no allocation comes, the block is freed once its work is done.
+struct StreamOrderedAllocator {
     stream: Stream,
-    /// Frees blocks whose work is done. The pool would still count them as used after `cuMemFree`.
+    /// An idle stream for freeing blocks whose work is done. The pool would still count them as
+    /// used after `cuMemFree`.
     idle: Stream,
     /// Addresses of dropped blocks that only `stream` still uses, by token.
     dropped: Arc<Mutex<HashMap<u64, u64>>>,
 }
 
 // SAFETY: a block is freed after its work: by a wait for it, or behind it on its stream.
-unsafe impl Owner for StreamOrdered {
+unsafe impl Owner for StreamOrderedAllocator {
     fn context(&self) -> &Context {
         self.stream.context()
     }
@@ -142,7 +144,7 @@ unsafe impl Owner for StreamOrdered {
 }
 
 // SAFETY: the driver's blocks are aligned, and are ours from the point returned with them.
-unsafe impl Allocator for StreamOrdered {
+unsafe impl Allocator for StreamOrderedAllocator {
     fn allocate(&self, bytes: usize) -> Result<(Block, Pending)> {
         let (context, stream) = (self.context(), self.stream.timeline().raw());
         // Entering fails wherever freeing would be forbidden, and the list is then kept.

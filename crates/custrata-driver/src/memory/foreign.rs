@@ -12,21 +12,21 @@ type Free = Box<dyn FnOnce(&Context) + Send>;
 
 /// Which contexts' work may use a block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Reach {
+pub(super) enum Visibility {
     OwnContext,
     EveryContext,
 }
 
 /// The owner of one block.
-struct Adopter {
+struct AdoptedBlock {
     context: Context,
-    reach: Reach,
+    visibility: Visibility,
     /// Leaked if the block is never released, as at exit: work may then still be using it.
     free: ManuallyDrop<Mutex<Option<Free>>>,
 }
 
-// SAFETY: the block is freed only after its work, and `adopt`'s caller vouches for its reach.
-unsafe impl Owner for Adopter {
+// SAFETY: the block is freed only after its work, and `adopt`'s caller vouches for its visibility.
+unsafe impl Owner for AdoptedBlock {
     fn context(&self) -> &Context {
         &self.context
     }
@@ -38,7 +38,7 @@ unsafe impl Owner for Adopter {
     }
 
     fn is_accessible_from(&self, from: &Context) -> bool {
-        self.reach == Reach::EveryContext && from.driver() == self.context.driver()
+        self.visibility == Visibility::EveryContext && from.driver() == self.context.driver()
     }
 }
 
@@ -46,17 +46,17 @@ impl<T: Pod, Kind> Buffer<T, Kind> {
     /// Makes a buffer of a block. `free` runs on the cleanup thread, after the buffer's work.
     ///
     /// # Safety
-    /// As [`Buffer::from_resource`]; the block has that reach, and is valid until `free` runs.
+    /// As [`Buffer::from_resource`]; the block has that visibility, and is valid until `free` runs.
     pub(super) unsafe fn adopt(
         context: &Context,
         block: Block,
         len: usize,
-        reach: Reach,
+        visibility: Visibility,
         free: impl FnOnce(&Context) + Send + 'static,
     ) -> Self {
         let free = ManuallyDrop::new(Mutex::new(Some(Box::new(free) as Free)));
-        let owner = Arc::new(Adopter { context: context.clone(), reach, free });
-        // The token has even an empty block released.
+        let owner = Arc::new(AdoptedBlock { context: context.clone(), visibility, free });
+        // A token other than 0 makes even an empty block be released.
         let block = Block { token: 1, ..block };
         // SAFETY: by the caller's promise.
         unsafe { Self::from_resource(Resource::new(owner, block, Pending::new()), len) }
@@ -99,6 +99,6 @@ impl<T: Pod> DeviceBuffer<T> {
     ) -> Result<Self> {
         let block = Block::new(address, bytes_at::<T>(address, len)?, 0);
         // SAFETY: by the caller's promise.
-        Ok(unsafe { Self::adopt(context, block, len, Reach::OwnContext, |_| drop(owner)) })
+        Ok(unsafe { Self::adopt(context, block, len, Visibility::OwnContext, |_| drop(owner)) })
     }
 }

@@ -8,7 +8,7 @@ use super::buffer::bytes_of;
 use super::parts::require_unshared;
 use super::refused::Refused;
 use super::virtual_memory::{grant_access, reserve_addresses};
-use crate::base::error::blame_input;
+use crate::base::error::as_input_error;
 use crate::base::sync::Mutex;
 use crate::core::tracking::{Access, Block, Owner, Pending, Resource};
 use crate::{
@@ -21,22 +21,22 @@ use crate::{
 /// Growing copies nothing and waits for nothing, and earlier work, graphs and stored pointers
 /// stay valid.
 pub struct GrowableBuffer<T> {
-    /// Its block is the whole range.
+    /// The resource's block is the whole reserved range.
     resource: Arc<Resource>,
-    range: Arc<Reservation>,
+    range: Arc<AddressRange>,
     mapped_bytes: usize,
     len: usize,
     _elements: PhantomData<T>,
 }
 
-struct Reservation {
+struct AddressRange {
     context: Context,
     /// Mapped end to end, from the start of the range.
     chunks: Mutex<Vec<PhysicalMemory>>,
 }
 
 // SAFETY: the range is unmapped only after its work, and only this context reaches it.
-unsafe impl Owner for Reservation {
+unsafe impl Owner for AddressRange {
     fn context(&self) -> &Context {
         &self.context
     }
@@ -64,8 +64,10 @@ impl Context {
         let bytes = self.whole_granules(bytes_of::<T>(capacity)?)?;
         let address = self
             .allocating(bytes, "reserved virtual", |driver| reserve_addresses(driver, bytes, 0))
-            .map_err(blame_input("the driver cannot reserve that many addresses; ask for less"))?;
-        let range = Arc::new(Reservation { context: self.clone(), chunks: Mutex::default() });
+            .map_err(as_input_error(
+                "the driver cannot reserve that many addresses; ask for less",
+            ))?;
+        let range = Arc::new(AddressRange { context: self.clone(), chunks: Mutex::default() });
         let block = Block::new(address, bytes, 0);
         // SAFETY: the range is new, and this owner frees it.
         let resource = unsafe { Resource::new(range.clone(), block, Pending::new()) };

@@ -12,11 +12,11 @@ use crate::{Buffer, Error, ErrorKind, Pod, Result, View};
 
 /// A buffer's elements as a Rust slice. No GPU work writes them while it lives.
 pub struct HostView<'a, T> {
-    // No reference is stored. In a function that is given the view, one would have to stay valid
-    // until that returns, though a replay may write the elements as soon as the view is dropped.
+    // An address, not a reference. A reference that is passed to a function has to stay valid until
+    // the function returns, though a replay may write the elements as soon as the view is dropped.
     address: u64,
     len: usize,
-    _open: Open<'a>,
+    _open: HostViewCount<'a>,
     _elements: PhantomData<&'a [T]>,
 }
 
@@ -24,9 +24,9 @@ pub struct HostView<'a, T> {
 pub struct HostViewMut<'a, T>(HostView<'a, T>, PhantomData<&'a mut [T]>);
 
 /// Counts as one of a resource's host views.
-pub(super) struct Open<'a>(&'a Resource);
+pub(super) struct HostViewCount<'a>(&'a Resource);
 
-impl<'a> Open<'a> {
+impl<'a> HostViewCount<'a> {
     /// Waits for the work that conflicts with the use. A write borrows its buffer uniquely.
     pub(super) fn new(Use { resource, access }: Use<'a>) -> Result<Self> {
         if !resource.context().driver().is_usable() {
@@ -35,7 +35,7 @@ impl<'a> Open<'a> {
             return Err(Error::new(ErrorKind::ShutDown, message));
         }
         match access {
-            // Any view that is still counted was forgotten.
+            // Under a unique borrow, any view that is still counted was leaked with `mem::forget`.
             Access::Write => resource.host_views().store(1, Ordering::SeqCst),
             _ => _ = resource.host_views().fetch_add(1, Ordering::SeqCst),
         }
@@ -46,7 +46,7 @@ impl<'a> Open<'a> {
     }
 }
 
-impl Drop for Open<'_> {
+impl Drop for HostViewCount<'_> {
     fn drop(&mut self) {
         self.0.host_views().fetch_sub(1, Ordering::SeqCst);
     }
@@ -83,7 +83,7 @@ impl<T: Pod, Kind: HostVisible> Buffer<T, Kind> {
         let (resource, address, len) =
             (self.resource(), self.as_slice().unified_address(), self.len());
         Kind::require_host_access(resource)?;
-        let _open = Open::new(Use { resource, access })?;
+        let _open = HostViewCount::new(Use { resource, access })?;
         Ok(HostView { address, len, _open, _elements: PhantomData })
     }
 }

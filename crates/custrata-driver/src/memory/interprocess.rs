@@ -2,8 +2,8 @@
 
 use custrata_sys::{CUipcMem_flags, CUipcMemHandle};
 
-use super::foreign::{Reach, bytes_at};
-use crate::base::error::blame_input;
+use super::foreign::{Visibility, bytes_at};
+use crate::base::error::as_input_error;
 use crate::core::tracking::Block;
 use crate::{Buffer, Context, DeviceBuffer, Error, ErrorKind, Pod, Result, View};
 
@@ -34,7 +34,7 @@ impl MemoryHandle {
 
 impl<T: Pod> DeviceBuffer<T> {
     /// A handle with which another process can read and write the buffer, and whatever else is
-    /// in the driver's allocation around it. Keep the buffer until that process has let go.
+    /// in the driver's allocation around it. Keep the buffer until that process has closed it.
     ///
     /// The buffer must come from [`Context::alloc`] or a stream with no pool, or be part of one.
     pub fn export(&self) -> Result<MemoryHandle> {
@@ -66,7 +66,7 @@ impl Context {
         let (mut base, flags) = (0, CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS.0);
         // SAFETY: the pointer is to a live local, and the caller vouches for the handle.
         self.call_relaxed(|d| unsafe { d.cuIpcOpenMemHandle(&raw mut base, raw, flags) }).map_err(
-            blame_input(
+            as_input_error(
                 "the buffer cannot be opened; the handle must be another process's, whose buffer \
                  still lives, and only one context of a device may open it",
             ),
@@ -77,7 +77,7 @@ impl Context {
         };
         let (block, len) = self.locate::<T>(base, handle).inspect_err(|_| close(self))?;
         // SAFETY: the elements lie within the opened allocation; the caller promises the rest.
-        Ok(unsafe { Buffer::adopt(self, block, len, Reach::OwnContext, close) })
+        Ok(unsafe { Buffer::adopt(self, block, len, Visibility::OwnContext, close) })
     }
 
     /// The handle's elements within the allocation opened at `base`, and their number.

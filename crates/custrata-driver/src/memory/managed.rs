@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use custrata_sys::{CUdevice, CUdevice_attribute as Attribute, CUmem_advise, CUmemAttach_flags};
 
-use super::host_view::{Open, elements_at};
-use crate::base::error::blame_input;
+use super::host_view::{HostViewCount, elements_at};
+use crate::base::error::as_input_error;
 use crate::base::retry::retry;
 use crate::core::device::require_feature;
 use crate::core::tracking::{Access, Allocator, Block, Owner, Pending, Resource, Use};
@@ -42,11 +42,11 @@ pub enum Advice<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Attachment {
-    /// That of any stream, as at first.
+    /// Work on any stream. This is the default.
     Global,
-    /// That of the attaching stream only.
+    /// Only work on the attaching stream.
     Stream,
-    /// None.
+    /// No GPU work, only the host.
     Host,
 }
 
@@ -68,14 +68,15 @@ fn require_paging(device: &Device) -> Result<()> {
 }
 
 /// Allocates with `cuMemAllocManaged`.
-struct Managed {
+struct ManagedAllocator {
     context: Context,
     /// Whether every device lets the host use the memory while kernels run.
     concurrent: bool,
 }
 
-// SAFETY: a block is freed only after its work. Where all devices page, they all reach it.
-unsafe impl Owner for Managed {
+// SAFETY: a block is freed only after its work. If all devices have concurrent managed access, they
+// can all use it.
+unsafe impl Owner for ManagedAllocator {
     fn context(&self) -> &Context {
         &self.context
     }
@@ -91,7 +92,7 @@ unsafe impl Owner for Managed {
 }
 
 // SAFETY: the driver's allocations are fresh and aligned, and are mapped pages with fixed values.
-unsafe impl Allocator for Managed {
+unsafe impl Allocator for ManagedAllocator {
     fn allocate(&self, bytes: usize) -> Result<(Block, Pending)> {
         let mut address = 0;
         // SAFETY: the pointer is to a live local.
@@ -106,7 +107,7 @@ unsafe impl Allocator for Managed {
 /// Whether a kernel of any stream or library, running as the host touches the memory, would
 /// crash the process.
 fn excludes_host(resource: &Resource) -> bool {
-    resource.whole().owner_as::<Managed>().is_some_and(|managed| !managed.concurrent)
+    resource.whole().owner_as::<ManagedAllocator>().is_some_and(|managed| !managed.concurrent)
 }
 
 pub(super) fn require_host_access(resource: &Resource) -> Result<()> {
@@ -128,7 +129,8 @@ impl Context {
         for ordinal in 0..Device::count(driver)? {
             concurrent &= Device::new(driver, ordinal)?.raw_attribute(CONCURRENT)? != 0;
         }
-        let allocator: Arc<dyn Allocator> = Arc::new(Managed { context: self.clone(), concurrent });
+        let allocator: Arc<dyn Allocator> =
+            Arc::new(ManagedAllocator { context: self.clone(), concurrent });
         // SAFETY: that allocator hands out managed memory.
         unsafe { Buffer::allocate(&allocator, len) }
     }
@@ -156,7 +158,7 @@ impl Context {
         self.call_relaxed(|driver| unsafe {
             driver.cuMemAdvise(range.address(), range.bytes(), advice, location)
         })
-        .map_err(blame_input(NOT_MANAGED))
+        .map_err(as_input_error(NOT_MANAGED))
     }
 }
 
@@ -173,7 +175,7 @@ impl Stream {
         self.submit(&[range.as_use()], |driver, stream| unsafe {
             driver.cuMemPrefetchAsync(range.address(), range.bytes(), to, stream)
         })
-        .map_err(blame_input(NOT_MANAGED))
+        .map_err(as_input_error(NOT_MANAGED))
     }
 
     /// Says whose work will use a whole managed buffer from here on. It is ordered as a write.
@@ -226,11 +228,11 @@ impl<T: Pod> ManagedBuffer<T> {
     ///
     /// Unlike [`Buffer::write`], it also works without concurrent managed access, as on Windows
     /// and WSL. There the buffer is attached to the host meanwhile and to every stream afterwards,
-    /// so it cannot be a part of another.
+    /// so it must not be a part of a split buffer.
     pub fn with_host<R>(&mut self, work: impl FnOnce(&mut [T]) -> R) -> Result<R> {
         let resource = self.resource();
-        // It lasts until the buffer is attached again, and keeps replays out till then.
-        let _open = Open::new(Use { resource, access: Access::Write })?;
+        // The view is counted until the buffer is attached again, which keeps replays out.
+        let _open = HostViewCount::new(Use { resource, access: Access::Write })?;
         let mut _reattach = None;
         if excludes_host(resource) {
             let stream = resource.context().new_stream()?;

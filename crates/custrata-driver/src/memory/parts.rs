@@ -7,11 +7,11 @@ use super::refused::Refused;
 use crate::core::tracking::{Access, Block, Owner, Pending, Resource};
 use crate::{Buffer, Context, Error, ErrorKind, Pod, Result, Slice, View};
 
-/// The owner of all parts of one allocation, which goes with the last of them.
-struct Whole(Arc<Resource>);
+/// The owner of all parts of one allocation, which frees the allocation with the last part.
+struct SplitAllocation(Arc<Resource>);
 
 // SAFETY: the whole outlives its parts, and is released with the work of them all.
-unsafe impl Owner for Whole {
+unsafe impl Owner for SplitAllocation {
     fn context(&self) -> &Context {
         self.0.context()
     }
@@ -35,13 +35,14 @@ impl Resource {
         (&**self.owner() as &dyn Any).downcast_ref()
     }
 
-    /// The allocation that it was split from, or else itself.
+    /// The allocation that this resource was split from, or else this resource.
     pub(super) fn whole(&self) -> &Self {
-        self.owner_as::<Whole>().map_or(self, |whole| &whole.0)
+        self.owner_as::<SplitAllocation>().map_or(self, |whole| &whole.0)
     }
 }
 
-/// Fails unless the resource is reached through this handle alone, so that it can change shape.
+/// Fails unless the resource is reached through this handle alone, so that it can be split or
+/// shrunk.
 pub(super) fn require_unshared(resource: &mut Arc<Resource>, doing: &str) -> Result<()> {
     if Arc::get_mut(resource).is_some() {
         return Ok(());
@@ -53,24 +54,24 @@ pub(super) fn require_unshared(resource: &mut Arc<Resource>, doing: &str) -> Res
 }
 
 /// Makes the parts of one buffer.
-struct Cutter {
+struct Splitter {
     owner: Arc<dyn Owner>,
     earlier_work: Pending,
 }
 
-impl Cutter {
+impl Splitter {
     /// The parts of a part share its owner, so that no chain of owners grows.
     fn new(resource: &mut Arc<Resource>) -> Result<Self> {
         require_unshared(resource, "split")?;
-        let owner = match resource.owner_as::<Whole>() {
+        let owner = match resource.owner_as::<SplitAllocation>() {
             Some(_) => resource.owner().clone(),
-            None => Arc::new(Whole(resource.clone())),
+            None => Arc::new(SplitAllocation(resource.clone())),
         };
         Ok(Self { owner, earlier_work: resource.conflicts(Access::Write) })
     }
 
     /// # Safety
-    /// The range is of the buffer being cut, which is of this kind and is not used again. No
+    /// The range is of the buffer being split, which is of this kind and is not used again. No
     /// other part overlaps it.
     unsafe fn part<T: Pod, Kind>(&self, range: Slice<'_, T>) -> Buffer<T, Kind> {
         let (address, device_address) = (range.unified_address(), range.address());
@@ -90,16 +91,16 @@ impl<T: Pod, Kind> Buffer<T, Kind> {
     /// another. The memory is freed with the last part. It makes no driver call, and is refused
     /// with [`Busy`](ErrorKind::Busy) while a graph or a texture refers to the buffer.
     pub fn into_split(self, middle: usize) -> Result<(Self, Self), Refused<Self>> {
-        self.cut(|all, cutter| {
+        self.split_with(|all, splitter| {
             let (front, back) = (all.slice(..middle)?, all.slice(middle..)?);
             // SAFETY: the halves are disjoint.
-            Ok(unsafe { (cutter.part(front), cutter.part(back)) })
+            Ok(unsafe { (splitter.part(front), splitter.part(back)) })
         })
     }
 
     /// As [`Buffer::into_split`], into parts of `len` elements. The last may be shorter.
     pub fn into_chunks(self, len: usize) -> Result<Vec<Self>, Refused<Self>> {
-        self.cut(|all, cutter| {
+        self.split_with(|all, splitter| {
             let (chunks, mut parts) = (all.chunks(len)?, Vec::new());
             parts.try_reserve_exact(chunks.len()).map_err(|_| {
                 let message =
@@ -107,18 +108,18 @@ impl<T: Pod, Kind> Buffer<T, Kind> {
                 Error::new(ErrorKind::OutOfMemory, message)
             })?;
             // SAFETY: chunks are disjoint.
-            parts.extend(chunks.map(|chunk| unsafe { cutter.part(chunk) }));
+            parts.extend(chunks.map(|chunk| unsafe { splitter.part(chunk) }));
             Ok(parts)
         })
     }
 
-    /// `cut` makes no part unless it succeeds.
-    fn cut<R>(
+    /// `split_with` makes no part unless it succeeds.
+    fn split_with<R>(
         mut self,
-        cut: impl FnOnce(Slice<'_, T>, &Cutter) -> Result<R>,
+        split_with: impl FnOnce(Slice<'_, T>, &Splitter) -> Result<R>,
     ) -> Result<R, Refused<Self>> {
-        let parts =
-            Cutter::new(self.resource_mut()).and_then(|cutter| cut(self.as_slice(), &cutter));
+        let parts = Splitter::new(self.resource_mut())
+            .and_then(|splitter| split_with(self.as_slice(), &splitter));
         parts.map_err(|error| Refused::new(error, self))
     }
 }

@@ -7,7 +7,7 @@ use custrata_sys::{CUdevice_attribute as Attribute, CUmemGenericAllocationHandle
 
 use super::buffer::bytes_of;
 use super::virtual_memory::{DESCRIPTOR, PhysicalFlags, PhysicalKind};
-use crate::base::error::blame_input;
+use crate::base::error::as_input_error;
 use crate::core::device::require_feature;
 use crate::{Context, Error, ErrorKind, Result};
 
@@ -51,7 +51,7 @@ impl Context {
     }
 
     /// Opens memory from [`PhysicalMemory::export`], which has `bytes`. It lives until every
-    /// process has let go, and the descriptor can be closed at once.
+    /// process has released it, and the descriptor can be closed at once.
     ///
     /// # Safety
     /// The descriptor is such an export. Uses of the memory through its other handles are ordered
@@ -71,7 +71,7 @@ impl Context {
         self.call_relaxed(|driver| unsafe {
             driver.cuMemImportFromShareableHandle(&raw mut raw, handle, DESCRIPTOR)
         })
-        .map_err(blame_input(
+        .map_err(as_input_error(
             "the descriptor is not exported GPU memory; send it, not its number",
         ))?;
         Ok(PhysicalMemory { context: self.clone(), raw, bytes })
@@ -79,7 +79,7 @@ impl Context {
 }
 
 impl PhysicalMemory {
-    /// Its size.
+    /// The size of the memory.
     pub fn bytes(&self) -> usize {
         self.bytes
     }
@@ -95,7 +95,7 @@ impl PhysicalMemory {
     }
 
     /// A descriptor for another process to inherit or receive over a Unix socket, with which it
-    /// can read and write all of the memory. That must be [`PhysicalFlags::SHAREABLE`].
+    /// can read and write all of the memory. The memory must be [`PhysicalFlags::SHAREABLE`].
     pub fn export(&self) -> Result<OwnedFd> {
         let mut descriptor = -1;
         let out = (&raw mut descriptor).cast();
@@ -104,7 +104,7 @@ impl PhysicalMemory {
             d.cuMemExportToShareableHandle(out, self.raw, DESCRIPTOR, 0)
         });
         exported
-            .map_err(blame_input("the memory cannot be exported; allocate it as `SHAREABLE`"))?;
+            .map_err(as_input_error("the memory cannot be exported; allocate it as `SHAREABLE`"))?;
         // SAFETY: the driver made the descriptor for us to close.
         Ok(unsafe { OwnedFd::from_raw_fd(descriptor) })
     }

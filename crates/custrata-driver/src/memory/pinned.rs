@@ -9,10 +9,10 @@ use custrata_sys::{
 };
 
 use super::buffer::bytes_of;
-use super::foreign::{Reach, bytes_at};
+use super::foreign::{Visibility, bytes_at};
 use super::pinned_pages::PinnedPages;
 use super::refused::Refused;
-use crate::base::error::blame_input;
+use crate::base::error::as_input_error;
 use crate::base::os::page_size;
 use crate::core::device::require_feature;
 use crate::core::tracking::Block;
@@ -44,7 +44,8 @@ pub(super) fn pinned_block(context: &Context, start: *mut c_void, bytes: usize) 
         let out = &raw mut block.device_address;
         // SAFETY: `out` is to a live local, and the driver only looks `start` up.
         let found = context.call(|d| unsafe { d.cuMemHostGetDevicePointer(out, start, 0) });
-        found.map_err(blame_input("the memory is not pinned and mapped; use `register_host`"))?;
+        found
+            .map_err(as_input_error("the memory is not pinned and mapped; use `register_host`"))?;
     }
     Ok(block)
 }
@@ -53,13 +54,14 @@ fn host_pointer(address: u64) -> *mut c_void {
     ptr::with_exposed_provenance_mut(address as usize)
 }
 
-/// A boxed value that is left alone, so that a borrow of it lasts. It leaks unless taken.
-struct Parked<M>(NonNull<M>);
+/// A box behind a raw pointer, so that moving it does not end a borrow of its value. The value
+/// leaks unless it is taken.
+struct LeakedBox<M>(NonNull<M>);
 
 // SAFETY: it owns its value, as a `Box` does.
-unsafe impl<M: Send> Send for Parked<M> {}
+unsafe impl<M: Send> Send for LeakedBox<M> {}
 
-impl<M> Parked<M> {
+impl<M> LeakedBox<M> {
     /// # Safety
     /// No borrow of the value is in use any more.
     unsafe fn take(self) -> M {
@@ -75,7 +77,7 @@ impl Context {
         self.alloc_pinned_with(len, PinnedFlags::default())
     }
 
-    /// As [`Context::alloc_pinned`], with flags of one's choice.
+    /// As [`Context::alloc_pinned`], with the given flags.
     pub fn alloc_pinned_with<T: Pod>(
         &self,
         len: usize,
@@ -85,7 +87,7 @@ impl Context {
         if bytes == 0 {
             // SAFETY: there are no bytes to reach or free.
             return Ok(unsafe {
-                Buffer::adopt(self, Block::default(), len, Reach::EveryContext, |_| {})
+                Buffer::adopt(self, Block::default(), len, Visibility::EveryContext, |_| {})
             });
         }
         // SAFETY: the pointer is to a live local.
@@ -99,15 +101,16 @@ impl Context {
             // SAFETY: this runs once, when no work uses the allocation.
             context.destroy_now(|driver| unsafe { driver.cuMemFreeHost(host_pointer(address)) });
         };
-        // Of the driver's own memory, only this sort can have a second address.
+        // Of the driver's own memory, only mapped write-combined memory can have another address
+        // for kernels.
         let block = match flags.contains(PinnedFlags::MAPPED | PinnedFlags::WRITE_COMBINED) {
             true => pinned_block(self, start, bytes).inspect_err(|_| free(self))?,
             false => Block::new(address, bytes, 0),
         };
         let portable = flags.contains(PinnedFlags::PORTABLE);
-        let reach = if portable { Reach::EveryContext } else { Reach::OwnContext };
+        let visibility = if portable { Visibility::EveryContext } else { Visibility::OwnContext };
         // SAFETY: the block is new, zeroed and aligned.
-        Ok(unsafe { Buffer::adopt(self, block, len, reach, free) })
+        Ok(unsafe { Buffer::adopt(self, block, len, visibility, free) })
     }
 
     /// As [`Context::alloc_pinned`], from huge pages, which are several times quicker to pin.
@@ -119,7 +122,7 @@ impl Context {
         // SAFETY: this runs once, when no work uses the pages.
         let free = move |context: &Context| _ = context.destroy_now(|it| unsafe { pages.free(it) });
         // SAFETY: the pages are new, zeroed, and pinned for all contexts.
-        Ok(unsafe { Buffer::adopt(self, block, bytes, Reach::EveryContext, free) })
+        Ok(unsafe { Buffer::adopt(self, block, bytes, Visibility::EveryContext, free) })
     }
 
     /// Pins memory in place, such as a memory map, for streams and kernels of every context.
@@ -130,24 +133,24 @@ impl Context {
         &self,
         memory: M,
     ) -> Result<PinnedBuffer<T>, Refused<M>> {
-        let parked = Parked(NonNull::from(Box::leak(Box::new(memory))));
+        let leaked = LeakedBox(NonNull::from(Box::leak(Box::new(memory))));
         // SAFETY: nothing touches the value again until `take`, so this borrow lasts till then.
-        let elements = unsafe { &mut *parked.0.as_ptr() }.as_mut();
+        let elements = unsafe { &mut *leaked.0.as_ptr() }.as_mut();
         let (len, bytes) = (elements.len(), size_of_val(elements));
         let block = match self.register_pages(elements.as_mut_ptr().cast(), bytes) {
             Ok(block) => block,
             // SAFETY: no work was given the memory.
-            Err(error) => return Err(Refused::new(error, unsafe { parked.take() })),
+            Err(error) => return Err(Refused::new(error, unsafe { leaked.take() })),
         };
         let release = move |context: &Context| {
-            // After a fault it stays pinned, but no work will touch it.
+            // After a fault the memory stays pinned, but no work will touch it.
             if context.unregister(block) || context.fault().is_some() {
                 // SAFETY: the buffer and its work are gone.
-                drop(unsafe { parked.take() });
+                drop(unsafe { leaked.take() });
             }
         };
         // SAFETY: the elements are initialised, pinned for all contexts, and ours until `release`.
-        Ok(unsafe { Buffer::adopt(self, block, len, Reach::EveryContext, release) })
+        Ok(unsafe { Buffer::adopt(self, block, len, Visibility::EveryContext, release) })
     }
 
     fn register_pages(&self, start: *mut c_void, bytes: usize) -> Result<Block> {
@@ -167,7 +170,7 @@ impl Context {
         let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
         // SAFETY: the caller owns the pages.
         self.allocating(bytes, "pinned", |d| unsafe { d.cuMemHostRegister(start, bytes, flags) })
-            .map_err(blame_input(
+            .map_err(as_input_error(
             "the driver cannot pin these pages: they are pinned already, or mapped from a file \
                  system that forbids it; copy into `alloc_pinned` memory",
         ))?;
@@ -187,8 +190,8 @@ impl<T: Pod> PinnedBuffer<T> {
     /// As [`DeviceBuffer::from_raw`](crate::DeviceBuffer::from_raw), for host memory that another library pinned.
     ///
     /// # Safety
-    /// As there. The elements are also initialised and pinned in `context`, and nothing else
-    /// conflicts with a host view of them.
+    /// As for that function. The elements are also initialised and pinned in `context`, and nothing
+    /// else conflicts with a host view of them.
     pub unsafe fn from_raw(
         context: &Context,
         start: *mut T,
@@ -198,6 +201,6 @@ impl<T: Pod> PinnedBuffer<T> {
         let bytes = bytes_at::<T>(start.addr() as u64, len)?;
         let block = pinned_block(context, start.cast(), bytes)?;
         // SAFETY: by the caller's promise.
-        Ok(unsafe { Self::adopt(context, block, len, Reach::OwnContext, |_| drop(owner)) })
+        Ok(unsafe { Self::adopt(context, block, len, Visibility::OwnContext, |_| drop(owner)) })
     }
 }

@@ -24,19 +24,20 @@ pub struct PinnedPages {
     address: u64,
     device_address: u64,
     /// `None` once freed.
-    origin: Mutex<Option<Origin>>,
+    origin: Mutex<Option<PinnedBy>>,
 }
 
 #[derive(Debug)]
-enum Origin {
-    /// The driver must let go of the pages before they are unmapped.
+enum PinnedBy {
+    /// `cuMemHostRegister`. The pages must be unregistered before they are unmapped.
     Registered(ManuallyDrop<Pages>),
-    /// With the address that the driver gave.
+    /// `cuMemHostAlloc`, which returned this address.
     Allocated(usize),
 }
 
 impl PinnedPages {
-    /// Registers huge pages of our own or, where the driver will not, has it allocate.
+    /// Registers huge pages of our own or, where the driver refuses that, allocates from the
+    /// driver.
     pub fn new(context: &Context, bytes: usize) -> Result<Self> {
         let registers = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED;
         if context.device().raw_attribute(registers)? != 0 {
@@ -56,7 +57,7 @@ impl PinnedPages {
         pages.keep_from_children();
         // SAFETY: the pages are ours, and stay mapped until they are unregistered.
         context.call_relaxed(|d| unsafe { d.cuMemHostRegister(start.cast(), bytes, flags) })?;
-        let mut pinned = Self::at(start, Origin::Registered(ManuallyDrop::new(pages)));
+        let mut pinned = Self::at(start, PinnedBy::Registered(ManuallyDrop::new(pages)));
         // SAFETY: the output is a live local, and the range is registered.
         let mapped = context.call(|driver| unsafe {
             driver.cuMemHostGetDevicePointer(&raw mut pinned.device_address, start.cast(), 0)
@@ -77,10 +78,10 @@ impl PinnedPages {
         let start = base.cast::<u8>().map_addr(|base| base.next_multiple_of(PINNED_ALIGNMENT));
         // SAFETY: the padding leaves `bytes` from `start`, and nothing else refers to them.
         unsafe { start.write_bytes(0, bytes) };
-        Ok(Self::at(start, Origin::Allocated(base.expose_provenance())))
+        Ok(Self::at(start, PinnedBy::Allocated(base.expose_provenance())))
     }
 
-    fn at(start: *mut u8, origin: Origin) -> Self {
+    fn at(start: *mut u8, origin: PinnedBy) -> Self {
         let address = start.expose_provenance() as u64;
         Self { address, device_address: address, origin: Mutex::new(Some(origin)) }
     }
@@ -95,7 +96,8 @@ impl PinnedPages {
         self.device_address
     }
 
-    /// Gives the memory back, which stalls behind running kernels. It may be called again.
+    /// Gives the memory back, which stalls behind running kernels. A second call does nothing,
+    /// unless the first failed.
     ///
     /// # Safety
     /// The context that made it is current, and nothing uses the memory or will.
@@ -104,16 +106,16 @@ impl PinnedPages {
         // SAFETY: each address is the one that the driver knows, and the memory is unused.
         unsafe {
             match &*origin {
-                Some(Origin::Registered(pages)) => {
+                Some(PinnedBy::Registered(pages)) => {
                     driver.cuMemHostUnregister(pages.as_ptr().cast())
                 }
-                Some(Origin::Allocated(base)) => {
+                Some(PinnedBy::Allocated(base)) => {
                     driver.cuMemFreeHost(ptr::with_exposed_provenance_mut(*base))
                 }
                 None => Ok(()),
             }
         }?;
-        if let Some(Origin::Registered(pages)) = origin.take() {
+        if let Some(PinnedBy::Registered(pages)) = origin.take() {
             drop(ManuallyDrop::into_inner(pages));
         }
         Ok(())

@@ -33,9 +33,9 @@ pub struct PointerInfo {
     pub allocation: Range<u64>,
     /// A number that no other allocation of the process has or will have.
     pub allocation_id: u64,
-    /// The same byte for kernels of the asking context, if they can reach it.
+    /// The address that the querying context's kernels use, if they can access the memory.
     pub device_address: Option<u64>,
-    /// The same byte for the host, if it can reach it.
+    /// The address that the host uses, if it can access the memory.
     pub host_address: Option<u64>,
     /// Whether [`Buffer::export`](crate::Buffer::export) can share it.
     pub exportable: bool,

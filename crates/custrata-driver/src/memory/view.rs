@@ -16,13 +16,13 @@ pub trait View {
     /// The type of the elements.
     type Element: Pod;
 
-    /// Borrows all of them.
+    /// Borrows all the elements.
     fn as_slice(&self) -> Slice<'_, Self::Element>;
 }
 
 /// Elements that GPU work can write.
 pub trait ViewMut: View {
-    /// Borrows all of them uniquely.
+    /// Borrows all the elements uniquely.
     fn as_slice_mut(&mut self) -> SliceMut<'_, Self::Element>;
 }
 

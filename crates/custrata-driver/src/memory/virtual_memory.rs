@@ -60,7 +60,7 @@ impl PhysicalKind {
         properties
     }
 
-    /// What its sizes and addresses are multiples of.
+    /// The number that sizes and addresses of such memory must be multiples of.
     pub fn granularity(self, driver: &Driver) -> Result<usize, CallError> {
         let (mut granule, properties) = (0, self.properties());
         let least = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;

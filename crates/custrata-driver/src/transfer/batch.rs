@@ -7,7 +7,7 @@ use custrata_sys::{CUmemcpyAttributes, CUmemcpySrcAccessOrder, CUstream, CallErr
 use super::gather::{
     FEWEST_COPIES, GatherKernel, Side, SideLookup, WORDS_PER_COPY, kernel_is_faster,
 };
-use super::words::WORDS_PER_UPLOAD;
+use super::table_upload::WORDS_PER_UPLOAD;
 use crate::core::observe::Work;
 use crate::core::tracking::{Block, Resource, Use};
 use crate::{Driver, LengthMismatch, Pod, Result, Slice, SliceMut, Stream, ViewMut};
@@ -16,7 +16,8 @@ use crate::{Driver, LengthMismatch, Pod, Result, Slice, SliceMut, Stream, ViewMu
 /// carries one while the next is prepared.
 const COPIES_PER_CALL: usize = 256;
 
-/// An iterator's length is only a hint, and its copies may all be empty.
+/// The most copies to reserve space for. An iterator's length is only a hint, and its copies may
+/// all be empty.
 const MOST_RESERVED: usize = 4096;
 
 /// One copy of a batch, in the unified address space.
@@ -25,7 +26,7 @@ struct RawCopy<'a> {
     from: u64,
     to: u64,
     bytes: usize,
-    /// The source's and the destination's.
+    /// The resources of the source and of the destination.
     resources: [&'a Arc<Resource>; 2],
 }
 
@@ -83,7 +84,7 @@ impl<'a> Batch<'a> {
 
     fn submit(self, stream: &Stream) -> Result<()> {
         let Self { copies, uses } = self;
-        // Once for all the calls below, which would each push and pop it.
+        // Enter the context once, or each call below would push and pop it.
         let _entered = stream.context().enter()?;
         let describe =
             || Work::Copy { name: "copy batch", bytes: copies.iter().map(|c| c.bytes).sum() };
@@ -93,7 +94,7 @@ impl<'a> Batch<'a> {
                 uses.push(table.as_use());
                 stream.with_upload_source(words, |words| {
                     // SAFETY: each range lies in one of the uses, and no destination is borrowed
-                    // twice. `divide` gives the kernel only what suits it.
+                    // twice. `divide` gives the kernel only copies that it is faster for.
                     stream.submit_as(describe, &uses, |driver, raw| unsafe {
                         kernel.submit(driver, raw, words, table.address())?;
                         submit_to_driver(stream, raw, &rest)
@@ -125,7 +126,7 @@ fn divide<'a, 'b>(
         let mut sides = || sources.side_of(source).zip(targets.side_of(target));
         let crosses =
             |(source, target)| source != target && kernel_is_faster(from, to, bytes, target);
-        // Asking for the sides costs a driver call, which a long copy is spared.
+        // Test the length first, since looking up the sides can cost a driver call.
         if kernel_is_faster(from, to, bytes, Side::Device) && sides().is_some_and(crosses) {
             let for_kernels = |at: u64, it: &Block| at - it.address + it.device_address;
             let (from, to) = (for_kernels(from, source.block()), for_kernels(to, target.block()));

@@ -3,7 +3,7 @@
 use crate::{Context, Pod, Result, Stream, View, ViewMut};
 
 impl Context {
-    /// A stream of its own keeps the work from waiting for anything but its buffers.
+    /// Runs `work` on a new stream, where it waits only for other uses of its buffers.
     fn run_alone(&self, work: impl FnOnce(&Stream) -> Result<()>) -> Result<()> {
         let stream = self.new_stream()?;
         work(&stream)?;

@@ -12,7 +12,7 @@ use custrata_sys::{
     CUmemorytype, CUmod_st, CUpointer_attribute, CUstream, CallError,
 };
 
-use super::words::{WORDS_PER_UPLOAD, write_words};
+use super::table_upload::{WORDS_PER_UPLOAD, write_words};
 use crate::base::handle::Raw;
 use crate::base::sync::{AtomicBool, Ordering};
 use crate::core::extensions::{Extension, Teardown};

@@ -15,7 +15,7 @@ pub fn copy_in_parallel(from: &[u8], to: &mut [u8]) -> Result<()> {
     copy_pool::for_each_piece(from.len(), PIECE, |piece| {
         let to = ptr::with_exposed_provenance_mut(target + piece.start);
         // SAFETY: the piece lies within both slices, and no other thread has it.
-        unsafe { copy_past_caches(from[piece.start..].as_ptr(), to, piece.len()) };
+        unsafe { copy_non_temporal(from[piece.start..].as_ptr(), to, piece.len()) };
     });
     Ok(())
 }
@@ -46,7 +46,7 @@ pub fn copy_all_in_parallel<'a>(
 /// # Safety
 /// As for [`ptr::copy_nonoverlapping`].
 #[cfg(target_arch = "x86_64")]
-pub(super) unsafe fn copy_past_caches(from: *const u8, to: *mut u8, bytes: usize) {
+pub(super) unsafe fn copy_non_temporal(from: *const u8, to: *mut u8, bytes: usize) {
     const LINE: usize = 64;
     let head = bytes.min(to.addr().wrapping_neg() % LINE);
     let lines = (bytes - head) / LINE;
@@ -88,7 +88,7 @@ pub(super) unsafe fn copy_past_caches(from: *const u8, to: *mut u8, bytes: usize
 }
 
 #[cfg(not(target_arch = "x86_64"))]
-pub(super) use std::ptr::copy_nonoverlapping as copy_past_caches;
+pub(super) use std::ptr::copy_nonoverlapping as copy_non_temporal;
 
 #[cfg(test)]
 mod tests {

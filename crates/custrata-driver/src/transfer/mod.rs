@@ -10,7 +10,7 @@ mod ring;
 mod route;
 mod slice_copy;
 mod staged;
-mod words;
+mod table_upload;
 
 pub(crate) mod plumbing {
     pub use super::memcpy::{copy_all_in_parallel, copy_in_parallel};
@@ -18,17 +18,18 @@ pub(crate) mod plumbing {
 }
 
 pub(crate) use self::pageable::filled_by;
-pub(crate) use self::words::write_words;
+pub(crate) use self::table_upload::write_words;
 use crate::core::observe::Work;
 use crate::{DeviceBuffer, LengthMismatch, Pod, Result, Stream, View, ViewMut};
 
-/// The widths of the driver's fills that suit `pattern` at these addresses or'd together.
+/// The word sizes of the driver's fills that divide both `pattern`'s length and `addresses`, which
+/// is the bitwise or of every address and pitch.
 fn word_widths(pattern: &[u8], addresses: u64) -> impl Iterator<Item = usize> {
     let offsets = addresses as usize | pattern.len();
     [4, 2, 1].into_iter().filter(move |&width| offsets.is_multiple_of(width))
 }
 
-/// The widest such word that `pattern`, which is not empty, repeats.
+/// The widest word of [`word_widths`] that `pattern` repeats. The pattern is not empty.
 pub(crate) fn repeating_word(pattern: &[u8], addresses: u64) -> Option<&[u8]> {
     let mut words = word_widths(pattern, addresses).map(|width| &pattern[..width]);
     words.find(|word| pattern.chunks(word.len()).all(|next| next == *word))

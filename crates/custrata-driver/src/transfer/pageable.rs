@@ -6,7 +6,7 @@ use custrata_sys::CUmemorytype;
 
 use super::route::Route;
 use super::slice_copy::{Direction, SliceCopy};
-use super::staged::Staged;
+use super::staged::StagedCopy;
 use crate::base::os;
 use crate::base::threads::copy_pool::copy_threads;
 use crate::core::context::PAGEABLE;
@@ -105,13 +105,13 @@ impl SliceCopy<'_> {
         if self.bytes == 0 {
             return Ok(());
         }
-        // Once for all the calls below, which would each push and pop it.
+        // Enter the context once, or each call below would push and pop it.
         let _entered = self.stream.context().enter()?;
         if self.direction == Direction::Down {
-            self.catch_up_if_interruptible()?;
+            self.wait_if_interruptible()?;
         }
         match route {
-            // Staging anything else would only add a copy.
+            // Staging helps only between pageable and device memory.
             Route::Staged { piece, threads }
                 if self.stream.context().lies_in(self.slice, PAGEABLE)
                     && self
@@ -119,7 +119,7 @@ impl SliceCopy<'_> {
                         .context()
                         .lies_in(self.buffer, CUmemorytype::CU_MEMORYTYPE_DEVICE) =>
             {
-                Staged::new(self, piece).run(threads)
+                StagedCopy::new(self, piece).run(threads)
             }
             _ => self.direct(0..self.bytes),
         }

@@ -13,7 +13,8 @@ impl Stream {
     ) -> Result<()> {
         let (from, mut to) = (from.as_slice(), to.as_slice_mut());
         LengthMismatch::check(from.len(), to.len())?;
-        if from.bytes() == 0 || self.timeline().admit(&[from.as_use(), to.as_use()]).is_ok() {
+        if from.bytes() == 0 || self.timeline().check_access(&[from.as_use(), to.as_use()]).is_ok()
+        {
             return self.copy(&from, &mut to);
         }
         self.forbid_in_capture("a copy without peer access", 

@@ -11,18 +11,19 @@ use crate::memory::plumbing::PinnedPages;
 use crate::{Context, Result, Stream};
 
 pub(super) const SLOT_BYTES: usize = HUGE_PAGE;
-/// Two for each copy thread.
+/// Two slots for each copy thread.
 const MOST_SLOTS: usize = 32;
 
-/// It grows a slot at a time, and never blocks: one stalled stream must not hold up another.
+/// The ring grows a slot at a time, and leasing never blocks: one stalled stream must not hold up
+/// another.
 #[derive(Default)]
-pub(super) struct Ring(Mutex<Slots>);
+pub(super) struct Ring(Mutex<RingState>);
 
 #[derive(Default)]
-struct Slots {
-    /// In the order of their return.
+struct RingState {
+    /// The slots that are not leased, in the order of their return.
     returned: Vec<Slot>,
-    /// With those that are leased or being made.
+    /// All slots, including those that are leased or being made.
     count: usize,
 }
 
@@ -46,7 +47,7 @@ impl Slot {
 
 impl Ring {
     /// A slot that no work uses, if there is one or room for one.
-    pub(super) fn lease<'a>(&'a self, stream: &'a Stream) -> Result<Option<Lease<'a>>> {
+    pub(super) fn lease<'a>(&'a self, stream: &'a Stream) -> Result<Option<SlotLease<'a>>> {
         let slot = loop {
             if let Some(slot) = self.take_idle() {
                 break Some(slot);
@@ -55,7 +56,7 @@ impl Ring {
                 break self.grow(stream.context());
             }
         };
-        Ok(slot.map(|slot| Lease { ring: self, stream, slot: Some(slot) }))
+        Ok(slot.map(|slot| SlotLease { ring: self, stream, slot: Some(slot) }))
     }
 
     fn take_idle(&self) -> Option<Slot> {
@@ -64,14 +65,14 @@ impl Ring {
         Some(returned.remove(latest))
     }
 
-    /// Asks about each stream's oldest copy, and says whether that freed a slot.
+    /// Queries each stream's oldest copy, and returns whether that freed a slot.
     fn poll(&self) -> Result<bool> {
         let mut oldest = self.pending();
         oldest.dedup_by_key(|point| point.timeline().id());
         oldest.iter().try_fold(false, |freed, point| Ok(freed || point.is_done()?))
     }
 
-    /// By stream, and then oldest first.
+    /// The slots' unfinished copies, sorted by stream and then oldest first.
     fn pending(&self) -> Vec<Point> {
         let mut points: Vec<_> =
             self.0.lock().returned.iter_mut().filter_map(Slot::pending).collect();
@@ -94,7 +95,8 @@ impl Ring {
         Some(Slot { pages: pages.ok()?, last_use: None })
     }
 
-    /// Blocks until half of the slots that `stream` is using are free. False if it uses none.
+    /// Blocks until half of the slots that `stream` is using are free. Returns false if the stream
+    /// uses none.
     pub(super) fn wait_for_own(&self, stream: &Stream) -> Result<bool> {
         let mut own = self.pending();
         own.retain(|point| point.timeline().id() == stream.id());
@@ -112,15 +114,15 @@ impl Extension for Ring {
 }
 
 /// One thread's hold on a slot, for copies on one stream. Dropping it returns the slot, which
-/// stays busy until they are done.
-pub(super) struct Lease<'a> {
+/// stays busy until the copies are done.
+pub(super) struct SlotLease<'a> {
     ring: &'a Ring,
     stream: &'a Stream,
     /// `None` only while dropping.
     slot: Option<Slot>,
 }
 
-impl Lease<'_> {
+impl SlotLease<'_> {
     pub(super) fn address(&self) -> u64 {
         self.slot.as_ref().map_or(0, |slot| slot.pages.address())
     }
@@ -141,7 +143,7 @@ impl Lease<'_> {
     }
 }
 
-impl Drop for Lease<'_> {
+impl Drop for SlotLease<'_> {
     fn drop(&mut self) {
         self.ring.0.lock().returned.extend(self.slot.take());
     }

@@ -1,14 +1,15 @@
-//! Which way a copy of a slice takes. The `transfer` benchmark measures the alternatives.
+//! The choice between a direct and a staged copy of a slice. The `transfer` benchmark measures the
+//! alternatives.
 
 use super::ring::SLOT_BYTES;
 
 const MIB: usize = 1 << 20;
 
-/// Below these, staging gains nothing that holds on every host.
+/// Below these sizes, staging gains nothing that holds on every host.
 const UPLOADS_STAGED_FROM: usize = 2 * MIB;
 const DOWNLOADS_STAGED_FROM: usize = 4 * MIB;
-/// Enough to overlap the CPU's copies with the link's. Each costs some calls, for which the
-/// threads take turns inside the driver.
+/// Enough pieces to overlap the CPU's copies with the link's. Each piece costs some driver calls,
+/// which the driver serialises.
 const FEWEST_PIECES: usize = 8;
 const SMALLEST_PIECE: usize = MIB / 2;
 
@@ -21,18 +22,18 @@ pub enum Route {
     Staged {
         /// The bytes that a thread moves at a time.
         piece: usize,
-        /// With the caller's.
+        /// The number of threads, including the caller's.
         threads: usize,
     },
 }
 
 impl Route {
-    /// The fastest way up, given this many threads.
+    /// The fastest route for an upload, given this many threads.
     pub fn up(bytes: usize, threads: usize) -> Self {
         Self::choose(bytes, threads, UPLOADS_STAGED_FROM)
     }
 
-    /// The fastest way down, given this many threads.
+    /// The fastest route for a download, given this many threads.
     pub fn down(bytes: usize, threads: usize) -> Self {
         Self::choose(bytes, threads, DOWNLOADS_STAGED_FROM)
     }

@@ -48,8 +48,9 @@ impl<'a> SliceCopy<'a> {
         })
     }
 
-    /// Waits here for the work that the copy follows, as a wait during the copy could not be ended.
-    pub(super) fn catch_up_if_interruptible(&self) -> Result<()> {
+    /// On an interruptible thread, first waits for the work before the copy, since the driver's
+    /// wait during the copy could not be interrupted.
+    pub(super) fn wait_if_interruptible(&self) -> Result<()> {
         if !interrupt::is_possible() {
             return Ok(());
         }
@@ -58,19 +59,19 @@ impl<'a> SliceCopy<'a> {
         interrupt::poll(|| earlier.is_done())
     }
 
-    /// Has the driver copy part of the slice, and returns once that is no longer needed.
+    /// Has the driver copy part of the slice, and returns once that part is no longer needed.
     pub(super) fn direct(&self, part: Range<usize>) -> Result<()> {
         let stream = self.stream;
         if self.direction == Direction::Up
             && interrupt::is_possible()
             && (part.len() > LONGEST_QUEUED_UPLOAD || stream.context().reads_in_place(self.slice))
         {
-            self.catch_up_if_interruptible()?;
+            self.wait_if_interruptible()?;
         }
         let before = stream.timeline().submitted();
         // SAFETY: the part is within the slice, and we wait below if the GPU may still use it.
         let queued = unsafe { self.queue(self.slice + part.start as u64, part) };
-        // Asked only now, so that the question does not delay the copy.
+        // Query only after queueing, so that the query does not delay the copy.
         let must_wait =
             self.direction == Direction::Down || stream.context().reads_in_place(self.slice);
         // A failed call may have queued its copy all the same.
@@ -99,7 +100,7 @@ impl<'a> SliceCopy<'a> {
 }
 
 impl Context {
-    /// Whether the GPU can reach this host memory. If not, the driver has no way to upload it but
+    /// Whether the GPU can access this host memory. If not, the driver has no way to upload it but
     /// to copy it during the call.
     pub(super) fn reads_in_place(&self, address: u64) -> bool {
         let shares_page_tables =

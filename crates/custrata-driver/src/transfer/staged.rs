@@ -6,8 +6,8 @@ use std::ops::Range;
 use std::ptr;
 use std::sync::OnceLock;
 
-use super::memcpy::copy_past_caches;
-use super::ring::{Lease, Ring, SLOT_BYTES};
+use super::memcpy::copy_non_temporal;
+use super::ring::{Ring, SLOT_BYTES, SlotLease};
 use super::slice_copy::{Direction, SliceCopy};
 use crate::base::sync::{AtomicBool, Ordering};
 use crate::base::threads::copy_pool::{self, Pieces};
@@ -18,7 +18,7 @@ use crate::{Error, Result};
 ///
 /// It runs in rounds. A round ends when the ring is full, and only the calling thread then waits:
 /// the others are not kept spinning behind a long kernel.
-pub(super) struct Staged<'a> {
+pub(super) struct StagedCopy<'a> {
     copy: &'a SliceCopy<'a>,
     ring: &'a Ring,
     pieces: Pieces,
@@ -26,7 +26,7 @@ pub(super) struct Staged<'a> {
     failure: OnceLock<Error>,
 }
 
-impl<'a> Staged<'a> {
+impl<'a> StagedCopy<'a> {
     pub(super) fn new(copy: &'a SliceCopy<'a>, piece: usize) -> Self {
         Self {
             copy,
@@ -40,7 +40,7 @@ impl<'a> Staged<'a> {
     pub(super) fn run(mut self, threads: usize) -> Result<()> {
         let stream = self.copy.stream;
         if self.copy.direction == Direction::Down {
-            // Waits here for all that the pieces would have to.
+            // Wait for earlier work on this thread, so that the helper threads do not.
             stream.submit(&[self.copy.used], |_, _| Ok(()))?;
             stream.synchronize()?;
         }
@@ -48,7 +48,7 @@ impl<'a> Staged<'a> {
             self.round_over = AtomicBool::new(false);
             copy_pool::run(threads.min(self.pieces.left()), &|| self.work());
             self.failure.take().map_or(Ok(()), Err)?;
-            // Where other streams hold the whole ring, the driver takes a piece.
+            // Where other streams hold the whole ring, the driver copies one piece directly.
             if self.pieces.left() > 0
                 && !self.ring.wait_for_own(stream)?
                 && let Some(piece) = self.pieces.claim()
@@ -73,7 +73,7 @@ impl<'a> Staged<'a> {
     }
 
     /// The next piece, and a slot for it.
-    fn claim(&self) -> Result<Option<(Lease<'a>, Range<usize>)>> {
+    fn claim(&self) -> Result<Option<(SlotLease<'a>, Range<usize>)>> {
         if self.round_over.load(Ordering::Relaxed) || self.pieces.left() == 0 {
             return Ok(None);
         }
@@ -84,7 +84,7 @@ impl<'a> Staged<'a> {
         Ok(self.pieces.claim().map(|piece| (slot, piece)))
     }
 
-    fn queue(&self, slot: &mut Lease<'_>, piece: &Range<usize>) -> Result<Point> {
+    fn queue(&self, slot: &mut SlotLease<'_>, piece: &Range<usize>) -> Result<Point> {
         // SAFETY: the slot has room for a piece, and is not reused before the copy is done.
         slot.queue(|address| unsafe { self.copy.queue(address, piece.clone()) })
     }
@@ -92,7 +92,7 @@ impl<'a> Staged<'a> {
     fn send(&self) -> Result<()> {
         while let Some((mut slot, piece)) = self.claim()? {
             // SAFETY: the piece is within the slice, and this thread holds the idle slot.
-            unsafe { copy_past_caches(self.in_slice(&piece), slot.as_ptr(), piece.len()) };
+            unsafe { copy_non_temporal(self.in_slice(&piece), slot.as_ptr(), piece.len()) };
             self.queue(&mut slot, &piece)?;
         }
         Ok(())
@@ -110,7 +110,7 @@ impl<'a> Staged<'a> {
             next = request()?;
             arrived.wait()?;
             // SAFETY: the slot's copy is done, and no other thread has this piece of the slice.
-            unsafe { copy_past_caches(slot.as_ptr(), self.in_slice(&piece), piece.len()) };
+            unsafe { copy_non_temporal(slot.as_ptr(), self.in_slice(&piece), piece.len()) };
         }
         Ok(())
     }

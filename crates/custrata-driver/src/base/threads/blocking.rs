@@ -17,37 +17,38 @@ use crate::base::panics::contain_panic;
 use crate::base::sync::{Condvar, Mutex, MutexGuard, thread};
 use crate::{Driver, Result};
 
-/// Beyond this many busy threads, an elastic pool adds one only if its queue stands still for
-/// `STALL`. So a flood of quick jobs takes few threads, and blocked ones each get their own.
-const READILY_BUSY: usize = 8;
+/// Beyond this many busy threads, an elastic pool adds one only if no job is taken for
+/// `STALL`. So a flood of quick jobs takes few threads, and each blocked job gets its own.
+const THROTTLE_FROM: usize = 8;
 const STALL: Duration = Duration::from_micros(500);
 /// A thread of an elastic pool ends once it has slept this long.
 const KEEP_ALIVE: Duration = Duration::from_secs(1);
 
-type Job = Box<dyn FnOnce() + Send>;
+type BlockingJob = Box<dyn FnOnce() + Send>;
 
 /// Runs jobs on threads that start on need and sleep when idle. Jobs start in the order given.
 ///
 /// A job's panic is contained, and exit waits up to five seconds for a running job. Dropping the
 /// pool never waits, so a job may do it; the threads run what is queued, and end.
-pub struct BlockingPool(Arc<Shared>);
+pub struct BlockingPool(Arc<BlockingPoolInner>);
 
-struct Shared {
+struct BlockingPoolInner {
     name: &'static str,
     /// `None` if the pool is elastic.
     most_threads: Option<usize>,
-    /// The process that has the threads, if any may.
+    /// The epoch of the process that owns the threads, or `None` if the pool may have none. A
+    /// forked child must not touch the locks; see [`fork`](crate::base::fork).
     epoch: Option<u64>,
-    /// It changes only under `state`'s lock. A searching thread spins on it without the lock.
-    jobs: SegQueue<Job>,
-    state: Mutex<State>,
+    /// Changed only under `state`'s lock. A searching thread polls the queue without that lock.
+    jobs: SegQueue<BlockingJob>,
+    state: Mutex<ThreadCounts>,
     notified: Condvar,
 }
 
 #[derive(Default)]
-struct State {
+struct ThreadCounts {
     busy: usize,
-    /// With those that are starting, or have been notified and have not yet woken.
+    /// Includes threads that are starting, or have been notified and have not yet woken.
     searching: usize,
     sleeping: usize,
     notifications: usize,
@@ -56,11 +57,11 @@ struct State {
     is_closed: bool,
 }
 
-/// The right to run one job. While any exists, the pool keeps a thread.
-pub(crate) struct Reservation {
-    pool: Arc<Shared>,
+/// The right to run one job. While any reservation exists, the pool keeps a thread.
+pub(crate) struct JobReservation {
+    pool: Arc<BlockingPoolInner>,
     /// Queued as the reservation ends.
-    job: Option<Job>,
+    job: Option<BlockingJob>,
 }
 
 impl BlockingPool {
@@ -78,7 +79,7 @@ impl BlockingPool {
 
     fn build(name: &'static str, most_threads: Option<usize>, epoch: Option<u64>) -> Self {
         let (jobs, state, notified) = Default::default();
-        Self(Arc::new(Shared { name, most_threads, epoch, jobs, state, notified }))
+        Self(Arc::new(BlockingPoolInner { name, most_threads, epoch, jobs, state, notified }))
     }
 
     /// Queues `job`. Fails only if the pool has no thread and the system gives none, or in a
@@ -90,13 +91,13 @@ impl BlockingPool {
         Ok(())
     }
 
-    /// Wakes a thread now, so that it is already spinning when short work ends.
-    pub(crate) fn reserve(&self) -> Result<Reservation> {
+    /// Reserves a job, and wakes a thread now so that it is already spinning when the job comes.
+    pub(crate) fn reserve(&self) -> Result<JobReservation> {
         self.lock_with_a_thread()?.reservations += 1;
-        Ok(Reservation { pool: self.0.clone(), job: None })
+        Ok(JobReservation { pool: self.0.clone(), job: None })
     }
 
-    fn lock_with_a_thread(&self) -> Result<MutexGuard<'_, State>> {
+    fn lock_with_a_thread(&self) -> Result<MutexGuard<'_, ThreadCounts>> {
         require_usable(!self.is_inherited())?;
         let mut state = self.0.state.lock();
         match self.0.notify(&mut state) {
@@ -117,7 +118,7 @@ impl BlockingPool {
         self.0.notify_if_queued(&mut state);
     }
 
-    /// Whether every queued job will run, as there is a thread now.
+    /// Starts a thread if queued jobs have none, and returns whether they will all run.
     pub(crate) fn resume(&self) -> bool {
         !self.is_inherited() && self.0.notify_if_queued(&mut self.0.state.lock())
     }
@@ -143,13 +144,13 @@ impl fmt::Debug for BlockingPool {
     }
 }
 
-impl Shared {
+impl BlockingPoolInner {
     fn is_elastic(&self) -> bool {
         self.most_threads.is_none()
     }
 
-    /// Sees to it that a thread is searching, unless the pool is at its limit.
-    fn notify(self: &Arc<Self>, state: &mut State) -> io::Result<()> {
+    /// Ensures that a thread is searching, unless the pool is at its limit.
+    fn notify(self: &Arc<Self>, state: &mut ThreadCounts) -> io::Result<()> {
         if state.searching > 0 || self.most_threads == Some(state.busy) {
             return Ok(());
         }
@@ -166,7 +167,7 @@ impl Shared {
     }
 
     /// False if jobs are queued and there is no thread to run them.
-    fn notify_if_queued(self: &Arc<Self>, state: &mut State) -> bool {
+    fn notify_if_queued(self: &Arc<Self>, state: &mut ThreadCounts) -> bool {
         let warn = |error: &_| tracing::warn!(%error, "cannot start a thread for {}", self.name);
         self.jobs.is_empty() || self.notify(state).inspect_err(warn).is_ok() || state.busy > 0
     }
@@ -186,10 +187,10 @@ impl Shared {
         }
     }
 
-    fn throttle(&self, state: &mut MutexGuard<'_, State>) {
+    fn throttle(&self, state: &mut MutexGuard<'_, ThreadCounts>) {
         let mut seen = None;
         while self.is_elastic()
-            && state.busy >= READILY_BUSY
+            && state.busy >= THROTTLE_FROM
             && seen.replace(state.jobs_taken) != Some(state.jobs_taken)
         {
             MutexGuard::unlocked(state, || thread::sleep(STALL));
@@ -197,9 +198,9 @@ impl Shared {
     }
 
     /// Ends this thread's search, and makes it busy if there is a job.
-    fn search(self: &Arc<Self>, state: &mut MutexGuard<'_, State>) -> Option<Job> {
+    fn search(self: &Arc<Self>, state: &mut MutexGuard<'_, ThreadCounts>) -> Option<BlockingJob> {
         if self.is_elastic() && self.jobs.is_empty() && state.searching == 1 {
-            // The lock too, since waiting for it can give up the processor.
+            // Also spin until the lock is free, since blocking on it can give up the processor.
             let found = || !self.jobs.is_empty() && !self.state.is_locked();
             MutexGuard::unlocked(state, || spin_until(found));
         }
@@ -211,8 +212,8 @@ impl Shared {
         Some(job)
     }
 
-    /// True when notified, and false when it is time to end.
-    fn sleep(&self, state: &mut MutexGuard<'_, State>) -> bool {
+    /// Returns true when notified, and false when the thread should exit.
+    fn sleep(&self, state: &mut MutexGuard<'_, ThreadCounts>) -> bool {
         state.sleeping += 1;
         let mut timed_out = false;
         loop {
@@ -232,14 +233,14 @@ impl Shared {
     }
 }
 
-impl Reservation {
-    /// Queues the job. It never waits for it, so the poller may call it.
+impl JobReservation {
+    /// Queues the job. This never blocks on the job, so the poller may call it.
     pub(crate) fn spawn(mut self, job: impl FnOnce() + Send + 'static) {
         self.job = Some(Box::new(job));
     }
 }
 
-impl Drop for Reservation {
+impl Drop for JobReservation {
     fn drop(&mut self) {
         let mut state = self.pool.state.lock();
         state.reservations -= 1;

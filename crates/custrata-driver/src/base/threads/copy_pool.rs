@@ -35,7 +35,7 @@ pub fn for_each_piece(bytes: usize, piece: usize, work: impl Fn(Range<usize>) + 
     });
 }
 
-/// Deals out the pieces of a range, each once.
+/// Hands each piece of a range to exactly one thread.
 pub(crate) struct Pieces {
     bytes: usize,
     piece: usize,

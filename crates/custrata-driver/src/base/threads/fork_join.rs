@@ -13,9 +13,9 @@ use crate::base::fork::ForkGuard;
 use crate::base::sync::{AtomicUsize, Condvar, Mutex, Ordering, thread};
 
 /// Lends threads to its callers. They start on need, sleep while idle, and end with the pool.
-pub struct ForkJoinPool(ForkGuard<Arc<Shared>>);
+pub struct ForkJoinPool(ForkGuard<Arc<ForkJoinPoolInner>>);
 
-struct Shared {
+struct ForkJoinPoolInner {
     name: &'static str,
     most_helpers: usize,
     queue: Mutex<Queue>,
@@ -28,29 +28,29 @@ struct Shared {
 #[derive(Default)]
 struct Queue {
     /// A job, once for each further helper that it could use.
-    jobs: Vec<Arc<Job>>,
+    jobs: Vec<Arc<BorrowedJob>>,
     started: usize,
     idle: usize,
     is_closed: bool,
 }
 
-struct Job {
-    /// Only lives while the job is queued or has helpers.
+struct BorrowedJob {
+    /// Valid only while the job is queued or has helpers.
     work: *const (dyn Fn() + Sync),
-    /// Changes under the queue's lock.
+    /// The number of helpers at work on the job. It changes under the queue's lock.
     helpers: AtomicUsize,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
 // SAFETY: `work` stands for a shared reference to something that is `Sync`.
-unsafe impl Send for Job {}
+unsafe impl Send for BorrowedJob {}
 // SAFETY: as for `Send`.
-unsafe impl Sync for Job {}
+unsafe impl Sync for BorrowedJob {}
 
 impl ForkJoinPool {
     /// A pool of up to `most_helpers` threads called `name`, which all its callers share.
     pub fn new(name: &'static str, most_helpers: usize) -> Self {
-        Self(ForkGuard::new(Arc::new(Shared {
+        Self(ForkGuard::new(Arc::new(ForkJoinPoolInner {
             name,
             most_helpers,
             queue: Mutex::default(),
@@ -61,15 +61,19 @@ impl ForkJoinPool {
     }
 
     /// Calls `work` on this thread and on up to `threads - 1` others, and returns once every call
-    /// has. It never waits for a thread to become free, so one call must be able to do it all.
+    /// has. It never waits for a thread to become free, so one call must be able to do all the
+    /// work.
     pub fn run(&self, threads: usize, work: &(dyn Fn() + Sync)) {
         let Some(pool) = self.0.get().filter(|_| threads > 1) else { return work() };
-        // SAFETY: only the lifetime changes, and `Join` outlasts every use, even in a panic.
+        // SAFETY: only the lifetime changes, and `JoinOnDrop` outlasts every use, even in a panic.
         let erased =
             unsafe { mem::transmute::<&(dyn Fn() + Sync), *const (dyn Fn() + Sync)>(work) };
-        let job =
-            Arc::new(Job { work: erased, helpers: AtomicUsize::new(0), panic: Mutex::new(None) });
-        let join = Join { pool, job: &job };
+        let job = Arc::new(BorrowedJob {
+            work: erased,
+            helpers: AtomicUsize::new(0),
+            panic: Mutex::new(None),
+        });
+        let join = JoinOnDrop { pool, job: &job };
         pool.push(&job, pool.most_helpers.min(threads - 1));
         work();
         drop(join);
@@ -95,12 +99,12 @@ impl fmt::Debug for ForkJoinPool {
 }
 
 /// When dropped, takes a job off the queue and waits for its helpers.
-struct Join<'a> {
-    pool: &'a Shared,
-    job: &'a Arc<Job>,
+struct JoinOnDrop<'a> {
+    pool: &'a ForkJoinPoolInner,
+    job: &'a Arc<BorrowedJob>,
 }
 
-impl Drop for Join<'_> {
+impl Drop for JoinOnDrop<'_> {
     fn drop(&mut self) {
         let mut queue = self.pool.queue.lock();
         queue.jobs.retain(|job| !Arc::ptr_eq(job, self.job));
@@ -113,8 +117,8 @@ impl Drop for Join<'_> {
     }
 }
 
-impl Shared {
-    fn push(self: &Arc<Self>, job: &Arc<Job>, helpers: usize) {
+impl ForkJoinPoolInner {
+    fn push(self: &Arc<Self>, job: &Arc<BorrowedJob>, helpers: usize) {
         let mut queue = self.queue.lock();
         queue.jobs.extend(iter::repeat_n(job, helpers).cloned());
         self.queued.store(queue.jobs.len(), Ordering::Relaxed);
@@ -122,8 +126,8 @@ impl Shared {
         self.wake();
     }
 
-    /// Wakes or starts one thread. Each helper wakes two more, so that the thread with the job
-    /// pays for only one.
+    /// Wakes or starts one thread. Each helper wakes two more, so that the caller pays for only one
+    /// wake-up.
     fn wake(self: &Arc<Self>) {
         if self.queued.load(Ordering::Relaxed) == 0 || self.pushed.notify_one() {
             return;

@@ -15,10 +15,10 @@ pub use self::fork_join::ForkJoinPool;
 use crate::base::sync::{Instant, hint};
 use crate::{Error, ErrorKind};
 
-/// A thread that expects news spins this long first, since a sleep takes about as long.
+/// A thread that expects work spins this long before it sleeps, since waking takes about as long.
 pub(crate) const SPIN: Duration = Duration::from_micros(100);
 
-/// Spins briefly until `condition` holds, and says whether it did.
+/// Spins briefly until `condition` holds, and returns whether it does.
 pub(crate) fn spin_until(condition: impl Fn() -> bool) -> bool {
     let start = Instant::now();
     while !condition() {

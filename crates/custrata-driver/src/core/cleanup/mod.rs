@@ -1,7 +1,12 @@
-//! What happens after `Drop`, which never waits: each device's background threads.
+//! Each device's background threads, which do what `Drop` must not wait for.
 //!
-//! The poller only queries events. The worker makes the calls that stall behind running kernels,
-//! such as `cuMemFree`. Runners run users' closures. Each starts on first need, and sleeps while idle.
+//! The *poller* only queries events, and so never stalls. The *worker* makes the calls that stall
+//! behind running kernels, such as `cuMemFree`. A blocking pool runs users' closures. Each thread
+//! starts on first need, and sleeps while idle.
+//!
+//! A cleanup job gets a *ticket* with a rising number, and the jobs that it causes share that
+//! ticket. [`Cleanup::wait`] waits for all tickets older than the call, so later drops cannot
+//! prolong it.
 
 mod poller;
 
@@ -23,25 +28,25 @@ use crate::base::threads::{BlockingPool, no_thread};
 use crate::{Driver, Result};
 
 thread_local! {
-    /// On a worker, the ticket of the running job; jobs that it causes share it.
+    /// On the worker, the ticket of the running job; jobs that it causes share it.
     static TICKET: Cell<Option<u64>> = const { Cell::new(None) };
 }
 
 /// A device's background threads.
-pub struct Cleanup(Arc<Threads>);
+pub struct Cleanup(Arc<CleanupInner>);
 
-struct Threads {
+struct CleanupInner {
     driver: Driver,
     worker: BlockingPool,
     poller: ForkGuard<Poller>,
-    runners: BlockingPool,
+    closure_pool: BlockingPool,
     /// The number of unfinished jobs under each ticket.
     unfinished: Mutex<BTreeMap<u64, usize>>,
     finished: Condvar,
 }
 
-/// Stands for a job from `defer` until it has run.
-struct Ticket(u64, Arc<Threads>);
+/// Counts one job as unfinished until it is dropped.
+struct Ticket(u64, Arc<CleanupInner>);
 
 impl Drop for Ticket {
     fn drop(&mut self) {
@@ -57,10 +62,10 @@ impl Drop for Ticket {
 
 impl Cleanup {
     pub(crate) fn new(driver: Driver) -> Self {
-        Self(Arc::new(Threads {
+        Self(Arc::new(CleanupInner {
             worker: BlockingPool::new("custrata-cleanup", &driver, 1),
             poller: ForkGuard::new(Poller::new()),
-            runners: BlockingPool::elastic("custrata-runner"),
+            closure_pool: BlockingPool::elastic("custrata-runner"),
             driver,
             unfinished: Mutex::default(),
             finished: Condvar::new(),
@@ -135,8 +140,8 @@ impl Cleanup {
         Ok(())
     }
 
-    pub(crate) fn runners(&self) -> &BlockingPool {
-        &self.0.runners
+    pub(crate) fn closure_pool(&self) -> &BlockingPool {
+        &self.0.closure_pool
     }
 
     /// Blocks until every job deferred so far has run, with the jobs that those cause.
@@ -161,7 +166,7 @@ impl Cleanup {
     }
 }
 
-impl Threads {
+impl CleanupInner {
     fn run(&self, ticket: Ticket, job: impl FnOnce() + Send + 'static) {
         self.worker.spawn_or_keep(move || {
             TICKET.set(Some(ticket.0));

@@ -1,4 +1,6 @@
-//! The thread that finds out when work is done.
+//! The thread that finds out when work is done. It keeps a list of *watches*, each some fences and
+//! a callback, and queries the oldest fence of each stream in a loop. It spins just after a watch
+//! arrives or advances, and then sleeps for ever longer between rounds.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -14,14 +16,14 @@ use crate::base::sync::{Instant, Mutex, hint, thread};
 use crate::base::thread_role::IS_POLLER;
 use crate::base::threads::SPIN;
 
-/// After news the poller spins for `SPIN`. While a watch is awaited it stays awake this long, but
-/// lets other threads go first.
-const VIGIL: Duration = Duration::from_millis(1);
-/// Then it sleeps for this fraction of the time that it has waited, up to the longest nap.
-const NAP_FRACTION: u32 = 8;
-const AWAITED_NAP_FRACTION: u32 = 64;
-const LONGEST_NAP: Duration = Duration::from_millis(1);
-/// A query that keeps failing, for a reason other than a fault, fails its watch.
+/// While a future or a closure waits for a watch, the poller yields instead of sleeping for this
+/// long after the last activity.
+const STAY_AWAKE: Duration = Duration::from_millis(1);
+/// A sleep lasts the time since the last activity divided by this, up to `LONGEST_SLEEP`.
+const SLEEP_DIVISOR: u32 = 8;
+const AWAITED_SLEEP_DIVISOR: u32 = 64;
+const LONGEST_SLEEP: Duration = Duration::from_millis(1);
+/// After this many failed queries that are not faults, a watch ends with the error.
 const MOST_FAILURES: u32 = 8;
 
 /// A place in the GPU's work that the poller can wait for.
@@ -45,7 +47,7 @@ pub(crate) fn boxed(fences: impl IntoIterator<Item: Fence>) -> Fences {
 
 /// Fences, and a callback for when all of them are reached.
 pub(super) struct Watch {
-    /// Waited for one after another.
+    /// Waited for one after another, from the last to the first.
     fences: Fences,
     is_awaited: bool,
     outcome: Result<()>,
@@ -74,7 +76,7 @@ impl Watch {
                 false
             }
             Err(error) => {
-                // Work in an unknown state matters more than work known to be dead.
+                // Keep an error that leaves the work's state unknown over one that ends all work.
                 if self.outcome.as_ref().err().is_none_or(crate::Error::ends_all_work) {
                     self.outcome = Err(error);
                 }
@@ -84,11 +86,11 @@ impl Watch {
     }
 }
 
-/// For each line of fences, watches by the place that they wait for. Only the first is ever queried, so
-/// a round costs the same however many there are.
+/// For each sequence of fences, the watches by the position that they wait for. Only the first is
+/// queried, so a round costs the same however many watches there are.
 #[derive(Default)]
 struct Watches {
-    by_line: BTreeMap<u64, BTreeMap<(u64, u64), Watch>>,
+    by_sequence: BTreeMap<u64, BTreeMap<(u64, u64), Watch>>,
     arrivals: u64,
     awaited: usize,
 }
@@ -96,22 +98,22 @@ struct Watches {
 impl Watches {
     fn add(&mut self, watch: Watch) {
         self.awaited += usize::from(watch.is_awaited);
-        self.file(watch);
+        self.enqueue(watch);
     }
 
-    fn file(&mut self, watch: Watch) {
-        let Some((line, place)) = watch.fences.last().map(|fence| fence.position()) else {
+    fn enqueue(&mut self, watch: Watch) {
+        let Some((sequence, position)) = watch.fences.last().map(|fence| fence.position()) else {
             self.awaited -= usize::from(watch.is_awaited);
             return contain_panic(|| (watch.notify)(watch.outcome));
         };
         self.arrivals += 1;
-        self.by_line.entry(line).or_default().insert((place, self.arrivals), watch);
+        self.by_sequence.entry(sequence).or_default().insert((position, self.arrivals), watch);
     }
 
-    /// Whether any watch moved on.
+    /// Returns whether any watch advanced.
     fn poll(&mut self) -> bool {
         let mut advanced = Vec::new();
-        self.by_line.retain(|_, watches| {
+        self.by_sequence.retain(|_, watches| {
             while let Some(mut first) = watches.first_entry()
                 && first.get_mut().poll()
             {
@@ -122,16 +124,17 @@ impl Watches {
         let any = !advanced.is_empty();
         for mut watch in advanced {
             watch.fences.pop();
-            self.file(watch);
+            self.enqueue(watch);
         }
         any
     }
 }
 
-/// The way to the poller's thread. Once this is dropped, the thread ends with its last watch.
+/// The handle to the poller's thread. Once the handle is dropped, the thread ends with its last
+/// watch.
 pub(super) struct Poller {
     sender: Sender<Watch>,
-    /// Here until the thread has started.
+    /// `None` once the thread has started.
     receiver: Mutex<Option<Arc<Receiver<Watch>>>>,
 }
 
@@ -141,14 +144,14 @@ impl Poller {
         Self { sender, receiver: Mutex::new(Some(Arc::new(receiver))) }
     }
 
-    /// If the system has no thread to give, the watch waits for the next try.
+    /// If the thread cannot be started, the watch stays queued until a later call starts it.
     pub(super) fn send(&self, watch: Watch) {
-        // It cannot fail: the receiver outlives the sender.
+        // Sending cannot fail: the receiver outlives the sender.
         _ = self.sender.send(watch);
         self.resume();
     }
 
-    /// Whether every watch that was sent will be polled, as there is a thread now.
+    /// Starts the thread if watches are queued, and returns whether they will all be polled.
     pub(super) fn resume(&self) -> bool {
         let warn = |error: &_| tracing::warn!(%error, "cannot start the poller");
         self.sender.is_empty() || self.start().inspect_err(warn).is_ok()
@@ -179,31 +182,31 @@ fn receive_within(receiver: &Receiver<Watch>, limit: Duration) -> Option<Watch> 
 fn run(receiver: &Receiver<Watch>) {
     IS_POLLER.set(true);
     let mut watches = Watches::default();
-    let mut last_news = Instant::now();
+    let mut last_activity = Instant::now();
     loop {
-        let patience = match last_news.elapsed() {
-            quiet if quiet < SPIN => Some(Duration::ZERO),
-            _ if watches.by_line.is_empty() => None,
-            quiet if quiet < VIGIL && watches.awaited > 0 => {
+        let timeout = match last_activity.elapsed() {
+            idle if idle < SPIN => Some(Duration::ZERO),
+            _ if watches.by_sequence.is_empty() => None,
+            idle if idle < STAY_AWAKE && watches.awaited > 0 => {
                 thread::yield_now();
                 Some(Duration::ZERO)
             }
-            quiet if watches.awaited > 0 => Some((quiet / AWAITED_NAP_FRACTION).min(LONGEST_NAP)),
-            quiet => Some((quiet / NAP_FRACTION).min(LONGEST_NAP)),
+            idle if watches.awaited > 0 => Some((idle / AWAITED_SLEEP_DIVISOR).min(LONGEST_SLEEP)),
+            idle => Some((idle / SLEEP_DIVISOR).min(LONGEST_SLEEP)),
         };
-        let first = match patience.map(|limit| receive_within(receiver, limit)) {
+        let first = match timeout.map(|limit| receive_within(receiver, limit)) {
             Some(first) => first,
             None => match receiver.recv() {
                 Ok(first) => Some(first),
                 Err(_closed) => return,
             },
         };
-        let news = first.is_some();
-        // Only those that are here now, so that a flood of watches cannot put polling off.
+        let has_new_watch = first.is_some();
+        // Take only the watches that are queued now, so that a flood cannot delay polling.
         let rest = (0..receiver.len()).map_while(|_| receiver.try_recv().ok());
         first.into_iter().chain(rest).for_each(|watch| watches.add(watch));
-        if delaying_exit(|| watches.poll()) || news {
-            last_news = Instant::now();
+        if delaying_exit(|| watches.poll()) || has_new_watch {
+            last_activity = Instant::now();
         } else {
             hint::spin_loop();
         }

@@ -15,11 +15,12 @@ use crate::base::thread_role::forbid_in_host_function;
 use crate::{Context, Device, Driver, Error, ErrorKind, Result};
 
 thread_local! {
-    /// The contexts that guards have pushed, oldest first. Each is alive while it is listed.
-    static GUARDED: RefCell<Vec<Guarded>> = const { RefCell::new(Vec::new()) };
+    /// The contexts that guards have pushed, oldest first. Each context is alive while it is
+    /// listed.
+    static PUSHED: RefCell<Vec<PushedContext>> = const { RefCell::new(Vec::new()) };
 }
 
-struct Guarded {
+struct PushedContext {
     guard: u64,
     driver: Driver,
     context: CUcontext,
@@ -27,8 +28,8 @@ struct Guarded {
 
 /// Keeps a context current on this thread; dropping it restores the one before.
 ///
-/// Our own calls need none. It is for raw driver calls and other libraries. Guards may be dropped
-/// in any order: the current context is that of the latest one that lives.
+/// Our own calls need no guard. Guards are for raw driver calls and other libraries. Guards may be
+/// dropped in any order: the current context is that of the latest one that lives.
 #[derive(Debug)]
 #[must_use = "the context is current only while the guard lives"]
 pub struct CurrentContext<'a> {
@@ -39,10 +40,10 @@ pub struct CurrentContext<'a> {
 }
 
 impl Drop for CurrentContext<'_> {
-    /// Brings its own context to the top of the thread's stack, for `_entered` to pop.
+    /// Brings this guard's context to the top of the thread's stack, for `_entered` to pop.
     fn drop(&mut self) {
         let driver = self.context.driver();
-        let later = GUARDED.try_with(|guarded| {
+        let later = PUSHED.try_with(|guarded| {
             let mut guarded = guarded.borrow_mut();
             let place = guarded.iter().rposition(|it| it.guard == self.id)?;
             guarded.remove(place);
@@ -64,8 +65,8 @@ impl Context {
         forbid_in_host_function()?;
         let (driver, context, id) = (self.driver(), self.as_raw(), fresh_id());
         let _entered = Entered::push(driver, context).map_err(|error| self.failure(error))?;
-        let guarded = Guarded { guard: id, driver: driver.clone(), context };
-        _ = GUARDED.try_with(|all| all.borrow_mut().push(guarded));
+        let guarded = PushedContext { guard: id, driver: driver.clone(), context };
+        _ = PUSHED.try_with(|all| all.borrow_mut().push(guarded));
         Ok(CurrentContext { _entered, context: self.clone(), id })
     }
 
@@ -93,7 +94,7 @@ impl Context {
         let Some((raw, device)) = Self::current_raw(driver)?.zip(Device::current(driver)?) else {
             return Ok(None);
         };
-        device.recognise(raw)?.map(Some).ok_or_else(|| {
+        device.find_context(raw)?.map(Some).ok_or_else(|| {
             let message = "the current context is another library's; use `Context::borrow_raw`";
             Error::new(ErrorKind::NotFound, message)
         })
@@ -114,6 +115,7 @@ impl Device {
     }
 }
 
+/// Keeps a context current for the length of our own driver calls.
 #[derive(Debug)]
 pub(crate) struct Entered<'a> {
     /// `None` if the context was current already.
@@ -140,7 +142,7 @@ impl<'a> Entered<'a> {
         Ok(Self::pushed_by(driver))
     }
 
-    /// Takes charge of popping the context that a driver call has just pushed.
+    /// A guard that pops the context that a driver call has just pushed.
     pub(super) fn pushed_by(driver: &'a Driver) -> Self {
         Self { pushed_on: Some(driver), _this_thread: PhantomData }
     }

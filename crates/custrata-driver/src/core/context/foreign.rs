@@ -2,14 +2,14 @@
 
 use custrata_sys::CUcontext;
 
-use super::Origin;
+use super::ContextOrigin;
 use super::current::Entered;
 use crate::base::thread_role::forbid_in_host_function;
 use crate::{Context, Device, Driver, Error, ErrorKind, Result};
 
 impl Device {
-    /// The context with this handle, if we know it already or can keep it alive by a count.
-    pub(super) fn recognise(&self, raw: CUcontext) -> Result<Option<Context>> {
+    /// The context with this handle, if we have a handle to it or it is the primary context.
+    pub(super) fn find_context(&self, raw: CUcontext) -> Result<Option<Context>> {
         let is_it = |context: &Context| context.as_raw() == raw;
         let known = self.contexts().known.lock().find(is_it);
         if known.is_some() || !self.primary_state()?.active {
@@ -36,11 +36,11 @@ impl Context {
         let entered = Entered::new(driver, raw)?;
         let device = Device::of_current_context(driver)?;
         drop(entered);
-        Ok(device.recognise(raw)?.unwrap_or_else(|| {
+        Ok(device.find_context(raw)?.unwrap_or_else(|| {
             // Another thread may have borrowed it meanwhile.
             let mut known = device.contexts().known.lock();
             let found = known.find(|context| context.as_raw() == raw);
-            found.unwrap_or_else(|| known.add(&device, raw, Origin::Borrowed))
+            found.unwrap_or_else(|| known.add(&device, raw, ContextOrigin::Borrowed))
         }))
     }
 }

@@ -40,7 +40,8 @@ pub(crate) const PAGEABLE: CUmemorytype = CUmemorytype(0);
 #[derive(Clone)]
 pub struct Context(
     pub(crate) Arc<ContextInner>,
-    /// For a green context's stream, that context, which has to outlive the stream.
+    /// In the handle that a green context's stream holds: the green context, which has to outlive
+    /// the stream.
     pub(super) Option<Arc<Partition>>,
 );
 
@@ -54,7 +55,7 @@ pub(crate) struct ContextInner {
     extensions: Extensions,
     /// Keeps a borrowed context alive.
     pub(crate) owner: ForeignOwner,
-    origin: Origin,
+    origin: ContextOrigin,
     fault: OnceLock<Error>,
 }
 
@@ -80,7 +81,7 @@ impl Drop for Partition {
 
 /// Where a context came from, which decides how it ends.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Origin {
+enum ContextOrigin {
     Primary,
     Created,
     Borrowed,
@@ -89,22 +90,22 @@ enum Origin {
 /// A device's contexts that we have handles to, so that each has one identity.
 #[derive(Default)]
 struct Contexts {
-    known: Mutex<Known>,
-    /// Counts of the primary context that we have not yet given back.
+    known: Mutex<KnownContexts>,
+    /// Our retains of the primary context that are not yet released.
     primary_retains: AtomicUsize,
 }
 
 impl Extension for Contexts {}
 
 #[derive(Default)]
-struct Known(Vec<Weak<ContextInner>>);
+struct KnownContexts(Vec<Weak<ContextInner>>);
 
-impl Known {
+impl KnownContexts {
     fn find(&self, wanted: impl Fn(&Context) -> bool) -> Option<Context> {
         self.0.iter().filter_map(Weak::upgrade).map(|inner| Context(inner, None)).find(wanted)
     }
 
-    fn add(&mut self, device: &Device, raw: CUcontext, origin: Origin) -> Context {
+    fn add(&mut self, device: &Device, raw: CUcontext, origin: ContextOrigin) -> Context {
         let inner = Arc::new(ContextInner {
             device: device.clone(),
             raw: Raw::new(raw),
@@ -144,7 +145,7 @@ impl Device {
         // SAFETY: the pointer is to a live local.
         self.call(|driver| unsafe { driver.cuCtxCreate(&raw mut raw, flags, self.as_raw()) })?;
         drop(Entered::pushed_by(self.driver()));
-        Ok(self.contexts().known.lock().add(self, raw, Origin::Created))
+        Ok(self.contexts().known.lock().add(self, raw, ContextOrigin::Created))
     }
 }
 
@@ -167,7 +168,7 @@ impl Context {
         self.0.raw.get()
     }
 
-    /// Keeps the context for the life of the process, so that it is never set up twice.
+    /// Keeps the context alive for the life of the process, so that it is never set up twice.
     pub fn leak(self) -> &'static Self {
         Box::leak(Box::new(self))
     }
@@ -196,7 +197,7 @@ impl Context {
     /// Asks the driver whether any work in the context has faulted so far, without waiting for
     /// the rest. The error is the first fault.
     pub fn check_fault(&self) -> Result<()> {
-        // A stream of its own, as asking about any other could ruin a capture.
+        // Query a new stream, as querying an existing one could invalidate a capture.
         let (mut probe, flags) = (ptr::null_mut(), NON_BLOCKING);
         // SAFETY: the pointer is to a live local.
         self.call(|driver| unsafe { driver.cuStreamCreate(&raw mut probe, flags) })?;
@@ -245,7 +246,7 @@ impl Context {
         calls(self.driver()).map_err(|error| self.failure(error))
     }
 
-    /// As [`Context::call`], for calls that would ruin another thread's graph capture:
+    /// As [`Context::call`], for calls that would invalidate another thread's graph capture:
     /// allocating, freeing, querying and waiting.
     #[doc(hidden)]
     pub fn call_relaxed<R>(
@@ -282,7 +283,7 @@ impl Context {
         self.device().cleanup().spawn(move || _ = context.destroy_now(destroy));
     }
 
-    /// Frees a driver resource, which may stall, and says whether that worked. Failures are
+    /// Frees a driver resource, which may stall, and returns whether that worked. Failures are
     /// logged.
     #[doc(hidden)]
     pub fn destroy_now(&self, destroy: impl Fn(&Driver) -> Result<(), CallError>) -> bool {
@@ -305,14 +306,16 @@ impl Drop for ContextInner {
             // SAFETY: every stream kept the context alive until the stream's work was done.
             unsafe { extensions.free(&teardown) };
             match origin {
-                Origin::Primary => {
-                    // SAFETY: this gives back our one count, and every resource of ours is gone.
+                ContextOrigin::Primary => {
+                    // SAFETY: this releases our one retain, and every resource of ours is gone.
                     retry(|| Ok(unsafe { driver.cuDevicePrimaryCtxRelease(device.as_raw()) }?));
                     device.contexts().primary_retains.fetch_sub(1, Ordering::SeqCst);
                 }
                 // SAFETY: the context is ours, and every resource of ours is gone.
-                Origin::Created => _ = retry(|| Ok(unsafe { driver.cuCtxDestroy(raw.get()) }?)),
-                Origin::Borrowed => drop(owner),
+                ContextOrigin::Created => {
+                    _ = retry(|| Ok(unsafe { driver.cuCtxDestroy(raw.get()) }?))
+                }
+                ContextOrigin::Borrowed => drop(owner),
             }
         });
     }

@@ -2,12 +2,12 @@
 
 use std::ptr;
 
-use super::Origin;
+use super::ContextOrigin;
 use crate::base::sync::Ordering;
 use crate::base::thread_role::forbid_in_host_function;
 use crate::{Context, ContextFlags, Device, Error, ErrorKind, Result};
 
-/// How a device's primary context stands.
+/// The state of a device's primary context.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PrimaryState {
@@ -15,14 +15,14 @@ pub struct PrimaryState {
     pub active: bool,
     /// The flags that it has, or will have.
     pub flags: ContextFlags,
-    /// The counts of it that custrata holds: one for all living handles together, which is given
-    /// back in the background. The driver does not tell those of other libraries.
+    /// The retains that custrata holds: one for all live handles together, which is released in the
+    /// background. The driver does not report other libraries' retains.
     pub own_retains: usize,
 }
 
 impl Device {
     /// The context that the whole process shares, other libraries included. All our handles to
-    /// it together hold one count, which is given back after the last resource is freed.
+    /// it together hold one retain, which is released after the last resource is freed.
     pub fn primary_context(&self) -> Result<Context> {
         let contexts = self.contexts();
         let mut known = contexts.known.lock();
@@ -35,10 +35,10 @@ impl Device {
             driver.cuDevicePrimaryCtxRetain(&raw mut raw, self.as_raw())
         })?;
         contexts.primary_retains.fetch_add(1, Ordering::SeqCst);
-        Ok(known.add(self, raw, Origin::Primary))
+        Ok(known.add(self, raw, ContextOrigin::Primary))
     }
 
-    /// Looks at the primary context without setting it up.
+    /// Queries the primary context's state without initialising it.
     pub fn primary_state(&self) -> Result<PrimaryState> {
         let (mut flags, mut active) = (0, 0);
         // SAFETY: both pointers are to live locals.
@@ -86,6 +86,6 @@ impl Device {
 impl Context {
     /// Whether this is its device's primary context.
     pub fn is_primary(&self) -> bool {
-        self.0.origin == Origin::Primary
+        self.0.origin == ContextOrigin::Primary
     }
 }

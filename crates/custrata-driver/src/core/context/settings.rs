@@ -12,9 +12,9 @@ bitflags::bitflags! {
     pub struct ContextFlags: u32 {
         /// A thread that waits for the GPU spins, which wakes it soonest.
         const SCHEDULE_SPIN = CUctx_flags::CU_CTX_SCHED_SPIN.0;
-        /// It spins, but lets other threads run.
+        /// A waiting thread spins, but lets other threads run.
         const SCHEDULE_YIELD = CUctx_flags::CU_CTX_SCHED_YIELD.0;
-        /// It sleeps.
+        /// A waiting thread sleeps.
         const SCHEDULE_BLOCKING_SYNC = CUctx_flags::CU_CTX_SCHED_BLOCKING_SYNC.0;
         /// Local memory that grew for one kernel is kept for the next.
         const KEEP_LOCAL_MEMORY = CUctx_flags::CU_CTX_LMEM_RESIZE_TO_MAX.0;
@@ -24,7 +24,7 @@ bitflags::bitflags! {
 impl ContextFlags {
     /// Keeps bits that have no name here, so that they survive a read, a change and a write.
     pub(super) fn from_driver(bits: u32) -> Self {
-        // That one has no effect, and the driver sets it by itself.
+        // `CU_CTX_MAP_HOST` has no effect, and the driver sets it by itself.
         Self::from_bits_retain(bits & !CUctx_flags::CU_CTX_MAP_HOST.0)
     }
 

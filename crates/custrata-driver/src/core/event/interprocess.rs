@@ -4,7 +4,7 @@ use std::ptr;
 
 use custrata_sys::CUipcEventHandle;
 
-use crate::base::error::blame_input;
+use crate::base::error::as_input_error;
 use crate::{Context, Event, Result};
 
 /// Names an event to other processes on this machine. Send its bytes any way you like.
@@ -36,7 +36,7 @@ impl Event {
             .context()
             .call_relaxed(|d| unsafe { d.cuIpcGetEventHandle(&raw mut raw, self.as_raw()) });
         exported
-            .map_err(blame_input("the event cannot be exported; create it as `INTERPROCESS`"))?;
+            .map_err(as_input_error("the event cannot be exported; create it as `INTERPROCESS`"))?;
         Ok(EventHandle(bytemuck::cast(raw.reserved)))
     }
 }
@@ -53,7 +53,7 @@ impl Context {
         self.call_relaxed(|driver| unsafe {
             driver.cuIpcOpenEventHandle(&raw mut raw, CUipcEventHandle { reserved })
         })
-        .map_err(blame_input(
+        .map_err(as_input_error(
             "the event cannot be opened; the handle must be another process's, whose event still \
              lives",
         ))?;

@@ -1,4 +1,4 @@
-//! Marking a moment on a stream: pooled checkpoints, and the driver's own events.
+//! Points in a stream that users can wait for: pooled checkpoints, and the driver's own events.
 
 mod interprocess;
 mod record;
@@ -26,8 +26,9 @@ use crate::core::device::require_feature;
 use crate::core::tracking::Point;
 use crate::{Context, Device, Error, ErrorKind, Result, Stream};
 
-/// The moment at which a stream's work so far is done. It borrows a pooled event, so making one
-/// is cheap. Buffers need none: their uses are ordered without.
+/// A point in a stream, which is reached when the work before it is done. It saves no data. It
+/// borrows a pooled event, so making a checkpoint is cheap. Uses of buffers are ordered without
+/// checkpoints.
 #[derive(Clone, Debug)]
 pub struct Checkpoint(Point);
 
@@ -54,15 +55,15 @@ bitflags::bitflags! {
     pub struct EventFlags: u32 {
         /// A wait puts the thread to sleep.
         const BLOCKING_SYNC = CUevent_flags::CU_EVENT_BLOCKING_SYNC.0;
-        /// It takes no time stamp, which makes it cheaper.
+        /// The event takes no time stamp, which makes it cheaper.
         const DISABLE_TIMING = CUevent_flags::CU_EVENT_DISABLE_TIMING.0;
-        /// It can be exported to another process. This includes `DISABLE_TIMING`.
+        /// The event can be exported to another process. This includes `DISABLE_TIMING`.
         const INTERPROCESS = CUevent_flags::CU_EVENT_INTERPROCESS.0 | Self::DISABLE_TIMING.bits();
     }
 }
 
-/// An event of one's own, for timing or for another process. It can be recorded again and again,
-/// and counts as done until it first is.
+/// A CUDA event, for timing or for another process. It can be recorded many times, and counts as
+/// done until it is first recorded.
 #[derive(Debug)]
 pub struct Event(Arc<EventInner>);
 
@@ -158,7 +159,7 @@ impl Drop for EventInner {
 }
 
 impl Stream {
-    /// Marks the end of the work so far.
+    /// Makes a checkpoint after the work so far.
     pub fn checkpoint(&self) -> Result<Checkpoint> {
         forbid_in_host_function()?;
         let point = self.now();
@@ -188,7 +189,8 @@ impl Stream {
         if event.context().driver() != self.context().driver() {
             return Err(event.mismatch(self.context()));
         }
-        // The event may take any time, and earlier work must not seem to wait for it too.
+        // Record our own event first, so that waiters for earlier work do not also wait for
+        // `event`.
         self.timeline().last_point().record_event()?;
         // SAFETY: both handles are alive, and of one driver.
         self.submit(&[], |driver, stream| unsafe {

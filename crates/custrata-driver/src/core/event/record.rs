@@ -1,4 +1,4 @@
-//! One record of an event, which stays the same for those who await it when the event moves on.
+//! One recording of an event, which futures go on waiting for after the event is recorded again.
 
 use std::sync::Arc;
 
@@ -13,13 +13,13 @@ use crate::{Checkpoint, Result};
 pub(crate) struct EventRecord {
     id: u64,
     /// Held during a query, so that no answer is about a later record.
-    source: Mutex<Source>,
+    source: Mutex<RecordSource>,
 }
 
 #[derive(Debug)]
-enum Source {
+enum RecordSource {
     Event(Event),
-    /// On a stream that waited for the event before it was recorded again.
+    /// A checkpoint on a stream that waited for the event before it was recorded again.
     Relay(Checkpoint),
 }
 
@@ -30,8 +30,8 @@ impl Fence for Arc<EventRecord> {
 
     fn is_reached(&self) -> Result<bool> {
         match &*self.source.lock() {
-            Source::Event(event) => event.is_done(),
-            Source::Relay(checkpoint) => checkpoint.is_done(),
+            RecordSource::Event(event) => event.is_done(),
+            RecordSource::Relay(checkpoint) => checkpoint.is_done(),
         }
     }
 }
@@ -40,21 +40,22 @@ impl Event {
     pub(crate) fn latest_record(&self) -> Result<Arc<EventRecord>> {
         let mut awaited = self.0.awaited.require()?.lock();
         let record = awaited.upgrade().unwrap_or_else(|| {
-            let source = Mutex::new(Source::Event(Self(self.0.clone())));
+            let source = Mutex::new(RecordSource::Event(Self(self.0.clone())));
             Arc::new(EventRecord { id: fresh_id(), source })
         });
         *awaited = Arc::downgrade(&record);
         Ok(record)
     }
 
-    /// Frees the event for a new record. Only if the latest is awaited does that take a stream.
+    /// Frees the event for a new record. If a future awaits the latest record, a new stream waits
+    /// for the event, and the future waits for that stream instead.
     pub(super) fn hand_over_record(&self) -> Result<()> {
         let mut awaited = self.0.awaited.require()?.lock();
         if let Some(record) = awaited.upgrade() {
             let relay = self.context().new_stream()?;
             relay.wait_for_event(self)?;
             let checkpoint = relay.checkpoint()?;
-            *record.source.lock() = Source::Relay(checkpoint);
+            *record.source.lock() = RecordSource::Relay(checkpoint);
             *awaited = Default::default();
         }
         Ok(())

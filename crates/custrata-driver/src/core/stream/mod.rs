@@ -25,11 +25,12 @@ pub struct Stream(Arc<StreamInner>);
 struct StreamInner {
     timeline: Arc<Timeline>,
     allocator: Arc<dyn Allocator>,
-    users: Arc<Users>,
+    shared: Arc<SharedStreamState>,
 }
 
-/// Lives while anything can submit to the timeline.
-struct Users {
+/// What all handles to one stream share, whatever their allocators. It lives while anything can
+/// submit to the timeline.
+struct SharedStreamState {
     timeline: Arc<Timeline>,
     capture: Option<Arc<dyn Capture>>,
     side_stream: OnceLock<Stream>,
@@ -56,9 +57,9 @@ pub(crate) trait Capture: Send + Sync {
     fn submit(&self, branch: &Timeline, uses: &[Use<'_>], work: &mut RawWork<'_>) -> Result<()>;
 }
 
-impl Drop for Users {
-    /// Watches the last work finish. Until that is known, every buffer that the stream used
-    /// would keep the stream alive.
+impl Drop for SharedStreamState {
+    /// Has the poller wait for the stream's last work. Until that is known to be done, every buffer
+    /// that the stream used keeps the stream alive.
     fn drop(&mut self) {
         let last = self.timeline.last_point();
         let owner = self.owner.take();
@@ -96,20 +97,26 @@ impl Stream {
     pub(crate) fn in_capture(timeline: Arc<Timeline>, capture: Option<Arc<dyn Capture>>) -> Self {
         let allocator = Arc::new(PlainDevice(timeline.context().clone()));
         let (side_stream, extensions, owner) = Default::default();
-        let users = Users { timeline: timeline.clone(), capture, side_stream, extensions, owner };
-        Self(Arc::new(StreamInner { timeline, allocator, users: Arc::new(users) }))
+        let shared = SharedStreamState {
+            timeline: timeline.clone(),
+            capture,
+            side_stream,
+            extensions,
+            owner,
+        };
+        Self(Arc::new(StreamInner { timeline, allocator, shared: Arc::new(shared) }))
     }
 
     /// Drops `owner` in the background once nothing can submit any more, and the work is done.
     #[cfg(feature = "cudarc")]
     pub(crate) fn keep(&self, owner: impl Send + Sync + 'static) {
-        _ = self.0.users.owner.set(Box::new(owner));
+        _ = self.0.shared.owner.set(Box::new(owner));
     }
 
-    /// A stream that this one's later work never holds up. It is kept, as making one costs more
-    /// than a small copy.
+    /// A second stream, which this stream's later work never delays. It is cached, as creating a
+    /// stream costs more than a small copy.
     pub(crate) fn side_stream(&self) -> Result<&Self> {
-        let known = &self.0.users.side_stream;
+        let known = &self.0.shared.side_stream;
         known
             .get()
             .map_or_else(|| self.context().new_stream().map(|new| known.get_or_init(|| new)), Ok)
@@ -118,12 +125,12 @@ impl Stream {
     /// A higher layer's state for this stream and its clones.
     #[inline]
     pub(crate) fn extension<T: Extension + Default>(&self) -> &T {
-        self.0.users.extensions.get()
+        self.0.shared.extensions.get()
     }
 
     /// The capture that this stream is a branch of.
     pub(crate) fn open_capture(&self) -> Option<&Arc<dyn Capture>> {
-        self.0.users.capture.as_ref()
+        self.0.shared.capture.as_ref()
     }
 
     /// The stream's context.
@@ -181,8 +188,8 @@ impl Stream {
     /// The same stream, with its device buffers coming from `allocator`.
     #[doc(hidden)]
     pub fn with_allocator(&self, allocator: Arc<dyn Allocator>) -> Self {
-        let (timeline, users) = (self.0.timeline.clone(), self.0.users.clone());
-        Self(Arc::new(StreamInner { timeline, allocator, users }))
+        let (timeline, shared) = (self.0.timeline.clone(), self.0.shared.clone());
+        Self(Arc::new(StreamInner { timeline, allocator, shared }))
     }
 }
 

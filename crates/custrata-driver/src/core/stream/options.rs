@@ -12,7 +12,8 @@ use crate::core::extensions::Extension;
 use crate::core::tracking::Timeline;
 use crate::{Context, Result, Stream};
 
-/// Unlike null, it means the same to code that was built for per-thread default streams.
+/// The legacy default stream. Unlike null, this handle means the same to code that was built for
+/// per-thread default streams.
 pub(crate) const LEGACY_STREAM: CUstream = ptr::without_provenance_mut(1);
 
 /// A context's default stream, while anything uses it.
@@ -25,7 +26,7 @@ bitflags::bitflags! {
     /// How a [`Stream`] behaves. With none, it is independent of the default stream.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
     pub struct StreamFlags: u32 {
-        /// Its work and the default stream's wait for each other.
+        /// The stream and the default stream wait for each other.
         const BLOCKING = 1;
     }
 }

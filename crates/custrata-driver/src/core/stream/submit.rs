@@ -1,4 +1,5 @@
-//! The path that all work takes onto a stream: wait, submit, count, stamp.
+//! The path that all work takes onto a stream: wait for conflicting work, call the driver,
+//! increment the stream's count, and record that count on each resource used.
 
 use std::sync::Arc;
 
@@ -7,7 +8,8 @@ use custrata_sys::{CUstream, CallError};
 use crate::core::tracking::{Pending, Point, ReplayGuard, Timeline, Use};
 use crate::{Driver, Result, Stream};
 
-/// Counts and stamps when dropped: work that failed or panicked may have been queued in part.
+/// Counts a submission and records its uses on drop, since work that failed or panicked may have
+/// been queued in part.
 struct Submission<'a> {
     timeline: &'a Arc<Timeline>,
     uses: &'a [Use<'a>],
@@ -42,11 +44,12 @@ impl Stream {
         if !uses.iter().any(Use::may_race_replay) || self.is_capturing() {
             return Ok(Vec::new());
         }
-        // No gate is taken in a forked child or a host function, where this fails.
+        // Entering fails in a forked child or a host function, which must take no replay lock.
         self.context().enter().map(|_entered| Use::lock_replays(uses))
     }
 
-    /// As [`Stream::submit`], for a caller that has passed the gates, or whose work may pass them.
+    /// As [`Stream::submit`], for a caller that holds the replay locks, or whose work may take
+    /// them.
     #[inline]
     pub(crate) fn submit_unlocked<R>(
         &self,
@@ -54,7 +57,7 @@ impl Stream {
         work: impl FnOnce(&Driver, CUstream) -> Result<R, CallError>,
     ) -> Result<R> {
         let is_local = uses.iter().all(|used| used.resource.belongs_to(self.context()));
-        let _peer_access = if is_local { None } else { self.timeline().admit(uses)? };
+        let _peer_access = if is_local { None } else { self.timeline().check_access(uses)? };
         self.submit_unchecked(uses, work)
     }
 
@@ -94,8 +97,8 @@ impl Stream {
         Ok(value.expect("a captured stream has a capture, which calls the work or fails"))
     }
 
-    /// As [`Stream::submit`], for a user's closure. That may replay a graph or view a buffer, and
-    /// would then wait for ever at a gate held for it.
+    /// As [`Stream::submit`], for a user's closure. No replay lock is held, since the closure may
+    /// replay a graph or view a buffer, and would deadlock.
     pub(crate) fn submit_for_user<R>(
         &self,
         uses: &[Use<'_>],
@@ -119,7 +122,8 @@ impl Stream {
                 Some(_) => {}
             }
         }
-        // So that whoever waits for this stream from now on also waits for the work.
+        // Count the wait, so that whoever waits for this stream from now on also waits for
+        // `pending`.
         if pending.points().iter().any(|point| point.timeline().id() != self.id()) {
             timeline.count();
         }

@@ -6,7 +6,7 @@ use super::Timeline;
 use super::one_or_many::{Items, OneOrMany};
 use crate::Result;
 
-/// The moment at which a stream's first `count` submissions are done.
+/// The point at which a stream's first `count` submissions are done.
 #[derive(Clone, Debug)]
 pub struct Point {
     timeline: Arc<Timeline>,
@@ -21,13 +21,13 @@ impl Point {
         Self { timeline, count }
     }
 
-    /// The stream that it is on.
+    /// The timeline of the point's stream.
     #[inline]
     pub fn timeline(&self) -> &Arc<Timeline> {
         &self.timeline
     }
 
-    /// Its place on the timeline.
+    /// The number of submissions before the point.
     #[inline]
     pub fn count(&self) -> u64 {
         self.count
@@ -45,24 +45,25 @@ impl Point {
         self.count = self.count.max(count);
     }
 
-    /// Whether it was already seen to be done. It makes no driver call.
+    /// Whether the point was already seen to be done. This makes no driver call.
     #[inline]
     pub fn is_known_done(&self) -> bool {
         self.timeline.completed() >= self.count
     }
 
-    /// Asks the driver. It may have to record an event, which blocks on a full queue.
+    /// Asks the driver whether the point is done. This may have to record an event, which blocks on
+    /// a full queue.
     pub fn is_done(&self) -> Result<bool> {
         Ok(self.is_known_done() || self.timeline.is_done(self.count)?)
     }
 
-    /// Blocks the calling thread until it is done.
+    /// Blocks the calling thread until the point is done.
     pub fn wait(&self) -> Result<()> {
         if self.is_known_done() { Ok(()) } else { self.timeline.wait(self.count) }
     }
 
-    /// Records its event now, if it has none. An event recorded later also covers whatever is
-    /// submitted meanwhile, which would stall a pipeline.
+    /// Records an event for the point now, unless one covers it. An event recorded later also
+    /// covers whatever is submitted meanwhile, which would stall a pipeline.
     pub fn record_event(&self) -> Result<()> {
         if self.is_known_done() { Ok(()) } else { self.timeline.record_event(self.count) }
     }
@@ -105,7 +106,8 @@ impl Pending {
         }
     }
 
-    /// As [`Pending::add`], touching the timeline's reference count only if it is new here.
+    /// As [`Pending::add`], touching the timeline's reference count only if the set has no point on
+    /// it.
     #[inline]
     pub(super) fn add_count(&mut self, timeline: &Arc<Timeline>, count: u64) {
         match self.0.iter_mut().find(|known| Arc::ptr_eq(&known.timeline, timeline)) {
@@ -117,7 +119,7 @@ impl Pending {
         }
     }
 
-    /// Whether `point` is done once all of this is.
+    /// Whether `point` is done once all these points are.
     #[inline]
     pub(super) fn covers(&self, point: &Point) -> bool {
         self.0
@@ -131,7 +133,7 @@ impl Pending {
         &self.0
     }
 
-    /// Takes the point out, if there has only ever been one.
+    /// Removes and returns the only point, if the set has never held more.
     #[inline]
     pub fn take_only(&mut self) -> Option<Point> {
         let OneOrMany::One(_) = self.0 else { return None };
@@ -150,12 +152,12 @@ impl Pending {
         self.0.retain(|point| !point.is_known_done());
     }
 
-    /// Asks the driver whether all of it is done.
+    /// Asks the driver whether all the points are done.
     pub fn is_done(&self) -> Result<bool> {
         self.0.iter().try_fold(true, |done, point| Ok(done && point.is_done()?))
     }
 
-    /// Blocks the calling thread until all of it is done.
+    /// Blocks the calling thread until all the points are done.
     pub fn wait(&self) -> Result<()> {
         self.0.iter().try_for_each(Point::wait)
     }

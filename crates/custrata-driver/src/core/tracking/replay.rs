@@ -33,28 +33,30 @@ pub fn find_use_of_graph_resource<R>(code: impl FnOnce() -> R) -> (R, Option<Arc
 }
 
 impl Resource {
-    /// Whether a graph, or a capture in progress, refers to it. It must then stay at its address
-    /// and be reached through this `Resource` alone, as a replay may use it at any time.
+    /// Whether a graph, or a capture in progress, refers to the resource. The memory must then stay
+    /// at its address and be reached through this `Resource` alone, as a replay may use it at any
+    /// time.
     pub fn is_in_graph(&self) -> bool {
         self.graph_refs_in_use().is_some()
     }
 
-    /// Calls `notify` when the last graph has let go. If none holds it, the answer is false and
-    /// `notify` is never called. It runs in a graph's `Drop`, so it neither waits nor calls the
+    /// Calls `notify` once no graph refers to the resource. If none does now, this returns false
+    /// and never calls `notify`. That runs in a graph's `Drop`, so it must not wait or call the
     /// driver.
     #[must_use]
     pub fn when_out_of_graphs(&self, notify: impl FnOnce() + Send + 'static) -> bool {
         self.graph_refs.get().is_some_and(|graph_refs| graph_refs.listen(notify))
     }
 
-    /// How many replays have written it. A copy is current only while this stays as it was just
-    /// before the copy was submitted.
+    /// The number of replays that have written the resource. A copy is current only while this
+    /// number is the same as just before the copy was submitted.
     pub fn writing_replays(&self) -> u64 {
         self.graph_refs.get().map_or(0, |graph_refs| graph_refs.writes.load(Ordering::SeqCst))
     }
 
-    /// Declares a new resource a copy of others, each as it was after that many writing replays.
-    /// Once one has had more, or for `None` at once, graphs that use the copy refuse to replay.
+    /// Declares this new resource a copy of `originals`, each given with its
+    /// [`writing_replays`](Self::writing_replays) at the time. Graphs that use the copy refuse to
+    /// replay once an original has been written again, or at once if its count is `None`.
     pub fn set_copy_of<'a>(&self, originals: impl IntoIterator<Item = (&'a Self, Option<u64>)>) {
         let captured =
             |(original, count): (&Self, _)| Some((original.graph_refs.get()?.clone(), count));
@@ -64,18 +66,18 @@ impl Resource {
         }
     }
 
-    /// Keeps replays that write it from being submitted while the result lives, for a reader that
-    /// no borrow protects from them. Hold one at a time.
+    /// Blocks replays that write the resource while the result lives, for a reader that no borrow
+    /// protects from them. A thread may hold only one such result at a time.
     #[must_use]
     pub fn block_writing_replays(&self) -> Option<impl Sized> {
         self.graph_refs.get().map(|graph_refs| graph_refs.long_read())
     }
 
-    /// Waits until any replay that missed a host view, just counted, has stamped its use. Call it
-    /// between counting the view and asking for its conflicts.
+    /// Waits until every replay that did not see a new host view has recorded its uses. Call this
+    /// after counting the view, and before asking for conflicts.
     pub(crate) fn wait_for_replay_submissions(&self) -> Result<()> {
         fence(Ordering::SeqCst);
-        // A replay of a later graph finds the view, and goes no further.
+        // A graph that is captured later sees the view, and refuses to replay.
         let Some(graph_refs) = self.graph_refs_in_use() else { return Ok(()) };
         // A replay could be stuck in a full queue behind this very function.
         if in_host_function() {
@@ -92,13 +94,13 @@ impl Resource {
 }
 
 impl<'a> Use<'a> {
-    /// Whether a replay, which no borrow keeps away, may conflict with it.
+    /// Whether a replay, which no borrow excludes, may conflict with this use.
     #[inline]
     pub(crate) fn may_race_replay(&self) -> bool {
         self.access != Access::Hold && self.resource.graph_refs.get().is_some()
     }
 
-    /// Tells [`find_use_of_graph_resource`] of these uses, if it is looking.
+    /// Tells [`find_use_of_graph_resource`] of these uses, if this thread is inside it.
     pub(crate) fn report_captured(uses: &[Self]) {
         let is_captured = |used: &&Self| used.may_race_replay() && used.resource.is_in_graph();
         _ = CAPTURED_USE.try_with(|found| {
@@ -108,12 +110,12 @@ impl<'a> Use<'a> {
         });
     }
 
-    /// Goes through the gate of each resource that is in a graph.
+    /// Takes the replay lock of each resource that is in a graph.
     pub(crate) fn lock_replays(uses: &[Self]) -> Vec<ReplayGuard<'a>> {
         Self::in_lock_order(uses).into_iter().filter_map(Self::lock_replay).collect()
     }
 
-    /// Each resource that has a gate, with its strongest access, in the order of the gates.
+    /// Each resource that has a replay lock, with its strongest access, in lock order.
     pub(crate) fn in_lock_order(uses: &[Self]) -> SmallVec<[Self; 8]> {
         Self::report_captured(uses);
         let mut to_lock: SmallVec<[Self; 8]> =
@@ -128,9 +130,9 @@ impl<'a> Use<'a> {
     }
 }
 
-/// A graph's hold on a resource.
+/// A graph's reference to a resource.
 pub(crate) struct GraphRef {
-    // Dropped first, so that a listener finds the graph's count of the resource gone.
+    // Dropped first, so that a listener finds this `Arc` gone.
     resource: Arc<Resource>,
     count: GraphCount,
 }
@@ -138,7 +140,7 @@ pub(crate) struct GraphRef {
 impl GraphRef {
     pub(crate) fn new(resource: &Arc<Resource>) -> Self {
         let count = GraphCount::new(resource.graph_refs.get_or_init(Arc::default).clone());
-        // Pairs with the fence of a host view that found no graph_refs.
+        // Pairs with the fence of a host view that found the resource in no graph.
         fence(Ordering::SeqCst);
         Self { resource: resource.clone(), count }
     }
@@ -147,7 +149,7 @@ impl GraphRef {
         &self.resource
     }
 
-    /// Goes through the gate, unless the host has a view or the resource is out of date.
+    /// Takes the replay lock. Fails if the host has a view or the resource is out of date.
     pub(crate) fn lock(&self, access: Access) -> Result<ReplayGuard<'_>> {
         let guard = self.count.0.lock(access);
         if access != Access::Hold && self.resource.has_host_view() {

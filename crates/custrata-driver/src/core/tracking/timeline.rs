@@ -1,4 +1,6 @@
-//! A stream's count of submissions, and the events that stand for counts.
+//! A stream's count of submissions, and the events that cover those counts. An event *covers* a
+//! count if it was recorded after that submission. Events are recorded only on demand, except on a
+//! stream that others also submit to.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -16,7 +18,7 @@ use crate::{Context, Error, ErrorKind, Result};
 
 /// Each time this many more events are outstanding, the older half is checked and recycled.
 const EVENTS_PER_SWEEP: usize = 32;
-/// Forgetting a wait only costs a repeated one.
+/// The most streams whose waits are remembered. Forgetting a wait only costs repeating it.
 const WAITS_REMEMBERED: usize = 64;
 
 /// A driver stream, which lives as long as any point on it.
@@ -25,25 +27,26 @@ pub struct Timeline {
     id: u64,
     context: Context,
     raw: Raw<CUstream_st>,
-    /// Otherwise the handle is borrowed, and is only touched during a submission.
+    /// If false, the handle is borrowed, and is only touched during a submission.
     owned: bool,
     /// On a branch of a capture, work is recorded and not run. Its points have no events, and
     /// count as done once the capture has ended.
     capture: Option<Arc<CaptureStatus>>,
-    /// Others submit to the stream too, so each submission is marked at once.
+    /// Whether others submit to the stream too, so that each submission records an event at once.
     shared: AtomicBool,
     submitted: AtomicU64,
     /// How many waits for other streams have been queued.
     waits: AtomicU64,
-    /// Held to stamp the resources that only this stream uses, and to take one from it.
+    /// Held to record uses of the resources whose sole user is this stream, and to end such a
+    /// resource's sole use.
     uses_lock: Mutex<()>,
     /// The highest count known to be done.
     completed: AtomicU64,
-    /// By rising count.
+    /// Sorted by rising count.
     events: Mutex<VecDeque<RecordedEvent>>,
-    /// The highest count that has had a recorded. It only spares looking at them.
+    /// The highest count that an event was recorded for. It saves locking `events`.
     highest_recorded: AtomicU64,
-    /// The highest count that should have been marked at once, and could not be.
+    /// The highest count whose event should have been recorded at once, and could not be.
     highest_unrecorded: AtomicU64,
     /// For other timelines, by id, the highest count that this one has waited for.
     waited: Mutex<VecDeque<(u64, u64)>>,
@@ -107,7 +110,7 @@ impl Timeline {
         })
     }
 
-    /// Never repeats within the process.
+    /// An id that is unique in the process.
     #[inline]
     pub fn id(&self) -> u64 {
         self.id
@@ -134,18 +137,18 @@ impl Timeline {
         self.capture.as_ref().is_some_and(|own| Arc::ptr_eq(own, capture))
     }
 
-    /// From now on the graph answers for this branch's work.
+    /// Marks all points of this branch as done. From now on the graph keeps their resources alive.
     pub(crate) fn end_capture(&self) {
         self.complete(u64::MAX);
     }
 
-    /// Guards the calls that the driver refuses on a capturing stream.
+    /// Fails on a captured stream, where the driver refuses queries and event records.
     fn require_running(&self) -> Result<()> {
         if self.capture.is_none() {
             return Ok(());
         }
         let message = "the work of a capture does not run, so nothing outside it can ask about it \
-                       or follow it; do so after the replay";
+                       or wait for it; do so after the replay";
         Err(Error::new(ErrorKind::NotAllowed, message))
     }
 
@@ -202,7 +205,7 @@ impl Timeline {
         self.uses_lock.lock()
     }
 
-    /// With no event to stand for the work, the only safe course is to see it finish.
+    /// If no event can be recorded, this waits for the work, which nothing else could track.
     #[inline(never)]
     fn record_event_now(&self, count: u64) {
         if !retry(|| self.record().map(drop).or_else(|_| self.synchronize())) {
@@ -230,7 +233,7 @@ impl Timeline {
         let middle = due.then(|| events[events.len() / 2].clone());
         drop(events);
         if let Some(middle) = middle {
-            // A failure only puts the sweep off.
+            // A failure only delays the sweep.
             _ = self.query(&middle);
         }
         Ok(recorded)
@@ -240,7 +243,8 @@ impl Timeline {
     fn event_for(&self, count: u64) -> Result<Option<RecordedEvent>> {
         loop {
             let recorded = self.covering(count);
-            // Marks are dropped after `completed` rises, so this order misses neither.
+            // Read `completed` second: it rises before events are removed, so one of the two reads
+            // sees them.
             if self.completed() >= count {
                 return Ok(None);
             }
@@ -252,10 +256,11 @@ impl Timeline {
         }
     }
 
-    /// Only a submitter may touch a borrowed stream, and it marks its count just after taking it.
+    /// Only a submitter may touch a borrowed stream, and it records an event just after it
+    /// increments the count. This waits a moment for that event.
     #[cold]
     fn yield_to_submitter(&self, count: u64) -> Result<()> {
-        // This fails in a forked child and in a host function, where the mark may never come.
+        // Entering fails in a forked child and in a host function, where the event may never come.
         let _entered = self.context.enter()?;
         if self.highest_unrecorded.load(Ordering::Acquire) < count {
             thread::yield_now();
@@ -285,7 +290,7 @@ impl Timeline {
 
     fn query(&self, recorded: &RecordedEvent) -> Result<bool> {
         let event = recorded.event.raw();
-        // SAFETY: the mark keeps its event alive.
+        // SAFETY: `recorded` keeps its event alive.
         let done = self.context.call_relaxed(|d| readiness(unsafe { d.cuEventQuery(event) }))?;
         if done {
             self.complete(recorded.count);
@@ -318,7 +323,7 @@ impl Timeline {
         }
         let Some(recorded) = self.event_for(count)? else { return Ok(()) };
         let event = recorded.event.raw();
-        // SAFETY: the mark keeps its event alive.
+        // SAFETY: `recorded` keeps its event alive.
         self.context.call_relaxed(|driver| unsafe { driver.cuEventSynchronize(event) })?;
         self.complete(recorded.count);
         Ok(())
@@ -346,7 +351,7 @@ impl Timeline {
         Ok(())
     }
 
-    /// Whether this stream's later work is known to follow `count` on `other`.
+    /// Whether this stream's later work is known to run after `count` on `other`.
     pub fn is_ordered_after(&self, other: &Timeline, count: u64) -> bool {
         other.id == self.id
             || other.completed() >= count
@@ -372,7 +377,7 @@ impl Timeline {
             return Ok(());
         }
         let Some(recorded) = other.event_for(count)? else { return Ok(()) };
-        // SAFETY: the stream is alive, and the mark keeps its event alive.
+        // SAFETY: the stream is alive, and `recorded` keeps its event alive.
         self.context.call(|driver| unsafe {
             driver.cuStreamWaitEvent(self.raw(), recorded.event.raw(), 0)
         })?;

@@ -1,6 +1,6 @@
 //! Our memory in cudarc's calls.
 //!
-//! A loan is one submission that spans a closure, so it owes nothing to cudarc's `SyncOnDrop`,
+//! A loan is one submission that spans a closure, so it does not rely on cudarc's `SyncOnDrop`,
 //! which can be forgotten and has no hook for us.
 
 use std::marker::PhantomData;
@@ -53,44 +53,46 @@ pub trait Loan<'a> {
 pub struct Scope {
     shared: SharedStream,
     /// The stream that the closure's work goes on.
-    home: Arc<CudaStream>,
-    /// If `home` is the per-thread default stream, whose.
+    work_stream: Arc<CudaStream>,
+    /// If `work_stream` is the per-thread default stream, the thread that it belongs to.
     thread: Option<ThreadId>,
-    /// Once another stream has been given a pointer: its context, and ours. The stream itself may
-    /// be gone by the time that we would ask it.
-    strayed: Mutex<Vec<Arc<CudaContext>>>,
+    /// The contexts to synchronize because another stream was given a pointer: that stream's, and
+    /// ours. The stream itself may be destroyed before the loan ends.
+    to_synchronize: Mutex<Vec<Arc<CudaContext>>>,
     failure: OnceLock<Error>,
 }
 
 impl Scope {
     /// Orders `stream`'s next call after all earlier uses of what is lent.
-    fn admit(&self, stream: &CudaStream) {
-        if *stream != *self.home || self.thread.is_some_and(|it| it != thread::current().id()) {
-            self.stray_to(stream);
+    fn order_use(&self, stream: &CudaStream) {
+        if *stream != *self.work_stream
+            || self.thread.is_some_and(|it| it != thread::current().id())
+        {
+            self.note_other_stream(stream);
         }
-        self.settle();
+        self.synchronize_others();
     }
 
-    fn stray_to(&self, stream: &CudaStream) {
-        let mut strayed = self.strayed.lock();
-        for context in [self.home.context(), stream.context()] {
-            if !strayed.contains(context) {
-                strayed.push(context.clone());
+    fn note_other_stream(&self, stream: &CudaStream) {
+        let mut to_synchronize = self.to_synchronize.lock();
+        for context in [self.work_stream.context(), stream.context()] {
+            if !to_synchronize.contains(context) {
+                to_synchronize.push(context.clone());
             }
         }
     }
 
-    /// Orders `later` after `earlier`, or else has the next [`Self::settle`] wait for both.
+    /// Orders `later` after `earlier`, or else has the next [`Self::synchronize_others`] wait for both.
     fn join(&self, later: &CudaStream, earlier: &CudaStream) {
         if later != earlier && later.join(earlier).is_err() {
-            self.stray_to(&self.home);
+            self.note_other_stream(&self.work_stream);
         }
     }
 
     /// Waits for the work that may be on other streams.
-    fn settle(&self) {
+    fn synchronize_others(&self) {
         let driver = self.shared.stream().context().driver();
-        for theirs in self.strayed.lock().iter() {
+        for theirs in self.to_synchronize.lock().iter() {
             // SAFETY: sharing the stream has checked the driver.
             let synchronize = || unsafe { borrow_context(driver, theirs) }?.synchronize();
             if let Err(error) = retry_wait(synchronize) {
@@ -100,13 +102,13 @@ impl Scope {
     }
 }
 
-/// Settles even if the closure panics.
-struct Settle<'s>(&'s Scope);
+/// Orders the shared stream after the loan's work, even if the closure panics.
+struct EndOfLoan<'s>(&'s Scope);
 
-impl Drop for Settle<'_> {
+impl Drop for EndOfLoan<'_> {
     fn drop(&mut self) {
-        self.0.join(self.0.shared.cudarc(), &self.0.home);
-        self.0.settle();
+        self.0.join(self.0.shared.cudarc(), &self.0.work_stream);
+        self.0.synchronize_others();
     }
 }
 
@@ -127,7 +129,7 @@ impl SharedStream {
 
     /// As [`lend`](Self::lend), for work on another of cudarc's streams in this context. That may be
     /// the calling thread's per-thread default stream, which cannot be shared. Nothing blocks:
-    /// `stream` follows this one before `work`, and this one follows `stream` afterwards.
+    /// `stream` waits for this stream before `work`, and this stream waits for `stream` afterwards.
     pub fn lend_on<'a, L: Loan<'a>, R>(
         &self,
         stream: &Arc<CudaStream>,
@@ -140,18 +142,25 @@ impl SharedStream {
 
     fn lend_within_context<'a, L: Loan<'a>, R>(
         &self,
-        home: &Arc<CudaStream>,
+        work_stream: &Arc<CudaStream>,
         loan: L,
         work: impl for<'s> FnOnce(L::Lent<'s>) -> R,
     ) -> Result<R> {
-        let (strayed, failure, mut uses) = Default::default();
-        let thread = (home.cu_stream().cast() == PER_THREAD_STREAM).then(|| thread::current().id());
-        let scope = Scope { shared: self.clone(), home: home.clone(), thread, strayed, failure };
+        let (to_synchronize, failure, mut uses) = Default::default();
+        let thread =
+            (work_stream.cu_stream().cast() == PER_THREAD_STREAM).then(|| thread::current().id());
+        let scope = Scope {
+            shared: self.clone(),
+            work_stream: work_stream.clone(),
+            thread,
+            to_synchronize,
+            failure,
+        };
         let lent = loan.lend(&scope, &mut uses);
         let result = self.stream().submit_for_user(&uses, |_| {
-            let _settle = Settle(&scope);
-            scope.join(home, self.cudarc());
-            scope.settle();
+            let _end = EndOfLoan(&scope);
+            scope.join(work_stream, self.cudarc());
+            scope.synchronize_others();
             work(lent)
         })?;
         scope.failure.get().cloned().map_or(Ok(result), Err)
@@ -224,13 +233,13 @@ impl<T> DeviceSlice<T> for Lent<'_, T> {
     }
 
     fn stream(&self) -> &Arc<CudaStream> {
-        &self.scope.home
+        &self.scope.work_stream
     }
 }
 
 impl<T> DevicePtr<T> for Lent<'_, T> {
     fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
-        self.scope.admit(stream);
+        self.scope.order_use(stream);
         (self.address, SyncOnDrop::Sync(None))
     }
 }
@@ -260,7 +269,7 @@ impl<T> DevicePtrMut<T> for LentMut<'_, T> {
 // SAFETY: the argument is the address, which is borrowed until the launch.
 unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b Lent<'_, T>> for LaunchArgs<'a> {
     fn arg(&mut self, lent: &'b Lent<'_, T>) -> &mut Self {
-        lent.scope.settle();
+        lent.scope.synchronize_others();
         self.arg(&lent.address)
     }
 }

@@ -103,9 +103,9 @@ fn require_context(ours: &Context, theirs: &CudaContext) -> Result<()> {
 
 /// An object of cudarc's that our background thread drops. cudarc makes its context current for
 /// good, which must not outlast the drop there.
-struct Kept<T>(Context, Option<T>);
+struct DropInContext<T>(Context, Option<T>);
 
-impl<T> Drop for Kept<T> {
+impl<T> Drop for DropInContext<T> {
     fn drop(&mut self) {
         let _current = self.0.make_current();
         self.1 = None;

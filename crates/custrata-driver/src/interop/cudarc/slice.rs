@@ -33,7 +33,8 @@ impl<'s, T> Lent<'s, T> {
         // SAFETY: the elements are initialised and lent, and the slice never frees them.
         let mut slice =
             ManuallyDrop::new(unsafe { stream.upgrade_device_ptr(self.address, self.len()) });
-        // So that cudarc's own tracking knows of the work that the stream has waited for.
+        // Record a write, so that cudarc's own tracking knows of the work that the stream has
+        // waited for.
         drop(slice.device_ptr_mut(stream));
         LentSlice { slice, address: self.address, _loan: PhantomData }
     }
@@ -43,7 +44,7 @@ impl<'s, T> LentMut<'s, T> {
     /// As [`Lent::into_cuda_slice`].
     ///
     /// # Safety
-    /// As there, but the elements may be written.
+    /// As for that function, but the elements may be written.
     pub unsafe fn into_cuda_slice(self) -> LentSlice<'s, T> {
         // SAFETY: by the caller's promise, and as this loan is unique.
         unsafe { self.0.into_cuda_slice() }

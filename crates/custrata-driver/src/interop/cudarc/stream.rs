@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock, Weak};
 
 use cudarc::driver::{CudaContext, CudaStream};
 
-use super::{Kept, require_context};
+use super::{DropInContext, require_context};
 use crate::base::sync::Mutex;
 use crate::core::context::Activity;
 use crate::core::plain_allocator::PlainDevice;
@@ -18,8 +18,8 @@ use crate::{Context, Driver, Result, Stream};
 pub struct SharedStream {
     ours: Stream,
     theirs: Arc<CudaStream>,
-    // Last, so that it finds `theirs` gone.
-    _sweeper: Arc<Sweeper>,
+    // Declared last, so that it is dropped after `theirs`.
+    _cleanup: Arc<ExportCleanup>,
 }
 
 /// Our streams that cudarc has handles to. Nothing tells us when the last of those is dropped.
@@ -27,19 +27,19 @@ static EXPORTS: LazyLock<Mutex<Vec<Export>>> = LazyLock::new(Mutex::default);
 
 struct Export {
     theirs: Weak<CudaStream>,
-    /// Not just its timeline, which does not keep a borrowed stream alive.
+    /// The stream, and not just its timeline, which does not keep a borrowed stream alive.
     _ours: Stream,
     /// cudarc orders its slices across streams only while a stream that it created exists.
-    _witness: Stream,
+    _cudarc_stream: Stream,
 }
 
-/// When dropped, lets go of the exports that cudarc has finished with.
+/// When dropped, releases the exports that cudarc has finished with.
 #[derive(Debug)]
-struct Sweeper(Driver);
+struct ExportCleanup(Driver);
 
-impl Drop for Sweeper {
+impl Drop for ExportCleanup {
     fn drop(&mut self) {
-        // In a forked child the lock may be held for ever.
+        // A forked child must not take the lock.
         if self.0.is_usable() {
             let is_unused = |export: &mut Export| export.theirs.strong_count() == 0;
             let _unused: Vec<_> = EXPORTS.lock().extract_if(.., is_unused).collect();
@@ -79,22 +79,22 @@ impl SharedStream {
     pub unsafe fn export(ours: &Stream, context: &Arc<CudaContext>) -> Result<Self> {
         require_context(ours.context(), context)?;
         let raw = ours.share_raw()?;
-        let witness = {
+        let cudarc_stream = {
             let _no_capture = Activity::synchronize(ours.context())?;
             context.new_stream()?
         };
         // SAFETY: nothing is ever submitted to it.
-        let _witness = unsafe { borrow(ours.context(), &witness) }?;
+        let _cudarc_stream = unsafe { borrow(ours.context(), &cudarc_stream) }?;
         // SAFETY: the stream is of this context, and `EXPORTS` keeps it while cudarc has a handle.
         let theirs = unsafe { context.wrap_borrowed_stream(raw.cast()) };
-        // It must not keep a pool alive too.
+        // Replace the allocator, so that the export does not keep a pool alive.
         let _ours = ours.with_allocator(Arc::new(PlainDevice(ours.context().clone())));
-        EXPORTS.lock().push(Export { theirs: Arc::downgrade(&theirs), _ours, _witness });
+        EXPORTS.lock().push(Export { theirs: Arc::downgrade(&theirs), _ours, _cudarc_stream });
         Ok(Self::new(ours.clone(), theirs))
     }
 
     fn new(ours: Stream, theirs: Arc<CudaStream>) -> Self {
-        Self { _sweeper: Arc::new(Sweeper(ours.context().driver().clone())), ours, theirs }
+        Self { _cleanup: Arc::new(ExportCleanup(ours.context().driver().clone())), ours, theirs }
     }
 
     /// Our handle.
@@ -113,6 +113,6 @@ impl SharedStream {
 unsafe fn borrow(context: &Context, theirs: &Arc<CudaStream>) -> Result<Stream> {
     // SAFETY: by the caller's promise, and as the result keeps the stream.
     let ours = unsafe { context.borrow_stream(theirs.cu_stream().cast()) }?;
-    ours.keep(Kept(context.clone(), Some(theirs.clone())));
+    ours.keep(DropInContext(context.clone(), Some(theirs.clone())));
     Ok(ours)
 }

@@ -12,12 +12,12 @@ use crate::{Device, Result};
 
 const FILE_NAMES: [&str; 2] = ["libnvrtc.so.13", "libnvrtc.so.12"];
 
-pub(super) type Handle = *mut c_void;
+pub(super) type ProgramHandle = *mut c_void;
 pub(super) type Text = *const c_char;
 
 macro_rules! functions {
     ($($name:ident($($type:ty),*);)*) => {
-        /// Each answers 0 for success.
+        /// Each function returns 0 for success.
         pub(super) struct Functions {
             $(pub(super) $name: unsafe extern "C" fn($($type),*) -> c_int),*
         }
@@ -37,17 +37,17 @@ functions! {
     nvrtcVersion(*mut c_int, *mut c_int);
     nvrtcGetNumSupportedArchs(*mut c_int);
     nvrtcGetSupportedArchs(*mut u32);
-    nvrtcCreateProgram(*mut Handle, Text, Text, c_int, *const Text, *const Text);
-    nvrtcDestroyProgram(*mut Handle);
-    nvrtcAddNameExpression(Handle, Text);
-    nvrtcCompileProgram(Handle, c_int, *const Text);
-    nvrtcGetLoweredName(Handle, Text, *mut Text);
-    nvrtcGetProgramLogSize(Handle, *mut usize);
-    nvrtcGetProgramLog(Handle, *mut u8);
-    nvrtcGetCUBINSize(Handle, *mut usize);
-    nvrtcGetCUBIN(Handle, *mut u8);
-    nvrtcGetPTXSize(Handle, *mut usize);
-    nvrtcGetPTX(Handle, *mut u8);
+    nvrtcCreateProgram(*mut ProgramHandle, Text, Text, c_int, *const Text, *const Text);
+    nvrtcDestroyProgram(*mut ProgramHandle);
+    nvrtcAddNameExpression(ProgramHandle, Text);
+    nvrtcCompileProgram(ProgramHandle, c_int, *const Text);
+    nvrtcGetLoweredName(ProgramHandle, Text, *mut Text);
+    nvrtcGetProgramLogSize(ProgramHandle, *mut usize);
+    nvrtcGetProgramLog(ProgramHandle, *mut u8);
+    nvrtcGetCUBINSize(ProgramHandle, *mut usize);
+    nvrtcGetCUBIN(ProgramHandle, *mut u8);
+    nvrtcGetPTXSize(ProgramHandle, *mut usize);
+    nvrtcGetPTX(ProgramHandle, *mut u8);
 }
 
 pub(super) struct Library {
@@ -100,7 +100,7 @@ impl Target {
 }
 
 impl Library {
-    /// The newest architecture that it has for `device`, or why it has none.
+    /// The library's newest architecture that `device` can run, or why there is none.
     pub(super) fn architecture_for(&self, device: Target) -> Result<u32, String> {
         let (version, Target { capability, driver }) = (self.version, device);
         if version.major() > driver.major() {
@@ -113,7 +113,7 @@ impl Library {
     /// # Safety
     /// As for [`Nvrtc::load_from`](super::Nvrtc::load_from).
     pub(super) unsafe fn open(path: &Path) -> Result<Self, libloading::Error> {
-        // It registers exit handlers, so it is never unloaded.
+        // The library registers exit handlers, so it is never unloaded.
         // SAFETY: by the caller's promise.
         let library = ManuallyDrop::new(unsafe { libloading::Library::new(path) }?);
         // SAFETY: by the caller's promise.
@@ -127,8 +127,8 @@ impl Library {
             (functions.nvrtcGetSupportedArchs)(targets.as_mut_ptr());
             targets
         };
-        // NVRTC opens this by its bare name, which finds it off the loader's path only once it
-        // is loaded. If it is missing, the log of a compilation says so.
+        // NVRTC opens its builtins by bare name. Outside the loader's path, that works only if they
+        // are already loaded. If they are missing, the log of a compilation says so.
         let builtins = path.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}"));
         // SAFETY: by the caller's promise.
         mem::forget(unsafe { libloading::Library::new(builtins) }.ok());

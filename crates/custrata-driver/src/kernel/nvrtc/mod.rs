@@ -15,7 +15,7 @@ use self::library::{Library, Target};
 use crate::base::sync::Mutex;
 use crate::{Compiled, Context, Device, Error, ErrorKind, Module, Result};
 
-/// What one [`Nvrtc`] remembers of sources and their code.
+/// The most bytes of sources and compiled code that one [`Nvrtc`] caches.
 const CACHE_BYTES: usize = 64 << 20;
 
 /// CUDA C++, and how to compile it. It converts from text.
@@ -37,7 +37,7 @@ impl CudaSource {
         Self { file_name, text, headers: Vec::new(), options: Vec::new(), exposed: Vec::new() }
     }
 
-    /// What the log and profilers call it.
+    /// The name of the source in logs and profilers.
     pub fn file_name(self, name: impl Into<String>) -> Self {
         Self { file_name: name.into(), ..self }
     }
@@ -96,17 +96,17 @@ pub struct Nvrtc {
 
 /// A source, the device's compute capability as `10 * major + minor`, and the fingerprint of the
 /// files that the source includes.
-type Key = Arc<(CudaSource, u32, Option<u64>)>;
+type CacheKey = Arc<(CudaSource, u32, Option<u64>)>;
 
 #[derive(Default)]
 struct Cache {
-    compiled: HashMap<Key, Compiled>,
-    oldest_first: VecDeque<(Key, usize)>,
+    compiled: HashMap<CacheKey, Compiled>,
+    oldest_first: VecDeque<(CacheKey, usize)>,
     bytes: usize,
 }
 
 impl Cache {
-    fn insert(&mut self, key: Key, compiled: &Compiled) {
+    fn insert(&mut self, key: CacheKey, compiled: &Compiled) {
         let bytes = key.0.bytes() + compiled.image.len() + compiled.log.len();
         if self.compiled.insert(key.clone(), compiled.clone()).is_none() {
             self.oldest_first.push_back((key, bytes));

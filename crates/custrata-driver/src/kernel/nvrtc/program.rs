@@ -4,7 +4,7 @@ use std::ffi::{CStr, CString, c_int};
 use std::ptr;
 
 use super::CudaSource;
-use super::library::{Functions, Handle, Library, Target, Text, advice};
+use super::library::{Functions, Library, ProgramHandle, Target, Text, advice};
 use crate::kernel::jit::log_text;
 use crate::{CompileError, Compiled, Error, ErrorKind, Result};
 
@@ -33,7 +33,7 @@ impl Texts {
 
 struct Program<'a> {
     functions: &'a Functions,
-    raw: Handle,
+    raw: ProgramHandle,
     file_name: &'a str,
 }
 
@@ -48,8 +48,8 @@ impl Program<'_> {
     /// One of the outputs, which is empty if there is none.
     fn output(
         &self,
-        get_size: unsafe extern "C" fn(Handle, *mut usize) -> c_int,
-        get: unsafe extern "C" fn(Handle, *mut u8) -> c_int,
+        get_size: unsafe extern "C" fn(ProgramHandle, *mut usize) -> c_int,
+        get: unsafe extern "C" fn(ProgramHandle, *mut u8) -> c_int,
     ) -> Vec<u8> {
         let mut size = 0;
         // SAFETY: the program is alive or null, and the pointer is to a live local.
@@ -81,7 +81,7 @@ impl Program<'_> {
     }
 }
 
-/// The option that aims at a device, unless the source has its own.
+/// The `-arch` option for a device, unless the source has its own.
 fn target_option(library: &Library, source: &CudaSource, device: Target) -> Result<Option<String>> {
     if source.names_target() {
         return Ok(None);

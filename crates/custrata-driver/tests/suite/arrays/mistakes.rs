@@ -13,7 +13,7 @@ use super::kernels::{ArrayKernels, Form};
 
 const WORDS: CUarray_format = CUarray_format::CU_AD_FORMAT_UNSIGNED_INT32;
 
-/// Of one word.
+/// An array of one word.
 fn raw_array(gpu: &Gpu) -> Result<CUarray> {
     let descriptor = CUDA_ARRAY3D_DESCRIPTOR {
         Width: 1,

@@ -56,7 +56,7 @@ fn retain_raw(device: &Device) -> Result<CUcontext> {
     Ok(raw)
 }
 
-/// Gives back the count of [`retain_raw`].
+/// Releases the retain of [`retain_raw`].
 fn release_raw(device: &Device) -> Result<()> {
     // SAFETY: the tests call this once for each retain.
     Ok(unsafe { device.driver().cuDevicePrimaryCtxRelease(device.as_raw()) }?)

@@ -23,7 +23,7 @@ fn live_the_slower_kinds(stream: &Stream) -> Result<()> {
     Ok(())
 }
 
-/// Whether the context is active, and our counts of it, once cleanup is over.
+/// Whether the context is active, and our retains of it, once cleanup is over.
 fn settled(device: &Device) -> Result<(bool, usize)> {
     device.wait_for_cleanup();
     device.primary_state().map(|state| (state.active, state.own_retains))

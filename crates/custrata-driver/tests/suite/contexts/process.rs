@@ -106,6 +106,6 @@ fn handles_left_at_exit_do_no_harm_simulated() {
 #[test]
 #[ignore = "needs a GPU"]
 fn handles_left_at_exit_do_no_harm_real() {
-    // Fewer, as each run sets a context up.
+    // Few runs, as each sets a context up.
     handles_left_at_exit_do_no_harm(5, || (Driver::load().unwrap(), None));
 }

@@ -38,10 +38,10 @@ fn dependencies_order_nodes_through_an_empty_one(gpu: &Gpu) -> Result<()> {
     let late =
         unsafe { builder.launch(&[], &spin, LaunchConfig::new(1, 1), LATE.as_nanos() as u64) }?;
     let filled = builder.fill(&[late], &mut values, 5)?;
-    let gate = builder.empty(&[filled])?;
+    let join = builder.empty(&[filled])?;
     // SAFETY: it adds 1 to the variable, and the dependency orders that after the fill.
     unsafe {
-        builder.launch(&[gate], &count, LaunchConfig::new(1, 1), &custrata_driver::ArgList::new())
+        builder.launch(&[join], &count, LaunchConfig::new(1, 1), &custrata_driver::ArgList::new())
     }?;
     stream.replay(&builder.build()?)?;
     assert_eq!(stream.download(&values)?, [6]);

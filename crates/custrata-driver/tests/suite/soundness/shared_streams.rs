@@ -11,7 +11,8 @@ fn threads_share_a_borrowed_stream(gpu: &Gpu) -> Result<()> {
     // SAFETY: `owner` outlives the borrowed stream.
     let borrowed = unsafe { gpu.context.borrow_stream(owner.share_raw()?) }?;
     for stream in [borrowed, gpu.context.default_stream()] {
-        // Each wait first marks the latest submission, which may be another thread's.
+        // Each wait first records an event for the latest submission, which may be another
+        // thread's.
         let submit = || (0..200).try_for_each(|_| stream.wait_for_event(&event));
         thread::scope(|scope| {
             let threads = [(); 4].map(|()| scope.spawn(submit));

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use loom::thread::{self, Thread};
 
-/// Long enough that one spin ends a spell of spinning.
+/// Long enough that one spin ends any spin loop.
 const SPIN: Duration = Duration::from_micros(500);
 /// A jump goes this far past the deadline, so that threads with close deadlines wake together.
 const OVERSHOOT: Duration = Duration::from_millis(2);
@@ -22,7 +22,7 @@ struct World {
 
 struct Sleeper {
     thread: Thread,
-    /// What it waits for.
+    /// What the thread waits for.
     key: usize,
     deadline: Option<Instant>,
 }
@@ -55,7 +55,7 @@ impl Instant {
         Self::now().0 - self.0
     }
 
-    /// A day is as good as for ever.
+    /// A timeout of a day or more counts as no timeout.
     pub fn checked_add(&self, time: Duration) -> Option<Self> {
         (time < Duration::from_hours(24)).then(|| Self(self.0 + time))
     }
@@ -101,7 +101,7 @@ pub(super) fn end_thread() {
     WORLD.with_borrow_mut(World::stop_running);
 }
 
-/// Until [`wake`] with this key, or the deadline.
+/// Sleeps until [`wake`] is called with this key, or until the deadline.
 pub(super) fn sleep(key: usize, deadline: Option<Instant>) {
     let is_asleep = WORLD.with_borrow_mut(|world| {
         world.sleepers.push(Sleeper { thread: thread::current(), key, deadline });
@@ -113,7 +113,7 @@ pub(super) fn sleep(key: usize, deadline: Option<Instant>) {
     }
 }
 
-/// Wakes those that have slept longest, and says whether there were any.
+/// Wakes the threads that have slept longest, and says whether there were any.
 pub(super) fn wake(key: usize, most: usize) -> bool {
     WORLD.with_borrow_mut(|world| world.wake(most, |sleeper| sleeper.key == key))
 }

@@ -74,7 +74,8 @@ unsafe impl lock_api::RawMutex for RawMutex {
     }
 }
 
-/// The clock keeps the waiters. loom's own never has any, and tells loom that the calls conflict.
+/// The clock keeps the waiters. loom's condition variable never has a waiter, and only tells loom
+/// that the calls conflict.
 pub struct Condvar(Lazy<loom::sync::Condvar>);
 
 pub struct WaitTimeoutResult(bool);
@@ -154,7 +155,7 @@ pub struct RawRwLock {
 
 struct Counts {
     readers: usize,
-    /// With one that waits for the readers to go.
+    /// Includes a writer that is waiting for the readers to leave.
     has_writer: bool,
 }
 

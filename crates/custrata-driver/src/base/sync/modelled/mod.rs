@@ -32,8 +32,8 @@ impl AtomicBool {
         Self(value.into())
     }
 
-    /// It writes only a change. loom would leave a needless write unordered against the next
-    /// store, and let a waiter for a lock read it for ever.
+    /// Writes only if the value changes. loom would leave a needless write unordered against the
+    /// next store, and let a waiter for a lock read it for ever.
     pub fn swap(&self, value: bool, order: Ordering) -> bool {
         self.0.compare_exchange(!value, value, order, Ordering::Relaxed).unwrap_or_else(|same| same)
     }

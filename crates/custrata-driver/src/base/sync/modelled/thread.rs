@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::clock::{self, Instant};
 use super::{Condvar, Mutex};
 
-/// loom's default is too small for unoptimised code. It counts words.
+/// loom's default is too small for unoptimised code. The size is in words.
 const STACK: usize = 64 << 10;
 
 type Code = Box<dyn FnOnce() + Send>;

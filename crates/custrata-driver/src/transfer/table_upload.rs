@@ -14,7 +14,7 @@ use crate::{Context, DeviceBuffer, Driver, ErrorKind, Result, Stream};
 /// until 4 MiB of them are queued.
 pub(super) const WORDS_PER_UPLOAD: usize = (48 << 10) / size_of::<u64>();
 
-/// A stream's memory for tables. Stream order lets each launch overwrite the table of the one
+/// A stream's memory for tables. Stream order lets each launch overwrite the table of the launch
 /// before, so there is one buffer, or one for each thread that submits at the same time.
 #[derive(Default)]
 struct TableMemory(Mutex<Vec<DeviceBuffer<u64>>>);
@@ -61,8 +61,8 @@ unsafe fn words_of(owner: impl Owner, block: Block, pending: Pending) -> DeviceB
 }
 
 impl Stream {
-    /// Lends at least `len` words of the stream's own, which come from the driver and so count
-    /// against no pool's limit.
+    /// Lends at least `len` words of the stream's table memory, which comes from the driver and so
+    /// counts against no pool's limit.
     pub(super) fn with_own_memory<R>(
         &self,
         len: usize,
@@ -86,7 +86,7 @@ impl Stream {
         Ok(outcome)
     }
 
-    /// At least `bytes` for work on this stream, which is the default one.
+    /// At least `bytes` of table memory for this stream, which is the default stream.
     fn default_stream_memory(&self, bytes: usize) -> Result<DeviceBuffer<u64>> {
         let context = self.context();
         let mut spare = context.extension::<DefaultTableMemory>().0.lock().pop();
@@ -112,7 +112,7 @@ impl Stream {
         }
     }
 
-    /// Lets `upload` queue copies from `words`, and keeps them for as long as those need them.
+    /// Lets `upload` queue copies from `words`, and keeps them for as long as the copies need them.
     pub(crate) fn with_upload_source(
         &self,
         words: Vec<u64>,
