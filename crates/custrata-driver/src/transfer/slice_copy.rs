@@ -114,6 +114,6 @@ impl Stream {
     /// Waits for work that uses a borrowed slice. It returns only once that work cannot run any
     /// more, even if the driver fails the wait.
     pub(crate) fn end_borrow(&self) -> Result<()> {
-        retry_wait(|| self.synchronize())
+        self.synchronize().inspect_err(|_| _ = retry_wait(|| self.synchronize()))
     }
 }

@@ -93,7 +93,7 @@ fn a_pinned_slice_is_not_given_back_while_the_driver_fails_the_waits() {
             let fails = name == "cuStreamSynchronize" && failures.next().is_some();
             fails.then_some(custrata_sim::CUresult::CUDA_ERROR_UNKNOWN)
         });
-        stream.copy_to_host(&buffer, &mut slice)?;
+        assert!(stream.copy_to_host(&buffer, &mut slice).is_err());
         assert_eq!(*slice, [7; 4]);
         Ok(())
     });
