@@ -104,7 +104,6 @@ fn the_driver_is_layered() {
 }
 
 #[test]
-#[ignore = "its cycles are not all cut"]
 fn the_pool_has_no_cycle() {
     check("custrata-pool", &[]);
 }
