@@ -16,6 +16,9 @@ const MOST_PITCH: usize = i32::MAX as usize;
 
 impl Stream {
     /// Sets every element of a region, a pitched buffer or an array's first level to `value`.
+    ///
+    /// The driver fills only linear memory, with words of up to 4 bytes. Any other fill copies from
+    /// a temporary device buffer of at most 4 MiB.
     pub fn fill_region<T: Pod>(
         &self,
         target: &mut impl RegionViewMut<Element = T>,

@@ -116,6 +116,8 @@ impl<'a, T: Pod> Region<'a, T> {
 
     /// Makes a 2D texture over one plane of a buffer. Its address and pitch need the device's
     /// texture alignments, usually 512 and 32 bytes. It is not cached.
+    ///
+    /// A pool aligns its buffers to only 256 bytes, unless it is asked for more with `aligned`.
     pub fn texture(&self, descriptor: &TextureDescriptor) -> Result<Texture<'a>>
     where
         T: Texel,

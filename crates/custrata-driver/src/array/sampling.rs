@@ -52,6 +52,9 @@ bitflags::bitflags! {
 }
 
 /// How a texture samples. The default is the nearest element, clamped, with no flags.
+///
+/// Making a texture with settings that do not suit each other or the elements is `InvalidInput`,
+/// also where the driver would silently sample in another way.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct TextureDescriptor {

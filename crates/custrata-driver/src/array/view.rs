@@ -103,6 +103,10 @@ macro_rules! array_mut_methods {
 
 impl Context {
     /// Allocates an array with unspecified values, from the driver.
+    ///
+    /// An empty shape or an impossible number of levels is `InvalidInput`. A shape over the
+    /// device's limits is `Unsupported`, and the message gives the limits. You fill mipmap levels
+    /// yourself.
     pub fn alloc_array<T: Texel>(&self, shape: impl Into<ArrayShape>) -> Result<Array<T>> {
         let raw = RawArray::new(self, ArrayDescriptor::new::<T>(shape.into()))?;
         // SAFETY: it is new, and was made for `T`.
@@ -110,6 +114,8 @@ impl Context {
     }
 
     /// The device memory that an array would take, with its padding.
+    ///
+    /// This is the driver's figure, or an estimate on a device that lacks deferred mapping.
     pub fn array_bytes<T: Texel>(&self, shape: impl Into<ArrayShape>) -> Result<usize> {
         ArrayDescriptor::new::<T>(shape.into()).padded_bytes(self)
     }

@@ -67,6 +67,9 @@ impl Device {
     /// Divides the SMs into as many equal groups of at least `min_sms` as the hardware allows. The
     /// driver rounds the size up, so 1 gives the finest split.
     ///
+    /// Groups have at least 2 SMs on compute capability 7.x and 4 on 8.x, in steps of 2. From 9.0
+    /// on they are multiples of 8. There may be fewer groups than division suggests.
+    ///
     /// # Errors
     /// [`ErrorKind::Unsupported`] with a driver older than CUDA 12.5, and
     /// [`ErrorKind::InvalidInput`] if not even one group can be that large.
@@ -119,6 +122,9 @@ impl Device {
 ///
 /// The streams belong to the device's primary context: they take its buffers, modules, events and
 /// pools, share its faults, and work from any thread.
+///
+/// A stream's forks, and the graphs captured from it, stay on its SMs. Disjoint groups do not
+/// guarantee that kernels run at the same time, so no kernel may wait for another group's.
 #[derive(Clone, Debug)]
 pub struct GreenContext(Arc<Partition>);
 

@@ -79,6 +79,8 @@ impl Device {
 
 /// Lets one context's streams use another's plain device buffers. Guards are counted: access ends
 /// once the last is dropped and the work that was queued under it is done.
+///
+/// Access that another library had enabled stays enabled.
 #[derive(Clone, Debug)]
 #[must_use = "access lasts only while a guard lives"]
 pub struct PeerAccess {

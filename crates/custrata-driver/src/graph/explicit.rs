@@ -17,6 +17,10 @@ use crate::{
 /// A node runs after the nodes that it is given as `after`, and after every earlier node whose
 /// buffers conflict with its own. Work of no size becomes an empty node. After an error, the
 /// builder is as it was.
+///
+/// A launch node is a plain launch on all the device's SMs, so a cooperative launch, a `cluster`
+/// option and an early start are `Unsupported`; capture those instead. The edges are fixed, so
+/// [`Graph::set_launch`] and its kin refuse a buffer that would race with another node.
 #[must_use]
 pub struct GraphBuilder {
     source: GraphSource,

@@ -83,6 +83,8 @@ impl Graph {
     /// If only arguments, buffers and launch shapes differ, the driver's graph is updated in
     /// place; otherwise it is made anew. The closure allocates as in the first capture.
     ///
+    /// The graph releases the buffers that it no longer uses, and its earlier nodes become invalid.
+    ///
     /// # Errors
     /// If the capture fails, the graph is as it was. If the driver then fails, replays give that
     /// error until an update succeeds.
@@ -106,6 +108,9 @@ impl fmt::Debug for Graph {
 impl Stream {
     /// Runs a graph, as one submission that reads and writes all that its work does. It is ordered
     /// against other threads' replays, copies and launches too.
+    ///
+    /// Any stream of the graph's context will do. Memory of another context needs peer access at
+    /// each replay.
     ///
     /// # Errors
     /// [`Busy`](ErrorKind::Busy) while the host has a view of one of its buffers.

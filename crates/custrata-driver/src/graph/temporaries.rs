@@ -22,6 +22,9 @@ const MOST_SLACK: usize = 4;
 /// In [`Temporaries::capture`], the memory of a dropped buffer serves later allocations of that
 /// capture and of every other. Replays of graphs that share memory wait for each other, on any
 /// streams. The memory is given back when this and all its graphs are dropped.
+///
+/// A buffer takes the smallest idle block of 1 to 4 times its size, and blocks are not split. Its
+/// values are unspecified at the start of each replay.
 #[derive(Clone)]
 pub struct Temporaries(Arc<TemporariesInner>);
 

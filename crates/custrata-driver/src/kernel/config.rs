@@ -114,6 +114,8 @@ impl LaunchConfig {
     /// `cudaGridDependencySynchronize()` before it ends, and until then it only reads buffers that
     /// no unfinished work writes. Even a new buffer is not exempt: a pool may have handed out
     /// memory that the earlier kernel still uses.
+    ///
+    /// Before CUDA 12.3, a captured early start is a plain launch.
     pub fn early_start(mut self) -> Self {
         self.scheduling.early_start = true;
         self

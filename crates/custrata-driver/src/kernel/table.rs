@@ -14,6 +14,9 @@ use crate::{Arg, ArgList, Error, ErrorKind, Indirect, Result, SliceMut, Stream, 
 /// The kernel may only read the table, and only during this launch. Making it does not wait for
 /// the stream. A graph keeps its own table, and all that is in it; to change the set from one
 /// replay to the next, see [`Stream::replay_with`].
+///
+/// Each stream keeps device memory for its tables, outside any pool: 64 KiB, or up to twice its
+/// longest table. Once about 4 MiB of tables are queued, a launch does wait for the stream.
 #[derive(Debug)]
 pub struct Table<A>(pub A);
 

@@ -58,6 +58,8 @@ impl TensorElement {
 
 /// A tensor of 1 to 5 dimensions, and the tile that a kernel moves at a time. Every list starts
 /// with the dimension whose elements are adjacent.
+///
+/// Interleaved layouts, im2col maps and elements smaller than a byte are not offered.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct TensorLayout {

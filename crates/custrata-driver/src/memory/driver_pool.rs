@@ -50,6 +50,9 @@ impl Context {
 
 impl DriverPool {
     /// The same stream, with its device buffers coming from this pool.
+    ///
+    /// A dropped buffer that only this stream still uses can serve the stream's next allocation.
+    /// Any other is freed when its work is done.
     pub fn attach(&self, stream: &Stream) -> Result<Stream> {
         stream.forbid_in_capture("the driver's pool", "attach it before the capture")?;
         if stream.context().device() != self.context.device() {

@@ -57,6 +57,8 @@ impl Context {
     /// Opens a buffer that another process exported. Dropping it closes it in the background;
     /// [`Device::wait_for_cleanup`](crate::Device::wait_for_cleanup) waits for that.
     ///
+    /// A process cannot import its own handles.
+    ///
     /// # Safety
     /// The handle came from [`Buffer::export`], and the exporter keeps its buffer until this one
     /// is closed. All other uses of the memory are ordered against this buffer's, as by an

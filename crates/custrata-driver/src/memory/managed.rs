@@ -164,6 +164,9 @@ impl Context {
 
 impl Stream {
     /// Moves the pages of managed memory ahead of their use. It is ordered as a read.
+    ///
+    /// A device without concurrent managed access, as under Windows and WSL, gives `Unsupported`,
+    /// as it does for advice that names it.
     pub fn prefetch_managed(&self, range: &impl View, to: Location<'_>) -> Result<()> {
         self.forbid_in_capture("a prefetch", "prefetch before the replay")?;
         require_paging(self.context().device())?;

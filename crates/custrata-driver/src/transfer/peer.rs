@@ -6,6 +6,8 @@ use crate::{Error, ErrorKind, LengthMismatch, Pod, Result, Stream, View, ViewMut
 impl Stream {
     /// As [`Stream::copy`], between buffers of any contexts of this driver. Without peer access,
     /// the driver takes the bytes through the host.
+    ///
+    /// Such a copy through the host cannot be captured in a graph.
     pub fn copy_peer<T: Pod>(
         &self,
         from: &impl View<Element = T>,

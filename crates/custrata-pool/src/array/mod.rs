@@ -88,6 +88,9 @@ impl ArrayPool {
     /// previous array, and it starts with no cached textures.
     ///
     /// It blocks only if it has to free arrays of other shapes, until their work is done.
+    ///
+    /// To stay within its limit, the pool frees the arrays that have been idle longest. If the
+    /// device is full, it frees all idle arrays and tries again.
     pub fn alloc<T: Texel>(&self, shape: impl Into<ArrayShape>) -> Result<Array<T>> {
         let raw = self.alloc_raw(ArrayDescriptor::new::<T>(shape.into()))?;
         // SAFETY: the array was made for `T`.

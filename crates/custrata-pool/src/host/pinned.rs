@@ -64,6 +64,9 @@ impl PinnedPool {
     }
 
     /// Allocates elements with unspecified values.
+    ///
+    /// New memory is zeros, and reused memory holds what an earlier block left. Blocks of up to 1
+    /// MiB share segments. For larger blocks the pool reserves under 2% more than they ask for.
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<PinnedBuffer<T>> {
         // SAFETY: the allocator hands out pinned memory.
         unsafe { Buffer::allocate(&self.allocator(), len) }

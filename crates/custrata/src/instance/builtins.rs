@@ -19,6 +19,10 @@ pub(crate) type LazyModules = [OnceLock<Module>; MODULES.len()];
 
 /// The element types of the built-in kernels: `i32`, `u32`, `f32` and `f64`. Integers wrap. The
 /// `half` feature adds `f16` and `bf16`. The trait is sealed.
+///
+/// The kernels take any alignment and length. On 16-bit floats `add` rounds as `half` does, and a
+/// sum is rounded at the end, to `f32` and then to 16 bits. A runtime loads the kernels at the
+/// first call, which therefore waits for running kernels.
 pub trait Number: Pod + Kernels {}
 
 pub trait Kernels {

@@ -103,6 +103,9 @@ impl ScratchCache<kind::Device> {
 /// Memory on loan from an [`Instance`], which copies and launches take as they take a buffer.
 ///
 /// Drop it as soon as its work is queued. Whatever uses the memory next waits for that work.
+///
+/// Two loans of one kind at the same time get different memory, and the instance keeps the larger.
+/// Scratch that a graph has captured stays with the graph.
 pub struct Scratch<'a, T: Pod, Kind = kind::Device> {
     buffer: Buffer<T, Kind>,
     cache: &'a ScratchCache<Kind>,

@@ -83,6 +83,11 @@ impl Instance {
     /// Acquires team scratch for launches of up to `blocks` blocks of `block_threads` threads,
     /// with at least `block_bytes` for each block. The slot grows if it has to. It never waits.
     ///
+    /// It takes a slot whose launches are done, or else the oldest slot, behind its launches. Each
+    /// slot also has a table of locks, of about 1 MiB on an H100. Blocks beyond the number of
+    /// regions wait for a region, so a block must not hold a region while it waits for another
+    /// block.
+    ///
     /// # Errors
     /// [`ErrorKind::Busy`] if all 8 slots are held.
     pub fn team_scratch(
