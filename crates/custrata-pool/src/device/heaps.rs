@@ -13,6 +13,8 @@ use super::spin_lock::SpinGuard;
 
 /// A pool is *tight* if its limit or device holds no more than this for each heap.
 const TIGHT_BYTES_PER_HEAP: u64 = 32 << 20;
+/// Beyond this many heaps, unused heaps are looked for only once in this many new heaps.
+const HEAPS_PER_SWEEP: usize = 64;
 
 #[derive(Default)]
 pub(super) struct Heaps {
@@ -26,6 +28,9 @@ pub(super) struct Heaps {
     pub(super) ceiling: u64,
     /// Where the next search for a heap to steal from begins.
     pub(super) cursor: usize,
+    /// The id of the heap that last grew or was stolen from, which is likely to have memory to
+    /// spare.
+    pub(super) likely_victim: u64,
     /// The searches since the free runs of all heaps were last merged.
     pub(super) searches: usize,
 }
@@ -72,7 +77,9 @@ impl Heaps {
 
     fn open_as(&mut self, id: u64, timeline: Option<&Arc<Timeline>>) -> Arc<StreamHeap> {
         self.find(id).unwrap_or_else(|| {
-            self.close_unused();
+            if self.all.len() < HEAPS_PER_SWEEP || self.all.len().is_multiple_of(HEAPS_PER_SWEEP) {
+                self.close_unused();
+            }
             let order = timeline.map_or(Order::Unordered, Order::of);
             let heap = Arc::new(StreamHeap::new(id, order, Account::new(self.totals.clone())));
             self.all.insert(self.all.partition_point(|other| other.id < id), heap.clone());

@@ -325,7 +325,9 @@ impl Pool {
         let live = heap.lock().account.requested as u64;
         let need = Need { stays_apart: need.stays_apart && !self.heaps.lock().is_tight(), ..need };
         let Some(added) = allocator.grow(need, heap.id, live)? else { return Ok(false) };
-        let (mut list, mut heap) = (self.heaps.lock(), heap.lock());
+        let mut list = self.heaps.lock();
+        list.likely_victim = heap.id;
+        let mut heap = heap.lock();
         heap.add_finished(added.clone(), |_| self.memory.is_virtual);
         if self.memory.is_virtual {
             heap.placement.set_frontier(added.end);

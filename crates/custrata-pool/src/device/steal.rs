@@ -13,6 +13,8 @@ use crate::placement::Run;
 
 /// A search takes the best fit among this many heaps, and goes on only while it has found none.
 pub(super) const HEAPS_COMPARED: usize = 8;
+/// A tight pool needs a close fit more than it needs speed, and so compares more heaps.
+const HEAPS_COMPARED_IF_TIGHT: usize = 128;
 /// A search asks the driver about at most this many heaps.
 pub(super) const HEAPS_POLLED: usize = 4;
 /// How many of a heap's fitting runs are checked for one that will do.
@@ -97,15 +99,22 @@ impl Heaps {
         self.searches += 1;
         let is_exact = self.steals_exactly(accept);
         let mut found = SmallVec::<[_; HEAPS_COMPARED]>::new();
-        // A tight pool needs the very best fit more than it needs speed.
         let is_tight = self.is_tight();
+        let enough = if is_tight { HEAPS_COMPARED_IF_TIGHT } else { HEAPS_COMPARED };
         // Steals would cut the shared heap into fragments too short to lend.
         let spares_shared = accept == Accept::Finished && self.share_headroom();
-        for compared in 0..self.all.len() {
-            if compared >= HEAPS_COMPARED && !found.is_empty() && !is_tight {
+        // Among very many heaps, a search that still has nothing tries the likely one before the
+        // rest.
+        let shortcut = self
+            .position(self.likely_victim)
+            .ok()
+            .filter(|_| self.all.len() > HEAPS_COMPARED_IF_TIGHT);
+        for compared in 0..self.all.len() + usize::from(shortcut.is_some()) {
+            if compared >= enough && !found.is_empty() {
                 break;
             }
-            let index = self.advance_cursor();
+            let index =
+                shortcut.filter(|_| compared == enough).unwrap_or_else(|| self.advance_cursor());
             let is_spared = spares_shared && self.all[index].is_shared();
             if self.all[index].id != thief.id && !is_spared {
                 let heap = self.all[index].lock();
@@ -129,6 +138,7 @@ impl Heaps {
         request: &Request,
         accept: Accept,
     ) -> Result<Found, Option<LastUse>> {
+        self.likely_victim = victim.id;
         let (is_exact, mut victim) = (self.steals_exactly(accept), victim.lock());
         let Some(run) =
             stealable(&victim, request, is_exact).find(|run| accept.allows(&victim, run))

@@ -257,7 +257,8 @@ impl Placement {
         alignment: u64,
         depth: usize,
     ) -> impl Iterator<Item = Run> {
-        let classes = iter::successors(Some(Class::of(len)), |&class| self.bins.above(class));
+        let classes =
+            iter::successors(self.bins.at_least(Class::of(len)), |&class| self.bins.above(class));
         let slots = classes.flat_map(move |class| self.members(class).take(depth));
         slots.map(|slot| self.run(slot)).filter(move |run| run.fits(len, alignment))
     }
