@@ -114,3 +114,14 @@ fn a_peak_counts_nothing_that_a_long_running_stream_has_freed(gpu: &Gpu) -> Resu
     assert_eq!(pool.stats().peak_requested_bytes, 3500);
     Ok(())
 }
+
+#[test]
+fn hundreds_of_streams_with_a_small_block_each_share_their_pages() {
+    simulate(Simulator::builder(), |gpu| {
+        let pool = limited(gpu, 64)?;
+        let buffers = (0..400).map(|_| pool.new_stream()?.alloc::<u8>(MIB / 128));
+        let _buffers = buffers.collect::<Result<Vec<_>>>()?;
+        assert_eq!(pool.stats().peak_reserved_bytes, 4 * MIB);
+        Ok(())
+    });
+}
