@@ -18,6 +18,7 @@ pub const ALL: &[(&str, Suite)] = &[
     ("codec", codec::run),
     ("completion", completion::run),
     ("files", files::run),
+    ("objects", storage::run_small),
     ("compression", storage::run_compressed),
     ("graph", graph::run),
     ("instance", instance::run),

@@ -82,13 +82,11 @@ fn percent(share: f64) -> String {
 }
 
 pub fn run(bench: &mut Bench) -> Result<()> {
-    let cases: [(&str, crate::bench::Suite); 10] = [
+    let cases: [(&str, crate::bench::Suite); 8] = [
         ("process memory", lower_tiers::process_memory),
         ("update", pipelines::update),
         ("read loop", pipelines::read_loop),
-        ("sets", sets::scattered),
         ("hit rates", residency::hit_rates),
-        ("acquire", residency::acquire),
         ("pageable", lower_tiers::pageable),
         ("disk", lower_tiers::disk),
         ("small spills", small_files::spill),
@@ -97,6 +95,11 @@ pub fn run(bench: &mut Bench) -> Result<()> {
     cases.into_iter().try_for_each(|(name, case)| {
         timed(1, || case(bench)).map(|time| println!("storage, {name}: {time:.1?}"))
     })
+}
+
+/// Many small objects in memory, where the host's work for each is the limit.
+pub fn run_small(bench: &mut Bench) -> Result<()> {
+    residency::acquire(bench).and_then(|()| sets::scattered(bench))
 }
 
 pub fn run_compressed(bench: &mut Bench) -> Result<()> {

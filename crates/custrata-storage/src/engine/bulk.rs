@@ -27,11 +27,11 @@ pub(super) struct BulkJob {
     after: Pending,
 }
 
-/// Owns the range of addresses that a batch's sources lie in, and none of the memory.
-struct Sources(Arc<dyn Allocator>);
+/// Owns a range of addresses that a batch's blocks lie in, and none of the memory.
+struct Range(Arc<dyn Allocator>);
 
-// SAFETY: the table keeps each source valid until the commit, which records the batch's use of it.
-unsafe impl Owner for Sources {
+// SAFETY: the batch's blocks stay allocated until its use of them is in their own records.
+unsafe impl Owner for Range {
     fn context(&self) -> &Context {
         self.0.context()
     }
@@ -41,6 +41,21 @@ unsafe impl Owner for Sources {
     fn is_accessible_from(&self, from: &Context) -> bool {
         self.0.is_accessible_from(from)
     }
+}
+
+/// One resource that stands in for these blocks of `pool`, so that the batch is ordered once and not
+/// for each of them. Its first use waits for `pending`.
+fn spanning(
+    pool: &Arc<dyn Allocator>,
+    blocks: impl Iterator<Item = (u64, usize)>,
+    pending: Pending,
+) -> Arc<Resource> {
+    let (start, end) = blocks.fold((u64::MAX, 0), |(start, end), (address, bytes)| {
+        (start.min(address), end.max(address + bytes as u64))
+    });
+    let range = Block::new(start, (end - start) as usize, 0);
+    // SAFETY: the owner's release does nothing.
+    unsafe { Resource::new(Arc::new(Range(pool.clone())), range, pending) }
 }
 
 impl State {
@@ -59,21 +74,24 @@ impl State {
 impl BulkJob {
     pub(super) fn run(mut self, copier: &Copier, done: &mut Done) {
         let (to, mut blocks) = (self.bulk.to, self.recycle(done));
-        let (range, mut made) = (self.source_range(&copier.pinned), 0);
+        let (mut targets, mut made) = (None, 0);
         let outcome = contain_panic(|| {
             let _observed = self.observe(copier);
             let allocated = self.bulk.uploads[blocks.len()..].iter().try_for_each(|upload| {
                 Resource::allocate(self.link.up.allocator(), upload.bytes).map(|it| blocks.push(it))
             });
             if !blocks.is_empty() {
-                self.submit(&range, &blocks)?;
+                self.submit(&copier.pinned, targets.insert(self.targets(&blocks)), &blocks)?;
             }
             made = blocks.len();
             allocated.map_err(failure_of(to))
         });
         // Even a batch that failed may be queued in part.
-        let mut uses = range.conflicts(Access::Write).into_iter();
-        done.bulk_read = uses.find(|it| Arc::ptr_eq(it.timeline(), self.link.up.timeline()));
+        let mut uses = targets.into_iter().flat_map(|it| it.conflicts(Access::Write));
+        done.bulk_upload = uses.find(|it| Arc::ptr_eq(it.timeline(), self.link.up.timeline()));
+        if let Some(point) = &done.bulk_upload {
+            blocks.iter().for_each(|block| block.add_use(point, Access::Write));
+        }
         let (succeeded, failed) = self.bulk.uploads.split_at_mut(made);
         succeeded.iter_mut().zip(blocks).for_each(|(upload, it)| upload.made = Data::Device(it));
         done.drained.extend(failed.iter().map(|upload| (to, upload.bytes, self.after.clone())));
@@ -98,28 +116,29 @@ impl BulkJob {
         blocks
     }
 
-    /// One resource that spans the sources, and records the batch's use of them.
-    fn source_range(&self, pinned: &Arc<dyn Allocator>) -> Arc<Resource> {
-        let (mut start, mut end) = (u64::MAX, 0);
-        for (&address, upload) in self.addresses.iter().zip(&self.bulk.uploads) {
-            (start, end) = (start.min(address), end.max(address + upload.bytes as u64));
-        }
-        let (owner, range) =
-            (Sources(pinned.clone()), Block::new(start, (end - start) as usize, 0));
-        // SAFETY: the owner's release does nothing.
-        unsafe { Resource::new(Arc::new(owner), range, self.writes.clone()) }
+    fn targets(&self, blocks: &[Arc<Resource>]) -> Arc<Resource> {
+        let mut uses = Pending::new();
+        blocks.iter().for_each(|block| block.add_conflicts(Access::Write, &mut uses));
+        let extents = blocks.iter().map(|it| (it.block().address, it.block().bytes));
+        spanning(self.link.up.allocator(), extents, uses)
     }
 
-    fn submit(&self, range: &Arc<Resource>, blocks: &[Arc<Resource>]) -> Result<(), Failure> {
+    fn submit(
+        &self,
+        pinned: &Arc<dyn Allocator>,
+        targets: &Arc<Resource>,
+        blocks: &[Arc<Resource>],
+    ) -> Result<(), Failure> {
         // Asking lets the sources forget the downloads that are done, and so stay thin.
         _ = self.writes.is_done();
-        let (sources, start) =
-            (self.addresses.iter().zip(&self.bulk.uploads), range.block().address);
+        let extents = self.addresses.iter().zip(&self.bulk.uploads).map(|(&at, it)| (at, it.bytes));
+        let sources = spanning(pinned, extents.clone(), self.writes.clone());
+        let offset = |address: u64, range: &Resource| (address - range.block().address) as usize;
         // SAFETY: each source is a block of the upload's length, which nothing can write until the
         // commit. Each target has that length, and no other user.
-        let pairs = sources.zip(blocks).map(|((address, upload), block)| unsafe {
-            let from = Slice::<u8>::from_resource(range, (address - start) as usize, upload.bytes);
-            (from, SliceMut::from_resource(block, 0, upload.bytes))
+        let pairs = extents.zip(blocks).map(|((address, bytes), block)| unsafe {
+            let from = Slice::<u8>::from_resource(&sources, offset(address, &sources), bytes);
+            (from, SliceMut::from_resource(targets, offset(block.block().address, targets), bytes))
         });
         let stream = &self.link.up;
         stream.wait_for_pending(&self.after)?;

@@ -126,12 +126,12 @@ impl State {
         &mut self,
         ticket: Ticket,
         outcome: &Outcome<Data>,
-        bulk_read: Option<&Point>,
+        bulk_upload: Option<&Point>,
     ) {
         let (transfer, made) = match outcome {
             Outcome::Copied(transfer, Ok(made)) => (transfer, made),
             Outcome::Uploaded(bulk, _) => {
-                let Some(point) = bulk_read else { return };
+                let Some(point) = bulk_upload else { return };
                 return bulk.uploads.iter().for_each(|it| self.note_upload(it.id, bulk.to, point));
             }
             _ => return,
@@ -258,14 +258,14 @@ impl Locked<'_> {
         while !job.is_empty() {
             let (engine, user_jobs) = (self.engine, usize::from(job.runs_user_code));
             self.user_jobs += user_jobs;
-            let Done { outcomes, drained, plans, bulk_read } =
+            let Done { outcomes, drained, plans, bulk_upload } =
                 self.unlocked(|| as_job(|| job.run(&engine.copier)));
             self.user_jobs -= user_jobs;
             job = Job::new(Cost::Queued);
             self.tasks.entry(ticket).and_modify(|task| task.plans.extend(plans));
             outcomes
                 .iter()
-                .for_each(|outcome| self.before_commit(ticket, outcome, bulk_read.as_ref()));
+                .for_each(|outcome| self.before_commit(ticket, outcome, bulk_upload.as_ref()));
             let copied = Vec::from_iter(outcomes.iter().filter_map(pinned_copy));
             for garbage in self.table.commit(ticket, outcomes) {
                 job.add_garbage(self.inflated_garbage(garbage));

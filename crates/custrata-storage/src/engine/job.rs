@@ -43,8 +43,8 @@ pub(super) struct Done {
     pub(super) drained: Vec<Drained>,
     /// For the objects that were measured, and pack.
     pub(super) plans: Vec<(Id, Plan)>,
-    /// The bulk upload's read of its sources, unless that is known to be done.
-    pub(super) bulk_read: Option<Point>,
+    /// The point of the bulk upload, unless that is known to be done.
+    pub(super) bulk_upload: Option<Point>,
 }
 
 pub(super) fn free(garbage: Vec<Garbage<Data>>) -> Vec<Drained> {
@@ -128,7 +128,7 @@ impl Job {
             drained.extend(made.is_err().then_some((transfer.to, transfer.bytes, after)));
             outcomes.push(Outcome::Copied(transfer, made));
         }
-        let mut done = Done { outcomes, drained, plans, bulk_read: None };
+        let mut done = Done { outcomes, drained, plans, bulk_upload: None };
         self.bulk.into_iter().for_each(|bulk| bulk.run(copier, &mut done));
         done
     }

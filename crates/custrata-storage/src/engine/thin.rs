@@ -131,7 +131,9 @@ impl State {
         match memory {
             Data::Thin(thin) if thin.last_copy != LastCopy::Download => {}
             Data::Thin(thin) => writes.extend(thin.unfinished(&self.tiers)),
-            _ => writes.extend(memory.conflicts(Access::Read)),
+            _ => {
+                memory.resource().into_iter().for_each(|it| it.add_conflicts(Access::Read, writes))
+            }
         }
         memory.on_host::<u8>(1).addr() as u64
     }

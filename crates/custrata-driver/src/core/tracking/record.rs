@@ -90,6 +90,7 @@ impl UseRecord {
     }
 
     /// Adds the uses that `access` has to wait for to `found`.
+    #[inline]
     pub(super) fn add_conflicts(&self, access: Access, found: &mut Pending) {
         let mut entries = self.entries.lock();
         catch_up(&mut entries, &self.latest);
@@ -106,8 +107,13 @@ impl UseRecord {
     pub(super) fn without_event(&self) -> Pending {
         let mut entries = self.entries.lock();
         catch_up(&mut entries, &self.latest);
-        let points = entries.iter().map(|entry| &entry.last_use);
-        points.filter(|point| !point.timeline().has_event(point.count())).cloned().collect()
+        let mut found = Pending::new();
+        for Entry { last_use, .. } in entries.iter() {
+            if !last_use.timeline().has_event(last_use.count()) {
+                found.add_count(last_use.timeline(), last_use.count());
+            }
+        }
+        found
     }
 
     /// Stamps if the stream with this id, whose stamping lock the caller holds, is the sole user.
@@ -153,10 +159,10 @@ impl UseRecord {
             last_use.is_known_done() || (access == Access::Write && waited.covers(last_use))
         };
         let mut entries = self.entries.lock();
-        if let [only] = &mut **entries
-            && is_own(only)
+        if entries.iter().all(|entry| is_own(entry) || !is_over(entry))
+            && let Some(own) = entries.iter_mut().find(|entry| is_own(entry))
         {
-            return only.raise(count, written);
+            return own.raise(count, written);
         }
         self.rearrange(&mut entries, |entries| {
             entries.retain(|entry| is_own(entry) || !is_over(entry));

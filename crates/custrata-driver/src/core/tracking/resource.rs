@@ -181,8 +181,14 @@ impl Resource {
     /// The work that a use with this access has to wait for.
     pub fn conflicts(&self, access: Access) -> Pending {
         let mut found = Pending::new();
-        self.record.add_conflicts(access, &mut found);
+        self.add_conflicts(access, &mut found);
         found
+    }
+
+    /// As [`Resource::conflicts`], gathering the work of many resources.
+    #[inline]
+    pub fn add_conflicts(&self, access: Access, found: &mut Pending) {
+        self.record.add_conflicts(access, found);
     }
 
     /// The uses that no recorded event covers yet.

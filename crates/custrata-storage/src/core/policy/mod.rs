@@ -348,12 +348,16 @@ impl Policy {
     /// Offers an unevictable object again, as if it had just been used.
     #[inline]
     pub(crate) fn restore(&mut self, id: Id) {
-        if self.nodes[id as usize].presence == Presence::Unevictable {
+        // The first test spares a cache miss.
+        if self.unevictable.oldest().is_some()
+            && self.nodes[id as usize].presence == Presence::Unevictable
+        {
             self.change(id, |_| {});
         }
     }
 
     /// Undoes [`Self::take`], so that the object is the first to be offered again.
+    #[inline]
     pub(crate) fn put_back(&mut self, id: Id) {
         let Node { presence, priority, hint, standing, .. } = self.nodes[id as usize];
         if presence != Presence::Unevictable {
@@ -433,14 +437,14 @@ impl Policy {
         stalest.is_some_and(|stalest| since > self.nodes[stalest as usize].last_use)
     }
 
-    #[inline]
+    #[inline(always)]
     fn change(&mut self, id: Id, change: impl FnOnce(&mut Node)) {
         self.unlist(id);
         change(&mut self.nodes[id as usize]);
         self.list(id);
     }
 
-    #[inline]
+    #[inline(always)]
     fn list(&mut self, id: Id) {
         let node = &mut self.nodes[id as usize];
         let class = &mut self.classes[node.priority as usize];
@@ -459,7 +463,7 @@ impl Policy {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn unlist(&mut self, id: Id) {
         let node = &mut self.nodes[id as usize];
         let class = &mut self.classes[node.priority as usize];
