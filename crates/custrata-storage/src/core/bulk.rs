@@ -7,14 +7,13 @@
 
 use std::mem;
 
-use super::entry::{Entry, Replica, ReplicaState, Wanted};
+use super::entry::{Entry, Replica, ReplicaState};
 use super::planner::Planner;
 use super::request::Request;
-use super::room::Room;
 use super::route::route;
 use super::{
-    Encoding, Failure, Garbage, Id, Member, Memory, Op, Outcome, Purpose, Serial, Shortage, Source,
-    Table, TierId, Transfer,
+    Encoding, Failure, Id, Member, Memory, Op, Outcome, Purpose, Serial, Source, Table, TierId,
+    Transfer,
 };
 
 /// One object of a [`BulkUpload`].
@@ -22,7 +21,6 @@ use super::{
 pub(crate) struct Upload<M> {
     pub(crate) id: Id,
     pub(crate) bytes: usize,
-    pub(crate) source: Serial,
     target: Serial,
     /// The target's memory, which the engine fills in.
     pub(crate) made: M,
@@ -33,10 +31,10 @@ pub(crate) struct Upload<M> {
 pub(crate) struct BulkUpload<M> {
     pub(crate) to: TierId,
     pub(crate) uploads: Vec<Upload<M>>,
-    /// The victims whose room the uploads have taken.
-    pub(crate) victims: Vec<Garbage<M>>,
-    /// What the victims free beyond that room, if there are any.
-    surplus: Option<usize>,
+    /// The evicted replicas whose room the uploads have taken.
+    pub(crate) victims: Vec<M>,
+    /// What the last victim frees beyond that room, if there is a victim.
+    pub(crate) surplus: Option<usize>,
 }
 
 impl<M: Memory> Entry<M> {
@@ -66,86 +64,134 @@ impl<M: Memory> Entry<M> {
         source.filter(|it| self.is_quiet_buffer() && it.memory.suits_bulk())
     }
 
-    /// Whether the member waits for nothing but an upload from pinned memory.
+    /// Whether the member needs an upload from pinned memory, and nothing else.
     #[inline]
     pub(super) fn is_plain_miss(&self, member: Member) -> bool {
-        self.bulk_source().is_some()
-            && !(member.is_unique && (self.readers.is_some() || self.is_immutable()))
+        let is_locked = member.is_unique && (self.readers.is_some() || self.is_immutable());
+        self.bulk_source().is_some() && !(is_locked || member.overwrites)
     }
 
-    /// The replica on the device `tier`, if nothing holds or wants it and a lower tier has its value.
+    /// Whether nothing holds or wants the replica on the device `tier`, and a lower tier has its value.
     #[inline]
-    pub(super) fn plain_victim(&self, tier: TierId) -> Option<&Replica<M>> {
+    fn is_plain_victim(&self, tier: TierId) -> bool {
         let (mut victim, mut is_saved) = (None, false);
         for replica in self.replicas.iter() {
             match replica.tier.is_device() {
-                _ if !self.is_plain(replica) => return None,
+                _ if !self.is_plain(replica) => return false,
                 true if replica.tier == tier => victim = Some(replica),
-                true => return None,
+                true => return false,
                 false => is_saved = true,
             }
         }
-        let is_free = self.is_quiet_buffer()
-            && (self.wanted, self.victim_in, self.lowest(), self.pins()) == (None, None, None, 0);
+        let is_free =
+            self.is_quiet_buffer() && (self.wanted, self.lowest(), self.pins()) == (None, None, 0);
         // In this order, as a replay could come at any time while a graph holds the replica.
         let is_unwritten = |memory: &M| !memory.is_in_graph() && memory.replays() == 0;
-        victim.filter(|it| is_free && is_saved && it.holds.is_none() && is_unwritten(&it.memory))
+        victim
+            .is_some_and(|it| is_free && is_saved && it.holds.is_none() && is_unwritten(&it.memory))
     }
 }
 
 impl<M: Memory> Planner<'_, M> {
-    /// The size of the objects, if one bulk upload can bring all of them.
-    pub(super) fn bulk_bytes(&self, ids: &[Id]) -> Option<usize> {
+    /// Starts to upload objects that are all [plain misses](Entry::is_plain_miss). False, with the
+    /// table unchanged, if their room takes more than dropping plain replicas.
+    pub(super) fn upload_in_bulk(&mut self, ids: &[Id], to: TierId, distance: u64) -> bool {
         if ids.is_empty() || !self.request.failed_tiers.is_empty() || self.request.is_cramped {
-            return None;
+            return false;
         }
-        ids.iter().try_fold(0, |sum: usize, &id| {
-            let entry = &self.table[id];
-            let source = entry.bulk_source().filter(|_| entry.wanted != Some(Wanted::Overwriting));
-            source.map(|_| sum.saturating_add(entry.bytes))
-        })
-    }
+        let bytes = ids.iter().fold(0, |sum: usize, &id| sum.saturating_add(self.table[id].bytes));
+        let lacking = bytes.saturating_sub(self.table.tiers[to].free());
+        let Some(victims) = self.take_plain_victims(to, lacking, distance) else { return false };
+        let (victims, freed) = self.table.evict_plain(&victims, to);
 
-    /// Starts the upload, or else the evictions that must end before it.
-    pub(super) fn upload_in_bulk(
-        &mut self,
-        ids: &[Id],
-        bytes: usize,
-        to: TierId,
-        distance: u64,
-    ) -> Result<(), Shortage> {
-        if self.make_room(to, bytes, distance)? == Room::Coming && !self.hand_over(to, bytes) {
-            return Ok(());
-        }
-        let mut victims = Vec::with_capacity(self.ops.len());
-        for op in mem::take(&mut self.ops) {
-            match op {
-                Op::Free(garbage) if garbage.is_handed_over => victims.push(garbage),
-                other => self.ops.push(other),
-            }
-        }
         let Table { entries, spare_nodes, queues, tiers, .. } = &mut *self.table;
         let start = |&id: &Id| {
             let entry = &mut entries[id as usize];
-            let Some(source) = entry.listed_in(TierId::PINNED).map(|replica| replica.serial) else {
-                unreachable!("a member's source is no victim");
-            };
             let (bytes, version) = (entry.bytes, entry.version);
             let form = (Encoding::Bytes, bytes);
             let target = entry.add_replica(spare_nodes, to, form, version, queues.last_ticket);
             entry.moves += 1;
-            Upload { id, bytes, source, target, made: M::default() }
+            Upload { id, bytes, target, made: M::default() }
         };
         let uploads = ids.iter().map(start).collect();
-        tiers[to].take(bytes);
-        tiers[to].arriving += bytes;
-        let surplus = victims.iter().map(|victim| victim.bytes).reduce(|sum, it| sum + it);
+        let (device, surplus) = (&mut tiers[to], freed.saturating_sub(bytes));
+        device.stats.bytes -= freed - surplus;
+        device.leaving += surplus;
+        device.take(bytes);
+        device.arriving += bytes;
+        let surplus = (!victims.is_empty()).then_some(surplus);
         self.ops.push(Op::Upload(Box::new(BulkUpload { to, uploads, victims, surplus })));
-        Ok(())
+        self.mark_as_fetching(ids);
+        true
+    }
+
+    /// Takes the policy's victims for `lacking` bytes, or none unless they are all plain.
+    fn take_plain_victims(
+        &mut self,
+        tier: TierId,
+        lacking: usize,
+        distance: u64,
+    ) -> Option<Vec<Id>> {
+        let (now, period) = (self.table.accesses, self.period(tier));
+        let (mut taken, mut found, mut has_passed) = (Vec::new(), 0, false);
+        let mut is_plain = lacking == 0 || self.table.tiers[tier].decoded.is_empty();
+        while is_plain && found < lacking {
+            let (policy, first) = (&mut self.table.tiers[tier].policy, taken.len());
+            while found < lacking
+                && let Some(victim) = policy.peek(now, distance, period)
+            {
+                found += policy.take_briefly(victim.id);
+                taken.push(victim.id);
+            }
+            is_plain = found >= lacking;
+            // The entries are read in a loop of their own, so that their cache misses overlap.
+            for &id in &taken[first..] {
+                if is_plain
+                    && (!self.table[id].is_plain_victim(tier)
+                        || self.table.queues.is_behind(Member::new(id, true), self.ticket, now))
+                {
+                    found -= self.table.tiers[tier].policy.take(id);
+                    (is_plain, has_passed) = (self.is_passed_over(id, tier), true);
+                }
+            }
+        }
+        let policy = &mut self.table.tiers[tier].policy;
+        if !is_plain {
+            self.ledger.take_passed().for_each(|id| _ = policy.take_briefly(id));
+        }
+        if has_passed {
+            taken.retain(|&id| policy.is_taken_briefly(id));
+        }
+        if !is_plain {
+            taken.drain(..).rev().for_each(|id| policy.put_back(id));
+        }
+        is_plain.then_some(taken)
     }
 }
 
 impl<M: Memory> Table<M> {
+    /// Takes plain victims out of the table, and returns their memory and its size.
+    fn evict_plain(&mut self, ids: &[Id], tier: TierId) -> (Vec<M>, usize) {
+        self.tiers[TierId::PINNED].policy.preload(ids.iter().copied());
+        let (mut memories, mut freed) = (Vec::with_capacity(ids.len()), 0);
+        for &id in ids {
+            let entry = &mut self.entries[id as usize];
+            let take_memory = |replica: &mut Replica<M>| mem::take(&mut replica.memory);
+            let is_victim = |replica: &Replica<M>| replica.tier == tier;
+            memories.extend(entry.replicas.remove(is_victim, take_memory, &mut self.spare_nodes));
+            freed += entry.bytes;
+            self.tiers[tier].policy.remove(id);
+            // Its other replicas are no longer spare.
+            for replica in entry.replicas.iter() {
+                self.tiers[replica.tier].policy.set_hint(id, entry.next_use);
+            }
+        }
+        let stats = &mut self.tiers[tier].stats;
+        stats.logical_bytes -= freed;
+        stats.evictions += ids.len() as u64;
+        (memories, freed)
+    }
+
     /// The objects stay marked as being fetched, so their waiters are woken when the request is next
     /// advanced.
     pub(super) fn commit_bulk(
@@ -168,16 +214,21 @@ impl<M: Memory> Table<M> {
         if !uploads.is_empty() {
             self.queues.note_own_progress(request);
         }
+        for tier in [to, TierId::PINNED] {
+            self.tiers[tier].policy.preload(uploads.iter().map(|upload| upload.id));
+        }
         let (count, now, mut total) = (uploads.len() as u64, self.accesses, 0);
-        for Upload { id, bytes, source, target, made } in uploads {
+        for Upload { id, bytes, target, made } in uploads {
             self.note_upload(id, to);
             let (entry, mut is_hit) = (&mut self.entries[id as usize], false);
-            entry
-                .replica_mut(source)
-                .into_iter()
-                .for_each(|it| is_hit = !mem::take(&mut it.is_fresh));
-            if let Some(it) = entry.replica_mut(target) {
-                (it.memory, it.state, it.is_fresh) = (made, ReplicaState::Ready, true);
+            let mut made = Some(made);
+            for replica in entry.replicas.iter_mut() {
+                if replica.tier == TierId::PINNED {
+                    is_hit = !mem::take(&mut replica.is_fresh);
+                } else if let Some(made) = made.take_if(|_| replica.serial == target) {
+                    replica.memory = made;
+                    (replica.state, replica.is_fresh) = (ReplicaState::Ready, true);
+                }
             }
             entry.moves -= 1;
             self.tiers[to].policy.admit(id, bytes, entry.priority, entry.next_use, now);
@@ -200,11 +251,12 @@ impl<M: Memory> Table<M> {
 
 impl<M> Upload<M> {
     /// The same copy, as the general planner describes it.
-    pub(super) fn transfer(&self, to: TierId) -> Transfer {
-        let (&Self { id, bytes, source, target, .. }, from) = (self, Source::Tier(TierId::PINNED));
+    fn transfer(&self, to: TierId) -> Transfer {
+        let (&Self { id, bytes, target, .. }, from) = (self, Source::Tier(TierId::PINNED));
         let (recode, purpose) = (None, Purpose::Fetch);
         let route = route(from, to, Encoding::Bytes, recode, purpose);
-        let source = Some(source);
+        // Only a lost source matters to a failure, and pinned memory is never lost.
+        let source = None;
         Transfer { id, from, source, to, target, bytes, is_packed: false, recode, route, purpose }
     }
 }

@@ -240,7 +240,8 @@ impl<M: Memory> Entry<M> {
     }
 
     /// The replica that the tier's policy knows, of which there is at most one.
-    pub(super) fn listed_in(&self, tier: TierId) -> Option<&Replica<M>> {
+    #[inline]
+    pub(crate) fn listed_in(&self, tier: TierId) -> Option<&Replica<M>> {
         self.listed_as(tier, false)
     }
 

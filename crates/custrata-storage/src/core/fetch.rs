@@ -21,11 +21,7 @@ impl<M: Memory> Planner<'_, M> {
     /// `distance` accesses.
     pub(super) fn fetch(&mut self, ids: &[Id], place: Place, distance: u64, reuse: u64) -> Planned {
         let mut planned = Ok(());
-        if let Place::Device(tier) = place
-            && let Some(bytes) = self.bulk_bytes(ids)
-        {
-            planned = self.upload_in_bulk(ids, bytes, tier, distance);
-        } else if ids.iter().filter(|&&id| self.verify(id)).count() == 0 {
+        if ids.iter().filter(|&&id| self.verify(id)).count() == 0 {
             ids.iter().for_each(|&id| self.drop_outdated(id));
             let has_packed = ids.iter().any(|&id| self.table[id].has_packed());
             planned = match has_packed && !self.request.is_cramped {

@@ -8,7 +8,8 @@ use super::entry::{Replica, ReplicaState};
 use super::policy::{Hint, Id};
 use super::queues::Blocker;
 use super::{
-    Granted, Member, Memory, NO_TICKET, Place, Serial, Suspicion, Table, Ticket, TierId, Wait,
+    Granted, Member, Memory, NO_TICKET, Place, Serial, Suspicion, Table, Ticket, TierId, TierState,
+    Wait,
 };
 
 /// What a scan knows of the use after this one.
@@ -62,6 +63,25 @@ pub(super) enum Standing {
     /// It has no replica to lend there, or none that is sure to be current.
     Missing,
     Waits(Wait),
+}
+
+impl TierState {
+    #[inline(always)]
+    fn count_use<M>(
+        &mut self,
+        hold: Hold,
+        used: &mut Replica<M>,
+        reuse: Option<Reuse>,
+        next: Hint,
+    ) {
+        let is_hit = !mem::take(&mut used.is_fresh);
+        self.stats.hits += u64::from(is_hit && !used.is_decoded);
+        let policy = self.policy_for(used.is_decoded);
+        if is_hit || policy.is_early(hold.id) {
+            let hint = reuse.map_or(next, |it| it.hint(hold.tier, used.is_decoded, next));
+            policy.touch(hold.id, hint, hold.began, reuse.is_some());
+        }
+    }
 }
 
 impl<M: Memory> Table<M> {
@@ -155,7 +175,7 @@ impl<M: Memory> Table<M> {
     }
 
     /// The replica that [`Self::grant`] would lend.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn lendable(
         &self,
         member: Member,
@@ -169,15 +189,24 @@ impl<M: Memory> Table<M> {
         })
     }
 
-    /// Locks a member of a hit, or of a request that is ready.
+    /// Notes that a request that is ready is about to be granted, with this many guards.
     #[inline]
+    pub(crate) fn begin_grant(&mut self, ticket: Ticket, place: Place, guards: usize) {
+        if ticket != NO_TICKET && guards > 0 {
+            let (at, time) = (self.accesses + 1, self.queues.time);
+            self.granted.insert(ticket, Granted { place, at, time, guards });
+        }
+    }
+
+    /// Locks a member of a hit, or of a request that is ready.
+    #[inline(always)]
     pub(crate) fn grant(
         &mut self,
         member @ Member { id, is_unique, .. }: Member,
         place: Place,
         ticket: Ticket,
         reuse: Option<Reuse>,
-    ) -> (Hold, &M) {
+    ) -> (Hold, M) {
         let serial = self.lendable(member, place, ticket).map(|replica| replica.serial);
         self.accesses += 1;
         if self[id].packing.is_allowed {
@@ -199,34 +228,21 @@ impl<M: Memory> Table<M> {
         };
         replica.holds.increment();
         let Replica { tier, serial, is_decoded, .. } = *replica;
+        let (hold, memory) =
+            (Hold { id, tier, serial, is_unique, began: now, ticket }, replica.memory.clone());
         let state = &mut self.tiers[tier];
         state.holders += 1;
-        let mut count_use = |replica: &mut Replica<M>| {
-            let is_hit = !mem::take(&mut replica.is_fresh);
-            state.stats.hits += u64::from(is_hit && !replica.is_decoded);
-            let policy = state.policy_for(replica.is_decoded);
-            if is_hit || policy.is_early(id) {
-                let hint = reuse.map_or(next_use, |it| it.hint(tier, replica.is_decoded, next_use));
-                policy.touch(id, hint, now, reuse.is_some());
-            }
-        };
-        count_use(replica);
+        state.count_use(hold, replica, reuse, next_use);
         if is_decoded {
             let is_packed =
                 |it: &&mut Replica<M>| it.tier == tier && it.is_listed() && !it.is_decoded;
-            entry.replicas.iter_mut().filter(is_packed).for_each(count_use);
+            let packed = entry.replicas.iter_mut().filter(is_packed);
+            packed.for_each(|replica| state.count_use(hold, replica, reuse, next_use));
         }
         if had_hint || reuse.is_some() {
             self.rehint(id, reuse);
         }
-        if ticket != NO_TICKET {
-            self.granted
-                .entry(ticket)
-                .or_insert(Granted { place, at: now, time: self.queues.time, guards: 0 })
-                .guards += 1;
-        }
-        let Some(replica) = self[id].replica(serial) else { unreachable!("it was just locked") };
-        (Hold { id, tier, serial, is_unique, began: now, ticket }, &replica.memory)
+        (hold, memory)
     }
 
     /// Whether evictions from the tier are likely.
@@ -242,7 +258,7 @@ impl<M: Memory> Table<M> {
     }
 
     /// The holder is about to use the replica. If it can write, all the others are out of date.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn open(&mut self, hold: Hold) {
         let entry = &mut self[hold.id];
         if hold.is_unique || entry.changes_when_shared() {

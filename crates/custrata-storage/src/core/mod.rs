@@ -56,7 +56,7 @@ pub(crate) use self::tier::{Place, TierId, TierState, Tiers};
 use crate::Tier;
 
 /// A replica's memory or file, as far as decisions depend on it. The default stands for none.
-pub(crate) trait Memory: Default {
+pub(crate) trait Memory: Clone + Default {
     /// What the engine needs to make an object's replicas.
     type Recipe: Default;
     /// Tells the engine whether a write was made.
@@ -274,7 +274,8 @@ impl<M: Memory> Table<M> {
     #[inline]
     fn detach(&mut self, id: Id, serial: Serial) -> Option<Garbage<M>> {
         let replicas = &mut self.entries[id as usize].replicas;
-        let replica = replicas.remove(|it| it.serial == serial, &mut self.spare_nodes)?;
+        let replica =
+            replicas.remove(|it| it.serial == serial, mem::take, &mut self.spare_nodes)?;
         if replica.is_listed() {
             self.unlist(id, replica.tier, replica.is_decoded);
         }

@@ -6,7 +6,7 @@
 use custrata_driver::{Error, ErrorKind};
 use smallvec::SmallVec;
 
-use super::entry::{Replica, ReplicaState};
+use super::entry::{Replica, ReplicaState, Wanted};
 use super::grant::Standing;
 use super::policy::Id;
 use super::request::Request;
@@ -56,9 +56,16 @@ pub(super) fn plan<M: Memory>(
     if table.is_closed {
         return Err(Error::new(ErrorKind::ShutDown, "the storage has been closed").into());
     }
+    if let Goal::Acquire { place, .. } = request.goal
+        && !table.queues.has_barriers()
+        && request.members.iter().all(|&member| table[member.id].is_plain_hit(member, place))
+    {
+        request.lacks_room = false;
+        return Ok(Vec::new());
+    }
     let (ledger, first) = (Ledger::new(&table.tiers), request.members.first().copied());
-    request.members.iter().for_each(|member| table[member.id].wanted = Some(member.wanted()));
     let mut planner = Planner { table, request, ticket, ops: Vec::new(), ledger, overdraws: false };
+    planner.set_wanted(|member| Some(member.wanted()));
     let planned = match (planner.request.goal, first) {
         (Goal::Acquire { place, reuse }, _) => planner.acquire(place, reuse),
         (Goal::Prefetch(prefetch), _) => planner.prefetch(prefetch),
@@ -72,24 +79,33 @@ pub(super) fn plan<M: Memory>(
     };
     planner.close_ledger();
     planner.request.lacks_room = matches!(planned, Err(Obstacle::Wait(Wait::Room(_))));
-    planner.request.members.iter().for_each(|member| planner.table[member.id].wanted = None);
+    planner.set_wanted(|_| None);
     if planner.ops.is_empty() { planned.map(|()| Vec::new()) } else { Ok(planner.ops) }
 }
 
 impl<M: Memory> Planner<'_, M> {
+    #[inline]
+    fn set_wanted(&mut self, wanted: impl Fn(Member) -> Option<Wanted>) {
+        let entries = &mut self.table.entries[..];
+        self.request.members.iter().for_each(|&it| entries[it.id as usize].wanted = wanted(it));
+    }
+
     fn acquire(&mut self, place: Place, reuse: u64) -> Planned {
         self.check_fit(place)?;
         let (mut missing, mut wait) = (SmallVec::<[Id; 4]>::new(), None);
+        let mut are_plain = true;
         for &member in &self.request.members {
             let entry = &mut self.table[member.id];
-            let standing = match place {
-                Place::Device(_) if entry.is_plain_miss(member) => Standing::Missing,
-                _ if entry.is_plain_hit(member, place) => Standing::Resident,
-                _ => self.table.standing(member, place, self.ticket)?,
-            };
-            match standing {
+            if place != Place::Host && entry.is_plain_miss(member) {
+                missing.push(member.id);
+                continue;
+            }
+            match self.table.standing(member, place, self.ticket)? {
                 Standing::Resident => {}
-                Standing::Missing => missing.push(member.id),
+                Standing::Missing => {
+                    missing.push(member.id);
+                    are_plain = false;
+                }
                 // A guard is the longer wait, and the one that an error should name.
                 Standing::Waits(next) if !matches!(wait, Some(Wait::Held(_))) => wait = Some(next),
                 Standing::Waits(_) => {}
@@ -114,7 +130,12 @@ impl<M: Memory> Planner<'_, M> {
                 return Err(Obstacle::Wait(Wait::Held(Member::new(id, false))));
             }
         }
-        self.fetch(&missing, place, ANY_DISTANCE, reuse)
+        match place {
+            Place::Device(to) if are_plain && self.upload_in_bulk(&missing, to, ANY_DISTANCE) => {
+                Ok(())
+            }
+            _ => self.fetch(&missing, place, ANY_DISTANCE, reuse),
+        }
     }
 
     fn prefetch(&mut self, prefetch: Prefetch) -> Planned {
@@ -144,7 +165,14 @@ impl<M: Memory> Planner<'_, M> {
             let bytes = self.bytes_in(tier, missing.iter().copied());
             self.table.tiers[tier].policy.expect_early(bytes);
         }
-        self.fetch(&missing, place, needed_in.saturating_add(1), reuse)
+        let distance = needed_in.saturating_add(1);
+        let is_plain = |&member: &Member| self.table[member.id].is_plain_miss(member);
+        if self.request.members.iter().all(is_plain)
+            && self.upload_in_bulk(&missing, tier, distance)
+        {
+            return Ok(());
+        }
+        self.fetch(&missing, place, distance, reuse)
     }
 
     /// Refuses a set that is too large even with nothing else there.

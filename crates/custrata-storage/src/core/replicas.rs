@@ -18,10 +18,9 @@ struct Node<T> {
 
 /// Unused nodes, which spare an allocation for each object that moves.
 #[derive(Debug, Default)]
-#[expect(clippy::vec_box, reason = "the allocations are what is kept")]
 pub(super) struct SpareNodes<T>(Vec<Box<Node<T>>>);
 
-impl<T: Default> SpareNodes<T> {
+impl<T> SpareNodes<T> {
     #[inline]
     fn fill(&mut self, item: T) -> Box<Node<T>> {
         let Some(mut node) = self.0.pop() else { return Box::new(Node { item, next: None }) };
@@ -30,12 +29,10 @@ impl<T: Default> SpareNodes<T> {
     }
 
     #[inline]
-    fn empty(&mut self, mut node: Box<Node<T>>) -> Node<T> {
-        let contents = Node { item: mem::take(&mut node.item), next: node.next.take() };
+    fn keep(&mut self, node: Box<Node<T>>) {
         if self.0.len() < MOST_SPARE {
             self.0.push(node);
         }
-        contents
     }
 }
 
@@ -45,7 +42,7 @@ impl<T> Default for Replicas<T> {
     }
 }
 
-impl<T: Default> Replicas<T> {
+impl<T> Replicas<T> {
     #[inline]
     pub(super) fn is_empty(&self) -> bool {
         self.0.is_none()
@@ -81,23 +78,29 @@ impl<T: Default> Replicas<T> {
         *end = Some(spare.fill(item));
     }
 
-    /// Removes the first item that is `chosen`.
+    /// Removes the first item that is `chosen`. `take` must take all that the item owns, as the rest
+    /// may linger in a spare node.
     #[inline]
-    pub(super) fn remove(
+    pub(super) fn remove<R>(
         &mut self,
         chosen: impl Fn(&T) -> bool,
+        take: impl FnOnce(&mut T) -> R,
         spare: &mut SpareNodes<T>,
-    ) -> Option<T> {
-        if let Some(Node { item, next }) = self.0.take_if(|first| chosen(&first.item)) {
-            self.0 = next.map(|second| spare.empty(second));
-            return Some(item);
+    ) -> Option<R> {
+        let first = self.0.as_mut()?;
+        let mut place = &mut first.next;
+        if chosen(&first.item) {
+            let Some(second) = place else { return self.0.take().map(|mut it| take(&mut it.item)) };
+            mem::swap(&mut first.item, &mut second.item);
+        } else {
+            while !chosen(&place.as_ref()?.item) {
+                place = &mut place.as_mut()?.next;
+            }
         }
-        let mut place = &mut self.0.as_mut()?.next;
-        while !chosen(&place.as_ref()?.item) {
-            place = &mut place.as_mut()?.next;
-        }
-        let Node { item, next } = spare.empty(place.take()?);
-        *place = next;
-        Some(item)
+        let mut node = place.take()?;
+        *place = node.next.take();
+        let taken = take(&mut node.item);
+        spare.keep(node);
+        Some(taken)
     }
 }

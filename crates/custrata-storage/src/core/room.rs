@@ -50,6 +50,11 @@ impl Ledger {
         Self { accounts, passed: Vec::new(), shortages: Vec::new() }
     }
 
+    /// Leaves the objects that were passed over to the caller, to put back.
+    pub(super) fn take_passed(&mut self) -> impl Iterator<Item = Id> {
+        self.passed.drain(..).map(|(_, id, _)| id)
+    }
+
     pub(super) fn promise(&mut self, tier: TierId, bytes: usize) {
         self.accounts[tier.index()].promised += bytes;
     }
@@ -238,23 +243,15 @@ impl<M: Memory> Planner<'_, M> {
                 && let Some((id, is_decoded)) =
                     self.table.tiers[tier].next_victim(self.table.accesses, distance, period)
             {
-                let plain = self.as_plain_victim(id, tier);
-                if let Some((serial, bytes)) =
-                    plain.or_else(|| self.as_victim(id, tier, is_decoded, &mut search))
-                {
+                if let Some((serial, bytes)) = self.as_victim(id, tier, is_decoded, &mut search) {
                     self.table[id].victim_in = Some(tier);
                     found += bytes;
-                    victims.push((id, serial, bytes, plain.is_some()));
+                    victims.push((id, serial, bytes));
                 }
             }
             let (is_enough, first) = (found >= least && !victims.is_empty(), self.ops.len());
-            self.ops.reserve(victims.len() + 1);
-            for &(id, serial, bytes, is_plain) in &victims {
-                let evict = || match is_plain {
-                    true => Ok(self.drop_clean(id, serial)),
-                    false => self.evict_replica(id, serial),
-                };
-                match is_enough.then(evict) {
+            for &(id, serial, bytes) in &victims {
+                match is_enough.then(|| self.evict_replica(id, serial)) {
                     None => search.evictable += bytes,
                     Some(Err(shortage)) => search.note(shortage),
                     Some(Ok(())) => {
@@ -275,7 +272,7 @@ impl<M: Memory> Planner<'_, M> {
 
     /// How often the objects come round that a scan is fetching ahead, and otherwise 0. Scans that
     /// share a tier must not each take their room for that from what the others keep.
-    fn period(&self, tier: TierId) -> u64 {
+    pub(super) fn period(&self, tier: TierId) -> u64 {
         let (Goal::Prefetch(prefetch), Some(member)) =
             (self.request.goal, self.request.members.first())
         else {
@@ -291,15 +288,9 @@ impl<M: Memory> Planner<'_, M> {
         }
     }
 
-    /// [`Self::as_victim`] for the commonest victim, with the least work: a clean buffer on a device.
-    #[inline]
-    fn as_plain_victim(&mut self, id: Id, tier: TierId) -> Option<(Serial, usize)> {
-        let (serial, bytes) = self.table[id].plain_victim(tier).map(|it| (it.serial, it.bytes))?;
-        let (writer, accesses) = (Member::new(id, true), self.table.accesses);
-        (!self.table.queues.is_behind(writer, self.ticket, accesses)).then(|| {
-            self.ledger.passed.push((tier, id, false));
-            (serial, bytes)
-        })
+    /// Whether a search would go past this object, which the policy has given up.
+    pub(super) fn is_passed_over(&mut self, id: Id, tier: TierId) -> bool {
+        self.as_victim(id, tier, false, &mut Search::default()).is_none()
     }
 
     /// An object that something holds stays unevictable in the policy until it is released. The
@@ -373,13 +364,6 @@ impl<M: Memory> Planner<'_, M> {
             }
     }
 
-    #[inline]
-    fn drop_clean(&mut self, id: Id, serial: Serial) {
-        if let Some(garbage) = self.table.evict(id, serial) {
-            self.ops.push(Op::Free(garbage));
-        }
-    }
-
     /// Drops the replica if it is clean, or else starts the next step towards that.
     pub(super) fn evict_replica(&mut self, id: Id, serial: Serial) -> Result<(), Shortage> {
         let entry = &self.table[id];
@@ -395,7 +379,7 @@ impl<M: Memory> Planner<'_, M> {
             return Ok(());
         }
         if is_clean {
-            self.drop_clean(id, serial);
+            self.ops.extend(self.table.evict(id, serial).map(Op::Free));
             return Ok(());
         }
         // A blank replica goes only if it must. Its request would make another at once, and so keep

@@ -13,7 +13,7 @@ use super::data::Data;
 use super::job::{Done, release};
 use super::link::{Link, record_event};
 use crate::Tier;
-use crate::core::{BulkUpload, Failure, Garbage, Outcome, Upload};
+use crate::core::{BulkUpload, Failure, Outcome, TierId, Upload};
 use crate::error::contain_panic;
 
 pub(super) struct BulkJob {
@@ -62,7 +62,7 @@ impl State {
     pub(super) fn prepare_bulk(&self, bulk: Box<BulkUpload<Data>>, after: Pending) -> BulkJob {
         let Some(link) = self.link(bulk.to).cloned() else { unreachable!("a device has a link") };
         let mut writes = Pending::new();
-        let locate = |upload: &Upload<Data>| match self.table[upload.id].replica(upload.source) {
+        let locate = |upload: &Upload<Data>| match self.table[upload.id].listed_in(TierId::PINNED) {
             Some(source) => self.locate(&source.memory, &mut writes),
             None => unreachable!("a busy object keeps its source"),
         };
@@ -102,7 +102,9 @@ impl BulkJob {
     /// Frees the victims, but for those whose blocks the first uploads overwrite.
     fn recycle(&mut self, done: &mut Done) -> Vec<Arc<Resource>> {
         let mut blocks = Vec::with_capacity(self.bulk.uploads.len());
-        for Garbage { tier, bytes, memory, .. } in mem::take(&mut self.bulk.victims) {
+        let (tier, count) = (self.bulk.to, self.bulk.victims.len());
+        for (i, memory) in mem::take(&mut self.bulk.victims).into_iter().enumerate() {
+            let bytes = self.bulk.surplus.filter(|_| i + 1 == count).unwrap_or(0);
             let wanted = self.bulk.uploads.get(blocks.len()).filter(|_| bytes == 0);
             match self.link.recycle(memory, wanted.map(|upload| upload.bytes)) {
                 Ok(block) => blocks.push(block),

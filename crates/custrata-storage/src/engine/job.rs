@@ -194,8 +194,6 @@ impl State {
                     continue;
                 }
                 Op::Upload(bulk) => {
-                    queued.runs_user_code |=
-                        bulk.victims.iter().any(|it| matches!(it.memory, Data::Decoded(_)));
                     let after = self.take_draining(bulk.to);
                     queued.bulk = Some(self.prepare_bulk(bulk, after));
                     continue;

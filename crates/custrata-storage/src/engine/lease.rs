@@ -141,6 +141,7 @@ impl Engine {
     ) -> Result<Lease> {
         let (mut state, place, ticket) =
             self.make_ready(&[wanted], Some(device), Timeout::Never)?;
+        state.table.begin_grant(ticket, place, 1);
         let lease = state.lend_one(&wanted, place, ticket);
         if ticket != NO_TICKET {
             state.end(ticket);
@@ -227,7 +228,11 @@ impl State {
         place: Place,
         ticket: Ticket,
     ) -> Leases {
-        let leases = wanted.iter().map(|one| self.lend_one(one, place, ticket)).collect();
+        self.table.begin_grant(ticket, place, wanted.len());
+        let leases = match wanted {
+            [only] => Leases::from_buf([self.lend_one(only, place, ticket)]),
+            _ => Vec::from_iter(wanted.iter().map(|one| self.lend_one(one, place, ticket))).into(),
+        };
         if ticket != NO_TICKET {
             self.end(ticket);
         }
@@ -240,7 +245,7 @@ impl State {
             self.inflate(one.member.id);
         }
         let (hold, data) = self.table.grant(one.member, place, ticket, one.reuse);
-        let (data, was_discarded) = (data.clone(), self.table.was_discarded(hold.id));
+        let was_discarded = self.table.was_discarded(hold.id);
         if hold.is_unique {
             self.table[hold.id].writer_thread = this_thread();
         }

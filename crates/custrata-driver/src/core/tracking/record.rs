@@ -176,6 +176,18 @@ impl UseRecord {
         });
     }
 
+    /// As [`Self::record_use`], but a stream that has an entry leaves the others' as they are. That is
+    /// cheaper where streams take turns.
+    #[inline]
+    pub(super) fn add_use(&self, point: &Point, access: Access) {
+        let (timeline, count) = (point.timeline(), point.count());
+        let is_own = |entry: &&mut Entry| Arc::ptr_eq(entry.last_use.timeline(), timeline);
+        if let Some(own) = self.entries.lock().iter_mut().find(is_own) {
+            return own.raise(count, if access == Access::Write { count } else { 0 });
+        }
+        self.record_use(timeline, count, access, &Pending::new());
+    }
+
     /// Makes every later use wait for `pending` too.
     pub(super) fn inherit(&self, pending: Pending) {
         for point in pending {

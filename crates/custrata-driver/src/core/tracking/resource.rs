@@ -211,8 +211,9 @@ impl Resource {
     }
 
     /// Records a use that was submitted without the resource, by its address.
+    #[inline]
     pub fn add_use(&self, point: &Point, access: Access) {
-        self.record.record_use(point.timeline(), point.count(), access, &Pending::new());
+        self.record.add_use(point, access);
     }
 
     /// If this is the only reference, leaves the block and its pending uses to the caller.

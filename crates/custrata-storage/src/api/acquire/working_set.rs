@@ -56,6 +56,7 @@ impl<W: WorkingSet<Place>, Place> WorkingSet<Place> for Vec<W> {
     type Guards = Vec<W::Guards>;
 
     fn requests<'a>(&'a self, requests: &mut Vec<AccessRequest<'a>>) {
+        requests.reserve(self.len());
         self.iter().for_each(|set| set.requests(requests));
     }
 

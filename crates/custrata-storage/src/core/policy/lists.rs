@@ -53,6 +53,13 @@ impl Links {
         list.newest = id;
     }
 
+    /// Reads the id's link and its newer neighbour's. The result means nothing.
+    #[inline]
+    pub(super) fn preload(&self, id: Id) -> u64 {
+        let newer = |id: Id| self.0.get(id as usize).map_or(NONE, |link| link.newer);
+        newer(newer(id)).into()
+    }
+
     /// From the oldest.
     pub(super) fn iter(&self, list: &List) -> impl Iterator<Item = Id> {
         let newer = |&id: &Id| Some(self.0[id as usize].newer).filter(|&newer| newer != NONE);

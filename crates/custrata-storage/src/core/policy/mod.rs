@@ -14,6 +14,7 @@ mod tests;
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
+use std::hint;
 
 use self::lists::{Links, List};
 pub(crate) use self::scan::{Needs, ScanPlan};
@@ -82,6 +83,8 @@ enum Presence {
     Listed,
     /// Present, but not on offer.
     Unevictable,
+    /// In no list, until the plan that is being made evicts it or puts it back.
+    Taken,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -318,7 +321,7 @@ impl Policy {
     /// With a `period`, objects stay that come round at least about that often.
     #[inline]
     pub(crate) fn peek(&mut self, now: u64, min_distance: u64, period: u64) -> Option<Victim> {
-        if self.objects == 0 {
+        if self.is_empty() {
             return None;
         }
         (0..self.classes.len()).find_map(|class| {
@@ -337,12 +340,39 @@ impl Policy {
     }
 
     /// The object counts as unevictable from now on, so that searches pass one that cannot go only
-    /// once.
+    /// once. Returns its size.
     #[inline]
-    pub(crate) fn take(&mut self, id: Id) {
-        self.unlist(id);
+    pub(crate) fn take(&mut self, id: Id) -> usize {
+        let bytes = self.take_briefly(id);
         self.nodes[id as usize].presence = Presence::Unevictable;
         self.links.push(&mut self.unevictable, id);
+        bytes
+    }
+
+    /// As [`Self::take`], for a caller that will remove the object or put it back at once.
+    #[inline]
+    pub(crate) fn take_briefly(&mut self, id: Id) -> usize {
+        self.unlist(id);
+        let node = &mut self.nodes[id as usize];
+        node.presence = Presence::Taken;
+        node.bytes
+    }
+
+    pub(crate) fn is_taken_briefly(&self, id: Id) -> bool {
+        self.nodes[id as usize].presence == Presence::Taken
+    }
+
+    /// Reads what is known of many objects in one short loop, so that the cache misses overlap.
+    #[inline]
+    pub(crate) fn preload(&self, ids: impl Iterator<Item = Id>) {
+        let read =
+            |id| self.nodes.get(id as usize).map_or(0, |it| it.last_use) ^ self.links.preload(id);
+        hint::black_box(ids.map(read).fold(0, |all, it| all ^ it));
+    }
+
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.objects == 0
     }
 
     /// Offers an unevictable object again, as if it had just been used.
@@ -360,10 +390,10 @@ impl Policy {
     #[inline]
     pub(crate) fn put_back(&mut self, id: Id) {
         let Node { presence, priority, hint, standing, .. } = self.nodes[id as usize];
-        if presence != Presence::Unevictable {
+        if !matches!(presence, Presence::Unevictable | Presence::Taken) {
             return;
         }
-        self.restore(id);
+        self.change(id, |_| {});
         let class = &mut self.classes[priority as usize];
         match hint {
             Hint::EVICT_FIRST => self.links.rotate(&mut class.evict_first),
@@ -374,6 +404,7 @@ impl Policy {
     }
 
     /// The object of a class that is needed last, and in how many accesses.
+    #[inline]
     fn furthest(&mut self, class: usize, now: u64, period: u64) -> Option<(u64, Id)> {
         if let Some(first) = self.classes[class].evict_first.oldest() {
             return Some((u64::MAX, first));
@@ -382,19 +413,18 @@ impl Policy {
         let stalest = |policy: &Self| {
             policy.classes[class].hot.oldest().filter(|&id| idle(policy, id) / 2 >= period)
         };
+        let (cold_target, _) = self.classes[class].cold_target(0);
         // A scan that fetches ahead leaves the cold share to those who cannot do without.
         let lacks_cold = |policy: &Self| {
             let class = &policy.classes[class];
             let taken = class.cold.oldest().filter(|_| period > 0);
             let taken = taken.map_or(0, |id| policy.nodes[id as usize].bytes);
-            class.cold_bytes - taken < class.cold_target(0).0
+            class.cold_bytes - taken < cold_target
         };
         while lacks_cold(self)
             && let Some(stalest) = stalest(self)
         {
-            self.change(self.least_needed(class, stalest, now), |node| {
-                node.standing = Standing::Cold
-            });
+            self.turn_cold(class, self.least_needed(class, stalest, now));
         }
         let Class { cold, hot, hinted, .. } = &self.classes[class];
         let cold = cold.oldest().filter(|_| hot.oldest().is_none() || !lacks_cold(self));
@@ -416,7 +446,18 @@ impl Policy {
         hinted.first().into_iter().chain(hinted.last()).filter_map(distance).chain(unhinted).max()
     }
 
+    #[inline]
+    fn turn_cold(&mut self, class: usize, id: Id) {
+        let (class, node) = (&mut self.classes[class], &mut self.nodes[id as usize]);
+        node.standing = Standing::Cold;
+        class.hot_bytes -= node.bytes;
+        class.cold_bytes += node.bytes;
+        self.links.remove(&mut class.hot, id);
+        self.links.push(&mut class.cold, id);
+    }
+
     /// The hot object to turn cold. In a loop that is the one just used, as the stalest is next.
+    #[inline]
     fn least_needed(&self, class: usize, stalest: Id, now: u64) -> Id {
         let oldest = &self.nodes[stalest as usize];
         let shares_its_loop = |&id: &Id| {
@@ -468,7 +509,7 @@ impl Policy {
         let node = &mut self.nodes[id as usize];
         let class = &mut self.classes[node.priority as usize];
         match (std::mem::take(&mut node.presence), node.hint) {
-            (Presence::Absent, _) => {}
+            (Presence::Absent | Presence::Taken, _) => {}
             (Presence::Unevictable, _) => self.links.remove(&mut self.unevictable, id),
             (_, Hint::EVICT_FIRST) => self.links.remove(&mut class.evict_first, id),
             (_, Hint::UNKNOWN) if node.is_hot() => {

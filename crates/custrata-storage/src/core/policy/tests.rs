@@ -6,7 +6,9 @@ use super::{Hint, Id, Needs, Policy, Priority, ScanPlan};
 
 impl Policy {
     fn next_victim(&mut self, now: u64, min_distance: u64, period: u64) -> Option<Id> {
-        self.peek(now, min_distance, period).map(|victim| victim.id).inspect(|&id| self.take(id))
+        self.peek(now, min_distance, period)
+            .map(|victim| victim.id)
+            .inspect(|&id| _ = self.take(id))
     }
 }
 

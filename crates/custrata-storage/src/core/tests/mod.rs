@@ -182,7 +182,7 @@ impl Rig {
             ),
             Op::Upload(mut bulk) => {
                 for upload in &bulk.uploads {
-                    let source = self.table[upload.id].replica(upload.source).unwrap();
+                    let source = self.table[upload.id].listed_in(TierId::PINNED).unwrap();
                     upload.made.0.set(source.memory.0.get());
                 }
                 bulk.victims.clear();
@@ -230,11 +230,11 @@ impl Rig {
         self.advance(ticket);
         self.is_ready(ticket).then(|| {
             let members = self.table.members_of(ticket).to_vec();
+            self.table.begin_grant(ticket, place, members.len());
             let grant = |member| {
                 let (hold, cell) = self.table.grant(member, place, ticket, None);
-                let granted = (hold, cell.clone());
                 self.table.open(hold);
-                granted
+                (hold, cell)
             };
             let holds = members.into_iter().map(grant).collect();
             self.table.end(ticket);
