@@ -2,6 +2,7 @@
 
 mod acquiring;
 mod budgets;
+mod bulk;
 mod capacity;
 mod compaction;
 mod compression;
