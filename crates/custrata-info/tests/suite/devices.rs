@@ -85,7 +85,7 @@ fn every_attribute_is_in_the_map_under_its_own_name() {
     let attributes = first_device(numbered).attributes;
     let rows = H100.lines().filter_map(|line| {
         let mut cells = line.split('\t');
-        // The recording has an older name for one of them.
+        // The recording has an older name for this attribute.
         Some((cells.next()?.parse().ok()?, cells.next()?.replace("_ADDRESS_", "_MEMORY_")))
     });
     let expected: Vec<(i32, String)> = rows.collect();

@@ -6,7 +6,7 @@ use custrata_sim::{Simulator, ViolationKind};
 use crate::load;
 use crate::mistakes::{PTX, gpu};
 
-/// Gives `copy`, which moves 64 words, and checks what is reported.
+/// Runs a test body with the kernel `copy`, which moves 64 words, and checks what is reported.
 fn check(
     expected: Option<(ViolationKind, &str)>,
     body: impl Fn(&Stream, &Function, DeviceBuffer<u32>) -> Result<()>,

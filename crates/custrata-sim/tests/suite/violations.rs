@@ -59,7 +59,7 @@ impl Program {
             .map(|()| byte)
     }
 
-    /// One that takes an address.
+    /// A kernel that takes an address.
     fn kernel(&self, name: &str) -> Outcome<CUfunction> {
         let text = format!(".version 8.0 .target sm_70 .entry {name}(.param .u64 at) {{ ret; }}\0");
         let (mut module, mut kernel) = (null_mut(), null_mut());

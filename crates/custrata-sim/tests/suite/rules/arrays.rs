@@ -16,8 +16,8 @@ fn shape([width, height, depth]: [usize; 3], channels: u32, flags: u32) -> CUDA_
     }
 }
 
-/// Of 4 by 2 words.
-pub fn array(t: &Bench, flags: u32) -> CUarray {
+/// An array of 4 by 2 words.
+pub fn array(t: &Harness, flags: u32) -> CUarray {
     let mut array = null_mut();
     rules!(t; cuArray3DCreate(&mut array, &shape([4, 2, 0], 1, flags)););
     array

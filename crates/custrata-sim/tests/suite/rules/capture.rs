@@ -1,4 +1,4 @@
-//! Stream capture, and the calls that ruin it.
+//! Stream capture, and the calls that invalidate it.
 
 use super::arrays::array;
 use super::differences::{MEMORY_NODE, UNDEFINED_FLAG};
@@ -12,10 +12,10 @@ const GLOBAL: Mode = Mode::CU_STREAM_CAPTURE_MODE_GLOBAL;
 const LOCAL: Mode = Mode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
 const RELAXED: Mode = Mode::CU_STREAM_CAPTURE_MODE_RELAXED;
 
-/// Makes `call` during a capture. Unless it succeeds, the capture must be ruined.
+/// Makes `call` during a capture. Unless it succeeds, the capture must be invalidated.
 #[track_caller]
 fn during(
-    t: &Bench,
+    t: &Harness,
     (stream, mode): (CUstream, Mode),
     what: &str,
     call: impl FnOnce() -> CUresult,
@@ -38,12 +38,12 @@ macro_rules! each_during {
     )*};
 }
 
-fn follow(t: &Bench, later: CUstream, earlier: CUstream, event: CUevent) -> CUresult {
+fn follow(t: &Harness, later: CUstream, earlier: CUstream, event: CUevent) -> CUresult {
     rules!(t; cuEventRecord(event, earlier););
     status!(t; cuStreamWaitEvent(later, event, 0))
 }
 
-fn state(t: &Bench, stream: CUstream) -> u32 {
+fn state(t: &Harness, stream: CUstream) -> u32 {
     let mut state = CUstreamCaptureStatus(9);
     rules!(t; cuStreamIsCapturing(stream, &mut state););
     state.0
@@ -148,7 +148,7 @@ ask_both_drivers! {
         }
     }
 
-    fn some_calls_ruin_a_capture_of_any_mode(t) {
+    fn some_calls_invalidate_a_capture_of_any_mode(t) {
         for mode in [LOCAL, RELAXED] {
             let (stream, other, outside, inside) = (t.stream(), t.stream(), t.event(0), t.event(0));
             let (capture, graph) =
@@ -192,14 +192,14 @@ ask_both_drivers! {
         }
     }
 
-    fn a_ruined_capture_refuses_work_until_it_ends(t) {
+    fn a_invalidated_capture_refuses_work_until_it_ends(t) {
         let (stream, event, buffer) = (t.stream(), t.event(0), t.zeros(4));
         rules!(t; cuStreamEndCapture(stream, &mut null_mut()) => ILLEGAL_STATE;);
         t.check("the state before", state(t, stream), 0);
         rules!(t; cuStreamBeginCapture(stream, RELAXED); cuMemsetD32Async(buffer, 7, 1, stream););
         t.check("the state during", state(t, stream), 1);
         rules!(t; cuStreamQuery(stream) => CAPTURE_UNSUPPORTED;);
-        t.check("the state when ruined", state(t, stream), 2);
+        t.check("the state when invalidated", state(t, stream), 2);
         rules! { t;
             cuMemsetD32Async(buffer, 7, 1, stream) => CAPTURE_INVALIDATED;
             cuEventRecord(event, stream) => CAPTURE_INVALIDATED;

@@ -3,19 +3,19 @@
 use super::differences::{IN_ANOTHER_CONTEXT, WITH_NO_CONTEXT};
 use super::*;
 
-fn current(t: &Bench) -> CUcontext {
+fn current(t: &Harness) -> CUcontext {
     let mut context = null_mut();
     rules!(t; cuCtxGetCurrent(&mut context););
     context
 }
 
-fn created(t: &Bench) -> CUcontext {
+fn created(t: &Harness) -> CUcontext {
     let mut context = null_mut();
     rules!(t; cuCtxCreate(&mut context, 0, 0););
     context
 }
 
-fn is_active(t: &Bench) -> bool {
+fn is_active(t: &Harness) -> bool {
     let mut active = -1;
     rules!(t; cuDevicePrimaryCtxGetState(0, &mut 0, &mut active););
     active != 0

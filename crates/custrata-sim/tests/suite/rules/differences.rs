@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::bench::Answer::{Number, Status};
+use super::harness::Answer::{Number, Status};
 use super::*;
 
 #[derive(Debug, PartialEq, Eq)]

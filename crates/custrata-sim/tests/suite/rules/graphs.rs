@@ -10,20 +10,20 @@ fn fill(address: u64, value: u32) -> CUDA_MEMSET_NODE_PARAMS {
     CUDA_MEMSET_NODE_PARAMS { dst: address, pitch: 0, value, elementSize: 4, width: 1, height: 1 }
 }
 
-fn empty_graph(t: &Bench) -> CUgraph {
+fn empty_graph(t: &Harness) -> CUgraph {
     let mut graph = null_mut();
     rules!(t; cuGraphCreate(&mut graph, 0););
     graph
 }
 
 /// A graph whose one node writes a word.
-pub fn filling_graph(t: &Bench, address: u64, value: u32) -> (CUgraph, CUgraphNode) {
+pub fn filling_graph(t: &Harness, address: u64, value: u32) -> (CUgraph, CUgraphNode) {
     let (graph, mut node) = (empty_graph(t), null_mut());
     rules!(t; cuGraphAddMemsetNode(&mut node, graph, null(), 0, &fill(address, value), t.primary););
     (graph, node)
 }
 
-pub fn executable(t: &Bench, graph: CUgraph) -> CUgraphExec {
+pub fn executable(t: &Harness, graph: CUgraph) -> CUgraphExec {
     let mut executable = null_mut();
     rules!(t; cuGraphInstantiateWithFlags(&mut executable, graph, 0););
     executable

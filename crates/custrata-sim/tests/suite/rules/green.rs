@@ -9,7 +9,7 @@ fn sms(resource: &CUdevResource) -> u32 {
     unsafe { resource.__bindgen_anon_1.sm.smCount }
 }
 
-fn all_sms(t: &Bench) -> CUdevResource {
+fn all_sms(t: &Harness) -> CUdevResource {
     let mut all = CUdevResource::default();
     rules!(t; cuDeviceGetDevResource(0, &mut all, SM););
     all

@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 
-use super::bench::pointers_to;
+use super::harness::pointers_to;
 use super::*;
 
 const DYNAMIC_SHARED: CUfunction_attribute =
@@ -11,7 +11,7 @@ const DYNAMIC_SHARED: CUfunction_attribute =
 /// Launches a kernel whose arguments are three ignored pointers.
 #[allow(non_snake_case)]
 fn launch(
-    t: &Bench,
+    t: &Harness,
     kernel: CUfunction,
     [grid, block]: [[u32; 3]; 2],
     shared: u32,

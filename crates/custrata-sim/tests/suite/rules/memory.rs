@@ -6,7 +6,7 @@ use super::differences::{ATTACHING_TO_LEGACY, HANDLE_OF_AN_INTERIOR};
 use super::*;
 
 /// An attribute of an address, of up to eight bytes, or the refusal.
-pub fn attribute(t: &Bench, address: u64, attribute: CUpointer_attribute) -> Answer {
+pub fn attribute(t: &Harness, address: u64, attribute: CUpointer_attribute) -> Answer {
     let mut value = 0_u64;
     match status!(t; cuPointerGetAttribute((&raw mut value).cast(), attribute, address)) {
         SUCCESS => value.into(),
@@ -14,7 +14,7 @@ pub fn attribute(t: &Bench, address: u64, attribute: CUpointer_attribute) -> Ans
     }
 }
 
-fn pooled(t: &Bench, bytes: usize, stream: CUstream) -> u64 {
+fn pooled(t: &Harness, bytes: usize, stream: CUstream) -> u64 {
     let mut address = 0;
     rules!(t; cuMemAllocAsync(&mut address, bytes, stream); cuStreamSynchronize(stream););
     address

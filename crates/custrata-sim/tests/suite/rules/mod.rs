@@ -3,20 +3,20 @@
 
 /// Checks calls in turn. Each is `call;` if it must succeed, or else `call => answer;`.
 macro_rules! rules {
-    ($bench:expr; $($function:ident($($argument:expr),*) $(=> $expected:expr)?;)*) => {{
+    ($harness:expr; $($function:ident($($argument:expr),*) $(=> $expected:expr)?;)*) => {{
         $(
-            let found = status!($bench; $function($($argument),*));
+            let found = status!($harness; $function($($argument),*));
             let expected = [$crate::rules::Answer::from(SUCCESS) $(, $expected.into())?];
             let call = concat!(stringify!($function), "(", stringify!($($argument),*), ")");
-            $bench.check(call, found, expected[expected.len() - 1]);
+            $harness.check(call, found, expected[expected.len() - 1]);
         )*
     }};
 }
 
 /// Makes one call, and gives its status.
 macro_rules! status {
-    ($bench:expr; $function:ident($($argument:expr),*)) => {{
-        let outcome = unsafe { $bench.cu.$function($($argument),*) };
+    ($harness:expr; $function:ident($($argument:expr),*)) => {{
+        let outcome = unsafe { $harness.cu.$function($($argument),*) };
         outcome.err().map_or(SUCCESS, |error| error.status())
     }};
 }
@@ -24,26 +24,26 @@ macro_rules! status {
 /// Makes `NAME::simulated` and `NAME::real` of a body, which starts with the primary context
 /// current. The real one has a process of its own.
 macro_rules! ask_both_drivers {
-    ($(fn $name:ident($bench:ident) $body:block)*) => {$(
-        fn $name($bench: &Bench) $body
+    ($(fn $name:ident($harness:ident) $body:block)*) => {$(
+        fn $name($harness: &Harness) $body
 
         mod $name {
             #[test]
             fn simulated() {
-                crate::rules::Bench::simulated(super::$name);
+                crate::rules::Harness::simulated(super::$name);
             }
 
             #[test]
             #[ignore = "needs a GPU"]
             fn real() {
-                crate::rules::Bench::real(super::$name);
+                crate::rules::Harness::real(super::$name);
             }
         }
     )*};
 }
 
 mod arrays;
-mod bench;
+mod harness;
 mod capture;
 mod contexts;
 mod differences;
@@ -59,7 +59,7 @@ use std::ptr::{null, null_mut};
 
 use custrata_sys::*;
 
-use self::bench::{Answer, Bench};
+use self::harness::{Answer, Harness};
 
 macro_rules! short_names {
     ($($name:ident $code:literal)*) => { $(const $name: CUresult = CUresult($code);)* };

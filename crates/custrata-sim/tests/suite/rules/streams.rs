@@ -106,7 +106,7 @@ ask_both_drivers! {
             cuEventDestroy(event);
             cuStreamDestroy(first);
         }
-        // The sanitizer makes those calls outwait the stall.
+        // Under the sanitizer, these calls would block until the stall ends.
         if !custrata_testkit::is_sanitized() {
             rules!(t; cuStreamQuery(second) => NOT_READY;);
         }
@@ -128,14 +128,14 @@ ask_both_drivers! {
     }
 
     fn a_host_function_may_not_call_the_driver(t) {
-        unsafe extern "C" fn ask(bench: *mut c_void) {
-            let t = unsafe { &*bench.cast::<Bench>() };
+        unsafe extern "C" fn ask(harness: *mut c_void) {
+            let t = unsafe { &*harness.cast::<Harness>() };
             rules!(t; cuStreamQuery(LEGACY) => NOT_PERMITTED;);
         }
-        // The bench is left to the host function meanwhile.
-        let (stream, bench) = (t.stream(), (&raw const *t).cast_mut().cast());
+        // The harness is left to the host function meanwhile.
+        let (stream, harness) = (t.stream(), (&raw const *t).cast_mut().cast());
         let statuses = [
-            status!(t; cuLaunchHostFunc(stream, Some(ask), bench)),
+            status!(t; cuLaunchHostFunc(stream, Some(ask), harness)),
             status!(t; cuStreamSynchronize(stream)),
         ];
         t.check("the stream goes on", statuses == [SUCCESS; 2], true);

@@ -19,13 +19,13 @@ pub fn on_device() -> CUmemAllocationProp {
     CUmemAllocationProp { type_, location: DEVICE, ..Default::default() }
 }
 
-pub fn reserved(t: &Bench, granules: usize) -> u64 {
+pub fn reserved(t: &Harness, granules: usize) -> u64 {
     let mut base = 0;
     rules!(t; cuMemAddressReserve(&mut base, granules * GRANULE, 0, 0, 0););
     base
 }
 
-pub fn physical(t: &Bench, granules: usize) -> u64 {
+pub fn physical(t: &Harness, granules: usize) -> u64 {
     let mut handle = 0;
     rules!(t; cuMemCreate(&mut handle, granules * GRANULE, &on_device(), 0););
     handle

@@ -18,7 +18,7 @@ use super::*;
 pub enum Answer {
     Status(CUresult),
     Number(i128),
-    /// Only as an expectation.
+    /// Used only as an expected answer.
     Either(&'static Difference),
 }
 
@@ -55,14 +55,14 @@ impl fmt::Display for Answer {
     }
 }
 
-pub struct Bench {
+pub struct Harness {
     pub cu: Driver,
     pub primary: CUcontext,
     is_real: bool,
     mismatches: Cell<usize>,
 }
 
-impl Bench {
+impl Harness {
     pub fn simulated(body: fn(&Self)) {
         for seed in 0..3 {
             let sim = Simulator::builder().seed(seed).build();
@@ -75,16 +75,17 @@ impl Bench {
     }
 
     fn run(cu: Driver, is_real: bool, body: fn(&Self)) {
-        let mut bench = Self { cu, primary: null_mut(), is_real, mismatches: Cell::new(0) };
-        rules! { bench;
-            cuDevicePrimaryCtxRetain(&mut bench.primary, 0);
-            cuCtxSetCurrent(bench.primary);
+        let mut harness = Self { cu, primary: null_mut(), is_real, mismatches: Cell::new(0) };
+        rules! { harness;
+            cuDevicePrimaryCtxRetain(&mut harness.primary, 0);
+            cuCtxSetCurrent(harness.primary);
         }
-        body(&bench);
-        assert_eq!(bench.mismatches.get(), 0, "answers were not as expected");
+        body(&harness);
+        assert_eq!(harness.mismatches.get(), 0, "answers were not as expected");
     }
 
-    /// Goes on after a wrong answer. Each is printed at once, in case a later call crashes.
+    /// A wrong answer is counted and printed at once, in case a later call crashes; the test goes
+    /// on.
     #[track_caller]
     pub fn check(&self, what: &str, found: impl Into<Answer>, expected: impl Into<Answer>) {
         let expected = match expected.into() {
@@ -122,7 +123,7 @@ impl Bench {
         release
     }
 
-    /// One that does not synchronize with the legacy stream.
+    /// A stream that does not synchronize with the legacy stream.
     pub fn stream(&self) -> CUstream {
         let mut stream = null_mut();
         rules!(self; cuStreamCreate(&mut stream, 1););
