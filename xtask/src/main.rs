@@ -11,6 +11,8 @@ mod python;
 mod release;
 mod simulator;
 mod tests;
+#[cfg(test)]
+mod tidy;
 
 use std::env;
 use std::path::{Path, PathBuf};

@@ -1,13 +1,6 @@
 //! A fuzz target for each parser. A target returns `Err` if the parser refuses the bytes, and
 //! panics if what the parser accepts breaks an invariant. `fuzz/` wraps the targets for cargo-fuzz,
 //! and `seeds/` holds their first inputs.
-//!
-//! Parsers that are private to their crates are compiled in from their own source files.
-
-#[path = "../../custrata-driver/src/kernel/cubin.rs"]
-mod cubin;
-#[path = "../../custrata-driver/src/kernel/image.rs"]
-mod image;
 
 use std::fs::{self, File};
 use std::path::Path;
@@ -144,8 +137,7 @@ fn no_simulator_panic(outcome: Result<()>) {
 
 /// PTX or a cubin, as the library reads the kernel `k` where the driver cannot describe it.
 pub fn parameters(bytes: &[u8]) -> Result<()> {
-    let signatures = image::Image::new("it", bytes)?.signatures();
-    let sizes = signatures.and_then(|signatures| signatures.parameter_sizes("k"));
+    let sizes = custrata::plumbing::declared_parameter_sizes(bytes, "k")?;
     sizes.map(drop).ok_or_else(|| Error::new(ErrorKind::NotFound, "no signature"))
 }
 

@@ -43,13 +43,13 @@ macro_rules! ask_both_drivers {
 }
 
 mod arrays;
-mod harness;
 mod capture;
 mod contexts;
 mod differences;
 mod faults;
 mod graphs;
 mod green;
+mod harness;
 mod launches;
 mod memory;
 mod streams;
