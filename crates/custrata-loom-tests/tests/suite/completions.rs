@@ -98,7 +98,7 @@ fn a_closure_that_blocks_holds_up_no_other() {
 }
 
 #[test]
-fn a_closure_finds_a_runner_as_the_last_one_ends() {
+fn a_closure_gets_a_thread_as_the_last_idle_one_ends() {
     model(1, |gpu| {
         let stream = gpu.context.new_stream()?;
         stream.then(|| ())?.wait()?;

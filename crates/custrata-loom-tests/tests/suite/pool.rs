@@ -83,7 +83,7 @@ fn a_block_that_another_stream_still_reads_is_reused_behind_a_wait() {
 }
 
 #[test]
-fn a_thief_follows_the_uncounted_work_on_a_raw_block() {
+fn a_thief_waits_for_the_uncounted_work_on_a_raw_block() {
     model(1, |gpu| {
         let (pool, [owner, thief]) = pool_of(gpu, 1)?;
         let (allocator, raw) = (pool.raw_allocator(&owner)?, owner.with_raw((), |raw| raw)?);

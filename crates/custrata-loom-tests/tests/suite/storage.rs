@@ -92,7 +92,7 @@ fn a_write_is_not_lost_to_an_eviction() {
 }
 
 #[test]
-fn two_acquires_take_turns_at_the_only_room() {
+fn two_acquires_take_turns_when_only_one_object_fits() {
     model(3, |gpu| {
         let (rig, [first, second]) = Rig::new(gpu)?;
         let (other, wanted) = (rig.clone(), second.clone());

@@ -18,7 +18,7 @@ fn filled(stream: &Stream, value: u32) -> Result<DeviceBuffer<u32>> {
 }
 
 #[test]
-fn an_event_covers_the_count_that_it_is_filed_under() {
+fn an_event_covers_the_count_that_it_is_recorded_for() {
     model(2, |gpu| {
         let [busy, other] = streams(gpu);
         let (earlier, mut later) = (filled(&busy, 1)?, busy.alloc::<u32>(1)?);
@@ -45,7 +45,7 @@ fn a_synchronize_vouches_only_for_the_work_before_it() {
 }
 
 #[test]
-fn a_write_follows_reads_that_two_threads_stamped_at_once() {
+fn a_write_waits_for_reads_that_two_threads_recorded_at_once() {
     model(1, |gpu| {
         let [owner, other, writer] = streams(gpu);
         let source = Arc::new(filled(&owner, 1)?);
@@ -94,7 +94,7 @@ fn a_recycled_event_stands_for_one_stream_at_a_time() {
 }
 
 #[test]
-fn a_borrowed_streams_point_is_marked_by_its_submitter_alone() {
+fn only_the_submitter_records_a_borrowed_streams_event() {
     model(2, |gpu| {
         let [lender] = streams(gpu);
         // SAFETY: the lender outlives the borrowed stream.
