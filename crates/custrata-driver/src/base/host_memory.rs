@@ -37,7 +37,8 @@ pub fn total_memory() -> Option<usize> {
     probe(Path::new("/")).map(|memory| memory.total)
 }
 
-/// The machine's available memory, or what its cgroups leave, whichever is less. Swap does not count.
+/// The machine's available memory, or what its cgroups leave, whichever is less. Swap does not
+/// count.
 pub fn available_memory() -> Option<usize> {
     probe(Path::new("/")).map(|memory| memory.available)
 }

@@ -1,4 +1,5 @@
-//! State that a higher layer keeps in a device, a context or a stream, which need not know its type.
+//! State that a higher layer keeps in a device, a context or a stream, which need not know its
+//! type.
 
 use std::any::{Any, TypeId};
 use std::ptr;

@@ -1,7 +1,7 @@
 //! Devices, contexts, streams and events, and the tracking that orders work between them.
 //!
-//! Each module imports only from those before it in this list: `cleanup` and `extensions`, `device`,
-//! `context`, `tracking`, `peer` and `plain_allocator`, `stream`, and then the rest.
+//! Each module imports only from those before it in this list: `cleanup` and `extensions`,
+//! `device`, `context`, `tracking`, `peer` and `plain_allocator`, `stream`, and then the rest.
 
 pub(crate) mod cleanup;
 pub(crate) mod context;

@@ -234,9 +234,9 @@ impl GraphSource {
         let _open = Activity::capture(context);
         // No other mode lets the closure allocate, and leaves other threads and libraries alone.
         let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        let raw = driver_stream.timeline().raw();
         // SAFETY: the stream is alive.
-        context
-            .call(|d| unsafe { d.cuStreamBeginCapture(driver_stream.timeline().raw(), mode) })?;
+        context.call(|driver| unsafe { driver.cuStreamBeginCapture(raw, mode) })?;
         let capture = Arc::new(StreamCapture {
             driver_stream,
             origin: self.stream.clone(),

@@ -75,8 +75,8 @@ impl LaunchConfig {
     }
 
     /// At least one thread in x for each element, in blocks of the kernel's best
-    /// [size](crate::Function::best_block_size). The kernel must check its index, as the last block or
-    /// cluster may overhang.
+    /// [size](crate::Function::best_block_size). The kernel must check its index, as the last block
+    /// or cluster may overhang.
     #[inline]
     pub fn for_elements(count: usize) -> Self {
         Self::of(Shape::Elements(count))

@@ -187,7 +187,8 @@ impl Context {
 }
 
 impl<T: Pod> PinnedBuffer<T> {
-    /// As [`DeviceBuffer::from_raw`](crate::DeviceBuffer::from_raw), for host memory that another library pinned.
+    /// As [`DeviceBuffer::from_raw`](crate::DeviceBuffer::from_raw), for host memory that another
+    /// library pinned.
     ///
     /// # Safety
     /// As for that function. The elements are also initialised and pinned in `context`, and nothing

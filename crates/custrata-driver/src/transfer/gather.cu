@@ -1,4 +1,4 @@
-// Carries out a table of copies. The simulator recognises the kernel by name, and makes the copies itself.
+// Carries out a table of copies. The simulator finds the kernel by name, and copies by itself.
 
 struct Copy {
     const char* from;

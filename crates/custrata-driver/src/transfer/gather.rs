@@ -24,8 +24,8 @@ const PTX: &str = concat!(include_str!("gather.ptx"), "\0");
 /// Downloads of this length go to the driver, whose batch then nearly fills the link too, takes no
 /// SM, and runs both ways at once at twice the rate.
 const LONG_DOWNLOAD: usize = 32 << 10;
-/// Uploads of this length go to the driver. It takes about a microsecond of host time for each copy,
-/// which only from here is small beside the copy's time on the link.
+/// Uploads of this length go to the driver. It takes about a microsecond of host time for each
+/// copy, which only from here is small beside the copy's time on the link.
 const LONG_UPLOAD: usize = 128 << 10;
 /// Unaligned copies of this length go to the driver: the kernel makes them byte by byte,
 /// at a quarter of its rate.
@@ -186,8 +186,8 @@ pub(super) enum Side {
     Host,
 }
 
-/// Finds whether resources are in device or pinned memory. All of an owner's blocks are of one kind,
-/// so consecutive resources of one owner cost one driver query.
+/// Finds whether resources are in device or pinned memory. All of an owner's blocks are of one
+/// kind, so consecutive resources of one owner cost one driver query.
 pub(super) struct SideLookup<'a> {
     context: &'a Context,
     /// The last owner that was queried, and the result.
@@ -199,8 +199,8 @@ impl<'a> SideLookup<'a> {
         Self { context, known: None }
     }
 
-    /// `None` unless kernels can access the resource at its block's `device_address`, in the device's own memory
-    /// or in pinned memory.
+    /// `None` unless kernels can access the resource at its block's `device_address`, in the
+    /// device's own memory or in pinned memory.
     #[inline]
     pub(super) fn side_of(&mut self, resource: &Resource) -> Option<Side> {
         let owner = Arc::as_ptr(resource.owner()).cast();

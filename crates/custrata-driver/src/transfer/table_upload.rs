@@ -127,7 +127,8 @@ impl Stream {
 }
 
 /// # Safety
-/// `words` are from [`Stream::with_upload_source`], and `to` has room for them until the copy is done.
+/// `words` are from [`Stream::with_upload_source`], and `to` has room for them until the copy is
+/// done.
 pub(crate) unsafe fn write_words(
     driver: &Driver,
     stream: CUstream,

@@ -1,8 +1,8 @@
 //! A pool of threads for jobs that may block.
 //!
-//! Each thread is *busy* with a job, *searching* for one, or *sleeping*. While jobs are queued, some
-//! thread is searching, unless the pool is at its limit. A thread that takes a job and leaves others
-//! behind notifies the next, so whoever queues a job wakes or starts at most one thread.
+//! Each thread is *busy* with a job, *searching* for one, or *sleeping*. While jobs are queued,
+//! some thread is searching, unless the pool is at its limit. A thread that takes a job and leaves
+//! others behind notifies the next, so whoever queues a job wakes or starts at most one thread.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -1,7 +1,7 @@
 //! The two kinds of thread pool that all of custrata's crates run work on.
 //!
-//! A [`BlockingPool`] takes jobs that its caller does not wait for. A [`ForkJoinPool`] lends threads
-//! to a caller that works too, and so may borrow from it.
+//! A [`BlockingPool`] takes jobs that its caller does not wait for. A [`ForkJoinPool`] lends
+//! threads to a caller that works too, and so may borrow from it.
 
 mod blocking;
 pub(crate) mod copy_pool;

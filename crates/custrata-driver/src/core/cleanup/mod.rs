@@ -23,7 +23,6 @@ use crate::base::interrupt;
 use crate::base::panics::contain_panic;
 use crate::base::retry::retry;
 use crate::base::sync::{Condvar, Mutex, thread_local};
-pub(crate) use crate::base::thread_role::in_host_function;
 use crate::base::thread_role::must_not_block;
 use crate::base::threads::{BlockingPool, no_thread};
 use crate::{Driver, Result};

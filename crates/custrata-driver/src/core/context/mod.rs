@@ -311,8 +311,8 @@ impl Drop for ContextInner {
                     retry(|| Ok(unsafe { driver.cuDevicePrimaryCtxRelease(device.as_raw()) }?));
                     device.contexts().primary_retains.fetch_sub(1, Ordering::SeqCst);
                 }
-                // SAFETY: the context is ours, and every resource of ours is gone.
                 ContextOrigin::Created => {
+                    // SAFETY: the context is ours, and every resource of ours is gone.
                     _ = retry(|| Ok(unsafe { driver.cuCtxDestroy(raw.get()) }?))
                 }
                 ContextOrigin::Borrowed => drop(owner),

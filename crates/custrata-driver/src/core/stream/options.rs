@@ -56,7 +56,8 @@ impl Context {
     pub fn default_stream(&self) -> Stream {
         let mut known = self.extension::<DefaultStream>().0.lock();
         let timeline = known.upgrade().unwrap_or_else(|| {
-            // SAFETY: with the context current, the handle names its stream for as long as it lives.
+            // SAFETY: with the context current, the handle names its stream for as long as it
+            // lives.
             unsafe { Timeline::new(&self.on_all_sms(), LEGACY_STREAM, false) }
         });
         *known = Arc::downgrade(&timeline);

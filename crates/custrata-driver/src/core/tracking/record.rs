@@ -1,7 +1,8 @@
 //! Which streams have read and written one resource.
 //!
-//! Most resources are used by one stream at a time. That stream neither waits nor takes the
-//! record's lock: it stamps two plain counters, under one lock of its own for a whole submission.
+//! Most resources are used by one stream at a time. That stream, the *sole user*, neither waits nor
+//! takes the record's lock. It stores its count in one of two plain counters, under a lock of its
+//! timeline that it takes once for a whole submission.
 
 use std::mem;
 use std::sync::Arc;
@@ -13,11 +14,11 @@ use crate::base::sync::{AtomicU64, Mutex, MutexGuard, Ordering};
 /// How work uses a resource.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Access {
-    /// Only needs it to stay alive, and waits for nothing.
+    /// The work only needs the resource to stay alive, and waits for nothing.
     Hold,
-    /// Waits for writes.
+    /// The work waits for earlier writes.
     Read,
-    /// Waits for every use.
+    /// The work waits for every earlier use.
     Write,
 }
 
@@ -25,12 +26,12 @@ const NO_STREAM: u64 = 0;
 const SEVERAL_STREAMS: u64 = u64::MAX;
 
 #[derive(Debug)]
-struct Entry {
+struct StreamUses {
     last_use: Point,
     last_write: u64,
 }
 
-impl Entry {
+impl StreamUses {
     #[inline]
     fn raise(&mut self, last_use: u64, last_write: u64) {
         self.last_use.raise(last_use.max(last_write));
@@ -38,12 +39,12 @@ impl Entry {
     }
 }
 
-type Entries = OneOrMany<Entry>;
+type Entries = OneOrMany<StreamUses>;
 
 #[derive(Debug)]
 pub(super) struct UseRecord {
-    /// The id of the only stream with an entry. It changes only under `entries`, and from a
-    /// stream's id only under that stream's stamping lock too.
+    /// The id of the only stream with an entry. It changes only under the lock of `entries`. To
+    /// change it from a stream's id, hold that timeline's `uses_lock` too.
     sole_user: AtomicU64,
     /// The sole user's latest use that was not a write, and its latest write, which its entry may
     /// not show yet. Both are 0 without a sole user.
@@ -61,13 +62,13 @@ fn sole_user(entries: &Entries) -> u64 {
 }
 
 #[inline]
-fn written_at(point: Point) -> Entry {
-    Entry { last_write: point.count(), last_use: point }
+fn written_at(point: Point) -> StreamUses {
+    StreamUses { last_write: point.count(), last_use: point }
 }
 
 /// Brings the sole user's entry up to date.
 #[inline]
-fn catch_up(entries: &mut Entries, latest: &[AtomicU64; 2]) {
+fn merge_latest(entries: &mut Entries, latest: &[AtomicU64; 2]) {
     if let [only] = &mut **entries {
         only.raise(latest[0].load(Ordering::Acquire), latest[1].load(Ordering::Acquire));
     }
@@ -93,8 +94,8 @@ impl UseRecord {
     #[inline]
     pub(super) fn add_conflicts(&self, access: Access, found: &mut Pending) {
         let mut entries = self.entries.lock();
-        catch_up(&mut entries, &self.latest);
-        for Entry { last_use, last_write } in entries.iter() {
+        merge_latest(&mut entries, &self.latest);
+        for StreamUses { last_use, last_write } in entries.iter() {
             let count = match access {
                 Access::Hold => 0,
                 Access::Read => *last_write,
@@ -106,9 +107,9 @@ impl UseRecord {
 
     pub(super) fn without_event(&self) -> Pending {
         let mut entries = self.entries.lock();
-        catch_up(&mut entries, &self.latest);
+        merge_latest(&mut entries, &self.latest);
         let mut found = Pending::new();
-        for Entry { last_use, .. } in entries.iter() {
+        for StreamUses { last_use, .. } in entries.iter() {
             if !last_use.timeline().has_event(last_use.count()) {
                 found.add_count(last_use.timeline(), last_use.count());
             }
@@ -116,7 +117,8 @@ impl UseRecord {
         found
     }
 
-    /// Stamps if the stream with this id, whose stamping lock the caller holds, is the sole user.
+    /// Records the use if the stream with this id is the sole user, and returns whether it is. The
+    /// caller holds that timeline's `uses_lock`.
     #[inline]
     pub(super) fn record_use_as_sole_user(
         &self,
@@ -132,20 +134,20 @@ impl UseRecord {
         is_sole_user
     }
 
-    /// Adds or removes entries, with the sole user kept from stamping meanwhile.
+    /// Adds or removes entries, and keeps the sole user from recording uses meanwhile.
     fn rearrange(&self, entries: &mut Entries, change: impl FnOnce(&mut Entries)) {
         if let [only] = &**entries {
             let _uses_lock = only.last_use.timeline().lock_uses();
             self.sole_user.store(SEVERAL_STREAMS, Ordering::Release);
         }
-        catch_up(entries, &self.latest);
+        merge_latest(entries, &self.latest);
         self.latest.iter().for_each(|latest| latest.store(0, Ordering::Relaxed));
         change(entries);
         self.sole_user.store(sole_user(entries), Ordering::Release);
     }
 
-    /// A write stands for the uses that its stream `waited` for, whose entries go. Newer ones, by
-    /// the holder of another sub-slice, stay.
+    /// Records a use. A write replaces the entries that its stream `waited` for. Newer entries,
+    /// from the holder of another sub-slice, stay.
     pub(super) fn record_use(
         &self,
         timeline: &Arc<Timeline>,
@@ -154,8 +156,8 @@ impl UseRecord {
         waited: &Pending,
     ) {
         let written = if access == Access::Write { count } else { 0 };
-        let is_own = |entry: &Entry| Arc::ptr_eq(entry.last_use.timeline(), timeline);
-        let is_over = |Entry { last_use, .. }: &Entry| {
+        let is_own = |entry: &StreamUses| Arc::ptr_eq(entry.last_use.timeline(), timeline);
+        let is_over = |StreamUses { last_use, .. }: &StreamUses| {
             last_use.is_known_done() || (access == Access::Write && waited.covers(last_use))
         };
         let mut entries = self.entries.lock();
@@ -170,18 +172,18 @@ impl UseRecord {
                 Some(own) => own.raise(count, written),
                 None => {
                     let last_use = Point::new(timeline.clone(), count);
-                    entries.push(Entry { last_use, last_write: written });
+                    entries.push(StreamUses { last_use, last_write: written });
                 }
             }
         });
     }
 
-    /// As [`Self::record_use`], but a stream that has an entry leaves the others' as they are. That is
-    /// cheaper where streams take turns.
+    /// As [`Self::record_use`], but a stream that has an entry leaves the others' as they are. That
+    /// is cheaper where streams take turns.
     #[inline]
     pub(super) fn add_use(&self, point: &Point, access: Access) {
         let (timeline, count) = (point.timeline(), point.count());
-        let is_own = |entry: &&mut Entry| Arc::ptr_eq(entry.last_use.timeline(), timeline);
+        let is_own = |entry: &&mut StreamUses| Arc::ptr_eq(entry.last_use.timeline(), timeline);
         if let Some(own) = self.entries.lock().iter_mut().find(is_own) {
             return own.raise(count, if access == Access::Write { count } else { 0 });
         }
@@ -195,18 +197,18 @@ impl UseRecord {
         }
     }
 
-    /// Every use, for a resource that is going away.
+    /// Takes every use, for a resource that is being dropped.
     #[inline(always)]
     pub(super) fn take(&mut self) -> Pending {
         match mem::replace(self.entries.get_mut(), OneOrMany::None) {
             OneOrMany::None => Pending::new(),
-            // Catching up in place would stall the move that follows.
-            OneOrMany::One(Entry { mut last_use, .. }) => {
+            // Updating the entry in place, and then moving it, would stall store forwarding.
+            OneOrMany::One(StreamUses { mut last_use, .. }) => {
                 self.latest.iter().for_each(|count| last_use.raise(count.load(Ordering::Acquire)));
                 last_use.into()
             }
             mut many => {
-                catch_up(&mut many, &self.latest);
+                merge_latest(&mut many, &self.latest);
                 // Mapping reuses the entries' heap block.
                 let mut pending = Pending(many.map(|entry| entry.last_use));
                 pending.prune();
@@ -225,7 +227,7 @@ mod tests {
     use crate::{Device, Result};
 
     #[test]
-    fn no_stamp_is_lost_while_streams_take_a_resource_from_each_other() -> Result<()> {
+    fn no_use_is_lost_while_streams_take_a_resource_from_each_other() -> Result<()> {
         let context =
             Device::new(&custrata_sim::Simulator::new().driver(), 0)?.primary_context()?;
         let streams = [context.new_stream()?, context.new_stream()?];

@@ -10,7 +10,7 @@ use super::graph_refs::GraphRefs;
 use super::record::UseRecord;
 use super::{Access, Pending, Point, Timeline};
 use crate::base::sync::{AtomicUsize, Ordering};
-use crate::core::cleanup::in_host_function;
+use crate::base::thread_role::in_host_function;
 use crate::{Context, Error, ErrorKind, Result};
 
 /// Every allocator aligns its blocks to at least this.

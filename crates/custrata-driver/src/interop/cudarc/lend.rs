@@ -82,7 +82,8 @@ impl Scope {
         }
     }
 
-    /// Orders `later` after `earlier`, or else has the next [`Self::synchronize_others`] wait for both.
+    /// Orders `later` after `earlier`, or else has the next [`Self::synchronize_others`] wait for
+    /// both.
     fn join(&self, later: &CudaStream, earlier: &CudaStream) {
         if later != earlier && later.join(earlier).is_err() {
             self.note_other_stream(&self.work_stream);
@@ -127,8 +128,8 @@ impl SharedStream {
         self.lend_within_context(self.cudarc(), loan, work)
     }
 
-    /// As [`lend`](Self::lend), for work on another of cudarc's streams in this context. That may be
-    /// the calling thread's per-thread default stream, which cannot be shared. Nothing blocks:
+    /// As [`lend`](Self::lend), for work on another of cudarc's streams in this context. That may
+    /// be the calling thread's per-thread default stream, which cannot be shared. Nothing blocks:
     /// `stream` waits for this stream before `work`, and this stream waits for `stream` afterwards.
     pub fn lend_on<'a, L: Loan<'a>, R>(
         &self,

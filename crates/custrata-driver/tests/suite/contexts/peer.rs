@@ -121,7 +121,9 @@ fn a_graph_on_a_peers_buffer_replays_only_with_access(gpu: &Gpu) -> Result<()> {
     let stall = Stall::new(&here)?;
     here.replay(&graph)?;
     drop(access);
-    assert_eq!(here.replay(&graph).unwrap_err().kind(), ErrorKind::ContextMismatch);
+    let refusal = here.replay(&graph).unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::ContextMismatch);
+    assert!(refusal.to_string().contains("`Context::enable_peer_access`"), "{refusal}");
     thread::sleep(LATE);
     drop(stall);
     assert!(!is_on(&gpu.context, &peer)?);
