@@ -66,6 +66,19 @@ impl<M: Memory> Table<M> {
                 self[id].moves -= 1;
                 self.end_operation(id);
             }
+            Outcome::SwappedOut(id, serial, buffer) => {
+                match (buffer, self[id].replica_mut(serial)) {
+                    (Ok(buffer), Some(replica)) => {
+                        let (tier, memory) =
+                            (replica.tier, mem::replace(&mut replica.memory, buffer));
+                        garbage = Some(Garbage { tier, bytes: 0, memory, is_handed_over: false });
+                    }
+                    (Ok(_), None) => {}
+                    (Err(error), _) => _ = request.failed_objects.insert(self[id].number, error),
+                }
+                self[id].moves -= 1;
+                self.end_operation(id);
+            }
             Outcome::Measured(id, measure) => {
                 if let Some(&Stage::Measuring { version }) = request.stages.get(&id) {
                     request.stages.insert(id, self.note_measure(id, version, measure));
@@ -126,12 +139,13 @@ impl<M: Memory> Table<M> {
     /// Gives up what a transfer's target takes the place of: an earlier file, or the other form in a
     /// tier that keeps only one.
     #[inline]
-    fn replace(&mut self, &Transfer { id, to, target, bytes, is_packed, .. }: &Transfer) {
+    fn replace(&mut self, &Transfer { id, source, to, target, bytes, is_packed, .. }: &Transfer) {
         let entry = &mut self[id];
         let borrowed = bytes - entry.replica(target).map_or(bytes, |target| target.bytes);
         let is_replaced = |it: &&mut Replica<M>| {
             let has_the_form = (it.encoding == Encoding::Packed) == (is_packed || borrowed > 0);
-            it.tier == to && it.is_listed() && (has_the_form || !to.is_device())
+            let is_swapped_in = it.is_swapped_out() && source == Some(it.serial);
+            it.tier == to && it.is_listed() && (has_the_form || is_swapped_in || !to.is_device())
         };
         let Some(replaced) = entry.replicas.iter_mut().find(is_replaced) else { return };
         // A cramped request has counted on this replica's room.

@@ -90,7 +90,13 @@ pub(crate) struct Replica<M> {
     pub(super) is_watched: bool,
 }
 
-impl<M> Replica<M> {
+impl<M: Memory> Replica<M> {
+    /// Whether it counts on a device, but its bytes have been moved to a host buffer.
+    #[inline]
+    pub(crate) fn is_swapped_out(&self) -> bool {
+        self.encoding == Encoding::Packed && self.tier.is_device() && self.memory.is_pageable()
+    }
+
     /// Whether its tier's policy knows it.
     #[inline]
     pub(super) fn is_listed(&self) -> bool {

@@ -3,7 +3,8 @@
 //! A packed object reaches a guard in two plans: one uploads it, and the next decodes it. For a
 //! moment that takes room for both forms. A request that lacks it is *cramped*: the CPU decodes for
 //! it, so that whatever would fit without compression fits with it. If the packed replica has nowhere
-//! to go for that, the request *overdraws*: the device decodes, and has both for a moment.
+//! to go for that, the request *overdraws*: the device decodes, and has both for a moment. If its
+//! pool refuses that too, the packed replica is swapped out to a host buffer, and the CPU decodes.
 
 use std::num::NonZeroU32;
 
@@ -12,7 +13,7 @@ use super::policy::Id;
 use super::request::NEVER_REUSED;
 use super::room::Room;
 use super::{
-    ANY_DISTANCE, BackingKind, Cost, Goal, Memory, NO_TICKET, Op, Outlook, Place, Purpose,
+    ANY_DISTANCE, BackingKind, Cost, Failure, Goal, Memory, NO_TICKET, Op, Outlook, Place, Purpose,
     Shortage, Source, TierId,
 };
 
@@ -39,11 +40,30 @@ impl<M: Memory> Planner<'_, M> {
                 planned = planned.or_else(|shortage| {
                     self.fetch_to_device(ids, tier, distance, reuse).map_err(|it| it.or(shortage))
                 });
+                if planned.is_err() && self.ops.is_empty() {
+                    self.swap_out(ids, tier);
+                }
                 self.request.is_cramped = !self.ops.is_empty();
             }
         }
         self.mark_as_fetching(ids);
         Ok(planned?)
+    }
+
+    /// If the device's pool has refused the request, frees the memory of the objects' packed replicas.
+    fn swap_out(&mut self, ids: &[Id], tier: TierId) {
+        let mut failures = self.request.failed_tiers.iter();
+        if !failures.any(|it| matches!(it.failure, Failure::Full(full, _) if full == tier)) {
+            return;
+        }
+        for &id in ids {
+            let entry = &mut self.table[id];
+            if let Some(packed) = entry.packed_in(tier, NO_TICKET).filter(|it| !it.is_swapped_out())
+            {
+                self.ops.push(Op::SwapOut(id, packed.serial));
+                entry.moves += 1;
+            }
+        }
     }
 
     /// Keeps other requests from moving the objects while this plan's operations run.

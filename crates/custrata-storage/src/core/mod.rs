@@ -70,6 +70,8 @@ pub(crate) trait Memory: Clone + Default {
     fn is_lost(&self) -> bool;
     /// Whether it is a file that was written under a key.
     fn has_key(&self) -> bool;
+    /// Whether it is pageable memory. A device's replica is that only after an [`Op::SwapOut`].
+    fn is_pageable(&self) -> bool;
     /// Whether it is pinned memory that a [`BulkUpload`] can read.
     fn suits_bulk(&self) -> bool;
 }

@@ -161,6 +161,9 @@ pub(crate) enum Op<M: Memory> {
     Verify(Id, Vec<Suspicion<M>>),
     /// Find out how well this replica on a device packs.
     Measure(Id, Serial),
+    /// Copy this packed replica from its device to a host buffer, which then takes the place of its
+    /// memory. It still counts on the device, and goes when it is decoded there.
+    SwapOut(Id, Serial),
 }
 
 /// The making of one replica.
@@ -230,6 +233,7 @@ pub(crate) enum Outcome<M: Memory> {
     /// Each check, and whether it found a write.
     Verified(Id, Vec<(Suspicion<M>, bool)>),
     Measured(Id, Measure),
+    SwappedOut(Id, Serial, Result<M, Error>),
 }
 
 /// A tier that has refused a request's transfer.

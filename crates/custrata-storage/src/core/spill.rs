@@ -19,7 +19,7 @@ impl<M: Memory> Planner<'_, M> {
                 it.from == Source::Tier(tier) && it.to == TierId::DISK && it.bytes <= SMALL
             }
             Op::Free(it) => tier == TierId::DISK && it.bytes <= SMALL,
-            Op::Upload(_) | Op::Verify(..) | Op::Measure(..) => false,
+            Op::Upload(_) | Op::Verify(..) | Op::Measure(..) | Op::SwapOut(..) => false,
         };
         match !tier.is_device() && self.ops[first..].iter().any(is_small_spill) {
             true => BATCH_BYTES.min(self.table.tiers[tier].stats.bytes / BATCH_FRACTION),

@@ -94,12 +94,15 @@ impl<M: Memory> Planner<'_, M> {
             _ => self.source(id, purpose),
         };
         let from = match source {
+            Some(replica) if replica.is_swapped_out() => Source::Tier(TierId::HOST),
             Some(replica) => Source::Tier(replica.tier),
             None if self.overwrites(id, purpose) => Source::Backing(BackingKind::Zeros),
             None => Source::Backing(entry.backing),
         };
         let needs_raw = || match purpose {
-            Purpose::Fetch if to.is_device() => from == Source::Tier(to) || self.request.is_cramped,
+            Purpose::Fetch if to.is_device() => {
+                source.is_some_and(|it| it.tier == to) || self.request.is_cramped
+            }
             Purpose::Fetch => self.is_for_host(),
             _ => purpose == Purpose::Flush,
         };

@@ -91,6 +91,10 @@ impl Memory for Data {
         self.tier() == Some(Tier::Device) && self.resource().is_some_and(is_faulted)
     }
 
+    fn is_pageable(&self) -> bool {
+        matches!(self, Self::Host(_))
+    }
+
     fn has_key(&self) -> bool {
         matches!(self, Self::Disk(blob) if blob.key().is_some())
     }

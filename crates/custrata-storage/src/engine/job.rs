@@ -29,6 +29,7 @@ pub(super) struct Job {
     checks: Vec<(Id, Vec<Suspicion<Data>>)>,
     /// Objects to measure, all on one device.
     samples: Option<(Arc<Link>, Vec<Sample>)>,
+    swaps: Vec<(Arc<Link>, Sample, Serial)>,
     bulk: Option<BulkJob>,
     batches: Vec<Batch>,
     copies: Vec<Copy>,
@@ -62,13 +63,14 @@ pub(super) fn release(memory: Data) -> Pending {
 
 impl Job {
     pub(super) fn new(cost: Cost) -> Self {
-        let (garbage, checks, samples, bulk, batches, copies) = Default::default();
-        Self { cost, runs_user_code: false, garbage, checks, samples, bulk, batches, copies }
+        let (garbage, checks, samples, swaps, bulk, batches, copies) = Default::default();
+        Self { cost, runs_user_code: false, garbage, checks, samples, swaps, bulk, batches, copies }
     }
 
     pub(super) fn is_empty(&self) -> bool {
         self.garbage.len() + self.checks.len() + self.batches.len() + self.copies.len() == 0
             && self.samples.is_none()
+            && self.swaps.is_empty()
             && self.bulk.is_none()
     }
 
@@ -110,6 +112,9 @@ impl Job {
                 plans.extend(plan.map(|plan| (*id, plan)));
             }
         }
+        for (link, packed, serial) in self.swaps {
+            outcomes.push(Outcome::SwappedOut(packed.id, serial, link.swap_out(&packed)));
+        }
         // The copies are dropped here: the table's count of a source must be the last, or an
         // eviction would free nothing.
         for mut batch in self.batches {
@@ -146,7 +151,9 @@ impl State {
             bytes: if transfer.is_packed { transfer.bytes } else { entry.bytes },
             source_bytes: source.map_or(0, |source| source.bytes),
             source: source.map_or(Data::Nothing, |source| source.memory.clone()),
-            down: source.and_then(|source| self.link(source.tier).cloned()),
+            down: source
+                .filter(|it| !it.is_swapped_out())
+                .and_then(|source| self.link(source.tier).cloned()),
             up: self.link(transfer.to).cloned(),
             backing: match transfer.from {
                 Source::Backing(kind) => Backing::new(kind, &Recipe::of(entry).backing),
@@ -170,14 +177,13 @@ impl State {
         link.zip(source.memory.resource())
     }
 
-    fn sample(&self, id: Id, raw: Serial) -> (&Arc<Link>, Sample) {
+    fn sample(&self, id: Id, serial: Serial) -> (&Arc<Link>, Sample) {
         let entry = &self.table[id];
-        let found = entry.replica(raw).and_then(|it| self.link(it.tier).zip(it.memory.resource()));
-        let Some((link, raw)) = found else { unreachable!("a buffer on a device is measured") };
-        (
-            link,
-            Sample { id, raw: raw.clone(), bytes: entry.bytes, element_type: entry.element_type },
-        )
+        let found = entry.replica(serial).and_then(|replica| {
+            Some((self.link(replica.tier)?, replica.memory.resource()?.clone(), replica.bytes))
+        });
+        let Some((link, block, bytes)) = found else { unreachable!("it is a buffer on a device") };
+        (link, Sample { id, block, bytes, element_type: entry.element_type })
     }
 
     pub(super) fn group(&mut self, ticket: Ticket, ops: Vec<Op<Data>>) -> VecDeque<Job> {
@@ -205,6 +211,11 @@ impl State {
                 Op::Measure(id, serial_of_raw) => {
                     let (link, sample) = self.sample(id, serial_of_raw);
                     serial.samples.get_or_insert_with(|| (link.clone(), Vec::new())).1.push(sample);
+                    continue;
+                }
+                Op::SwapOut(id, packed) => {
+                    let (link, sample) = self.sample(id, packed);
+                    serial.swaps.push((link.clone(), sample, packed));
                     continue;
                 }
                 Op::Copy(transfer) => transfer,

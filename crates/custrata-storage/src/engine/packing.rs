@@ -7,6 +7,7 @@ use custrata_codec::{Coder, Element, Plan};
 use custrata_driver::plumbing::sync::{Mutex, thread};
 use custrata_driver::plumbing::{Access, Pending, Resource};
 use custrata_driver::{Context, Error, ErrorKind, Result, Slice, Stream, StreamFlags};
+use custrata_pool::HostPool;
 
 use super::copy::Copy;
 use super::executor::Owner;
@@ -64,10 +65,10 @@ impl Packer {
     }
 }
 
-/// An object's raw replica on a device.
+/// One of an object's replicas on a device.
 pub(super) struct Sample {
     pub(super) id: Id,
-    pub(super) raw: Arc<Resource>,
+    pub(super) block: Arc<Resource>,
     pub(super) bytes: usize,
     pub(super) element_type: Option<ElementType>,
 }
@@ -91,6 +92,15 @@ fn element(element_type: Option<ElementType>) -> Element {
 }
 
 impl Link {
+    /// Downloads a packed replica into a buffer that no budget or pool limit counts.
+    pub(super) fn swap_out(&self, packed: &Sample) -> Result<Data> {
+        let mut buffer = HostPool::new().alloc::<u8>(packed.bytes)?;
+        // SAFETY: the replica has these bytes, and nothing writes a packed replica.
+        let from = unsafe { Slice::from_resource(&packed.block, 0, packed.bytes) };
+        self.down.copy_to_host(&from, &mut buffer[..])?;
+        Ok(buffer.into())
+    }
+
     pub(super) fn measure(&self, samples: &[Sample]) -> Vec<(Measure, Option<Plan>)> {
         let found = |plan: Option<Plan>| {
             (plan.map_or(Measure::Incompressible, |it| Measure::PacksInto(it.packed_len())), plan)
@@ -110,11 +120,11 @@ impl Link {
         let packer = self.packer()?;
         // The waits that follow have no limit, so they must have nothing but our own work ahead.
         let streams = [&packer.encoding, &self.down].map(|it| it.timeline().last_point());
-        let writes = samples.iter().flat_map(|sample| sample.raw.conflicts(Access::Read));
+        let writes = samples.iter().flat_map(|sample| sample.block.conflicts(Access::Read));
         packer.wait_briefly(writes.chain(streams).collect())?;
         let objects = Vec::from_iter(samples.iter().map(|sample| {
             // SAFETY: the replica has these bytes, and the table keeps writers out.
-            let raw = unsafe { Slice::from_resource(&sample.raw, 0, sample.bytes) };
+            let raw = unsafe { Slice::from_resource(&sample.block, 0, sample.bytes) };
             (raw, element(sample.element_type))
         }));
         packer.coder.plan_all(&packer.encoding, &objects)

@@ -40,6 +40,10 @@ impl Memory for Cell {
         false
     }
 
+    fn is_pageable(&self) -> bool {
+        false
+    }
+
     fn has_key(&self) -> bool {
         false
     }
@@ -172,6 +176,7 @@ impl Rig {
             Op::Verify(id, all) => {
                 Outcome::Verified(id, all.iter().map(|&it| (it, it.1)).collect())
             }
+            Op::SwapOut(..) => unreachable!("no pool is ever full"),
             Op::Measure(id, _) => Outcome::Measured(
                 id,
                 match failure {

@@ -6,7 +6,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use custrata_driver::{Error, ErrorKind, LaunchConfig, Result};
 use custrata_pool::{DevicePool, HostPool, PinnedPool};
-use custrata_storage::{ElementType, Storage, StorageBuilder, Stored, Tier, WriteCheck};
+use custrata_storage::{
+    DeviceGuard, ElementType, Storage, StorageBuilder, Stored, Tier, WriteCheck,
+};
 use custrata_testkit::{Gpu, KIB, LATE, Stall, on_both_drivers};
 
 use super::futures::drive;
@@ -543,5 +545,67 @@ fn packing_gives_the_pinned_memory_of_raw_copies_back(gpu: &Gpu) -> Result<()> {
     }
     assert!(storage.stats().pinned.bytes < BYTES);
     assert!(pinned.stats().reserved_bytes <= 2 * BYTES, "{:?}", pinned.stats());
+    Ok(())
+}
+
+/// A part of this size fills one of a pool's chunks.
+const CHUNK_WORDS: usize = 512 * KIB;
+
+impl Rig {
+    /// A device whose pool has a limit of four large parts.
+    fn with_pool_limit(
+        gpu: &Gpu,
+        set: impl FnOnce(StorageBuilder) -> StorageBuilder,
+    ) -> Result<Self> {
+        Self::on(gpu, DevicePool::builder(&gpu.context).limit(16 * CHUNK_WORDS).build()?, set)
+    }
+
+    /// A large part that only the device has, and a guard on the rest of the pool. With compression
+    /// on, the part is only packed.
+    fn fill_the_pool(&self, elements: &[u32]) -> Result<(Stored<u32>, DeviceGuard<u32>)> {
+        let (part, other) = (self.storage.zeros(CHUNK_WORDS)?, self.storage.insert(&[1_u8; 16])?);
+        part.set_lowest_tier(Tier::Device);
+        self.stream.copy_from_host(elements, &mut part.write(&self.stream)?)?;
+        for _ in 0..3 {
+            other.read(&self.stream).map(drop).and_then(|()| other.evict())?;
+            part.read(&self.stream)?;
+        }
+        Ok((part, self.storage.zeros(3 * CHUNK_WORDS)?.read(&self.stream)?))
+    }
+}
+
+on_both_drivers!(a_packed_object_that_cannot_leave_a_full_pool_is_decoded);
+fn a_packed_object_that_cannot_leave_a_full_pool_is_decoded(gpu: &Gpu) -> Result<()> {
+    let (expected, limit) = (values(0).repeat(CHUNK_WORDS / LEN), 16 * CHUNK_WORDS);
+    for (compression, budget) in [(false, limit), (true, limit), (true, usize::MAX)] {
+        let rig = Rig::with_pool_limit(gpu, |it| {
+            let it = it.device_budget(budget).compression(compression);
+            it.pinned_budget(16).host_budget(0).disk_budget(0)
+        })?;
+        let (part, _rest) = rig.fill_the_pool(&expected)?;
+        let uploaded = rig.uploaded_by(|| rig.download(&part).map(|it| assert!(it == expected)))?;
+        assert_eq!(uploaded, if compression { part.bytes() } else { 0 });
+        assert_eq!(rig.storage.stats().device.bytes, limit);
+        rig.assert_within_budgets();
+    }
+    Ok(())
+}
+
+on_both_drivers!(a_packed_object_that_was_swapped_out_in_vain_keeps_its_value);
+fn a_packed_object_that_was_swapped_out_in_vain_keeps_its_value(gpu: &Gpu) -> Result<()> {
+    let expected = values(0).repeat(CHUNK_WORDS / LEN);
+    for tier in [Tier::Device, Tier::Pinned, Tier::Host, Tier::Disk] {
+        let rig = Rig::with_pool_limit(gpu, |it| it)?;
+        let (part, rest) = rig.fill_the_pool(&expected)?;
+        let in_the_way = rig.stream.alloc::<u8>(256 * KIB)?;
+        refused(part.read(&rig.stream), ErrorKind::OutOfMemory);
+        assert_eq!(rig.pool.stats().requested_bytes, 3 * part.bytes() + in_the_way.len());
+        part.set_lowest_tier(Tier::Disk);
+        part.evict_to(tier)?;
+        part.persist("key")?;
+        assert!(*rig.storage.open::<u32>("key")?.unwrap().read_host()? == expected, "{tier}");
+        drop((rest, in_the_way));
+        assert!(*part.read_host()? == expected && rig.download(&part)? == expected, "{tier}");
+    }
     Ok(())
 }
