@@ -13,7 +13,7 @@ use super::{
 };
 
 impl<M: Memory> Table<M> {
-    /// Ends some of a request's operations. What they leave to be freed are more of them.
+    /// Ends some of a request's operations. Returns the memory that they leave to be freed; freeing each is a further operation of the request.
     pub(crate) fn commit(
         &mut self,
         ticket: Ticket,
@@ -54,7 +54,7 @@ impl<M: Memory> Table<M> {
                 request.forget_full(|full| full == tier);
                 request.is_done |=
                     matches!(request.goal, Goal::Reclaim { tier: own, .. } if own == tier);
-                // It is kept, or smaller requests could take it all as it comes.
+                // The freed capacity is reserved, or smaller requests could take it all as it comes.
                 if request.reserved.iter().any(|&(reserved, _)| reserved == tier) {
                     self.tiers[tier].reserved += bytes;
                     request.reserve(tier, bytes);
@@ -136,8 +136,7 @@ impl<M: Memory> Table<M> {
         }
     }
 
-    /// Gives up what a transfer's target takes the place of: an earlier file, or the other form in a
-    /// tier that keeps only one.
+    /// Retires the replica that a transfer's target replaces: an earlier file, a packed replica that was decoded in place or swapped out, or the other form in a tier that keeps only one.
     #[inline]
     fn replace(&mut self, &Transfer { id, source, to, target, bytes, is_packed, .. }: &Transfer) {
         let entry = &mut self[id];
@@ -148,7 +147,7 @@ impl<M: Memory> Table<M> {
             it.tier == to && it.is_listed() && (has_the_form || is_swapped_in || !to.is_device())
         };
         let Some(replaced) = entry.replicas.iter_mut().find(is_replaced) else { return };
-        // A cramped request has counted on this replica's room.
+        // A replica that is decoded in place takes over this replica's share of the budget.
         replaced.bytes -= borrowed;
         let serial = replaced.serial;
         entry.replica_mut(target).into_iter().for_each(|target| target.bytes = bytes);
@@ -183,7 +182,7 @@ impl<M: Memory> Table<M> {
                     request.failed_tiers.push(TierFailure { tier, bytes, frees, failure });
                 }
             }
-            // The next plan sees the graph, and passes the victim by.
+            // The next plan sees the graph, and skips the victim.
             Failure::InGraph(_) if !request.has_member(transfer.id) => {}
             Failure::Object(error) | Failure::InGraph(error) => {
                 request.failed_objects.insert(entry.number, error);
@@ -235,7 +234,7 @@ impl<M: Memory> Table<M> {
         missed.for_each(|tier| self.tiers[tier].stats.misses += 1);
     }
 
-    /// Closes suspicions, and makes the writes that were found the object's value.
+    /// Removes the possible writes that have been checked, and makes the writes that were found the object's value.
     pub(crate) fn settle(&mut self, id: Id, verdicts: &[(Suspicion<M>, bool)]) {
         let entry = &mut self.entries[id as usize];
         let Some(mut open) = entry.extras.as_mut().map(|it| mem::take(&mut it.suspicions)) else {
@@ -251,7 +250,7 @@ impl<M: Memory> Table<M> {
             match entry.replica(*serial) {
                 Some(replica) if replica.is_listed() && entry.is_current(replica) => {
                     entry.set_written(*serial);
-                    // No reader may take another for current, however early it asked.
+                    // No reader may take another replica for current, however early it asked.
                     entry.replicas.iter_mut().for_each(|replica| replica.current_for = 0);
                 }
                 _ => entry.extras_mut().has_lost_write = true,
@@ -260,7 +259,7 @@ impl<M: Memory> Table<M> {
         entry.extras_mut().suspicions = open;
     }
 
-    /// The object may be free for others again.
+    /// An operation on the object has ended, so other requests may be able to use it.
     #[inline]
     pub(super) fn end_operation(&mut self, id: Id) {
         self.restore(id);

@@ -42,14 +42,14 @@ pub(crate) enum Encoding {
     Packed,
 }
 
-/// Where the bytes of an object that was never written can be had again.
+/// Where the bytes of an object that was never written come from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum BackingKind {
     /// Nowhere: its first holder fills it.
     #[default]
     None,
     Zeros,
-    /// Zeros, also in place of what was written.
+    /// Zeros, even after a write if the object is evicted.
     Scratch,
     Loader,
     /// A range of a user's file.
@@ -74,17 +74,17 @@ pub(crate) struct Replica<M> {
     pub(super) state: ReplicaState,
     pub(super) version: u64,
     pub(super) encoding: Encoding,
-    /// What it takes of its tier.
+    /// The bytes that it takes of its tier's budget.
     pub(crate) bytes: usize,
     pub(super) serial: Serial,
-    /// It was current when the requests up to this one had arrived. They may read it, so that a
+    /// The replica was current when all requests up to this ticket had arrived. They may read it even if it is out of date, so that a
     /// graph that is replayed without pause cannot starve them.
     pub(super) current_for: Ticket,
     /// The guards that lend it.
     pub(super) holds: Count,
     /// Its device also has the object packed.
     pub(super) is_decoded: bool,
-    /// Fetched, which counted as a miss, and not used since.
+    /// The replica was fetched, which counted as a miss, and has not been used since.
     pub(super) is_fresh: bool,
     /// The table will hear when graphs release it.
     pub(super) is_watched: bool,
@@ -97,7 +97,7 @@ impl<M: Memory> Replica<M> {
         self.encoding == Encoding::Packed && self.tier.is_device() && self.memory.is_pageable()
     }
 
-    /// Whether its tier's policy knows it.
+    /// Whether the replica is in its tier's eviction policy.
     #[inline]
     pub(super) fn is_listed(&self) -> bool {
         matches!(self.state, ReplicaState::Ready | ReplicaState::Evicting)
@@ -113,7 +113,7 @@ pub(crate) struct Extras<M: Memory> {
     pub(crate) recipe: M::Recipe,
     /// What a device takes beyond the object's bytes.
     pub(crate) padding: usize,
-    /// Until these are settled, no replica's version can be trusted.
+    /// Until these are checked, no replica's version can be trusted.
     pub(super) suspicions: Vec<Suspicion<M>>,
     /// For each replica that graphs have written, the replays that its version accounts for.
     replays: Vec<(Serial, u64)>,
@@ -152,7 +152,7 @@ pub(crate) struct Entry<M: Memory> {
     pub(super) fetcher: Option<NonZeroU32>,
     /// Its last handle went while it was busy.
     pub(super) is_orphan: bool,
-    /// How the request that is being planned wants it, which spares searching a large set.
+    /// Set while a request for the object is being planned, so that no search of its members is needed.
     pub(super) wanted: Option<Wanted>,
     /// The plan that is being made has picked it as a victim in this tier.
     pub(super) victim_in: Option<TierId>,
@@ -295,13 +295,13 @@ impl<M: Memory> Entry<M> {
         self.replicas.iter().find(serves)
     }
 
-    /// The replica that a guard at `place` would overwrite, for want of a resident one.
+    /// The replica that a guard at `place` would overwrite, if no replica is resident there.
     pub(super) fn blank(&self, place: Place) -> Option<&Replica<M>> {
         let is_blank = |it: &&Replica<M>| it.version == BLANK && it.state == ReplicaState::Ready;
         self.replicas.iter().filter(is_blank).find(|replica| place.includes(replica.tier))
     }
 
-    /// The replica that is cheapest to copy, sparing the link and any faulted device.
+    /// The replica that is cheapest to copy. It avoids the link, and any faulted device.
     pub(super) fn source(&self, ticket: Ticket) -> Option<&Replica<M>> {
         let sources = self.replicas.iter().filter(|replica| self.can_serve(replica, ticket));
         sources.min_by_key(|replica| match replica.tier.kind() {
@@ -323,7 +323,7 @@ impl<M: Memory> Entry<M> {
         self.replica_mut(serial).into_iter().for_each(|replica| replica.version = version);
     }
 
-    /// Takes note of what graphs have written. Call it before relying on any version.
+    /// Updates the versions for what graph replays have written. Call it before relying on any version.
     #[inline]
     pub(crate) fn observe(&mut self) {
         if self.replicas.iter().any(|it| it.tier.is_device() && it.memory.replays() > 0) {
@@ -382,7 +382,7 @@ impl<M: Memory> Entry<M> {
             && self.resident(place, NO_TICKET).is_some()
     }
 
-    /// Whether its guards keep this one out.
+    /// Whether the object's guards conflict with the access that `member` wants.
     #[inline]
     pub(super) fn excludes(&self, member: Member) -> bool {
         self.has_writer || (member.is_unique && self.readers.is_some())
@@ -399,7 +399,7 @@ impl<M: Memory> Entry<M> {
         self.is_moving() || self.replicas.iter().any(|it| it.state == ReplicaState::Loading)
     }
 
-    /// Whether it can do without any replica.
+    /// Whether the backing has the object's value, so that no replica is needed.
     #[inline]
     pub(super) fn is_backed(&self) -> bool {
         match self.backing {
@@ -411,7 +411,7 @@ impl<M: Memory> Entry<M> {
         }
     }
 
-    /// Whether a device clears it instead of uploading it.
+    /// Whether the object is all zeros, so that a device clears it instead of uploading it.
     pub(super) fn is_zeros(&self) -> bool {
         matches!(self.backing, BackingKind::Zeros | BackingKind::Scratch)
             && self.version == UNWRITTEN

@@ -1,10 +1,14 @@
 //! The part of a plan that brings missing members to where they are wanted.
 //!
-//! A packed object reaches a guard in two plans: one uploads it, and the next decodes it. For a
-//! moment that takes room for both forms. A request that lacks it is *cramped*: the CPU decodes for
-//! it, so that whatever would fit without compression fits with it. If the packed replica has nowhere
-//! to go for that, the request *overdraws*: the device decodes, and has both for a moment. If its
-//! pool refuses that too, the packed replica is swapped out to a host buffer, and the CPU decodes.
+//! A packed object reaches a guard in two plans: the first uploads it, and the second decodes it. For
+//! a moment the device then holds both forms. Whatever fits without compression must fit with it, so a
+//! request that lacks the capacity for both falls back, in this order:
+//!
+//! 1. The packed replica moves to a lower tier, and the CPU decodes it on the way up.
+//! 2. If no lower tier can take it, the device decodes it *in place*: the raw replica takes over the
+//!    packed replica's share of the budget, though the pool holds both for a moment.
+//! 3. If the pool refuses that, the packed replica is swapped out to a host buffer, and the CPU
+//!    decodes it.
 
 use std::num::NonZeroU32;
 
@@ -138,8 +142,7 @@ impl<M: Memory> Planner<'_, M> {
         self.ops.reserve(2 * ids.len());
         let mut reordered = Vec::new();
         if is_one_batch && from == Source::Tier(tier) && self.ops.is_empty() {
-            // Blocks of one size take turns. Through the pool, decoded and packed ones would cut up
-            // each other's memory, and it would have to remap some for most steps.
+            // Decode into the blocks of finished replicas of the same size. Through the pool, decoded and packed blocks would fragment each other's memory, and most steps would remap some.
             let has_block = |&id: &Id| self.evict_decoded(tier, self.table[id].device_bytes());
             let others: Vec<_>;
             (reordered, others) = ids.iter().copied().partition(has_block);
@@ -148,7 +151,7 @@ impl<M: Memory> Planner<'_, M> {
         let ids = if reordered.is_empty() { ids } else { &reordered };
         // The victims come first, as caching could take the room that they need.
         let room = self.make_room(tier, bytes, distance)?;
-        // A cramped request's victims may have been its sources.
+        // If the CPU decodes, the victims may include the members' own packed replicas.
         let may_hand_over = is_one_batch && !self.request.is_cramped && !self.ops.is_empty();
         if !(may_hand_over && self.hand_over(tier, bytes)) && room == Room::Coming {
             return Ok(());
@@ -163,7 +166,7 @@ impl<M: Memory> Planner<'_, M> {
                 Source::Backing(BackingKind::File) if self.table[id].was_loaded() => NEVER_REUSED,
                 _ => continue,
             };
-            // Without room on the host it passes through a buffer instead.
+            // Without capacity on the host, the object passes through a buffer instead.
             is_caching |= self.fetch_to_host(id, distance).is_ok();
         }
         let mut is_clear = !is_caching;
@@ -171,8 +174,7 @@ impl<M: Memory> Planner<'_, M> {
             is_clear = is_clear && self.clear_route(id, tier, Purpose::Fetch)? == Room::Free;
         }
         if !is_clear {
-            // Others could otherwise take each tier's room while it makes the other's, for ever.
-            // During a slow read it keeps none, as it has then come nearer.
+            // Reserve the device's capacity while the host's is made, or other requests could take each in turn for ever. A slow read reserves none, as it is progress in itself.
             let is_fetch = |op: &Op<M>| matches!(op, Op::Copy(it) if it.purpose == Purpose::Fetch);
             if !self.ops.iter().any(is_fetch) {
                 self.ledger.promise(tier, bytes);
@@ -183,7 +185,7 @@ impl<M: Memory> Planner<'_, M> {
         Ok(())
     }
 
-    /// Into free room if there is any; otherwise the larger tier makes some.
+    /// Fetches into free host memory if there is any. Otherwise the larger host tier evicts.
     fn fetch_to_host(&mut self, id: Id, distance: u64) -> Result<(), Shortage> {
         let mut tiers = [TierId::PINNED, TierId::HOST];
         let free = tiers.map(|tier| (tier, NEVER_REUSED));

@@ -12,19 +12,19 @@ use super::{
     Wait,
 };
 
-/// What a scan knows of the use after this one.
+/// What a scan knows of an object's next use.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Reuse {
     pub(crate) in_accesses: u64,
     pub(crate) stays_on_device: bool,
-    /// Otherwise nobody knows what else will be done before it.
+    /// If not, the program may do anything before the next use, so its time is unknown.
     pub(crate) is_in_this_pass: bool,
     /// The device has room for all of the scan's objects decoded.
     pub(crate) fits_decoded: bool,
 }
 
 impl Reuse {
-    /// The replicas on the side where the object does not stay are evicted first.
+    /// The hint for one replica. An object that stays on the device does not need its host copies, and one that streams does not need its device copy.
     pub(super) fn hint(self, tier: TierId, is_decoded: bool, next_use: Hint) -> Hint {
         match tier.is_device() {
             _ if is_decoded && !self.fits_decoded => Hint::EVICT_FIRST,
@@ -52,15 +52,15 @@ pub(crate) struct Hold {
 pub(crate) struct Pin {
     id: Id,
     tier: TierId,
-    /// The replica that was there.
+    /// The replica that was on the device when the pin was made.
     pub(crate) serial: Option<Serial>,
     began: u64,
 }
 
-/// How one member of an acquire stands.
+/// Whether one member of an acquire can be granted.
 pub(super) enum Standing {
     Resident,
-    /// It has no replica to lend there, or none that is sure to be current.
+    /// The place has no replica that is sure to be current.
     Missing,
     Waits(Wait),
 }
@@ -85,7 +85,7 @@ impl TierState {
 }
 
 impl<M: Memory> Table<M> {
-    /// Takes no account of other requests' turns.
+    /// Ignores the order of requests; see [`Self::turn`].
     #[inline(never)]
     pub(super) fn standing(
         &mut self,
@@ -139,8 +139,7 @@ impl<M: Memory> Table<M> {
         self[id].error(ErrorKind::InvalidInput, reason)
     }
 
-    /// The earlier request that this one has to let go first, if any, for room at a place or for
-    /// one of the members.
+    /// Whether an earlier request must go first, because it waits for capacity at the place or for one of the members.
     pub(super) fn turn(
         &mut self,
         at: Option<Place>,
@@ -305,8 +304,7 @@ impl<M: Memory> Table<M> {
         self.end_hold(id, tier, began);
     }
 
-    /// The last graph has released a watched replica. The id may stand for another object by now,
-    /// for which this does no harm.
+    /// The last graph has released a watched replica. The id may belong to another object by now, which this call does not harm.
     pub(crate) fn unwatch(&mut self, id: Id, tier: TierId, serial: Serial) {
         self[id].replica_mut(serial).into_iter().for_each(|replica| replica.is_watched = false);
         self.note_change(usize::MAX);
@@ -323,7 +321,7 @@ impl<M: Memory> Table<M> {
         }
     }
 
-    /// The replica may have been written. Returns the suspicions that were open before.
+    /// Notes that a replica may have been written. Returns the earlier possible writes that are still unchecked.
     pub(crate) fn suspect(&mut self, id: Id, suspicion: Suspicion<M>) -> Vec<Suspicion<M>> {
         let suspicions = &mut self[id].extras_mut().suspicions;
         let earlier = suspicions.to_vec();

@@ -1,7 +1,7 @@
 //! Keeps each tier's eviction policies in step with its replicas.
 //!
 //! A tier's policy knows each object in the tier once. A device can have an object both packed and
-//! decoded: the packed replica is then the one in that policy, and the decoded one is in a second.
+//! decoded: the packed replica is then in that policy, and the decoded replica in a second policy.
 
 use super::entry::Replica;
 use super::policy::{Hint, Id, Policy, Priority};
@@ -26,7 +26,7 @@ impl TierState {
     ) -> Option<(Id, bool)> {
         let stored = self.policy.peek(now, distance, period);
         let decoded = self.decoded.peek(now, distance, 0);
-        // Of two that are not worth keeping, the decoded one stays, for its block to be used again.
+        // If neither is worth keeping, the decoded replica stays, for its block to be used again.
         let is_decoded =
             decoded.is_some_and(|it| stored.is_none_or(|other| it.goes_before(other, UPLOAD_COST)));
         let id = if is_decoded { decoded } else { stored }?.id;
@@ -53,7 +53,7 @@ impl<M: Memory> Table<M> {
             state.policy.resize(id, bytes);
         }
         entry.replica_mut(decoded).into_iter().for_each(|replica| replica.is_decoded = true);
-        // It goes by the same hint as the object, unless it is about to be lent.
+        // The decoded replica gets the object's hint, unless it is about to be lent.
         let hint = if decoded == other { state.policy.hint(id) } else { hint };
         state.decoded.admit(id, raw_bytes, priority, hint, self.accesses);
     }

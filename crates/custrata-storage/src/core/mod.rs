@@ -1,9 +1,15 @@
 //! The table of objects, and every decision about them. It has no threads, does no I/O and makes
 //! no driver call.
 //!
-//! A request names a [`Goal`]. [`Table::advance`] plans it, and answers with a [`Step`]: the goal
-//! holds, the request sleeps or is refused, or these operations lead towards it. The engine runs
-//! them, hands each outcome to [`Table::commit`], and advances the request again.
+//! Each object has an [`Entry`], with a *replica* for each tier that has a copy. A replica is current
+//! if its version is the object's, and *clean* if it can be dropped without being saved. A hit locks
+//! the object at once. Anything else is a *request*: a [`Goal`] for some objects, its *members*, with
+//! a *ticket* that gives its place in the order of arrival. [`Table::advance`] plans the request, and
+//! answers with a [`Step`]: the goal holds, the request sleeps or is refused, or these operations lead
+//! towards the goal. The engine runs them, hands each outcome to [`Table::commit`], and advances the
+//! request again.
+//!
+//! Policies measure time in *accesses*: a counter that each acquire of an object increments.
 
 mod bulk;
 mod commit;
@@ -55,7 +61,7 @@ pub(crate) use self::shortage::{Cause, Outlook, Shortage};
 pub(crate) use self::tier::{Place, TierId, TierState, Tiers};
 use crate::Tier;
 
-/// A replica's memory or file, as far as decisions depend on it. The default stands for none.
+/// A replica's memory or file, as far as decisions depend on it. The default value stands for no memory.
 pub(crate) trait Memory: Clone + Default {
     /// What the engine needs to make an object's replicas.
     type Recipe: Default;
@@ -76,15 +82,15 @@ pub(crate) trait Memory: Clone + Default {
     fn suits_bulk(&self) -> bool;
 }
 
-/// What the table has left for the engine, beside its requests' steps.
+/// Work that the engine must do outside the lock, apart from the requests' operations.
 pub(crate) struct Leftovers<M: Memory> {
     /// To be freed, and then given to [`Table::credit`].
     pub(crate) garbage: Vec<Garbage<M>>,
     /// Objects that are gone. A loader may own anything, so they are dropped outside the lock.
     pub(crate) removed: Vec<Entry<M>>,
-    /// Checks that have been answered, likewise.
+    /// Write checks that have been answered. They too are users' code, and are dropped outside the lock.
     pub(crate) checks: Vec<M::Check>,
-    /// Replicas that graphs hold, each to be given to [`Table::unwatch`] when the last has gone.
+    /// Replicas that graphs hold, each to be given to [`Table::unwatch`] when its last graph has gone.
     pub(crate) watched: Vec<(Id, TierId, Serial)>,
 }
 
@@ -98,7 +104,7 @@ impl<M: Memory> Default for Leftovers<M> {
 #[derive(Debug)]
 struct Granted {
     place: Place,
-    /// The count of accesses.
+    /// The count of accesses at the grant.
     at: u64,
     time: Duration,
     guards: usize,
@@ -111,13 +117,13 @@ pub(crate) struct Table<M: Memory> {
     pub(crate) tiers: Tiers,
     /// The policies' clock.
     pub(crate) accesses: u64,
-    /// Counts what may let a search for victims succeed that has failed.
+    /// Counts the changes after which a failed search for victims may succeed.
     pub(crate) changes: u64,
-    /// The bytes that have been released, freed or loaded, ever.
+    /// The total of all bytes ever released, freed or loaded. A shortage cannot end before this has grown by what it lacks.
     turnover: u128,
-    /// The objects ever made.
+    /// How many objects were ever made.
     made: u64,
-    /// The bytes of those that exist.
+    /// The bytes of the objects that exist.
     total_bytes: u128,
     is_closed: bool,
     queues: Queues,
@@ -126,7 +132,7 @@ pub(crate) struct Table<M: Memory> {
     pub(crate) pinned_declines: relocation::Declines,
     /// The size of the smallest object that may be packed.
     pub(crate) least_packed: usize,
-    /// Objects to be packed, since their grant.
+    /// The objects that the latest grants have found worth packing.
     due: Members,
     /// Counts the changes to what objects take of a device between uses.
     pub(crate) packings: u64,
@@ -180,14 +186,14 @@ impl<M: Memory> Table<M> {
         !self.queues.requests.is_empty()
     }
 
-    /// Whether there are leftovers that others may wait for, or sleepers to advance.
+    /// Whether there is deferred work that others may wait for, or a sleeping request to advance.
     #[inline]
     pub(crate) fn has_news(&self) -> bool {
         let Leftovers { garbage, checks, watched, .. } = &self.leftovers;
         self.queues.has_changes() || garbage.len() + checks.len() + watched.len() > 0
     }
 
-    /// Only requests need the time.
+    /// The engine calls this only while there are requests, as nothing else needs the time.
     pub(crate) fn set_time(&mut self, time: Duration) {
         self.queues.time = time;
     }
@@ -260,7 +266,7 @@ impl<M: Memory> Table<M> {
         self.note_change(self[id].device_bytes());
     }
 
-    /// As [`Self::detach`] for a listed replica, but one that is lent goes with its last guard.
+    /// As [`Self::detach`] for a listed replica. If guards hold the replica, it goes with the last of them.
     fn retire(&mut self, id: Id, serial: Serial) -> Option<Garbage<M>> {
         let replica = self[id].replica_mut(serial)?;
         if replica.holds.is_none() {
@@ -311,7 +317,7 @@ impl<M: Memory> Table<M> {
         }
     }
 
-    /// Garbage has been freed.
+    /// Returns freed garbage's bytes to the tier's budget.
     pub(crate) fn credit(&mut self, tier: TierId, bytes: usize) {
         let tier = &mut self.tiers[tier];
         tier.leaving -= bytes;
@@ -321,7 +327,7 @@ impl<M: Memory> Table<M> {
         self.queues.notify(Blocker::Room);
     }
 
-    /// Up to this much more room may be had.
+    /// Notes that up to `bytes` more may now be free or evictable.
     #[inline]
     fn note_change(&mut self, bytes: usize) {
         self.changes += 1;

@@ -1,13 +1,13 @@
-//! Which objects are packed, and the plan that packs them.
+//! Which objects are packed (compressed), and the plan that packs them.
 //!
-//! An object is packed on a device, just after it is granted there, once it has had two *occasions*
-//! without a change. An upload is one. So is a use on a device that is uploading other objects again
-//! and again, since packed it would leave them room. Each attempt doubles the occasions that the next
-//! needs, so an object whose packing keeps being undone soon stays raw. A write starts that anew if
-//! the last packing has paid.
+//! An object is packed on a device, just after it is granted there, once its *score* reaches a
+//! threshold. Each upload adds one to the score. So does each use on a device that keeps uploading
+//! other objects, since packing would free capacity for them. A write resets the score. Each attempt
+//! doubles the threshold, so an object whose packing keeps being undone soon stays raw. A write resets
+//! the threshold too, if the last packing has paid.
 //!
 //! The plan measures the object, encodes it beside the raw replica, and replaces the raw copies in
-//! lower tiers. It is only advice: whatever finds no room or fails is left as it is.
+//! lower tiers. Packing is optional: a step that fails or finds no capacity leaves the object as it is.
 
 use std::mem;
 
@@ -31,13 +31,13 @@ const HOT_FACTOR: u64 = 8;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Packing {
-    /// Its kind and size allow it.
+    /// The object's kind and size allow packing.
     pub(super) is_allowed: bool,
     /// Its present value does not pack.
     is_incompressible: bool,
     occasions: u8,
     attempts: u8,
-    /// Of a packed replica, since the last attempt.
+    /// The uses of a packed replica since the last attempt.
     uses: u8,
 }
 
@@ -50,7 +50,7 @@ impl Packing {
         }
     }
 
-    /// Decoding for the host is slow, and it needs a raw copy there anyway.
+    /// Decoding for the host is slow, and the host needs a raw copy anyway.
     #[inline]
     pub(super) fn note_host_use(&mut self) {
         self.occasions = 0;
@@ -86,14 +86,14 @@ pub(super) enum Stage {
 /// The last object that a device had to upload again.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Reload {
-    /// The count of accesses then.
+    /// The count of accesses at that upload.
     pub(super) at: u64,
     /// The accesses since its last use.
     pub(super) gap: u64,
 }
 
 impl<M: Memory> Table<M> {
-    /// Call it before a reader is granted the raw replica on a device, and the policy hears of that.
+    /// Call it before a reader is granted the raw replica on a device, and before the policy is told.
     #[inline(never)]
     pub(super) fn consider_packing(&mut self, id: Id, tier: TierId, reuse: Option<Reuse>) {
         let (entry, state) = (&mut self.entries[id as usize], &self.tiers[tier]);
@@ -198,7 +198,7 @@ impl<M: Memory> Planner<'_, M> {
         let ids = Vec::from_iter(self.request.members.iter().map(|it| it.id).filter(is_free));
         for &id in &ids {
             self.table[id].observe();
-            // A check waits without a limit, so it follows the measuring, which has one.
+            // A write check waits for the GPU without a limit, so it comes after the measuring, whose wait is limited.
             let is_measured =
                 self.request.stages.get(&id).is_some_and(|&it| it != Stage::Abandoned);
             // Making room for one member may have begun to evict another.
@@ -241,7 +241,7 @@ impl<M: Memory> Planner<'_, M> {
         self.ops.push(Op::Measure(id, raw));
     }
 
-    /// Into free host memory, or else in place of the fastest raw copy.
+    /// Saves the packed replica into free host memory, or else in place of the fastest raw copy.
     fn save_packed(&mut self, id: Id) {
         let entry = &self.table[id];
         let below = || entry.current().filter(|replica| !replica.tier.is_device());

@@ -1,7 +1,10 @@
-//! What a request has to do next.
+//! Plans what a request has to do next.
 //!
-//! A plan starts only the operations that can run now. Nothing else of it is kept: the next plan
-//! finds the same victims, and the room that was made for them.
+//! A plan looks at the table and starts only the operations that can run now, such as the evictions
+//! that must come before an upload. When they have ended, the request is planned again from the
+//! start. No plan is kept: the next finds the same victims, and the capacity that was freed for them.
+//! [`Planner`] holds one plan's state; its steps are in `fetch`, `capacity`, `victims`, `transfer`,
+//! `flush` and `packing`.
 
 use custrata_driver::{Error, ErrorKind};
 use smallvec::SmallVec;
@@ -43,11 +46,11 @@ pub(super) struct Planner<'a, M: Memory> {
     pub(super) ticket: Ticket,
     pub(super) ops: Vec<Op<M>>,
     pub(super) ledger: Ledger,
-    /// A member that is decoded on its device takes its packed replica's room, and replaces it.
+    /// A member that is decoded on its device takes over its packed replica's share of the budget, and replaces it.
     pub(super) overdraws: bool,
 }
 
-/// The operations to start. If there are none, the goal holds or this is in its way.
+/// Returns the operations to start: none if the goal holds, and an error if something blocks it.
 pub(super) fn plan<M: Memory>(
     table: &mut Table<M>,
     ticket: Ticket,
@@ -123,7 +126,7 @@ impl<M: Memory> Planner<'_, M> {
             missing.iter().try_for_each(|&id| self.check_member(id))?;
         }
         if self.request.patience == Patience::Nothing && !self.request.has_waited {
-            // Only to try is no reason to make a second replica beside one that is lent.
+            // A request that only tries does not make a second replica beside an outdated one that a guard holds.
             let is_lent = |it: &Replica<M>| it.holds.is_some() && place.includes(it.tier);
             let is_lent = |&&id: &&Id| self.table[id].replicas.iter().any(is_lent);
             if let Some(&id) = missing.iter().filter(|&&id| !self.is_suspect(id)).find(is_lent) {
@@ -205,7 +208,7 @@ impl<M: Memory> Planner<'_, M> {
         !self.table[id].suspicions().is_empty()
     }
 
-    /// Starts to settle the object's suspicions, if it has any.
+    /// Starts to check the object's possible writes, if it has any.
     pub(super) fn verify(&mut self, id: Id) -> bool {
         let entry = &mut self.table[id];
         if entry.suspicions().is_empty() {
@@ -216,7 +219,7 @@ impl<M: Memory> Planner<'_, M> {
         true
     }
 
-    /// Clears the object's tiers for current replicas, sparing the one that it would be copied from.
+    /// Frees the object's outdated replicas, except the one that this request would copy from.
     pub(super) fn drop_outdated(&mut self, id: Id) {
         self.drop_outdated_if(id, |_| true);
     }
@@ -285,7 +288,7 @@ impl<M: Memory> Planner<'_, M> {
         {
             return Ok(self.copy_to_first(id, (target, ANY_DISTANCE), [], Purpose::Save)?);
         }
-        // One at a time, as each may be what makes another clean.
+        // Evict one replica at a time, as each may be what makes another clean.
         let next = entry.replicas.iter().filter(is_above).min_by_key(|it| !it.is_decoded);
         Ok(next.map(|it| it.serial).map_or(Ok(()), |serial| self.evict_replica(id, serial))?)
     }

@@ -1,10 +1,11 @@
-//! The order of requests: who sleeps on what, and who holds later requests back.
+//! The order of requests: which sleep on what, and which hold later requests back.
 //!
-//! A waiting request puts a barrier on each of its objects, and on the place where it lacks room.
-//! Later requests that conflict with it queue behind. But one of those may come from the very
-//! holder that it waits for, and guards move between threads, so nobody can tell. A barrier that
-//! sees no progress for a while therefore falls. It rises again later, and stands longer each time
-//! that waiting longer would have helped.
+//! A waiting request puts a *barrier* on each of its objects, and on the place where it lacks
+//! capacity. Later requests that conflict with it queue behind the barrier. But a later request may
+//! come from the very holder that the first waits for, and queueing it would then deadlock. Guards
+//! move between threads, so this cannot be detected. Instead, a barrier that sees no progress for a
+//! *grace* period is lowered. It is raised again after a back-off, and its grace grows each time that
+//! waiting longer would have helped.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
@@ -17,15 +18,13 @@ use super::{Goal, Member, Place, Ticket, Wait};
 
 /// How long a barrier first stands without progress.
 pub(crate) const FIRST_GRACE: Duration = Duration::from_millis(10);
-/// A guard that goes within this fraction of the grace after a barrier's fall was only waiting for
-/// that, so standing longer would not have helped.
+/// If a guard is released within this fraction of the grace after a barrier is lowered, its holder was waiting for the barrier, so a longer grace would not have helped.
 const PROMPT_FRACTION: u32 = 8;
-/// A barrier on a place lets this many blocking requests pass before any queues. One that queues may
-/// be left with no room, while the guards that took it wait for its caller's.
+/// A barrier on a place lets this many blocking requests pass before any queues. A request that queues may find the capacity taken, by guards whose holders wait for its caller's guards.
 const FREE_PASSES: u8 = 8;
 const GRACE_GROWTH: u32 = 4;
 pub(super) const LONGEST_GRACE: Duration = Duration::from_secs(10);
-/// A barrier whose holders show no sign of leaving comes to stay down this long.
+/// The longest back-off, for a barrier whose objects are never released.
 const LONGEST_REST: Duration = Duration::from_secs(1);
 
 /// What a sleeping request is woken by, and what a barrier stands on.
@@ -59,16 +58,16 @@ impl Blocker {
 #[derive(Debug)]
 pub(super) struct Barrier {
     is_up: bool,
-    /// Whether the queues have it, which they need not for a request that is served at once.
+    /// Whether the barrier is in [`Queues::barriers`]. A request that is served at once never needs that.
     is_entered: bool,
     /// Where the request lacks room.
     pub(super) places: SmallVec<[Place; 2]>,
-    /// Its last progress while it is up, and its fall while it is down.
+    /// While the barrier is up, the time of its last progress; otherwise the time when it was lowered.
     since: Duration,
     grace: Duration,
-    /// How long it stays down.
+    /// How long the barrier stays down.
     rest: Duration,
-    /// The count of accesses when it fell, until a guard from before then is released.
+    /// The count of accesses when it was lowered, until a guard from before then is released.
     fell_at: Option<u64>,
     free_passes: u8,
 }
@@ -95,22 +94,20 @@ impl Barrier {
 
 #[derive(Debug, Default)]
 pub(super) struct Queues {
-    /// All but the one that is being planned.
+    /// Every request except that being planned.
     pub(super) requests: BTreeMap<Ticket, Box<Request>>,
     pub(super) last_ticket: Ticket,
-    /// Since the storage was made.
+    /// The time since the storage was made.
     pub(super) time: Duration,
     barriers: BTreeSet<(Blocker, Ticket)>,
-    /// The only request, whose barrier is entered once anything else happens. For a large set that
-    /// takes longer than all of its planning.
+    /// The only request, if its barrier has not been entered yet. That is put off until anything else happens, as for a large set it takes longer than all the planning.
     lone: Option<Ticket>,
     sleepers: BTreeSet<(Blocker, Ticket)>,
-    /// What has changed, with the first of its sleepers that has not been planned since.
+    /// Each blocker that has changed, with the first of its sleepers that has not been planned since.
     changed: BTreeMap<Blocker, Ticket>,
     /// Where a sleeper waits for a barrier, which time alone may bring down.
     timed: BTreeSet<Blocker>,
-    /// Requests that are planned again from time to time. They wait for a full pool, whose other
-    /// users' frees the table does not hear of, or for a limited time.
+    /// Requests that are planned again from time to time. They wait for a limited time, or for a full pool, which does not tell the table of its other users' frees.
     pub(super) polling: VecDeque<Ticket>,
     /// The oldest guard that has been released since the sleepers were last planned.
     oldest_released: Option<u64>,
@@ -160,7 +157,7 @@ impl Queues {
         !self.timed.is_empty() || !self.polling.is_empty()
     }
 
-    /// Whether an earlier request's barrier keeps this one from the object.
+    /// Whether an earlier request's barrier keeps this request from the object.
     #[inline]
     pub(super) fn is_behind(&mut self, member: Member, ticket: Ticket, accesses: u64) -> bool {
         if !self.has_barriers() {
@@ -200,7 +197,7 @@ impl Queues {
         self.requests.insert(ticket, request);
     }
 
-    /// Brings every barrier down, for want of a thread to keep the time.
+    /// Lowers every barrier, for when no thread can be started to keep the time.
     pub(super) fn lower_all(&mut self, accesses: u64) {
         self.enter_lone_barrier();
         while let Some(&(_, ticket)) = self.barriers.first() {
@@ -270,18 +267,18 @@ impl Queues {
         self.note_own_progress(request);
     }
 
-    /// For as long as the request runs. A run that achieves nothing earns it no more time.
+    /// Raises the barrier for as long as the request runs. The grace does not restart, as the run may achieve nothing.
     pub(super) fn raise(&self, request: &mut Request) {
         request.barrier.is_up = true;
     }
 
-    /// The request has come nearer to its goal, so its barrier stands anew.
+    /// The request has come nearer to its goal, so its barrier's grace restarts.
     pub(super) fn note_own_progress(&self, request: &mut Request) {
         let barrier = &mut request.barrier;
         (barrier.is_up, barrier.since, barrier.fell_at) = (true, self.time, None);
     }
 
-    /// A queue has moved, so its first barrier stands anew.
+    /// A queue has moved, so the grace of its first barrier restarts.
     fn note_progress(&mut self, blocker: Blocker) {
         if let Some(ticket) = first(&self.barriers, blocker, 0)
             && let Some(request) = self.requests.get_mut(&ticket)
@@ -313,7 +310,7 @@ impl Queues {
         self.sleepers.remove(&(blocker, ticket));
     }
 
-    /// Has the blocker's sleepers planned again.
+    /// Marks the blocker's sleepers to be planned again.
     #[inline]
     pub(super) fn notify(&mut self, blocker: Blocker) {
         if let Some(ticket) = first(&self.sleepers, blocker, 0) {

@@ -1,4 +1,4 @@
-//! What the table does about free room that is scattered within a host tier.
+//! The table's part in keeping a host tier's memory from fragmenting.
 
 use super::{Encoding, Id, Memory, Table, TierId};
 
@@ -6,9 +6,7 @@ use super::{Encoding, Id, Memory, Table, TierId};
 pub(super) type Declines = Box<dyn Fn(usize) -> bool + Send>;
 
 impl<M: Memory> Table<M> {
-    /// The order in which an evicted object tries the tiers. Uneven parts that take turns in a full
-    /// pinned tier would have it unpin all the time, and that waits for running kernels. So one
-    /// that fits no free block prefers free pageable memory.
+    /// The order in which an evicted object tries the tiers. Uneven parts that replace each other in a full pinned tier would make the pool unpin all the time, which waits for running kernels. So an object that fits no free block prefers free pageable memory.
     pub(super) fn targets(&self, id: Id) -> [TierId; 3] {
         let (entry, [pinned, host, disk]) = (&self[id], TierId::SHARED);
         let has_choice = entry.encoding == Encoding::Bytes

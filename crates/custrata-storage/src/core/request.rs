@@ -1,4 +1,4 @@
-//! Requests, and the operations that serve them.
+//! Requests, and what the table answers to them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -17,12 +17,12 @@ use crate::Tier;
 
 /// A request's place in the order of arrival, from 1.
 pub(crate) type Ticket = u64;
-/// For a request that is served at once, behind all that there are.
+/// The ticket of a hit, which counts as later than every request.
 pub(crate) const NO_TICKET: Ticket = Ticket::MAX;
 
 /// A reuse distance at which anything may be evicted.
 pub(crate) const ANY_DISTANCE: u64 = 0;
-/// A reuse distance at which only replicas that are not worth keeping may be.
+/// A reuse distance at which only replicas that are not worth keeping may be evicted.
 pub(super) const NEVER_REUSED: u64 = u64::MAX;
 
 /// One object of a request.
@@ -96,7 +96,7 @@ pub(crate) struct Prefetch {
     pub(crate) reuse: u64,
     /// For a scan, the count of accesses at its first step.
     pub(crate) scanning_since: Option<u64>,
-    /// Otherwise a packed member is left packed, and takes less room.
+    /// Whether to decode packed members too. Left packed, they take less of the budget.
     pub(crate) decodes: bool,
 }
 
@@ -106,7 +106,7 @@ pub(crate) enum Patience {
     Nothing,
     /// Its turn, transfers, and the holders of its objects.
     Locks,
-    /// Room that guards hold, too.
+    /// Also capacity that guards hold.
     Room,
 }
 
@@ -136,7 +136,7 @@ impl Wait {
 
 #[derive(Clone, Debug)]
 pub(crate) enum Refusal {
-    /// It would have to wait, and will not.
+    /// The request would have to wait for something that its policy does not wait for.
     Blocked(Wait),
     Failed(Error),
 }
@@ -166,7 +166,7 @@ pub(crate) enum Op<M: Memory> {
     SwapOut(Id, Serial),
 }
 
-/// The making of one replica.
+/// A copy that makes one replica.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Transfer {
     pub(crate) id: Id,
@@ -204,8 +204,7 @@ pub(crate) struct Garbage<M> {
     pub(crate) tier: TierId,
     pub(crate) bytes: usize,
     pub(crate) memory: M,
-    /// Its plan's uploads have taken room from it, and must follow it and its last uses. `bytes` is
-    /// what they have left.
+    /// The plan's uploads have taken over its share of the budget, and must wait for its last uses. `bytes` is the rest of that share.
     pub(crate) is_handed_over: bool,
 }
 
@@ -272,7 +271,7 @@ pub(super) struct Request {
     pub(super) has_waited: bool,
     /// It has let an earlier request go first.
     pub(super) has_queued: bool,
-    /// It need not queue for its place.
+    /// It may pass the barrier on its place.
     pub(super) has_free_pass: bool,
     /// Its time is up, and it passes earlier requests if it can.
     pub(super) may_pass: bool,
@@ -286,9 +285,9 @@ pub(super) struct Request {
     pub(super) flushed: BTreeSet<Id>,
     /// The members that it has begun to pack.
     pub(super) stages: BTreeMap<Id, Stage>,
-    /// It has found no room for a packed member beside the decoded one.
+    /// There is no capacity for both forms of a packed member, so only the raw form comes to the device.
     pub(super) is_cramped: bool,
-    /// Its last plan found too little room, whatever it started.
+    /// Its last plan found too little capacity, even if that plan started operations.
     pub(super) lacks_room: bool,
 
     /// The members that it has marked as being fetched.
@@ -300,7 +299,7 @@ pub(super) struct Request {
     pub(super) failed_tiers: Vec<TierFailure>,
     /// By the objects' numbers.
     pub(super) failed_objects: BTreeMap<u64, Error>,
-    /// How many of those are plain bytes, whose failures have a common cause as a rule.
+    /// How many failed objects are plain bytes. Their failures usually have a common cause.
     pub(super) failed_buffers: usize,
 }
 
@@ -337,7 +336,7 @@ impl Request {
         self.members.binary_search_by_key(&id, |member| member.id).is_ok()
     }
 
-    /// Keeps free room for it until it is next planned.
+    /// Reserves free capacity for the request until it is next planned.
     pub(super) fn reserve(&mut self, tier: TierId, bytes: usize) {
         match self.reserved.iter_mut().find(|(reserved, _)| *reserved == tier) {
             Some((_, reserved)) => *reserved += bytes,
@@ -345,7 +344,7 @@ impl Request {
         }
     }
 
-    /// Lets its next plan try the pools again that were full.
+    /// Lets the next plan try the pools again that were full.
     pub(super) fn forget_full(&mut self, chosen: impl Fn(TierId) -> bool) {
         self.failed_tiers
             .retain(|it| !(matches!(it.failure, Failure::Full(..)) && chosen(it.tier)));

@@ -22,7 +22,7 @@ const MOST_PASSES: u64 = 4;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Room {
     Free,
-    /// Operations have been started that lead to it.
+    /// Operations have been started that will free it.
     Coming,
 }
 
@@ -34,13 +34,13 @@ struct Account {
     promised: usize,
 }
 
-/// What one plan knows beyond the table.
+/// What one plan has counted on, in each tier, beyond what the table records.
 pub(super) struct Ledger {
     accounts: SmallVec<[Account; 4]>,
     /// Objects that were taken from a tier's policy, and stay in the tier. True for
     /// decoded replicas.
     passed: Vec<(TierId, Id, bool)>,
-    /// With the distance. More bytes, or a greater distance, would fare no better.
+    /// The searches that failed, each with its distance. More bytes, or a greater distance, would fail too.
     shortages: Vec<(u64, Shortage)>,
 }
 
@@ -70,11 +70,11 @@ struct Search {
     /// The bytes that are being evicted.
     evicted: usize,
     evicted_objects: usize,
-    /// The bytes that could be, if that were enough.
+    /// The bytes that could be evicted, but are too few to help.
     evictable: usize,
     /// The bytes that other requests' operations are using.
     busy: usize,
-    /// The bytes that earlier requests wait to be granted.
+    /// The bytes of the objects that earlier requests wait for.
     wanted: usize,
     /// Why victims could not go.
     stuck: Option<Shortage>,
@@ -87,7 +87,7 @@ impl Search {
 }
 
 impl<M: Memory> Planner<'_, M> {
-    /// Evicts only what is not expected within `distance` accesses, and nothing if that would not
+    /// Finds `bytes` of capacity in the tier. Evicts only what is not expected within `distance` accesses, and nothing if that would not
     /// be enough.
     pub(super) fn make_room(
         &mut self,
@@ -164,7 +164,7 @@ impl<M: Memory> Planner<'_, M> {
         true
     }
 
-    /// Spares a search that this plan has made in vain.
+    /// Fails if an earlier search of this plan shows that this search would fail.
     fn recall(&self, tier: TierId, asked_bytes: usize, distance: u64) -> Result<(), Shortage> {
         let fares_alike = |(least, shortage): &&(u64, Shortage)| {
             shortage.tier == tier && shortage.asked_bytes <= asked_bytes && *least <= distance
@@ -184,7 +184,7 @@ impl<M: Memory> Planner<'_, M> {
         if search.evicted_objects > 0 { Ok(()) } else { Err(self.explain(tier, bytes, 1, search)) }
     }
 
-    /// Sees to the buffer that the object passes through on its way to `to`, if it needs one.
+    /// Makes room for the buffer that the object passes through on its way to `to`, if it needs one.
     pub(super) fn clear_route(
         &mut self,
         id: Id,
@@ -270,8 +270,7 @@ impl<M: Memory> Planner<'_, M> {
         search
     }
 
-    /// How often the objects come round that a scan is fetching ahead, and otherwise 0. Scans that
-    /// share a tier must not each take their room for that from what the others keep.
+    /// For a scan's prefetch, the accesses between two uses of its objects; otherwise 0. Objects that are used as often are not evicted, so that scans which share a tier do not prefetch at each other's cost.
     pub(super) fn period(&self, tier: TierId) -> u64 {
         let (Goal::Prefetch(prefetch), Some(member)) =
             (self.request.goal, self.request.members.first())
@@ -293,8 +292,7 @@ impl<M: Memory> Planner<'_, M> {
         self.as_victim(id, tier, false, &mut Search::default()).is_none()
     }
 
-    /// An object that something holds stays unevictable in the policy until it is released. The
-    /// rest go back there when the plan ends.
+    /// Examines an object that was taken from the policy. If something holds the object, it stays unevictable until it is released. Otherwise it goes back into the policy when the plan ends.
     ///
     /// Returns the replica and its size, if it can go.
     fn as_victim(
@@ -307,7 +305,7 @@ impl<M: Memory> Planner<'_, M> {
         if self.table.is_held(id, tier, is_decoded) {
             return None;
         }
-        // Only now, when no graph holds the replica, can no replay make it dirty.
+        // No graph holds the replica, so no replay can make it dirty after this.
         self.table[id].observe();
         let (entry, lowest) = (&self.table[id], self.table.lowest_tier(id));
         let replica = entry.listed_as(tier, is_decoded)?;
@@ -388,8 +386,7 @@ impl<M: Memory> Planner<'_, M> {
         let lowest = self.table.lowest_tier(id);
         let is_lower = |to: &TierId| tier.kind() < to.kind() && to.kind() <= lowest;
         let lower = self.table.targets(id).into_iter().filter(is_lower);
-        // At first it displaces only what is needed later than itself. The disk is last anyway, so
-        // that may as well drop any spare file.
+        // At first the object displaces only what is needed later than itself. The disk is the last tier, so it may drop any spare file at once.
         let first =
             lower.clone().map(|to| (to, if to == TierId::DISK { ANY_DISTANCE } else { own }));
         let again = lower.filter(|&to| own != ANY_DISTANCE && to != TierId::DISK);
@@ -440,7 +437,7 @@ impl<M: Memory> Planner<'_, M> {
         Shortage { outlook, until_turnover, ..Shortage::new(tier, state, asked, cause) }
     }
 
-    /// Lets later searches consider again what earlier ones have passed.
+    /// Lets later searches consider again what earlier searches have skipped.
     pub(super) fn start_afresh(&mut self) {
         self.ledger.shortages.clear();
         for (tier, id, is_decoded) in self.ledger.passed.drain(..).rev() {
@@ -463,7 +460,7 @@ impl<M: Memory> Planner<'_, M> {
 }
 
 impl<M: Memory> Table<M> {
-    /// The lowest tier that the object may go to, of those that there are.
+    /// The lowest tier that the object may go to, among the tiers that have a budget.
     fn lowest_tier(&self, id: Id) -> Tier {
         self.tiers.lowest().min(self[id].lowest().unwrap_or(Tier::Disk))
     }

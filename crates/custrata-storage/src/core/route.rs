@@ -1,4 +1,4 @@
-//! The way that bytes take from one tier to another.
+//! The route that bytes take from one tier to another.
 
 use super::{BackingKind, Encoding, Purpose, TierId};
 use crate::Tier;
@@ -23,7 +23,7 @@ pub(crate) enum Cost {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Route {
-    /// There is no direct way, so the object passes through a buffer from this tier's pool. The
+    /// If there is no direct route, the object passes through a buffer from this tier's pool. The
     /// buffer is outside the budget.
     pub(crate) through: Option<TierId>,
     pub(crate) cost: Cost,
@@ -36,7 +36,7 @@ pub(crate) enum Recode {
     Unpack,
 }
 
-/// `encoding` is the object's on a device.
+/// `encoding` is the encoding that the object has on a device.
 #[inline]
 pub(super) fn route(
     from: Source,

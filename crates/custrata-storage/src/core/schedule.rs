@@ -1,4 +1,8 @@
-//! A request's life: it is planned, sleeps or runs, and is planned again until it ends.
+//! A request's life cycle.
+//!
+//! A request is planned, and then is ready, is refused, sleeps or runs. A sleeping request is planned
+//! again when what blocks it changes, and a running request when its last operation is committed. A
+//! ready request stays in the table, keeping its turn, until its owner ends it.
 
 use std::mem;
 
@@ -61,7 +65,7 @@ impl<M: Memory> Table<M> {
         let wait = match planned {
             Ok(ops) if ops.is_empty() => {
                 request.status = Status::Ready;
-                // One that is served at once needs no barrier.
+                // A request that is served at once needs no barrier.
                 if !matches!(before, Status::New | Status::Ready) {
                     self.queues.note_own_progress(request);
                     self.queues.update_barrier(ticket, request, &[]);
@@ -71,9 +75,9 @@ impl<M: Memory> Table<M> {
             Ok(ops) => {
                 request.status = Status::Running(ops.len());
                 request.frees = self.tiers.ids().map(|tier| self.tiers[tier].frees).collect();
-                // Nothing may take what it has gathered, even if its barrier had fallen.
+                // No other request may take what this request has gathered, even if its barrier had fallen.
                 self.queues.raise(request);
-                // It will wait again. Others would fetch meanwhile, for it to evict, without end.
+                // If the request will wait again, it keeps its barrier. Otherwise others would keep fetching objects for it to evict.
                 let places = request.barrier.places.clone();
                 let kept = if request.lacks_room { &places[..] } else { &[] };
                 self.queues.update_barrier(ticket, request, kept);
@@ -91,8 +95,7 @@ impl<M: Memory> Table<M> {
         Step::Pending
     }
 
-    /// Spares a plan that would come to the same wait. A plan for each guard of a large set as it is
-    /// dropped would take quadratic time.
+    /// The request's wait, if a new plan would surely end in it again. Planning once for each dropped guard of a large set would take quadratic time.
     fn still_waits(&self, request: &Request, before: &Status) -> Option<Wait> {
         match before {
             _ if request.patience == Patience::Nothing => None,
@@ -122,7 +125,7 @@ impl<M: Memory> Table<M> {
         Step::Refused(refusal)
     }
 
-    /// Gives up what the request had for as long as its operations ran.
+    /// Releases the capacity and the objects that the request held while its operations ran.
     fn end_run(&mut self, request: &mut Request) {
         for (tier, bytes) in request.reserved.drain(..) {
             self.tiers[tier].reserved -= bytes;
@@ -145,8 +148,7 @@ impl<M: Memory> Table<M> {
         match (wait, request.patience) {
             (_, Patience::Nothing)
             | (Wait::Room(Shortage { outlook: Outlook::Hopeless, .. }), _) => false,
-            // The guards that hold the room may be the caller's own, unless they went to requests
-            // that it let go first. Those may be waiting for the caller's in turn, so not for ever.
+            // The guards that hold the capacity may be the caller's own, so wait only for those of requests that this request let go first. Their holders may in turn wait for the caller, so the wait is limited.
             (Wait::Room(shortage @ Shortage { outlook: Outlook::Held, .. }), Patience::Locks) => {
                 let places = [shortage.tier.place(), shortage.root().tier.place()];
                 let mut ahead = self.granted.range(..ticket).rev().map(|(_, granted)| granted);
@@ -194,7 +196,7 @@ impl<M: Memory> Table<M> {
     pub(crate) fn advance_next(&mut self) -> Option<(Ticket, Step<M>)> {
         let (blocker, ticket) = self.queues.next_changed()?;
         let step = self.advance(ticket);
-        // Room that is too little for one request may be enough for a later one.
+        // Capacity that is too little for this request may be enough for a later request.
         if let Some(Status::Asleep(now, _)) = self.queues.requests.get(&ticket).map(|it| &it.status)
             && *now == blocker
             && blocker != Blocker::Room
@@ -273,7 +275,7 @@ impl<M: Memory> Table<M> {
         self.queues.needs_ticks()
     }
 
-    /// Lets barriers fall whose time is up, and if `polls`, has full pools tried again.
+    /// Lets barriers fall whose time is up, and if `polls`, lets requests try full pools again.
     pub(crate) fn tick(&mut self, polls: bool) {
         self.queues.tick();
         let retries = if polls { self.queues.polling.len().min(RETRIES_AT_ONCE) } else { 0 };
@@ -286,7 +288,7 @@ impl<M: Memory> Table<M> {
         }
     }
 
-    /// For want of ticks: gives up order, so that nothing waits for time.
+    /// For when no thread can tick: gives up the order of requests, so that nothing waits for time.
     pub(crate) fn stop_ticks(&mut self) {
         self.queues.lower_all(self.accesses);
     }

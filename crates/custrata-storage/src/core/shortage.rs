@@ -41,7 +41,7 @@ pub(crate) struct Shortage {
     pub(crate) used_bytes: usize,
     pub(crate) cause: Cause,
     pub(crate) outlook: Outlook,
-    /// It lasts at least until the table's turnover has reached this.
+    /// The shortage lasts at least until the table's `turnover` has reached this.
     pub(super) until_turnover: u128,
 }
 
@@ -67,8 +67,7 @@ impl Shortage {
         }
     }
 
-    /// For a request that either tier would have served: the more telling cause, and the better
-    /// outlook.
+    /// Combines the shortages of two tiers, either of which would have served. It keeps the more specific cause, and the better outlook.
     pub(super) fn or(self, other: Self) -> Self {
         let rank = |shortage: &Self| match shortage.cause {
             Cause::Capacity | Cause::Budget => (0, shortage.limit),

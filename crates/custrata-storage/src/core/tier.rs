@@ -79,12 +79,12 @@ impl Place {
 #[derive(Debug)]
 pub(crate) struct TierState {
     kind: Tier,
-    /// What no budget or eviction could make it exceed.
+    /// The size of the device's or the machine's memory.
     pub(super) capacity: usize,
     pub(crate) soft_limit: usize,
     pub(crate) stats: TierStats,
     pub(super) policy: Policy,
-    /// For the raw replicas of objects that the tier also has packed.
+    /// A second policy, for the raw replicas of objects that the tier also has packed.
     pub(super) decoded: Policy,
     pub(super) reload: Reload,
     /// The guards, pins and graphs that hold its replicas.
@@ -93,7 +93,7 @@ pub(crate) struct TierState {
     pub(super) arriving: usize,
     /// The part of `stats.bytes` that is being evicted or freed.
     pub(super) leaving: usize,
-    /// Free room that is kept for the requests that are evicting to add to it.
+    /// Free capacity that is reserved for requests which are evicting to get more.
     pub(super) reserved: usize,
     /// How often memory has gone back to its pool.
     pub(super) frees: u64,

@@ -1,4 +1,4 @@
-//! Starting one copy: its source, its form and its way.
+//! Starting one copy: its source, its encoding and its route.
 
 use super::entry::{BLANK, Replica, ReplicaState, Wanted};
 use super::packing::Stage;
@@ -46,8 +46,7 @@ impl<M: Memory> Planner<'_, M> {
         })
     }
 
-    /// Whether the copy is blank. It must not take the place of the object's value, which the
-    /// request leaves as it is unless it is granted.
+    /// Whether the new replica is left blank, for its holder to overwrite. A blank replica must not replace one that has the object's value, since the request may never be granted.
     #[inline]
     fn overwrites(&self, id: Id, purpose: Purpose) -> bool {
         let entry = &self.table[id];
@@ -68,7 +67,7 @@ impl<M: Memory> Planner<'_, M> {
         if is_reader { self.ticket } else { NO_TICKET }
     }
 
-    /// `None` for the object's backing, or for no bytes at all.
+    /// The replica to copy from. `None` if the bytes come from the backing, or the new replica is blank.
     #[inline]
     pub(super) fn source(&self, id: Id, purpose: Purpose) -> Option<&Replica<M>> {
         let (entry, ticket) = (&self.table[id], self.ticket_for(id));
@@ -118,7 +117,7 @@ impl<M: Memory> Planner<'_, M> {
             Some(packed) if !needs_raw() => (None, Encoding::Packed, packed.bytes),
             Some(_) => (Some(Recode::Unpack), raw, raw_bytes),
         };
-        // The packed replica that it will replace then counts as a buffer to pass through.
+        // A replica that is decoded in place needs only the bytes beyond its packed replica.
         let overdraws = self.overdraws || (self.request.is_cramped && self.is_for_host());
         let replaced = match overdraws && recode.is_some() {
             true => entry.packed_in(to, NO_TICKET).map_or(0, |packed| packed.bytes),

@@ -12,11 +12,11 @@ use super::executor::{Owner, check_may_wait, is_in_job};
 use super::{Engine, Locked, State};
 use crate::core::{Cause, Cost, Goal, Members, Patience, Prefetch, Refusal, Ticket, TierId, Wait};
 
-/// How often time is told to the table, while any request depends on it.
+/// How often the table is told the time, while any request depends on it.
 const TICK: Duration = Duration::from_millis(5);
 /// Full pools are tried again once in this many ticks.
 const TICKS_PER_POLL: u64 = 4;
-/// How long a trim rests that went through victims in vain, which takes time under the lock.
+/// The pause after a trim that could evict nothing, as its search takes time under the lock.
 const TRIM_REST: Duration = Duration::from_millis(100);
 /// How long an allocation waits for transfers while a user's code runs in one. That code may be
 /// waiting for the allocation, on a thread of its own.
@@ -38,7 +38,7 @@ impl Locked<'_> {
     /// Brings objects, each named once, to a device before they are asked for. A caller that
     /// `may_block` queues copies, and all else is left to workers.
     ///
-    /// False if it is known at once that there is no room. Any error is left for the acquire to meet.
+    /// False if it is known at once that there is no room. Other errors are ignored, as the acquire will meet them again.
     pub(crate) fn prefetch(&mut self, mut members: Members, it: Prefetch, may_block: bool) -> bool {
         members.sort_unstable();
         let (goal, may_run) = (Goal::Prefetch(it), may_block && check_may_wait().is_ok());
@@ -108,7 +108,7 @@ impl Locked<'_> {
         self.tiers[tier.index()].trim = Trim::Stuck { changes, until };
     }
 
-    /// Makes the tier give way when its pool is short. The pool should hold the result weakly.
+    /// A reclaimer that evicts from the tier when its pool is full. The pool should hold the result weakly.
     pub(crate) fn reclaimer(&mut self, tier: TierId) -> Weak<dyn Reclaim> {
         let reclaimer: Arc<dyn Reclaim> = Arc::new(Reclaimer(Arc::downgrade(self.engine), tier));
         self.reclaimers.push(reclaimer.clone());

@@ -16,7 +16,7 @@ use crate::core::{
     FIRST_GRACE, Goal, Id, Member, Members, Patience, Refusal, Ticket, TierId, Wait,
 };
 
-/// How often a request with a limit looks at it, at the least.
+/// A request with a time limit checks it at least this often.
 const RECHECK: Duration = Duration::from_millis(50);
 
 /// How long an acquire waits.
@@ -30,7 +30,7 @@ pub(crate) enum Timeout {
     After(Duration),
 }
 
-/// How long a request may have taken when it is found to wait for this.
+/// A request's time limit, which depends on what it is waiting for.
 pub(super) type Limit<'a> = &'a dyn Fn(&State, &Wait) -> Option<Duration>;
 
 #[derive(Default)]
@@ -58,8 +58,7 @@ fn one(id: Id) -> Members {
 }
 
 impl Locked<'_> {
-    /// Returns with the goal held and the request still to be ended, or with it refused, and
-    /// ended or left to the workers.
+    /// Blocks until the request's goal holds; the caller must then end the request. On a refusal, the request has been ended or left to the workers.
     pub(super) fn block(&mut self, ticket: Ticket, limit: Option<Limit>) -> Result<(), Refusal> {
         let began = Instant::now();
         loop {
@@ -76,7 +75,7 @@ impl Locked<'_> {
                 continue;
             }
             let wait = self.table.wait_of(ticket);
-            // Rather than wait for a worker to get to a prefetch of its object, it does that itself.
+            // If a prefetch of the object still waits for a worker, run its job here.
             if let (Some(Wait::Moving(member)), None) = (wait, limit)
                 && let Some(fetcher) = self.table.fetcher_of(member.id)
                 && let Some(job) = self.take_job(fetcher, |_| true)
@@ -91,7 +90,7 @@ impl Locked<'_> {
                 self.table.expire(ticket, most >= Some(FIRST_GRACE));
                 continue;
             }
-            // Others may change what it waits for, and so its limit, without waking it.
+            // Other threads may change what the request waits for, and so its limit, without waking it.
             let nap = limit.map(|_| left.map_or(RECHECK, |left| left.min(RECHECK)));
             let nap =
                 nap.into_iter().chain(interrupt::is_possible().then_some(interrupt::INTERVAL));
@@ -99,7 +98,7 @@ impl Locked<'_> {
             self.set_waker(ticket, Waker::from(parker.clone()));
             self.unlocked(|| {
                 parker.park(nap.min());
-                // Asking may take other locks. The next round acts on the answer.
+                // Checking for an interrupt may take other locks. The next round acts on the answer.
                 _ = interrupt::check();
             });
         }
@@ -120,7 +119,7 @@ impl Locked<'_> {
             }
         };
         let ticket = self.submit(goal, members, patience, Owner::Thread);
-        // Queueing alone does not make it fail: it passes once it has queued for long enough.
+        // Queueing alone never times a request out: after its grace, it passes earlier requests.
         let limit = |_: &State, wait: &Wait| {
             if wait.is_for_turn() { most.max(Some(FIRST_GRACE)) } else { most }
         };
@@ -130,7 +129,7 @@ impl Locked<'_> {
         }
     }
 
-    /// Returns with the goal held.
+    /// Blocks until the goal holds.
     fn reach(&mut self, goal: Goal, id: Id) -> Result<()> {
         check_may_wait()?;
         let ticket = self.submit(goal, one(id), Patience::Locks, Owner::Thread);

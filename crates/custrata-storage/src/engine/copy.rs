@@ -52,14 +52,14 @@ pub(super) struct Copy {
     pub(super) source: Data,
     /// Less than `bytes` for a packed source that is decoded.
     pub(super) source_bytes: usize,
-    /// If the source is on a device.
+    /// The source's link, if the source is on a device.
     pub(super) down: Option<Arc<Link>>,
-    /// If the target is.
+    /// The target's link, if the target is on a device.
     pub(super) up: Option<Arc<Link>>,
     pub(super) backing: Backing,
     pub(super) codec: Option<Arc<dyn Codec>>,
     pub(super) is_immutable: bool,
-    /// Without one, a file is temporary.
+    /// The key of a file that is written. Without a key, the file is temporary.
     pub(super) key: Option<Key>,
     /// The work that still uses the target's room.
     pub(super) after: Pending,
@@ -150,7 +150,7 @@ pub(super) fn failure_of(tier: TierId) -> impl Fn(Error) -> Failure {
     }
 }
 
-/// Has the memory and the files of the tiers below the devices.
+/// Runs copies. It owns the memory and the files of the tiers below the devices.
 pub(crate) struct Copier {
     pub(crate) pinned: Arc<dyn Allocator>,
     pub(crate) pinned_pool: PinnedPool,
@@ -158,7 +158,7 @@ pub(crate) struct Copier {
     pub(crate) folder: Option<Folder>,
     pub(crate) disk_budget: usize,
     pub(crate) staging: Staging,
-    /// Apart, so that no batch from memory waits for the disk.
+    /// Separate, so that no batch from memory waits for the disk.
     pub(crate) pageable_staging: Staging,
     pub(crate) files: FileReader,
     pub(crate) observer: Mutex<Option<Arc<Observer>>>,
@@ -191,7 +191,7 @@ impl Copier {
                 // A graph's object is copied as it is between two replays.
                 let _steady =
                     first.source.resource().and_then(|source| source.block_writing_replays());
-                // On the disk, even one alone shares a file.
+                // On the disk, even a single small object goes into a shared segment.
                 let shares =
                     batch.len() > 1 || first.is_small() && first.transfer.to == TierId::DISK;
                 if first.reads_file() {
@@ -225,7 +225,7 @@ impl Copier {
             }
             None => self.hop(copy, &copy.source, first)?,
         };
-        // The raw copy that it replaces must outlast any fault that would spoil it.
+        // Wait for the packed copy to arrive. A fault could spoil it, so the raw copy must stay until then.
         if purpose == Purpose::Repack
             && let Some(link) = &copy.down
         {

@@ -1,4 +1,4 @@
-//! Room that was given up while the GPU still had work on it.
+//! Capacity that was freed while the GPU was still using its memory.
 
 use std::collections::VecDeque;
 
@@ -6,8 +6,7 @@ use custrata_driver::plumbing::Pending;
 
 use crate::TierStats;
 
-/// New replicas follow this work where they need its room. So a budget holds on the GPU's clock
-/// too, however far ahead the host is.
+/// If the GPU is still using an evicted replica, the transfer that takes its capacity waits for that work on the GPU. So a budget holds however far the host runs ahead.
 #[derive(Default)]
 pub(super) struct Draining {
     /// Oldest first.

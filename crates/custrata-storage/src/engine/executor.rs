@@ -54,7 +54,7 @@ pub(super) fn check_may_wait() -> Result<()> {
 pub(super) enum Owner {
     /// A thread that blocks for it, and runs its jobs.
     Thread,
-    /// A future. One on the host has first to wait for the GPU.
+    /// A future. A future for host guards must also wait for the GPU.
     Future { waits_for_gpu: bool },
     /// Nobody: it is forgotten when it ends.
     Nobody,
@@ -64,12 +64,12 @@ pub(super) enum Owner {
 pub(super) struct Task {
     pub(super) owner: Owner,
     pub(super) goal: Goal,
-    /// Those that no thread has taken yet, the quickest first.
+    /// The jobs that no thread has taken yet, the quickest first.
     jobs: VecDeque<Job>,
     waker: Option<Waker>,
     /// For a flush under new keys.
     pub(super) keys: BTreeMap<Id, Key>,
-    /// For packing.
+    /// The codec's plans for the members that are being packed.
     pub(super) plans: BTreeMap<Id, Plan>,
 }
 
@@ -121,7 +121,7 @@ impl State {
         jobs.remove(jobs.iter().position(|job| chosen(job.cost))?)
     }
 
-    /// What commits need beyond the table.
+    /// Updates the engine's own state for an outcome that is about to be committed.
     fn before_commit(
         &mut self,
         ticket: Ticket,
@@ -191,7 +191,7 @@ impl Locked<'_> {
         ticket
     }
 
-    /// For a request's owner. A goal that is ready holds until the lock is left.
+    /// Advances a request on behalf of its owner. A goal that is ready holds until the lock is released.
     pub(super) fn advance(&mut self, ticket: Ticket) -> Poll<Result<(), Refusal>> {
         let step = self.table.advance(ticket);
         self.take_step(ticket, step)
@@ -212,7 +212,7 @@ impl Locked<'_> {
         }
     }
 
-    /// Takes a step for a request whose owner is elsewhere, and wakes that if it has to act.
+    /// Takes a step for a request whose owner is elsewhere, and wakes the owner if it has to act.
     pub(super) fn dispatch(&mut self, ticket: Ticket, step: Step<Data>) {
         let outcome = self.take_step(ticket, step);
         let state = &mut *self.state;
@@ -230,7 +230,7 @@ impl Locked<'_> {
         self.dispatch(ticket, step);
     }
 
-    /// Calls a worker to each job that the owner's own thread would not get to at once.
+    /// Starts a worker for each job that the owner's own thread would not get to at once.
     pub(super) fn spawn_jobs(&mut self, ticket: Ticket) {
         let state = &mut *self.state;
         let Some(task) = state.tasks.get(&ticket) else { return };
@@ -245,7 +245,7 @@ impl Locked<'_> {
         }
     }
 
-    /// Runs one job of a request whose owner is elsewhere, unless that has taken it.
+    /// Runs one job of a request whose owner is elsewhere, unless the owner has taken the job.
     pub(super) fn work(&mut self, ticket: Ticket, cost: Cost) {
         if let Some(job) = self.take_job(ticket, |it| it == cost) {
             self.run(ticket, job);

@@ -15,11 +15,11 @@ use super::staging::{Staging, slot_bytes};
 use crate::backing::{Backing, FileRange};
 use crate::core::Failure;
 
-/// The batches that are read at once. Each has its own thread, and they share the helpers.
+/// The batches that are read at once. Each batch has its own thread, and they share the helpers.
 const BATCHES: usize = 4;
 /// Enough to fill the link from the page cache, and a disk's queue.
 const HELPERS: usize = 10;
-/// The threads take turns to submit, at some 25 us a piece, so smaller ones cannot fill the link.
+/// The threads take turns to submit, at some 25 us a piece, so smaller pieces cannot fill the link.
 const SMALLEST_PIECE: usize = 1 << 20;
 pub(super) const LARGEST_PIECE: usize = 2 << 20;
 
@@ -133,7 +133,7 @@ impl FileReader {
         Turn(self)
     }
 
-    /// Has `fill` do each piece, and gives each object's outcome.
+    /// Calls `fill` for each piece, and gives each object's outcome.
     fn fill<T: Target>(
         &self,
         batch: &[Copy],

@@ -65,7 +65,7 @@ impl Acquisition {
         }
     }
 
-    /// Gives up its turn. The next poll starts anew.
+    /// Gives up the request's turn. The next poll starts anew.
     #[inline]
     pub(crate) fn cancel(&mut self) {
         if let Some(ticket) = self.ticket.take() {
@@ -81,7 +81,7 @@ impl Drop for Acquisition {
 }
 
 impl State {
-    /// What the host would have to wait for before it used these.
+    /// What the host would have to wait for before it used these members.
     fn gpu_work(&mut self, members: &[Member], ticket: Ticket) -> Pending {
         members.iter().for_each(|member| self.inflate(member.id));
         let conflicts = |member: &Member| {
@@ -123,7 +123,7 @@ impl Locked<'_> {
                 pool.spawn(move || on_worker(has_failed)).unwrap_or_else(|_| resume(has_failed));
             });
         };
-        // Without a thread, the poll blocks instead.
+        // If no thread can start, the poll blocks instead.
         let is_watched = self.engine.pools[Cost::Queued as usize].spawn(watch).is_ok();
         if is_watched {
             self.table.suspend(ticket);

@@ -42,7 +42,7 @@ pub(super) type Drained = (TierId, usize, Pending);
 pub(super) struct Done {
     pub(super) outcomes: Vec<Outcome<Data>>,
     pub(super) drained: Vec<Drained>,
-    /// For the objects that were measured, and pack.
+    /// The codec's plan for each measured object that compresses.
     pub(super) plans: Vec<(Id, Plan)>,
     /// The point of the bulk upload, unless that is known to be done.
     pub(super) bulk_upload: Option<Point>,
@@ -115,7 +115,7 @@ impl Job {
         for (link, packed, serial) in self.swaps {
             outcomes.push(Outcome::SwappedOut(packed.id, serial, link.swap_out(&packed)));
         }
-        // The copies are dropped here: the table's count of a source must be the last, or an
+        // The copies are dropped here: the table's reference to a source must be the last, or an
         // eviction would free nothing.
         for mut batch in self.batches {
             let (made, outcome) = copier.queue_batch(&mut batch);

@@ -50,7 +50,7 @@ pub struct Lease {
     pub(crate) handle: Arc<Handle>,
     pub(crate) data: Data,
     hold: Hold,
-    /// Evictions are likely, and will want to wait for just this holder's work.
+    /// Evictions are likely. An event recorded at the release lets them wait for just this holder's work.
     marks_its_work: bool,
     pub(crate) was_discarded: bool,
 }
@@ -65,7 +65,7 @@ impl Drop for Lease {
             // Without the event, only overlap is lost.
             _ = self.data.resource().map(|resource| resource.uses_without_event().record_events());
         }
-        // The table's count must be the last, or an eviction would free nothing.
+        // The table's reference must be the last, or an eviction would free nothing.
         drop(mem::take(&mut self.data));
         if let Ok(mut state) = engine.lock() {
             state.table.release(self.hold);

@@ -1,4 +1,4 @@
-//! The way to and from one device.
+//! The streams and the pool that serve one device.
 
 use std::sync::{Arc, OnceLock};
 
@@ -9,7 +9,7 @@ use custrata_pool::{DevicePool, OutOfMemory};
 use super::data::Data;
 use super::packing::Packer;
 
-/// The directions have a stream each, so that they overlap.
+/// Uploads and downloads have a stream each, so that they overlap.
 pub(crate) struct Link {
     pub(super) up: Stream,
     pub(super) down: Stream,
@@ -33,7 +33,7 @@ impl Link {
         }
     }
 
-    /// For a caller that is starting up. After a failure, the first need tries again.
+    /// Loads the kernels now, at start-up. After a failure, the first packing tries again.
     pub(crate) fn prepare_packing(&self) {
         _ = self.packer();
     }
@@ -72,7 +72,7 @@ impl Link {
     }
 }
 
-/// An event recorded later would also cover later copies. Without one, only overlap is lost.
+/// Records an event after the stream's last copy. An event recorded on demand would also cover later copies. A failure loses only overlap.
 pub(super) fn record_event(stream: &Stream) {
     _ = stream.timeline().last_point().record_event();
 }

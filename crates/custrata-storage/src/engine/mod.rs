@@ -1,9 +1,15 @@
 //! The lock around the table, and the threads that do what the table decides.
 //!
-//! The lock is never held across a driver call, a file operation or a user's code. Whoever leaves
-//! it first does what the table has left to do: it advances sleepers, frees memory and wakes owners.
+//! The table turns a request into operations. The engine groups those into *jobs*, runs each outside
+//! the lock, and commits the outcomes. A blocking caller runs its own jobs; worker threads run those
+//! of futures and of background requests.
 //!
-//! Lock order: the state, then a thread pool's queue, the pinned pool's accounts or a resource's record.
+//! The lock is never held across a driver call, a file operation or a user's code. A thread that is
+//! about to release it first does the table's deferred work: it advances sleeping requests, frees
+//! memory and wakes requesters.
+//!
+//! Lock order: the state, then a thread pool's queue, the pinned pool's accounts or a resource's
+//! record.
 
 mod background;
 mod blocking;
@@ -65,7 +71,7 @@ const _: () = assert!(size_of::<Entry>() <= 144 && size_of::<Handle>() <= 24);
 pub(crate) struct Engine {
     state: Mutex<State>,
     pub(crate) copier: Copier,
-    /// One for each [`Cost`], so that no copy waits for a thread behind slower kinds.
+    /// A thread pool for each [`Cost`], so that no copy waits for a thread behind slower kinds.
     pools: [Arc<BlockingPool>; 3],
     ticker: BlockingPool,
     /// For awaited calls, which block there for their own requests.
@@ -88,7 +94,7 @@ pub(crate) struct State {
     /// The owner of thin replicas' blocks.
     pinned: Arc<dyn Allocator>,
     tasks: BTreeMap<Ticket, Task>,
-    /// To be woken, or if false only dropped, outside the lock.
+    /// Wakers to drop outside the lock, each with whether to wake it first.
     wakers: Vec<(Waker, bool)>,
     /// Jobs for which no thread could start.
     unserved: Vec<(Ticket, Cost)>,
@@ -100,7 +106,7 @@ pub(crate) struct State {
     has_soft_limits: bool,
     is_ticking: bool,
     ticks: u64,
-    /// The pools only have these weakly, and the relocators too.
+    /// The pools hold only weak references to the reclaimers and the relocators.
     reclaimers: Vec<Arc<dyn Reclaim>>,
     relocators: Vec<Arc<dyn Relocate>>,
 }
@@ -159,14 +165,14 @@ impl Handle {
         if self.has_bytes { self.len } else { 0 }
     }
 
-    /// Has `check` asked before any other replica is relied on, or made from this one.
+    /// Makes the table ask `check` before it relies on another replica, or copies the replica `serial`.
     pub(crate) fn suspect(&self, serial: Serial, check: Arc<dyn WriteCheck>) {
         let suspicion = (serial, Check(check));
         let Ok(earlier) = self.engine.lock().map(|mut it| it.table.suspect(self.id, suspicion))
         else {
             return;
         };
-        // So that an object that stays where it is does not gather checks without end.
+        // Poll the earlier checks, so that an object that never moves does not gather them without end.
         let answer =
             |it: (_, Check)| contain_panic(|| it.1.0.poll()).ok()?.map(|known| (it, known));
         let verdicts = Vec::from_iter(earlier.into_iter().filter_map(answer));
@@ -291,7 +297,7 @@ impl Locked<'_> {
         outcome
     }
 
-    /// Does all that the last changes call for. It may leave the lock.
+    /// Does the work that the latest changes call for. It may release the lock meanwhile.
     #[inline]
     fn catch_up(&mut self) {
         let has_excess = self.has_soft_limits
@@ -363,7 +369,7 @@ impl Locked<'_> {
         }
     }
 
-    /// Comes when the thread has nothing in hand that others wait for, since what a loader owns may
+    /// Drops removed entries. Call it only when the thread has no work left that others wait for, since what a loader owns may
     /// use the storage as it is dropped.
     #[inline(never)]
     fn drop_removed(&mut self) {
@@ -371,7 +377,7 @@ impl Locked<'_> {
         self.unlocked_now(|| _ = contain_panic(|| drop(removed)));
     }
 
-    /// Has the table told when graphs release the replicas that it found them to hold.
+    /// Asks to be told when graphs release the replicas that the table found them to hold.
     fn watch_graphs(&mut self) {
         while let Some((id, tier, serial)) = self.table.leftovers.watched.pop() {
             if !self.watch(id, tier, serial) {

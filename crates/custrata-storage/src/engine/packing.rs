@@ -17,19 +17,18 @@ use crate::core::{
     Goal, Id, Measure, Members, Outlook, Patience, Place, Refusal, Shortage, Ticket, TierId, Wait,
 };
 
-/// A wait for the device polls this often without a pause, and then this often with one. It counts
-/// and does not time them, so that a slow machine decides as a fast one does.
+/// A wait for the device polls this often without a pause, and then this often with one. Polls are counted and not timed, so that slow and fast machines decide alike.
 const QUICK_POLLS: u32 = 2000;
 const SLOW_POLLS: u32 = 2000;
 const PAUSE: Duration = Duration::from_micros(100);
-/// How many pauses an acquire that only tries gives a packing that is in its way.
+/// How many pauses `try_now` waits for a packing that is in its way.
 const PAUSES_FOR_PACKING: u32 = 10 * SLOW_POLLS;
 
 /// A device's kernels, with their streams.
 pub(super) struct Packer {
     pub(super) coder: Coder,
     pub(super) encoding: Stream,
-    /// Apart from the uploads, so that the next one does not wait for it.
+    /// Separate from the upload stream, so that the next upload does not wait for a decode.
     pub(super) decoding: Stream,
     /// The work that the last wait gave up on.
     stalled: Mutex<Pending>,
@@ -168,7 +167,7 @@ impl Locked<'_> {
     }
 
     /// As [`Self::block_to_acquire`] with [`Timeout::Now`]. The program did not ask for packing and
-    /// cannot see it, so that alone must not make it fail.
+    /// cannot see it, so packing alone must not make the acquire fail.
     pub(super) fn try_to_acquire(&mut self, goal: Goal, members: Members) -> Result<Ticket> {
         let is_packing =
             |state: &State| state.tasks.values().any(|task| matches!(task.goal, Goal::Pack(_)));

@@ -1,7 +1,7 @@
 //! Batches of work on one stream: plain copies between pinned memory and a device, and encoding and
 //! decoding on a device. The host waits only for encoding, and briefly.
 //!
-//! A set can have thousands of small objects, so all that can be is done once for the batch.
+//! A set can have thousands of small objects, so as much as possible is done once for the batch.
 
 use std::sync::Arc;
 
@@ -119,7 +119,7 @@ impl Batch {
 }
 
 impl Copier {
-    /// Makes the replicas of the first copies. The failure is that of all the rest.
+    /// Makes the replicas of the first copies. A failure applies to all the remaining copies.
     pub(super) fn queue_batch(&self, batch: &mut Batch) -> (Vec<Data>, Result<(), Failure>) {
         let mut made = Vec::new();
         let outcome = contain_panic(|| {

@@ -1,4 +1,4 @@
-//! Turns what the table refuses into the errors that users get.
+//! Turns the table's refusals into users' errors, and errors into the table's failures.
 
 use custrata_driver::{Error, ErrorKind};
 

@@ -1,7 +1,6 @@
 //! Moves replicas within a host tier, for a pool that compacts its memory.
 //!
-//! Pools move only small blocks, so each is copied under the lock, and no request sees a move. The
-//! lock is taken bare: catching up could run a job, which could wait for this very compaction.
+//! Pools move only small blocks, so each is copied under the lock, and no request sees a move. The mutex is locked directly, not through [`Engine::lock`]: deferred work could run a job, which could wait for this very compaction.
 
 use std::sync::{Arc, Weak};
 use std::{mem, ptr};

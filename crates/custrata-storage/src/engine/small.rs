@@ -16,13 +16,13 @@ use crate::error::contain_panic;
 pub(super) const BATCH_BYTES: usize = 8 << 20;
 
 impl Copy {
-    /// What it takes of a batch: no less than of a staging buffer or of the disk.
+    /// The copy's share of a batch, which is at least what it takes of a staging buffer or of the disk.
     pub(super) fn batch_bytes(&self) -> usize {
         self.bytes.max(1).next_multiple_of(ALIGN)
     }
 }
 
-/// The outcomes of `make` for each copy up to the first that fails, and that one's.
+/// The outcomes of `make` for each copy up to the first that fails, and that failure.
 fn up_to_failure<T>(
     batch: &[Copy],
     mut make: impl FnMut(&Copy) -> Result<T, Failure>,
@@ -41,7 +41,7 @@ unsafe fn targets<'a>(batch: &[Copy], fresh: &'a mut [Data]) -> Vec<&'a mut [u8]
 }
 
 impl Copier {
-    /// Appends each copy's replica or its own failure. An error is that of all the rest.
+    /// Appends each copy's replica or its own failure. An error applies to all the remaining copies.
     ///
     /// The copies have one route, and either all have keys or none.
     pub(super) fn copy_small(
@@ -176,7 +176,7 @@ impl Copier {
         Ok(vec![Ok(()); batch.len()])
     }
 
-    /// Writes to the disk each copy's bytes, if they could be had.
+    /// Writes to the disk each copy's bytes, unless reading them failed.
     fn write<'a>(
         &self,
         values: impl Iterator<Item = (&'a Copy, Result<&'a [u8]>)>,

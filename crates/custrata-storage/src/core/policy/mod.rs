@@ -22,8 +22,7 @@ pub(crate) use self::scan::{Needs, ScanPlan};
 /// An object's place in the table.
 pub(crate) type Id = u32;
 
-/// The cold objects' least share of the bytes, as a divisor. They are the slots that transfers
-/// rotate through.
+/// The cold objects' least share of the bytes, as a divisor. Transfers rotate through that share.
 const LEAST_COLD: usize = 32;
 /// Bounds the search for a spare object of one size.
 const SPARES_CHECKED: usize = 64;
@@ -81,7 +80,7 @@ enum Presence {
     #[default]
     Absent,
     Listed,
-    /// Present, but not on offer.
+    /// In the tier, but not offered as a victim.
     Unevictable,
     /// In no list, until the plan that is being made evicts it or puts it back.
     Taken,
@@ -103,13 +102,13 @@ impl Standing {
     }
 }
 
-/// Outlives the object's stay in the tier, as its history.
+/// One object's state in the policy. It is kept after the object leaves the tier, as its history.
 #[derive(Clone, Copy, Debug, Default)]
 struct Node {
     bytes: usize,
     /// 0 for never.
     last_use: u64,
-    /// From the use before that; 0 if there was none.
+    /// The accesses between the last two uses; 0 if there was none.
     last_gap: u32,
     hint: Hint,
     priority: Priority,
@@ -152,7 +151,7 @@ struct Class {
     cold: List,
     hot_bytes: usize,
     cold_bytes: usize,
-    /// What the misses ask the cold share to be.
+    /// The cold share that recent misses call for.
     wanted_cold: usize,
 }
 
@@ -178,11 +177,11 @@ pub(crate) struct Policy {
     links: Links,
     classes: [Class; 3],
     unevictable: List,
-    /// How many are in the tier.
+    /// How many objects are in the tier.
     objects: u64,
-    /// Those that have come in ahead of their use. They are cold in all but their place.
+    /// The bytes that are prefetched and not used yet. They count as cold, though they are in no cold list.
     early_bytes: usize,
-    /// How many of those a program has lately asked for, which the cold share has on top.
+    /// The bytes that the program has lately prefetched. They are added to the cold share.
     wanted_early: usize,
 }
 
@@ -205,7 +204,7 @@ impl Policy {
         self.list(id);
     }
 
-    /// Judges a miss at its use. Judged when it is prefetched, it would seem to have come back
+    /// Makes a missed object hot or cold, when it is used. At its prefetch, it would seem to have come back
     /// sooner than the objects that are used before it.
     #[inline]
     fn classify(&mut self, id: Id, hint: Hint, now: u64) {
@@ -236,7 +235,7 @@ impl Policy {
         self.nodes[id as usize].is_early()
     }
 
-    /// About how often the object comes round: `None` before its first use, and the most after it.
+    /// About how many accesses lie between the object's uses: `None` before the first use, and `u64::MAX` before the second.
     pub(crate) fn period(&self, id: Id, now: u64) -> Option<u64> {
         let node = self.nodes.get(id as usize).filter(|node| node.last_use != 0)?;
         Some(if node.last_gap == 0 { u64::MAX } else { (now - node.use_before_last()).div_ceil(2) })
@@ -318,7 +317,7 @@ impl Policy {
 
     /// The next object to evict, among those not expected within `min_distance` accesses.
     ///
-    /// With a `period`, objects stay that come round at least about that often.
+    /// With a `period`, objects that are used at least about that often are not offered.
     #[inline]
     pub(crate) fn peek(&mut self, now: u64, min_distance: u64, period: u64) -> Option<Victim> {
         if self.is_empty() {
@@ -339,8 +338,7 @@ impl Policy {
         spares.take(SPARES_CHECKED).find(|&id| self.nodes[id as usize].bytes == bytes)
     }
 
-    /// The object counts as unevictable from now on, so that searches pass one that cannot go only
-    /// once. Returns its size.
+    /// The object counts as unevictable from now on, so that searches look only once at an object that cannot go. Returns its size.
     #[inline]
     pub(crate) fn take(&mut self, id: Id) -> usize {
         let bytes = self.take_briefly(id);
@@ -414,7 +412,7 @@ impl Policy {
             policy.classes[class].hot.oldest().filter(|&id| idle(policy, id) / 2 >= period)
         };
         let (cold_target, _) = self.classes[class].cold_target(0);
-        // A scan that fetches ahead leaves the cold share to those who cannot do without.
+        // A scan that fetches ahead leaves the cold share to the acquires that need it.
         let lacks_cold = |policy: &Self| {
             let class = &policy.classes[class];
             let taken = class.cold.oldest().filter(|_| period > 0);
@@ -456,7 +454,7 @@ impl Policy {
         self.links.push(&mut class.cold, id);
     }
 
-    /// The hot object to turn cold. In a loop that is the one just used, as the stalest is next.
+    /// The hot object to turn cold. In a loop that is the object just used, as the stalest is needed next.
     #[inline]
     fn least_needed(&self, class: usize, stalest: Id, now: u64) -> Id {
         let oldest = &self.nodes[stalest as usize];
@@ -468,8 +466,7 @@ impl Policy {
         self.classes[class].hot.newest().filter(shares_its_loop).unwrap_or(stalest)
     }
 
-    /// Whether it has come back sooner than the stalest hot object. A scanned one must have done so
-    /// twice over, as threads that share a loop come round in another order each time.
+    /// Whether the object has come back sooner than the stalest hot object. A scanned object must have done so twice, as threads that share a loop use its objects in another order each time.
     #[inline]
     fn came_back_soon(&self, id: Id) -> bool {
         let node = &self.nodes[id as usize];

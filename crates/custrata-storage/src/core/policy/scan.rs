@@ -1,7 +1,7 @@
 //! What a scan keeps on the device, and how far it fetches ahead.
 //!
 //! Keeping an object from one use to the next saves its upload, and takes its room at every step
-//! between. Those within the pass are taken first, and the shortest before others, as long as every step still has room for
+//! between. Gaps between uses within a pass are chosen first, the shortest before others, as long as every step still has room for
 //! its own objects and for those that are fetched ahead.
 
 use std::cmp::Reverse;
@@ -14,7 +14,7 @@ use super::loads::Loads;
 /// Small steps are fetched this far ahead, if that is at most this fraction of the budget.
 const SMALL_STEPS_AHEAD: u64 = 32 << 20;
 const BUDGET_FRACTION: u64 = 16;
-/// Room for fetching ahead is room that keeps nothing. Beyond one step, it may add this fraction
+/// Capacity for fetching ahead keeps no object resident. Beyond one step, it may add this fraction
 /// to the uploads.
 const UPLOAD_FRACTION: u64 = 8;
 /// More than any device has, and small enough for sums not to overflow.
@@ -40,7 +40,7 @@ pub(crate) struct Needs<'a> {
     pub(crate) stages: u64,
     /// The earlier steps that the caller holds on to.
     pub(crate) spare: usize,
-    /// What it would like to be fetched ahead.
+    /// The bytes that the caller would like to be fetched ahead.
     pub(crate) ahead_bytes: usize,
     /// For each step, the bytes of the replicas that are decoded for it, if any are.
     pub(crate) decoded: &'a [usize],
@@ -67,7 +67,7 @@ struct Pass<'a> {
     objects: &'a [(Id, usize)],
     /// Each use's step.
     steps: Vec<usize>,
-    /// Each use's next one.
+    /// For each use, the next use of the same object.
     next: Vec<usize>,
     /// Each step's bytes.
     sizes: Vec<u64>,
@@ -115,7 +115,7 @@ impl<'a> Pass<'a> {
         let (mut keys, mut ranks) = (Vec::new(), HashMap::new());
         for (place, &step) in self.steps.iter().enumerate() {
             let kind = (self.steps_to_next(place), Reverse(self.objects[place].1.checked_ilog2()));
-            // Each step gets one before any gets a second.
+            // Each step keeps one object before any step keeps a second.
             let (last_step, rank) = ranks.entry(kind).or_insert((usize::MAX, 0_u32));
             *rank = if std::mem::replace(last_step, step) == step { *rank + 1 } else { 0 };
             // Another pass may never come.
@@ -178,7 +178,7 @@ impl<'a> Pass<'a> {
     }
 }
 
-/// The sum, and the size such that half of that is in steps which are no smaller.
+/// The sum of the steps' bytes, and their median weighted by bytes.
 fn summarise(mut sizes: Vec<u64>) -> (u64, u64) {
     sizes.sort_unstable_by_key(|&size| Reverse(size));
     let (mut total, mut passed) = (0, 0);

@@ -109,12 +109,12 @@ proptest! {
     }
 
     #[test]
-    fn so_they_do_with_room_for_bulk_uploads(actions in actions(0.3, 0.3, 300)) {
+    fn values_budgets_and_requests_hold_with_bulk_uploads(actions in actions(0.3, 0.3, 300)) {
         check(Rig::new([3, 6, 2, 100], OBJECTS as usize), actions)?;
     }
 
     #[test]
-    fn so_they_do_while_objects_are_packed(actions in actions(0.1, 0.15, 900), device in 3..6_usize) {
+    fn values_budgets_and_requests_hold_while_objects_are_packed(actions in actions(0.1, 0.15, 900), device in 3..6_usize) {
         let mut rig = Rig::packing(0, [device, 1, 2, 100], OBJECTS as usize);
         // Zeros are never uploaded.
         (0..OBJECTS).for_each(|id| rig.touch(unique(id)));

@@ -39,7 +39,7 @@ pub(super) struct Sizes {
     budget: usize,
     /// What each use's object takes of the device between uses.
     pub(super) stored: Vec<usize>,
-    /// The table's count of changes to those.
+    /// The table's count of changes to those sizes.
     packings: u64,
     fits_decoded: bool,
 }
@@ -47,7 +47,7 @@ pub(super) struct Sizes {
 /// What the caller needs of the device's budget, beyond the present step.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Room {
-    /// Earlier steps, which it releases late.
+    /// Earlier steps whose guards the caller still holds.
     pub(super) spare_steps: usize,
     /// Objects that are not in the list.
     pub(super) held_bytes: usize,

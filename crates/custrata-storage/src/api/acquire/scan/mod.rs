@@ -29,7 +29,7 @@ type Assemble<'a, G> = dyn Fn(usize, &mut dyn Iterator<Item = Lease>) -> G + Sen
 /// A step that cannot be acquired gives an error, and the scan can go on with the next.
 #[must_use = "iterators are lazy"]
 pub struct Scan<'a, G> {
-    /// Of the step that is being awaited. It is dropped before the objects.
+    /// The request of the step that is being awaited. It is dropped before the objects.
     acquisition: Acquisition,
     list: List,
     assemble: Box<Assemble<'a, G>>,

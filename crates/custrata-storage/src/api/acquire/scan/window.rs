@@ -147,7 +147,7 @@ impl Window {
             if !Arc::ptr_eq(&handle.engine, &list.engine) {
                 break;
             }
-            // Only an object's nearest use counts, and one that has stayed has its own room.
+            // Only an object's nearest use counts, and an object that stays on the device is already in the plan.
             let is_missing = !state.table.tiers_of(handle.id).any(|it| it == tier);
             if planned.since_last > distance && (is_missing || !planned.has_stayed) {
                 let size = list.sizes.stored[place];
