@@ -8,34 +8,13 @@
 use std::mem;
 
 use super::entry::{Entry, Replica, ReplicaState};
+use super::op::{BulkUpload, Upload};
 use super::planner::Planner;
 use super::request::Request;
 use super::route::route;
 use super::{
-    Encoding, Failure, Id, Member, Memory, Op, Outcome, Purpose, Serial, Source, Table, TierId,
-    Transfer,
+    Encoding, Failure, Id, Member, Memory, Op, Outcome, Purpose, Source, Table, TierId, Transfer,
 };
-
-/// One object of a [`BulkUpload`].
-#[derive(Debug)]
-pub(crate) struct Upload<M> {
-    pub(crate) id: Id,
-    pub(crate) bytes: usize,
-    target: Serial,
-    /// The target's memory, which the engine fills in.
-    pub(crate) made: M,
-}
-
-/// Until the commit each object is busy, so its source is neither written, moved nor freed.
-#[derive(Debug)]
-pub(crate) struct BulkUpload<M> {
-    pub(crate) to: TierId,
-    pub(crate) uploads: Vec<Upload<M>>,
-    /// The evicted replicas whose room the uploads have taken.
-    pub(crate) victims: Vec<M>,
-    /// What the last victim frees beyond that room, if there is a victim.
-    pub(crate) surplus: Option<usize>,
-}
 
 impl<M: Memory> Entry<M> {
     /// Whether the object is a buffer that no writer, request or other library is changing.

@@ -3,10 +3,10 @@
 use std::mem;
 
 use super::entry::{Replica, ReplicaState};
-use super::packing::{Reload, Stage};
+use super::packing_state::{Reload, Stage};
 use super::policy::Id;
-use super::queues::Blocker;
 use super::request::{Request, Status, TierFailure};
+use super::wait::Blocker;
 use super::{
     BackingKind, Encoding, Failure, Garbage, Goal, Memory, NO_TICKET, Outcome, Purpose, Source,
     Suspicion, Table, Ticket, TierId, Transfer,

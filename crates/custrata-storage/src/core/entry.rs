@@ -5,7 +5,8 @@ use std::num::NonZeroU32;
 use custrata_driver::{Error, ErrorKind};
 
 use super::count::Count;
-use super::packing::Packing;
+use super::member::Wanted;
+use super::packing_state::Packing;
 use super::policy::{Hint, Priority};
 use super::replicas::{Replicas, SpareNodes};
 use super::{Member, Memory, NO_TICKET, Place, Ticket, TierId};
@@ -54,13 +55,6 @@ pub(crate) enum BackingKind {
     Loader,
     /// A range of a user's file.
     File,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Wanted {
-    Shared,
-    Unique,
-    Overwriting,
 }
 
 /// Tells an object's replicas apart.

@@ -12,10 +12,10 @@
 
 use std::num::NonZeroU32;
 
+use super::accounting::Room;
+use super::member::NEVER_REUSED;
 use super::planner::{Planned, Planner};
 use super::policy::Id;
-use super::request::NEVER_REUSED;
-use super::room::Room;
 use super::{
     ANY_DISTANCE, BackingKind, Cost, Failure, Goal, Memory, NO_TICKET, Op, Outlook, Place, Purpose,
     Shortage, Source, TierId,

@@ -6,7 +6,7 @@ use custrata_driver::{ErrorKind, Result};
 
 use super::entry::{Replica, ReplicaState};
 use super::policy::{Hint, Id};
-use super::queues::Blocker;
+use super::wait::Blocker;
 use super::{
     Granted, Member, Memory, NO_TICKET, Place, Serial, Suspicion, Table, Ticket, TierId, TierState,
     Wait,

@@ -11,22 +11,28 @@
 //!
 //! Policies measure time in *accesses*: a counter that each acquire of an object increments.
 
+mod accounting;
+mod barrier;
 mod bulk;
+mod capacity;
 mod commit;
 mod count;
 mod entry;
+mod evict;
 mod fetch;
 mod flush;
 mod grant;
 mod listing;
+mod member;
+mod op;
 mod packing;
+mod packing_state;
 mod planner;
 pub(crate) mod policy;
 mod queues;
 mod relocation;
 mod replicas;
 mod request;
-mod room;
 mod route;
 mod schedule;
 mod shortage;
@@ -35,6 +41,8 @@ mod spill;
 mod tests;
 mod tier;
 mod transfer;
+mod victims;
+mod wait;
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -43,22 +51,22 @@ use std::time::Duration;
 
 use custrata_driver::{Error, ErrorKind, Result};
 
-pub(crate) use self::bulk::{BulkUpload, Upload};
+pub(crate) use self::barrier::FIRST_GRACE;
 pub(crate) use self::entry::{BackingKind, Encoding, Entry, Serial, Suspicion};
 use self::entry::{Replica, ReplicaState};
 pub(crate) use self::grant::{Hold, Pin, Reuse};
-pub(crate) use self::packing::Measure;
+pub(crate) use self::member::{ANY_DISTANCE, Member, Members, NO_TICKET, Ticket};
+pub(crate) use self::op::{BulkUpload, Failure, Garbage, Op, Outcome, Transfer, Upload};
+pub(crate) use self::packing_state::Measure;
 pub(crate) use self::policy::Id;
-pub(crate) use self::queues::FIRST_GRACE;
-use self::queues::{Blocker, Queues};
+use self::queues::Queues;
 use self::replicas::SpareNodes;
-pub(crate) use self::request::{
-    ANY_DISTANCE, Failure, Garbage, Goal, Member, Members, NO_TICKET, Op, Outcome, Patience,
-    Prefetch, Purpose, Refusal, Step, Ticket, Transfer, Wait,
-};
-pub(crate) use self::route::{Cost, Recode, Route, Source};
+pub(crate) use self::request::{Goal, Patience, Prefetch, Step};
+pub(crate) use self::route::{Cost, Purpose, Recode, Route, Source};
 pub(crate) use self::shortage::{Cause, Outlook, Shortage};
 pub(crate) use self::tier::{Place, TierId, TierState, Tiers};
+use self::wait::Blocker;
+pub(crate) use self::wait::{Refusal, Wait};
 use crate::Tier;
 
 /// A replica's memory or file, as far as decisions depend on it. The default value stands for no memory.

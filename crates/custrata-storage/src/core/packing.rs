@@ -12,9 +12,10 @@
 use std::mem;
 
 use super::entry::{Entry, Replica, ReplicaState};
+use super::member::NEVER_REUSED;
+use super::packing_state::{Measure, Stage};
 use super::planner::{Planned, Planner};
 use super::policy::Id;
-use super::request::NEVER_REUSED;
 use super::{
     ANY_DISTANCE, BackingKind, Encoding, Member, Members, Memory, NO_TICKET, Op, Place, Purpose,
     Reuse, Serial, Table, TierId,
@@ -23,74 +24,9 @@ use crate::Tier;
 
 const FIRST_OCCASIONS: u8 = 2;
 const MOST_DOUBLINGS: u8 = 6;
-/// Packing has paid after this many uses of a packed replica.
-const PAYING_USES: u8 = 4;
 /// An object that is used this many times as often as those that are uploaded again stays raw on the
 /// device. Its decoded replica would never go, so a packed one would only take room.
 const HOT_FACTOR: u64 = 8;
-
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Packing {
-    /// The object's kind and size allow packing.
-    pub(super) is_allowed: bool,
-    /// Its present value does not pack.
-    is_incompressible: bool,
-    occasions: u8,
-    attempts: u8,
-    /// The uses of a packed replica since the last attempt.
-    uses: u8,
-}
-
-impl Packing {
-    #[inline]
-    pub(super) fn note_write(&mut self) {
-        (self.is_incompressible, self.occasions) = (false, 0);
-        if self.uses >= PAYING_USES {
-            self.attempts = 0;
-        }
-    }
-
-    /// Decoding for the host is slow, and the host needs a raw copy anyway.
-    #[inline]
-    pub(super) fn note_host_use(&mut self) {
-        self.occasions = 0;
-    }
-}
-
-/// What measuring an object has shown.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Measure {
-    PacksInto(usize),
-    Incompressible,
-    /// The device's work did not end soon enough to wait for.
-    Postponed,
-    Failed,
-}
-
-/// How far a request has come with one member.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Stage {
-    Measuring {
-        version: u64,
-    },
-    Measured {
-        version: u64,
-        bytes: usize,
-    },
-    Encoded,
-    /// Its packed copy has been made in a lower tier.
-    Saved,
-    Abandoned,
-}
-
-/// The last object that a device had to upload again.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Reload {
-    /// The count of accesses at that upload.
-    pub(super) at: u64,
-    /// The accesses since its last use.
-    pub(super) gap: u64,
-}
 
 impl<M: Memory> Table<M> {
     /// Call it before a reader is granted the raw replica on a device, and before the policy is told.

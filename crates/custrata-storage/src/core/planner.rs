@@ -9,11 +9,12 @@
 use custrata_driver::{Error, ErrorKind};
 use smallvec::SmallVec;
 
-use super::entry::{Replica, ReplicaState, Wanted};
+use super::accounting::Ledger;
+use super::entry::{Replica, ReplicaState};
 use super::grant::Standing;
+use super::member::Wanted;
 use super::policy::Id;
 use super::request::Request;
-use super::room::Ledger;
 use super::{
     ANY_DISTANCE, BackingKind, Cause, Goal, Member, Memory, NO_TICKET, Op, Patience, Place,
     Prefetch, Purpose, Shortage, Table, Ticket, TierId, Wait,

@@ -10,87 +10,15 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
-use smallvec::SmallVec;
-
 use super::policy::Id;
 use super::request::{Request, Status};
-use super::{Goal, Member, Place, Ticket, Wait};
+use super::wait::Blocker;
+use super::{Goal, Member, Place, Ticket};
 
-/// How long a barrier first stands without progress.
-pub(crate) const FIRST_GRACE: Duration = Duration::from_millis(10);
 /// If a guard is released within this fraction of the grace after a barrier is lowered, its holder was waiting for the barrier, so a longer grace would not have helped.
 const PROMPT_FRACTION: u32 = 8;
-/// A barrier on a place lets this many blocking requests pass before any queues. A request that queues may find the capacity taken, by guards whose holders wait for its caller's guards.
-const FREE_PASSES: u8 = 8;
-const GRACE_GROWTH: u32 = 4;
-pub(super) const LONGEST_GRACE: Duration = Duration::from_secs(10);
 /// The longest back-off, for a barrier whose objects are never released.
 const LONGEST_REST: Duration = Duration::from_secs(1);
-
-/// What a sleeping request is woken by, and what a barrier stands on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Blocker {
-    /// Any change: the room that a request lacks may be several tiers down.
-    Room,
-    /// Unique or shared access to an object.
-    Object(Id, bool),
-    Turn(Place),
-}
-
-impl Blocker {
-    pub(super) fn of_wait(wait: &Wait) -> Self {
-        match wait {
-            Wait::Held(member) | Wait::Moving(member) | Wait::Behind(member) => Self::of(*member),
-            Wait::Turn(place) => Self::Turn(*place),
-            Wait::Room(_) => Self::Room,
-        }
-    }
-
-    fn of(member: Member) -> Self {
-        Self::Object(member.id, member.is_unique)
-    }
-
-    pub(super) fn both(id: Id) -> [Self; 2] {
-        [true, false].map(|is_unique| Self::Object(id, is_unique))
-    }
-}
-
-#[derive(Debug)]
-pub(super) struct Barrier {
-    is_up: bool,
-    /// Whether the barrier is in [`Queues::barriers`]. A request that is served at once never needs that.
-    is_entered: bool,
-    /// Where the request lacks room.
-    pub(super) places: SmallVec<[Place; 2]>,
-    /// While the barrier is up, the time of its last progress; otherwise the time when it was lowered.
-    since: Duration,
-    grace: Duration,
-    /// How long the barrier stays down.
-    rest: Duration,
-    /// The count of accesses when it was lowered, until a guard from before then is released.
-    fell_at: Option<u64>,
-    free_passes: u8,
-}
-
-impl Barrier {
-    pub(super) fn new(time: Duration) -> Self {
-        Self {
-            is_up: true,
-            is_entered: false,
-            places: SmallVec::new(),
-            since: time,
-            grace: FIRST_GRACE,
-            rest: Duration::ZERO,
-            fell_at: None,
-            free_passes: FREE_PASSES,
-        }
-    }
-
-    fn lengthen(&mut self) {
-        (self.rest, self.fell_at) = (2 * self.grace, None);
-        self.grace = (GRACE_GROWTH * self.grace).min(LONGEST_GRACE);
-    }
-}
 
 #[derive(Debug, Default)]
 pub(super) struct Queues {

@@ -5,53 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use custrata_driver::Error;
 use smallvec::SmallVec;
 
-use super::entry::Wanted;
-use super::packing::Stage;
+use super::barrier::Barrier;
+use super::member::Members;
+use super::op::{Failure, Op};
+use super::packing_state::Stage;
 use super::policy::Id;
-use super::queues::{Barrier, Blocker};
-use super::{
-    BulkUpload, Measure, Memory, Outlook, Place, Recode, Route, Serial, Shortage, Source,
-    Suspicion, TierId,
-};
+use super::wait::{Blocker, Refusal, Wait};
+use super::{Memory, Place, TierId};
 use crate::Tier;
-
-/// A request's place in the order of arrival, from 1.
-pub(crate) type Ticket = u64;
-/// The ticket of a hit, which counts as later than every request.
-pub(crate) const NO_TICKET: Ticket = Ticket::MAX;
-
-/// A reuse distance at which anything may be evicted.
-pub(crate) const ANY_DISTANCE: u64 = 0;
-/// A reuse distance at which only replicas that are not worth keeping may be evicted.
-pub(super) const NEVER_REUSED: u64 = u64::MAX;
-
-/// One object of a request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Member {
-    pub(crate) id: Id,
-    pub(crate) is_unique: bool,
-    /// Its holder replaces all of it, so its value need not be fetched.
-    pub(crate) overwrites: bool,
-}
-
-impl Member {
-    #[inline]
-    pub(crate) fn new(id: Id, is_unique: bool) -> Self {
-        Self { id, is_unique, overwrites: false }
-    }
-
-    #[inline]
-    pub(super) fn wanted(self) -> Wanted {
-        match (self.overwrites, self.is_unique) {
-            (true, _) => Wanted::Overwriting,
-            (_, true) => Wanted::Unique,
-            _ => Wanted::Shared,
-        }
-    }
-}
-
-/// Sorted, and each object once.
-pub(crate) type Members = SmallVec<[Member; 2]>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Goal {
@@ -110,37 +71,6 @@ pub(crate) enum Patience {
     Room,
 }
 
-/// Why a request cannot go on.
-#[derive(Clone, Debug)]
-pub(crate) enum Wait {
-    /// A guard holds the object.
-    Held(Member),
-    /// Another request is moving the object.
-    Moving(Member),
-    /// An earlier request waits for the object.
-    Behind(Member),
-    /// An earlier request waits for room there.
-    Turn(Place),
-    Room(Shortage),
-}
-
-impl Wait {
-    /// Whether only an earlier request is in the way.
-    pub(crate) fn is_for_turn(&self) -> bool {
-        matches!(
-            self,
-            Self::Behind(_) | Self::Turn(_) | Self::Room(Shortage { outlook: Outlook::Behind, .. })
-        )
-    }
-}
-
-#[derive(Clone, Debug)]
-pub(crate) enum Refusal {
-    /// The request would have to wait for something that its policy does not wait for.
-    Blocked(Wait),
-    Failed(Error),
-}
-
 /// What the engine has to do for a request.
 pub(crate) enum Step<M: Memory> {
     /// Its goal holds for as long as the table stays locked.
@@ -150,89 +80,6 @@ pub(crate) enum Step<M: Memory> {
     Start(Vec<Op<M>>),
     /// Nothing: it sleeps, or has operations in flight.
     Pending,
-}
-
-/// Work that is done outside the lock.
-pub(crate) enum Op<M: Memory> {
-    Copy(Transfer),
-    Upload(Box<BulkUpload<M>>),
-    Free(Garbage<M>),
-    /// Find out whether these writes were made.
-    Verify(Id, Vec<Suspicion<M>>),
-    /// Find out how well this replica on a device packs.
-    Measure(Id, Serial),
-    /// Copy this packed replica from its device to a host buffer, which then takes the place of its
-    /// memory. It still counts on the device, and goes when it is decoded there.
-    SwapOut(Id, Serial),
-}
-
-/// A copy that makes one replica.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Transfer {
-    pub(crate) id: Id,
-    pub(crate) from: Source,
-    pub(crate) source: Option<Serial>,
-    pub(crate) to: TierId,
-    pub(crate) target: Serial,
-    /// The target's size.
-    pub(crate) bytes: usize,
-    /// Whether the target is packed.
-    pub(crate) is_packed: bool,
-    pub(crate) recode: Option<Recode>,
-    pub(crate) route: Route,
-    pub(crate) purpose: Purpose,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Purpose {
-    /// Brings a member nearer.
-    Fetch,
-    /// Moves a member down.
-    Save,
-    /// Saves the object so that this replica can go.
-    Evict(Serial),
-    Flush,
-    /// Encodes a member on its device.
-    Pack,
-    /// Saves a member that has just been encoded, in place of a raw copy.
-    Repack,
-}
-
-/// Memory that has left the table, and counts against its tier until it is freed.
-#[derive(Debug)]
-pub(crate) struct Garbage<M> {
-    pub(crate) tier: TierId,
-    pub(crate) bytes: usize,
-    pub(crate) memory: M,
-    /// The plan's uploads have taken over its share of the budget, and must wait for its last uses. `bytes` is the rest of that share.
-    pub(crate) is_handed_over: bool,
-}
-
-/// Why a transfer failed, as the step that failed knows it.
-#[derive(Clone, Debug)]
-pub(crate) enum Failure {
-    /// The tier's pool, or the disk, has no room now.
-    Full(TierId, Error),
-    /// The tier's pool could not hold the object even if it were empty.
-    TooLarge(TierId, Error),
-    /// The tier cannot be written.
-    Unusable(TierId, Error),
-    /// The object could not be read, saved or rebuilt.
-    Object(Error),
-    /// A graph turned out to hold the source.
-    InGraph(Error),
-}
-
-/// An operation that has ended.
-pub(crate) enum Outcome<M: Memory> {
-    Copied(Transfer, Result<M, Failure>),
-    /// The failure is that of the uploads from this index on.
-    Uploaded(Box<BulkUpload<M>>, Result<(), (usize, Failure)>),
-    Freed(TierId, usize),
-    /// Each check, and whether it found a write.
-    Verified(Id, Vec<(Suspicion<M>, bool)>),
-    Measured(Id, Measure),
-    SwappedOut(Id, Serial, Result<M, Error>),
 }
 
 /// A tier that has refused a request's transfer.

@@ -1,6 +1,6 @@
 //! The route that bytes take from one tier to another.
 
-use super::{BackingKind, Encoding, Purpose, TierId};
+use super::{BackingKind, Encoding, Serial, TierId};
 use crate::Tier;
 
 /// Where a copy takes its bytes from.
@@ -8,6 +8,22 @@ use crate::Tier;
 pub(crate) enum Source {
     Tier(TierId),
     Backing(BackingKind),
+}
+
+/// Why a copy is made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// Brings a member nearer.
+    Fetch,
+    /// Moves a member down.
+    Save,
+    /// Saves the object so that this replica can go.
+    Evict(Serial),
+    Flush,
+    /// Encodes a member on its device.
+    Pack,
+    /// Saves a member that has just been encoded, in place of a raw copy.
+    Repack,
 }
 
 /// What a copy keeps its thread busy with.

@@ -8,10 +8,11 @@ use std::mem;
 
 use smallvec::SmallVec;
 
+use super::barrier::{Barrier, LONGEST_GRACE};
 use super::planner::{Obstacle, plan};
 use super::policy::Id;
-use super::queues::{Barrier, Blocker, LONGEST_GRACE};
 use super::request::{Request, Status};
+use super::wait::Blocker;
 use super::{
     Failure, Goal, Members, Memory, Outlook, Patience, Place, Refusal, Shortage, Step, Table,
     Ticket, TierId, Wait,

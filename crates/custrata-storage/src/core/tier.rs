@@ -5,7 +5,7 @@ use std::ops::{Index, IndexMut};
 
 use custrata_driver::{Error, ErrorKind, Result};
 
-use super::packing::Reload;
+use super::packing_state::Reload;
 use super::policy::Policy;
 use crate::{Tier, TierStats};
 

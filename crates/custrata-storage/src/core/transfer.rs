@@ -1,10 +1,11 @@
 //! Starting one copy: its source, its encoding and its route.
 
-use super::entry::{BLANK, Replica, ReplicaState, Wanted};
-use super::packing::Stage;
+use super::accounting::Room;
+use super::entry::{BLANK, Replica, ReplicaState};
+use super::member::Wanted;
+use super::packing_state::Stage;
 use super::planner::Planner;
 use super::policy::Id;
-use super::room::Room;
 use super::route::route;
 use super::{
     BackingKind, Encoding, Goal, Memory, NO_TICKET, Op, Place, Purpose, Recode, Route, Serial,

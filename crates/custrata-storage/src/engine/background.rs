@@ -8,7 +8,8 @@ use custrata_driver::plumbing::in_host_function;
 use custrata_driver::plumbing::sync::thread;
 use custrata_pool::Reclaim;
 
-use super::executor::{Owner, check_may_wait, is_in_job};
+use super::executor::Owner;
+use super::reentrancy::{check_may_wait, is_in_job};
 use super::{Engine, Locked, State};
 use crate::core::{Cause, Cost, Goal, Members, Patience, Prefetch, Refusal, Ticket, TierId, Wait};
 

@@ -9,7 +9,8 @@ use custrata_driver::plumbing::interrupt;
 use custrata_driver::plumbing::sync::{Condvar, Instant, Mutex};
 use smallvec::smallvec;
 
-use super::executor::{Owner, check_may_wait};
+use super::executor::Owner;
+use super::reentrancy::check_may_wait;
 use super::{Data, Locked, State};
 use crate::Tier;
 use crate::core::{

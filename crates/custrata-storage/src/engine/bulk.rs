@@ -8,10 +8,11 @@ use custrata_driver::plumbing::{Access, Allocator, Block, Owner, Pending, Resour
 use custrata_driver::{Context, Slice, SliceMut};
 
 use super::State;
-use super::copy::{Copier, Move, failure_of};
+use super::copier::{Copier, Move};
 use super::data::Data;
-use super::job::{Done, release};
+use super::job_result::{Done, release};
 use super::link::{Link, record_event};
+use super::refusal::failure_of;
 use crate::Tier;
 use crate::core::{BulkUpload, Failure, Outcome, TierId, Upload};
 use crate::error::contain_panic;

@@ -8,10 +8,9 @@ use custrata_driver::plumbing::{Access, Block, Pending, Resource};
 use custrata_pool::HostBuffer;
 
 use super::Entry;
-use super::thin::Thin;
 use crate::backing::Backing;
 use crate::codec::{Codec, Decoded};
-use crate::core::Memory;
+use crate::core::{Memory, TierId};
 use crate::disk::Blob;
 use crate::{Tier, TypeTag, WriteCheck};
 
@@ -54,6 +53,29 @@ pub(crate) enum Data {
     Thin(Thin),
     Host(Arc<Pageable>),
     Disk(Arc<Blob>),
+}
+
+/// The copy that may still be using a thin replica.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum LastCopy {
+    None,
+    /// It reads the replica.
+    Upload,
+    /// It writes the replica.
+    Download,
+}
+
+/// A [thin](super::thin) replica's block of the pinned pool. Dropping this does not free the block.
+#[derive(Clone, Copy)]
+pub(crate) struct Thin {
+    pub(super) address: u64,
+    pub(super) token: u32,
+    pub(super) bytes: u32,
+    pub(super) last_copy: LastCopy,
+    /// The device of the last copy.
+    pub(super) device: TierId,
+    /// The low bits of the last copy's count on its stream.
+    pub(super) count: u32,
 }
 
 pub(crate) struct Pageable {

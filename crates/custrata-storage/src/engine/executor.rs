@@ -1,17 +1,17 @@
 //! Runs the operations that plans start, on their owners' threads or on workers.
 
-use std::cell::Cell;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 
 use custrata_codec::Plan;
-use custrata_driver::plumbing::sync::thread_local;
-use custrata_driver::plumbing::{Pending, Point, in_host_function};
-use custrata_driver::{Error, ErrorKind, Result};
+use custrata_driver::Result;
+use custrata_driver::plumbing::{Pending, Point};
 
 use super::data::{Data, Key};
-use super::job::{Done, Job};
+use super::job::Job;
+use super::job_result::Done;
+use super::reentrancy::as_job;
 use super::{Engine, Locked, State};
 use crate::core::{
     Cost, Goal, Id, Members, Outcome, Patience, Purpose, Refusal, Source, Step, Ticket, TierId,
@@ -19,35 +19,6 @@ use crate::core::{
 
 /// The most workers for each [`Cost`].
 pub(super) const THREADS: [usize; 3] = [2, 4, 16];
-
-thread_local! {
-    static IS_IN_JOB: Cell<bool> = const { Cell::new(false) };
-}
-
-/// Whether the caller is code that a job has called: a loader, `save`, `load` or a value's `Drop`.
-#[inline]
-pub(super) fn is_in_job() -> bool {
-    IS_IN_JOB.get()
-}
-
-/// `code` does not unwind.
-pub(super) fn as_job<R>(code: impl FnOnce() -> R) -> R {
-    let outer = IS_IN_JOB.replace(true);
-    let outcome = code();
-    IS_IN_JOB.set(outer);
-    outcome
-}
-
-/// A job that waited for other requests could be waiting for itself.
-#[inline]
-pub(super) fn check_may_wait() -> Result<()> {
-    if is_in_job() || in_host_function() {
-        let message = "a loader, `save`, `load` or host function cannot use stored objects; \
-                       acquire them beforehand";
-        return Err(Error::new(ErrorKind::NotAllowed, message));
-    }
-    Ok(())
-}
 
 /// Who a request is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -9,11 +9,11 @@ use custrata_driver::plumbing::ForkJoinPool;
 use custrata_driver::plumbing::sync::{Condvar, Mutex};
 use custrata_driver::{Result, SliceMut};
 
-use super::copy::{Copied, Copier, Copy};
+use super::copy::{Copied, Copy, LARGEST_PIECE};
 use super::data::Data;
 use super::staging::{Staging, slot_bytes};
 use crate::backing::{Backing, FileRange};
-use crate::core::Failure;
+use crate::core::{Failure, TierId};
 
 /// The batches that are read at once. Each batch has its own thread, and they share the helpers.
 const BATCHES: usize = 4;
@@ -21,7 +21,6 @@ const BATCHES: usize = 4;
 const HELPERS: usize = 10;
 /// The threads take turns to submit, at some 25 us a piece, so smaller pieces cannot fill the link.
 const SMALLEST_PIECE: usize = 1 << 20;
-pub(super) const LARGEST_PIECE: usize = 2 << 20;
 
 pub(crate) struct FileReader {
     helpers: ForkJoinPool,
@@ -159,15 +158,20 @@ impl FileReader {
     }
 }
 
-impl Copier {
+impl FileReader {
     /// Appends each copy's replica or its own failure, up to the first that finds no memory.
     ///
     /// The copies read files, and go to one tier in memory.
-    pub(super) fn read_files(&self, batch: &[Copy], made: &mut Vec<Copied>) -> Result<(), Failure> {
+    pub(super) fn read_files(
+        &self,
+        batch: &[Copy],
+        made: &mut Vec<Copied>,
+        allocate_on_host: impl Fn(&Copy, TierId) -> Copied,
+    ) -> Result<(), Failure> {
         let (tier, link) = (batch[0].transfer.to, batch[0].up.as_ref());
         let allocate = |copy: &Copy| match link {
             Some(link) => copy.allocate(link.up.allocator(), tier).map(Data::Device),
-            None => self.allocate_on_host(copy, tier),
+            None => allocate_on_host(copy, tier),
         };
         let mut fresh = Vec::with_capacity(batch.len());
         let allocated = batch.iter().try_for_each(|copy| allocate(copy).map(|it| fresh.push(it)));
@@ -178,15 +182,15 @@ impl Copier {
                     Data::Device(block) => Some(copy.write(block)),
                     _ => None,
                 });
-                self.files.fill(batch, targets.collect(), |spans, targets| {
-                    self.files.staging.upload_all(&link.up, targets, |staged| read(spans, staged))
+                self.fill(batch, targets.collect(), |spans, targets| {
+                    self.staging.upload_all(&link.up, targets, |staged| read(spans, staged))
                 })?
             }
             None => {
                 // SAFETY: pools hand out initialised memory, the GPU has finished with it, and
                 // nothing else has seen it.
                 let targets = pairs.map(|(copy, fresh)| unsafe { &mut *fresh.on_host(copy.bytes) });
-                self.files.fill(batch, targets.collect(), read)?
+                self.fill(batch, targets.collect(), read)?
             }
         };
         let replica = |(outcome, fresh): (Result<()>, _)| Ok(outcome.map(|()| fresh)?);

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use custrata_driver::{ErrorKind, Result};
 
-use super::executor::{Owner, check_may_wait};
+use super::executor::Owner;
 use super::lease::this_thread;
+use super::reentrancy::check_may_wait;
 use super::{Data, Key, Locked, Recipe, State};
 use crate::core::{BackingKind, Goal, Id, Member, Patience, Wait};
 

@@ -8,8 +8,9 @@ use std::task::{Poll, Waker};
 use custrata_driver::plumbing::Pending;
 use custrata_driver::{Context, Result};
 
-use super::executor::{Owner, check_may_wait};
+use super::executor::Owner;
 use super::lease::{access, goal};
+use super::reentrancy::check_may_wait;
 use super::{AccessRequest, Engine, Leases, Locked, State};
 use crate::core::{Cost, Member, Members, NO_TICKET, Patience, Place, Ticket};
 

@@ -3,15 +3,15 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use custrata_codec::Plan;
-use custrata_driver::plumbing::{Access, Pending, Point, Resource, interrupt};
+use custrata_driver::plumbing::{Pending, Resource, interrupt};
 
 use super::bulk::BulkJob;
-use super::copy::{Copier, Copy};
+use super::copier::Copier;
+use super::copy::Copy;
 use super::data::{Data, Key, Recipe};
-use super::executor::as_job;
-use super::packing::Sample;
+use super::job_result::{Done, release};
 use super::queued::{Batch, Kind};
+use super::sample::Sample;
 use super::small::BATCH_BYTES;
 use super::{Link, State};
 use crate::backing::Backing;
@@ -33,32 +33,6 @@ pub(super) struct Job {
     bulk: Option<BulkJob>,
     batches: Vec<Batch>,
     copies: Vec<Copy>,
-}
-
-/// Room, with the GPU work that still uses it.
-pub(super) type Drained = (TierId, usize, Pending);
-
-/// What a job has done.
-pub(super) struct Done {
-    pub(super) outcomes: Vec<Outcome<Data>>,
-    pub(super) drained: Vec<Drained>,
-    /// The codec's plan for each measured object that compresses.
-    pub(super) plans: Vec<(Id, Plan)>,
-    /// The point of the bulk upload, unless that is known to be done.
-    pub(super) bulk_upload: Option<Point>,
-}
-
-pub(super) fn free(garbage: Vec<Garbage<Data>>) -> Vec<Drained> {
-    as_job(|| garbage.into_iter().map(|it| (it.tier, it.bytes, release(it.memory))).collect())
-}
-
-/// Returns the work that still uses the memory.
-pub(super) fn release(memory: Data) -> Pending {
-    let pending = memory.conflicts(Access::Write);
-    if let Err(error) = contain_panic(|| drop(memory)) {
-        tracing::error!(%error, "a stored object could not be dropped");
-    }
-    pending
 }
 
 impl Job {

@@ -10,7 +10,7 @@ use custrata_driver::plumbing::{Access, Pending};
 use custrata_driver::{Context, Error, ErrorKind, Result};
 use smallvec::SmallVec;
 
-use super::executor::check_may_wait;
+use super::reentrancy::check_may_wait;
 use super::{Data, Engine, Handle, Locked, State, Timeout};
 use crate::core::{
     ANY_DISTANCE, Goal, Hold, Member, Members, NO_TICKET, Place, Reuse, Ticket, TierId,

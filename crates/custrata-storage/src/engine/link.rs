@@ -7,7 +7,7 @@ use custrata_driver::{Context, ErrorKind, Result, Stream};
 use custrata_pool::{DevicePool, OutOfMemory};
 
 use super::data::Data;
-use super::packing::Packer;
+use super::packer::Packer;
 
 /// Uploads and downloads have a stream each, so that they overlap.
 pub(crate) struct Link {

@@ -9,9 +9,10 @@ use custrata_codec::Plan;
 use custrata_driver::plumbing::{Allocator, Pending, Resource};
 use custrata_driver::{Result, Slice, SliceMut, Stream};
 
-use super::copy::{Copier, Move, failure_of};
+use super::copier::{Copier, Move};
 use super::data::Data;
 use super::link::{Link, record_event};
+use super::refusal::failure_of;
 use crate::Tier;
 use crate::core::{Failure, Recode, Transfer};
 use crate::error::contain_panic;

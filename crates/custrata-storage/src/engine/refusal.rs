@@ -4,7 +4,8 @@ use custrata_driver::{Error, ErrorKind};
 
 use super::State;
 use crate::NoRoom;
-use crate::core::{Cause, Outlook, Refusal, Shortage, Wait};
+use crate::core::{Cause, Failure, Outlook, Refusal, Shortage, TierId, Wait};
+use custrata_pool::OutOfMemory;
 
 #[derive(Debug, thiserror::Error)]
 #[error("no guard made room in time: {0}")]
@@ -23,6 +24,24 @@ impl From<Shortage> for Error {
             Cause::Capacity | Cause::Budget | Cause::InUse => None,
         };
         NoRoom { tier: tier.kind(), asked_bytes, budget, used_bytes, cause, is_physical }.into()
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Object(error)
+    }
+}
+
+/// For the errors of allocating in a tier, or of writing its files.
+pub(super) fn failure_of(tier: TierId) -> impl Fn(Error) -> Failure {
+    let is_too_large = |full: &OutOfMemory| full.limit.is_some_and(|it| full.asked_bytes > it);
+    move |error| match error.kind() {
+        ErrorKind::OutOfMemory if error.detail().is_some_and(is_too_large) => {
+            Failure::TooLarge(tier, error)
+        }
+        ErrorKind::OutOfMemory => Failure::Full(tier, error),
+        _ => Failure::Unusable(tier, error),
     }
 }
 

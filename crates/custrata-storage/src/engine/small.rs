@@ -5,8 +5,10 @@ use std::sync::Arc;
 use custrata_driver::plumbing::copy_all_in_parallel;
 use custrata_driver::{Result, Stream};
 
-use super::copy::{Copied, Copier, Copy, failure_of};
+use super::copier::Copier;
+use super::copy::{Copied, Copy};
 use super::data::Data;
+use super::refusal::failure_of;
 use super::staging::Staging;
 use crate::core::{Failure, Source, TierId};
 use crate::disk::ALIGN;

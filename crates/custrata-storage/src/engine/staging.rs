@@ -7,8 +7,8 @@ use std::ops::Range;
 use custrata_driver::plumbing::sync::{Condvar, Mutex};
 use custrata_driver::{PinnedBuffer, Result, Slice, SliceMut, Stream};
 
-use super::copy::failure_of;
 use super::link::record_event;
+use super::refusal::failure_of;
 use crate::core::{Failure, TierId};
 use crate::disk::{Blob, CHUNK, Writer};
 

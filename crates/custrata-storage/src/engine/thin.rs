@@ -10,31 +10,9 @@ use std::sync::Arc;
 
 use custrata_driver::plumbing::{Access, Allocator, Block, Pending, Point, Resource, Timeline};
 
+use super::data::{LastCopy, Thin};
 use super::{Data, Engine, Link, State, TierDriver};
 use crate::core::{Garbage, Id, TierId};
-
-/// The copy that may still be using a thin replica.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum LastCopy {
-    None,
-    /// It reads the replica.
-    Upload,
-    /// It writes the replica.
-    Download,
-}
-
-/// A block of the pinned pool. Dropping this does not free the block.
-#[derive(Clone, Copy)]
-pub(crate) struct Thin {
-    pub(super) address: u64,
-    token: u32,
-    bytes: u32,
-    last_copy: LastCopy,
-    /// The device of the last copy.
-    device: TierId,
-    /// The low bits of the last copy's count on its stream.
-    count: u32,
-}
 
 impl Thin {
     fn timeline<'a>(&self, tiers: &'a [TierDriver]) -> Option<&'a Arc<Timeline>> {

@@ -427,7 +427,7 @@ fn a_request_that_let_a_large_set_go_first_waits_for_its_guards() {
 fn a_blocking_request_does_not_wait_for_ever_for_those_that_it_let_go_first() {
     let (mut rig, large, small) = small_request_behind_a_large_set();
     rig.take(large);
-    rig.pass_time(queues::LONGEST_GRACE);
+    rig.pass_time(barrier::LONGEST_GRACE);
     assert!(matches!(rig.states[&small], State::Refused(_)));
 }
 
