@@ -43,8 +43,8 @@ pub struct TierStats {
     pub budget: usize,
     /// Times that an object was wanted from this tier, and was there.
     pub hits: u64,
-    /// Times that an object was wanted from this tier, and was not there. A prefetched object counts
-    /// as one miss and no hit.
+    /// Times that an object was wanted from this tier, and was not there. A prefetched object
+    /// counts as one miss and no hit.
     pub misses: u64,
     /// Acquires that had to wait for a holder, another thread's transfer, or capacity.
     pub waits: u64,

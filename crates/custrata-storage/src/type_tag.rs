@@ -30,9 +30,10 @@ use crate::ElementType;
 pub struct TypeTag {
     /// The size of one element in bytes.
     pub element_size: u32,
-    /// The type's name, in at most 64 KiB. Numbers and arrays of them are written as in Rust (`f32`,
-    /// `bf16`, `[f32; 2]`) or else as in NumPy (`bool`, `complex64`), and a shape may follow
-    /// (`f32[2,3]`). Any other text is kept, and names a type that the storage does not know.
+    /// The type's name, in at most 64 KiB. Numbers and arrays of them are written as in Rust
+    /// (`f32`, `bf16`, `[f32; 2]`) or else as in NumPy (`bool`, `complex64`), and a shape may
+    /// follow (`f32[2,3]`). Any other text is kept, and names a type that the storage does not
+    /// know.
     pub name: String,
 }
 
@@ -80,7 +81,8 @@ impl TypeTag {
     /// The tag that a flush writes once the object is opened as `T`, or `None` if `T` is refused.
     pub(crate) fn opened_as<T: 'static>(&self) -> Option<Self> {
         use ElementType::{I8, U8};
-        // Arrays of bytes can hold anything, and Rust has no type for the other numbers of one byte.
+        // Arrays of bytes can hold anything, and Rust has no type for the other numbers of one
+        // byte.
         let compared = |tag: &Self, number: Option<ElementType>| match number?.real() {
             U8 if tag.is_array() => None,
             number if number.size() == 1 && !matches!(number, U8 | I8) => None,

@@ -109,7 +109,6 @@ fn the_pool_has_no_cycle() {
 }
 
 #[test]
-#[ignore = "its cycles are not all cut"]
 fn the_storage_is_layered() {
     check("custrata-storage", &[&["core"], &["backing", "codec", "disk"], &["engine"], &["api"]]);
 }

@@ -118,8 +118,8 @@ impl StorageBuilder {
         self
     }
 
-    /// Whether objects that keep being uploaded unchanged are compressed, without loss, so that they
-    /// take less room and cross the link sooner. It is on by default.
+    /// Whether objects that keep being uploaded unchanged are compressed, without loss, so that
+    /// they take less room and cross the link sooner. It is on by default.
     pub fn compression(mut self, is_on: bool) -> Self {
         self.compression = is_on;
         self

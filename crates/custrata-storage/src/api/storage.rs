@@ -29,8 +29,9 @@ impl Storage {
     ) -> Result<Self> {
         let (link, memory) = (Link::new(pool)?, pool.context().memory_info()?.total_bytes);
         let tier = TierState::new(Tier::Device, budget, soft_limit, memory)?;
-        // A tight budget makes compression likely, and loading its kernels later would hold up other
-        // work. Otherwise they load on first need, since with a cold cache that takes a second.
+        // A tight budget makes compression likely, and loading its kernels later would hold up
+        // other work. Otherwise they load on first need, since with a cold cache that takes a
+        // second.
         let least_packed = engine.lock()?.table.least_packed;
         if (least_packed..=memory / 2).contains(&budget) {
             link.prepare_packing();

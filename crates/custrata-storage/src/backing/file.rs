@@ -96,8 +96,8 @@ impl UserFile {
         Error::new(kind, CannotRead { path: path.into(), source })
     }
 
-    /// Fills each of `targets` in turn with the bytes from `offset` on. Fails if the file has changed
-    /// since it was opened.
+    /// Fills each of `targets` in turn with the bytes from `offset` on. Fails if the file has
+    /// changed since it was opened.
     pub(crate) fn read<'a>(
         &self,
         offset: u64,

@@ -6,10 +6,10 @@ use super::policy::Id;
 use super::{Shortage, TierId, Tiers};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Room {
+pub(super) enum Capacity {
     Free,
     /// Operations have been started that will free it.
-    Coming,
+    Pending,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -21,16 +21,17 @@ pub(super) struct Account {
 }
 
 /// What one plan has counted on, in each tier, beyond what the table records.
-pub(super) struct Ledger {
+pub(super) struct Accounting {
     pub(super) accounts: SmallVec<[Account; 4]>,
     /// Objects that were taken from a tier's policy, and stay in the tier. True for
     /// decoded replicas.
     pub(super) passed: Vec<(TierId, Id, bool)>,
-    /// The searches that failed, each with its distance. More bytes, or a greater distance, would fail too.
+    /// The searches that failed, each with its distance. More bytes, or a greater distance, would
+    /// fail too.
     pub(super) shortages: Vec<(u64, Shortage)>,
 }
 
-impl Ledger {
+impl Accounting {
     pub(super) fn new(tiers: &Tiers) -> Self {
         let accounts = smallvec![Account::default(); tiers.ids().count()];
         Self { accounts, passed: Vec::new(), shortages: Vec::new() }

@@ -1,9 +1,10 @@
 //! Uploads of whole sets from pinned memory, planned and committed as one operation.
 //!
 //! A set can have thousands of small objects, and then the work for each, not the link, limits its
-//! rate. Most such objects are in the simplest state: raw bytes, with nothing stale, suspected or in
-//! flight. A set whose missing members are all like that skips the general planner's choice of source,
-//! encoding and route. The table ends up exactly as it would after a transfer for each member.
+//! rate. Most such objects are in the simplest state: raw bytes, with nothing stale, suspected or
+//! in flight. A set whose missing members are all like that skips the general planner's choice of
+//! source, encoding and route. The table ends up exactly as it would after a transfer for each
+//! member.
 
 use std::mem;
 
@@ -50,7 +51,8 @@ impl<M: Memory> Entry<M> {
         self.bulk_source().is_some() && !(is_locked || member.overwrites)
     }
 
-    /// Whether nothing holds or wants the replica on the device `tier`, and a lower tier has its value.
+    /// Whether nothing holds or wants the replica on the device `tier`, and a lower tier has its
+    /// value.
     #[inline]
     fn is_plain_victim(&self, tier: TierId) -> bool {
         let (mut victim, mut is_saved) = (None, false);
@@ -73,9 +75,9 @@ impl<M: Memory> Entry<M> {
 
 impl<M: Memory> Planner<'_, M> {
     /// Starts to upload objects that are all [plain misses](Entry::is_plain_miss). False, with the
-    /// table unchanged, if their room takes more than dropping plain replicas.
+    /// table unchanged, if their capacity takes more than dropping plain replicas.
     pub(super) fn upload_in_bulk(&mut self, ids: &[Id], to: TierId, distance: u64) -> bool {
-        if ids.is_empty() || !self.request.failed_tiers.is_empty() || self.request.is_cramped {
+        if ids.is_empty() || !self.request.failed_tiers.is_empty() || self.request.wants_only_raw {
             return false;
         }
         let bytes = ids.iter().fold(0, |sum: usize, &id| sum.saturating_add(self.table[id].bytes));
@@ -136,7 +138,7 @@ impl<M: Memory> Planner<'_, M> {
         }
         let policy = &mut self.table.tiers[tier].policy;
         if !is_plain {
-            self.ledger.take_passed().for_each(|id| _ = policy.take_briefly(id));
+            self.accounting.take_passed().for_each(|id| _ = policy.take_briefly(id));
         }
         if has_passed {
             taken.retain(|&id| policy.is_taken_briefly(id));
@@ -171,8 +173,8 @@ impl<M: Memory> Table<M> {
         (memories, freed)
     }
 
-    /// The objects stay marked as being fetched, so their waiters are woken when the request is next
-    /// advanced.
+    /// The objects stay marked as being fetched, so their waiters are woken when the request is
+    /// next advanced.
     pub(super) fn commit_bulk(
         &mut self,
         request: &mut Request,

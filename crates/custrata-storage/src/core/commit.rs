@@ -8,12 +8,13 @@ use super::policy::Id;
 use super::request::{Request, Status, TierFailure};
 use super::wait::Blocker;
 use super::{
-    BackingKind, Encoding, Failure, Garbage, Goal, Memory, NO_TICKET, Outcome, Purpose, Source,
-    Suspicion, Table, Ticket, TierId, Transfer,
+    BackingKind, Encoding, Failure, Garbage, Goal, Memory, NO_TICKET, Outcome, PossibleWrite,
+    Purpose, Source, Table, Ticket, TierId, Transfer,
 };
 
 impl<M: Memory> Table<M> {
-    /// Ends some of a request's operations. Returns the memory that they leave to be freed; freeing each is a further operation of the request.
+    /// Ends some of a request's operations. Returns the memory that they leave to be freed; freeing
+    /// each is a further operation of the request.
     pub(crate) fn commit(
         &mut self,
         ticket: Ticket,
@@ -54,15 +55,16 @@ impl<M: Memory> Table<M> {
                 request.forget_full(|full| full == tier);
                 request.is_done |=
                     matches!(request.goal, Goal::Reclaim { tier: own, .. } if own == tier);
-                // The freed capacity is reserved, or smaller requests could take it all as it comes.
+                // The freed capacity is reserved, or smaller requests could take it all as it
+                // comes.
                 if request.reserved.iter().any(|&(reserved, _)| reserved == tier) {
                     self.tiers[tier].reserved += bytes;
                     request.reserve(tier, bytes);
                 }
             }
-            Outcome::Verified(id, verdicts) => {
-                self.settle(id, &verdicts);
-                self.leftovers.checks.extend(verdicts.into_iter().map(|((_, check), _)| check));
+            Outcome::Verified(id, answers) => {
+                self.resolve_possible_writes(id, &answers);
+                self.deferred.checks.extend(answers.into_iter().map(|((_, check), _)| check));
                 self[id].moves -= 1;
                 self.end_operation(id);
             }
@@ -136,7 +138,8 @@ impl<M: Memory> Table<M> {
         }
     }
 
-    /// Retires the replica that a transfer's target replaces: an earlier file, a packed replica that was decoded in place or swapped out, or the other form in a tier that keeps only one.
+    /// Retires the replica that a transfer's target replaces: an earlier file, a packed replica
+    /// that was decoded in place or swapped out, or the other form in a tier that keeps only one.
     #[inline]
     fn replace(&mut self, &Transfer { id, source, to, target, bytes, is_packed, .. }: &Transfer) {
         let entry = &mut self[id];
@@ -152,11 +155,11 @@ impl<M: Memory> Table<M> {
         let serial = replaced.serial;
         entry.replica_mut(target).into_iter().for_each(|target| target.bytes = bytes);
         let garbage = self.retire(id, serial);
-        self.leftovers.garbage.extend(garbage);
+        self.deferred.garbage.extend(garbage);
     }
 
     fn abort_copy(&mut self, request: &mut Request, transfer: Transfer, failure: Failure) {
-        let room = self[transfer.id].replica(transfer.target).map_or(0, |target| target.bytes);
+        let capacity = self[transfer.id].replica(transfer.target).map_or(0, |target| target.bytes);
         self.detach(transfer.id, transfer.target);
         let entry = &mut self.entries[transfer.id as usize];
         if let Purpose::Evict(victim) = transfer.purpose
@@ -170,11 +173,12 @@ impl<M: Memory> Table<M> {
             && transfer.source.and_then(|it| entry.replica(it)).is_some_and(is_lost)
             && entry.source(NO_TICKET).is_some_and(|it| !is_lost(it));
         match failure {
-            // The copy was the first to meet its device's fault. The next plan reads another replica.
+            // The copy was the first to meet its device's fault. The next plan reads another
+            // replica.
             Failure::Object(_) if has_better_source => {}
             Failure::Full(tier, _) | Failure::TooLarge(tier, _) | Failure::Unusable(tier, _) => {
                 let bytes = match tier == transfer.to || transfer.is_packed {
-                    true => room,
+                    true => capacity,
                     false => entry.bytes_in(tier),
                 };
                 let frees = request.frees[tier.index()];
@@ -234,16 +238,18 @@ impl<M: Memory> Table<M> {
         missed.for_each(|tier| self.tiers[tier].stats.misses += 1);
     }
 
-    /// Removes the possible writes that have been checked, and makes the writes that were found the object's value.
-    pub(crate) fn settle(&mut self, id: Id, verdicts: &[(Suspicion<M>, bool)]) {
+    /// Removes the possible writes that have been checked, and makes the writes that were found the
+    /// object's value.
+    pub(crate) fn resolve_possible_writes(&mut self, id: Id, answers: &[(PossibleWrite<M>, bool)]) {
         let entry = &mut self.entries[id as usize];
-        let Some(mut open) = entry.extras.as_mut().map(|it| mem::take(&mut it.suspicions)) else {
+        let Some(mut open) = entry.extras.as_mut().map(|it| mem::take(&mut it.possible_writes))
+        else {
             return;
         };
         entry.observe();
-        for (suspicion @ (serial, _), was_written) in verdicts {
-            let Some(place) = open.iter().position(|open| open == suspicion) else { continue };
-            self.leftovers.checks.push(open.remove(place).1);
+        for (possible_write @ (serial, _), was_written) in answers {
+            let Some(place) = open.iter().position(|open| open == possible_write) else { continue };
+            self.deferred.checks.push(open.remove(place).1);
             if !was_written {
                 continue;
             }
@@ -256,7 +262,7 @@ impl<M: Memory> Table<M> {
                 _ => entry.extras_mut().has_lost_write = true,
             }
         }
-        entry.extras_mut().suspicions = open;
+        entry.extras_mut().possible_writes = open;
     }
 
     /// An operation on the object has ended, so other requests may be able to use it.
@@ -264,7 +270,7 @@ impl<M: Memory> Table<M> {
     pub(super) fn end_operation(&mut self, id: Id) {
         self.restore(id);
         self.queues.notify_object(id);
-        self.queues.notify(Blocker::Room);
+        self.queues.notify(Blocker::Capacity);
         if self[id].is_orphan {
             self.remove(id);
         }

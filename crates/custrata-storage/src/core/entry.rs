@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 use custrata_driver::{Error, ErrorKind};
 
 use super::count::Count;
-use super::member::Wanted;
+use super::member::AccessMode;
 use super::packing_state::Packing;
 use super::policy::{Hint, Priority};
 use super::replicas::{Replicas, SpareNodes};
@@ -19,7 +19,7 @@ pub(super) const BLANK: u64 = u64::MAX;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum ReplicaState {
-    /// Its room is taken, and a transfer is filling it.
+    /// Its capacity is taken, and a transfer is filling it.
     #[default]
     Loading,
     Ready,
@@ -71,8 +71,9 @@ pub(crate) struct Replica<M> {
     /// The bytes that it takes of its tier's budget.
     pub(crate) bytes: usize,
     pub(super) serial: Serial,
-    /// The replica was current when all requests up to this ticket had arrived. They may read it even if it is out of date, so that a
-    /// graph that is replayed without pause cannot starve them.
+    /// The replica was current when all requests up to this ticket had arrived. They may read it
+    /// even if it is out of date, so that a graph that is replayed without pause cannot starve
+    /// them.
     pub(super) current_for: Ticket,
     /// The guards that lend it.
     pub(super) holds: Count,
@@ -99,16 +100,16 @@ impl<M: Memory> Replica<M> {
 }
 
 /// A write that another library may have made to a replica.
-pub(crate) type Suspicion<M> = (Serial, <M as Memory>::Check);
+pub(crate) type PossibleWrite<M> = (Serial, <M as Memory>::Check);
 
 /// The state that most objects lack. It is boxed, as a storage can have millions of entries.
 #[derive(Default)]
 pub(crate) struct Extras<M: Memory> {
-    pub(crate) recipe: M::Recipe,
+    pub(crate) attributes: M::Attributes,
     /// What a device takes beyond the object's bytes.
     pub(crate) padding: usize,
     /// Until these are checked, no replica's version can be trusted.
-    pub(super) suspicions: Vec<Suspicion<M>>,
+    pub(super) possible_writes: Vec<PossibleWrite<M>>,
     /// For each replica that graphs have written, the replays that its version accounts for.
     replays: Vec<(Serial, u64)>,
     pub(super) pins: usize,
@@ -146,8 +147,9 @@ pub(crate) struct Entry<M: Memory> {
     pub(super) fetcher: Option<NonZeroU32>,
     /// Its last handle went while it was busy.
     pub(super) is_orphan: bool,
-    /// Set while a request for the object is being planned, so that no search of its members is needed.
-    pub(super) wanted: Option<Wanted>,
+    /// Set while a request for the object is being planned, so that no search of its members is
+    /// needed.
+    pub(super) wanted: Option<AccessMode>,
     /// The plan that is being made has picked it as a victim in this tier.
     pub(super) victim_in: Option<TierId>,
     pub(super) packing: Packing,
@@ -185,13 +187,13 @@ impl<M: Memory> Entry<M> {
         self.extras.get_or_insert_default()
     }
 
-    pub(crate) fn recipe(&self) -> Option<&M::Recipe> {
-        self.extras.as_ref().map(|extras| &extras.recipe)
+    pub(crate) fn attributes(&self) -> Option<&M::Attributes> {
+        self.extras.as_ref().map(|extras| &extras.attributes)
     }
 
     #[inline]
-    pub(super) fn suspicions(&self) -> &[Suspicion<M>] {
-        self.extras.as_ref().map_or(&[], |extras| &extras.suspicions)
+    pub(super) fn possible_writes(&self) -> &[PossibleWrite<M>] {
+        self.extras.as_ref().map_or(&[], |extras| &extras.possible_writes)
     }
 
     #[inline]
@@ -208,7 +210,7 @@ impl<M: Memory> Entry<M> {
         if tier.is_device() { self.encoding } else { Encoding::Bytes }
     }
 
-    /// Adds a loading replica, whose room has been taken.
+    /// Adds a loading replica, whose capacity has been taken.
     #[inline]
     pub(super) fn add_replica(
         &mut self,
@@ -317,7 +319,8 @@ impl<M: Memory> Entry<M> {
         self.replica_mut(serial).into_iter().for_each(|replica| replica.version = version);
     }
 
-    /// Updates the versions for what graph replays have written. Call it before relying on any version.
+    /// Updates the versions for what graph replays have written. Call it before relying on any
+    /// version.
     #[inline]
     pub(crate) fn observe(&mut self) {
         if self.replicas.iter().any(|it| it.tier.is_device() && it.memory.replays() > 0) {
@@ -359,7 +362,7 @@ impl<M: Memory> Entry<M> {
     /// Whether another library may have written the object, or such a write has been lost.
     #[inline]
     pub(super) fn is_in_doubt(&self) -> bool {
-        self.extras.as_ref().is_some_and(|it| it.has_lost_write || !it.suspicions.is_empty())
+        self.extras.as_ref().is_some_and(|it| it.has_lost_write || !it.possible_writes.is_empty())
     }
 
     /// A value can change through `&self`, and nothing shows whether it has.

@@ -33,7 +33,8 @@ impl<M: Memory> Planner<'_, M> {
         let lowest = self.table.lowest_tier(id);
         let is_lower = |to: &TierId| tier.kind() < to.kind() && to.kind() <= lowest;
         let lower = self.table.targets(id).into_iter().filter(is_lower);
-        // At first the object displaces only what is needed later than itself. The disk is the last tier, so it may drop any spare file at once.
+        // At first the object displaces only what is needed later than itself. The disk is the last
+        // tier, so it may drop any spare file at once.
         let first =
             lower.clone().map(|to| (to, if to == TierId::DISK { ANY_DISTANCE } else { own }));
         let again = lower.filter(|&to| own != ANY_DISTANCE && to != TierId::DISK);
@@ -76,7 +77,7 @@ impl<M: Memory> Table<M> {
         self.tiers[garbage.tier].stats.evictions += 1;
         if garbage.tier.is_device() {
             // Its other replicas are no longer spare.
-            self.rehint(id, None);
+            self.update_hints(id, None);
         }
         let entry = &mut self[id];
         if entry.backing == BackingKind::Scratch && entry.current().next().is_none() {

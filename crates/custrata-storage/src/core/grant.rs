@@ -8,8 +8,8 @@ use super::entry::{Replica, ReplicaState};
 use super::policy::{Hint, Id};
 use super::wait::Blocker;
 use super::{
-    Granted, Member, Memory, NO_TICKET, Place, Serial, Suspicion, Table, Ticket, TierId, TierState,
-    Wait,
+    Granted, Member, Memory, NO_TICKET, Place, PossibleWrite, Serial, Table, Ticket, TierId,
+    TierState, Wait,
 };
 
 /// What a scan knows of an object's next use.
@@ -19,12 +19,13 @@ pub(crate) struct Reuse {
     pub(crate) stays_on_device: bool,
     /// If not, the program may do anything before the next use, so its time is unknown.
     pub(crate) is_in_this_pass: bool,
-    /// The device has room for all of the scan's objects decoded.
+    /// The device has capacity for all of the scan's objects decoded.
     pub(crate) fits_decoded: bool,
 }
 
 impl Reuse {
-    /// The hint for one replica. An object that stays on the device does not need its host copies, and one that streams does not need its device copy.
+    /// The hint for one replica. An object that stays on the device does not need its host copies,
+    /// and one that streams does not need its device copy.
     pub(super) fn hint(self, tier: TierId, is_decoded: bool, next_use: Hint) -> Hint {
         match tier.is_device() {
             _ if is_decoded && !self.fits_decoded => Hint::EVICT_FIRST,
@@ -58,7 +59,7 @@ pub(crate) struct Pin {
 }
 
 /// Whether one member of an acquire can be granted.
-pub(super) enum Standing {
+pub(super) enum Readiness {
     Resident,
     /// The place has no replica that is sure to be current.
     Missing,
@@ -77,7 +78,7 @@ impl TierState {
         let is_hit = !mem::take(&mut used.is_fresh);
         self.stats.hits += u64::from(is_hit && !used.is_decoded);
         let policy = self.policy_for(used.is_decoded);
-        if is_hit || policy.is_early(hold.id) {
+        if is_hit || policy.is_prefetched(hold.id) {
             let hint = reuse.map_or(next, |it| it.hint(hold.tier, used.is_decoded, next));
             policy.touch(hold.id, hint, hold.began, reuse.is_some());
         }
@@ -87,12 +88,12 @@ impl TierState {
 impl<M: Memory> Table<M> {
     /// Ignores the order of requests; see [`Self::turn`].
     #[inline(never)]
-    pub(super) fn standing(
+    pub(super) fn readiness(
         &mut self,
         member: Member,
         at: Place,
         ticket: Ticket,
-    ) -> Result<Standing> {
+    ) -> Result<Readiness> {
         let entry = &mut self[member.id];
         entry.observe();
         if entry.has_lost_write() {
@@ -118,16 +119,16 @@ impl<M: Memory> Table<M> {
             return Err(entry.error(ErrorKind::Busy, reason));
         }
         if entry.excludes(member) {
-            return Ok(Standing::Waits(Wait::Held(member)));
+            return Ok(Readiness::Waits(Wait::Held(member)));
         }
-        let is_sure = |here: &Serial| entry.suspicions().iter().all(|(of, _)| of == here);
+        let is_sure = |here: &Serial| entry.possible_writes().iter().all(|(of, _)| of == here);
         let is_resident = here.as_ref().is_some_and(is_sure);
         let is_in_the_way =
             if writes { entry.is_busy() } else { !is_resident && entry.is_moving() };
         Ok(match is_resident {
-            _ if is_in_the_way => Standing::Waits(Wait::Moving(member)),
-            true => Standing::Resident,
-            false => Standing::Missing,
+            _ if is_in_the_way => Readiness::Waits(Wait::Moving(member)),
+            true => Readiness::Resident,
+            false => Readiness::Missing,
         })
     }
 
@@ -139,7 +140,8 @@ impl<M: Memory> Table<M> {
         self[id].error(ErrorKind::InvalidInput, reason)
     }
 
-    /// Whether an earlier request must go first, because it waits for capacity at the place or for one of the members.
+    /// Whether an earlier request must go first, because it waits for capacity at the place or for
+    /// one of the members.
     pub(super) fn turn(
         &mut self,
         at: Option<Place>,
@@ -164,7 +166,7 @@ impl<M: Memory> Table<M> {
     pub(crate) fn is_hit(&mut self, members: &[Member], at: Place) -> Result<bool> {
         for &member in members {
             if !self[member.id].is_plain_hit(member, at)
-                && !matches!(self.standing(member, at, NO_TICKET)?, Standing::Resident)
+                && !matches!(self.readiness(member, at, NO_TICKET)?, Readiness::Resident)
             {
                 return Ok(false);
             }
@@ -239,14 +241,14 @@ impl<M: Memory> Table<M> {
             packed.for_each(|replica| state.count_use(hold, replica, reuse, next_use));
         }
         if had_hint || reuse.is_some() {
-            self.rehint(id, reuse);
+            self.update_hints(id, reuse);
         }
         (hold, memory)
     }
 
     /// Whether evictions from the tier are likely.
     #[inline]
-    pub(crate) fn is_pressed(&self, tier: TierId) -> bool {
+    pub(crate) fn is_under_pressure(&self, tier: TierId) -> bool {
         let tier = &self.tiers[tier];
         tier.stats.evictions > 0 || self.total_bytes > tier.soft_limit as u128
     }
@@ -304,7 +306,8 @@ impl<M: Memory> Table<M> {
         self.end_hold(id, tier, began);
     }
 
-    /// The last graph has released a watched replica. The id may belong to another object by now, which this call does not harm.
+    /// The last graph has released a watched replica. The id may belong to another object by now,
+    /// which this call does not harm.
     pub(crate) fn unwatch(&mut self, id: Id, tier: TierId, serial: Serial) {
         self[id].replica_mut(serial).into_iter().for_each(|replica| replica.is_watched = false);
         self.note_change(usize::MAX);
@@ -321,11 +324,16 @@ impl<M: Memory> Table<M> {
         }
     }
 
-    /// Notes that a replica may have been written. Returns the earlier possible writes that are still unchecked.
-    pub(crate) fn suspect(&mut self, id: Id, suspicion: Suspicion<M>) -> Vec<Suspicion<M>> {
-        let suspicions = &mut self[id].extras_mut().suspicions;
-        let earlier = suspicions.to_vec();
-        suspicions.push(suspicion);
+    /// Notes that a replica may have been written. Returns the earlier possible writes that are
+    /// still unchecked.
+    pub(crate) fn note_possible_write(
+        &mut self,
+        id: Id,
+        possible_write: PossibleWrite<M>,
+    ) -> Vec<PossibleWrite<M>> {
+        let possible_writes = &mut self[id].extras_mut().possible_writes;
+        let earlier = possible_writes.to_vec();
+        possible_writes.push(possible_write);
         earlier
     }
 }

@@ -67,8 +67,8 @@ impl<M: Memory> Table<M> {
         }
         let raw_bytes = entry.bytes_in(tier);
         let is_decoded = |it: &&mut Replica<M>| it.tier == tier && it.is_decoded && it.is_listed();
-        let heir = entry.replicas.iter_mut().find(is_decoded);
-        match heir {
+        let decoded = entry.replicas.iter_mut().find(is_decoded);
+        match decoded {
             Some(decoded) => {
                 decoded.is_decoded = false;
                 state.decoded.remove(id);
@@ -91,7 +91,7 @@ impl<M: Memory> Table<M> {
 
     /// Tells each tier of the object's next use, which a scan knows more of.
     #[inline]
-    pub(super) fn rehint(&mut self, id: Id, reuse: Option<Reuse>) {
+    pub(super) fn update_hints(&mut self, id: Id, reuse: Option<Reuse>) {
         let entry = &self.entries[id as usize];
         for replica in entry.replicas.iter().filter(|replica| replica.is_listed()) {
             let Replica { tier, is_decoded, .. } = *replica;
@@ -103,7 +103,7 @@ impl<M: Memory> Table<M> {
     /// The object will be used after this many other accesses.
     pub(crate) fn set_next_use(&mut self, id: Id, in_accesses: u64) {
         self[id].next_use = Hint::at(self.accesses.saturating_add(in_accesses));
-        self.rehint(id, None);
+        self.update_hints(id, None);
     }
 
     /// As [`Self::set_next_use`], for one tier, if the object is there and nothing else is known.

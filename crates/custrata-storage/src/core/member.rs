@@ -16,7 +16,7 @@ pub(crate) const ANY_DISTANCE: u64 = 0;
 pub(super) const NEVER_REUSED: u64 = u64::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Wanted {
+pub(super) enum AccessMode {
     Shared,
     Unique,
     Overwriting,
@@ -38,11 +38,11 @@ impl Member {
     }
 
     #[inline]
-    pub(super) fn wanted(self) -> Wanted {
+    pub(super) fn wanted(self) -> AccessMode {
         match (self.overwrites, self.is_unique) {
-            (true, _) => Wanted::Overwriting,
-            (_, true) => Wanted::Unique,
-            _ => Wanted::Shared,
+            (true, _) => AccessMode::Overwriting,
+            (_, true) => AccessMode::Unique,
+            _ => AccessMode::Shared,
         }
     }
 }

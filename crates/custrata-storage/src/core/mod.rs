@@ -1,13 +1,13 @@
 //! The table of objects, and every decision about them. It has no threads, does no I/O and makes
 //! no driver call.
 //!
-//! Each object has an [`Entry`], with a *replica* for each tier that has a copy. A replica is current
-//! if its version is the object's, and *clean* if it can be dropped without being saved. A hit locks
-//! the object at once. Anything else is a *request*: a [`Goal`] for some objects, its *members*, with
-//! a *ticket* that gives its place in the order of arrival. [`Table::advance`] plans the request, and
-//! answers with a [`Step`]: the goal holds, the request sleeps or is refused, or these operations lead
-//! towards the goal. The engine runs them, hands each outcome to [`Table::commit`], and advances the
-//! request again.
+//! Each object has an [`Entry`], with a *replica* for each tier that has a copy. A replica is
+//! current if its version is the object's, and *clean* if it can be dropped without being saved. A
+//! hit locks the object at once. Anything else is a *request*: a [`Goal`] for some objects, its
+//! *members*, with a *ticket* that gives its place in the order of arrival. [`Table::advance`]
+//! plans the request, and answers with a [`Step`]: the goal holds, the request sleeps or is
+//! refused, or these operations lead towards the goal. The engine runs them, hands each outcome to
+//! [`Table::commit`], and advances the request again.
 //!
 //! Policies measure time in *accesses*: a counter that each acquire of an object increments.
 
@@ -52,7 +52,7 @@ use std::time::Duration;
 use custrata_driver::{Error, ErrorKind, Result};
 
 pub(crate) use self::barrier::FIRST_GRACE;
-pub(crate) use self::entry::{BackingKind, Encoding, Entry, Serial, Suspicion};
+pub(crate) use self::entry::{BackingKind, Encoding, Entry, PossibleWrite, Serial};
 use self::entry::{Replica, ReplicaState};
 pub(crate) use self::grant::{Hold, Pin, Reuse};
 pub(crate) use self::member::{ANY_DISTANCE, Member, Members, NO_TICKET, Ticket};
@@ -61,7 +61,7 @@ pub(crate) use self::packing_state::Measure;
 pub(crate) use self::policy::Id;
 use self::queues::Queues;
 use self::replicas::SpareNodes;
-pub(crate) use self::request::{Goal, Patience, Prefetch, Step};
+pub(crate) use self::request::{Goal, Prefetch, Step, WaitPolicy};
 pub(crate) use self::route::{Cost, Purpose, Recode, Route, Source};
 pub(crate) use self::shortage::{Cause, Outlook, Shortage};
 pub(crate) use self::tier::{Place, TierId, TierState, Tiers};
@@ -69,10 +69,11 @@ use self::wait::Blocker;
 pub(crate) use self::wait::{Refusal, Wait};
 use crate::Tier;
 
-/// A replica's memory or file, as far as decisions depend on it. The default value stands for no memory.
+/// A replica's memory or file, as far as decisions depend on it. The default value stands for no
+/// memory.
 pub(crate) trait Memory: Clone + Default {
     /// What the engine needs to make an object's replicas.
-    type Recipe: Default;
+    type Attributes: Default;
     /// Tells the engine whether a write was made.
     type Check: Clone + PartialEq;
 
@@ -91,18 +92,20 @@ pub(crate) trait Memory: Clone + Default {
 }
 
 /// Work that the engine must do outside the lock, apart from the requests' operations.
-pub(crate) struct Leftovers<M: Memory> {
+pub(crate) struct DeferredWork<M: Memory> {
     /// To be freed, and then given to [`Table::credit`].
     pub(crate) garbage: Vec<Garbage<M>>,
     /// Objects that are gone. A loader may own anything, so they are dropped outside the lock.
     pub(crate) removed: Vec<Entry<M>>,
-    /// Write checks that have been answered. They too are users' code, and are dropped outside the lock.
+    /// Write checks that have been answered. They too are users' code, and are dropped outside the
+    /// lock.
     pub(crate) checks: Vec<M::Check>,
-    /// Replicas that graphs hold, each to be given to [`Table::unwatch`] when its last graph has gone.
+    /// Replicas that graphs hold, each to be given to [`Table::unwatch`] when its last graph has
+    /// gone.
     pub(crate) watched: Vec<(Id, TierId, Serial)>,
 }
 
-impl<M: Memory> Default for Leftovers<M> {
+impl<M: Memory> Default for DeferredWork<M> {
     fn default() -> Self {
         Self { garbage: Vec::new(), removed: Vec::new(), checks: Vec::new(), watched: Vec::new() }
     }
@@ -127,8 +130,9 @@ pub(crate) struct Table<M: Memory> {
     pub(crate) accesses: u64,
     /// Counts the changes after which a failed search for victims may succeed.
     pub(crate) changes: u64,
-    /// The total of all bytes ever released, freed or loaded. A shortage cannot end before this has grown by what it lacks.
-    turnover: u128,
+    /// The total of all bytes ever released, freed or loaded. A shortage cannot end before this has
+    /// grown by what it lacks.
+    changed_bytes: u128,
     /// How many objects were ever made.
     made: u64,
     /// The bytes of the objects that exist.
@@ -136,7 +140,7 @@ pub(crate) struct Table<M: Memory> {
     is_closed: bool,
     queues: Queues,
     granted: BTreeMap<Ticket, Granted>,
-    pub(crate) leftovers: Leftovers<M>,
+    pub(crate) deferred: DeferredWork<M>,
     pub(crate) pinned_declines: relocation::Declines,
     /// The size of the smallest object that may be packed.
     pub(crate) least_packed: usize,
@@ -171,13 +175,13 @@ impl<M: Memory> Table<M> {
             tiers,
             accesses: 0,
             changes: 0,
-            turnover: 0,
+            changed_bytes: 0,
             made: 0,
             total_bytes: 0,
             is_closed: false,
             queues: Queues::default(),
             granted: BTreeMap::new(),
-            leftovers: Leftovers::default(),
+            deferred: DeferredWork::default(),
             pinned_declines: Box::new(|_| false),
             least_packed: usize::MAX,
             due: Members::new(),
@@ -196,8 +200,8 @@ impl<M: Memory> Table<M> {
 
     /// Whether there is deferred work that others may wait for, or a sleeping request to advance.
     #[inline]
-    pub(crate) fn has_news(&self) -> bool {
-        let Leftovers { garbage, checks, watched, .. } = &self.leftovers;
+    pub(crate) fn has_deferred_work(&self) -> bool {
+        let DeferredWork { garbage, checks, watched, .. } = &self.deferred;
         self.queues.has_changes() || garbage.len() + checks.len() + watched.len() > 0
     }
 
@@ -209,7 +213,7 @@ impl<M: Memory> Table<M> {
     pub(crate) fn insert(&mut self, entry: Entry<M>) -> Result<Id> {
         let id = self.vacant.pop().unwrap_or(self.entries.len() as Id);
         if id == Id::MAX {
-            self.leftovers.removed.push(entry);
+            self.deferred.removed.push(entry);
             let message = format!("a storage holds at most {id} objects; use larger parts");
             return Err(Error::new(ErrorKind::OutOfMemory, message));
         }
@@ -251,7 +255,7 @@ impl<M: Memory> Table<M> {
         let entry = mem::take(&mut self[id]);
         self.total_bytes -= entry.device_bytes() as u128;
         self.vacant.push(id);
-        self.leftovers.removed.push(entry);
+        self.deferred.removed.push(entry);
     }
 
     /// Gives up every object that nothing holds, and refuses all requests from now on.
@@ -274,7 +278,8 @@ impl<M: Memory> Table<M> {
         self.note_change(self[id].device_bytes());
     }
 
-    /// As [`Self::detach`] for a listed replica. If guards hold the replica, it goes with the last of them.
+    /// As [`Self::detach`] for a listed replica. If guards hold the replica, it goes with the last
+    /// of them.
     fn retire(&mut self, id: Id, serial: Serial) -> Option<Garbage<M>> {
         let replica = self[id].replica_mut(serial)?;
         if replica.holds.is_none() {
@@ -312,7 +317,7 @@ impl<M: Memory> Table<M> {
 
     fn discard(&mut self, id: Id, serial: Serial) {
         let garbage = self.detach(id, serial);
-        self.leftovers.garbage.extend(garbage);
+        self.deferred.garbage.extend(garbage);
     }
 
     #[inline]
@@ -332,21 +337,21 @@ impl<M: Memory> Table<M> {
         tier.stats.bytes -= bytes;
         tier.frees += 1;
         self.note_change(bytes);
-        self.queues.notify(Blocker::Room);
+        self.queues.notify(Blocker::Capacity);
     }
 
     /// Notes that up to `bytes` more may now be free or evictable.
     #[inline]
     fn note_change(&mut self, bytes: usize) {
         self.changes += 1;
-        self.turnover += bytes as u128;
+        self.changed_bytes += bytes as u128;
     }
 
     pub(crate) fn set_lowest_tier(&mut self, id: Id, tier: Tier) {
         self[id].extras_mut().lowest = Some(tier);
         self.note_change(usize::MAX);
         self.restore(id);
-        self.queues.notify(Blocker::Room);
+        self.queues.notify(Blocker::Capacity);
     }
 
     /// The memory of each replica of the object, for the engine to change its representation.

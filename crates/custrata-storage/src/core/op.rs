@@ -3,7 +3,7 @@
 use custrata_driver::Error;
 
 use super::policy::Id;
-use super::{Measure, Memory, Purpose, Recode, Route, Serial, Source, Suspicion, TierId};
+use super::{Measure, Memory, PossibleWrite, Purpose, Recode, Route, Serial, Source, TierId};
 
 /// Work that is done outside the lock.
 pub(crate) enum Op<M: Memory> {
@@ -11,7 +11,7 @@ pub(crate) enum Op<M: Memory> {
     Upload(Box<BulkUpload<M>>),
     Free(Garbage<M>),
     /// Find out whether these writes were made.
-    Verify(Id, Vec<Suspicion<M>>),
+    Verify(Id, Vec<PossibleWrite<M>>),
     /// Find out how well this replica on a device packs.
     Measure(Id, Serial),
     /// Copy this packed replica from its device to a host buffer, which then takes the place of its
@@ -51,9 +51,9 @@ pub(crate) struct Upload<M> {
 pub(crate) struct BulkUpload<M> {
     pub(crate) to: TierId,
     pub(crate) uploads: Vec<Upload<M>>,
-    /// The evicted replicas whose room the uploads have taken.
+    /// The evicted replicas whose capacity the uploads have taken.
     pub(crate) victims: Vec<M>,
-    /// What the last victim frees beyond that room, if there is a victim.
+    /// What the last victim frees beyond that capacity, if there is a victim.
     pub(crate) surplus: Option<usize>,
 }
 
@@ -63,14 +63,15 @@ pub(crate) struct Garbage<M> {
     pub(crate) tier: TierId,
     pub(crate) bytes: usize,
     pub(crate) memory: M,
-    /// The plan's uploads have taken over its share of the budget, and must wait for its last uses. `bytes` is the rest of that share.
+    /// The plan's uploads have taken over its share of the budget, and must wait for its last uses.
+    /// `bytes` is the rest of that share.
     pub(crate) is_handed_over: bool,
 }
 
 /// Why a transfer failed, as the step that failed knows it.
 #[derive(Clone, Debug)]
 pub(crate) enum Failure {
-    /// The tier's pool, or the disk, has no room now.
+    /// The tier's pool, or the disk, is full.
     Full(TierId, Error),
     /// The tier's pool could not hold the object even if it were empty.
     TooLarge(TierId, Error),
@@ -89,7 +90,7 @@ pub(crate) enum Outcome<M: Memory> {
     Uploaded(Box<BulkUpload<M>>, Result<(), (usize, Failure)>),
     Freed(TierId, usize),
     /// Each check, and whether it found a write.
-    Verified(Id, Vec<(Suspicion<M>, bool)>),
+    Verified(Id, Vec<(PossibleWrite<M>, bool)>),
     Measured(Id, Measure),
     SwappedOut(Id, Serial, Result<M, Error>),
 }

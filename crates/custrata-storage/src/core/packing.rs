@@ -2,12 +2,13 @@
 //!
 //! An object is packed on a device, just after it is granted there, once its *score* reaches a
 //! threshold. Each upload adds one to the score. So does each use on a device that keeps uploading
-//! other objects, since packing would free capacity for them. A write resets the score. Each attempt
-//! doubles the threshold, so an object whose packing keeps being undone soon stays raw. A write resets
-//! the threshold too, if the last packing has paid.
+//! other objects, since packing would free capacity for them. A write resets the score. Each
+//! attempt doubles the threshold, so an object whose packing keeps being undone soon stays raw. A
+//! write resets the threshold too, if the last packing has paid.
 //!
 //! The plan measures the object, encodes it beside the raw replica, and replaces the raw copies in
-//! lower tiers. Packing is optional: a step that fails or finds no capacity leaves the object as it is.
+//! lower tiers. Packing is optional: a step that fails or finds no capacity leaves the object as it
+//! is.
 
 use std::mem;
 
@@ -22,14 +23,15 @@ use super::{
 };
 use crate::Tier;
 
-const FIRST_OCCASIONS: u8 = 2;
+const FIRST_THRESHOLD: u8 = 2;
 const MOST_DOUBLINGS: u8 = 6;
-/// An object that is used this many times as often as those that are uploaded again stays raw on the
-/// device. Its decoded replica would never go, so a packed one would only take room.
+/// An object that is used this many times as often as those that are uploaded again stays raw on
+/// the device. Its decoded replica would never go, so a packed one would only take capacity.
 const HOT_FACTOR: u64 = 8;
 
 impl<M: Memory> Table<M> {
-    /// Call it before a reader is granted the raw replica on a device, and before the policy is told.
+    /// Call it before a reader is granted the raw replica on a device, and before the policy is
+    /// told.
     #[inline(never)]
     pub(super) fn consider_packing(&mut self, id: Id, tier: TierId, reuse: Option<Reuse>) {
         let (entry, state) = (&mut self.entries[id as usize], &self.tiers[tier]);
@@ -52,14 +54,14 @@ impl<M: Memory> Table<M> {
             }
             return;
         }
-        let is_occasion = match stored.is_fresh {
+        let scores = match stored.is_fresh {
             true => !entry.is_zeros(),
             false => is_thrashing && !is_hot,
         };
         let packing = &mut entry.packing;
-        if is_occasion && !packing.is_incompressible {
-            packing.occasions = packing.occasions.saturating_add(1);
-            if packing.occasions >= FIRST_OCCASIONS << packing.attempts {
+        if scores && !packing.is_incompressible {
+            packing.score = packing.score.saturating_add(1);
+            if packing.score >= FIRST_THRESHOLD << packing.attempts {
                 self.due.push(Member::new(id, false));
             }
         }
@@ -75,7 +77,7 @@ impl<M: Memory> Table<M> {
     pub(super) fn note_measure(&mut self, id: Id, version: u64, measure: Measure) -> Stage {
         let packing = &mut self[id].packing;
         if measure != Measure::Postponed {
-            (packing.occasions, packing.attempts) = (0, MOST_DOUBLINGS.min(packing.attempts + 1));
+            (packing.score, packing.attempts) = (0, MOST_DOUBLINGS.min(packing.attempts + 1));
             (packing.is_incompressible, packing.uses) = (measure == Measure::Incompressible, 0);
         }
         match measure {
@@ -134,7 +136,8 @@ impl<M: Memory> Planner<'_, M> {
         let ids = Vec::from_iter(self.request.members.iter().map(|it| it.id).filter(is_free));
         for &id in &ids {
             self.table[id].observe();
-            // A write check waits for the GPU without a limit, so it comes after the measuring, whose wait is limited.
+            // A write check waits for the GPU without a limit, so it comes after the measuring,
+            // whose wait is limited.
             let is_measured =
                 self.request.stages.get(&id).is_some_and(|&it| it != Stage::Abandoned);
             // Making room for one member may have begun to evict another.

@@ -2,13 +2,14 @@
 
 /// Packing has paid after this many uses of a packed replica.
 const PAYING_USES: u8 = 4;
+
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Packing {
     /// The object's kind and size allow packing.
     pub(super) is_allowed: bool,
     /// Its present value does not pack.
     pub(super) is_incompressible: bool,
-    pub(super) occasions: u8,
+    pub(super) score: u8,
     pub(super) attempts: u8,
     /// The uses of a packed replica since the last attempt.
     pub(super) uses: u8,
@@ -17,7 +18,7 @@ pub(super) struct Packing {
 impl Packing {
     #[inline]
     pub(super) fn note_write(&mut self) {
-        (self.is_incompressible, self.occasions) = (false, 0);
+        (self.is_incompressible, self.score) = (false, 0);
         if self.uses >= PAYING_USES {
             self.attempts = 0;
         }
@@ -26,7 +27,7 @@ impl Packing {
     /// Decoding for the host is slow, and the host needs a raw copy anyway.
     #[inline]
     pub(super) fn note_host_use(&mut self) {
-        self.occasions = 0;
+        self.score = 0;
     }
 }
 

@@ -2,22 +2,22 @@
 //!
 //! A plan looks at the table and starts only the operations that can run now, such as the evictions
 //! that must come before an upload. When they have ended, the request is planned again from the
-//! start. No plan is kept: the next finds the same victims, and the capacity that was freed for them.
-//! [`Planner`] holds one plan's state; its steps are in `fetch`, `capacity`, `victims`, `transfer`,
-//! `flush` and `packing`.
+//! start. No plan is kept: the next finds the same victims, and the capacity that was freed for
+//! them. [`Planner`] holds one plan's state; its steps are in `fetch`, `physical_bytes`, `victims`,
+//! `transfer`, `flush` and `packing`.
 
 use custrata_driver::{Error, ErrorKind};
 use smallvec::SmallVec;
 
-use super::accounting::Ledger;
+use super::accounting::Accounting;
 use super::entry::{Replica, ReplicaState};
-use super::grant::Standing;
-use super::member::Wanted;
+use super::grant::Readiness;
+use super::member::AccessMode;
 use super::policy::Id;
 use super::request::Request;
 use super::{
-    ANY_DISTANCE, BackingKind, Cause, Goal, Member, Memory, NO_TICKET, Op, Patience, Place,
-    Prefetch, Purpose, Shortage, Table, Ticket, TierId, Wait,
+    ANY_DISTANCE, BackingKind, Cause, Goal, Member, Memory, NO_TICKET, Op, Place, Prefetch,
+    Purpose, Shortage, Table, Ticket, TierId, Wait, WaitPolicy,
 };
 use crate::Tier;
 
@@ -29,7 +29,7 @@ pub(super) enum Obstacle {
 
 impl From<Shortage> for Obstacle {
     fn from(shortage: Shortage) -> Self {
-        Self::Wait(Wait::Room(shortage))
+        Self::Wait(Wait::Capacity(shortage))
     }
 }
 
@@ -46,9 +46,10 @@ pub(super) struct Planner<'a, M: Memory> {
     pub(super) request: &'a mut Request,
     pub(super) ticket: Ticket,
     pub(super) ops: Vec<Op<M>>,
-    pub(super) ledger: Ledger,
-    /// A member that is decoded on its device takes over its packed replica's share of the budget, and replaces it.
-    pub(super) overdraws: bool,
+    pub(super) accounting: Accounting,
+    /// A member that is decoded on its device takes over its packed replica's share of the budget,
+    /// and replaces it.
+    pub(super) decodes_in_place: bool,
 }
 
 /// Returns the operations to start: none if the goal holds, and an error if something blocks it.
@@ -64,11 +65,12 @@ pub(super) fn plan<M: Memory>(
         && !table.queues.has_barriers()
         && request.members.iter().all(|&member| table[member.id].is_plain_hit(member, place))
     {
-        request.lacks_room = false;
+        request.lacks_capacity = false;
         return Ok(Vec::new());
     }
-    let (ledger, first) = (Ledger::new(&table.tiers), request.members.first().copied());
-    let mut planner = Planner { table, request, ticket, ops: Vec::new(), ledger, overdraws: false };
+    let (accounting, first) = (Accounting::new(&table.tiers), request.members.first().copied());
+    let mut planner =
+        Planner { table, request, ticket, ops: Vec::new(), accounting, decodes_in_place: false };
     planner.set_wanted(|member| Some(member.wanted()));
     let planned = match (planner.request.goal, first) {
         (Goal::Acquire { place, reuse }, _) => planner.acquire(place, reuse),
@@ -81,15 +83,15 @@ pub(super) fn plan<M: Memory>(
         (Goal::Trim(tier), _) => planner.trim(tier),
         (_, None) => Ok(()),
     };
-    planner.close_ledger();
-    planner.request.lacks_room = matches!(planned, Err(Obstacle::Wait(Wait::Room(_))));
+    planner.finish_accounting();
+    planner.request.lacks_capacity = matches!(planned, Err(Obstacle::Wait(Wait::Capacity(_))));
     planner.set_wanted(|_| None);
     if planner.ops.is_empty() { planned.map(|()| Vec::new()) } else { Ok(planner.ops) }
 }
 
 impl<M: Memory> Planner<'_, M> {
     #[inline]
-    fn set_wanted(&mut self, wanted: impl Fn(Member) -> Option<Wanted>) {
+    fn set_wanted(&mut self, wanted: impl Fn(Member) -> Option<AccessMode>) {
         let entries = &mut self.table.entries[..];
         self.request.members.iter().for_each(|&it| entries[it.id as usize].wanted = wanted(it));
     }
@@ -104,21 +106,21 @@ impl<M: Memory> Planner<'_, M> {
                 missing.push(member.id);
                 continue;
             }
-            match self.table.standing(member, place, self.ticket)? {
-                Standing::Resident => {}
-                Standing::Missing => {
+            match self.table.readiness(member, place, self.ticket)? {
+                Readiness::Resident => {}
+                Readiness::Missing => {
                     missing.push(member.id);
                     are_plain = false;
                 }
                 // A guard is the longer wait, and the one that an error should name.
-                Standing::Waits(next) if !matches!(wait, Some(Wait::Held(_))) => wait = Some(next),
-                Standing::Waits(_) => {}
+                Readiness::Waits(next) if !matches!(wait, Some(Wait::Held(_))) => wait = Some(next),
+                Readiness::Waits(_) => {}
             }
         }
-        let Request { may_pass, has_free_pass, patience, members, .. } = &mut *self.request;
+        let Request { may_pass, has_free_pass, wait_policy, members, .. } = &mut *self.request;
         if wait.is_none() && !*may_pass {
             *has_free_pass = *has_free_pass
-                || (*patience == Patience::Locks
+                || (*wait_policy == WaitPolicy::Locks
                     && self.table.queues.take_free_pass(place, self.ticket));
             wait = self.table.turn(Some(place).filter(|_| !*has_free_pass), members, self.ticket);
         }
@@ -126,11 +128,14 @@ impl<M: Memory> Planner<'_, M> {
         if !self.request.failed_objects.is_empty() {
             missing.iter().try_for_each(|&id| self.check_member(id))?;
         }
-        if self.request.patience == Patience::Nothing && !self.request.has_waited {
-            // A request that only tries does not make a second replica beside an outdated one that a guard holds.
+        if self.request.wait_policy == WaitPolicy::Nothing && !self.request.has_waited {
+            // A request that only tries does not make a second replica beside an outdated one that
+            // a guard holds.
             let is_lent = |it: &Replica<M>| it.holds.is_some() && place.includes(it.tier);
             let is_lent = |&&id: &&Id| self.table[id].replicas.iter().any(is_lent);
-            if let Some(&id) = missing.iter().filter(|&&id| !self.is_suspect(id)).find(is_lent) {
+            if let Some(&id) =
+                missing.iter().filter(|&&id| !self.has_possible_writes(id)).find(is_lent)
+            {
                 return Err(Obstacle::Wait(Wait::Held(Member::new(id, false))));
             }
         }
@@ -167,7 +172,7 @@ impl<M: Memory> Planner<'_, M> {
         let missing = Vec::from_iter(self.request.members.iter().map(|member| member.id));
         if scanning_since.is_none() {
             let bytes = self.bytes_in(tier, missing.iter().copied());
-            self.table.tiers[tier].policy.expect_early(bytes);
+            self.table.tiers[tier].policy.expect_prefetch(bytes);
         }
         let distance = needed_in.saturating_add(1);
         let is_plain = |&member: &Member| self.table[member.id].is_plain_miss(member);
@@ -190,8 +195,12 @@ impl<M: Memory> Planner<'_, M> {
             shortage.limit = shortage.limit.saturating_add(pinned.budget);
             shortage.used_bytes += pinned.bytes;
         }
-        if asked > state.capacity {
-            return Err(Shortage { limit: state.capacity, cause: Cause::Capacity, ..shortage });
+        if asked > state.physical_bytes {
+            return Err(Shortage {
+                limit: state.physical_bytes,
+                cause: Cause::PhysicalMemory,
+                ..shortage
+            });
         }
         if asked > shortage.limit { Err(shortage) } else { Ok(()) }
     }
@@ -205,17 +214,17 @@ impl<M: Memory> Planner<'_, M> {
         self.request.failed_objects.get(&self.table[id].number).map_or(Ok(()), |it| Err(it.clone()))
     }
 
-    pub(super) fn is_suspect(&self, id: Id) -> bool {
-        !self.table[id].suspicions().is_empty()
+    pub(super) fn has_possible_writes(&self, id: Id) -> bool {
+        !self.table[id].possible_writes().is_empty()
     }
 
     /// Starts to check the object's possible writes, if it has any.
     pub(super) fn verify(&mut self, id: Id) -> bool {
         let entry = &mut self.table[id];
-        if entry.suspicions().is_empty() {
+        if entry.possible_writes().is_empty() {
             return false;
         }
-        self.ops.push(Op::Verify(id, entry.suspicions().to_vec()));
+        self.ops.push(Op::Verify(id, entry.possible_writes().to_vec()));
         entry.moves += 1;
         true
     }
@@ -243,7 +252,7 @@ impl<M: Memory> Planner<'_, M> {
             let outdated = entry.replicas.iter().find(is_outdated).map(|replica| replica.serial);
             let Some(serial) = outdated else { return };
             if let Some(garbage) = self.table.retire(id, serial) {
-                self.ledger.expect(garbage.tier, garbage.bytes);
+                self.accounting.expect(garbage.tier, garbage.bytes);
                 self.ops.push(Op::Free(garbage));
             }
         }

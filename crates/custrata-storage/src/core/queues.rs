@@ -4,8 +4,8 @@
 //! capacity. Later requests that conflict with it queue behind the barrier. But a later request may
 //! come from the very holder that the first waits for, and queueing it would then deadlock. Guards
 //! move between threads, so this cannot be detected. Instead, a barrier that sees no progress for a
-//! *grace* period is lowered. It is raised again after a back-off, and its grace grows each time that
-//! waiting longer would have helped.
+//! *grace* period is lowered. It is raised again after a back-off, and its grace grows each time
+//! that waiting longer would have helped.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
@@ -15,10 +15,11 @@ use super::request::{Request, Status};
 use super::wait::Blocker;
 use super::{Goal, Member, Place, Ticket};
 
-/// If a guard is released within this fraction of the grace after a barrier is lowered, its holder was waiting for the barrier, so a longer grace would not have helped.
+/// If a guard is released within this fraction of the grace after a barrier is lowered, its holder
+/// was waiting for the barrier, so a longer grace would not have helped.
 const PROMPT_FRACTION: u32 = 8;
 /// The longest back-off, for a barrier whose objects are never released.
-const LONGEST_REST: Duration = Duration::from_secs(1);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Default)]
 pub(super) struct Queues {
@@ -28,14 +29,17 @@ pub(super) struct Queues {
     /// The time since the storage was made.
     pub(super) time: Duration,
     barriers: BTreeSet<(Blocker, Ticket)>,
-    /// The only request, if its barrier has not been entered yet. That is put off until anything else happens, as for a large set it takes longer than all the planning.
+    /// The only request, if its barrier has not been entered yet. That is put off until anything
+    /// else happens, as for a large set it takes longer than all the planning.
     lone: Option<Ticket>,
     sleepers: BTreeSet<(Blocker, Ticket)>,
-    /// Each blocker that has changed, with the first of its sleepers that has not been planned since.
+    /// Each blocker that has changed, with the first of its sleepers that has not been planned
+    /// since.
     changed: BTreeMap<Blocker, Ticket>,
     /// Where a sleeper waits for a barrier, which time alone may bring down.
     timed: BTreeSet<Blocker>,
-    /// Requests that are planned again from time to time. They wait for a limited time, or for a full pool, which does not tell the table of its other users' frees.
+    /// Requests that are planned again from time to time. They wait for a limited time, or for a
+    /// full pool, which does not tell the table of its other users' frees.
     pub(super) polling: VecDeque<Ticket>,
     /// The oldest guard that has been released since the sleepers were last planned.
     oldest_released: Option<u64>,
@@ -50,7 +54,7 @@ fn first(set: &BTreeSet<(Blocker, Ticket)>, blocker: Blocker, from: Ticket) -> O
 }
 
 /// Where a request's barrier stands. Only guards and flushes are granted in order.
-fn stands(request: &Request) -> impl Iterator<Item = Blocker> {
+fn barred_by(request: &Request) -> impl Iterator<Item = Blocker> {
     let is_ordered = matches!(request.goal, Goal::Acquire { .. } | Goal::Flush { .. });
     let objects = request.members.iter().filter(move |_| is_ordered);
     let places = request.barrier.places.iter().copied().map(Blocker::Turn);
@@ -71,7 +75,7 @@ impl Queues {
             && let Some(request) = self.requests.get_mut(&ticket)
         {
             request.barrier.is_entered = true;
-            self.barriers.extend(stands(request).map(|blocker| (blocker, ticket)));
+            self.barriers.extend(barred_by(request).map(|blocker| (blocker, ticket)));
         }
     }
 
@@ -121,7 +125,7 @@ impl Queues {
         self.remove_barriers(ticket, &mut request);
         let barrier = &mut request.barrier;
         (barrier.is_up, barrier.since, barrier.fell_at) = (false, self.time, Some(accesses));
-        barrier.rest = (2 * barrier.rest).min(LONGEST_REST).max(2 * barrier.grace);
+        barrier.backoff = (2 * barrier.backoff).min(LONGEST_BACKOFF).max(2 * barrier.grace);
         self.requests.insert(ticket, request);
     }
 
@@ -143,14 +147,14 @@ impl Queues {
         }
         if request.barrier.is_entered {
             self.remove_barriers(ticket, request);
-            stands(request).for_each(|blocker| self.note_progress(blocker));
+            barred_by(request).for_each(|blocker| self.note_progress(blocker));
         }
     }
 
     fn remove_barriers(&mut self, ticket: Ticket, request: &mut Request) {
         if std::mem::take(&mut request.barrier.is_entered) {
-            stands(request).for_each(|blocker| self.remove_barrier(blocker, ticket));
-            self.notify(Blocker::Room);
+            barred_by(request).for_each(|blocker| self.remove_barrier(blocker, ticket));
+            self.notify(Blocker::Capacity);
         }
     }
 
@@ -170,7 +174,7 @@ impl Queues {
         {
             barrier.lengthen();
         }
-        if !barrier.is_up && self.time >= barrier.since + barrier.rest {
+        if !barrier.is_up && self.time >= barrier.since + barrier.backoff {
             self.note_own_progress(request);
         }
         let barrier = &mut request.barrier;
@@ -185,7 +189,7 @@ impl Queues {
             self.lone = Some(ticket);
         } else if barrier.is_up {
             barrier.is_entered = true;
-            self.barriers.extend(stands(request).map(|blocker| (blocker, ticket)));
+            self.barriers.extend(barred_by(request).map(|blocker| (blocker, ticket)));
         }
     }
 
@@ -195,7 +199,8 @@ impl Queues {
         self.note_own_progress(request);
     }
 
-    /// Raises the barrier for as long as the request runs. The grace does not restart, as the run may achieve nothing.
+    /// Raises the barrier for as long as the request runs. The grace does not restart, as the run
+    /// may achieve nothing.
     pub(super) fn raise(&self, request: &mut Request) {
         request.barrier.is_up = true;
     }
@@ -221,7 +226,7 @@ impl Queues {
         let queues = Blocker::both(id).into_iter().chain([Blocker::Turn(place)]);
         queues.for_each(|blocker| self.note_progress(blocker));
         self.notify_object(id);
-        self.notify(Blocker::Room);
+        self.notify(Blocker::Capacity);
         if self.has_changes() {
             self.oldest_released = Some(self.oldest_released.map_or(began, |it| it.min(began)));
         }

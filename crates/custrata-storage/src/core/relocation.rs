@@ -6,7 +6,9 @@ use super::{Encoding, Id, Memory, Table, TierId};
 pub(super) type Declines = Box<dyn Fn(usize) -> bool + Send>;
 
 impl<M: Memory> Table<M> {
-    /// The order in which an evicted object tries the tiers. Uneven parts that replace each other in a full pinned tier would make the pool unpin all the time, which waits for running kernels. So an object that fits no free block prefers free pageable memory.
+    /// The order in which an evicted object tries the tiers. Uneven parts that replace each other
+    /// in a full pinned tier would make the pool unpin all the time, which waits for running
+    /// kernels. So an object that fits no free block prefers free pageable memory.
     pub(super) fn targets(&self, id: Id) -> [TierId; 3] {
         let (entry, [pinned, host, disk]) = (&self[id], TierId::SHARED);
         let has_choice = entry.encoding == Encoding::Bytes

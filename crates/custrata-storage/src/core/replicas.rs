@@ -78,8 +78,8 @@ impl<T> Replicas<T> {
         *end = Some(spare.fill(item));
     }
 
-    /// Removes the first item that is `chosen`. `take` must take all that the item owns, as the rest
-    /// may linger in a spare node.
+    /// Removes the first item that is `chosen`. `take` must take all that the item owns, as the
+    /// rest may linger in a spare node.
     #[inline]
     pub(super) fn remove<R>(
         &mut self,

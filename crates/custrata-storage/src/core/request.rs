@@ -21,7 +21,7 @@ pub(crate) enum Goal {
     Acquire { place: Place, reuse: u64 },
     /// The members are on the device.
     Prefetch(Prefetch),
-    /// The tier has room for the member.
+    /// The tier has capacity for the member.
     Adopt(TierId),
     /// The member is on no device, and in no tier above this one.
     Evict(Option<Tier>),
@@ -63,12 +63,12 @@ pub(crate) struct Prefetch {
 
 /// What a request will wait for. Each kind includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Patience {
+pub(crate) enum WaitPolicy {
     Nothing,
     /// Its turn, transfers, and the holders of its objects.
     Locks,
     /// Also capacity that guards hold.
-    Room,
+    Capacity,
 }
 
 /// What the engine has to do for a request.
@@ -110,7 +110,7 @@ pub(super) enum Status {
 pub(super) struct Request {
     pub(super) goal: Goal,
     pub(super) members: Members,
-    pub(super) patience: Patience,
+    pub(super) wait_policy: WaitPolicy,
     pub(super) status: Status,
     pub(super) barrier: Barrier,
     /// The table's count of accesses at its arrival.
@@ -132,14 +132,15 @@ pub(super) struct Request {
     pub(super) flushed: BTreeSet<Id>,
     /// The members that it has begun to pack.
     pub(super) stages: BTreeMap<Id, Stage>,
-    /// There is no capacity for both forms of a packed member, so only the raw form comes to the device.
-    pub(super) is_cramped: bool,
+    /// There is no capacity for both forms of a packed member, so only the raw form comes to the
+    /// device.
+    pub(super) wants_only_raw: bool,
     /// Its last plan found too little capacity, even if that plan started operations.
-    pub(super) lacks_room: bool,
+    pub(super) lacks_capacity: bool,
 
     /// The members that it has marked as being fetched.
     pub(super) fetching: Vec<Id>,
-    /// The free room that is kept for it while it runs.
+    /// The free capacity that is kept for it while it runs.
     pub(super) reserved: SmallVec<[(TierId, usize); 2]>,
     /// Each tier's count of frees when it last began to run.
     pub(super) frees: SmallVec<[u64; 4]>,
@@ -151,11 +152,16 @@ pub(super) struct Request {
 }
 
 impl Request {
-    pub(super) fn new(goal: Goal, members: Members, patience: Patience, barrier: Barrier) -> Self {
+    pub(super) fn new(
+        goal: Goal,
+        members: Members,
+        wait_policy: WaitPolicy,
+        barrier: Barrier,
+    ) -> Self {
         Self {
             goal,
             members,
-            patience,
+            wait_policy,
             status: Status::New,
             barrier,
             arrival: 0,
@@ -168,8 +174,8 @@ impl Request {
             is_done: false,
             flushed: BTreeSet::new(),
             stages: BTreeMap::new(),
-            is_cramped: false,
-            lacks_room: false,
+            wants_only_raw: false,
+            lacks_capacity: false,
             fetching: Vec::new(),
             reserved: SmallVec::new(),
             frees: SmallVec::new(),

@@ -1,8 +1,8 @@
 //! A request's life cycle.
 //!
-//! A request is planned, and then is ready, is refused, sleeps or runs. A sleeping request is planned
-//! again when what blocks it changes, and a running request when its last operation is committed. A
-//! ready request stays in the table, keeping its turn, until its owner ends it.
+//! A request is planned, and then is ready, is refused, sleeps or runs. A sleeping request is
+//! planned again when what blocks it changes, and a running request when its last operation is
+//! committed. A ready request stays in the table, keeping its turn, until its owner ends it.
 
 use std::mem;
 
@@ -14,8 +14,8 @@ use super::policy::Id;
 use super::request::{Request, Status};
 use super::wait::Blocker;
 use super::{
-    Failure, Goal, Members, Memory, Outlook, Patience, Place, Refusal, Shortage, Step, Table,
-    Ticket, TierId, Wait,
+    Failure, Goal, Members, Memory, Outlook, Place, Refusal, Shortage, Step, Table, Ticket, TierId,
+    Wait, WaitPolicy,
 };
 
 /// How many of the requests that wait for a full pool try it again at one time.
@@ -23,9 +23,14 @@ const RETRIES_AT_ONCE: usize = 16;
 
 impl<M: Memory> Table<M> {
     /// The request does nothing until it is advanced, and must be ended.
-    pub(crate) fn submit(&mut self, goal: Goal, members: Members, patience: Patience) -> Ticket {
+    pub(crate) fn submit(
+        &mut self,
+        goal: Goal,
+        members: Members,
+        wait_policy: WaitPolicy,
+    ) -> Ticket {
         self.queues.enter_lone_barrier();
-        let request = Request::new(goal, members, patience, Barrier::new(self.queues.time));
+        let request = Request::new(goal, members, wait_policy, Barrier::new(self.queues.time));
         self.queues.last_ticket += 1;
         let request = Box::new(Request { arrival: self.accesses, ..request });
         self.queues.requests.insert(self.queues.last_ticket, request);
@@ -76,11 +81,13 @@ impl<M: Memory> Table<M> {
             Ok(ops) => {
                 request.status = Status::Running(ops.len());
                 request.frees = self.tiers.ids().map(|tier| self.tiers[tier].frees).collect();
-                // No other request may take what this request has gathered, even if its barrier had fallen.
+                // No other request may take what this request has gathered, even if its barrier had
+                // fallen.
                 self.queues.raise(request);
-                // If the request will wait again, it keeps its barrier. Otherwise others would keep fetching objects for it to evict.
+                // If the request will wait again, it keeps its barrier. Otherwise others would keep
+                // fetching objects for it to evict.
                 let places = request.barrier.places.clone();
-                let kept = if request.lacks_room { &places[..] } else { &[] };
+                let kept = if request.lacks_capacity { &places[..] } else { &[] };
                 self.queues.update_barrier(ticket, request, kept);
                 return Step::Start(ops);
             }
@@ -96,10 +103,11 @@ impl<M: Memory> Table<M> {
         Step::Pending
     }
 
-    /// The request's wait, if a new plan would surely end in it again. Planning once for each dropped guard of a large set would take quadratic time.
+    /// The request's wait, if a new plan would surely end in it again. Planning once for each
+    /// dropped guard of a large set would take quadratic time.
     fn still_waits(&self, request: &Request, before: &Status) -> Option<Wait> {
         match before {
-            _ if request.patience == Patience::Nothing => None,
+            _ if request.wait_policy == WaitPolicy::Nothing => None,
             Status::Asleep(_, Wait::Held(held)) => {
                 let (earlier, rest) =
                     request.members.split_at(request.members.partition_point(|it| it < held));
@@ -109,11 +117,11 @@ impl<M: Memory> Table<M> {
                     .find(|&it| self[it.id].excludes(it))
                     .map(Wait::Held)
             }
-            Status::Asleep(_, wait @ Wait::Room(shortage)) => {
+            Status::Asleep(_, wait @ Wait::Capacity(shortage)) => {
                 let is_held =
                     shortage.outlook == Outlook::Held && self.tiers[shortage.tier].holders > 0;
-                let is_too_little = self.turnover < shortage.until_turnover;
-                (is_held && is_too_little && request.patience == Patience::Room)
+                let is_too_little = self.changed_bytes < shortage.until_changed_bytes;
+                (is_held && is_too_little && request.wait_policy == WaitPolicy::Capacity)
                     .then(|| wait.clone())
             }
             _ => None,
@@ -130,7 +138,7 @@ impl<M: Memory> Table<M> {
     fn end_run(&mut self, request: &mut Request) {
         for (tier, bytes) in request.reserved.drain(..) {
             self.tiers[tier].reserved -= bytes;
-            self.queues.notify(Blocker::Room);
+            self.queues.notify(Blocker::Capacity);
         }
         // These requests have no handles, so their members may go.
         if matches!(request.goal, Goal::Prefetch(_) | Goal::Pack(_)) {
@@ -146,11 +154,16 @@ impl<M: Memory> Table<M> {
     }
 
     fn will_wait(&self, ticket: Ticket, request: &Request, wait: &Wait) -> bool {
-        match (wait, request.patience) {
-            (_, Patience::Nothing)
-            | (Wait::Room(Shortage { outlook: Outlook::Hopeless, .. }), _) => false,
-            // The guards that hold the capacity may be the caller's own, so wait only for those of requests that this request let go first. Their holders may in turn wait for the caller, so the wait is limited.
-            (Wait::Room(shortage @ Shortage { outlook: Outlook::Held, .. }), Patience::Locks) => {
+        match (wait, request.wait_policy) {
+            (_, WaitPolicy::Nothing)
+            | (Wait::Capacity(Shortage { outlook: Outlook::Hopeless, .. }), _) => false,
+            // The guards that hold the capacity may be the caller's own, so wait only for those of
+            // requests that this request let go first. Their holders may in turn wait for the
+            // caller, so the wait is limited.
+            (
+                Wait::Capacity(shortage @ Shortage { outlook: Outlook::Held, .. }),
+                WaitPolicy::Locks,
+            ) => {
                 let places = [shortage.tier.place(), shortage.root().tier.place()];
                 let mut ahead = self.granted.range(..ticket).rev().map(|(_, granted)| granted);
                 request.has_queued
@@ -170,7 +183,7 @@ impl<M: Memory> Table<M> {
         if let Goal::Acquire { place, .. } = request.goal {
             match &wait {
                 Wait::Turn(_) => places.push(place),
-                Wait::Room(shortage) => places.extend([place, shortage.root().tier.place()]),
+                Wait::Capacity(shortage) => places.extend([place, shortage.root().tier.place()]),
                 _ => {}
             }
             places.dedup();
@@ -179,8 +192,8 @@ impl<M: Memory> Table<M> {
         }
         let is_pool_full =
             request.failed_tiers.iter().any(|it| matches!(it.failure, Failure::Full(..)));
-        let is_bounded = request.patience == Patience::Locks && request.has_queued;
-        if blocker == Blocker::Room
+        let is_bounded = request.wait_policy == WaitPolicy::Locks && request.has_queued;
+        if blocker == Blocker::Capacity
             && (is_pool_full || is_bounded)
             && !mem::replace(&mut request.is_polling, true)
         {
@@ -200,7 +213,7 @@ impl<M: Memory> Table<M> {
         // Capacity that is too little for this request may be enough for a later request.
         if let Some(Status::Asleep(now, _)) = self.queues.requests.get(&ticket).map(|it| &it.status)
             && *now == blocker
-            && blocker != Blocker::Room
+            && blocker != Blocker::Capacity
         {
             self.queues.skip_rest(blocker, ticket);
         }
@@ -230,7 +243,7 @@ impl<M: Memory> Table<M> {
     /// for long enough.
     pub(crate) fn expire(&mut self, ticket: Ticket, may_pass: bool) {
         if let Some(request) = self.queues.requests.get_mut(&ticket) {
-            (request.patience, request.may_pass) = (Patience::Nothing, may_pass);
+            (request.wait_policy, request.may_pass) = (WaitPolicy::Nothing, may_pass);
         }
     }
 
@@ -263,8 +276,8 @@ impl<M: Memory> Table<M> {
         request.map_or(&[], |request| &request.members)
     }
 
-    /// The request that is fetching the object. It can be wrong once in 2^32 requests, so use it only
-    /// to choose a job to help with.
+    /// The request that is fetching the object. It can be wrong once in 2^32 requests, so use it
+    /// only to choose a job to help with.
     pub(crate) fn fetcher_of(&self, id: Id) -> Option<Ticket> {
         let last = self.queues.last_ticket;
         last.checked_sub((last as u32).wrapping_sub(self[id].fetcher?.get()).into())
@@ -284,7 +297,7 @@ impl<M: Memory> Table<M> {
             if let Some(request) = self.queues.requests.get_mut(&ticket) {
                 request.is_polling = false;
                 request.forget_full(|_| true);
-                self.queues.notify(Blocker::Room);
+                self.queues.notify(Blocker::Capacity);
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Why a tier has no room, and whether waiting could give it some.
+//! Why a tier has no capacity, and whether waiting could give it some.
 
 use custrata_driver::Error;
 
@@ -19,12 +19,12 @@ pub(crate) enum Outlook {
 #[derive(Clone, Debug)]
 pub(crate) enum Cause {
     /// The request is larger than the device or the machine.
-    Capacity,
+    PhysicalMemory,
     /// The request is larger than the budget.
     Budget,
     /// Too little can be evicted.
     InUse,
-    /// What could be evicted has no room further down.
+    /// What could be evicted has no capacity further down.
     Below(Box<Shortage>),
     /// The tier's pool, or the disk, is fuller than the budget knows.
     Full(Error),
@@ -36,13 +36,13 @@ pub(crate) enum Cause {
 pub(crate) struct Shortage {
     pub(crate) tier: TierId,
     pub(crate) asked_bytes: usize,
-    /// The budget, or the capacity if that is the cause.
+    /// The budget, or the physical memory if that is the cause.
     pub(crate) limit: usize,
     pub(crate) used_bytes: usize,
     pub(crate) cause: Cause,
     pub(crate) outlook: Outlook,
-    /// The shortage lasts at least until the table's `turnover` has reached this.
-    pub(super) until_turnover: u128,
+    /// The shortage lasts at least until the table's `changed_bytes` has reached this.
+    pub(super) until_changed_bytes: u128,
 }
 
 impl Shortage {
@@ -55,7 +55,7 @@ impl Shortage {
             used_bytes,
             cause,
             outlook: Outlook::Hopeless,
-            until_turnover: 0,
+            until_changed_bytes: 0,
         }
     }
 
@@ -67,15 +67,20 @@ impl Shortage {
         }
     }
 
-    /// Combines the shortages of two tiers, either of which would have served. It keeps the more specific cause, and the better outlook.
+    /// Combines the shortages of two tiers, either of which would have served. It keeps the more
+    /// specific cause, and the better outlook.
     pub(super) fn or(self, other: Self) -> Self {
         let rank = |shortage: &Self| match shortage.cause {
-            Cause::Capacity | Cause::Budget => (0, shortage.limit),
+            Cause::PhysicalMemory | Cause::Budget => (0, shortage.limit),
             Cause::InUse => (1, 0),
             Cause::Below(_) | Cause::Full(_) | Cause::Failed(_) => (2, 0),
         };
         let outlook = self.outlook.max(other.outlook);
-        let until_turnover = self.until_turnover.min(other.until_turnover);
-        Self { outlook, until_turnover, ..if rank(&self) > rank(&other) { self } else { other } }
+        let until_changed_bytes = self.until_changed_bytes.min(other.until_changed_bytes);
+        Self {
+            outlook,
+            until_changed_bytes,
+            ..if rank(&self) > rank(&other) { self } else { other }
+        }
     }
 }

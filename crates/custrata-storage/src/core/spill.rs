@@ -1,4 +1,4 @@
-//! Small objects leave host memory for the disk in batches, however little room is asked for.
+//! Small objects leave host memory for the disk in batches, however little capacity is asked for.
 
 use super::planner::Planner;
 use super::{Memory, Op, Source, TierId};
@@ -10,9 +10,11 @@ const BATCH_BYTES: usize = 4 << 20;
 const BATCH_FRACTION: usize = 16;
 
 impl<M: Memory> Planner<'_, M> {
-    /// The least to evict from `tier`, given the operations that a search has started from `first` on.
+    /// The least to evict from `tier`, given the operations that a search has started from `first`
+    /// on.
     ///
-    /// A full disk gives up its spare copies in batches too, or it would take each batch one by one.
+    /// A full disk gives up its spare copies in batches too, or it would take each batch one by
+    /// one.
     pub(super) fn least_batch(&self, tier: TierId, first: usize) -> usize {
         let is_small_spill = |op: &Op<M>| match op {
             Op::Copy(it) => {

@@ -80,7 +80,7 @@ impl Place {
 pub(crate) struct TierState {
     kind: Tier,
     /// The size of the device's or the machine's memory.
-    pub(super) capacity: usize,
+    pub(super) physical_bytes: usize,
     pub(crate) soft_limit: usize,
     pub(crate) stats: TierStats,
     pub(super) policy: Policy,
@@ -104,11 +104,11 @@ impl TierState {
         kind: Tier,
         budget: usize,
         soft_limit: Option<usize>,
-        capacity: usize,
+        physical_bytes: usize,
     ) -> Result<Self> {
         let mut tier = Self {
             kind,
-            capacity,
+            physical_bytes,
             soft_limit: budget,
             stats: TierStats { budget, ..TierStats::default() },
             policy: Policy::default(),
@@ -145,7 +145,7 @@ impl TierState {
         self.stats.budget.saturating_sub(self.stats.bytes + self.reserved)
     }
 
-    /// The room that will be free or evictable, or held by a guard, once transfers have ended.
+    /// The capacity that will be free or evictable, or held by a guard, once transfers have ended.
     pub(super) fn in_transit(&self) -> usize {
         self.arriving + self.leaving + self.reserved
     }

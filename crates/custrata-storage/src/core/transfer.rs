@@ -1,8 +1,8 @@
 //! Starting one copy: its source, its encoding and its route.
 
-use super::accounting::Room;
+use super::accounting::Capacity;
 use super::entry::{BLANK, Replica, ReplicaState};
-use super::member::Wanted;
+use super::member::AccessMode;
 use super::packing_state::Stage;
 use super::planner::Planner;
 use super::policy::Id;
@@ -14,19 +14,19 @@ use super::{
 
 /// What a copy would make, and from what.
 #[derive(Clone, Copy)]
-pub(super) struct Leg {
+pub(super) struct CopyPlan {
     pub(super) from: Source,
     source: Option<Serial>,
     pub(super) recode: Option<Recode>,
     encoding: Encoding,
-    /// The room that it takes.
+    /// The capacity that it takes.
     pub(super) bytes: usize,
     pub(super) route: Route,
 }
 
 impl<M: Memory> Planner<'_, M> {
-    /// Copies the object to the first of these tiers that has room without evicting what is
-    /// expected within the distance, or starts to make the room.
+    /// Copies the object to the first of these tiers that has capacity without evicting what is
+    /// expected within the distance, or starts to make room.
     pub(super) fn copy_to_first(
         &mut self,
         id: Id,
@@ -35,8 +35,9 @@ impl<M: Memory> Planner<'_, M> {
         purpose: Purpose,
     ) -> Result<(), Shortage> {
         let mut attempt = |(tier, distance): (TierId, u64)| {
-            if self.clear_route(id, tier, purpose)? == Room::Free
-                && self.make_room(tier, self.leg(id, tier, purpose).bytes, distance)? == Room::Free
+            if self.clear_route(id, tier, purpose)? == Capacity::Free
+                && self.make_room(tier, self.copy_plan(id, tier, purpose).bytes, distance)?
+                    == Capacity::Free
             {
                 self.copy(id, tier, purpose);
             }
@@ -47,12 +48,16 @@ impl<M: Memory> Planner<'_, M> {
         })
     }
 
-    /// Whether the new replica is left blank, for its holder to overwrite. A blank replica must not replace one that has the object's value, since the request may never be granted.
+    /// Whether the new replica is left blank, for its holder to overwrite. A blank replica must not
+    /// replace one that has the object's value, since the request may never be granted.
     #[inline]
     fn overwrites(&self, id: Id, purpose: Purpose) -> bool {
         let entry = &self.table[id];
-        let replaces_packed = || (self.is_for_host() || self.overdraws) && entry.has_packed();
-        entry.wanted == Some(Wanted::Overwriting) && purpose == Purpose::Fetch && !replaces_packed()
+        let replaces_packed =
+            || (self.is_for_host() || self.decodes_in_place) && entry.has_packed();
+        entry.wanted == Some(AccessMode::Overwriting)
+            && purpose == Purpose::Fetch
+            && !replaces_packed()
     }
 
     #[inline]
@@ -64,11 +69,12 @@ impl<M: Memory> Planner<'_, M> {
     #[inline]
     pub(super) fn ticket_for(&self, id: Id) -> Ticket {
         let is_reader = matches!(self.request.goal, Goal::Acquire { .. } | Goal::Flush { .. })
-            && self.table[id].wanted == Some(Wanted::Shared);
+            && self.table[id].wanted == Some(AccessMode::Shared);
         if is_reader { self.ticket } else { NO_TICKET }
     }
 
-    /// The replica to copy from. `None` if the bytes come from the backing, or the new replica is blank.
+    /// The replica to copy from. `None` if the bytes come from the backing, or the new replica is
+    /// blank.
     #[inline]
     pub(super) fn source(&self, id: Id, purpose: Purpose) -> Option<&Replica<M>> {
         let (entry, ticket) = (&self.table[id], self.ticket_for(id));
@@ -84,7 +90,7 @@ impl<M: Memory> Planner<'_, M> {
     }
 
     #[inline]
-    pub(super) fn leg(&self, id: Id, to: TierId, purpose: Purpose) -> Leg {
+    pub(super) fn copy_plan(&self, id: Id, to: TierId, purpose: Purpose) -> CopyPlan {
         let entry = &self.table[id];
         let source = match purpose {
             Purpose::Pack => entry.resident(Place::Device(to), NO_TICKET),
@@ -101,7 +107,7 @@ impl<M: Memory> Planner<'_, M> {
         };
         let needs_raw = || match purpose {
             Purpose::Fetch if to.is_device() => {
-                source.is_some_and(|it| it.tier == to) || self.request.is_cramped
+                source.is_some_and(|it| it.tier == to) || self.request.wants_only_raw
             }
             Purpose::Fetch => self.is_for_host(),
             _ => purpose == Purpose::Flush,
@@ -119,20 +125,22 @@ impl<M: Memory> Planner<'_, M> {
             Some(_) => (Some(Recode::Unpack), raw, raw_bytes),
         };
         // A replica that is decoded in place needs only the bytes beyond its packed replica.
-        let overdraws = self.overdraws || (self.request.is_cramped && self.is_for_host());
-        let replaced = match overdraws && recode.is_some() {
+        let decodes_in_place =
+            self.decodes_in_place || (self.request.wants_only_raw && self.is_for_host());
+        let replaced = match decodes_in_place && recode.is_some() {
             true => entry.packed_in(to, NO_TICKET).map_or(0, |packed| packed.bytes),
             false => 0,
         };
         let route = route(from, to, entry.encoding, recode, purpose);
         let source = source.map(|replica| replica.serial);
-        Leg { from, source, recode, encoding, bytes: bytes - replaced, route }
+        CopyPlan { from, source, recode, encoding, bytes: bytes - replaced, route }
     }
 
-    /// Starts a copy, for which there is room.
+    /// Starts a copy, for which there is capacity.
     #[inline]
     pub(super) fn copy(&mut self, id: Id, to: TierId, purpose: Purpose) {
-        let Leg { from, source, recode, encoding, bytes: room, route } = self.leg(id, to, purpose);
+        let CopyPlan { from, source, recode, encoding, bytes: capacity, route } =
+            self.copy_plan(id, to, purpose);
         let (last_ticket, is_blank) = (self.table.queues.last_ticket, self.overwrites(id, purpose));
         let entry = &mut self.table.entries[id as usize];
         let (version, current_for) = match source.and_then(|serial| entry.replica(serial)) {
@@ -143,14 +151,14 @@ impl<M: Memory> Planner<'_, M> {
         let target = entry.add_replica(
             &mut self.table.spare_nodes,
             to,
-            (encoding, room),
+            (encoding, capacity),
             version,
             current_for,
         );
-        let bytes = if encoding == Encoding::Packed { room } else { entry.bytes_in(to) };
+        let bytes = if encoding == Encoding::Packed { capacity } else { entry.bytes_in(to) };
         entry.moves += u16::from(purpose != Purpose::Flush);
-        self.table.tiers[to].take(room);
-        self.table.tiers[to].arriving += room;
+        self.table.tiers[to].take(capacity);
+        self.table.tiers[to].arriving += capacity;
         if let Purpose::Evict(victim) = purpose
             && let Some(victim) = entry.replica_mut(victim)
         {

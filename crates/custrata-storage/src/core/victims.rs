@@ -1,8 +1,8 @@
 //! Choosing which replicas a tier evicts.
 //!
 //! A search takes objects from the tier's policy, best victim first, and skips those that are held,
-//! busy or needed. It evicts nothing unless it finds enough. What it skipped is counted by cause, so
-//! that a failed search can say whether waiting would help.
+//! busy or needed. It evicts nothing unless it finds enough. What it skipped is counted by cause,
+//! so that a failed search can say whether waiting would help.
 
 use smallvec::SmallVec;
 
@@ -72,7 +72,7 @@ impl<M: Memory> Planner<'_, M> {
                     Some(Ok(())) => {
                         search.evicted += bytes;
                         search.evicted_objects += 1;
-                        self.ledger.expect(tier, bytes);
+                        self.accounting.expect(tier, bytes);
                     }
                 }
             }
@@ -92,16 +92,19 @@ impl<M: Memory> Planner<'_, M> {
         let victim = self.as_victim(id, tier, true, &mut Search::default());
         let is_clean = |&serial: &Serial| {
             let entry = &self.table[id];
-            !self.is_suspect(id) && entry.replica(serial).is_some_and(|it| entry.is_clean(it))
+            !self.has_possible_writes(id)
+                && entry.replica(serial).is_some_and(|it| entry.is_clean(it))
         };
         let serial = victim.map(|(serial, _)| serial).filter(is_clean);
         let Some(garbage) = serial.and_then(|it| self.table.evict(id, it)) else { return false };
-        self.ledger.expect(tier, garbage.bytes);
+        self.accounting.expect(tier, garbage.bytes);
         self.ops.push(Op::Free(garbage));
         true
     }
 
-    /// For a scan's prefetch, the accesses between two uses of its objects; otherwise 0. Objects that are used as often are not evicted, so that scans which share a tier do not prefetch at each other's cost.
+    /// For a scan's prefetch, the accesses between two uses of its objects; otherwise 0. Objects
+    /// that are used as often are not evicted, so that scans which share a tier do not prefetch at
+    /// each other's cost.
     pub(super) fn period(&self, tier: TierId) -> u64 {
         let (Goal::Prefetch(prefetch), Some(member)) =
             (self.request.goal, self.request.members.first())
@@ -123,7 +126,8 @@ impl<M: Memory> Planner<'_, M> {
         self.as_victim(id, tier, false, &mut Search::default()).is_none()
     }
 
-    /// Examines an object that was taken from the policy. If something holds the object, it stays unevictable until it is released. Otherwise it goes back into the policy when the plan ends.
+    /// Examines an object that was taken from the policy. If something holds the object, it stays
+    /// unevictable until it is released. Otherwise it goes back into the policy when the plan ends.
     ///
     /// Returns the replica and its size, if it can go.
     fn as_victim(
@@ -144,7 +148,7 @@ impl<M: Memory> Planner<'_, M> {
         if is_dirty && lowest <= tier.kind() && !entry.is_busy() {
             return None;
         }
-        self.ledger.passed.push((tier, id, is_decoded));
+        self.accounting.passed.push((tier, id, is_decoded));
         if entry.victim_in.is_some_and(|other| other != tier) || self.needs(id, replica) {
             return None;
         }
@@ -174,7 +178,7 @@ impl<M: Memory> Planner<'_, M> {
         let (entry, tier) = (&self.table[id], replica.tier);
         let is_packed = replica.encoding == Encoding::Packed;
         let is_spare = |place: Place| {
-            let makes_way = self.request.is_cramped && !self.overdraws;
+            let makes_way = self.request.wants_only_raw && !self.decodes_in_place;
             (is_packed && makes_way && place == Place::Device(tier))
                 || ((is_packed || replica.version == BLANK || !place.includes(tier))
                     && entry.resident(place, NO_TICKET).is_some())
@@ -204,7 +208,7 @@ impl<M: Memory> Planner<'_, M> {
         let state = &self.table.tiers[tier];
         let soon = [search.evicted, search.evictable, search.busy, state.in_transit()];
         let soon = soon.into_iter().fold(0, usize::saturating_add);
-        // The release of a replica that is clean would help even where dirty ones have no room.
+        // The release of a replica that is clean would help even where dirty ones have no capacity.
         let is_stuck_for_good = search.stuck.as_ref().map(Shortage::root).is_some_and(|root| {
             matches!(root.cause, Cause::Failed(_))
                 || (root.tier == TierId::DISK && matches!(root.cause, Cause::Full(_)))
@@ -217,10 +221,10 @@ impl<M: Memory> Planner<'_, M> {
         };
         let outlook = search.stuck.as_ref().map_or(own, |below| own.max(below.outlook));
         let missing = lacking.saturating_sub(soon).saturating_sub(search.wanted);
-        let until_turnover =
-            if search.stuck.is_none() { self.table.turnover + missing as u128 } else { 0 };
+        let until_changed_bytes =
+            if search.stuck.is_none() { self.table.changed_bytes + missing as u128 } else { 0 };
         let cause = search.stuck.map_or(Cause::InUse, |below| Cause::Below(Box::new(below)));
-        Shortage { outlook, until_turnover, ..Shortage::new(tier, state, asked, cause) }
+        Shortage { outlook, until_changed_bytes, ..Shortage::new(tier, state, asked, cause) }
     }
 }
 
@@ -243,7 +247,7 @@ impl<M: Memory> Table<M> {
         if let Some(replica) = entry.replica_mut(serial).filter(|replica| !replica.is_watched) {
             replica.is_watched = true;
             self.tiers[tier].holders += 1;
-            self.leftovers.watched.push((id, tier, serial));
+            self.deferred.watched.push((id, tier, serial));
         }
         true
     }

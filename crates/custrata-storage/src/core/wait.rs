@@ -14,9 +14,9 @@ pub(crate) enum Wait {
     Moving(Member),
     /// An earlier request waits for the object.
     Behind(Member),
-    /// An earlier request waits for room there.
+    /// An earlier request waits for capacity there.
     Turn(Place),
-    Room(Shortage),
+    Capacity(Shortage),
 }
 
 impl Wait {
@@ -24,7 +24,9 @@ impl Wait {
     pub(crate) fn is_for_turn(&self) -> bool {
         matches!(
             self,
-            Self::Behind(_) | Self::Turn(_) | Self::Room(Shortage { outlook: Outlook::Behind, .. })
+            Self::Behind(_)
+                | Self::Turn(_)
+                | Self::Capacity(Shortage { outlook: Outlook::Behind, .. })
         )
     }
 }
@@ -39,8 +41,8 @@ pub(crate) enum Refusal {
 /// What a sleeping request is woken by, and what a barrier stands on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Blocker {
-    /// Any change: the room that a request lacks may be several tiers down.
-    Room,
+    /// Any change: the capacity that a request lacks may be several tiers down.
+    Capacity,
     /// Unique or shared access to an object.
     Object(Id, bool),
     Turn(Place),
@@ -51,7 +53,7 @@ impl Blocker {
         match wait {
             Wait::Held(member) | Wait::Moving(member) | Wait::Behind(member) => Self::of(*member),
             Wait::Turn(place) => Self::Turn(*place),
-            Wait::Room(_) => Self::Room,
+            Wait::Capacity(_) => Self::Capacity,
         }
     }
 

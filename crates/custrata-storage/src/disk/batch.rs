@@ -20,8 +20,8 @@ const WIDEST_GAP: usize = 32 << 10;
 /// Each group of files waits for the disk anew, so fewer and larger groups are faster.
 const DESCRIPTOR_DIVISOR: usize = 8;
 const MOST_OPEN_FILES: usize = 512;
-/// A sync only waits, and the disk serves all that wait with one flush. So syncs get this many times
-/// the threads of a transfer.
+/// A sync only waits, and the disk serves all that wait with one flush. So syncs get this many
+/// times the threads of a transfer.
 const SYNC_FACTOR: usize = 4;
 
 /// An object, its index in the batch, and the memory to read it into.

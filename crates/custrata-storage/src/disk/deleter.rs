@@ -197,7 +197,8 @@ impl Queue {
         is_gone
     }
 
-    /// Says whether the file is gone. A read-only file system refuses to remove even a missing file.
+    /// Says whether the file is gone. A read-only file system refuses to remove even a missing
+    /// file.
     fn remove(&self, path: &Path) -> bool {
         let is_absent = || match self.os.status(path) {
             Ok(status) => status.is_none(),
@@ -207,8 +208,8 @@ impl Queue {
     }
 }
 
-/// The queues to finish when the process exits. A forked child starts a list of its own, since its parent's
-/// may be locked for ever.
+/// The queues to finish when the process exits. A forked child starts a list of its own, since its
+/// parent's may be locked for ever.
 struct OpenQueues {
     epoch: u64,
     queues: std::sync::Mutex<Vec<Weak<Queue>>>,

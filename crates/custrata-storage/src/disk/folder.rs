@@ -45,7 +45,8 @@ impl Default for Options {
 
 /// A folder of objects, which other processes may be using too.
 ///
-/// It closes when its last clone, [`Blob`] and [`Writer`] are gone, and then finishes its deletions.
+/// It closes when its last clone, [`Blob`] and [`Writer`] are gone, and then finishes its
+/// deletions.
 #[derive(Clone, Debug)]
 pub struct Folder {
     pub(super) state: Arc<FolderState>,
@@ -93,8 +94,8 @@ impl Folder {
         self.state.quota.used()
     }
 
-    /// Waits until the files of the blobs and writers dropped so far are deleted. A file that cannot
-    /// be deleted goes on counting against the quota.
+    /// Waits until the files of the blobs and writers dropped so far are deleted. A file that
+    /// cannot be deleted goes on counting against the quota.
     pub fn finish_deletions(&self) {
         self.state.deleter.finish();
     }
@@ -149,7 +150,8 @@ impl Folder {
                 false => self.state.quota.empty_charge(),
             };
             drop(keys);
-            // Sweeps never remove another user's file, so a link to such a file could stay for ever.
+            // Sweeps never remove another user's file, so a link to such a file could stay for
+            // ever.
             let file_ref =
                 match is_own.then(|| FileRef::link(&self.state, &path, &charge)).flatten() {
                     // The key may have been replaced since it was opened.

@@ -89,7 +89,8 @@ fn header_len(fields: usize, chunks: usize) -> usize {
     (FIXED_LEN + fields + 4 * chunks).next_multiple_of(ALIGN)
 }
 
-/// The file's bytes before the data. [`FileLayout::plan`] has checked that each value fits its field.
+/// The file's bytes before the data. [`FileLayout::plan`] has checked that each value fits its
+/// field.
 pub(super) fn encode(header: &FileHeader, layout: &FileLayout) -> Vec<u8> {
     let FileHeader { key, tag, written } = header;
     let mut bytes = [&[0; FIXED_LEN][..], key.as_bytes(), tag.name.as_bytes()].concat();

@@ -36,7 +36,8 @@ impl Holes {
         self.is_cancelled.store(true, Ordering::Relaxed);
     }
 
-    /// Punches out `ranges` and the queued ranges, merging neighbours. What fails stays in `ranges`.
+    /// Punches out `ranges` and the queued ranges, merging neighbours. What fails stays in
+    /// `ranges`.
     pub(super) fn punch(&self, os: &Os, ranges: &mut Vec<Range<u64>>) {
         ranges.extend(mem::take(&mut *self.waiting.lock()));
         ranges.sort_unstable_by_key(|range| range.start);

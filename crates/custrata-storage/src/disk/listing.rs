@@ -1,9 +1,9 @@
 //! Says when the folder has to be listed again, which takes time in proportion to its keys.
 //!
 //! Adding, replacing or removing a key sets the folder's change time, so one `stat` usually shows
-//! that the last listing still holds. That time advances in ticks, and a second change within a tick
-//! does not show. So a listing is trusted only if it began a whole tick after the time was first
-//! seen. The file system's clock is never compared with ours.
+//! that the last listing still holds. That time advances in ticks, and a second change within a
+//! tick does not show. So a listing is trusted only if it began a whole tick after the time was
+//! first seen. The file system's clock is never compared with ours.
 
 use std::io;
 use std::path::Path;

@@ -1,11 +1,12 @@
 //! The disk tier's files. It knows bytes and folders, and nothing of the GPU.
 //!
-//! Each process that opens a [`Folder`] gets a *session*: a subfolder for its temporary files, which
-//! it marks as alive with a lock. A [`Writer`] fills a file there and becomes a [`Blob`], which reads
-//! the file. A persistent object has a second name for the same file, made from its key. So
-//! replacing a key is one rename, and a `Blob` keeps its value without holding a descriptor. Small
-//! temporary objects have no file of their own, but are appended to shared *segments*. Files are
-//! deleted in the background, and count against the quota until they are gone.
+//! Each process that opens a [`Folder`] gets a *session*: a subfolder for its temporary files,
+//! which it marks as alive with a lock. A [`Writer`] fills a file there and becomes a [`Blob`],
+//! which reads the file. A persistent object has a second name for the same file, made from its
+//! key. So replacing a key is one rename, and a `Blob` keeps its value without holding a
+//! descriptor. Small temporary objects have no file of their own, but are appended to shared
+//! *segments*. Files are deleted in the background, and count against the quota until they are
+//! gone.
 //!
 //! `docs/disk-format.md` specifies what is on the disk.
 

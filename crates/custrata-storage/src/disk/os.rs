@@ -318,8 +318,8 @@ impl File {
         Ok(())
     }
 
-    /// Extends the file by `range`. That finds a full disk early, and lets threads write in parallel,
-    /// as the kernel serialises writes that extend a file.
+    /// Extends the file by `range`. That finds a full disk early, and lets threads write in
+    /// parallel, as the kernel serialises writes that extend a file.
     pub(super) fn allocate(&self, range: Range<u64>) -> io::Result<()> {
         if range.end - range.start < SMALLEST_DIRECT_FILE {
             return Ok(());
@@ -416,7 +416,8 @@ impl File {
                         && (is_unsupported(&error)
                             || Errno::from_io_error(&error) == Some(Errno::FAULT)) =>
                 {
-                    // After a short transfer the rest is misaligned, which says nothing of other files.
+                    // After a short transfer the rest is misaligned, which says nothing of other
+                    // files.
                     if done.is_multiple_of(ALIGN) {
                         self.os.give_up_direct(&error);
                     }

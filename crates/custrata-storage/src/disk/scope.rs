@@ -2,7 +2,8 @@
 //!
 //! On some shared file systems `flock` reaches only one machine, so a free lock does not show that
 //! a session is dead. A session's number therefore says where its process ran: its first 32 bits
-//! mark a local file system, the next 48 stand for the kernel and the mount, and the rest are random.
+//! mark a local file system, the next 48 stand for the kernel and the mount, and the rest are
+//! random.
 
 use std::hash::{BuildHasher, RandomState};
 use std::io;

@@ -1,7 +1,7 @@
 //! Segments: files that small temporary objects share.
 //!
-//! A segment is only appended to, so a batch is one run of blocks, and no offset ever holds a second
-//! value. A dropped object's blocks become a hole, and the file goes with its last object.
+//! A segment is only appended to, so a batch is one run of blocks, and no offset ever holds a
+//! second value. A dropped object's blocks become a hole, and the file goes with its last object.
 
 use std::ops::Range;
 use std::sync::{Arc, Weak};

@@ -100,7 +100,8 @@ impl Writer {
         Ok(())
     }
 
-    /// Writes all of a persistent object and [seals](Self::seal) it. A short one takes one system call.
+    /// Writes all of a persistent object and [seals](Self::seal) it. A short one takes one system
+    /// call.
     pub(super) fn write_whole(&mut self, bytes: &[u8], buffer: &mut BounceBuffer) -> Result<()> {
         let Some(header) = self.header.as_ref().filter(|_| bytes.len() <= CHUNK) else {
             return self.write_at(0, bytes).and_then(|()| self.seal());

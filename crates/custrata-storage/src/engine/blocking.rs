@@ -9,12 +9,12 @@ use custrata_driver::plumbing::interrupt;
 use custrata_driver::plumbing::sync::{Condvar, Instant, Mutex};
 use smallvec::smallvec;
 
-use super::executor::Owner;
+use super::executor::Requester;
 use super::reentrancy::check_may_wait;
-use super::{Data, Locked, State};
+use super::{Data, EngineState, LockedState};
 use crate::Tier;
 use crate::core::{
-    FIRST_GRACE, Goal, Id, Member, Members, Patience, Refusal, Ticket, TierId, Wait,
+    FIRST_GRACE, Goal, Id, Member, Members, Refusal, Ticket, TierId, Wait, WaitPolicy,
 };
 
 /// A request with a time limit checks it at least this often.
@@ -25,14 +25,14 @@ const RECHECK: Duration = Duration::from_millis(50);
 pub(crate) enum Timeout {
     /// Not at all.
     Now,
-    /// For as long as it takes, but not for room that guards hold.
+    /// For as long as it takes, but not for capacity that guards hold.
     Never,
     /// For anything, this long.
     After(Duration),
 }
 
 /// A request's time limit, which depends on what it is waiting for.
-pub(super) type Limit<'a> = &'a dyn Fn(&State, &Wait) -> Option<Duration>;
+pub(super) type Limit<'a> = &'a dyn Fn(&EngineState, &Wait) -> Option<Duration>;
 
 #[derive(Default)]
 struct Parker(Mutex<bool>, Condvar);
@@ -58,8 +58,9 @@ fn one(id: Id) -> Members {
     smallvec![Member::new(id, false)]
 }
 
-impl Locked<'_> {
-    /// Blocks until the request's goal holds; the caller must then end the request. On a refusal, the request has been ended or left to the workers.
+impl LockedState<'_> {
+    /// Blocks until the request's goal holds; the caller must then end the request. On a refusal,
+    /// the request has been ended or left to the workers.
     pub(super) fn block(&mut self, ticket: Ticket, limit: Option<Limit>) -> Result<(), Refusal> {
         let began = Instant::now();
         loop {
@@ -91,7 +92,8 @@ impl Locked<'_> {
                 self.table.expire(ticket, most >= Some(FIRST_GRACE));
                 continue;
             }
-            // Other threads may change what the request waits for, and so its limit, without waking it.
+            // Other threads may change what the request waits for, and so its limit, without waking
+            // it.
             let nap = limit.map(|_| left.map_or(RECHECK, |left| left.min(RECHECK)));
             let nap =
                 nap.into_iter().chain(interrupt::is_possible().then_some(interrupt::INTERVAL));
@@ -99,7 +101,8 @@ impl Locked<'_> {
             self.set_waker(ticket, Waker::from(parker.clone()));
             self.unlocked(|| {
                 parker.park(nap.min());
-                // Checking for an interrupt may take other locks. The next round acts on the answer.
+                // Checking for an interrupt may take other locks. The next round acts on the
+                // answer.
                 _ = interrupt::check();
             });
         }
@@ -112,16 +115,16 @@ impl Locked<'_> {
         members: Members,
         timeout: Timeout,
     ) -> Result<Ticket> {
-        let (patience, most) = match timeout {
-            Timeout::Now => (Patience::Nothing, None),
-            Timeout::Never => (Patience::Locks, None),
+        let (wait_policy, most) = match timeout {
+            Timeout::Now => (WaitPolicy::Nothing, None),
+            Timeout::Never => (WaitPolicy::Locks, None),
             Timeout::After(most) => {
-                (Patience::Room, Instant::now().checked_add(most).map(|_| most))
+                (WaitPolicy::Capacity, Instant::now().checked_add(most).map(|_| most))
             }
         };
-        let ticket = self.submit(goal, members, patience, Owner::Thread);
+        let ticket = self.submit(goal, members, wait_policy, Requester::Thread);
         // Queueing alone never times a request out: after its grace, it passes earlier requests.
-        let limit = |_: &State, wait: &Wait| {
+        let limit = |_: &EngineState, wait: &Wait| {
             if wait.is_for_turn() { most.max(Some(FIRST_GRACE)) } else { most }
         };
         match self.block(ticket, most.map(|_| &limit as Limit)) {
@@ -131,9 +134,9 @@ impl Locked<'_> {
     }
 
     /// Blocks until the goal holds.
-    fn reach(&mut self, goal: Goal, id: Id) -> Result<()> {
+    fn block_until(&mut self, goal: Goal, id: Id) -> Result<()> {
         check_may_wait()?;
-        let ticket = self.submit(goal, one(id), Patience::Locks, Owner::Thread);
+        let ticket = self.submit(goal, one(id), WaitPolicy::Locks, Requester::Thread);
         self.block(ticket, None).map_err(|refusal| self.explain(refusal, false))?;
         self.end(ticket);
         Ok(())
@@ -141,7 +144,7 @@ impl Locked<'_> {
 
     /// Makes room for a new object, which [`Self::adopt`] must take before the lock is left.
     pub(crate) fn make_room(&mut self, id: Id, tier: TierId) -> Result<()> {
-        self.reach(Goal::Adopt(tier), id)
+        self.block_until(Goal::Adopt(tier), id)
     }
 
     pub(crate) fn adopt(&mut self, id: Id, tier: TierId, data: Data) {
@@ -156,6 +159,6 @@ impl Locked<'_> {
         if tier == Some(Tier::Disk) {
             self.engine.copier.folder()?;
         }
-        self.reach(Goal::Evict(tier), id)
+        self.block_until(Goal::Evict(tier), id)
     }
 }

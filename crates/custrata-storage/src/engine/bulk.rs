@@ -1,5 +1,5 @@
-//! Runs a [`BulkUpload`]: one batch of copies from pinned memory, into the victims' own blocks where
-//! the sizes agree.
+//! Runs a [`BulkUpload`]: one batch of copies from pinned memory, into the victims' own blocks
+//! where the sizes agree.
 
 use std::mem;
 use std::sync::Arc;
@@ -7,10 +7,10 @@ use std::sync::Arc;
 use custrata_driver::plumbing::{Access, Allocator, Block, Owner, Pending, Resource};
 use custrata_driver::{Context, Slice, SliceMut};
 
-use super::State;
+use super::EngineState;
 use super::copier::{Copier, Move};
 use super::data::Data;
-use super::job_result::{Done, release};
+use super::job_result::{JobResult, release};
 use super::link::{Link, record_event};
 use super::refusal::failure_of;
 use crate::Tier;
@@ -24,7 +24,7 @@ pub(super) struct BulkJob {
     addresses: Vec<u64>,
     /// The work that writes the sources.
     writes: Pending,
-    /// The work that still uses the targets' room.
+    /// The work that still uses the targets' capacity.
     after: Pending,
 }
 
@@ -44,8 +44,8 @@ unsafe impl Owner for Range {
     }
 }
 
-/// One resource that stands in for these blocks of `pool`, so that the batch is ordered once and not
-/// for each of them. Its first use waits for `pending`.
+/// One resource that stands in for these blocks of `pool`, so that the batch is ordered once and
+/// not for each of them. Its first use waits for `pending`.
 fn spanning(
     pool: &Arc<dyn Allocator>,
     blocks: impl Iterator<Item = (u64, usize)>,
@@ -59,7 +59,7 @@ fn spanning(
     unsafe { Resource::new(Arc::new(Range(pool.clone())), range, pending) }
 }
 
-impl State {
+impl EngineState {
     pub(super) fn prepare_bulk(&self, bulk: Box<BulkUpload<Data>>, after: Pending) -> BulkJob {
         let Some(link) = self.link(bulk.to).cloned() else { unreachable!("a device has a link") };
         let mut writes = Pending::new();
@@ -73,7 +73,7 @@ impl State {
 }
 
 impl BulkJob {
-    pub(super) fn run(mut self, copier: &Copier, done: &mut Done) {
+    pub(super) fn run(mut self, copier: &Copier, done: &mut JobResult) {
         let (to, mut blocks) = (self.bulk.to, self.recycle(done));
         let (mut targets, mut made) = (None, 0);
         let outcome = contain_panic(|| {
@@ -101,7 +101,7 @@ impl BulkJob {
     }
 
     /// Frees the victims, but for those whose blocks the first uploads overwrite.
-    fn recycle(&mut self, done: &mut Done) -> Vec<Arc<Resource>> {
+    fn recycle(&mut self, done: &mut JobResult) -> Vec<Arc<Resource>> {
         let mut blocks = Vec::with_capacity(self.bulk.uploads.len());
         let (tier, count) = (self.bulk.to, self.bulk.victims.len());
         for (i, memory) in mem::take(&mut self.bulk.victims).into_iter().enumerate() {

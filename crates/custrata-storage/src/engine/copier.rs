@@ -9,7 +9,7 @@ use custrata_driver::plumbing::{
 use custrata_driver::{Error, ErrorKind, Result, Slice, Stream};
 use custrata_pool::{HostPool, PinnedPool};
 
-use super::copy::{Copied, Copy};
+use super::copy::{Copied, CopyTask};
 use super::data::Data;
 use super::files::FileReader;
 use super::link::{Link, record_event};
@@ -64,10 +64,10 @@ impl Copier {
     }
 
     /// Makes each copy's replica, in order.
-    pub(super) fn run(&self, copies: &[Copy]) -> Vec<Copied> {
+    pub(super) fn run(&self, copies: &[CopyTask]) -> Vec<Copied> {
         let observer = self.observer.lock().clone();
         let mut made = Vec::with_capacity(copies.len());
-        for batch in copies.chunk_by(Copy::joins) {
+        for batch in copies.chunk_by(CopyTask::joins) {
             let (first, end) = (&batch[0], made.len() + batch.len());
             let outcome = contain_panic(|| {
                 let _observed = observer.as_ref().map(|observer| {
@@ -101,7 +101,7 @@ impl Copier {
         made
     }
 
-    fn follow_route(&self, copy: &Copy) -> Copied {
+    fn follow_route(&self, copy: &CopyTask) -> Copied {
         let Transfer { to, route, recode, purpose, .. } = copy.transfer;
         let first = route.through.unwrap_or(to);
         let made = match recode {
@@ -117,7 +117,8 @@ impl Copier {
             }
             None => self.hop(copy, &copy.source, first)?,
         };
-        // Wait for the packed copy to arrive. A fault could spoil it, so the raw copy must stay until then.
+        // Wait for the packed copy to arrive. A fault could spoil it, so the raw copy must stay
+        // until then.
         if purpose == Purpose::Repack
             && let Some(link) = &copy.down
         {
@@ -126,7 +127,7 @@ impl Copier {
         if route.through.is_some() { self.hop(copy, &made, to) } else { Ok(made) }
     }
 
-    pub(super) fn hop(&self, copy: &Copy, source: &Data, to: TierId) -> Copied {
+    pub(super) fn hop(&self, copy: &CopyTask, source: &Data, to: TierId) -> Copied {
         match (to, &copy.up) {
             (TierId::PINNED, _) => self.copy_to_pinned(copy, source),
             (TierId::HOST, _) => fill_on_host(copy, source, self.allocate_on_host(copy, to)?),
@@ -135,12 +136,12 @@ impl Copier {
         }
     }
 
-    fn copy_to_device(&self, copy: &Copy, source: &Data, link: &Link) -> Copied {
+    fn copy_to_device(&self, copy: &CopyTask, source: &Data, link: &Link) -> Copied {
         let (stream, tier) = (&link.up, copy.transfer.to);
         let made = if let (Data::Pinned(saved), Some(codec)) = (source, &copy.codec) {
             // A codec allocates for itself, and may not reuse memory that is still pending.
             copy.after.wait()?;
-            let decoded = link.trimming_on_need(|| codec.decode(stream, copy.read(saved)));
+            let decoded = link.retry_after_trim(|| codec.decode(stream, copy.read(saved)));
             decoded.map(Data::Decoded).map_err(|error| match failure_of(tier)(error) {
                 Failure::Unusable(_, error) => Failure::Object(error),
                 shortage => shortage,
@@ -161,7 +162,7 @@ impl Copier {
     }
 
     /// Pinned or pageable memory that the GPU has finished with.
-    pub(super) fn allocate_on_host(&self, copy: &Copy, tier: TierId) -> Copied {
+    pub(super) fn allocate_on_host(&self, copy: &CopyTask, tier: TierId) -> Copied {
         if tier == TierId::HOST {
             return Ok(self.host.alloc::<u8>(copy.bytes).map_err(failure_of(tier))?.into());
         }
@@ -170,7 +171,7 @@ impl Copier {
         Ok(fresh)
     }
 
-    fn copy_to_pinned(&self, copy: &Copy, source: &Data) -> Copied {
+    fn copy_to_pinned(&self, copy: &CopyTask, source: &Data) -> Copied {
         let Some(link) = copy.down.as_ref().filter(|_| source.tier() == Some(Tier::Device)) else {
             return fill_on_host(copy, source, self.allocate_on_host(copy, TierId::PINNED)?);
         };
@@ -186,7 +187,7 @@ impl Copier {
         Ok(Data::Pinned(block))
     }
 
-    fn copy_to_disk(&self, copy: &Copy, source: &Data) -> Copied {
+    fn copy_to_disk(&self, copy: &CopyTask, source: &Data) -> Copied {
         let (folder, on_disk) = (self.folder()?, failure_of(TierId::DISK));
         let writer = match copy.key.as_deref() {
             Some((key, meta)) => folder.create_persistent(key, copy.bytes, meta.clone()),
@@ -204,7 +205,7 @@ impl Copier {
 }
 
 fn encode(
-    copy: &Copy,
+    copy: &CopyTask,
     decoded: &dyn Decoded,
     stream: &Stream,
     block: &mut Arc<Resource>,
@@ -230,7 +231,7 @@ fn encode(
 }
 
 /// `fresh` is host memory that was allocated for the copy, and that the GPU has finished with.
-fn fill_on_host(copy: &Copy, source: &Data, fresh: Data) -> Copied {
+fn fill_on_host(copy: &CopyTask, source: &Data, fresh: Data) -> Copied {
     // SAFETY: pools hand out initialised memory, its earlier uses are done, and it is not shared.
     let to = unsafe { &mut *fresh.on_host::<u8>(copy.bytes) };
     match (source, &copy.down) {
@@ -242,7 +243,7 @@ fn fill_on_host(copy: &Copy, source: &Data, fresh: Data) -> Copied {
     Ok(fresh)
 }
 
-impl Copy {
+impl CopyTask {
     /// Decodes the packed source on the CPU.
     pub(super) fn unpack(&self, to: &mut [u8]) -> Result<()> {
         let len = self.source_bytes;

@@ -19,7 +19,7 @@ pub(super) const LARGEST_PIECE: usize = 2 << 20;
 pub(super) type Copied = Result<Data, Failure>;
 
 /// A transfer, with all that it needs from the table. Nothing writes `source` while it exists.
-pub(super) struct Copy {
+pub(super) struct CopyTask {
     pub(super) transfer: Transfer,
     /// For errors.
     pub(super) number: u64,
@@ -37,11 +37,11 @@ pub(super) struct Copy {
     pub(super) is_immutable: bool,
     /// The key of a file that is written. Without a key, the file is temporary.
     pub(super) key: Option<Key>,
-    /// The work that still uses the target's room.
+    /// The work that still uses the target's capacity.
     pub(super) after: Pending,
 }
 
-impl Copy {
+impl CopyTask {
     pub(super) fn stream(&self) -> Option<&Stream> {
         self.up.as_ref().map(|link| &link.up).or(self.down.as_ref().map(|link| &link.down))
     }
@@ -66,7 +66,7 @@ impl Copy {
     }
 
     /// What the small copies of one batch have in common.
-    pub(super) fn small_route(&self) -> Option<impl Ord + std::marker::Copy + use<>> {
+    pub(super) fn small_route(&self) -> Option<impl Ord + Copy + use<>> {
         let Transfer { from, to, route, .. } = self.transfer;
         let from = if let Source::Tier(tier) = from { Some(tier) } else { None };
         self.is_small().then_some((from, to, route.through, self.key.is_some()))

@@ -19,16 +19,16 @@ pub(crate) type Key = Arc<(String, TypeTag)>;
 
 /// What the engine needs to make the replicas of an object that is not just plain bytes.
 #[derive(Default)]
-pub(crate) struct Recipe {
+pub(crate) struct Attributes {
     /// Its loader, or its range of a file.
     pub(crate) backing: Backing,
     pub(crate) codec: Option<Arc<dyn Codec>>,
     pub(crate) key: Option<Key>,
 }
 
-impl Recipe {
+impl Attributes {
     pub(super) fn of(entry: &Entry) -> &Self {
-        entry.recipe().unwrap_or(&Self { backing: Backing::None, codec: None, key: None })
+        entry.attributes().unwrap_or(&Self { backing: Backing::None, codec: None, key: None })
     }
 }
 
@@ -91,7 +91,7 @@ impl From<HostBuffer<u8>> for Data {
 }
 
 impl Memory for Data {
-    type Recipe = Recipe;
+    type Attributes = Attributes;
     type Check = Check;
 
     #[inline]

@@ -10,11 +10,11 @@ use custrata_driver::plumbing::{Pending, Point};
 
 use super::data::{Data, Key};
 use super::job::Job;
-use super::job_result::Done;
+use super::job_result::JobResult;
 use super::reentrancy::as_job;
-use super::{Engine, Locked, State};
+use super::{Engine, EngineState, LockedState};
 use crate::core::{
-    Cost, Goal, Id, Members, Outcome, Patience, Purpose, Refusal, Source, Step, Ticket, TierId,
+    Cost, Goal, Id, Members, Outcome, Purpose, Refusal, Source, Step, Ticket, TierId, WaitPolicy,
 };
 
 /// The most workers for each [`Cost`].
@@ -22,7 +22,7 @@ pub(super) const THREADS: [usize; 3] = [2, 4, 16];
 
 /// Who a request is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Owner {
+pub(super) enum Requester {
     /// A thread that blocks for it, and runs its jobs.
     Thread,
     /// A future. A future for host guards must also wait for the GPU.
@@ -33,7 +33,7 @@ pub(super) enum Owner {
 
 /// The engine's side of a request.
 pub(super) struct Task {
-    pub(super) owner: Owner,
+    pub(super) requester: Requester,
     pub(super) goal: Goal,
     /// The jobs that no thread has taken yet, the quickest first.
     jobs: VecDeque<Job>,
@@ -44,8 +44,8 @@ pub(super) struct Task {
     pub(super) plans: BTreeMap<Id, Plan>,
 }
 
-impl State {
-    /// Gives back room that `pending` still uses.
+impl EngineState {
+    /// Gives back capacity that `pending` still uses.
     pub(super) fn drain(&mut self, tier: TierId, bytes: usize, pending: Pending) {
         self.tiers[tier.index()].draining.give(&self.table.tiers[tier].stats, bytes, pending);
     }
@@ -75,7 +75,7 @@ impl State {
     pub(super) fn cancel(&mut self, ticket: Ticket) {
         match self.tasks.get_mut(&ticket).filter(|_| self.table.cancel(ticket)) {
             Some(task) => {
-                task.owner = Owner::Nobody;
+                task.requester = Requester::Nobody;
                 self.wakers.extend(task.waker.take().map(|waker| (waker, false)));
             }
             None => self.end(ticket),
@@ -116,7 +116,7 @@ impl State {
         if transfer.purpose == Purpose::Flush
             && let Some(key) = self.tasks.get(&ticket).and_then(|task| task.keys.get(&transfer.id))
         {
-            entry.extras_mut().recipe.key = Some(key.clone());
+            entry.extras_mut().attributes.key = Some(key.clone());
         }
         // A graph may go on writing the object on another device, which a graph here must notice.
         let Some(made) = made.resource().filter(|_| transfer.to.is_device()) else { return };
@@ -138,20 +138,20 @@ fn pinned_copy(outcome: &Outcome<Data>) -> Option<Id> {
     (it.to == TierId::PINNED || it.from == Source::Tier(TierId::PINNED)).then_some(it.id)
 }
 
-impl Locked<'_> {
+impl LockedState<'_> {
     pub(super) fn submit(
         &mut self,
         goal: Goal,
         members: Members,
-        patience: Patience,
-        owner: Owner,
+        wait_policy: WaitPolicy,
+        requester: Requester,
     ) -> Ticket {
         self.read_clock();
-        let ticket = self.table.submit(goal, members, patience);
+        let ticket = self.table.submit(goal, members, wait_policy);
         self.tasks.insert(
             ticket,
             Task {
-                owner,
+                requester,
                 goal,
                 jobs: VecDeque::new(),
                 waker: None,
@@ -162,7 +162,8 @@ impl Locked<'_> {
         ticket
     }
 
-    /// Advances a request on behalf of its owner. A goal that is ready holds until the lock is released.
+    /// Advances a request on behalf of its owner. A goal that is ready holds until the lock is
+    /// released.
     pub(super) fn advance(&mut self, ticket: Ticket) -> Poll<Result<(), Refusal>> {
         let step = self.table.advance(ticket);
         self.take_step(ticket, step)
@@ -188,9 +189,10 @@ impl Locked<'_> {
         let outcome = self.take_step(ticket, step);
         let state = &mut *self.state;
         let Some(task) = state.tasks.get_mut(&ticket) else { return };
-        match (outcome, task.owner) {
-            (Poll::Ready(outcome), Owner::Nobody) => self.end_in_background(ticket, outcome),
-            (Poll::Pending, owner) if owner != Owner::Thread || task.jobs.is_empty() => {}
+        match (outcome, task.requester) {
+            (Poll::Ready(outcome), Requester::Nobody) => self.end_in_background(ticket, outcome),
+            (Poll::Pending, requester)
+                if requester != Requester::Thread || task.jobs.is_empty() => {}
             _ => state.wakers.extend(task.waker.take().map(|waker| (waker, true))),
         }
     }
@@ -205,13 +207,13 @@ impl Locked<'_> {
     pub(super) fn spawn_jobs(&mut self, ticket: Ticket) {
         let state = &mut *self.state;
         let Some(task) = state.tasks.get(&ticket) else { return };
-        let has_thread = task.owner == Owner::Thread;
+        let has_thread = task.requester == Requester::Thread;
         let costs = task.jobs.iter().map(|job| job.cost);
         for cost in costs.filter(|&it| !has_thread || it != Cost::Queued).skip(has_thread.into()) {
             let engine = Arc::downgrade(self.engine);
             let work = move || Engine::visit(&engine, |state| state.work(ticket, cost));
             if self.engine.pools[cost as usize].spawn(work).is_err() && !has_thread {
-                state.unserved.push((ticket, cost));
+                state.jobs_without_thread.push((ticket, cost));
             }
         }
     }
@@ -229,7 +231,7 @@ impl Locked<'_> {
         while !job.is_empty() {
             let (engine, user_jobs) = (self.engine, usize::from(job.runs_user_code));
             self.user_jobs += user_jobs;
-            let Done { outcomes, drained, plans, bulk_upload } =
+            let JobResult { outcomes, drained, plans, bulk_upload } =
                 self.unlocked(|| as_job(|| job.run(&engine.copier)));
             self.user_jobs -= user_jobs;
             job = Job::new(Cost::Queued);

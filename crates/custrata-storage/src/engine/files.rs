@@ -1,7 +1,7 @@
 //! Reads ranges of users' files into a device or host memory, in pieces on several threads.
 //!
-//! A large range is cut into pieces, and small ones share a piece. On its way to a device each piece
-//! takes a staging buffer, and crosses the link while its thread reads the next.
+//! A large range is cut into pieces, and small ones share a piece. On its way to a device each
+//! piece takes a staging buffer, and crosses the link while its thread reads the next.
 
 use std::mem;
 
@@ -9,7 +9,7 @@ use custrata_driver::plumbing::ForkJoinPool;
 use custrata_driver::plumbing::sync::{Condvar, Mutex};
 use custrata_driver::{Result, SliceMut};
 
-use super::copy::{Copied, Copy, LARGEST_PIECE};
+use super::copy::{Copied, CopyTask, LARGEST_PIECE};
 use super::data::Data;
 use super::staging::{Staging, slot_bytes};
 use crate::backing::{Backing, FileRange};
@@ -31,9 +31,9 @@ pub(crate) struct FileReader {
 }
 
 /// Counts as one of the batches that are being read.
-struct Turn<'a>(&'a FileReader);
+struct BatchPermit<'a>(&'a FileReader);
 
-impl Drop for Turn<'_> {
+impl Drop for BatchPermit<'_> {
     fn drop(&mut self) {
         *self.0.batches.lock() -= 1;
         self.0.batch_ended.notify_one();
@@ -100,24 +100,24 @@ impl Target for &mut [u8] {
 
 type Piece<'a, T> = (Vec<Span<'a>>, Vec<T>);
 
-fn pieces<T: Target>(batch: &[Copy], targets: Vec<T>) -> Result<Vec<Piece<'_, T>>> {
+fn pieces<T: Target>(batch: &[CopyTask], targets: Vec<T>) -> Result<Vec<Piece<'_, T>>> {
     let bytes = batch.iter().map(|copy| slot_bytes(copy.bytes)).sum::<usize>();
     let piece_bytes = slot_bytes(bytes / (HELPERS + 1)).clamp(SMALLEST_PIECE, LARGEST_PIECE);
-    let (mut all, mut piece, mut room) = (Vec::new(), Piece::default(), piece_bytes);
+    let (mut all, mut piece, mut capacity) = (Vec::new(), Piece::default(), piece_bytes);
     for (object, (copy, mut rest)) in batch.iter().zip(targets).enumerate() {
         let Backing::File(range) = &copy.backing else { unreachable!("the batch reads files") };
         let mut start = 0;
         while start < copy.bytes {
-            if room == 0 {
+            if capacity == 0 {
                 all.push(mem::take(&mut piece));
-                room = piece_bytes;
+                capacity = piece_bytes;
             }
             let (len, target);
-            len = room.min(copy.bytes - start);
+            len = capacity.min(copy.bytes - start);
             (target, rest) = rest.split(len)?;
             piece.0.push(Span { object, range, start, len });
             piece.1.push(target);
-            (start, room) = (start + len, room - slot_bytes(len));
+            (start, capacity) = (start + len, capacity - slot_bytes(len));
         }
     }
     all.push(piece);
@@ -125,22 +125,22 @@ fn pieces<T: Target>(batch: &[Copy], targets: Vec<T>) -> Result<Vec<Piece<'_, T>
 }
 
 impl FileReader {
-    fn wait_for_turn(&self) -> Turn<'_> {
+    fn wait_for_permit(&self) -> BatchPermit<'_> {
         let mut batches = self.batches.lock();
         self.batch_ended.wait_while(&mut batches, |batches| *batches == BATCHES);
         *batches += 1;
-        Turn(self)
+        BatchPermit(self)
     }
 
     /// Calls `fill` for each piece, and gives each object's outcome.
     fn fill<T: Target>(
         &self,
-        batch: &[Copy],
+        batch: &[CopyTask],
         targets: Vec<T>,
         fill: impl Fn(&[Span], Vec<T>) -> Result<Vec<Result<()>>> + Sync,
     ) -> Result<Vec<Result<()>>> {
         let (outcomes, pieces) = (vec![Ok(()); targets.len()], pieces(batch, targets)?);
-        let (threads, _turn) = (pieces.len(), self.wait_for_turn());
+        let (threads, _permit) = (pieces.len(), self.wait_for_permit());
         let shared = Mutex::new((pieces.into_iter(), outcomes));
         let next = || {
             let (pieces, outcomes) = &mut *shared.lock();
@@ -164,12 +164,12 @@ impl FileReader {
     /// The copies read files, and go to one tier in memory.
     pub(super) fn read_files(
         &self,
-        batch: &[Copy],
+        batch: &[CopyTask],
         made: &mut Vec<Copied>,
-        allocate_on_host: impl Fn(&Copy, TierId) -> Copied,
+        allocate_on_host: impl Fn(&CopyTask, TierId) -> Copied,
     ) -> Result<(), Failure> {
         let (tier, link) = (batch[0].transfer.to, batch[0].up.as_ref());
-        let allocate = |copy: &Copy| match link {
+        let allocate = |copy: &CopyTask| match link {
             Some(link) => copy.allocate(link.up.allocator(), tier).map(Data::Device),
             None => allocate_on_host(copy, tier),
         };

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use custrata_driver::{ErrorKind, Result};
 
-use super::executor::Owner;
+use super::executor::Requester;
 use super::lease::this_thread;
 use super::reentrancy::check_may_wait;
-use super::{Data, Key, Locked, Recipe, State};
-use crate::core::{BackingKind, Goal, Id, Member, Patience, Wait};
+use super::{Attributes, Data, EngineState, Key, LockedState};
+use crate::core::{BackingKind, Goal, Id, Member, Wait, WaitPolicy};
 
 /// How long a flush waits for a unique guard that its own thread acquired, and may have sent away.
 const FLUSH_BEHIND_OWN_GUARD: Duration = Duration::from_millis(500);
@@ -26,7 +26,7 @@ impl Caller {
     }
 }
 
-impl Locked<'_> {
+impl LockedState<'_> {
     /// Writes each object under its new key.
     pub(crate) fn persist(&mut self, keys: BTreeMap<Id, Key>, caller: Caller) -> Result<()> {
         self.engine.copier.folder()?;
@@ -38,7 +38,7 @@ impl Locked<'_> {
     pub(crate) fn flush(&mut self, id: Id) -> Result<()> {
         self.engine.copier.folder()?;
         self.check_saved(id)?;
-        if Recipe::of(&self.table[id]).key.is_none() {
+        if Attributes::of(&self.table[id]).key.is_none() {
             return Err(self.table[id].error(ErrorKind::InvalidInput, "has no key; call `persist`"));
         }
         let write = |state: &mut Self, is_forced| {
@@ -68,7 +68,7 @@ impl Locked<'_> {
     ) -> Result<()> {
         check_may_wait()?;
         // The guard may be the caller's own, and guards move between threads.
-        let limit = |state: &State, wait: &Wait| match wait {
+        let limit = |state: &EngineState, wait: &Wait| match wait {
             Wait::Held(member) if state.table[member.id].writer_thread == caller.0 => {
                 Some(FLUSH_BEHIND_OWN_GUARD)
             }
@@ -77,7 +77,7 @@ impl Locked<'_> {
         };
         let members = ids.into_iter().map(|id| Member::new(id, false)).collect();
         let ticket =
-            self.submit(Goal::Flush { is_forced }, members, Patience::Locks, Owner::Thread);
+            self.submit(Goal::Flush { is_forced }, members, WaitPolicy::Locks, Requester::Thread);
         self.tasks.entry(ticket).and_modify(|task| task.keys = new_keys);
         self.block(ticket, Some(&limit)).map_err(|refusal| self.explain(refusal, false))?;
         self.end(ticket);

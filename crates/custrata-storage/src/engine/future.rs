@@ -8,11 +8,11 @@ use std::task::{Poll, Waker};
 use custrata_driver::plumbing::Pending;
 use custrata_driver::{Context, Result};
 
-use super::executor::Owner;
+use super::executor::Requester;
 use super::lease::{access, goal};
 use super::reentrancy::check_may_wait;
-use super::{AccessRequest, Engine, Leases, Locked, State};
-use crate::core::{Cost, Member, Members, NO_TICKET, Patience, Place, Ticket};
+use super::{AccessRequest, Engine, EngineState, Leases, LockedState};
+use crate::core::{Cost, Member, Members, NO_TICKET, Place, Ticket, WaitPolicy};
 
 /// An awaited request. Its objects must outlive it.
 pub(crate) struct Acquisition {
@@ -39,8 +39,12 @@ impl Acquisition {
                 let (members, waits_for_gpu) = (self.engine.members(wanted)?, place == Place::Host);
                 let is_hit = state.table.is_hit(&members, place)?
                     && (!waits_for_gpu || state.gpu_work(&members, NO_TICKET).is_empty());
-                let (goal, owner) = (goal(wanted, place), Owner::Future { waits_for_gpu });
-                if is_hit { NO_TICKET } else { state.submit(goal, members, Patience::Room, owner) }
+                let (goal, requester) = (goal(wanted, place), Requester::Future { waits_for_gpu });
+                if is_hit {
+                    NO_TICKET
+                } else {
+                    state.submit(goal, members, WaitPolicy::Capacity, requester)
+                }
             }
         };
         self.ticket = None;
@@ -81,7 +85,7 @@ impl Drop for Acquisition {
     }
 }
 
-impl State {
+impl EngineState {
     /// What the host would have to wait for before it used these members.
     fn gpu_work(&mut self, members: &[Member], ticket: Ticket) -> Pending {
         members.iter().for_each(|member| self.inflate(member.id));
@@ -93,11 +97,11 @@ impl State {
     }
 }
 
-impl Locked<'_> {
+impl LockedState<'_> {
     /// Whether the request, which is otherwise ready, now waits for the GPU. It keeps its turn.
     pub(super) fn wait_for_gpu(&mut self, ticket: Ticket) -> bool {
-        let waiting = Owner::Future { waits_for_gpu: true };
-        if self.tasks.get(&ticket).is_none_or(|task| task.owner != waiting) {
+        let waiting = Requester::Future { waits_for_gpu: true };
+        if self.tasks.get(&ticket).is_none_or(|task| task.requester != waiting) {
             return false;
         }
         let members = Members::from(self.table.members_of(ticket));
@@ -109,8 +113,9 @@ impl Locked<'_> {
             Engine::visit(&engine, |state| {
                 // The failure shows again when the guards are opened, if it matters.
                 let task =
-                    state.tasks.get_mut(&ticket).filter(|it| has_failed && it.owner == waiting);
-                task.into_iter().for_each(|it| it.owner = Owner::Future { waits_for_gpu: false });
+                    state.tasks.get_mut(&ticket).filter(|it| has_failed && it.requester == waiting);
+                task.into_iter()
+                    .for_each(|it| it.requester = Requester::Future { waits_for_gpu: false });
                 state.table.resume(ticket);
                 state.drive(ticket);
             });

@@ -7,17 +7,17 @@ use custrata_driver::plumbing::{Pending, Resource, interrupt};
 
 use super::bulk::BulkJob;
 use super::copier::Copier;
-use super::copy::Copy;
-use super::data::{Data, Key, Recipe};
-use super::job_result::{Done, release};
-use super::queued::{Batch, Kind};
+use super::copy::CopyTask;
+use super::data::{Attributes, Data, Key};
+use super::job_result::{JobResult, release};
+use super::queued::{Batch, BatchKind};
 use super::sample::Sample;
 use super::small::BATCH_BYTES;
-use super::{Link, State};
+use super::{EngineState, Link};
 use crate::backing::Backing;
 use crate::core::{
-    BackingKind, Cost, Encoding, Garbage, Id, Memory, Op, Outcome, Purpose, Serial, Source,
-    Suspicion, Ticket, TierId, Transfer,
+    BackingKind, Cost, Encoding, Garbage, Id, Memory, Op, Outcome, PossibleWrite, Purpose, Serial,
+    Source, Ticket, TierId, Transfer,
 };
 use crate::error::contain_panic;
 
@@ -26,13 +26,13 @@ pub(super) struct Job {
     pub(super) cost: Cost,
     pub(super) runs_user_code: bool,
     garbage: Vec<Garbage<Data>>,
-    checks: Vec<(Id, Vec<Suspicion<Data>>)>,
+    checks: Vec<(Id, Vec<PossibleWrite<Data>>)>,
     /// Objects to measure, all on one device.
     samples: Option<(Arc<Link>, Vec<Sample>)>,
     swaps: Vec<(Arc<Link>, Sample, Serial)>,
     bulk: Option<BulkJob>,
     batches: Vec<Batch>,
-    copies: Vec<Copy>,
+    copies: Vec<CopyTask>,
 }
 
 impl Job {
@@ -53,31 +53,31 @@ impl Job {
         self.garbage.push(garbage);
     }
 
-    pub(super) fn run(mut self, copier: &Copier) -> Done {
+    pub(super) fn run(mut self, copier: &Copier) -> JobResult {
         let batched: usize = self.batches.iter().map(|batch| batch.copies.len()).sum();
         let mut outcomes = Vec::with_capacity(self.garbage.len() + batched + self.copies.len());
         let (mut drained, mut uploads) =
-            (Vec::new(), self.batches.iter_mut().find(|it| it.kind != Kind::Download));
+            (Vec::new(), self.batches.iter_mut().find(|it| it.kind != BatchKind::Download));
         for Garbage { tier, bytes, memory, is_handed_over } in self.garbage {
             outcomes.push(Outcome::Freed(tier, bytes));
-            let Some(heir) = uploads.as_mut().filter(|_| is_handed_over) else {
+            let Some(batch) = uploads.as_mut().filter(|_| is_handed_over) else {
                 drained.push((tier, bytes, release(memory)));
                 continue;
             };
-            if let Err(memory) = if bytes == 0 { heir.recycle(memory) } else { Err(memory) } {
+            if let Err(memory) = if bytes == 0 { batch.recycle(memory) } else { Err(memory) } {
                 let pending = release(memory);
                 drained.extend((bytes > 0).then(|| (tier, bytes, pending.clone())));
-                heir.after.extend(pending);
+                batch.after.extend(pending);
             }
         }
-        for (id, suspicions) in self.checks {
-            let verdict = |it: Suspicion<Data>| {
+        for (id, possible_writes) in self.checks {
+            let answer = |it: PossibleWrite<Data>| {
                 let was_written = contain_panic(|| it.1.0.wait()).unwrap_or(true);
-                // An interrupted check only assumes a write, so its suspicion stays open.
+                // An interrupted check only assumes a write, so the check stays due.
                 interrupt::check_without_asking().is_ok().then_some((it, was_written))
             };
-            let verdicts = suspicions.into_iter().filter_map(verdict).collect();
-            outcomes.push(Outcome::Verified(id, verdicts));
+            let answers = possible_writes.into_iter().filter_map(answer).collect();
+            outcomes.push(Outcome::Verified(id, answers));
         }
         let mut plans = Vec::new();
         if let Some((link, samples)) = self.samples {
@@ -103,23 +103,24 @@ impl Job {
             }
         }
         let made = copier.run(&self.copies);
-        for (Copy { transfer, after, .. }, made) in self.copies.into_iter().zip(made) {
+        for (CopyTask { transfer, after, .. }, made) in self.copies.into_iter().zip(made) {
             drained.extend(made.is_err().then_some((transfer.to, transfer.bytes, after)));
             outcomes.push(Outcome::Copied(transfer, made));
         }
-        let mut done = Done { outcomes, drained, plans, bulk_upload: None };
+        let mut done = JobResult { outcomes, drained, plans, bulk_upload: None };
         self.bulk.into_iter().for_each(|bulk| bulk.run(copier, &mut done));
         done
     }
 }
 
-impl State {
-    fn prepare(&self, transfer: Transfer, key: Option<&Key>, after: Pending) -> Copy {
+impl EngineState {
+    fn prepare(&self, transfer: Transfer, key: Option<&Key>, after: Pending) -> CopyTask {
         let entry = &self.table[transfer.id];
         let source = transfer.source.and_then(|serial| entry.replica(serial));
-        let key =
-            key.or(Recipe::of(entry).key.as_ref()).filter(|_| transfer.purpose == Purpose::Flush);
-        Copy {
+        let key = key
+            .or(Attributes::of(entry).key.as_ref())
+            .filter(|_| transfer.purpose == Purpose::Flush);
+        CopyTask {
             transfer,
             number: entry.number,
             bytes: if transfer.is_packed { transfer.bytes } else { entry.bytes },
@@ -130,10 +131,10 @@ impl State {
                 .and_then(|source| self.link(source.tier).cloned()),
             up: self.link(transfer.to).cloned(),
             backing: match transfer.from {
-                Source::Backing(kind) => Backing::new(kind, &Recipe::of(entry).backing),
+                Source::Backing(kind) => Backing::new(kind, &Attributes::of(entry).backing),
                 Source::Tier(_) => Backing::None,
             },
-            codec: Recipe::of(entry).codec.clone(),
+            codec: Attributes::of(entry).codec.clone(),
             is_immutable: entry.is_immutable(),
             key: key.cloned(),
             after,
@@ -178,8 +179,8 @@ impl State {
                     queued.bulk = Some(self.prepare_bulk(bulk, after));
                     continue;
                 }
-                Op::Verify(id, suspicions) => {
-                    serial.checks.push((id, suspicions));
+                Op::Verify(id, possible_writes) => {
+                    serial.checks.push((id, possible_writes));
                     continue;
                 }
                 Op::Measure(id, serial_of_raw) => {
@@ -202,7 +203,7 @@ impl State {
             if let Some((link, source)) = self.batchable(transfer) {
                 let job =
                     if transfer.route.cost == Cost::Queued { &mut queued } else { &mut serial };
-                let kind = Kind::of(&transfer);
+                let kind = BatchKind::of(&transfer);
                 let joins = |it: &Batch| it.kind == kind && Arc::ptr_eq(&it.link, link);
                 let batch = match job.batches.iter().position(joins) {
                     Some(known) => &mut job.batches[known],
@@ -244,7 +245,7 @@ impl State {
             job.copies.push(copy);
         }
         // Neighbours with one route make a batch.
-        serial.copies.sort_by_key(Copy::small_route);
+        serial.copies.sort_by_key(CopyTask::small_route);
         [queued, serial].into_iter().filter(|job| !job.is_empty()).chain(parallel).collect()
     }
 }

@@ -8,11 +8,11 @@ use super::reentrancy::as_job;
 use crate::core::{Garbage, Id, Outcome, TierId};
 use crate::error::contain_panic;
 
-/// Room, with the GPU work that still uses it.
+/// Capacity, with the GPU work that still uses it.
 pub(super) type Drained = (TierId, usize, Pending);
 
 /// What a job has done.
-pub(super) struct Done {
+pub(super) struct JobResult {
     pub(super) outcomes: Vec<Outcome<Data>>,
     pub(super) drained: Vec<Drained>,
     /// The codec's plan for each measured object that compresses.

@@ -11,7 +11,7 @@ use custrata_driver::{Context, Error, ErrorKind, Result};
 use smallvec::SmallVec;
 
 use super::reentrancy::check_may_wait;
-use super::{Data, Engine, Handle, Locked, State, Timeout};
+use super::{Data, Engine, EngineState, LockedState, ObjectHandle, Timeout};
 use crate::core::{
     ANY_DISTANCE, Goal, Hold, Member, Members, NO_TICKET, Place, Reuse, Ticket, TierId,
 };
@@ -22,14 +22,14 @@ const POLL: Duration = Duration::from_micros(100);
 /// One object of a request, and how it is wanted.
 #[derive(Clone, Copy)]
 pub struct AccessRequest<'a> {
-    pub(crate) handle: &'a Arc<Handle>,
+    pub(crate) handle: &'a Arc<ObjectHandle>,
     pub(crate) member: Member,
     pub(crate) reuse: Option<Reuse>,
 }
 
 impl<'a> AccessRequest<'a> {
     #[inline]
-    pub(crate) fn new(handle: &'a Arc<Handle>, is_unique: bool) -> Self {
+    pub(crate) fn new(handle: &'a Arc<ObjectHandle>, is_unique: bool) -> Self {
         Self { handle, member: Member::new(handle.id, is_unique), reuse: None }
     }
 }
@@ -47,11 +47,12 @@ impl fmt::Debug for AccessRequest<'_> {
 
 /// A hold on one replica of an object, which stays where it is meanwhile.
 pub struct Lease {
-    pub(crate) handle: Arc<Handle>,
+    pub(crate) handle: Arc<ObjectHandle>,
     pub(crate) data: Data,
     hold: Hold,
-    /// Evictions are likely. An event recorded at the release lets them wait for just this holder's work.
-    marks_its_work: bool,
+    /// Evictions are likely. An event recorded at the release lets them wait for just this holder's
+    /// work.
+    records_event: bool,
     pub(crate) was_discarded: bool,
 }
 
@@ -61,7 +62,7 @@ impl Drop for Lease {
     #[inline]
     fn drop(&mut self) {
         let engine = &self.handle.engine;
-        if self.marks_its_work && engine.driver.is_usable() {
+        if self.records_event && engine.driver.is_usable() {
             // Without the event, only overlap is lost.
             _ = self.data.resource().map(|resource| resource.uses_without_event().record_events());
         }
@@ -158,7 +159,7 @@ impl Engine {
         wanted: &[AccessRequest],
         device: Option<&Context>,
         timeout: Timeout,
-    ) -> Result<(Locked<'_>, Place, Ticket)> {
+    ) -> Result<(LockedState<'_>, Place, Ticket)> {
         let members = self.members(wanted)?;
         let mut state = self.lock()?;
         let place = state.place_of(device)?;
@@ -218,7 +219,7 @@ fn poll_gpu(leases: &[Lease], kind: ErrorKind, is_late: impl Fn() -> bool) -> Re
     Ok(())
 }
 
-impl State {
+impl EngineState {
     /// Grants a hit, or grants and ends a request that is ready. Leases on the host are of use only
     /// after [`Engine::open_on_host`].
     #[inline]
@@ -252,7 +253,7 @@ impl State {
         if place != Place::Host {
             self.table.open(hold);
         }
-        let marks_its_work = hold.tier.is_device() && self.table.is_pressed(hold.tier);
-        Lease { handle: one.handle.clone(), data, hold, marks_its_work, was_discarded }
+        let records_event = hold.tier.is_device() && self.table.is_under_pressure(hold.tier);
+        Lease { handle: one.handle.clone(), data, hold, records_event, was_discarded }
     }
 }

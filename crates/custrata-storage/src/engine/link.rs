@@ -38,8 +38,8 @@ impl Link {
         _ = self.packer();
     }
 
-    /// An evicted replica's block, if the pool could have given that very block for `bytes`. Its record
-    /// then orders the next transfer after its last uses.
+    /// An evicted replica's block, if the pool could have given that very block for `bytes`. Its
+    /// record then orders the next transfer after its last uses.
     #[inline]
     pub(super) fn recycle(
         &self,
@@ -57,8 +57,8 @@ impl Link {
         }
     }
 
-    /// Arrays come from the driver, which gets the room of evicted buffers only by a trim.
-    pub(super) fn trimming_on_need<T>(&self, allocate: impl Fn() -> Result<T>) -> Result<T> {
+    /// Arrays come from the driver, which gets the memory of evicted buffers only by a trim.
+    pub(super) fn retry_after_trim<T>(&self, allocate: impl Fn() -> Result<T>) -> Result<T> {
         allocate().or_else(|error| {
             let is_the_drivers =
                 error.kind() == ErrorKind::OutOfMemory && error.detail::<OutOfMemory>().is_none();
@@ -72,7 +72,8 @@ impl Link {
     }
 }
 
-/// Records an event after the stream's last copy. An event recorded on demand would also cover later copies. A failure loses only overlap.
+/// Records an event after the stream's last copy. An event recorded on demand would also cover
+/// later copies. A failure loses only overlap.
 pub(super) fn record_event(stream: &Stream) {
     _ = stream.timeline().last_point().record_event();
 }

@@ -1,8 +1,8 @@
 //! The lock around the table, and the threads that do what the table decides.
 //!
-//! The table turns a request into operations. The engine groups those into *jobs*, runs each outside
-//! the lock, and commits the outcomes. A blocking caller runs its own jobs; worker threads run those
-//! of futures and of background requests.
+//! The table turns a request into operations. The engine groups those into *jobs*, runs each
+//! outside the lock, and commits the outcomes. A blocking caller runs its own jobs; worker threads
+//! run those of futures and of background requests.
 //!
 //! The lock is never held across a driver call, a file operation or a user's code. A thread that is
 //! about to release it first does the table's deferred work: it advances sleeping requests, frees
@@ -53,7 +53,7 @@ pub(crate) use self::blocking::Timeout;
 pub(crate) use self::copier::Copier;
 pub use self::copier::{Move, Observer};
 use self::data::Check;
-pub(crate) use self::data::{Data, Key, Recipe};
+pub(crate) use self::data::{Attributes, Data, Key};
 use self::draining::Draining;
 use self::executor::Task;
 pub(crate) use self::files::FileReader;
@@ -71,10 +71,10 @@ use crate::error::contain_panic;
 pub(crate) type Entry = crate::core::Entry<Data>;
 
 // These are most of the bookkeeping for an object. Rare state belongs in an entry's extras.
-const _: () = assert!(size_of::<Entry>() <= 144 && size_of::<Handle>() <= 24);
+const _: () = assert!(size_of::<Entry>() <= 144 && size_of::<ObjectHandle>() <= 24);
 
 pub(crate) struct Engine {
-    state: Mutex<State>,
+    state: Mutex<EngineState>,
     pub(crate) copier: Copier,
     /// A thread pool for each [`Cost`], so that no copy waits for a thread behind slower kinds.
     pools: [Arc<BlockingPool>; 3],
@@ -87,22 +87,22 @@ pub(crate) struct Engine {
 
 /// What the engine has for each tier.
 #[derive(Default)]
-struct TierDriver {
+struct TierResources {
     link: Option<Arc<Link>>,
     draining: Draining,
     trim: Trim,
 }
 
-pub(crate) struct State {
+pub(crate) struct EngineState {
     pub(crate) table: Table<Data>,
-    tiers: Vec<TierDriver>,
+    tiers: Vec<TierResources>,
     /// The owner of thin replicas' blocks.
     pinned: Arc<dyn Allocator>,
     tasks: BTreeMap<Ticket, Task>,
     /// Wakers to drop outside the lock, each with whether to wake it first.
     wakers: Vec<(Waker, bool)>,
     /// Jobs for which no thread could start.
-    unserved: Vec<(Ticket, Cost)>,
+    jobs_without_thread: Vec<(Ticket, Cost)>,
     /// The jobs in flight that run a loader, `save`, `load` or a value's `Drop`.
     user_jobs: usize,
     /// The bytes of raw pinned replicas that packed ones have replaced. A packed replica cannot use
@@ -117,39 +117,39 @@ pub(crate) struct State {
 }
 
 /// The state, locked.
-pub(crate) struct Locked<'a> {
+pub(crate) struct LockedState<'a> {
     engine: &'a Arc<Engine>,
-    state: MutexGuard<'a, State>,
+    state: MutexGuard<'a, EngineState>,
 }
 
-impl Deref for Locked<'_> {
-    type Target = State;
+impl Deref for LockedState<'_> {
+    type Target = EngineState;
 
     #[inline]
-    fn deref(&self) -> &State {
+    fn deref(&self) -> &EngineState {
         &self.state
     }
 }
 
-impl DerefMut for Locked<'_> {
+impl DerefMut for LockedState<'_> {
     #[inline]
-    fn deref_mut(&mut self) -> &mut State {
+    fn deref_mut(&mut self) -> &mut EngineState {
         &mut self.state
     }
 }
 
-impl Drop for Locked<'_> {
+impl Drop for LockedState<'_> {
     #[inline]
     fn drop(&mut self) {
-        self.catch_up();
-        if !self.table.leftovers.removed.is_empty() {
+        self.run_deferred();
+        if !self.table.deferred.removed.is_empty() {
             self.drop_removed();
         }
     }
 }
 
 /// Owns one entry of the table.
-pub(crate) struct Handle {
+pub(crate) struct ObjectHandle {
     pub(crate) engine: Arc<Engine>,
     pub(crate) id: Id,
     /// The object's bytes on a device, so that handles of several types can share a buffer. If it
@@ -158,31 +158,37 @@ pub(crate) struct Handle {
     has_bytes: bool,
 }
 
-impl Drop for Handle {
+impl Drop for ObjectHandle {
     fn drop(&mut self) {
         _ = self.engine.lock().map(|mut state| state.table.remove(self.id));
     }
 }
 
-impl Handle {
+impl ObjectHandle {
     #[inline]
     pub(crate) fn device_bytes(&self) -> usize {
         if self.has_bytes { self.len } else { 0 }
     }
 
-    /// Makes the table ask `check` before it relies on another replica, or copies the replica `serial`.
-    pub(crate) fn suspect(&self, serial: Serial, check: Arc<dyn WriteCheck>) {
-        let suspicion = (serial, Check(check));
-        let Ok(earlier) = self.engine.lock().map(|mut it| it.table.suspect(self.id, suspicion))
+    /// Makes the table ask `check` before it relies on another replica, or copies the replica
+    /// `serial`.
+    pub(crate) fn note_possible_write(&self, serial: Serial, check: Arc<dyn WriteCheck>) {
+        let possible_write = (serial, Check(check));
+        let Ok(earlier) =
+            self.engine.lock().map(|mut it| it.table.note_possible_write(self.id, possible_write))
         else {
             return;
         };
-        // Poll the earlier checks, so that an object that never moves does not gather them without end.
+        // Poll the earlier checks, so that an object that never moves does not gather them without
+        // end.
         let answer =
             |it: (_, Check)| contain_panic(|| it.1.0.poll()).ok()?.map(|known| (it, known));
-        let verdicts = Vec::from_iter(earlier.into_iter().filter_map(answer));
-        if !verdicts.is_empty() {
-            _ = self.engine.lock().map(|mut state| state.table.settle(self.id, &verdicts));
+        let answers = Vec::from_iter(earlier.into_iter().filter_map(answer));
+        if !answers.is_empty() {
+            _ = self
+                .engine
+                .lock()
+                .map(|mut state| state.table.resolve_possible_writes(self.id, &answers));
         }
     }
 }
@@ -190,14 +196,14 @@ impl Handle {
 impl Engine {
     pub(crate) fn new(driver: &Driver, copier: Copier, tiers: Tiers) -> Arc<Self> {
         let pool = |most_threads| BlockingPool::new("custrata-storage", driver, most_threads);
-        let state = State {
-            tiers: tiers.ids().map(|_| TierDriver::default()).collect(),
+        let state = EngineState {
+            tiers: tiers.ids().map(|_| TierResources::default()).collect(),
             pinned: copier.pinned.clone(),
             has_soft_limits: tiers.have_soft_limits(),
             table: Table::new(tiers),
             tasks: BTreeMap::new(),
             wakers: Vec::new(),
-            unserved: Vec::new(),
+            jobs_without_thread: Vec::new(),
             user_jobs: 0,
             replaced_pinned_bytes: 0,
             is_ticking: false,
@@ -218,9 +224,9 @@ impl Engine {
 
     /// Fails in a forked child, where the lock may be held for ever.
     #[inline]
-    pub(crate) fn lock(self: &Arc<Self>) -> Result<Locked<'_>> {
+    pub(crate) fn lock(self: &Arc<Self>) -> Result<LockedState<'_>> {
         require_usable(self.driver.is_usable())?;
-        let mut locked = Locked { engine: self, state: self.state.lock() };
+        let mut locked = LockedState { engine: self, state: self.state.lock() };
         if locked.table.has_requests() {
             locked.read_clock();
         }
@@ -228,20 +234,20 @@ impl Engine {
     }
 
     /// Runs `code` under the lock, unless the storage is gone.
-    fn visit(engine: &Weak<Self>, code: impl FnOnce(&mut Locked)) {
+    fn visit(engine: &Weak<Self>, code: impl FnOnce(&mut LockedState)) {
         _ = engine.upgrade().map(|engine| engine.lock().map(|mut state| code(&mut state)));
     }
 
-    pub(crate) fn create(self: &Arc<Self>, entry: Entry, len: usize) -> Result<Arc<Handle>> {
+    pub(crate) fn create(self: &Arc<Self>, entry: Entry, len: usize) -> Result<Arc<ObjectHandle>> {
         let (len, has_bytes) = (entry.device_bytes().max(len), entry.device_bytes() > 0);
         let id = self.lock()?.table.insert(entry)?;
-        Ok(Arc::new(Handle { engine: self.clone(), id, len, has_bytes }))
+        Ok(Arc::new(ObjectHandle { engine: self.clone(), id, len, has_bytes }))
     }
 }
 
-impl State {
+impl EngineState {
     pub(crate) fn add_device(&mut self, link: Link, tier: TierState) -> TierId {
-        self.tiers.push(TierDriver { link: Some(Arc::new(link)), ..TierDriver::default() });
+        self.tiers.push(TierResources { link: Some(Arc::new(link)), ..TierResources::default() });
         let device = self.table.tiers.add_device(tier);
         self.has_soft_limits = self.table.tiers.have_soft_limits();
         device
@@ -282,7 +288,7 @@ impl State {
     }
 }
 
-impl Locked<'_> {
+impl LockedState<'_> {
     fn read_clock(&mut self) {
         let time = self.engine.began.elapsed();
         self.table.set_time(time);
@@ -290,7 +296,7 @@ impl Locked<'_> {
 
     /// Leaves the lock while `code` runs, which does not unwind.
     fn unlocked<R>(&mut self, code: impl FnOnce() -> R) -> R {
-        self.catch_up();
+        self.run_deferred();
         self.unlocked_now(code)
     }
 
@@ -304,21 +310,21 @@ impl Locked<'_> {
 
     /// Does the work that the latest changes call for. It may release the lock meanwhile.
     #[inline]
-    fn catch_up(&mut self) {
+    fn run_deferred(&mut self) {
         let has_excess = self.has_soft_limits
             && self.table.tiers.ids().any(|tier| self.table.tiers[tier].excess() > 0);
-        if has_excess || self.has_news() || self.table.needs_ticks() {
-            self.catch_up_fully();
+        if has_excess || self.has_deferred_work() || self.table.needs_ticks() {
+            self.run_all_deferred();
         }
     }
 
     #[inline]
-    fn has_news(&self) -> bool {
-        self.table.has_news() || self.wakers.len() + self.unserved.len() > 0
+    fn has_deferred_work(&self) -> bool {
+        self.table.has_deferred_work() || self.wakers.len() + self.jobs_without_thread.len() > 0
     }
 
     #[inline(never)]
-    fn catch_up_fully(&mut self) {
+    fn run_all_deferred(&mut self) {
         loop {
             self.watch_graphs();
             while let Some((ticket, step)) = self.table.advance_next() {
@@ -326,22 +332,22 @@ impl Locked<'_> {
                 self.watch_graphs();
             }
             self.start_background_work();
-            if !self.has_news() {
+            if !self.has_deferred_work() {
                 return;
             }
             self.watch_graphs();
-            self.clear_leftovers();
-            if let Some((ticket, cost)) = self.unserved.pop() {
+            self.free_and_wake();
+            if let Some((ticket, cost)) = self.jobs_without_thread.pop() {
                 self.work(ticket, cost);
             }
         }
     }
 
-    /// Frees and wakes outside the lock. Room is credited only once its memory is freed.
-    fn clear_leftovers(&mut self) {
+    /// Frees and wakes outside the lock. Capacity is credited only once its memory is freed.
+    fn free_and_wake(&mut self) {
         let (garbage, checks) = (
-            mem::take(&mut self.table.leftovers.garbage),
-            mem::take(&mut self.table.leftovers.checks),
+            mem::take(&mut self.table.deferred.garbage),
+            mem::take(&mut self.table.deferred.checks),
         );
         if !garbage.is_empty() {
             let garbage = Vec::from_iter(garbage.into_iter().map(|it| self.inflated_garbage(it)));
@@ -374,17 +380,17 @@ impl Locked<'_> {
         }
     }
 
-    /// Drops removed entries. Call it only when the thread has no work left that others wait for, since what a loader owns may
-    /// use the storage as it is dropped.
+    /// Drops removed entries. Call it only when the thread has no work left that others wait for,
+    /// since what a loader owns may use the storage as it is dropped.
     #[inline(never)]
     fn drop_removed(&mut self) {
-        let removed = mem::take(&mut self.table.leftovers.removed);
+        let removed = mem::take(&mut self.table.deferred.removed);
         self.unlocked_now(|| _ = contain_panic(|| drop(removed)));
     }
 
     /// Asks to be told when graphs release the replicas that the table found them to hold.
     fn watch_graphs(&mut self) {
-        while let Some((id, tier, serial)) = self.table.leftovers.watched.pop() {
+        while let Some((id, tier, serial)) = self.table.deferred.watched.pop() {
             if !self.watch(id, tier, serial) {
                 self.table.unwatch(id, tier, serial);
             }

@@ -7,7 +7,8 @@ use custrata_driver::plumbing::Pending;
 use custrata_driver::plumbing::sync::{Mutex, thread};
 use custrata_driver::{Context, Error, ErrorKind, Result, Stream, StreamFlags};
 
-/// A wait for the device polls this often without a pause, and then this often with one. Polls are counted and not timed, so that slow and fast machines decide alike.
+/// A wait for the device polls this often without a pause, and then this often with one. Polls are
+/// counted and not timed, so that slow and fast machines decide alike.
 const QUICK_POLLS: u32 = 2000;
 pub(super) const SLOW_POLLS: u32 = 2000;
 pub(super) const PAUSE: Duration = Duration::from_micros(100);
@@ -34,8 +35,9 @@ impl Packer {
         })
     }
 
-    /// Waits a fraction of a second for `work`, which may follow a user's work that only the calling
-    /// thread will release. After one failure, waits fail at once until that work has ended.
+    /// Waits a fraction of a second for `work`, which may follow a user's work that only the
+    /// calling thread will release. After one failure, waits fail at once until that work has
+    /// ended.
     pub(super) fn wait_briefly(&self, work: Pending) -> Result<()> {
         let stalled = self.stalled.lock().clone();
         if stalled.is_done()? {

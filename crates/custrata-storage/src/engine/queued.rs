@@ -18,13 +18,13 @@ use crate::core::{Failure, Recode, Transfer};
 use crate::error::contain_panic;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(super) enum BatchKind {
     Upload,
     Download,
     Recode(Recode),
 }
 
-impl Kind {
+impl BatchKind {
     pub(super) fn of(transfer: &Transfer) -> Self {
         let copy = if transfer.to.is_device() { Self::Upload } else { Self::Download };
         transfer.recode.map_or(copy, Self::Recode)
@@ -34,8 +34,8 @@ impl Kind {
 /// The transfers of one kind on one device.
 pub(super) struct Batch {
     pub(super) link: Arc<Link>,
-    pub(super) kind: Kind,
-    /// The work that still uses the targets' room.
+    pub(super) kind: BatchKind,
+    /// The work that still uses the targets' capacity.
     pub(super) after: Pending,
     /// Nothing writes a source while it is here.
     pub(super) copies: Vec<(Transfer, Arc<Resource>)>,
@@ -46,7 +46,7 @@ pub(super) struct Batch {
 }
 
 impl Batch {
-    pub(super) fn new(link: Arc<Link>, kind: Kind, after: Pending, most: usize) -> Self {
+    pub(super) fn new(link: Arc<Link>, kind: BatchKind, after: Pending, most: usize) -> Self {
         let (copies, plans, recycled) = (Vec::with_capacity(most), Vec::new(), Vec::new());
         Self { link, kind, after, copies, plans, recycled }
     }
@@ -63,7 +63,8 @@ impl Batch {
         pinned: &Arc<dyn Allocator>,
         blocks: &mut Vec<Arc<Resource>>,
     ) -> Result<(), Failure> {
-        let allocator = if self.kind == Kind::Download { pinned } else { self.link.up.allocator() };
+        let allocator =
+            if self.kind == BatchKind::Download { pinned } else { self.link.up.allocator() };
         blocks.append(&mut self.recycled);
         for (Transfer { bytes, to, .. }, _) in &self.copies[blocks.len()..] {
             blocks.push(Resource::allocate(allocator, *bytes).map_err(failure_of(*to))?);
@@ -97,14 +98,14 @@ impl Batch {
         };
         let copy = |it: &Stream| it.copy_batch(self.pairs(blocks, |i| self.copies[i].0.bytes));
         match self.kind {
-            Kind::Upload => on(&self.link.up, &copy),
-            Kind::Download => on(&self.link.down, &copy),
-            Kind::Recode(Recode::Unpack) => {
+            BatchKind::Upload => on(&self.link.up, &copy),
+            BatchKind::Download => on(&self.link.down, &copy),
+            BatchKind::Recode(Recode::Unpack) => {
                 let packer = self.link.packer()?;
                 let pairs = || self.pairs(blocks, |_| usize::MAX);
                 on(&packer.decoding, &|stream| packer.coder.decode_all(stream, pairs()))
             }
-            Kind::Recode(Recode::Pack) => {
+            BatchKind::Recode(Recode::Pack) => {
                 let packer = self.link.packer()?;
                 on(&packer.encoding, &|stream| {
                     let pairs = self.pairs(blocks, |i| self.plans[i].raw_len()).zip(&self.plans);
@@ -130,7 +131,7 @@ impl Copier {
             if !blocks.is_empty() {
                 batch.submit(&blocks)?;
             }
-            let data = if batch.kind == Kind::Download { Data::Pinned } else { Data::Device };
+            let data = if batch.kind == BatchKind::Download { Data::Pinned } else { Data::Device };
             made.extend(blocks.into_iter().map(data));
             allocated
         });
@@ -139,9 +140,9 @@ impl Copier {
 
     fn observe(&self, batch: &Batch) -> Option<Box<dyn Send>> {
         let (from, to, stream) = match batch.kind {
-            Kind::Upload => (Tier::Pinned, Tier::Device, &batch.link.up),
-            Kind::Download => (Tier::Device, Tier::Pinned, &batch.link.down),
-            Kind::Recode(_) => return None,
+            BatchKind::Upload => (Tier::Pinned, Tier::Device, &batch.link.up),
+            BatchKind::Download => (Tier::Device, Tier::Pinned, &batch.link.down),
+            BatchKind::Recode(_) => return None,
         };
         let observer = self.observer.lock().clone()?;
         let bytes = batch.copies.iter().map(|(transfer, _)| transfer.bytes).sum();

@@ -2,7 +2,7 @@
 
 use custrata_driver::{Error, ErrorKind};
 
-use super::State;
+use super::EngineState;
 use crate::NoRoom;
 use crate::core::{Cause, Failure, Outlook, Refusal, Shortage, TierId, Wait};
 use custrata_pool::OutOfMemory;
@@ -17,11 +17,11 @@ impl From<Shortage> for Error {
             return error.clone();
         }
         let Shortage { tier, asked_bytes, limit: budget, used_bytes, cause, .. } = shortage;
-        let is_physical = matches!(cause, Cause::Capacity);
+        let is_physical = matches!(cause, Cause::PhysicalMemory);
         let cause = match cause {
             Cause::Full(error) | Cause::Failed(error) => return error,
             Cause::Below(below) => Some(Self::from(*below)),
-            Cause::Capacity | Cause::Budget | Cause::InUse => None,
+            Cause::PhysicalMemory | Cause::Budget | Cause::InUse => None,
         };
         NoRoom { tier: tier.kind(), asked_bytes, budget, used_bytes, cause, is_physical }.into()
     }
@@ -45,7 +45,7 @@ pub(super) fn failure_of(tier: TierId) -> impl Fn(Error) -> Failure {
     }
 }
 
-impl State {
+impl EngineState {
     #[cold]
     pub(super) fn explain(&self, refusal: Refusal, had_timeout: bool) -> Error {
         let kind = if had_timeout { ErrorKind::TimedOut } else { ErrorKind::Busy };
@@ -54,7 +54,7 @@ impl State {
             Refusal::Blocked(Wait::Held(member)) => {
                 return self.table[member.id].error(kind, "is held by a guard; drop that, or wait");
             }
-            Refusal::Blocked(Wait::Room(shortage)) => match shortage.outlook {
+            Refusal::Blocked(Wait::Capacity(shortage)) => match shortage.outlook {
                 Outlook::Held if had_timeout => return Error::new(kind, Late(shortage.into())),
                 Outlook::Held | Outlook::Hopeless => return shortage.into(),
                 Outlook::Behind => "an earlier request is waiting for its turn",

@@ -1,6 +1,8 @@
 //! Moves replicas within a host tier, for a pool that compacts its memory.
 //!
-//! Pools move only small blocks, so each is copied under the lock, and no request sees a move. The mutex is locked directly, not through [`Engine::lock`]: deferred work could run a job, which could wait for this very compaction.
+//! Pools move only small blocks, so each is copied under the lock, and no request sees a move. The
+//! mutex is locked directly, not through [`Engine::lock`]: deferred work could run a job, which
+//! could wait for this very compaction.
 
 use std::sync::{Arc, Weak};
 use std::{mem, ptr};
@@ -9,7 +11,7 @@ use custrata_driver::Result;
 use custrata_driver::plumbing::{Access, Point, Resource};
 use custrata_pool::{HostPool, Movable, PinnedPool, Relocate};
 
-use super::{Data, Engine, State};
+use super::{Data, Engine, EngineState};
 use crate::core::{Id, Table, TierId};
 
 impl Engine {
@@ -56,7 +58,7 @@ impl<F> Relocator<F> {
         is_alone.then_some((Movable { address, bytes, id }, data))
     }
 
-    fn find<'a>(&self, state: &'a mut State, block: Movable) -> Option<&'a mut Data> {
+    fn find<'a>(&self, state: &'a mut EngineState, block: Movable) -> Option<&'a mut Data> {
         state.inflate(block.id);
         let (now, data) = self.idle(&mut state.table, block.id)?;
         ((now.address, now.bytes) == (block.address, block.bytes)).then_some(data)

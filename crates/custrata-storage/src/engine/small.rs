@@ -6,7 +6,7 @@ use custrata_driver::plumbing::copy_all_in_parallel;
 use custrata_driver::{Result, Stream};
 
 use super::copier::Copier;
-use super::copy::{Copied, Copy};
+use super::copy::{Copied, CopyTask};
 use super::data::Data;
 use super::refusal::failure_of;
 use super::staging::Staging;
@@ -17,8 +17,9 @@ use crate::error::contain_panic;
 /// About the most that is copied in one go.
 pub(super) const BATCH_BYTES: usize = 8 << 20;
 
-impl Copy {
-    /// The copy's share of a batch, which is at least what it takes of a staging buffer or of the disk.
+impl CopyTask {
+    /// The copy's share of a batch, which is at least what it takes of a staging buffer or of the
+    /// disk.
     pub(super) fn batch_bytes(&self) -> usize {
         self.bytes.max(1).next_multiple_of(ALIGN)
     }
@@ -26,8 +27,8 @@ impl Copy {
 
 /// The outcomes of `make` for each copy up to the first that fails, and that failure.
 fn up_to_failure<T>(
-    batch: &[Copy],
-    mut make: impl FnMut(&Copy) -> Result<T, Failure>,
+    batch: &[CopyTask],
+    mut make: impl FnMut(&CopyTask) -> Result<T, Failure>,
 ) -> (Vec<T>, Result<(), Failure>) {
     let mut made = Vec::with_capacity(batch.len());
     let outcome = batch.iter().try_for_each(|copy| make(copy).map(|it| made.push(it)));
@@ -36,25 +37,28 @@ fn up_to_failure<T>(
 
 /// # Safety
 /// `fresh` is host memory that was allocated for each copy, and that nothing else uses.
-unsafe fn targets<'a>(batch: &[Copy], fresh: &'a mut [Data]) -> Vec<&'a mut [u8]> {
+unsafe fn targets<'a>(batch: &[CopyTask], fresh: &'a mut [Data]) -> Vec<&'a mut [u8]> {
     // SAFETY: pools hand out initialised memory, and the caller vouches for the rest.
-    let target = |(copy, fresh): (&Copy, &mut Data)| unsafe { &mut *fresh.on_host(copy.bytes) };
+    let target = |(copy, fresh): (&CopyTask, &mut Data)| unsafe { &mut *fresh.on_host(copy.bytes) };
     batch.iter().zip(fresh).map(target).collect()
 }
 
 impl Copier {
-    /// Appends each copy's replica or its own failure. An error applies to all the remaining copies.
+    /// Appends each copy's replica or its own failure. An error applies to all the remaining
+    /// copies.
     ///
     /// The copies have one route, and either all have keys or none.
     pub(super) fn copy_small(
         &self,
-        mut all: &[Copy],
+        mut all: &[CopyTask],
         made: &mut Vec<Copied>,
     ) -> Result<(), Failure> {
         while let Some(first) = all.first() {
-            let (mut room, before) = (BATCH_BYTES.min(self.staging_for(first).piece()), made.len());
-            let fits =
-                |copy: &&Copy| room.checked_sub(copy.batch_bytes()).map(|it| room = it).is_some();
+            let (mut capacity, before) =
+                (BATCH_BYTES.min(self.staging_for(first).piece()), made.len());
+            let fits = |copy: &&CopyTask| {
+                capacity.checked_sub(copy.batch_bytes()).map(|it| capacity = it).is_some()
+            };
             let batch = &all[..all.iter().take_while(fits).count().max(1)];
             match (first.transfer.route.through, &first.up, &first.down) {
                 (Some(tier), ..) => self.write_through(batch, tier, made)?,
@@ -72,7 +76,7 @@ impl Copier {
         Ok(())
     }
 
-    fn staging_for(&self, copy: &Copy) -> &Staging {
+    fn staging_for(&self, copy: &CopyTask) -> &Staging {
         match (copy.transfer.from, copy.transfer.to) {
             (Source::Tier(TierId::DISK), _) | (_, TierId::DISK) => &self.staging,
             _ => &self.pageable_staging,
@@ -81,7 +85,7 @@ impl Copier {
 
     fn upload(
         &self,
-        batch: &[Copy],
+        batch: &[CopyTask],
         stream: &Stream,
         made: &mut Vec<Copied>,
     ) -> Result<(), Failure> {
@@ -99,14 +103,14 @@ impl Copier {
 
     fn download(
         &self,
-        batch: &[Copy],
+        batch: &[CopyTask],
         stream: &Stream,
         made: &mut Vec<Copied>,
     ) -> Result<(), Failure> {
         let staging = self.staging_for(&batch[0]);
         let sources = |batch| {
-            let source = |copy| Some(Copy::read(copy, copy.source.resource()?));
-            <[Copy]>::iter(batch).filter_map(source).collect()
+            let source = |copy| Some(CopyTask::read(copy, copy.source.resource()?));
+            <[CopyTask]>::iter(batch).filter_map(source).collect()
         };
         if batch[0].transfer.to == TierId::DISK {
             let write =
@@ -124,7 +128,7 @@ impl Copier {
         allocated
     }
 
-    fn read_to_host(&self, batch: &[Copy], made: &mut Vec<Copied>) -> Result<(), Failure> {
+    fn read_to_host(&self, batch: &[CopyTask], made: &mut Vec<Copied>) -> Result<(), Failure> {
         let (mut fresh, allocated) =
             up_to_failure(batch, |copy| self.allocate_on_host(copy, copy.transfer.to));
         // SAFETY: the memory has just been allocated, and the GPU has finished with it.
@@ -137,7 +141,7 @@ impl Copier {
     /// Takes as many copies as `tier` has buffers for, and at least one.
     fn write_through(
         &self,
-        batch: &[Copy],
+        batch: &[CopyTask],
         tier: TierId,
         made: &mut Vec<Copied>,
     ) -> Result<(), Failure> {
@@ -165,7 +169,7 @@ impl Copier {
     }
 
     /// Reads the sources, which are all on the disk or all in pageable memory.
-    fn read(&self, batch: &[Copy], to: Vec<&mut [u8]>) -> Result<Vec<Result<()>>> {
+    fn read(&self, batch: &[CopyTask], to: Vec<&mut [u8]>) -> Result<Vec<Result<()>>> {
         let blobs = batch.iter().map(|copy| match &copy.source {
             Data::Disk(blob) => Some(&**blob),
             _ => None,
@@ -181,7 +185,7 @@ impl Copier {
     /// Writes to the disk each copy's bytes, unless reading them failed.
     fn write<'a>(
         &self,
-        values: impl Iterator<Item = (&'a Copy, Result<&'a [u8]>)>,
+        values: impl Iterator<Item = (&'a CopyTask, Result<&'a [u8]>)>,
     ) -> Result<Vec<Copied>> {
         let (mut temporary, mut persistent) = (Vec::new(), Vec::new());
         let outcomes = Vec::from_iter(values.map(|(copy, bytes)| {

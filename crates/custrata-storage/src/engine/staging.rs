@@ -32,16 +32,16 @@ pub(crate) struct Staging {
     returned: Condvar,
 }
 
-struct Taken<'a>(&'a Staging, DoubleBuffer);
+struct TakenBuffers<'a>(&'a Staging, DoubleBuffer);
 
-impl Drop for Taken<'_> {
+impl Drop for TakenBuffers<'_> {
     fn drop(&mut self) {
         self.0.idle.lock().push(mem::take(&mut self.1));
         self.0.returned.notify_one();
     }
 }
 
-impl Taken<'_> {
+impl TakenBuffers<'_> {
     /// The buffer for a piece, made on first need.
     fn buffer(&mut self, stream: &Stream, piece: &Range<usize>) -> Result<&mut PinnedBuffer<u8>> {
         let slot = &mut self.1[piece.start / self.0.piece % 2];
@@ -155,10 +155,10 @@ impl Staging {
         take(slots.into_iter().map(|slot| &memory[slot]).collect())
     }
 
-    fn take(&self) -> Taken<'_> {
+    fn take(&self) -> TakenBuffers<'_> {
         let mut idle = self.idle.lock();
         self.returned.wait_while(&mut idle, |idle| idle.is_empty());
-        Taken(self, idle.pop().unwrap_or_default())
+        TakenBuffers(self, idle.pop().unwrap_or_default())
     }
 
     fn pieces(&self, bytes: usize) -> impl Iterator<Item = Range<usize>> {

@@ -1,21 +1,21 @@
 //! Thin pinned replicas, which have no ordering record.
 //!
-//! A record takes more memory than all the rest of an object's bookkeeping, and a pinned replica that
-//! no guard lends needs little of one: only the storage's own streams use it. So the table keeps just
-//! the block and its last copy. A replica is *inflated* to a [`Resource`] before it leaves the table,
-//! to be lent, copied or freed, and *deflated* when the table has the only reference again. Only a
-//! bulk upload reads a thin replica as it is.
+//! A record takes more memory than all the rest of an object's bookkeeping, and a pinned replica
+//! that no guard lends needs little of one: only the storage's own streams use it. So the table
+//! keeps just the block and its last copy. A replica is *inflated* to a [`Resource`] before it
+//! leaves the table, to be lent, copied or freed, and *deflated* when the table has the only
+//! reference again. Only a bulk upload reads a thin replica as it is.
 
 use std::sync::Arc;
 
 use custrata_driver::plumbing::{Access, Allocator, Block, Pending, Point, Resource, Timeline};
 
 use super::data::{LastCopy, Thin};
-use super::{Data, Engine, Link, State, TierDriver};
+use super::{Data, Engine, EngineState, Link, TierResources};
 use crate::core::{Garbage, Id, TierId};
 
 impl Thin {
-    fn timeline<'a>(&self, tiers: &'a [TierDriver]) -> Option<&'a Arc<Timeline>> {
+    fn timeline<'a>(&self, tiers: &'a [TierResources]) -> Option<&'a Arc<Timeline>> {
         let link = tiers[self.device.index()].link.as_ref()?;
         match self.last_copy {
             LastCopy::None => None,
@@ -26,18 +26,19 @@ impl Thin {
 
     /// The last copy, unless it is known to be done.
     #[inline]
-    fn unfinished(&self, tiers: &[TierDriver]) -> Option<Point> {
+    fn unfinished(&self, tiers: &[TierResources]) -> Option<Point> {
         let timeline = self.timeline(tiers)?;
-        // The latest count with these low bits is the copy's or a later one, so waiting for it is safe.
+        // The latest count with these low bits is the copy's or a later one, so waiting for it is
+        // safe.
         let submitted = timeline.submitted();
         let count = submitted - u64::from((submitted as u32).wrapping_sub(self.count));
         (timeline.completed() < count).then(|| Point::new(timeline.clone(), count))
     }
 
-    fn inflate(self, tiers: &[TierDriver], pinned: &Arc<dyn Allocator>) -> Arc<Resource> {
+    fn inflate(self, tiers: &[TierResources], pinned: &Arc<dyn Allocator>) -> Arc<Resource> {
         let block = Block::new(self.address, self.bytes as usize, self.token.into());
-        // SAFETY: `deflate` took the block from a resource of this pool, and the caller replaces the
-        // thin replica with the result. The only use that can be pending is recorded below.
+        // SAFETY: `deflate` took the block from a resource of this pool, and the caller replaces
+        // the thin replica with the result. The only use that can be pending is recorded below.
         let resource = unsafe { Resource::new(pinned.clone(), block, Pending::new()) };
         if let Some(point) = self.unfinished(tiers) {
             let is_write = self.last_copy == LastCopy::Download;
@@ -49,7 +50,7 @@ impl Thin {
     /// `None`, and no change, unless a thin replica can stand for the resource.
     fn deflate(
         resource: &mut Arc<Resource>,
-        tiers: &[TierDriver],
+        tiers: &[TierResources],
         pinned: &Arc<dyn Allocator>,
     ) -> Option<Self> {
         let Block { address, device_address, bytes, token } = *resource.block();
@@ -75,7 +76,7 @@ impl Thin {
     }
 }
 
-impl State {
+impl EngineState {
     #[inline]
     pub(super) fn inflated_garbage(&self, mut garbage: Garbage<Data>) -> Garbage<Data> {
         if let Data::Thin(thin) = garbage.memory {
@@ -139,7 +140,7 @@ impl Drop for Engine {
     fn drop(&mut self) {
         let state = self.state.get_mut();
         state.table.ids().for_each(|id| state.inflate(id));
-        for garbage in std::mem::take(&mut state.table.leftovers.garbage) {
+        for garbage in std::mem::take(&mut state.table.deferred.garbage) {
             drop(state.inflated_garbage(garbage));
         }
     }

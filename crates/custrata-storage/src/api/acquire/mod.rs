@@ -19,14 +19,15 @@ use crate::engine::{Engine, Timeout};
 
 /// A request for a [`WorkingSet`]. Choose how to wait for it, or `.await` it.
 ///
-/// | | Waits for holders | Waits for room that guards hold |
+/// | | Waits for holders | Waits for capacity that guards hold |
 /// | --- | --- | --- |
 /// | [`try_now`](Self::try_now) | no | no |
 /// | [`wait`](Self::wait) | yes | no |
 /// | [`wait_timeout`](Self::wait_timeout), `.await` | yes | yes |
 ///
 /// Requests are granted in the order in which they came, and waiting for its turn never makes one
-/// fail, except with `try_now`. A request that no release could make fit fails at once, with a [`NoRoom`](crate::NoRoom).
+/// fail, except with `try_now`. A request that no release could make fit fails at once, with a
+/// [`NoRoom`](crate::NoRoom).
 #[must_use = "nothing is acquired until it is waited for"]
 pub struct Acquire<W, Place> {
     engine: Arc<Engine>,
@@ -66,7 +67,7 @@ impl<W: WorkingSet<Place>, Place> Acquire<W, Place> {
         self.with(Timeout::Now)
     }
 
-    /// Waits for holders and for room, and fails with
+    /// Waits for holders and for capacity, and fails with
     /// [`TimedOut`](custrata_driver::ErrorKind::TimedOut) after `limit`. It does not cut its own
     /// transfers short.
     pub fn wait_timeout(self, limit: Duration) -> Result<W::Guards> {

@@ -93,7 +93,7 @@ impl Storage {
             .map(Stored::new)
     }
 
-    /// Stores `len` zeros, which take no room until they are acquired.
+    /// Stores `len` zeros, which take no memory until they are acquired.
     pub fn zeros<T: Pod>(&self, len: usize) -> Result<Stored<T>> {
         self.buffer(len, BackingKind::Zeros)
     }
@@ -119,7 +119,7 @@ impl Storage {
             bytes => load(cast_slice_mut(bytes)),
         };
         let mut entry = Object::buffer_entry::<T>(len, BackingKind::Loader)?;
-        entry.extras_mut().recipe.backing = Backing::Loader(Arc::new(load));
+        entry.extras_mut().attributes.backing = Backing::Loader(Arc::new(load));
         self.create(entry, len).map(Stored::new)
     }
 }

@@ -22,8 +22,8 @@ pub struct DataFile {
 impl Storage {
     /// Opens a file, to make objects of its [ranges](DataFile::range). It is never written.
     ///
-    /// If the file is renamed, replaced by a rename, or deleted, the objects keep their values. If it
-    /// is cut short or written in place, each acquire that has to read it fails with
+    /// If the file is renamed, replaced by a rename, or deleted, the objects keep their values. If
+    /// it is cut short or written in place, each acquire that has to read it fails with
     /// [`Corrupt`](ErrorKind::Corrupt), even if its size and modification time are as before.
     ///
     /// Writes through a memory map are noticed too. For that, this call first flushes a file that
@@ -58,7 +58,7 @@ impl DataFile {
         }
         let mut entry = Object::buffer_entry::<T>(len, BackingKind::File)?;
         let range = FileRange { file: self.file.clone(), offset };
-        entry.extras_mut().recipe.backing = Backing::File(range);
+        entry.extras_mut().attributes.backing = Backing::File(range);
         self.storage.create(entry, len).map(Stored::new)
     }
 }

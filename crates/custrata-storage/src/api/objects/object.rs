@@ -10,13 +10,13 @@ use smallvec::smallvec;
 use super::Guard;
 use crate::codec::Codec;
 use crate::core::{BackingKind, Encoding, Id, Member, Pin, Prefetch, Table, TierId};
-use crate::engine::{AccessRequest, Data, Entry, Handle, Lease, Timeout};
+use crate::engine::{AccessRequest, Data, Entry, Lease, ObjectHandle, Timeout};
 use crate::{ElementType, Priority, Storage, Tier, WriteCheck};
 
 /// A stored object of any type. It takes hints and can be moved, but not acquired. Every typed
 /// handle derefs to an `Object`. Clones are the same object.
 #[derive(Clone)]
-pub struct Object(pub(crate) Arc<Handle>);
+pub struct Object(pub(crate) Arc<ObjectHandle>);
 
 /// Keeps an object resident on a device, without locking it. This has nothing to do with pinned
 /// host memory.
@@ -36,7 +36,7 @@ impl PinGuard {
     /// This call does not wait, and does not count as a use of the object.
     pub fn mark_dirty_if(&self, check: Arc<dyn WriteCheck>) {
         if let Some(serial) = self.1.serial {
-            self.0.0.suspect(serial, check);
+            self.0.0.note_possible_write(serial, check);
         }
     }
 }
@@ -52,8 +52,8 @@ impl Storage {
         self.engine.create(entry, len).map(Object)
     }
 
-    /// Stores a value that is already in a tier, once that tier has capacity for it. `prepare` gives
-    /// the table's entry, the handle's length and the tier.
+    /// Stores a value that is already in a tier, once that tier has capacity for it. `prepare`
+    /// gives the table's entry, the handle's length and the tier.
     pub(super) fn adopt_as<T>(
         &self,
         value: T,
@@ -90,7 +90,7 @@ impl Object {
     pub(super) fn encoded(bytes: usize, encoding: Encoding, codec: impl Codec + 'static) -> Entry {
         let mut entry = Self::entry(bytes, BackingKind::None);
         entry.encoding = encoding;
-        entry.extras_mut().recipe.codec = Some(Arc::new(codec));
+        entry.extras_mut().attributes.codec = Some(Arc::new(codec));
         entry
     }
 

@@ -12,6 +12,9 @@ use crate::disk::{Blob, check_key};
 use crate::engine::{Caller, Data, Key};
 use crate::{Storage, TypeTag};
 
+/// An object's bytes, and the type that its file gives them.
+type TaggedBytes = (Stored<u8>, TypeTag);
+
 fn tagged<'a, K, T: Pod>(
     entries: impl IntoIterator<Item = (K, &'a Stored<T>)>,
 ) -> impl Iterator<Item = (K, &'a Stored<T>, TypeTag)> {
@@ -159,7 +162,8 @@ impl Storage {
             let ((promise, completion), storage) = (Promise::new(), self.clone());
             self.engine.callers.spawn(move || {
                 let outcome = call(&storage);
-                // Dropped before the caller is woken, so that dropping its handle closes the folder.
+                // Dropped before the caller is woken, so that dropping its handle closes the
+                // folder.
                 drop(storage);
                 promise.settle(outcome);
             })?;
@@ -183,8 +187,9 @@ impl Storage {
         self.adopt_blob(key, blob, tag, len)
     }
 
-    /// As [`open`](Self::open), whatever the elements are: gives their bytes, and their [`TypeTag`].
-    pub fn open_bytes(&self, key: &str) -> Result<Option<(Stored<u8>, TypeTag)>> {
+    /// As [`open`](Self::open), whatever the elements are: gives their bytes, and their
+    /// [`TypeTag`].
+    pub fn open_bytes(&self, key: &str) -> Result<Option<TaggedBytes>> {
         self.engine.copier.folder()?.get(key)?.map(|blob| self.adopt_bytes(key, blob)).transpose()
     }
 
@@ -192,11 +197,11 @@ impl Storage {
     pub fn open_all_bytes(
         &self,
         keys: impl IntoIterator<Item = impl AsRef<str>>,
-    ) -> Result<Vec<Option<(Stored<u8>, TypeTag)>>> {
+    ) -> Result<Vec<Option<TaggedBytes>>> {
         self.adopt_all(&Vec::from_iter(keys), Self::adopt_bytes)
     }
 
-    fn adopt_bytes(&self, key: &str, blob: Blob) -> Result<(Stored<u8>, TypeTag)> {
+    fn adopt_bytes(&self, key: &str, blob: Blob) -> Result<TaggedBytes> {
         let (tag, len) = (blob.tag().cloned().unwrap_or_default(), blob.len());
         Ok((self.adopt_blob(key, blob, tag.clone(), len)?, tag))
     }
@@ -211,7 +216,7 @@ impl Storage {
         let prepare = |blob: &Blob| {
             let mut entry = Object::entry(blob.len(), BackingKind::None);
             entry.element_type = tag.element_type();
-            entry.extras_mut().recipe.key = Some(Arc::new((key.to_owned(), tag)));
+            entry.extras_mut().attributes.key = Some(Arc::new((key.to_owned(), tag)));
             Ok((entry, len, TierId::DISK))
         };
         Ok(Stored::new(self.adopt_as(blob, prepare, |blob| Data::Disk(Arc::new(blob)))?))

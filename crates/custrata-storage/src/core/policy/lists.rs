@@ -5,7 +5,7 @@ use super::Id;
 const NONE: Id = Id::MAX;
 
 #[derive(Clone, Copy, Debug)]
-struct Link {
+struct Neighbours {
     older: Id,
     newer: Id,
 }
@@ -36,12 +36,12 @@ impl List {
 
 /// The links of any number of lists. An id is in at most one of them.
 #[derive(Debug, Default)]
-pub(super) struct Links(Vec<Link>);
+pub(super) struct Links(Vec<Neighbours>);
 
 impl Links {
     #[inline]
     pub(super) fn push(&mut self, list: &mut List, id: Id) {
-        let link = Link { older: list.newest, newer: NONE };
+        let link = Neighbours { older: list.newest, newer: NONE };
         if self.0.len() <= id as usize {
             self.0.resize(id as usize + 1, link);
         }
@@ -71,7 +71,7 @@ impl Links {
         let id = list.newest;
         if id != list.oldest {
             self.remove(list, id);
-            self.0[id as usize] = Link { older: NONE, newer: list.oldest };
+            self.0[id as usize] = Neighbours { older: NONE, newer: list.oldest };
             self.0[list.oldest as usize].older = id;
             list.oldest = id;
         }
@@ -79,7 +79,7 @@ impl Links {
 
     #[inline]
     pub(super) fn remove(&mut self, list: &mut List, id: Id) {
-        let Link { older, newer } = self.0[id as usize];
+        let Neighbours { older, newer } = self.0[id as usize];
         match older {
             NONE => list.oldest = newer,
             older => self.0[older as usize].newer = newer,

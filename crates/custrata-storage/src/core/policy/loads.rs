@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 #[derive(Clone, Copy, Debug, Default)]
-struct Node {
+struct TreeNode {
     /// What has been added to all steps below it.
     added: u64,
     /// The greatest load below it, without what its ancestors add.
@@ -13,16 +13,16 @@ struct Node {
 #[derive(Debug)]
 pub(super) struct Loads {
     /// The root is 1, and node `n` has the children `2n` and `2n + 1`.
-    nodes: Vec<Node>,
+    nodes: Vec<TreeNode>,
     len: usize,
 }
 
 impl Loads {
     pub(super) fn new(loads: &[u64]) -> Self {
         let leaves = loads.len().next_power_of_two();
-        let mut nodes = vec![Node::default(); 2 * leaves];
+        let mut nodes = vec![TreeNode::default(); 2 * leaves];
         for (leaf, &load) in nodes[leaves..].iter_mut().zip(loads) {
-            *leaf = Node { added: load, most: load };
+            *leaf = TreeNode { added: load, most: load };
         }
         (1..leaves)
             .rev()

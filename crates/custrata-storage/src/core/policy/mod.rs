@@ -83,19 +83,19 @@ enum Presence {
     /// In the tier, but not offered as a victim.
     Unevictable,
     /// In no list, until the plan that is being made evicts it or puts it back.
-    Taken,
+    TakenBuffers,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-enum Standing {
+enum Temperature {
     #[default]
     Cold,
     Hot,
     /// Prefetched and not used yet, so `last_use` is still that of its previous stay.
-    Early,
+    Prefetched,
 }
 
-impl Standing {
+impl Temperature {
     #[inline]
     fn hot_if(is_hot: bool) -> Self {
         if is_hot { Self::Hot } else { Self::Cold }
@@ -104,7 +104,7 @@ impl Standing {
 
 /// One object's state in the policy. It is kept after the object leaves the tier, as its history.
 #[derive(Clone, Copy, Debug, Default)]
-struct Node {
+struct ObjectState {
     bytes: usize,
     /// 0 for never.
     last_use: u64,
@@ -113,20 +113,20 @@ struct Node {
     hint: Hint,
     priority: Priority,
     presence: Presence,
-    standing: Standing,
+    temperature: Temperature,
     /// Its last use was in a scan.
     is_scanned: bool,
 }
 
-impl Node {
+impl ObjectState {
     #[inline]
     fn is_hot(&self) -> bool {
-        self.standing == Standing::Hot
+        self.temperature == Temperature::Hot
     }
 
     #[inline]
-    fn is_early(&self) -> bool {
-        self.standing == Standing::Early
+    fn is_prefetched(&self) -> bool {
+        self.temperature == Temperature::Prefetched
     }
 
     /// 0 for never.
@@ -137,8 +137,8 @@ impl Node {
     #[inline]
     fn note_use(&mut self, is_hot: bool, hint: Hint, now: u64) {
         let gap = u32::try_from(now - self.last_use).ok().filter(|_| self.last_use != 0);
-        (self.standing, self.hint, self.last_use, self.last_gap) =
-            (Standing::hot_if(is_hot), hint, now, gap.unwrap_or(0));
+        (self.temperature, self.hint, self.last_use, self.last_gap) =
+            (Temperature::hot_if(is_hot), hint, now, gap.unwrap_or(0));
     }
 }
 
@@ -173,16 +173,17 @@ impl Class {
 
 #[derive(Debug, Default)]
 pub(crate) struct Policy {
-    nodes: Vec<Node>,
+    nodes: Vec<ObjectState>,
     links: Links,
     classes: [Class; 3],
     unevictable: List,
     /// How many objects are in the tier.
     objects: u64,
-    /// The bytes that are prefetched and not used yet. They count as cold, though they are in no cold list.
-    early_bytes: usize,
+    /// The bytes that are prefetched and not used yet. They count as cold, though they are in no
+    /// cold list.
+    prefetched_bytes: usize,
     /// The bytes that the program has lately prefetched. They are added to the cold share.
-    wanted_early: usize,
+    wanted_prefetched: usize,
 }
 
 impl Policy {
@@ -190,25 +191,25 @@ impl Policy {
     #[inline]
     pub(crate) fn admit(&mut self, id: Id, bytes: usize, priority: Priority, hint: Hint, now: u64) {
         if self.nodes.len() <= id as usize {
-            self.nodes.resize(id as usize + 1, Node::default());
+            self.nodes.resize(id as usize + 1, ObjectState::default());
         }
         let node = &mut self.nodes[id as usize];
         (node.bytes, node.priority, node.hint) = (bytes, priority, hint);
-        node.standing = Standing::Early;
+        node.temperature = Temperature::Prefetched;
         self.objects += 1;
-        self.early_bytes += bytes;
+        self.prefetched_bytes += bytes;
         if hint == Hint::UNKNOWN {
-            self.wanted_early = self.wanted_early.saturating_sub(bytes.div_ceil(4));
+            self.wanted_prefetched = self.wanted_prefetched.saturating_sub(bytes.div_ceil(4));
             self.classify(id, hint, now);
         }
         self.list(id);
     }
 
-    /// Makes a missed object hot or cold, when it is used. At its prefetch, it would seem to have come back
-    /// sooner than the objects that are used before it.
+    /// Makes a missed object hot or cold, when it is used. At its prefetch, it would seem to have
+    /// come back sooner than the objects that are used before it.
     #[inline]
     fn classify(&mut self, id: Id, hint: Hint, now: u64) {
-        let Node { bytes, priority, last_use, .. } = self.nodes[id as usize];
+        let ObjectState { bytes, priority, last_use, .. } = self.nodes[id as usize];
         let came_back_soon = self.came_back_soon(id);
         let class = &mut self.classes[priority as usize];
         if hint == Hint::UNKNOWN && last_use != 0 {
@@ -218,30 +219,34 @@ impl Policy {
             };
         }
         let (target, slack) = class.cold_target(bytes);
-        self.early_bytes -= bytes;
-        let cold_bytes = (class.cold_bytes + self.early_bytes).saturating_sub(self.wanted_early);
+        self.prefetched_bytes -= bytes;
+        let cold_bytes =
+            (class.cold_bytes + self.prefetched_bytes).saturating_sub(self.wanted_prefetched);
         let is_hot = came_back_soon || cold_bytes >= target + slack;
         self.nodes[id as usize].note_use(is_hot, hint, now);
     }
 
     /// A program is prefetching this much more.
-    pub(crate) fn expect_early(&mut self, bytes: usize) {
-        self.wanted_early = self.wanted_early.max(self.early_bytes.saturating_add(bytes));
+    pub(crate) fn expect_prefetch(&mut self, bytes: usize) {
+        self.wanted_prefetched =
+            self.wanted_prefetched.max(self.prefetched_bytes.saturating_add(bytes));
     }
 
     /// Whether the object's use has yet to be counted, though it is in the tier.
     #[inline]
-    pub(crate) fn is_early(&self, id: Id) -> bool {
-        self.nodes[id as usize].is_early()
+    pub(crate) fn is_prefetched(&self, id: Id) -> bool {
+        self.nodes[id as usize].is_prefetched()
     }
 
-    /// About how many accesses lie between the object's uses: `None` before the first use, and `u64::MAX` before the second.
+    /// About how many accesses lie between the object's uses: `None` before the first use, and
+    /// `u64::MAX` before the second.
     pub(crate) fn period(&self, id: Id, now: u64) -> Option<u64> {
         let node = self.nodes.get(id as usize).filter(|node| node.last_use != 0)?;
         Some(if node.last_gap == 0 { u64::MAX } else { (now - node.use_before_last()).div_ceil(2) })
     }
 
-    /// The time of the object's last use, or 0, and the longer of its last two gaps if it is used now.
+    /// The time of the object's last use, or 0, and the longer of its last two gaps if it is used
+    /// now.
     #[inline]
     pub(crate) fn recency(&self, id: Id, now: u64) -> (u64, u64) {
         let node = self.nodes.get(id as usize).copied().unwrap_or_default();
@@ -253,8 +258,8 @@ impl Policy {
         let node = &mut self.nodes[id as usize];
         let (class, before) = (&mut self.classes[node.priority as usize], node.bytes);
         node.bytes = bytes;
-        if node.is_early() {
-            self.early_bytes = self.early_bytes - before + bytes;
+        if node.is_prefetched() {
+            self.prefetched_bytes = self.prefetched_bytes - before + bytes;
         }
         if (node.presence, node.hint) == (Presence::Listed, Hint::UNKNOWN) {
             let total = if node.is_hot() { &mut class.hot_bytes } else { &mut class.cold_bytes };
@@ -268,7 +273,7 @@ impl Policy {
         let node = &mut self.nodes[id as usize];
         node.is_scanned = is_scanned;
         let is_hot = node.is_hot();
-        if node.is_early() {
+        if node.is_prefetched() {
             self.unlist(id);
             self.classify(id, hint, now);
             return self.list(id);
@@ -297,7 +302,7 @@ impl Policy {
     pub(crate) fn remove(&mut self, id: Id) {
         let node = &self.nodes[id as usize];
         self.objects -= 1;
-        self.early_bytes -= if node.is_early() { node.bytes } else { 0 };
+        self.prefetched_bytes -= if node.is_prefetched() { node.bytes } else { 0 };
         self.unlist(id);
     }
 
@@ -311,7 +316,7 @@ impl Policy {
     /// The id will stand for another object.
     pub(crate) fn forget(&mut self, id: Id) {
         if let Some(node) = self.nodes.get_mut(id as usize) {
-            *node = Node::default();
+            *node = ObjectState::default();
         }
     }
 
@@ -338,7 +343,8 @@ impl Policy {
         spares.take(SPARES_CHECKED).find(|&id| self.nodes[id as usize].bytes == bytes)
     }
 
-    /// The object counts as unevictable from now on, so that searches look only once at an object that cannot go. Returns its size.
+    /// The object counts as unevictable from now on, so that searches look only once at an object
+    /// that cannot go. Returns its size.
     #[inline]
     pub(crate) fn take(&mut self, id: Id) -> usize {
         let bytes = self.take_briefly(id);
@@ -352,12 +358,12 @@ impl Policy {
     pub(crate) fn take_briefly(&mut self, id: Id) -> usize {
         self.unlist(id);
         let node = &mut self.nodes[id as usize];
-        node.presence = Presence::Taken;
+        node.presence = Presence::TakenBuffers;
         node.bytes
     }
 
     pub(crate) fn is_taken_briefly(&self, id: Id) -> bool {
-        self.nodes[id as usize].presence == Presence::Taken
+        self.nodes[id as usize].presence == Presence::TakenBuffers
     }
 
     /// Reads what is known of many objects in one short loop, so that the cache misses overlap.
@@ -387,15 +393,15 @@ impl Policy {
     /// Undoes [`Self::take`], so that the object is the first to be offered again.
     #[inline]
     pub(crate) fn put_back(&mut self, id: Id) {
-        let Node { presence, priority, hint, standing, .. } = self.nodes[id as usize];
-        if !matches!(presence, Presence::Unevictable | Presence::Taken) {
+        let ObjectState { presence, priority, hint, temperature, .. } = self.nodes[id as usize];
+        if !matches!(presence, Presence::Unevictable | Presence::TakenBuffers) {
             return;
         }
         self.change(id, |_| {});
         let class = &mut self.classes[priority as usize];
         match hint {
             Hint::EVICT_FIRST => self.links.rotate(&mut class.evict_first),
-            Hint::UNKNOWN if standing == Standing::Hot => self.links.rotate(&mut class.hot),
+            Hint::UNKNOWN if temperature == Temperature::Hot => self.links.rotate(&mut class.hot),
             Hint::UNKNOWN => self.links.rotate(&mut class.cold),
             _ => {}
         }
@@ -447,14 +453,15 @@ impl Policy {
     #[inline]
     fn turn_cold(&mut self, class: usize, id: Id) {
         let (class, node) = (&mut self.classes[class], &mut self.nodes[id as usize]);
-        node.standing = Standing::Cold;
+        node.temperature = Temperature::Cold;
         class.hot_bytes -= node.bytes;
         class.cold_bytes += node.bytes;
         self.links.remove(&mut class.hot, id);
         self.links.push(&mut class.cold, id);
     }
 
-    /// The hot object to turn cold. In a loop that is the object just used, as the stalest is needed next.
+    /// The hot object to turn cold. In a loop that is the object just used, as the stalest is
+    /// needed next.
     #[inline]
     fn least_needed(&self, class: usize, stalest: Id, now: u64) -> Id {
         let oldest = &self.nodes[stalest as usize];
@@ -466,7 +473,8 @@ impl Policy {
         self.classes[class].hot.newest().filter(shares_its_loop).unwrap_or(stalest)
     }
 
-    /// Whether the object has come back sooner than the stalest hot object. A scanned object must have done so twice, as threads that share a loop use its objects in another order each time.
+    /// Whether the object has come back sooner than the stalest hot object. A scanned object must
+    /// have done so twice, as threads that share a loop use its objects in another order each time.
     #[inline]
     fn came_back_soon(&self, id: Id) -> bool {
         let node = &self.nodes[id as usize];
@@ -476,7 +484,7 @@ impl Policy {
     }
 
     #[inline(always)]
-    fn change(&mut self, id: Id, change: impl FnOnce(&mut Node)) {
+    fn change(&mut self, id: Id, change: impl FnOnce(&mut ObjectState)) {
         self.unlist(id);
         change(&mut self.nodes[id as usize]);
         self.list(id);
@@ -506,7 +514,7 @@ impl Policy {
         let node = &mut self.nodes[id as usize];
         let class = &mut self.classes[node.priority as usize];
         match (std::mem::take(&mut node.presence), node.hint) {
-            (Presence::Absent | Presence::Taken, _) => {}
+            (Presence::Absent | Presence::TakenBuffers, _) => {}
             (Presence::Unevictable, _) => self.links.remove(&mut self.unevictable, id),
             (_, Hint::EVICT_FIRST) => self.links.remove(&mut class.evict_first, id),
             (_, Hint::UNKNOWN) if node.is_hot() => {

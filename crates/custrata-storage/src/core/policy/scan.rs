@@ -1,8 +1,8 @@
 //! What a scan keeps on the device, and how far it fetches ahead.
 //!
-//! Keeping an object from one use to the next saves its upload, and takes its room at every step
-//! between. Gaps between uses within a pass are chosen first, the shortest before others, as long as every step still has room for
-//! its own objects and for those that are fetched ahead.
+//! Keeping an object from one use to the next saves its upload, and takes its capacity at every
+//! step between. Gaps between uses within a pass are chosen first, the shortest before others, as
+//! long as every step still has capacity for its own objects and for those that are fetched ahead.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
@@ -33,7 +33,7 @@ pub(crate) struct Use {
     pub(crate) has_stayed: bool,
 }
 
-/// What a scan needs room for, beside its objects.
+/// What a scan needs capacity for, beside its objects.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Needs<'a> {
     /// The stages of the pipeline that is kept busy.
@@ -52,7 +52,7 @@ pub(crate) struct ScanPlan {
     pub(crate) uses: Vec<Use>,
     /// The most bytes that there is any point in fetching ahead.
     most_ahead: u64,
-    /// The room for what is uploaded, that of the steps which are held included.
+    /// The capacity for what is uploaded, that of the steps which are held included.
     streaming: u64,
     /// The bytes that a typical step uploads.
     typical: u64,
@@ -108,9 +108,9 @@ impl<'a> Pass<'a> {
         self.steps[next] + if next <= place { self.sizes.len() } else { 0 } - self.steps[place]
     }
 
-    /// Large objects go before small ones, as one that is uploaded needs its room free at some time
-    /// anyway. Those of one size are spread evenly: keeping one run of them would upload as little,
-    /// but leave the link idle during that run's kernels.
+    /// Large objects go before small ones, as one that is uploaded needs its capacity free at some
+    /// time anyway. Those of one size are spread evenly: keeping one run of them would upload as
+    /// little, but leave the link idle during that run's kernels.
     fn sort(&mut self) {
         let (mut keys, mut ranks) = (Vec::new(), HashMap::new());
         for (place, &step) in self.steps.iter().enumerate() {
@@ -133,8 +133,9 @@ impl<'a> Pass<'a> {
         [step + 1..end.min(count), 0..end.saturating_sub(count)]
     }
 
-    /// Which uses' objects stay, with `room` for all of them at any step, and what is left of that.
-    fn keep(&self, room: u64) -> (Vec<bool>, u64) {
+    /// Which uses' objects stay, with `capacity` for all of them at any step, and what is left of
+    /// that.
+    fn keep(&self, capacity: u64) -> (Vec<bool>, u64) {
         let mut stays = vec![true; self.objects.len()];
         let is_short = |&place: &usize| self.steps_to_next(place) < self.sizes.len();
         let (short, long) = self.order.split_at(self.order.partition_point(is_short));
@@ -143,7 +144,7 @@ impl<'a> Pass<'a> {
             let mut tree = Loads::new(&loads);
             for &place in short {
                 let (bytes, between) = (clamp(self.objects[place].1), self.between(place));
-                stays[place] = between.iter().all(|steps| tree.most(steps) + bytes <= room);
+                stays[place] = between.iter().all(|steps| tree.most(steps) + bytes <= capacity);
                 between.iter().filter(|_| stays[place]).for_each(|steps| tree.add(steps, bytes));
             }
             loads = tree.into_vec();
@@ -156,7 +157,7 @@ impl<'a> Pass<'a> {
             let (bytes, own) = (clamp(self.objects[place].1), &mut loads[self.steps[place]]);
             let is_other = |&(load, &count): &(&u64, &usize)| load != own || count > 1;
             let most = counts.iter().rev().find(is_other).map_or(0, |(&load, _)| load);
-            stays[place] = most + added + bytes <= room;
+            stays[place] = most + added + bytes <= capacity;
             if stays[place] {
                 if counts.entry(*own).and_modify(|count| *count -= 1).or_default() == &0 {
                     counts.remove(own);
@@ -165,7 +166,10 @@ impl<'a> Pass<'a> {
                 *counts.entry(*own).or_default() += 1;
             }
         }
-        (stays, room.saturating_sub(counts.last_key_value().map_or(0, |(load, _)| load + added)))
+        (
+            stays,
+            capacity.saturating_sub(counts.last_key_value().map_or(0, |(load, _)| load + added)),
+        )
     }
 
     /// The bytes that each step uploads.
@@ -220,7 +224,7 @@ impl ScanPlan {
             let left;
             (stays, left) = pass.keep(budget - beside);
             uploads = pass.uploads(&stays);
-            // Each step has that room beside its own, and so has the one that uploads most.
+            // Each step has that capacity beside its own, and so has the one that uploads most.
             streaming = (uploads.iter().copied().max().unwrap_or(0) + beside + left).min(budget);
         }
         let mut uses = vec![Use::default(); objects.len()];

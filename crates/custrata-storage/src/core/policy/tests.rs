@@ -16,13 +16,13 @@ impl Policy {
 struct Cache {
     policy: Policy,
     present: HashSet<Id>,
-    room: usize,
+    capacity: usize,
     now: u64,
 }
 
 impl Cache {
-    fn new(room: usize) -> Self {
-        Self { policy: Policy::default(), present: HashSet::new(), room, now: 0 }
+    fn new(capacity: usize) -> Self {
+        Self { policy: Policy::default(), present: HashSet::new(), capacity, now: 0 }
     }
 
     fn hits(&mut self, id: Id, priority: Priority, hint: Hint) -> bool {
@@ -31,7 +31,7 @@ impl Cache {
             self.policy.touch(id, hint, self.now, false);
             return true;
         }
-        if self.present.len() == self.room {
+        if self.present.len() == self.capacity {
             let victim = self.policy.next_victim(self.now, 0, 0).unwrap();
             self.policy.remove(victim);
             assert!(self.present.remove(&victim));
@@ -46,12 +46,12 @@ impl Cache {
     }
 }
 
-fn lru_hit_rate(room: usize, accesses: &[Id]) -> f64 {
+fn lru_hit_rate(capacity: usize, accesses: &[Id]) -> f64 {
     let (mut order, mut hits) = (Vec::new(), 0);
     for &id in accesses {
         match order.iter().position(|&other| other == id) {
             Some(place) => (_, hits) = (order.remove(place), hits + 1),
-            None if order.len() == room => _ = order.remove(0),
+            None if order.len() == capacity => _ = order.remove(0),
             None => {}
         }
         order.push(id);
@@ -182,7 +182,7 @@ fn plan(objects: &[(Id, usize)], budget: usize) -> ScanPlan {
 }
 
 #[test]
-fn a_plan_spreads_what_it_keeps_and_leaves_room_for_its_window() {
+fn a_plan_spreads_what_it_keeps_and_leaves_capacity_for_its_window() {
     let plan = plan(&Vec::from_iter((0..256).map(|id| (id, 1 << 27))), 68 << 27);
     assert_eq!([plan.ahead(0), plan.ahead(1)], [3 << 27; 2]);
     assert!(plan.uses.chunks(4).all(|four| four.iter().filter(|it| it.stays).count() == 1));
@@ -200,7 +200,7 @@ fn a_plan_fetches_as_far_ahead_as_asked_up_to_a_sixteenth_of_the_budget() {
 }
 
 #[test]
-fn a_plan_fetches_ahead_into_all_room_that_keeps_nothing() {
+fn a_plan_fetches_ahead_into_all_capacity_that_keeps_nothing() {
     let plan = plan(&Vec::from_iter((0..16).map(|id| (id, 100))), 400);
     assert_eq!((plan.uses.iter().filter(|it| it.stays).count(), plan.ahead(1)), (1, 200));
 }

@@ -24,7 +24,7 @@ thread_local! {
 struct Cell(std::rc::Rc<std::cell::Cell<u32>>);
 
 impl Memory for Cell {
-    type Recipe = ();
+    type Attributes = ();
     type Check = bool;
 
     fn replays(&self) -> u64 {
@@ -110,15 +110,15 @@ impl Rig {
         Place::Device(self.device)
     }
 
-    fn ask_at(&mut self, place: Place, members: &[Member], patience: Patience) -> Ticket {
+    fn ask_at(&mut self, place: Place, members: &[Member], wait_policy: WaitPolicy) -> Ticket {
         let goal = Goal::Acquire { place, reuse: ANY_DISTANCE };
-        let ticket = self.table.submit(goal, members.into(), patience);
+        let ticket = self.table.submit(goal, members.into(), wait_policy);
         self.advance(ticket);
         ticket
     }
 
     fn ask(&mut self, members: &[Member]) -> Ticket {
-        self.ask_at(self.on_device(), members, Patience::Room)
+        self.ask_at(self.on_device(), members, WaitPolicy::Capacity)
     }
 
     fn advance(&mut self, ticket: Ticket) {
@@ -145,8 +145,8 @@ impl Rig {
         self.states.insert(ticket, state);
     }
 
-    fn catch_up(&mut self) {
-        for garbage in std::mem::take(&mut self.table.leftovers).garbage {
+    fn run_deferred(&mut self) {
+        for garbage in std::mem::take(&mut self.table.deferred).garbage {
             self.table.credit(garbage.tier, garbage.bytes);
         }
         while let Some((ticket, step)) = self.table.advance_next() {
@@ -209,11 +209,11 @@ impl Rig {
         let garbage = self.table.commit(ticket, outcomes);
         self.in_flight.extend(garbage.into_iter().map(|garbage| (ticket, Op::Free(garbage))));
         self.advance(ticket);
-        self.catch_up();
+        self.run_deferred();
     }
 
     fn finish_all(&mut self) {
-        self.catch_up();
+        self.run_deferred();
         while !self.in_flight.is_empty() {
             self.finish(0, None);
         }
@@ -245,11 +245,11 @@ impl Rig {
             self.table.end(ticket);
             self.states.remove(&ticket);
             if let Some(due) = self.table.take_due() {
-                let packing = self.table.submit(Goal::Pack(self.device), due, Patience::Nothing);
+                let packing = self.table.submit(Goal::Pack(self.device), due, WaitPolicy::Nothing);
                 self.packings.push(packing);
                 self.advance(packing);
             }
-            self.catch_up();
+            self.run_deferred();
             holds
         })
     }
@@ -278,10 +278,10 @@ impl Rig {
 
     fn use_up_free_passes(&mut self, resident: Id) {
         loop {
-            let ticket = self.ask_at(self.on_device(), &[shared(resident)], Patience::Locks);
+            let ticket = self.ask_at(self.on_device(), &[shared(resident)], WaitPolicy::Locks);
             self.table.end(ticket);
             if !self.is_ready(ticket) {
-                return self.catch_up();
+                return self.run_deferred();
             }
         }
     }
@@ -318,7 +318,7 @@ fn a_cascade_starts_at_the_bottom_and_keeps_its_victim() {
 fn a_full_pool_evicts_from_the_tier_that_it_belongs_to() {
     let mut rig = Rig::new([4, 4, 4, 0], 3);
     rig.touch(shared(0));
-    let on_host = rig.ask_at(Place::Host, &[shared(1)], Patience::Room);
+    let on_host = rig.ask_at(Place::Host, &[shared(1)], WaitPolicy::Capacity);
     rig.finish_all();
     rig.table.end(on_host);
     let id = rig.table.insert(Entry::new(PART, BackingKind::Loader)).unwrap();
@@ -405,7 +405,7 @@ fn small_request_behind_a_large_set() -> (Rig, Ticket, Ticket) {
     let held = rig.hold(shared(0));
     let large = rig.ask(&[shared(1), shared(2)]);
     rig.use_up_free_passes(0);
-    let small = rig.ask_at(rig.on_device(), &[shared(3)], Patience::Locks);
+    let small = rig.ask_at(rig.on_device(), &[shared(3)], WaitPolicy::Locks);
     rig.release(held);
     (rig, large, small)
 }
@@ -417,7 +417,7 @@ fn a_request_that_let_a_large_set_go_first_waits_for_its_guards() {
     rig.pass_time(100 * FIRST_GRACE);
     assert_eq!(rig.states[&small], State::Pending);
 
-    let late = rig.ask_at(rig.on_device(), &[shared(0)], Patience::Locks);
+    let late = rig.ask_at(rig.on_device(), &[shared(0)], WaitPolicy::Locks);
     assert!(matches!(rig.states[&late], State::Refused(_)), "the guards may be its own");
     rig.release(holds[0].0);
     assert!(rig.is_ready(small));
@@ -451,7 +451,7 @@ fn a_request_that_cannot_go_on_never_stalls_others_for_long() {
 #[test]
 fn a_large_set_is_not_planned_again_for_each_guard_that_is_dropped() {
     const SET: Id = 1000;
-    // It waits for the same objects, or for their room.
+    // It waits for the same objects, or for their capacity.
     for first in [0, SET] {
         let mut rig = Rig::new([SET as usize, 10_000, 0, 0], 2 * SET as usize);
         let holds = Vec::from_iter((0..SET).map(|id| rig.hold(unique(id))));
@@ -463,7 +463,7 @@ fn a_large_set_is_not_planned_again_for_each_guard_that_is_dropped() {
 }
 
 #[test]
-fn room_that_a_request_has_freed_is_kept_for_it() {
+fn capacity_that_a_request_has_freed_is_kept_for_it() {
     let mut rig = Rig::new([2, 4, 0, 0], 5);
     [shared(0), unique(1)].into_iter().for_each(|member| rig.touch(member));
     let large = rig.ask(&[shared(2), shared(3)]);
@@ -478,7 +478,7 @@ fn room_that_a_request_has_freed_is_kept_for_it() {
 fn a_request_that_evicts_in_vain_does_not_let_others_fetch_its_victims_again() {
     let mut rig = Rig::new([4, 1, 0, 0], 8);
     // Pinned memory is full, so the written object on the device cannot leave.
-    let on_host = rig.ask_at(Place::Host, &[unique(7)], Patience::Room);
+    let on_host = rig.ask_at(Place::Host, &[unique(7)], WaitPolicy::Capacity);
     rig.finish_all();
     let written = rig.try_take(on_host, Place::Host).unwrap()[0].0;
     rig.release(written);
@@ -494,9 +494,9 @@ fn a_request_that_evicts_in_vain_does_not_let_others_fetch_its_victims_again() {
 }
 
 #[test]
-fn room_on_the_device_is_kept_while_room_to_cache_is_made() {
+fn capacity_on_the_device_is_kept_while_the_host_evicts() {
     let mut rig = Rig::new([1, 1, 0, 0], 2);
-    let on_host = rig.ask_at(Place::Host, &[shared(0)], Patience::Room);
+    let on_host = rig.ask_at(Place::Host, &[shared(0)], WaitPolicy::Capacity);
     rig.finish_all();
     rig.table.end(on_host);
     let id = rig.table.insert(Entry::new(PART, BackingKind::Loader)).unwrap();
@@ -508,15 +508,15 @@ fn room_on_the_device_is_kept_while_room_to_cache_is_made() {
 #[test]
 fn a_writer_waits_for_a_transfer_that_reads_its_replica() {
     let mut rig = Rig::new([1, 1, 0, 0], 1);
-    let on_host = rig.ask_at(Place::Host, &[shared(0)], Patience::Room);
+    let on_host = rig.ask_at(Place::Host, &[shared(0)], WaitPolicy::Capacity);
     rig.finish_all();
     rig.table.end(on_host);
     let prefetch =
         Prefetch { tier: rig.device, needed_in: 0, reuse: 0, scanning_since: None, decodes: true };
     let prefetch =
-        rig.table.submit(Goal::Prefetch(prefetch), [shared(0)][..].into(), Patience::Nothing);
+        rig.table.submit(Goal::Prefetch(prefetch), [shared(0)][..].into(), WaitPolicy::Nothing);
     rig.advance(prefetch);
-    let writer = rig.ask_at(Place::Host, &[unique(0)], Patience::Room);
+    let writer = rig.ask_at(Place::Host, &[unique(0)], WaitPolicy::Capacity);
     assert!(!rig.is_ready(writer));
     rig.finish_all();
     assert!(rig.is_ready(writer));
@@ -527,7 +527,7 @@ fn a_suspected_write_is_checked_before_its_replica_is_dropped() {
     for was_written in [false, true] {
         let mut rig = Rig::new([1, 2, 0, 0], 2);
         let hold = rig.hold(shared(0));
-        rig.table.suspect(0, (hold.serial, was_written));
+        rig.table.note_possible_write(0, (hold.serial, was_written));
         rig.release(hold);
         rig.touch(shared(1));
         let saved = rig.table.tiers[rig.device].stats.bytes_out;

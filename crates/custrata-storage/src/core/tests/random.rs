@@ -70,7 +70,10 @@ impl Program {
                     ..Member::new(id, is_unique)
                 });
                 let place = if on_host { Place::Host } else { rig.on_device() };
-                asked.push((rig.ask_at(place, &Vec::from_iter(members), Patience::Room), place));
+                asked.push((
+                    rig.ask_at(place, &Vec::from_iter(members), WaitPolicy::Capacity),
+                    place,
+                ));
             }
             Action::Finish(at) if !rig.in_flight.is_empty() => {
                 rig.finish(at.index(rig.in_flight.len()), None);
@@ -96,7 +99,7 @@ impl Program {
             }
             _ => {}
         }
-        self.rig.catch_up();
+        self.rig.run_deferred();
     }
 }
 

@@ -97,8 +97,8 @@ fn an_upload_runs_after_the_download_that_fills_its_source(gpu: &Gpu) -> Result<
     assert_copies(&stream, &copy, 1)
 }
 
-on_both_drivers!(uneven_victims_free_their_room_before_the_upload_takes_it);
-fn uneven_victims_free_their_room_before_the_upload_takes_it(gpu: &Gpu) -> Result<()> {
+on_both_drivers!(uneven_victims_free_their_memory_before_the_upload_takes_it);
+fn uneven_victims_free_their_memory_before_the_upload_takes_it(gpu: &Gpu) -> Result<()> {
     let rig = Rig::new(gpu, 3)?;
     let large = rig.storage.insert(&pattern_of(9, 3 * LEN))?;
     let parts = rig.parts(2)?;

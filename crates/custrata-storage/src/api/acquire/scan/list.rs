@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use crate::Storage;
 use crate::core::policy::{Needs, ScanPlan};
 use crate::core::{Member, Reuse, TierId};
-use crate::engine::{AccessRequest, Engine, Handle, Locked};
+use crate::engine::{AccessRequest, Engine, LockedState, ObjectHandle};
 
 /// Small steps are decoded in batches of this size, if that is at most this fraction of the budget.
 /// A launch for each would take the host longer than their uploads take.
@@ -21,16 +21,16 @@ const DECODED_AHEAD_FRACTION: usize = 16;
 const KEPT_BLOCKS_FRACTION: usize = 16;
 
 /// The steps, one after another.
-pub(super) struct List {
+pub(super) struct StepList {
     pub(super) engine: Arc<Engine>,
     pub(super) context: Context,
-    pub(super) uses: Vec<(Arc<Handle>, Member)>,
+    pub(super) uses: Vec<(Arc<ObjectHandle>, Member)>,
     /// Where each step's uses end.
     pub(super) ends: Vec<usize>,
-    pub(super) room: Room,
+    pub(super) reservations: Reservations,
     pub(super) sizes: Sizes,
     pub(super) plan: ScanPlan,
-    /// The room for objects that are decoded before their steps.
+    /// The capacity for objects that are decoded before their steps.
     pub(super) decoded_ahead: usize,
 }
 
@@ -46,7 +46,7 @@ pub(super) struct Sizes {
 
 /// What the caller needs of the device's budget, beyond the present step.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Room {
+pub(super) struct Reservations {
     /// Earlier steps whose guards the caller still holds.
     pub(super) spare_steps: usize,
     /// Objects that are not in the list.
@@ -64,8 +64,9 @@ fn steps(ends: &[usize]) -> impl Iterator<Item = Range<usize>> {
 }
 
 impl Sizes {
-    /// Gives raw sizes and no budget if the storage cannot be asked; the scan's acquires report why.
-    fn of(engine: &Arc<Engine>, context: &Context, uses: &[(Arc<Handle>, Member)]) -> Self {
+    /// Gives raw sizes and no budget if the storage cannot be asked; the scan's acquires report
+    /// why.
+    fn of(engine: &Arc<Engine>, context: &Context, uses: &[(Arc<ObjectHandle>, Member)]) -> Self {
         let mut stored = Vec::from_iter(uses.iter().map(|(handle, _)| handle.device_bytes()));
         let found = engine.lock().and_then(|state| Ok((state.tier_of(context)?, state)));
         let Ok((tier, state)) = found else {
@@ -89,7 +90,7 @@ impl Sizes {
 
     /// The bytes of the fewest blocks that can hold each step's decoded objects, if a block serves
     /// only one size.
-    fn blocks(&self, uses: &[(Arc<Handle>, Member)], ends: &[usize]) -> usize {
+    fn blocks(&self, uses: &[(Arc<ObjectHandle>, Member)], ends: &[usize]) -> usize {
         // For each size: the last step that had it, its count there, and its greatest count.
         let mut counts = HashMap::<usize, (usize, usize, usize)>::new();
         for (step, places) in steps(ends).enumerate() {
@@ -104,12 +105,12 @@ impl Sizes {
         bytes.fold(0, usize::saturating_add)
     }
 
-    /// The plan, and the room for decoding ahead.
+    /// The plan, and the capacity for decoding ahead.
     fn plan(
         &self,
-        uses: &[(Arc<Handle>, Member)],
+        uses: &[(Arc<ObjectHandle>, Member)],
         ends: &[usize],
-        room: Room,
+        reservations: Reservations,
     ) -> (ScanPlan, usize) {
         let raw = |place: usize| uses[place].0.device_bytes();
         let decoded = |step: Range<usize>| {
@@ -120,16 +121,18 @@ impl Sizes {
         let mut decoded = Vec::from_iter(steps(ends).map(decoded));
         let batch = DECODED_AHEAD.min(self.budget / DECODED_AHEAD_FRACTION);
         let ahead = if decoded.iter().any(|it| (1..=batch / 2).contains(it)) { batch } else { 0 };
-        let mut budget = self.budget.saturating_sub(room.held_bytes);
+        let mut budget = self.budget.saturating_sub(reservations.held_bytes);
         if self.fits_decoded {
             decoded.clear();
         } else {
-            // Each size keeps its blocks from one step to the next, if that takes little more room.
+            // Each size keeps its blocks from one step to the next, if that takes little more
+            // capacity.
             let (most, kept) =
                 (decoded.iter().copied().max().unwrap_or(0), self.blocks(uses, ends));
             let mean = decoded.iter().copied().fold(0, usize::saturating_add) / ends.len().max(1);
-            budget =
-                budget.saturating_sub(mean.saturating_mul(room.spare_steps).saturating_add(ahead));
+            budget = budget.saturating_sub(
+                mean.saturating_mul(reservations.spare_steps).saturating_add(ahead),
+            );
             if kept <= most.saturating_add(self.budget / KEPT_BLOCKS_FRACTION) {
                 decoded.iter_mut().filter(|bytes| **bytes > 0).for_each(|bytes| *bytes = kept);
             }
@@ -139,13 +142,13 @@ impl Sizes {
         let objects = Vec::from_iter(ids.zip(self.stored.iter().copied()));
         // An upload and a kernel, and for a writer a write-back.
         let stages = 2 + u64::from(uses.iter().any(|(_, member)| member.is_unique));
-        let Room { spare_steps: spare, ahead_bytes, .. } = room;
+        let Reservations { spare_steps: spare, ahead_bytes, .. } = reservations;
         let needs = Needs { stages, spare, ahead_bytes, decoded: &decoded };
         (ScanPlan::new(&objects, ends, budget, needs), ahead)
     }
 }
 
-impl List {
+impl StepList {
     pub(super) fn new(
         storage: &Storage,
         all: Vec<AccessRequest>,
@@ -154,25 +157,26 @@ impl List {
     ) -> Self {
         let (engine, context) = (storage.engine.clone(), stream.context().clone());
         let uses = Vec::from_iter(all.iter().map(|one| (one.handle.clone(), one.member)));
-        let (room, sizes) = (Room::default(), Sizes::of(&engine, &context, &uses));
-        let (plan, decoded_ahead) = sizes.plan(&uses, &ends, room);
-        Self { engine, context, uses, ends, room, sizes, plan, decoded_ahead }
+        let (reservations, sizes) = (Reservations::default(), Sizes::of(&engine, &context, &uses));
+        let (plan, decoded_ahead) = sizes.plan(&uses, &ends, reservations);
+        Self { engine, context, uses, ends, reservations, sizes, plan, decoded_ahead }
     }
 
     pub(super) fn replan(&mut self) {
         self.sizes = Sizes::of(&self.engine, &self.context, &self.uses);
-        (self.plan, self.decoded_ahead) = self.sizes.plan(&self.uses, &self.ends, self.room);
+        (self.plan, self.decoded_ahead) =
+            self.sizes.plan(&self.uses, &self.ends, self.reservations);
     }
 
     /// Plans again if objects have been packed, or are raw again.
-    pub(super) fn keep_up(&mut self) {
+    pub(super) fn replan_if_sizes_changed(&mut self) {
         if self.engine.lock().is_ok_and(|state| state.table.packings != self.sizes.packings) {
             self.replan();
         }
     }
 
     /// Tells the tier when the objects that it has are first needed, so that others go before them.
-    pub(super) fn announce(&self, state: &mut Locked, tier: TierId, coming: Range<usize>) {
+    pub(super) fn announce(&self, state: &mut LockedState, tier: TierId, coming: Range<usize>) {
         for (distance, place) in (1..).zip(coming.start..coming.end.min(self.uses.len())) {
             let handle = &self.uses[place].0;
             if Arc::ptr_eq(&handle.engine, &self.engine) {

@@ -10,11 +10,11 @@ use std::task::{self, Poll, ready};
 
 use custrata_driver::{Result, Stream};
 
-use self::list::List;
+use self::list::StepList;
 use self::window::Window;
 use super::{OnDevice, WorkingSet};
 use crate::api::objects::Guard;
-use crate::engine::{AccessRequest, Acquisition, Handle, Lease, Leases, Timeout};
+use crate::engine::{AccessRequest, Acquisition, Lease, Leases, ObjectHandle, Timeout};
 use crate::{Lend, Storage};
 
 /// Bounds the time under the lock where objects are resident or tiny.
@@ -31,7 +31,7 @@ type Assemble<'a, G> = dyn Fn(usize, &mut dyn Iterator<Item = Lease>) -> G + Sen
 pub struct Scan<'a, G> {
     /// The request of the step that is being awaited. It is dropped before the objects.
     acquisition: Acquisition,
-    list: List,
+    list: StepList,
     assemble: Box<Assemble<'a, G>>,
     /// Steps are counted through all passes.
     next: usize,
@@ -75,7 +75,7 @@ impl Storage {
             requests.len()
         };
         let ends = sets.iter().map(&mut append).collect();
-        let list = List::new(self, requests, ends, stream);
+        let list = StepList::new(self, requests, ends, stream);
         Scan::new(list, Box::new(move |step, leases| sets[step].guards(leases)))
     }
 }
@@ -83,17 +83,20 @@ impl Storage {
 impl<G: Guard> Scan<'static, G> {
     fn of_objects<'a>(
         storage: &Storage,
-        handles: impl Iterator<Item = &'a Arc<Handle>>,
+        handles: impl Iterator<Item = &'a Arc<ObjectHandle>>,
         stream: &Stream,
     ) -> Self {
         let requests = Vec::from_iter(handles.map(|it| AccessRequest::new(it, G::IS_UNIQUE)));
         let ends = (1..=requests.len()).collect();
-        Self::new(List::new(storage, requests, ends, stream), Box::new(|_, leases| G::next(leases)))
+        Self::new(
+            StepList::new(storage, requests, ends, stream),
+            Box::new(|_, leases| G::next(leases)),
+        )
     }
 }
 
 impl<'a, G> Scan<'a, G> {
-    fn new(list: List, assemble: Box<Assemble<'a, G>>) -> Self {
+    fn new(list: StepList, assemble: Box<Assemble<'a, G>>) -> Self {
         let acquisition = Acquisition::new(list.engine.clone(), Some(list.context.clone()));
         Self { acquisition, list, assemble, next: 0, passes: 1, window: Window::new() }
     }
@@ -101,20 +104,20 @@ impl<'a, G> Scan<'a, G> {
     /// Plans for a caller that still holds the guards of this many earlier steps when it takes the
     /// next, so that they evict neither what is kept nor what is prefetched. The default is 0.
     pub fn held_steps(mut self, steps: usize) -> Self {
-        self.list.room.spare_steps = steps.min(self.list.ends.len());
+        self.list.reservations.spare_steps = steps.min(self.list.ends.len());
         self.replan()
     }
 
     /// Leaves this much of the device's budget to objects outside the list, such as pinned ones.
     pub fn reserved_bytes(mut self, bytes: usize) -> Self {
-        self.list.room.held_bytes = bytes;
+        self.list.reservations.held_bytes = bytes;
         self.replan()
     }
 
     /// Prefetches at least this far ahead, as far as the budget can afford it. It keeps the link
     /// busy for a caller that pauses between steps.
     pub fn prefetch_bytes(mut self, bytes: usize) -> Self {
-        self.list.room.ahead_bytes = bytes;
+        self.list.reservations.ahead_bytes = bytes;
         self.replan()
     }
 
@@ -133,7 +136,7 @@ impl<'a, G> Scan<'a, G> {
     }
 
     /// As [`next`](Iterator::next), without blocking. Like any awaited acquire, it also waits for
-    /// room that guards hold.
+    /// capacity that guards hold.
     ///
     /// # Cancel safety
     /// Dropping the future skips no step.
@@ -164,7 +167,7 @@ impl<'a, G> Scan<'a, G> {
         self.window.decode_ahead(list, next..end, may_block)?;
         let guards = (self.assemble)(step % list.ends.len(), &mut leases.into_iter());
         if self.next.is_multiple_of(list.ends.len()) && self.left() > 0 {
-            self.list.keep_up();
+            self.list.replan_if_sizes_changed();
         }
         Ok(guards)
     }

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use custrata_driver::Result;
 
-use super::list::List;
+use super::list::StepList;
 use crate::core::{Members, Prefetch, TierId};
-use crate::engine::Locked;
+use crate::engine::LockedState;
 
 /// Objects are fetched in batches of about this size; larger ones go alone.
 const BATCH_BYTES: usize = 4 << 20;
@@ -19,7 +19,7 @@ pub(super) struct Window {
     prepared: usize,
     /// The first use that has not been considered for decoding.
     decoded: usize,
-    /// The uses that take up room, with the bytes that had entered before each.
+    /// The uses that take up capacity, with the bytes that had entered before each.
     uses: VecDeque<(usize, u64)>,
     entered_bytes: u64,
     batch_bytes: usize,
@@ -49,7 +49,7 @@ impl Window {
     /// Fetches up to `ahead` bytes of the uses that are `coming`.
     pub(super) fn advance(
         &mut self,
-        list: &List,
+        list: &StepList,
         coming: Range<usize>,
         ahead: usize,
         may_block: bool,
@@ -93,7 +93,7 @@ impl Window {
     /// Once the last batch is used up, decodes the next uses that the device has, in one launch.
     pub(super) fn decode_ahead(
         &mut self,
-        list: &List,
+        list: &StepList,
         coming: Range<usize>,
         may_block: bool,
     ) -> Result<()> {
@@ -102,14 +102,15 @@ impl Window {
         }
         let mut state = list.engine.lock()?;
         let (tier, mut members) = (state.tier_of(&list.context)?, Members::new());
-        let mut room = list.decoded_ahead;
+        let mut capacity = list.decoded_ahead;
         self.decoded = coming.start;
         while self.decoded < coming.end {
             let place = self.decoded % list.uses.len();
             let ((handle, member), distance) = (&list.uses[place], self.decoded - coming.start);
             let is_there = Arc::ptr_eq(&handle.engine, &list.engine)
                 && state.table.tiers_of(handle.id).any(|it| it == tier);
-            let Some(left) = room.checked_sub(handle.device_bytes()).filter(|_| is_there) else {
+            let Some(left) = capacity.checked_sub(handle.device_bytes()).filter(|_| is_there)
+            else {
                 break;
             };
             let is_nearest = list.plan.uses[place].since_last > distance;
@@ -117,7 +118,7 @@ impl Window {
                 state.table.set_next_use(handle.id, (distance + 1) as u64 * self.pace);
                 members.push(*member);
             }
-            (room, self.decoded) = (left, self.decoded + 1);
+            (capacity, self.decoded) = (left, self.decoded + 1);
         }
         if !members.is_empty() {
             let needed_in = (self.decoded - coming.start) as u64 * self.pace;
@@ -131,8 +132,8 @@ impl Window {
     /// The next objects to fetch, with the first one's use.
     fn next_batch(
         &mut self,
-        list: &List,
-        state: &mut Locked,
+        list: &StepList,
+        state: &mut LockedState,
         tier: TierId,
         coming: &Range<usize>,
         ahead: usize,
@@ -147,7 +148,8 @@ impl Window {
             if !Arc::ptr_eq(&handle.engine, &list.engine) {
                 break;
             }
-            // Only an object's nearest use counts, and an object that stays on the device is already in the plan.
+            // Only an object's nearest use counts, and an object that stays on the device is
+            // already in the plan.
             let is_missing = !state.table.tiers_of(handle.id).any(|it| it == tier);
             if planned.since_last > distance && (is_missing || !planned.has_stayed) {
                 let size = list.sizes.stored[place];
