@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::time::Duration;
 
 use custrata::storage::Stored;
-use custrata::{KIB, MIB, Result, Table};
+use custrata::{Indirect, KIB, MIB, Result, Table};
 
 use super::Rig;
 use crate::bench::{Bench, Goal, gb_s, timed};
@@ -27,13 +27,15 @@ pub(super) fn scattered(bench: &mut Bench) -> Result<()> {
 
         let (kernel, words) = (rig.kernels.module.function("add_pages")?, objects[0].len());
         let mut sums = stream.zeros::<u32>(len * words)?;
-        let sums = RefCell::new(Vec::from_iter(sums.chunks_mut(words)?));
+        // The output is the same for each set, so its table is made once.
+        let outputs = Vec::from_iter(sums.chunks_mut(words)?.map(|sum| sum.address()));
+        let (outputs, sums) = (stream.upload(&outputs)?, RefCell::new(sums));
         let pass = || {
             scattered.chunks(len).try_for_each(|set| {
                 let set = Vec::from_iter(set.iter().copied().map(Stored::shared));
                 let (pages, mut sums) =
                     (rig.storage.acquire(set, stream).wait()?, sums.borrow_mut());
-                let arguments = (Table(&pages), Table(&mut *sums), len, words);
+                let arguments = (Table(&pages), &outputs, len, words, Indirect(&mut *sums));
                 // SAFETY: both tables have `len` pages of `words` values.
                 unsafe { stream.launch(&kernel, len * words, arguments) }
             })
