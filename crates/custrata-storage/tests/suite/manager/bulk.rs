@@ -1,9 +1,11 @@
 //! Sets that are uploaded from pinned memory in one batch, which orders its blocks by address.
 
+use custrata_driver::sys::CUresult;
 use custrata_driver::{DeviceBuffer, Result, Stream};
 use custrata_pool::{DevicePool, PinnedPool};
+use custrata_sim::Simulator;
 use custrata_storage::{Storage, Stored, Tier};
-use custrata_testkit::{Gpu, LATE, Stall, on_both_drivers};
+use custrata_testkit::{Gpu, LATE, Stall, on_both_drivers, simulate};
 
 use super::{LEN, PART, Rig, pattern, pattern_of};
 
@@ -100,9 +102,12 @@ fn an_upload_runs_after_the_download_that_fills_its_source(gpu: &Gpu) -> Result<
 on_both_drivers!(uneven_victims_free_their_memory_before_the_upload_takes_it);
 fn uneven_victims_free_their_memory_before_the_upload_takes_it(gpu: &Gpu) -> Result<()> {
     let rig = Rig::new(gpu, 3)?;
-    let large = rig.storage.insert(&pattern_of(9, 3 * LEN))?;
-    let parts = rig.parts(2)?;
-    rig.download(&large)?;
+    // The victim is of another pool, or the uploads would get its block, and its readers with that.
+    let large = DevicePool::new(&gpu.context)?.new_stream()?.upload(&pattern_of(9, 3 * LEN))?;
+    let (large, parts) = (rig.storage.adopt(large)?, rig.parts(2)?);
+    drop(large.read_host()?);
+    drop(rig.stream.alloc::<u8>(8 * PART)?);
+    rig.stream.synchronize()?;
     let stall = Stall::new(&rig.stream)?;
     let mut copy = rig.stream.alloc(3 * LEN)?;
     rig.stream.copy(&large.read(&rig.stream)?, &mut copy)?;
@@ -147,4 +152,95 @@ fn every_pinned_block_goes_back_to_its_pool(gpu: &Gpu) -> Result<()> {
     drop((parts, storage));
     super::eventually(|| pinned.stats().requested_bytes == 0);
     Ok(())
+}
+
+#[test]
+fn an_upload_that_is_refused_leaves_its_sources_earlier_upload_on_record() {
+    simulate(Simulator::builder(), |gpu| {
+        let (rig, sim) = (Rig::new(gpu, 2)?, gpu.sim.as_ref().unwrap());
+        let parts = rig.parts(5)?;
+        let [first, second, victim, source, filler] = &parts[..] else { unreachable!() };
+        let [early, late, reader] = [(); 3].map(|()| rig.pool.new_stream().unwrap());
+        drop(rig.stream.alloc::<u8>(16 * PART)?);
+        let (mut scrap, mut other_scrap) = (early.alloc(LEN)?, late.alloc(LEN)?);
+        let (mut victim_copy, mut copy) = (rig.stream.alloc(LEN)?, reader.alloc(LEN)?);
+        rig.download(first).and_then(|_| rig.download(second))?;
+
+        // One stall holds back the upload of `victim`, and another the later one of `source`.
+        let (early_stall, late_stall) = (Stall::new(&early)?, Stall::new(&late)?);
+        early.copy(&first.read(&early)?, &mut scrap)?;
+        let held = second.read(&late)?;
+        late.copy(&held, &mut other_scrap)?;
+        let victim_guard = victim.read(&rig.stream)?;
+        rig.stream.copy(&victim_guard, &mut victim_copy)?;
+        drop(held);
+        reader.copy(&source.read(&reader)?, &mut copy)?;
+        let _filler = filler.read(&reader)?;
+        drop(victim_guard);
+
+        // This upload of `source`, into the block of `victim`, fails before it is queued.
+        sim.fail_function("cuStreamWaitEvent", 0, CUresult::CUDA_ERROR_UNKNOWN);
+        assert!(source.read(&reader).is_err());
+        drop(early_stall);
+        assert!(rig.stream.download(&victim_copy)? == pattern(2));
+
+        let patience = std::time::Duration::from_millis(200);
+        let writer = rig.storage.acquire_on_host(source.unique()).wait_timeout(patience);
+        let was_written = writer.map(|mut it| it.fill(0)).is_ok();
+        drop(late_stall);
+        assert!(reader.download(&copy)? == pattern(3), "the reader saw a later write");
+        assert!(!was_written);
+        Ok(())
+    });
+}
+
+on_both_drivers!(the_host_writes_a_source_only_after_its_uploads_to_two_devices);
+fn the_host_writes_a_source_only_after_its_uploads_to_two_devices(gpu: &Gpu) -> Result<()> {
+    let Some(context) = gpu.second_context()? else { return Ok(()) };
+    let pool = DevicePool::new(&context)?;
+    let there = pool.new_stream()?;
+    drop(there.alloc::<u8>(8 * SET * PART)?);
+    let (rig, parts, all, stall) = late_copies(gpu, |rig| {
+        rig.storage.add_device(&pool, SET * PART)?;
+        Stall::new(&rig.stream)
+    })?;
+    parts[SET..].iter().try_for_each(|part| part.evict())?;
+    assert_copies(&there, &copies(&rig, &parts[SET..], &there)?, SET)?;
+    assert!(rig.storage.acquire_on_host(parts[SET].unique()).try_now().is_err());
+    drop(stall);
+    parts.iter().try_for_each(|part| part.write_host().map(|mut it| it.fill(0)))?;
+    assert_copies(&rig.stream, &all, 0)
+}
+
+#[test]
+fn a_call_that_fails_in_a_sets_upload_loses_nothing() {
+    for status in [CUresult::CUDA_ERROR_UNKNOWN, CUresult::CUDA_ERROR_OUT_OF_MEMORY] {
+        let (mut has_failed, mut skip) = (true, 0);
+        while has_failed {
+            simulate(Simulator::builder().seed(skip), |gpu| {
+                let (rig, sim) = (Rig::new(gpu, SET)?, gpu.sim.as_ref().unwrap());
+                let parts = rig.parts(2 * SET as u32)?;
+                let large = rig.storage.insert(&pattern_of(9, 5 * LEN))?;
+                let first = copies(&rig, &parts[..SET], &rig.stream)?;
+                println!("call {skip}");
+                sim.fail_call(skip, status);
+                for set in [&parts[SET..], std::slice::from_ref(&large), &parts[3..SET + 3]] {
+                    let set = Vec::from_iter(set.iter().map(Stored::shared));
+                    _ = rig.storage.acquire(set, &rig.stream).wait();
+                }
+                has_failed = sim.cancel_failures() == 0;
+                rig.assert_within_budgets();
+                let second = copies(&rig, &parts[SET..], &rig.stream)?;
+                parts.iter().try_for_each(|part| part.write_host().map(|mut it| it.fill(0)))?;
+                assert_copies(&rig.stream, &first, 0)?;
+                assert_copies(&rig.stream, &second, SET)?;
+                drop((parts, large));
+                let stats = rig.storage.stats();
+                assert_eq!((stats.device.bytes, stats.device.logical_bytes), (0, 0));
+                assert_eq!(stats.pinned.bytes, 0);
+                Ok(())
+            });
+            skip += 1;
+        }
+    }
 }
