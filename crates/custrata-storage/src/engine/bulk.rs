@@ -64,7 +64,10 @@ impl EngineState {
         let Some(link) = self.link(bulk.to).cloned() else { unreachable!("a device has a link") };
         let mut writes = Pending::new();
         let locate = |upload: &Upload<Data>| match self.table[upload.id].listed_in(TierId::PINNED) {
-            Some(source) => self.locate(&source.memory, &mut writes),
+            Some(source) => {
+                self.add_conflicts(&source.memory, Access::Read, &mut writes);
+                source.memory.on_host::<u8>(upload.bytes).addr() as u64
+            }
             None => unreachable!("a busy object keeps its source"),
         };
         let addresses = bulk.uploads.iter().map(locate).collect();

@@ -12,7 +12,7 @@ use super::executor::Requester;
 use super::lease::{access, goal};
 use super::reentrancy::check_may_wait;
 use super::{AccessRequest, Engine, EngineState, Leases, LockedState};
-use crate::core::{Cost, Member, Members, NO_TICKET, Place, Ticket, WaitPolicy};
+use crate::core::{Cost, Member, NO_TICKET, Place, Ticket, WaitPolicy};
 
 /// An awaited request. Its objects must outlive it.
 pub(crate) struct Acquisition {
@@ -87,13 +87,14 @@ impl Drop for Acquisition {
 
 impl EngineState {
     /// What the host would have to wait for before it used these members.
-    fn gpu_work(&mut self, members: &[Member], ticket: Ticket) -> Pending {
-        members.iter().for_each(|member| self.inflate(member.id));
-        let conflicts = |member: &Member| {
-            let data = self.table.lendable(*member, Place::Host, ticket);
-            data.map(|it| it.memory.conflicts(access(member.is_unique))).unwrap_or_default()
-        };
-        members.iter().flat_map(conflicts).collect()
+    fn gpu_work(&self, members: &[Member], ticket: Ticket) -> Pending {
+        let mut work = Pending::new();
+        for &member in members {
+            if let Some(replica) = self.table.lendable(member, Place::Host, ticket) {
+                self.add_conflicts(&replica.memory, access(member.is_unique), &mut work);
+            }
+        }
+        work
     }
 }
 
@@ -104,8 +105,7 @@ impl LockedState<'_> {
         if self.tasks.get(&ticket).is_none_or(|task| task.requester != waiting) {
             return false;
         }
-        let members = Members::from(self.table.members_of(ticket));
-        let pending = self.gpu_work(&members, ticket);
+        let pending = self.gpu_work(self.table.members_of(ticket), ticket);
         let Some(point) = pending.points().first() else { return false };
         let device = point.timeline().context().device().clone();
         let engine = Arc::downgrade(self.engine);

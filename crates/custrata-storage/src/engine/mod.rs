@@ -98,6 +98,8 @@ pub(crate) struct EngineState {
     tiers: Vec<TierResources>,
     /// The owner of thin replicas' blocks.
     pinned: Arc<dyn Allocator>,
+    /// The handle of the same pool that compaction allocates from.
+    relocating: Arc<dyn Allocator>,
     tasks: BTreeMap<Ticket, Task>,
     /// Wakers to drop outside the lock, each with whether to wake it first.
     wakers: Vec<(Waker, bool)>,
@@ -199,6 +201,7 @@ impl Engine {
         let state = EngineState {
             tiers: tiers.ids().map(|_| TierResources::default()).collect(),
             pinned: copier.pinned.clone(),
+            relocating: copier.pinned.clone(),
             has_soft_limits: tiers.have_soft_limits(),
             table: Table::new(tiers),
             tasks: BTreeMap::new(),

@@ -18,6 +18,7 @@ impl Engine {
     /// Lets the pools behind the tiers' handles move replicas.
     pub(crate) fn allow_compaction(self: &Arc<Self>, pinned: &PinnedPool, host: &HostPool) {
         let (allocator, pool) = (pinned.relocating().allocator(), host.relocating());
+        self.state.lock().relocating = allocator.clone();
         pinned.add_relocator(self.relocator(TierId::PINNED, move |bytes| {
             Resource::allocate(&allocator, bytes).map(Data::Pinned)
         }));
@@ -75,6 +76,15 @@ impl<F: Fn(usize) -> Result<Data> + Send + Sync> Relocate for Relocator<F> {
 
     fn relocate(&self, block: Movable) -> Option<Box<dyn Send>> {
         let engine = self.engine.upgrade()?;
+        let old = self.replace(&engine, block);
+        engine.state.lock().deflate(block.id);
+        old.map(|old| Box::new(old) as _)
+    }
+}
+
+impl<F: Fn(usize) -> Result<Data>> Relocator<F> {
+    /// Gives the replica a new block, and returns the old block.
+    fn replace(&self, engine: &Engine, block: Movable) -> Option<Data> {
         let writes = self.find(&mut engine.state.lock(), block)?.conflicts(Access::Read);
         writes.wait().ok()?;
         let fresh = (self.allocate)(block.bytes).ok()?;
@@ -88,6 +98,6 @@ impl<F: Fn(usize) -> Result<Data> + Send + Sync> Relocate for Relocator<F> {
         // SAFETY: they are two blocks of this length. Nothing else uses the new one. The writes to
         // the old one are done, and none can start while the lock is held.
         unsafe { ptr::copy_nonoverlapping(from, to, block.bytes) };
-        Some(Box::new(mem::replace(old, fresh)))
+        Some(mem::replace(old, fresh))
     }
 }

@@ -24,15 +24,19 @@ impl Thin {
         }
     }
 
-    /// The last copy, unless it is known to be done.
+    /// The stream and the count of the last copy, unless it is known to be done.
     #[inline]
-    fn unfinished(&self, tiers: &[TierResources]) -> Option<Point> {
+    fn unfinished<'a>(&self, tiers: &'a [TierResources]) -> Option<(&'a Arc<Timeline>, u64)> {
         let timeline = self.timeline(tiers)?;
         // The latest count with these low bits is the copy's or a later one, so waiting for it is
         // safe.
         let submitted = timeline.submitted();
         let count = submitted - u64::from((submitted as u32).wrapping_sub(self.count));
-        (timeline.completed() < count).then(|| Point::new(timeline.clone(), count))
+        (timeline.completed() < count).then_some((timeline, count))
+    }
+
+    fn point(&self, tiers: &[TierResources]) -> Option<Point> {
+        self.unfinished(tiers).map(|(timeline, count)| Point::new(timeline.clone(), count))
     }
 
     fn inflate(self, tiers: &[TierResources], pinned: &Arc<dyn Allocator>) -> Arc<Resource> {
@@ -40,7 +44,7 @@ impl Thin {
         // SAFETY: `deflate` took the block from a resource of this pool, and the caller replaces
         // the thin replica with the result. The only use that can be pending is recorded below.
         let resource = unsafe { Resource::new(pinned.clone(), block, Pending::new()) };
-        if let Some(point) = self.unfinished(tiers) {
+        if let Some(point) = self.point(tiers) {
             let is_write = self.last_copy == LastCopy::Download;
             resource.add_use(&point, if is_write { Access::Write } else { Access::Read });
         }
@@ -51,10 +55,11 @@ impl Thin {
     fn deflate(
         resource: &mut Arc<Resource>,
         tiers: &[TierResources],
-        pinned: &Arc<dyn Allocator>,
+        owners: &[&Arc<dyn Allocator>],
     ) -> Option<Self> {
         let Block { address, device_address, bytes, token } = *resource.block();
-        if address != device_address || bytes == 0 || !resource.is_recyclable(pinned) {
+        let is_alone = owners.iter().any(|owner| resource.is_recyclable(owner));
+        if address != device_address || bytes == 0 || !is_alone {
             return None;
         }
         let (token, bytes) = (token.try_into().ok()?, bytes.try_into().ok()?);
@@ -97,24 +102,22 @@ impl EngineState {
     pub(super) fn deflate(&mut self, id: Id) {
         for memory in self.table.memories(id) {
             if let Data::Pinned(resource) = memory
-                && let Some(thin) = Thin::deflate(resource, &self.tiers, &self.pinned)
+                && let Some(thin) =
+                    Thin::deflate(resource, &self.tiers, &[&self.pinned, &self.relocating])
             {
                 *memory = Data::Thin(thin);
             }
         }
     }
 
-    /// The address of a pinned replica. The work that writes it is added to `writes`.
+    /// Adds the GPU work that a use of the memory has to wait for to `found`, even if it is thin.
     #[inline]
-    pub(super) fn locate(&self, memory: &Data, writes: &mut Pending) -> u64 {
+    pub(super) fn add_conflicts(&self, memory: &Data, access: Access, found: &mut Pending) {
         match memory {
-            Data::Thin(thin) if thin.last_copy != LastCopy::Download => {}
-            Data::Thin(thin) => writes.extend(thin.unfinished(&self.tiers)),
-            _ => {
-                memory.resource().into_iter().for_each(|it| it.add_conflicts(Access::Read, writes))
-            }
+            Data::Thin(thin) if access == Access::Read && thin.last_copy != LastCopy::Download => {}
+            Data::Thin(thin) => found.extend(thin.point(&self.tiers)),
+            _ => memory.resource().into_iter().for_each(|it| it.add_conflicts(access, found)),
         }
-        memory.on_host::<u8>(1).addr() as u64
     }
 
     /// Records that the upload to `device` at `point` reads the object's pinned replica.
@@ -124,11 +127,17 @@ impl EngineState {
         let Some(memory) = self.table.memories(id).find(is_pinned) else { return };
         if let Data::Thin(thin) = memory {
             let follows = (thin.last_copy, thin.device) == (LastCopy::Upload, device);
-            if follows || thin.unfinished(&self.tiers).is_none() {
-                (thin.last_copy, thin.device) = (LastCopy::Upload, device);
-                return thin.count = point.count() as u32;
+            match thin.unfinished(&self.tiers) {
+                // A batch that was never queued can give an older point.
+                Some((_, last)) if follows && last >= point.count() => return,
+                Some(_) if !follows => {
+                    *memory = Data::Pinned(thin.inflate(&self.tiers, &self.pinned))
+                }
+                _ => {
+                    (thin.last_copy, thin.device) = (LastCopy::Upload, device);
+                    return thin.count = point.count() as u32;
+                }
             }
-            *memory = Data::Pinned(thin.inflate(&self.tiers, &self.pinned));
         }
         memory.resource().into_iter().for_each(|it| it.add_use(point, Access::Read));
         self.deflate(id);
