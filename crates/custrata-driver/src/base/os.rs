@@ -1,4 +1,7 @@
 //! Calls to the operating system: mapping host memory, and the size of a disk.
+//!
+//! Memory is given back through `libc`, as `rustix` would bypass the C library. MPI and UCX hook
+//! `munmap` and `madvise` there, to forget the pages that they have registered with a network card.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -42,7 +45,7 @@ impl Drop for Mapping {
     fn drop(&mut self) {
         if self.bytes > 0 {
             // SAFETY: these whole pages are ours alone.
-            _ = unsafe { mm::munmap(ptr::with_exposed_provenance_mut(self.start), self.bytes) };
+            unsafe { libc::munmap(ptr::with_exposed_provenance_mut(self.start), self.bytes) };
         }
     }
 }
@@ -119,9 +122,9 @@ impl Drop for Pages {
             advise(end, page, Advice::LinuxCold);
         }
         // SAFETY: these whole pages are ours alone, and nothing reads them again.
-        let discard = |advice| unsafe { mm::madvise(self.as_ptr().cast(), self.bytes, advice) };
+        let discard = |advice| unsafe { libc::madvise(self.as_ptr().cast(), self.bytes, advice) };
         // `MADV_DONTNEED` is refused in a process that has locked its memory.
-        _ = discard(Advice::LinuxDontNeed).or_else(|_| discard(Advice::LinuxDontneedLocked));
+        _ = discard(libc::MADV_DONTNEED) == 0 || discard(libc::MADV_DONTNEED_LOCKED) == 0;
     }
 }
 
@@ -137,4 +140,30 @@ pub(crate) fn prefer_huge_pages(start: usize, bytes: usize) {
 fn advise(start: usize, bytes: usize, advice: Advice) {
     // SAFETY: none of the advice given through this function changes what the process reads there.
     _ = unsafe { mm::madvise(ptr::without_provenance_mut(start), bytes, advice) };
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+    use std::ffi::{c_int, c_void};
+
+    use super::*;
+
+    thread_local!(static LAST_UNMAPPED: Cell<usize> = const { Cell::new(0) });
+
+    /// Replaces the C library's function in this test program, as a memory hook does.
+    #[unsafe(no_mangle)]
+    unsafe extern "C" fn munmap(start: *mut c_void, bytes: usize) -> c_int {
+        LAST_UNMAPPED.set(start.addr());
+        // SAFETY: by the caller's promise.
+        unsafe { libc::syscall(libc::SYS_munmap, start, bytes) as c_int }
+    }
+
+    #[test]
+    fn a_hook_in_the_c_library_sees_pages_go() {
+        let pages = Pages::new(1).unwrap();
+        let start = pages.start;
+        drop(pages);
+        assert_eq!(LAST_UNMAPPED.get(), start);
+    }
 }
