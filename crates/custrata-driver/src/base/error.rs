@@ -91,6 +91,13 @@ impl Error {
     pub fn ends_all_work(&self) -> bool {
         matches!(self.kind(), ErrorKind::DeviceFault | ErrorKind::ShutDown)
     }
+
+    /// Whether the driver refused the call because of a graph capture.
+    pub(crate) fn is_due_to_capture(&self) -> bool {
+        let first = CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED.0;
+        let last = CUresult::CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD.0;
+        self.status().is_some_and(|status| (first..=last).contains(&status.0))
+    }
 }
 
 impl fmt::Display for Error {

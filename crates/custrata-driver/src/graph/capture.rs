@@ -11,8 +11,7 @@ use std::thread::{self, ThreadId};
 use std::{ptr, slice};
 
 use custrata_sys::{
-    CUresult, CUstreamCaptureMode, CUstreamCaptureStatus, CUstreamUpdateCaptureDependencies_flags,
-    CallError,
+    CUstreamCaptureMode, CUstreamCaptureStatus, CUstreamUpdateCaptureDependencies_flags, CallError,
 };
 
 use super::handles::Template;
@@ -215,13 +214,9 @@ fn explain(error: Error) -> Error {
     )]
     struct Uncapturable(#[source] Error);
 
-    let first = CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED.0;
-    let last = CUresult::CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD.0;
-    match error.status() {
-        Some(status) if (first..=last).contains(&status.0) => {
-            Error::new(ErrorKind::NotAllowed, Uncapturable(error))
-        }
-        _ => error,
+    match error.is_due_to_capture() {
+        true => Error::new(ErrorKind::NotAllowed, Uncapturable(error)),
+        false => error,
     }
 }
 

@@ -29,3 +29,20 @@ fn our_calls_do_not_harm_another_librarys_global_capture(gpu: &Gpu) -> Result<()
         Ok(driver.cuStreamDestroy(foreign)?)
     }
 }
+
+on_both_drivers!(isolated a_download_on_a_stream_that_another_library_captures_fails);
+fn a_download_on_a_stream_that_another_library_captures_fails(gpu: &Gpu) -> Result<()> {
+    let (driver, stream, _current) = (gpu.driver(), gpu.stream()?, gpu.context.make_current()?);
+    let (values, raw) = (stream.upload(&[1_u32])?, stream.share_raw()?);
+    stream.synchronize()?;
+    let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+    // SAFETY: the stream is alive.
+    unsafe { driver.cuStreamBeginCapture(raw, mode) }?;
+    // No wait can succeed until this thread ends the capture.
+    let error = stream.download(&values).unwrap_err();
+    assert!(error.to_string().contains("STREAM_CAPTURE"), "{error}");
+    // SAFETY: the stream is alive, and the output is a live temporary.
+    assert!(unsafe { driver.cuStreamEndCapture(raw, &mut ptr::null_mut()) }.is_err());
+    assert_eq!(stream.download(&values)?, [1]);
+    Ok(())
+}
