@@ -231,6 +231,8 @@ def test_integers_that_nulls_or_other_columns_turn_into_floats_are_never_rounded
         source([-large, np.nan], dtype="Int64"),
         source([[0.5, large]], dtypes=["float64", "int64"]),
         source([[0.5, large]], schema=schema),
+        source([[np.nan, large]], dtype="Array(Int64, shape=(2,))"),
+        source([large, np.nan], dtype=type("Category", (), {"categories": np.array([large])})),
     ]:
         with pytest.raises(custrata.InvalidInputError, match="float64 would round"):
             gpu.store(rounded)
