@@ -108,9 +108,9 @@ impl Storage {
         self.engine.copier.folder()?.remove(key)
     }
 
-    /// Frees every object that no guard or pin holds, and waits until its temporary file is gone.
-    /// Changes that were not flushed are lost. Afterwards, acquiring a freed object or storing a
-    /// new one fails with [`ShutDown`](ErrorKind::ShutDown).
+    /// Frees every object that no guard, pin or transfer holds, and waits until its temporary file
+    /// is gone. Changes that were not flushed are lost. Afterwards, making, moving or flushing any
+    /// object fails with [`ShutDown`](ErrorKind::ShutDown), and so does acquiring a freed object.
     ///
     /// Dropping the last handle of the storage and of its objects frees as much. This call is for
     /// programs that cannot drop them all, as under a garbage collector.

@@ -211,6 +211,10 @@ impl<M: Memory> Table<M> {
     }
 
     pub(crate) fn insert(&mut self, entry: Entry<M>) -> Result<Id> {
+        if let Err(error) = self.check_open() {
+            self.deferred.removed.push(entry);
+            return Err(error);
+        }
         let id = self.vacant.pop().unwrap_or(self.entries.len() as Id);
         if id == Id::MAX {
             self.deferred.removed.push(entry);
@@ -267,6 +271,14 @@ impl<M: Memory> Table<M> {
                 self.discard_all_but(id, None);
             }
         }
+    }
+
+    #[inline]
+    fn check_open(&self) -> Result<()> {
+        if self.is_closed {
+            return Err(Error::new(ErrorKind::ShutDown, "the storage has been closed"));
+        }
+        Ok(())
     }
 
     /// Makes a loading replica ready.

@@ -58,9 +58,7 @@ pub(super) fn plan<M: Memory>(
     ticket: Ticket,
     request: &mut Request,
 ) -> Result<Vec<Op<M>>, Obstacle> {
-    if table.is_closed {
-        return Err(Error::new(ErrorKind::ShutDown, "the storage has been closed").into());
-    }
+    table.check_open()?;
     if let Goal::Acquire { place, .. } = request.goal
         && !table.queues.has_barriers()
         && request.members.iter().all(|&member| table[member.id].is_plain_hit(member, place))

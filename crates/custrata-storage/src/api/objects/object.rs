@@ -26,11 +26,11 @@ pub struct PinGuard(Object, Pin);
 
 impl PinGuard {
     /// Reports that code outside the storage, such as a library that was given the memory's
-    /// address, may have written the pinned copy. Call it once that code has finished.
+    /// address, may have written the device's copy. Call it once that code has finished.
     ///
     /// The storage asks `check` only when it matters: before it uses another copy of the object,
-    /// or makes one. If the memory was written, the pinned copy becomes the object's value. If the
-    /// object was also written in another tier meanwhile, its next acquire or flush fails with
+    /// or makes one. If the memory was written, the device's copy becomes the object's value. If
+    /// the object was also written in another tier meanwhile, its next acquire or flush fails with
     /// [`InvalidInput`](custrata_driver::ErrorKind::InvalidInput), as only one change can be kept.
     ///
     /// This call does not wait, and does not count as a use of the object.

@@ -83,7 +83,7 @@ enum Presence {
     /// In the tier, but not offered as a victim.
     Unevictable,
     /// In no list, until the plan that is being made evicts it or puts it back.
-    TakenBuffers,
+    Taken,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -358,12 +358,12 @@ impl Policy {
     pub(crate) fn take_briefly(&mut self, id: Id) -> usize {
         self.unlist(id);
         let node = &mut self.nodes[id as usize];
-        node.presence = Presence::TakenBuffers;
+        node.presence = Presence::Taken;
         node.bytes
     }
 
     pub(crate) fn is_taken_briefly(&self, id: Id) -> bool {
-        self.nodes[id as usize].presence == Presence::TakenBuffers
+        self.nodes[id as usize].presence == Presence::Taken
     }
 
     /// Reads what is known of many objects in one short loop, so that the cache misses overlap.
@@ -394,7 +394,7 @@ impl Policy {
     #[inline]
     pub(crate) fn put_back(&mut self, id: Id) {
         let ObjectState { presence, priority, hint, temperature, .. } = self.nodes[id as usize];
-        if !matches!(presence, Presence::Unevictable | Presence::TakenBuffers) {
+        if !matches!(presence, Presence::Unevictable | Presence::Taken) {
             return;
         }
         self.change(id, |_| {});
@@ -514,7 +514,7 @@ impl Policy {
         let node = &mut self.nodes[id as usize];
         let class = &mut self.classes[node.priority as usize];
         match (std::mem::take(&mut node.presence), node.hint) {
-            (Presence::Absent | Presence::TakenBuffers, _) => {}
+            (Presence::Absent | Presence::Taken, _) => {}
             (Presence::Unevictable, _) => self.links.remove(&mut self.unevictable, id),
             (_, Hint::EVICT_FIRST) => self.links.remove(&mut class.evict_first, id),
             (_, Hint::UNKNOWN) if node.is_hot() => {

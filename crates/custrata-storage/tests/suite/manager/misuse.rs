@@ -150,6 +150,8 @@ fn closing_frees_all_that_is_not_held_and_refuses_further_use(gpu: &Gpu) -> Resu
     refused(parts[3].read_host(), ErrorKind::ShutDown);
     refused(parts[4].persist("key"), ErrorKind::ShutDown);
     refused(rig.storage.insert(&[1]), ErrorKind::ShutDown);
+    refused(rig.storage.zeros::<u8>(1), ErrorKind::ShutDown);
+    refused(rig.storage.lazy::<u8>(1, |_| Ok(())), ErrorKind::ShutDown);
     Ok(())
 }
 

@@ -114,8 +114,9 @@ impl<'a, G> Scan<'a, G> {
         self.replan()
     }
 
-    /// Prefetches at least this far ahead, as far as the budget can afford it. It keeps the link
-    /// busy for a caller that pauses between steps.
+    /// Prefetches this far ahead even if the steps are small, which keeps the link busy for a caller
+    /// that pauses between steps. At most a sixteenth of the budget counts, and less if the space
+    /// would be better spent on keeping objects for their next use.
     pub fn prefetch_bytes(mut self, bytes: usize) -> Self {
         self.list.reservations.ahead_bytes = bytes;
         self.replan()
