@@ -26,9 +26,10 @@ impl Storage {
     /// it is cut short or written in place, each acquire that has to read it fails with
     /// [`Corrupt`](ErrorKind::Corrupt), even if its size and modification time are as before.
     ///
-    /// Writes through a memory map are noticed too. For that, this call first flushes a file that
-    /// is open for writing. A map that is still open can go unnoticed only on tmpfs, in another
-    /// user's file, or if its writer puts the modification time back.
+    /// Writes through a memory map are noticed too; for that, this call first flushes a file that
+    /// is open for writing. There are two exceptions. A map from before this call can go unnoticed
+    /// on tmpfs, or where the kernel grants no lease on the file, as for another user's. So can a
+    /// map whose writer puts the modification time back.
     ///
     /// Open files keep up to half of the descriptors that the process may have. Further files are
     /// opened for each read, so renaming or deleting one of those is an error too.

@@ -31,11 +31,10 @@ fn assert_copies(stream: &Stream, copies: &[DeviceBuffer<u32>], first: usize) ->
     Ok(())
 }
 
+type Outcome<T> = (Rig, Vec<Stored<u32>>, Vec<DeviceBuffer<u32>>, T);
+
 /// Two sets, the first of them on the device, and copies of both that `delay` holds back.
-fn late_copies<T>(
-    gpu: &Gpu,
-    delay: impl FnOnce(&Rig) -> Result<T>,
-) -> Result<(Rig, Vec<Stored<u32>>, Vec<DeviceBuffer<u32>>, T)> {
+fn late_copies<T>(gpu: &Gpu, delay: impl FnOnce(&Rig) -> Result<T>) -> Result<Outcome<T>> {
     let rig = Rig::new(gpu, SET)?;
     let parts = rig.parts(2 * SET as u32)?;
     // The pool grows now, as that can wait for a delayed stream.

@@ -185,22 +185,28 @@ const HARMLESS: [PathChange; 6] = [
 
 on_both_drivers!(a_rewrite_that_keeps_the_size_and_the_modification_time_is_refused);
 fn a_rewrite_that_keeps_the_size_and_the_modification_time_is_refused(gpu: &Gpu) -> Result<()> {
-    let rewrites: [fn(&File) -> io::Result<()>; 2] =
-        [|file| file.write_all_at(&[7], 9), |file| Map::new(file).map(|map| map.write(9, 7))];
+    assert_rewrite_is_refused(gpu, |file| file.write_all_at(&[7], 9))
+}
+
+/// Not on both drivers: it needs file leases, and a GPU host's sandbox may have none.
+#[test]
+fn a_rewrite_through_a_map_that_keeps_the_modification_time_is_refused() {
+    let rewrite = |file: &File| Map::new(file).map(|map| map.write(9, 7));
+    run_simulated(|gpu| assert_rewrite_is_refused(gpu, rewrite));
+}
+
+fn assert_rewrite_is_refused(gpu: &Gpu, rewrite: fn(&File) -> io::Result<()>) -> Result<()> {
     let rig = Rig::new(gpu, 4)?;
-    for rewrite in rewrites {
-        for disguise in HARMLESS.into_iter().chain([(|_| Ok(())) as PathChange]) {
-            let (path, parts) = rig.file_parts(1)?;
-            let (modified, file) = (fs::metadata(&path)?.modified()?, open_to_write(&path)?);
-            rewrite(&file)?;
-            file.set_modified(modified)?;
-            drop(file);
-            disguise(&path)?;
-            assert!(
-                refused(parts[0].read_host(), ErrorKind::Corrupt).to_string().contains("changed")
-            );
-            _ = fs::remove_file(&path);
-        }
+    for disguise in HARMLESS.into_iter().chain([(|_| Ok(())) as PathChange]) {
+        let (path, parts) = rig.file_parts(1)?;
+        let (modified, file) = (fs::metadata(&path)?.modified()?, open_to_write(&path)?);
+        rewrite(&file)?;
+        file.set_modified(modified)?;
+        drop(file);
+        disguise(&path)?;
+        let error = refused(parts[0].read_host(), ErrorKind::Corrupt);
+        assert!(error.to_string().contains("changed"), "{error}");
+        _ = fs::remove_file(&path);
     }
     Ok(())
 }
