@@ -158,7 +158,7 @@ def _choose_resident(
 
     if has_own_budget and min_budget(set(slots)) <= budget:
         return set(slots)
-    resident = {slot for slot in slots if _is_small_vector(slot.tensor) or _is_norm_statistic(slot)}
+    resident = {slot for slot in slots if _is_small_vector(slot.tensor)}
     if min_budget(resident) > budget:
         largest = max(slots, key=lambda slot: _device_bytes_to_use(slot, values))
         raise OutOfMemoryError(
@@ -173,13 +173,6 @@ def _choose_resident(
         ):
             resident |= group
     return resident
-
-
-def _is_norm_statistic(slot: Slot) -> bool:
-    """Batch normalisation writes its running statistics although its operator's schema does not say
-    so. If they were offloaded, the writes would be lost at the next eviction."""
-    norm = nn.modules.batchnorm._NormBase
-    return not slot.is_parameter and any(isinstance(owner, norm) for owner, _ in slot.places)
 
 
 def _is_small_vector(tensor: torch.Tensor) -> bool:

@@ -266,12 +266,24 @@ def _read(func: Operator, args: Arguments, kwargs: Keywords) -> Any:
     return reader.read(objects, operation)
 
 
+# These operators write their running statistics although their schemas do not say so.
+_UPDATES_STATISTICS = (
+    aten.native_batch_norm,
+    aten.cudnn_batch_norm,
+    aten.batch_norm_update_stats,
+    aten.batch_norm_gather_stats,
+    aten.batch_norm_gather_stats_with_counts,
+)
+
+
 def _write(func: Operator, args: Arguments, kwargs: Keywords) -> Any:
     """Runs the operation on copies of the weights that it changes, which then replace them."""
     schema = func._schema.arguments
     given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
-    is_written = (it for it in schema if it.alias_info and it.alias_info.is_write)
-    targets = _offloaded_in(given.get(argument.name) for argument in is_written)
+    written = [it.name for it in schema if it.alias_info and it.alias_info.is_write]
+    if func.overloadpacket in _UPDATES_STATISTICS and given.get("training", True):
+        written += ["running_mean", "running_var"]
+    targets = _offloaded_in(map(given.get, written))
     if not targets:
         return _read(func, args, kwargs)
     if torch.Tag.inplace_view in func.tags:
@@ -388,4 +400,5 @@ def _handler(func: Operator) -> Handler:
         has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, func.name())
         if has(DispatchKey.CompositeImplicitAutograd) and not has(DispatchKey.CUDA):
             return _decompose
-    return _view if func.is_view else _write if func._schema.is_mutable else _read
+    may_write = func._schema.is_mutable or func.overloadpacket in _UPDATES_STATISTICS
+    return _view if func.is_view else _write if may_write else _read
