@@ -23,6 +23,11 @@ use super::session::Session;
 /// file's reads and writes.
 const HOLE_DELAY: Duration = Duration::from_millis(20);
 
+/// Writers help once more deletions than this are waiting.
+const MAX_BACKLOG: usize = 16;
+/// More than a write adds to the backlog, so that the backlog shrinks.
+const DELETIONS_PER_WRITE: usize = 2;
+
 pub(super) enum Deletion {
     /// A name to remove and a descriptor to close. The file counts against the quota until then.
     File { path: Option<PathBuf>, descriptor: Option<File>, _charge: Arc<Charge> },
@@ -105,6 +110,17 @@ impl Deleter {
     pub(super) fn is_behind(&self) -> bool {
         let state = self.queue.state.lock();
         !(state.waiting.is_empty() && state.running.is_empty() && state.failed.is_empty())
+    }
+
+    /// Call it before each write. Many writers could otherwise outrun the one background job, and
+    /// dropped objects would fill the disk.
+    pub(super) fn help_if_behind(&self) {
+        let mut state = self.queue.state.lock();
+        for _ in 0..DELETIONS_PER_WRITE {
+            if state.waiting.len() > MAX_BACKLOG {
+                self.queue.delete_next(&mut state);
+            }
+        }
     }
 
     /// Waits for the deletions that were asked for before this call.

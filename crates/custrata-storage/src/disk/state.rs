@@ -59,6 +59,7 @@ impl FolderState {
     /// Takes `bytes` of the quota, waiting for pending deletions if that helps.
     pub(super) fn reserve(&self, bytes: u64) -> Result<Arc<Charge>, DiskError> {
         let Self { os, quota, path, deleter, .. } = self;
+        deleter.help_if_behind();
         let _reserving = self.reserving.lock();
         let mut charge = quota.reserve(bytes);
         if charge.is_none() && bytes <= quota.limit {

@@ -51,6 +51,15 @@ fn a_drop_leaves_all_file_operations_to_the_background_and_files_count_until_the
 }
 
 #[test]
+fn writers_cannot_outrun_the_deletions() -> Result<()> {
+    let root = folder_in_memory()?;
+    let folder = slow_to_delete(root.path(), u64::MAX, Duration::from_millis(2))?;
+    (0..300).try_for_each(|_| spills(&folder, 1).map(drop))?;
+    assert!(folder.peak() <= 20 * 4096, "{} files at once", folder.peak() / 4096);
+    Ok(())
+}
+
+#[test]
 fn closing_the_folder_finishes_its_deletions() -> Result<()> {
     let root = folder_in_memory()?;
     let folder = slow_to_delete(root.path(), u64::MAX, Duration::from_millis(5))?;
