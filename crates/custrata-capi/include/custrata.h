@@ -67,7 +67,7 @@ const char *custrata_last_error(void);
 /// The library's version, as "1.2.3". The text is static.
 const char *custrata_version(void);
 
-/* ==== Handles. None is ever reused, so a stale one is always refused. ==== */
+/* ==== Handles. None is ever reused, so a stale handle is always refused. ==== */
 
 /// A device's streams, pools and storage.
 typedef struct custrata_runtime custrata_runtime;

@@ -1,5 +1,4 @@
-//! The table of handles. A handle is a number from a counter and is never reused, so a stale
-//! handle is always refused.
+//! Handles. None is ever reused, so a stale handle is always refused.
 
 use std::any::Any;
 use std::collections::BTreeMap;

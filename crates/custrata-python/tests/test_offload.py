@@ -353,7 +353,7 @@ def test_bad_arguments(device, make_runtime):
     model = layers()
     with pytest.raises(custrata.InvalidInputError, match="its own budget"):
         offload(model, runtime=make_runtime(), device_budget=BUDGET)
-    with pytest.raises(TypeError, match=r"no nn\.Module"):
+    with pytest.raises(TypeError, match=r"not an nn\.Module"):
         offload(model.state_dict())
     with pytest.raises(TypeError, match=r"custrata\.Runtime"):
         offload(model, runtime="cuda")

@@ -72,7 +72,7 @@ def offload(
     runtime: Runtime | None,
 ) -> Offload:
     if not isinstance(module, nn.Module):
-        raise TypeError(f"a {type(module).__name__} is not an nn.Module; pass its model")
+        raise TypeError(f"{type(module).__name__} is not an nn.Module; pass the model")
     slots = slots_of(module)
     check_supported(module, slots)
     if weights is not None and hasattr(module, "save_pretrained"):
