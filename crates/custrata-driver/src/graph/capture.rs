@@ -199,7 +199,10 @@ impl StreamCapture {
         // A capture left open would keep its context from being synchronized.
         let template = self.end_in_driver().or_else(|first| self.end_in_driver().or(Err(first)));
         let returned = self.temporaries.as_ref().map_or(Ok(()), |temporaries| temporaries.close());
-        self.status.check().and(returned)?;
+        if let Err(error) = self.status.check().and(returned) {
+            template.into_iter().for_each(Template::destroy);
+            return Err(error);
+        }
         let CaptureState { plan, prerequisites, .. } = state;
         Ok(Recording { template: template.map_err(explain)?, plan, prerequisites })
     }
@@ -253,7 +256,13 @@ impl GraphSource {
             work(&capture.clone().new_branch()?.with_allocator(allocator))
         }));
         let recording = capture.end();
-        outcome.unwrap_or_else(|panic| resume_unwind(panic)).and(recording)
+        match outcome.unwrap_or_else(|panic| resume_unwind(panic)) {
+            Ok(()) => recording,
+            Err(error) => {
+                recording.into_iter().for_each(|unused| unused.template.destroy());
+                Err(error)
+            }
+        }
     }
 }
 

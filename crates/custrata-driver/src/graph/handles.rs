@@ -1,7 +1,7 @@
 //! The driver's two graph objects.
 
-use std::ptr;
 use std::sync::Arc;
+use std::{mem, ptr};
 
 use custrata_sys::{CUgraph, CUgraph_st, CUgraphExec, CUgraphExecUpdateResultInfo};
 
@@ -26,6 +26,14 @@ impl Template {
         self.raw.get()
     }
 
+    /// Destroys the graph on this thread, where a drop leaves it to the cleanup thread.
+    /// compute-sanitizer crashes if that thread does it beside the replay that follows an update.
+    pub(super) fn destroy(mut self) {
+        let raw = mem::replace(&mut self.raw, Raw::new(ptr::null_mut()));
+        // SAFETY: nothing else refers to the graph, and executables do not need it.
+        self.context.destroy_now(|driver| unsafe { driver.cuGraphDestroy(raw.get()) });
+    }
+
     pub(super) fn instantiate(&self) -> Result<Executable> {
         let mut raw = ptr::null_mut();
         // SAFETY: the graph is alive, and the pointer is to a live local.
@@ -42,6 +50,9 @@ impl Template {
 impl Drop for Template {
     fn drop(&mut self) {
         let raw = self.raw;
+        if raw.get().is_null() {
+            return;
+        }
         // SAFETY: nothing else refers to the graph, and executables do not need it.
         self.context.destroy_later(move |driver| unsafe { driver.cuGraphDestroy(raw.get()) });
     }

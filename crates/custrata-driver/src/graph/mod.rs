@@ -32,7 +32,7 @@ pub struct Graph {
     /// An error after a failed update, which may have changed the executable in part.
     executable: Result<Executable>,
     /// The driver needs the template for updates of single nodes.
-    _template: Template,
+    template: Template,
     plan: Plan,
     source: GraphSource,
 }
@@ -70,7 +70,7 @@ impl Graph {
     ) -> Result<Self> {
         let executable = template.instantiate()?;
         executable.0.resource().inherit(prerequisites);
-        Ok(Self { executable: Ok(executable), _template: template, plan, source })
+        Ok(Self { executable: Ok(executable), template, plan, source })
     }
 
     /// The context whose streams can replay it.
@@ -93,7 +93,8 @@ impl Graph {
         if !self.executable.as_mut().is_ok_and(|old| old.update(&template).is_ok()) {
             self.executable = template.instantiate();
         }
-        (self._template, self.plan) = (template, plan);
+        std::mem::replace(&mut self.template, template).destroy();
+        self.plan = plan;
         self.executable.as_ref().map_err(Error::clone)?.0.resource().inherit(prerequisites);
         Ok(())
     }

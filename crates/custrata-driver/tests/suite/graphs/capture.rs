@@ -187,6 +187,8 @@ fn an_update_changes_arguments_in_place_and_shapes_anew(gpu: &Gpu) -> Result<()>
 
     graph.update(|s| kernels.increase(s, &mut b, 5))?;
     assert!(matches!(instantiations(), None | Some(1)));
+    // compute-sanitizer crashes if the old graph is destroyed beside the next replay.
+    assert!(gpu.sim.as_ref().is_none_or(|sim| sim.calls_to("cuGraphDestroy") == 1));
     assert!(!a.resource().is_in_graph() && b.resource().is_in_graph());
     stream.replay(&graph)?;
 
