@@ -73,6 +73,21 @@ fn freed_memory_reaches_the_rest_of_the_pool_only_behind_a_fence(gpu: &Gpu) -> R
     Ok(())
 }
 
+on_both_drivers!(a_block_from_a_busy_stream_is_used_only_after_its_work);
+fn a_block_from_a_busy_stream_is_used_only_after_its_work(gpu: &Gpu) -> Result<()> {
+    let pool = limited(gpu, 4)?;
+    let (framework, other) = (Framework::new(&pool)?, pool.new_stream()?);
+    let mut buffer = other.alloc::<u32>(4 * WORDS)?;
+    let block = assert_blocks(&other, || {
+        other.fill(&mut buffer, 3)?;
+        drop(buffer);
+        let block = framework.written(4)?;
+        framework.stream.synchronize().map(|()| block)
+    })?;
+    framework.free(&block);
+    Ok(())
+}
+
 on_both_drivers!(a_stitch_stays_mapped_until_its_work_is_fenced_and_done);
 fn a_stitch_stays_mapped_until_its_work_is_fenced_and_done(gpu: &Gpu) -> Result<()> {
     let pool = limited(gpu, 6)?;

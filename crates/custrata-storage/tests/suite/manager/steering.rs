@@ -127,3 +127,16 @@ fn an_object_never_goes_below_its_lowest_tier(gpu: &Gpu) -> Result<()> {
     drop(rig.storage.acquire(pair, &rig.stream).wait()?);
     assert_patterns(&kept, 1)
 }
+
+on_both_drivers!(a_prefetch_leaves_an_object_that_is_being_written);
+fn a_prefetch_leaves_an_object_that_is_being_written(gpu: &Gpu) -> Result<()> {
+    let rig = Rig::new(gpu, 1)?;
+    let part = rig.storage.insert(&pattern(0))?;
+    let mut written = part.write_host()?;
+    part.prefetch(&rig.stream)?;
+    gpu.context.synchronize()?;
+    written.copy_from_slice(&pattern(1));
+    drop(written);
+    assert!(rig.download(&part)? == pattern(1));
+    Ok(())
+}
