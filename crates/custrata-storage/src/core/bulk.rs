@@ -199,15 +199,14 @@ impl<M: Memory> Table<M> {
             self.tiers[tier].policy.preload(uploads.iter().map(|upload| upload.id));
         }
         let (count, now, mut total) = (uploads.len() as u64, self.accesses, 0);
-        for Upload { id, bytes, target, made } in uploads {
+        for Upload { id, bytes, target, mut made } in uploads {
             self.note_upload(id, to);
             let (entry, mut is_hit) = (&mut self.entries[id as usize], false);
-            let mut made = Some(made);
             for replica in entry.replicas.iter_mut() {
                 if replica.tier == TierId::PINNED {
                     is_hit = !mem::take(&mut replica.is_fresh);
-                } else if let Some(made) = made.take_if(|_| replica.serial == target) {
-                    replica.memory = made;
+                } else if replica.serial == target {
+                    replica.memory = mem::take(&mut made);
                     (replica.state, replica.is_fresh) = (ReplicaState::Ready, true);
                 }
             }

@@ -8,12 +8,12 @@ use custrata_driver::plumbing::{Access, Allocator, Block, Owner, Pending, Resour
 use custrata_driver::{Context, Slice, SliceMut};
 
 use super::EngineState;
-use super::copier::{Copier, Move};
+use super::copier::Copier;
 use super::data::Data;
-use super::job_result::{JobResult, release};
+use super::job_result::{JobResult, release_for_upload};
 use super::link::{Link, record_event};
+use super::queued::BatchKind;
 use super::refusal::failure_of;
-use crate::Tier;
 use crate::core::{BulkUpload, Failure, Outcome, TierId, Upload};
 use crate::error::contain_panic;
 
@@ -80,7 +80,8 @@ impl BulkJob {
         let (to, mut blocks) = (self.bulk.to, self.recycle(done));
         let (mut targets, mut made) = (None, 0);
         let outcome = contain_panic(|| {
-            let _observed = self.observe(copier);
+            let sizes = self.bulk.uploads.iter().map(|upload| upload.bytes);
+            let _observed = copier.observe(&self.link, BatchKind::Upload, sizes);
             let allocated = self.bulk.uploads[blocks.len()..].iter().try_for_each(|upload| {
                 Resource::allocate(self.link.up.allocator(), upload.bytes).map(|it| blocks.push(it))
             });
@@ -113,9 +114,7 @@ impl BulkJob {
             match self.link.recycle(memory, wanted.map(|upload| upload.bytes)) {
                 Ok(block) => blocks.push(block),
                 Err(memory) => {
-                    let pending = release(memory);
-                    done.drained.extend((bytes > 0).then(|| (tier, bytes, pending.clone())));
-                    self.after.extend(pending);
+                    self.after.extend(release_for_upload(memory, (tier, bytes), &mut done.drained))
                 }
             }
         }
@@ -151,17 +150,5 @@ impl BulkJob {
         stream.copy_batch(pairs)?;
         record_event(stream);
         Ok(())
-    }
-
-    fn observe(&self, copier: &Copier) -> Option<Box<dyn Send>> {
-        let observer = copier.observer.lock().clone()?;
-        let uploads = &self.bulk.uploads;
-        Some(observer(&Move {
-            from: Some(Tier::Pinned),
-            to: Tier::Device,
-            objects: uploads.len(),
-            bytes: uploads.iter().map(|upload| upload.bytes).sum(),
-            stream: Some(&self.link.up),
-        }))
     }
 }

@@ -9,7 +9,7 @@ use super::bulk::BulkJob;
 use super::copier::Copier;
 use super::copy::CopyTask;
 use super::data::{Attributes, Data, Key};
-use super::job_result::{JobResult, release};
+use super::job_result::{JobResult, release, release_for_upload};
 use super::queued::{Batch, BatchKind};
 use super::sample::Sample;
 use super::small::BATCH_BYTES;
@@ -65,9 +65,7 @@ impl Job {
                 continue;
             };
             if let Err(memory) = if bytes == 0 { batch.recycle(memory) } else { Err(memory) } {
-                let pending = release(memory);
-                drained.extend((bytes > 0).then(|| (tier, bytes, pending.clone())));
-                batch.after.extend(pending);
+                batch.after.extend(release_for_upload(memory, (tier, bytes), &mut drained));
             }
         }
         for (id, possible_writes) in self.checks {

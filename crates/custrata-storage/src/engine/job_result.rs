@@ -33,3 +33,15 @@ pub(super) fn release(memory: Data) -> Pending {
     }
     pending
 }
+
+/// Frees a victim whose capacity uploads have taken, all but `surplus` bytes of its tier. Returns the
+/// work that those uploads must wait for.
+pub(super) fn release_for_upload(
+    victim: Data,
+    (tier, surplus): (TierId, usize),
+    drained: &mut Vec<Drained>,
+) -> Pending {
+    let pending = release(victim);
+    drained.extend((surplus > 0).then(|| (tier, surplus, pending.clone())));
+    pending
+}

@@ -125,7 +125,8 @@ impl Copier {
     pub(super) fn queue_batch(&self, batch: &mut Batch) -> (Vec<Data>, Result<(), Failure>) {
         let mut made = Vec::new();
         let outcome = contain_panic(|| {
-            let _observed = self.observe(batch);
+            let sizes = batch.copies.iter().map(|(transfer, _)| transfer.bytes);
+            let _observed = self.observe(&batch.link, batch.kind, sizes);
             let mut blocks = Vec::with_capacity(batch.copies.len());
             let allocated = batch.allocate(&self.pinned, &mut blocks);
             if !blocks.is_empty() {
@@ -138,15 +139,20 @@ impl Copier {
         (made, outcome.unwrap_or_else(|panic| Err(panic.into())))
     }
 
-    fn observe(&self, batch: &Batch) -> Option<Box<dyn Send>> {
-        let (from, to, stream) = match batch.kind {
-            BatchKind::Upload => (Tier::Pinned, Tier::Device, &batch.link.up),
-            BatchKind::Download => (Tier::Device, Tier::Pinned, &batch.link.down),
+    /// Tells the observer of a batch of objects with these sizes.
+    pub(super) fn observe(
+        &self,
+        link: &Link,
+        kind: BatchKind,
+        sizes: impl ExactSizeIterator<Item = usize>,
+    ) -> Option<Box<dyn Send>> {
+        let (from, to, stream) = match kind {
+            BatchKind::Upload => (Tier::Pinned, Tier::Device, &link.up),
+            BatchKind::Download => (Tier::Device, Tier::Pinned, &link.down),
             BatchKind::Recode(_) => return None,
         };
         let observer = self.observer.lock().clone()?;
-        let bytes = batch.copies.iter().map(|(transfer, _)| transfer.bytes).sum();
-        let objects = batch.copies.len();
+        let (objects, bytes) = (sizes.len(), sizes.sum());
         Some(observer(&Move { from: Some(from), to, objects, bytes, stream: Some(stream) }))
     }
 }
